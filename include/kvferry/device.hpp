@@ -1,0 +1,31 @@
+#pragma once
+
+#include <cstdint>
+
+#include "kvferry/export.hpp"
+
+namespace kvferry {
+
+/// Where memory lives. Pinned memory counts as the CPU's.
+struct Device {
+  enum class Kind : std::uint8_t { cpu, gpu };
+
+  Kind kind = Kind::cpu;
+  int index = 0;
+
+  static constexpr Device cpu() { return {}; }
+  static constexpr Device gpu(int index = 0) { return {.kind = Kind::gpu, .index = index}; }
+
+  [[nodiscard]] constexpr bool is_gpu() const { return kind == Kind::gpu; }
+  bool operator==(const Device&) const = default;
+};
+
+/// A GPU stream that the caller owns: `Stream{cuda_stream}`. The default is the default stream.
+struct Stream {
+  void* handle = nullptr;
+};
+
+/// The GPUs that this process can use: 0 without a driver, and in a build without CUDA.
+KVFERRY_API int gpu_count() noexcept;
+
+}  // namespace kvferry

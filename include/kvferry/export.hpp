@@ -1,0 +1,3 @@
+#pragma once
+
+#define KVFERRY_API __attribute__((visibility("default")))

@@ -1,0 +1,42 @@
+#pragma once
+
+#include <chrono>
+#include <memory>
+#include <optional>
+
+#include "kvferry/error.hpp"
+#include "kvferry/export.hpp"
+#include "kvferry/stats.hpp"
+
+namespace kvferry {
+
+namespace detail {
+class Outcome;
+}
+
+using Seconds = std::chrono::duration<double>;
+
+/// Work under way. Its blocks are the caller's again once `done()` is true, or `wait` has returned
+/// or thrown. Thread-safe; dropping it cancels nothing.
+class KVFERRY_API Handle {
+ public:
+  explicit Handle(std::shared_ptr<detail::Outcome> outcome) : outcome_(std::move(outcome)) {}
+
+  [[nodiscard]] bool done() const;
+  /// Empty until it is done, and after success.
+  [[nodiscard]] std::optional<Error> error() const;
+  /// Zeros until it is done.
+  [[nodiscard]] Stats stats() const;
+
+  /// Only asks: the blocks are in use until it is done.
+  void cancel() const;
+  /// Throws its error, if any. An expired wait cancels and drains first.
+  void wait(std::optional<Seconds> timeout = {}) const;
+  /// Waits up to `timeout` and tells whether it is done; neither cancels nor throws its error.
+  [[nodiscard]] bool done_within(Seconds timeout) const;
+
+ private:
+  std::shared_ptr<detail::Outcome> outcome_;
+};
+
+}  // namespace kvferry

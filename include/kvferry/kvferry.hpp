@@ -1,0 +1,9 @@
+#pragma once
+
+// IWYU pragma: begin_exports
+#include "kvferry/agent.hpp"
+#include "kvferry/cache.hpp"
+#include "kvferry/copy.hpp"
+#include "kvferry/error.hpp"
+#include "kvferry/plan.hpp"
+// IWYU pragma: end_exports

@@ -1,0 +1,80 @@
+set(sources
+  runtime/buffer.cpp
+  runtime/context_pool.cpp
+  runtime/cpu/thread_pool.cpp
+  runtime/doorbell.cpp
+  runtime/outcome.cpp
+  layout/axes.cpp
+  layout/cache.cpp
+  layout/cache_data.cpp
+  layout/election.cpp
+  layout/plan.cpp
+  layout/span_data.cpp
+  layout/spec.cpp
+  layout/summary.cpp
+  copy/copy.cpp
+  copy/cpu/run_plan.cpp
+  copy/cpu/strided.cpp
+  copy/executor.cpp
+  copy/upload.cpp
+  staging/arena.cpp
+  staging/buddy.cpp
+  staging/credits.cpp
+  transport/address.cpp
+  transport/mapping.cpp
+  transport/ucx_api.cpp
+  transport/ucx_transport.cpp
+  transport/ucx_worker.cpp
+  transfer/agent.cpp
+  transfer/driver.cpp
+  transfer/mailbox.cpp
+  transfer/messages.cpp
+  transfer/peer_caches.cpp
+  transfer/protocol.cpp
+  transfer/receiver.cpp
+  transfer/routes.cpp
+  transfer/sender.cpp)
+if(KVFERRY_HAS_CUDA)
+  list(APPEND sources runtime/cuda/gpu.cpp copy/cuda/launch.cu)
+else()
+  list(APPEND sources runtime/cpu/no_gpu.cpp copy/cpu/no_launch.cpp)
+endif()
+
+# Everything, private parts included: for the shared library, the Python extension and the tests.
+add_library(kvferry_core STATIC ${sources})
+kvferry_warnings(kvferry_core)
+target_include_directories(kvferry_core PUBLIC "${PROJECT_SOURCE_DIR}/include" .)
+target_include_directories(kvferry_core SYSTEM PUBLIC "${KVFERRY_UCX_INCLUDE_DIR}")
+target_link_libraries(kvferry_core PUBLIC Threads::Threads ${CMAKE_DL_LIBS})
+set_source_files_properties(transport/ucx_api.cpp PROPERTIES
+  COMPILE_DEFINITIONS "KVFERRY_UCX_LIBRARY=\"${KVFERRY_UCX_LIBRARY}\"")
+if(KVFERRY_HAS_CUDA)
+  target_link_libraries(kvferry_core PUBLIC CUDA::cudart_static)
+endif()
+
+if(SKBUILD)
+  return()
+endif()
+
+# Exports only the public interface, and needs neither CUDA nor UCX to link against.
+add_library(kvferry SHARED)
+add_library(kvferry::kvferry ALIAS kvferry)
+target_sources(kvferry PRIVATE $<TARGET_OBJECTS:kvferry_core>)
+target_link_libraries(kvferry PRIVATE kvferry_core)
+target_compile_features(kvferry PUBLIC cxx_std_20)
+target_include_directories(kvferry PUBLIC
+  "$<BUILD_INTERFACE:${PROJECT_SOURCE_DIR}/include>"
+  "$<INSTALL_INTERFACE:${CMAKE_INSTALL_INCLUDEDIR}>")
+set_target_properties(kvferry PROPERTIES
+  LINKER_LANGUAGE CXX VERSION ${PROJECT_VERSION} SOVERSION ${PROJECT_VERSION_MAJOR}.${PROJECT_VERSION_MINOR})
+
+include(CMakePackageConfigHelpers)
+set(package_dir "${CMAKE_INSTALL_LIBDIR}/cmake/kvferry")
+write_basic_package_version_file(kvferry-config-version.cmake COMPATIBILITY AnyNewerVersion)
+install(TARGETS kvferry EXPORT kvferry-targets)
+install(DIRECTORY "${PROJECT_SOURCE_DIR}/include/kvferry" TYPE INCLUDE)
+install(EXPORT kvferry-targets NAMESPACE kvferry:: DESTINATION "${package_dir}")
+install(FILES
+  "${PROJECT_SOURCE_DIR}/cmake/kvferry-config.cmake"
+  "${CMAKE_CURRENT_BINARY_DIR}/kvferry-config-version.cmake"
+  DESTINATION "${package_dir}")

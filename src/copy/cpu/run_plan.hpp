@@ -1,0 +1,26 @@
+#pragma once
+
+#include <cstddef>
+
+#include "layout/plan.hpp"
+#include "runtime/cpu/thread_pool.hpp"
+
+namespace kvferry::detail::cpu {
+
+/// One chunk of a plan between host memories, as tasks for the thread pool.
+class PlanBatch : public ThreadPool::Batch {
+ public:
+  /// Returns the number of tasks. `plan` and `packed` must live until they have run.
+  std::size_t prepare(const Plan& plan, Chunk chunk, std::byte* packed);
+  void run(std::size_t task) noexcept override;
+
+ private:
+  PlanView view_;
+  Chunk chunk_;
+  bool bypass_cache_ = false;
+};
+
+/// Runs it on the shared pool, and returns when it is done.
+void run_plan(const Plan& plan, Chunk chunk, std::byte* packed);
+
+}  // namespace kvferry::detail::cpu

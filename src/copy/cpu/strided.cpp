@@ -1,0 +1,106 @@
+#include "copy/cpu/strided.hpp"
+
+#include <algorithm>
+#include <cstring>
+
+#ifdef __x86_64__
+#include <immintrin.h>
+#endif
+
+namespace kvferry::detail::cpu {
+namespace {
+
+constexpr std::size_t kLineBytes = 64;
+// The hardware prefetcher loses the trail at each gap and each page, so it is told the way.
+constexpr std::size_t kPrefetchBytes = 2048;
+
+/// `Bytes` is the length where it is known at compile time, or 0.
+template <std::size_t Bytes>
+void copy_each(const Strided& runs) {
+  for (std::int64_t i = 0; i < static_cast<std::int64_t>(runs.count); ++i) {
+    std::memcpy(runs.to + i * runs.to_stride, runs.from + i * runs.from_stride,
+                Bytes == 0 ? runs.bytes : Bytes);
+  }
+}
+
+#ifdef __x86_64__
+
+// A streaming store pays only where it fills whole cache lines.
+bool can_stream(const Strided& runs) {
+  const auto bits = reinterpret_cast<std::uintptr_t>(runs.to) | runs.bytes |
+                    (runs.count > 1 ? static_cast<std::uintptr_t>(runs.to_stride) : 0);
+  const bool dense = runs.count == 1 || runs.to_stride == static_cast<std::int64_t>(runs.bytes);
+  return bits % kLineBytes == 0 ||
+         (bits % sizeof(__m128i) == 0 && dense && runs.bytes * runs.count >= 16 * kLineBytes);
+}
+
+// SSE2 is in every x86-64 processor, and wider vectors gain nothing against memory.
+void stream_each(const Strided& runs) {
+  const auto runs_ahead = static_cast<std::int64_t>(kPrefetchBytes / runs.bytes);
+  const std::int64_t ahead =
+      runs_ahead > 0 ? runs_ahead * runs.from_stride : static_cast<std::int64_t>(kPrefetchBytes);
+  for (std::int64_t i = 0; i < static_cast<std::int64_t>(runs.count); ++i) {
+    const std::byte* from = runs.from + i * runs.from_stride;
+    std::byte* to = runs.to + i * runs.to_stride;
+    const auto move = [&](std::size_t at) {
+      _mm_stream_si128(reinterpret_cast<__m128i*>(to + at),
+                       _mm_loadu_si128(reinterpret_cast<const __m128i*>(from + at)));
+    };
+    const std::uintptr_t later =
+        reinterpret_cast<std::uintptr_t>(from) + static_cast<std::uintptr_t>(ahead);
+    std::size_t at = 0;
+    for (; at + kLineBytes <= runs.bytes; at += kLineBytes) {
+      __builtin_prefetch(reinterpret_cast<const void*>(later + at), 0, 2);
+      move(at);
+      move(at + 16);
+      move(at + 32);
+      move(at + 48);
+    }
+    for (; at < runs.bytes; at += sizeof(__m128i)) move(at);
+  }
+}
+
+#endif
+
+}  // namespace
+
+void copy_strided(Strided runs, [[maybe_unused]] bool bypass_cache) {
+  const auto bytes = static_cast<std::int64_t>(runs.bytes);
+  if (runs.to_stride == bytes && runs.from_stride == bytes) {
+    runs.bytes *= runs.count;
+    runs.count = 1;
+  }
+#ifdef __x86_64__
+  if (bypass_cache && can_stream(runs)) {
+    stream_each(runs);
+    return;
+  }
+#endif
+  switch (runs.bytes) {
+    case 1:
+      copy_each<1>(runs);
+      break;
+    case 2:
+      copy_each<2>(runs);
+      break;
+    case 4:
+      copy_each<4>(runs);
+      break;
+    case 8:
+      copy_each<8>(runs);
+      break;
+    case 16:
+      copy_each<16>(runs);
+      break;
+    default:
+      copy_each<0>(runs);
+  }
+}
+
+void publish_stores() {
+#ifdef __x86_64__
+  _mm_sfence();
+#endif
+}
+
+}  // namespace kvferry::detail::cpu

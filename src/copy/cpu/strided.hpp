@@ -1,0 +1,23 @@
+#pragma once
+
+#include <cstddef>
+#include <cstdint>
+
+namespace kvferry::detail::cpu {
+
+/// `count` runs of `bytes` each, a fixed stride apart on each side.
+struct Strided {
+  std::byte* to;
+  const std::byte* from;
+  std::int64_t to_stride;
+  std::int64_t from_stride;
+  std::size_t bytes;
+  std::size_t count;
+};
+
+/// With `bypass_cache` it may use streaming stores, which other threads see only after
+/// `publish_stores`.
+void copy_strided(Strided runs, bool bypass_cache);
+void publish_stores();
+
+}  // namespace kvferry::detail::cpu

@@ -1,0 +1,48 @@
+#include "copy/launch.hpp"
+
+#include <algorithm>
+#include <cstring>
+
+#include "copy/cuda/plan_kernel.cuh"
+#include "runtime/cuda/check.hpp"
+#include "runtime/gpu.hpp"
+
+namespace kvferry::detail::gpu {
+namespace {
+
+using Shape = TileShape<256, 4, 4>;
+
+constexpr std::uint64_t kMostBlocksPerSm = 1024;
+
+// A launch copies all of its parameters, so the image takes the smallest size that holds it.
+template <std::size_t Bytes>
+void launch_inline(const Plan& plan, const PlanView& view, Chunk chunk, unsigned blocks,
+                   Stream stream) {
+  InlineImage<Bytes> image;
+  std::memcpy(image.bytes, plan.image().data(), plan.image().size());
+  run_inline_plan<Shape><<<blocks, Shape::kThreads, 0, native(stream)>>>(view, chunk, image);
+}
+
+}  // namespace
+
+void launch_plan(const Plan& plan, Chunk chunk, std::byte* packed, const std::byte* uploaded,
+                 int device, Stream stream) {
+  const std::uint64_t tiles = (chunk.size() + Shape::kBytes - 1) / Shape::kBytes;
+  const auto sm_count = static_cast<std::uint64_t>(properties(device).sm_count);
+  const auto blocks = static_cast<unsigned>(std::min(tiles, sm_count * kMostBlocksPerSm));
+  PlanView view = plan.view(chunk, packed);
+  const std::size_t size = plan.image().size();
+  if (needs_upload(plan)) {
+    view.image = uploaded;
+    run_uploaded_plan<Shape><<<blocks, Shape::kThreads, 0, native(stream)>>>(view, chunk);
+  } else if (size <= 3968) {
+    launch_inline<3968>(plan, view, chunk, blocks, stream);
+  } else if (size <= 10240) {
+    launch_inline<10240>(plan, view, chunk, blocks, stream);
+  } else {
+    launch_inline<kMaxInlineImageBytes>(plan, view, chunk, blocks, stream);
+  }
+  check(cudaGetLastError(), "launch the copy kernel");
+}
+
+}  // namespace kvferry::detail::gpu

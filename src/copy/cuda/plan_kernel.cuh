@@ -1,0 +1,133 @@
+// The kernel that runs a plan. Its shape is a template, so that bench/tune_copy.cu can sweep it.
+#pragma once
+
+#include <cuda_runtime.h>
+
+#include <cstddef>
+#include <cstdint>
+
+#include "layout/piece.hpp"
+
+namespace kvferry::detail::gpu {
+
+constexpr std::uint32_t kWarpSize = 32;
+
+/// A thread block moves one tile at a time; each thread has `Loads` words in flight.
+template <std::uint32_t Threads, std::uint32_t Loads, std::uint32_t MinBlocks, int Hint = 0>
+struct TileShape {
+  static constexpr std::uint32_t kThreads = Threads;
+  static constexpr std::uint32_t kLoads = Loads;
+  static constexpr std::uint32_t kMinBlocks = MinBlocks;
+  static constexpr int kHint = Hint;
+  static constexpr std::uint32_t kBytes = Threads * Loads * sizeof(uint4);
+};
+
+template <int Hint, typename Word>
+__device__ __forceinline__ Word load(std::uint64_t address) {
+  const auto* p = reinterpret_cast<const Word*>(address);
+  if constexpr (Hint == 1 || Hint == 3) return __ldcs(p);
+  if constexpr (Hint == 4) return __ldg(p);
+  return __ldcg(p);
+}
+
+template <int Hint, typename Word>
+__device__ __forceinline__ void store(std::uint64_t address, Word word) {
+  auto* p = reinterpret_cast<Word*>(address);
+  if constexpr (Hint == 2 || Hint == 3) {
+    __stcs(p, word);
+  } else {
+    __stcg(p, word);
+  }
+}
+
+/// One warp moves the `Loads` x 32 words of a piece from byte `start`, as far as `stop`.
+template <typename Shape, typename Word>
+__device__ __forceinline__ void move_words(const PlanView& plan, const Piece& piece,
+                                           std::uint32_t start, std::uint32_t stop) {
+  constexpr std::uint32_t kStep = kWarpSize * sizeof(Word);
+  const std::uint32_t lane = threadIdx.x % kWarpSize;
+  const std::uint32_t last = min(stop, start + Shape::kLoads * kStep) - sizeof(Word);
+  const std::uint32_t first_line = piece.row_bytes.quotient(start);
+  const std::uint32_t more_lines = piece.row_bytes.quotient(last) - first_line;
+
+  // Each lane looks up one row for the whole warp, unless rows are too short for that.
+  const bool shared = Shape::kHint != 5 && more_lines < kWarpSize;
+  AddressPair mine;
+  if (shared) mine = plan.locate(piece, first_line + min(lane, more_lines));
+
+  // Every load is issued before the first store. Lanes past the end reload the last word.
+  Word words[Shape::kLoads];
+  std::uint64_t targets[Shape::kLoads];
+#pragma unroll
+  for (std::uint32_t i = 0; i < Shape::kLoads; ++i) {
+    std::uint32_t offset = min(last, start + i * kStep + lane * std::uint32_t{sizeof(Word)});
+    const std::uint32_t line = piece.row_bytes.split(offset);
+    const auto owner = static_cast<int>(line - first_line);
+    const AddressPair row =
+        shared ? AddressPair{.source = __shfl_sync(~0U, mine.source, owner),
+                             .destination = __shfl_sync(~0U, mine.destination, owner)}
+               : plan.locate(piece, line);
+    const AddressPair delta = PlanView::within_row(piece, offset);
+    words[i] = load<Shape::kHint, Word>(row.source + delta.source);
+    targets[i] = row.destination + delta.destination;
+  }
+#pragma unroll
+  for (std::uint32_t i = 0; i < Shape::kLoads; ++i) {
+    if (start + i * kStep + lane * sizeof(Word) <= last) store<Shape::kHint>(targets[i], words[i]);
+  }
+}
+
+template <typename Shape, typename Word>
+__device__ __forceinline__ void move_piece(const PlanView& plan, const Piece& piece,
+                                           std::uint32_t start, std::uint32_t stop) {
+  constexpr std::uint32_t kWarpBytes = Shape::kLoads * kWarpSize * sizeof(Word);
+  constexpr std::uint32_t kBlockBytes = Shape::kLoads * Shape::kThreads * sizeof(Word);
+#pragma unroll 1
+  for (start += threadIdx.x / kWarpSize * kWarpBytes; start < stop; start += kBlockBytes) {
+    move_words<Shape, Word>(plan, piece, start, stop);
+  }
+}
+
+template <typename Shape>
+__device__ __forceinline__ void move_tiles(const PlanView& plan, Chunk chunk) {
+  const std::uint64_t step = std::uint64_t{gridDim.x} * Shape::kBytes;
+  for (std::uint64_t tile = chunk.start + std::uint64_t{blockIdx.x} * Shape::kBytes;
+       tile < chunk.stop; tile += step) {
+    const std::uint64_t end = tile + Shape::kBytes;
+    plan.for_each_piece({.start = tile, .stop = end < chunk.stop ? end : chunk.stop},
+                        [&](const Piece& piece, std::uint32_t start, std::uint32_t stop) {
+                          if (piece.word_bytes == 16) {
+                            move_piece<Shape, uint4>(plan, piece, start, stop);
+                          } else if (piece.word_bytes == 8) {
+                            move_piece<Shape, uint2>(plan, piece, start, stop);
+                          } else if (piece.word_bytes == 4) {
+                            move_piece<Shape, std::uint32_t>(plan, piece, start, stop);
+                          } else if (piece.word_bytes == 2) {
+                            move_piece<Shape, std::uint16_t>(plan, piece, start, stop);
+                          } else {
+                            move_piece<Shape, std::uint8_t>(plan, piece, start, stop);
+                          }
+                        });
+  }
+}
+
+template <std::size_t Bytes>
+struct alignas(16) InlineImage {
+  std::byte bytes[Bytes];
+};
+
+template <typename Shape>
+__global__ void __launch_bounds__(Shape::kThreads, Shape::kMinBlocks)
+    run_uploaded_plan(PlanView plan, Chunk chunk) {
+  __builtin_assume(__isGlobal(plan.image));
+  move_tiles<Shape>(plan, chunk);
+}
+
+template <typename Shape, std::size_t Bytes>
+__global__ void __launch_bounds__(Shape::kThreads, Shape::kMinBlocks)
+    run_inline_plan(PlanView plan, Chunk chunk, const __grid_constant__ InlineImage<Bytes> image) {
+  plan.image = image.bytes;
+  move_tiles<Shape>(plan, chunk);
+}
+
+}  // namespace kvferry::detail::gpu

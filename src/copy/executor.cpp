@@ -1,0 +1,121 @@
+#include "copy/executor.hpp"
+
+#include <algorithm>
+#include <thread>
+#include <utility>
+
+#include "copy/launch.hpp"
+#include "runtime/require.hpp"
+
+namespace kvferry::detail {
+namespace {
+
+// Handing over less than this takes longer than copying it.
+constexpr std::uint64_t kInlineBytes = 128U << 10U;
+
+}  // namespace
+
+Executor::Executor(ContextPool& contexts, Doorbell& doorbell, std::size_t depth)
+    : contexts_(&contexts), doorbell_(&doorbell), depth_(depth) {
+  running_.reserve(depth);
+  for (std::size_t i = 0; i < depth; ++i) spare_.push_back(std::make_unique<Job>());
+}
+
+Executor::~Executor() {
+  for (const auto& job : running_) {
+    while (!has_ended(*job)) std::this_thread::yield();
+  }
+  while (on_pool_.load() > 0) std::this_thread::yield();
+}
+
+void Executor::Job::finished() noexcept {
+  Executor& owner = *executor;
+  done.store(true);
+  owner.doorbell_->ring();
+  --owner.on_pool_;
+}
+
+void Executor::start(Work work) {
+  if (spare_.empty()) spare_.push_back(std::make_unique<Job>());
+  Job& job = *running_.emplace_back(std::move(spare_.back()));
+  spare_.pop_back();
+  job.executor = this;
+  job.trace = Trace(work.name);
+  job.work = std::move(work);
+  job.done.store(false);
+  try {
+    if (job.work.device.is_gpu()) {
+      start_on_gpu(job);
+    } else {
+      start_on_cpu(job);
+    }
+  } catch (const std::exception&) {
+    job.error = current_error();
+    job.done.store(true);
+  }
+}
+
+void Executor::start_on_cpu(Job& job) {
+  const Work& work = job.work;
+  if (work.chunk.size() <= kInlineBytes) {
+    cpu::run_plan(*work.plan, work.chunk, work.packed);
+    job.done.store(true);
+    return;
+  }
+  ThreadPool& pool = ThreadPool::shared();
+  ++on_pool_;
+  pool.submit(job, job.prepare(*work.plan, work.chunk, work.packed));
+}
+
+void Executor::start_on_gpu(Job& job) {
+  const Work& work = job.work;
+  const int device = work.device.index;
+  const gpu::DeviceScope scope(device);
+  if (prepared_gpus_.insert(device).second) contexts_->reserve(device, depth_);
+  job.context = contexts_->acquire(device);
+  const Stream stream = job.context->stream();
+  gpu::launch_plan(*work.plan, work.chunk, work.packed, image_on_gpu(work, stream), device, stream);
+  gpu::record(job.context->event(), stream);
+}
+
+// A large plan is uploaded once for all its chunks.
+const std::byte* Executor::image_on_gpu(const Work& work, Stream stream) {
+  if (!gpu::needs_upload(*work.plan)) return nullptr;
+  for (const Uploaded& known : uploads_) {
+    if (known.plan.lock() != work.plan) continue;
+    known.upload.order(stream);
+    return known.upload.image();
+  }
+  uploads_.push_back(
+      {.plan = work.plan, .upload = Upload(*work.plan, *contexts_, work.device.index, stream)});
+  return uploads_.back().upload.image();
+}
+
+bool Executor::has_ended(Job& job) {
+  if (job.done.load()) return true;
+  try {
+    return job.context && gpu::reached(job.context->event());
+  } catch (const Error& error) {
+    job.error = error;
+    return true;
+  }
+}
+
+void Executor::collect(std::vector<Result>& results) {
+  for (auto& job : running_) {
+    if (!has_ended(*job)) continue;
+    results.push_back({.tag = job->work.tag, .error = std::exchange(job->error, {})});
+    job->work = {};
+    job->trace = {};
+    job->context.reset();
+    spare_.push_back(std::move(job));
+  }
+  std::erase(running_, nullptr);
+  std::erase_if(uploads_, [](const Uploaded& known) { return known.plan.expired(); });
+}
+
+bool Executor::needs_polling() const {
+  return std::ranges::any_of(running_, [](const auto& job) { return job->work.device.is_gpu(); });
+}
+
+}  // namespace kvferry::detail

@@ -1,0 +1,90 @@
+#pragma once
+
+#include <atomic>
+#include <cstddef>
+#include <cstdint>
+#include <memory>
+#include <optional>
+#include <set>
+#include <vector>
+
+#include "copy/cpu/run_plan.hpp"
+#include "copy/upload.hpp"
+#include "kvferry/error.hpp"
+#include "layout/plan.hpp"
+#include "runtime/context_pool.hpp"
+#include "runtime/doorbell.hpp"
+#include "runtime/trace.hpp"
+
+namespace kvferry::detail {
+
+using PlanPtr = std::shared_ptr<const Plan>;
+
+/// Runs chunks of plans in the background, on the CPU or a GPU, for one thread that polls it.
+/// Once warm it allocates nothing.
+class Executor {
+ public:
+  struct Work {
+    std::uint64_t tag = 0;  ///< The caller's; comes back in the result.
+    const char* name = "";  ///< For profilers.
+    PlanPtr plan;
+    Chunk chunk;
+    Device device;
+    std::byte* packed = nullptr;
+  };
+
+  struct Result {
+    std::uint64_t tag = 0;
+    std::optional<Error> error;
+  };
+
+  /// `doorbell` rings when work on the CPU ends. `depth` is how much work at once to prepare for.
+  Executor(ContextPool& contexts, Doorbell& doorbell, std::size_t depth);
+  /// Waits for all work.
+  ~Executor();
+  Executor(const Executor&) = delete;
+  Executor& operator=(const Executor&) = delete;
+  Executor(Executor&&) = delete;
+  Executor& operator=(Executor&&) = delete;
+
+  /// Every call leads to one result, also where the work cannot start.
+  void start(Work work);
+  /// Appends the results of work that has ended: its writes are then visible to all.
+  void collect(std::vector<Result>& results);
+
+  /// Work on a GPU rings no bell, and has to be polled for.
+  [[nodiscard]] bool needs_polling() const;
+
+ private:
+  struct Job final : cpu::PlanBatch {
+    void finished() noexcept override;
+
+    Executor* executor = nullptr;
+    Work work;
+    Trace trace;
+    ContextPool::Lease context;
+    std::optional<Error> error;
+    std::atomic<bool> done{false};
+  };
+
+  struct Uploaded {
+    std::weak_ptr<const Plan> plan;
+    Upload upload;
+  };
+
+  void start_on_cpu(Job& job);
+  void start_on_gpu(Job& job);
+  const std::byte* image_on_gpu(const Work& work, Stream stream);
+  static bool has_ended(Job& job);
+
+  ContextPool* contexts_;
+  Doorbell* doorbell_;
+  std::size_t depth_;
+  std::set<int> prepared_gpus_;
+  std::vector<std::unique_ptr<Job>> running_;
+  std::vector<std::unique_ptr<Job>> spare_;
+  std::vector<Uploaded> uploads_;
+  std::atomic<int> on_pool_{0};  ///< Jobs whose pool thread may still touch this object.
+};
+
+}  // namespace kvferry::detail

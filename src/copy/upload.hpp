@@ -1,0 +1,29 @@
+#pragma once
+
+#include <cstddef>
+
+#include "layout/plan.hpp"
+#include "runtime/context_pool.hpp"
+
+namespace kvferry::detail {
+
+/// A plan's image in device memory, for a plan too large to travel in a launch.
+class Upload {
+ public:
+  /// Holds nothing, as suits a small plan.
+  Upload() = default;
+  /// Enqueues the upload on `stream` if the plan needs one. Call within the device's scope.
+  Upload(const Plan& plan, ContextPool& contexts, int device, Stream stream);
+
+  [[nodiscard]] const std::byte* image() const { return image_; }
+  /// Orders another stream after the upload.
+  void order(Stream stream) const;
+  /// Lets the object be dropped while the work now on `stream` still reads the image.
+  void keep_for(Stream stream) const;
+
+ private:
+  ContextPool::Lease context_;
+  std::byte* image_ = nullptr;
+};
+
+}  // namespace kvferry::detail

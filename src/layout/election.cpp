@@ -1,0 +1,252 @@
+#include "layout/election.hpp"
+
+#include <algorithm>
+#include <iterator>
+#include <numeric>
+
+#include "layout/limits.hpp"
+#include "runtime/require.hpp"
+
+namespace kvferry::detail {
+namespace {
+
+/// A source that has some of the plane in question.
+struct Holder {
+  std::size_t source;
+  std::uint32_t plane;
+  Range heads;
+  Range rows;
+  Deal deal;
+  const std::vector<int>* layers;
+};
+
+/// Cells that have the same holders throughout.
+struct Ballot {
+  std::span<const int> layers;
+  Range heads;
+  RowSet rows;
+  std::uint64_t layer_bytes;
+  std::vector<Holder> candidates;
+};
+
+Range heads_of(const PlaneSpec& plane) {
+  return {.start = plane.heads.start, .stop = plane.heads.stop};
+}
+
+/// `whole`, cut wherever a holder's range starts or stops.
+std::vector<Range> cut(Range whole, const std::vector<Holder>& holders, Range Holder::* range) {
+  std::vector<std::int64_t> cuts{whole.start, whole.stop};
+  for (const Holder& holder : holders) {
+    for (const std::int64_t edge : {(holder.*range).start, (holder.*range).stop}) {
+      if (edge > whole.start && edge < whole.stop) cuts.push_back(edge);
+    }
+  }
+  std::ranges::sort(cuts);
+  std::vector<Range> parts;
+  for (std::size_t i = 1; i < cuts.size(); ++i) {
+    if (cuts[i] > cuts[i - 1]) parts.push_back({.start = cuts[i - 1], .stop = cuts[i]});
+  }
+  return parts;
+}
+
+/// Divides one plane of the destination into ballots.
+class Canvass {
+ public:
+  Canvass(const SpanData& destination, std::size_t plane, std::vector<Ballot>& ballots)
+      : destination_(&destination),
+        plane_(plane),
+        spec_(&destination.spec(plane)),
+        deal_(destination.deal(plane)),
+        ballots_(&ballots) {}
+
+  void run(std::span<const SpanPtr> sources) {
+    const std::vector<Holder> holders = find_holders(sources);
+    std::span<const int> layers = destination_->planes[plane_].layers;
+    while (!layers.empty()) {
+      std::vector<Holder> present;
+      std::size_t count = layers.size();
+      for (const Holder& holder : holders) {
+        // The run goes on while this holder has all of its layers, or none.
+        const auto at = std::ranges::lower_bound(*holder.layers, layers.front());
+        const auto end = holder.layers->end();
+        if (at == end) continue;
+        const bool has = *at == layers.front();
+        const auto stop = has ? std::mismatch(layers.begin(), layers.end(), at, end).first
+                              : std::ranges::lower_bound(layers, *at);
+        count = std::min(count, static_cast<std::size_t>(stop - layers.begin()));
+        if (has) present.push_back(holder);
+      }
+      divide_heads_and_rows(layers.first(count), present);
+      layers = layers.subspan(count);
+    }
+  }
+
+ private:
+  [[nodiscard]] std::vector<Holder> find_holders(std::span<const SpanPtr> sources) const {
+    std::vector<Holder> holders;
+    for (std::size_t i = 0; i < sources.size(); ++i) {
+      const SpanData& source = *sources[i];
+      const int found = find_plane(source.cache->spec, spec_->name);
+      if (found < 0) continue;
+      const auto plane = static_cast<std::uint32_t>(found);
+      if (source.planes[plane].layers.empty()) continue;
+      const PlaneSpec& spec = source.spec(plane);
+      require_compatible(spec, *spec_);
+      const bool anchored = spec.state || spec.window > 0 || spec_->window > 0;
+      require_match(!anchored || source.tokens.stop == destination_->tokens.stop, "plane '",
+                    spec.name, "': with ", spec.state ? "state" : "a window",
+                    " the stops must be equal, but tokens stop at ", source.tokens.stop,
+                    " at the source and ", destination_->tokens.stop, " at the destination");
+      holders.push_back({.source = i,
+                         .plane = plane,
+                         .heads = heads_of(spec),
+                         .rows = source.rows(plane),
+                         .deal = source.deal(plane),
+                         .layers = &source.planes[plane].layers});
+    }
+    return holders;
+  }
+
+  void divide_heads_and_rows(std::span<const int> layers, const std::vector<Holder>& present) {
+    const std::vector<Range> row_parts = cut(destination_->rows(plane_), present, &Holder::rows);
+    std::vector<Holder> holders;
+    for (const Range heads : cut(heads_of(*spec_), present, &Holder::heads)) {
+      for (const Range rows : row_parts) {
+        holders.clear();
+        std::ranges::copy_if(present, std::back_inserter(holders), [&](const Holder& holder) {
+          return contains(holder.heads, heads) && contains(holder.rows, rows);
+        });
+        divide_runs(layers, heads, rows, holders);
+      }
+    }
+  }
+
+  // Who holds a row repeats with the common period of all the deals, so one period is walked, and
+  // each stretch of it stands for its repeats too.
+  void divide_runs(std::span<const int> layers, Range heads, Range rows,
+                   const std::vector<Holder>& holders) {
+    std::int64_t period = deal_.period();
+    for (const Holder& holder : holders) {
+      if (period < rows.size()) period = std::lcm(period, holder.deal.period());
+    }
+    period = period == 1 ? rows.size() : std::min(period, rows.size());
+    const std::int64_t end = rows.start + period;
+    for (std::int64_t row = deal_.global(deal_.before(rows.start)); row < end;) {
+      std::int64_t next = deal_.sharded() ? std::min(end, deal_.run_end(row)) : end;
+      std::vector<Holder> candidates;
+      for (const Holder& holder : holders) {
+        if (holder.deal.sharded()) next = std::min(next, holder.deal.run_end(row));
+        if (holder.deal.holds(row)) candidates.push_back(holder);
+      }
+      if (candidates.empty()) fail_uncovered(layers.front(), heads.start, row);
+      const std::int64_t run = next - row;
+      const std::int64_t left = rows.stop - row;
+      const std::int64_t count = left / period * run + std::min(run, left % period);
+      ballots_->push_back(
+          {.layers = layers,
+           .heads = heads,
+           .rows = {.first = row, .count = count, .run = run, .period = period},
+           .layer_bytes = static_cast<std::uint64_t>(count * heads.size() * cell_bytes(*spec_)),
+           .candidates = std::move(candidates)});
+      row = deal_.global(deal_.before(next));
+    }
+  }
+
+  [[noreturn]] void fail_uncovered(int layer, std::int64_t head, std::int64_t row) const {
+    fail(ErrorCode::mismatch, "no source holds plane '", spec_->name, "', layer ", layer, ", head ",
+         head, spec_->state ? "" : concat(", token ", row * spec_->tokens_per_row));
+  }
+
+  const SpanData* destination_;
+  std::size_t plane_;
+  const PlaneSpec* spec_;
+  Deal deal_;
+  std::vector<Ballot>* ballots_;
+};
+
+/// Deals the ballot's layers to the least loaded candidates; each gets its own in one stretch.
+void award(const Ballot& ballot, std::vector<Share>& shares) {
+  const auto load = [&](const Holder& holder) -> std::uint64_t& {
+    return shares[holder.source].bytes;
+  };
+  std::vector<std::size_t> counts(ballot.candidates.size());
+  for (std::size_t i = 0; i < ballot.layers.size(); ++i) {
+    const auto winner = std::ranges::min_element(ballot.candidates, {}, load);
+    load(*winner) += ballot.layer_bytes;
+    ++counts[static_cast<std::size_t>(winner - ballot.candidates.begin())];
+  }
+  std::span<const int> layers = ballot.layers;
+  for (std::size_t i = 0; i < counts.size(); ++i) {
+    if (counts[i] == 0) continue;
+    const std::span<const int> won = layers.first(counts[i]);
+    shares[ballot.candidates[i].source].boxes.push_back({.plane = ballot.candidates[i].plane,
+                                                         .layers = {won.begin(), won.end()},
+                                                         .heads = ballot.heads,
+                                                         .rows = ballot.rows});
+    layers = layers.subspan(counts[i]);
+  }
+}
+
+bool holds_rows(const SpanData& span, std::size_t plane, const RowSet& rows) {
+  const auto sane = [](std::int64_t value) { return value >= 1 && value <= kMaxTokens; };
+  if (rows.first < 0 || rows.first > kMaxTokens || !sane(rows.count) || !sane(rows.run) ||
+      !sane(rows.period) || rows.period < rows.run) {
+    return false;
+  }
+  if (!contains(span.rows(plane), {.start = rows.first, .stop = rows.at(rows.count - 1) + 1})) {
+    return false;
+  }
+  const Deal deal = span.deal(plane);
+  if (!deal.sharded()) return true;
+  return deal.holds(rows.first) && rows.first + rows.run <= deal.run_end(rows.first) &&
+         (rows.count <= rows.run || rows.period % deal.period() == 0);
+}
+
+}  // namespace
+
+std::vector<Share> elect(std::span<const SpanPtr> sources, const SpanData& destination) {
+  const std::string& model = destination.cache->spec.model;
+  for (const SpanPtr& source : sources) {
+    require_match(source->cache->spec.model == model, "the model is '", source->cache->spec.model,
+                  "' at the source and '", model, "' at the destination");
+  }
+  std::vector<Ballot> ballots;
+  for (std::size_t plane = 0; plane < destination.planes.size(); ++plane) {
+    if (!destination.planes[plane].layers.empty())
+      Canvass(destination, plane, ballots).run(sources);
+  }
+  // Cells with one holder go first, so that the others can even out what those leave.
+  std::vector<Share> shares(sources.size());
+  for (const bool contested : {false, true}) {
+    for (const Ballot& ballot : ballots) {
+      if ((ballot.candidates.size() > 1) == contested) award(ballot, shares);
+    }
+  }
+  return shares;
+}
+
+std::vector<Share> elect_local(std::span<const SpanPtr> sources, const SpanData& destination) {
+  require(!sources.empty(), "there are no sources; expected one span or more");
+  require_writable(destination);
+  for (const SpanPtr& source : sources) require_apart(*source, destination);
+  return elect(sources, destination);
+}
+
+std::uint64_t require_within_span(const std::vector<Box>& boxes, const SpanData& span) {
+  std::uint64_t bytes = 0;
+  for (const Box& box : boxes) {
+    require(box.plane < span.planes.size() && !box.layers.empty() &&
+                std::ranges::is_sorted(box.layers) &&
+                std::ranges::includes(span.planes[box.plane].layers, box.layers) &&
+                box.heads.start < box.heads.stop &&
+                contains(heads_of(span.spec(box.plane)), box.heads) &&
+                holds_rows(span, box.plane, box.rows),
+            "it asks for cells that are not on offer");
+    bytes += box.layers.size() * static_cast<std::uint64_t>(box.rows.count * box.heads.size() *
+                                                            cell_bytes(span.spec(box.plane)));
+    require(bytes <= span.bytes, "it asks for more than is on offer");
+  }
+  return bytes;
+}
+
+}  // namespace kvferry::detail

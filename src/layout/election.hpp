@@ -1,0 +1,38 @@
+#pragma once
+
+#include <cstdint>
+#include <span>
+#include <vector>
+
+#include "layout/rows.hpp"
+#include "layout/span_data.hpp"
+
+namespace kvferry::detail {
+
+/// A box of cells of one plane, in global coordinates.
+struct Box {
+  std::uint32_t plane = 0;  ///< An index into the planes of the span that it is taken from.
+  std::vector<int> layers;  ///< Ascending.
+  Range heads;
+  RowSet rows;
+};
+
+auto fields(Like<Box> auto& x) { return std::tie(x.plane, x.layers, x.heads, x.rows); }
+
+/// The cells that one source was elected for. Their packed order is box, layer, row, head, dim.
+struct Share {
+  std::vector<Box> boxes;
+  std::uint64_t bytes = 0;
+};
+
+/// Gives each cell of `destination` exactly one source, spreading the cells that several hold so
+/// as to even out their loads. Returns a share for each source, or throws a mismatch.
+std::vector<Share> elect(std::span<const SpanPtr> sources, const SpanData& destination);
+
+/// The same for spans of this process, with every check that must precede a copy between them.
+std::vector<Share> elect_local(std::span<const SpanPtr> sources, const SpanData& destination);
+
+/// Throws unless all of `boxes`, which a peer asked for, lie within `span`. Returns their bytes.
+std::uint64_t require_within_span(const std::vector<Box>& boxes, const SpanData& span);
+
+}  // namespace kvferry::detail

@@ -1,0 +1,192 @@
+// The form in which a plan runs, and its index arithmetic: the same code on the CPU and the GPU.
+#pragma once
+
+#include <cstddef>
+#include <cstdint>
+
+#ifdef __CUDACC__
+#define KVFERRY_HOST_DEVICE __host__ __device__ __forceinline__
+#else
+#define KVFERRY_HOST_DEVICE inline
+#endif
+
+namespace kvferry::detail {
+
+/// Divides numbers below 2^31 by a fixed one, with a multiplication and a shift.
+struct Divider {
+  std::uint32_t value = 1;
+  std::uint32_t multiplier = 1U << 31U;
+  std::uint32_t shift = 31;
+
+  /// For 1 <= value < 2^31.
+  static Divider by(std::int64_t value) {
+    const auto divisor = static_cast<std::uint64_t>(value);
+    const auto shift =
+        static_cast<std::uint32_t>(divisor == 1 ? 31 : 95 - __builtin_clzll(divisor - 1));
+    return {.value = static_cast<std::uint32_t>(divisor),
+            .multiplier = static_cast<std::uint32_t>(((1ULL << shift) + divisor - 1) / divisor),
+            .shift = shift};
+  }
+
+  [[nodiscard]] KVFERRY_HOST_DEVICE std::uint32_t quotient(std::uint32_t n) const {
+    return static_cast<std::uint32_t>(static_cast<std::uint64_t>(n) * multiplier >> shift);
+  }
+
+  /// Returns the quotient and leaves the remainder in `n`.
+  KVFERRY_HOST_DEVICE std::uint32_t split(std::uint32_t& n) const {
+    const std::uint32_t q = quotient(n);
+    n -= q * value;
+    return q;
+  }
+};
+
+/// The head axis and the dims.
+constexpr int kMaxAxes = 5;
+/// A piece is kept below this size, so that offsets within it fit a Divider.
+constexpr std::int64_t kMaxPieceBytes = (std::int64_t{1} << 31) - 1;
+
+// NOLINTBEGIN(*-avoid-c-arrays): std::array's members are not device functions.
+
+/// Where a piece's rows lie on one side: in a cache, or packed.
+struct Side {
+  std::int64_t entry_stride = 0;
+  std::int64_t block_stride = 0;
+  std::int64_t row_stride = 0;
+  std::int64_t axis_strides[kMaxAxes] = {};
+  std::uint32_t bases = 0;  ///< The offset in the image of an address for each layer; 0: packed.
+  std::uint32_t table = 0;  ///< The offset in the image of the block ids.
+  std::uint32_t first_entry = 0;
+  std::uint32_t deal_run = 1;
+  std::uint32_t deal_offset = 0;  ///< Where this rank's run starts in each period.
+  Divider deal_period;
+  Divider rows_per_entry;
+  Divider rows_per_block;
+};
+
+/// A strided copy over [layer, row, axes..., run], where a run is contiguous on both sides.
+struct Piece {
+  std::uint64_t packed_start = 0;
+  std::uint32_t bytes = 0;
+  std::uint32_t word_bytes = 1;  ///< 1 to 16: divides every address and length.
+  Divider row_bytes;
+  Divider rows;  ///< In each layer.
+  // Row i of a layer is row first_row + j / run * period + j % run, with j = first_index + i.
+  std::uint32_t first_row = 0;
+  std::uint32_t first_index = 0;
+  std::uint32_t period = 1;
+  Divider run;
+  std::uint32_t axes = 0;
+  Divider axis_bytes[kMaxAxes];  ///< The packed size of one step along each, outermost first.
+  Side source;
+  Side destination;
+};
+
+// NOLINTEND(*-avoid-c-arrays)
+
+/// A range of a plan's packed bytes. Its ends are multiples of 16, or the plan's end.
+struct Chunk {
+  std::uint64_t start = 0;
+  std::uint64_t stop = 0;
+
+  [[nodiscard]] KVFERRY_HOST_DEVICE std::uint64_t size() const { return stop - start; }
+};
+
+struct AddressPair {
+  std::uint64_t source = 0;
+  std::uint64_t destination = 0;
+};
+
+/// A plan's image, wherever it lies: its pieces, then the layer bases and tables they refer to.
+struct PlanView {
+  const std::byte* image = nullptr;
+  std::uint32_t pieces = 0;
+  /// The address that packed byte 0 would have, for a plan with a packed side.
+  std::uint64_t packed_origin = 0;
+
+  template <typename T>
+  [[nodiscard]] KVFERRY_HOST_DEVICE const T* at(std::uint32_t offset) const {
+    return reinterpret_cast<const T*>(image + offset);
+  }
+
+  [[nodiscard]] KVFERRY_HOST_DEVICE const Piece& piece(std::uint32_t index) const {
+    return at<Piece>(0)[index];
+  }
+
+  /// The last piece that starts at or before a packed byte.
+  [[nodiscard]] KVFERRY_HOST_DEVICE std::uint32_t find(std::uint64_t packed_byte) const {
+    std::uint32_t low = 0;
+    for (std::uint32_t high = pieces; high - low > 1;) {
+      const std::uint32_t middle = (low + high) / 2;
+      if (piece(middle).packed_start <= packed_byte) {
+        low = middle;
+      } else {
+        high = middle;
+      }
+    }
+    return low;
+  }
+
+  /// Calls `visit(piece, start, stop)` with the bytes of each piece that lie in `chunk`.
+  template <typename Visit>
+  KVFERRY_HOST_DEVICE void for_each_piece(Chunk chunk, const Visit& visit) const {
+    for (std::uint32_t index = find(chunk.start); index < pieces; ++index) {
+      const Piece& own = piece(index);
+      if (own.packed_start >= chunk.stop) break;
+      const std::uint64_t start =
+          chunk.start > own.packed_start ? chunk.start - own.packed_start : 0;
+      const std::uint64_t room = chunk.stop - own.packed_start;
+      const std::uint64_t stop = room < own.bytes ? room : own.bytes;
+      if (start < stop)
+        visit(own, static_cast<std::uint32_t>(start), static_cast<std::uint32_t>(stop));
+    }
+  }
+
+  /// Where a row starts. `line` counts the piece's rows through all its layers.
+  [[nodiscard]] KVFERRY_HOST_DEVICE AddressPair locate(const Piece& own, std::uint32_t line) const {
+    const std::uint64_t packed =
+        packed_origin + own.packed_start + std::uint64_t{line} * own.row_bytes.value;
+    const std::uint32_t layer = own.rows.split(line);
+    const std::uint32_t row = global_row(own, line);
+    return {
+        .source = own.source.bases == 0 ? packed : locate(own.source, layer, row),
+        .destination = own.destination.bases == 0 ? packed : locate(own.destination, layer, row)};
+  }
+
+  static KVFERRY_HOST_DEVICE std::uint32_t global_row(const Piece& own, std::uint32_t index) {
+    index += own.first_index;
+    const std::uint32_t repeat = own.run.split(index);
+    return own.first_row + repeat * own.period + index;
+  }
+
+  static KVFERRY_HOST_DEVICE std::uint32_t local_row(const Side& side, std::uint32_t row) {
+    const std::uint32_t round = side.deal_period.split(row);
+    return round * side.deal_run + row - side.deal_offset;
+  }
+
+  /// How far from the start of its row the byte at `offset` of a packed row lies.
+  static KVFERRY_HOST_DEVICE AddressPair within_row(const Piece& own, std::uint32_t offset) {
+    AddressPair delta;
+    for (std::uint32_t axis = 0; axis < own.axes; ++axis) {
+      const std::uint64_t step = own.axis_bytes[axis].split(offset);
+      delta.source += step * static_cast<std::uint64_t>(own.source.axis_strides[axis]);
+      delta.destination += step * static_cast<std::uint64_t>(own.destination.axis_strides[axis]);
+    }
+    return {.source = delta.source + offset, .destination = delta.destination + offset};
+  }
+
+ private:
+  [[nodiscard]] KVFERRY_HOST_DEVICE std::uint64_t locate(const Side& side, std::uint32_t layer,
+                                                         std::uint32_t row) const {
+    std::uint32_t local = local_row(side, row);
+    const std::uint32_t entry = side.rows_per_entry.split(local);
+    const std::uint64_t block = side.rows_per_block.split(local);
+    const std::uint64_t id = at<std::uint32_t>(side.table)[entry - side.first_entry];
+    // Negative strides wrap around to the right address.
+    return at<std::uint64_t>(side.bases)[layer] +
+           id * static_cast<std::uint64_t>(side.entry_stride) +
+           block * static_cast<std::uint64_t>(side.block_stride) +
+           local * static_cast<std::uint64_t>(side.row_stride);
+  }
+};
+
+}  // namespace kvferry::detail

@@ -1,0 +1,260 @@
+#include "layout/plan.hpp"
+
+#include <algorithm>
+#include <array>
+#include <cstring>
+#include <iterator>
+#include <limits>
+#include <utility>
+
+#include "layout/limits.hpp"
+#include "runtime/require.hpp"
+
+namespace kvferry::detail {
+namespace {
+
+static_assert(kMaxAxes == kMaxDims + 1);
+
+constexpr std::uint64_t kBoxAlignment = 64;
+constexpr std::uint64_t kWidestWord = 16;
+
+/// One side of a box: a plane of a span, or the packed order if `span` is null.
+struct End {
+  const SpanData* span = nullptr;
+  std::size_t plane = 0;
+  std::size_t layer = 0;  ///< The position, among the plane's layers, of the one in hand.
+
+  [[nodiscard]] const PlaneLayout& layout() const { return span->cache->layouts[plane]; }
+  [[nodiscard]] const Strides* strides() const {
+    return span == nullptr ? nullptr : &layout().strides[layout().strides_of[layer]];
+  }
+  /// Moves on to a layer that it has.
+  void seek(int id) {
+    if (span == nullptr) return;
+    const std::vector<int>& ids = span->spec(plane).layers;
+    while (ids[layer] != id) ++layer;
+  }
+};
+
+End same_plane_in(const SpanData& destination, const PlaneSpec& plane) {
+  return {.span = &destination,
+          .plane = static_cast<std::size_t>(find_plane(destination.cache->spec, plane.name))};
+}
+
+/// Sets the piece's axes to those within a row, less any that are contiguous on both sides.
+/// Returns the bytes of the run that is left innermost.
+std::int64_t merge_axes(Piece& piece, const PlaneSpec& spec, std::int64_t heads,
+                        const Strides* source, const Strides* destination) {
+  struct Axis {
+    std::int64_t extent, source, destination, packed;
+  };
+  std::array<Axis, kMaxAxes + 1> axes{};  // Innermost first, from the bytes of an element.
+  axes[0] = {.extent = spec.dtype.bytes, .source = 1, .destination = 1, .packed = 1};
+  std::size_t last = 0;
+  for (std::size_t dim = spec.row_shape.size() + 1; dim-- > 0;) {
+    Axis& inner = axes[last];
+    const std::int64_t packed = inner.extent * inner.packed;
+    const auto stride = [&](const Strides* side) {
+      if (side == nullptr) return packed;
+      return dim == 0 ? side->head : side->dims[dim - 1];
+    };
+    const Axis outer{.extent = dim == 0 ? heads : spec.row_shape[dim - 1],
+                     .source = stride(source),
+                     .destination = stride(destination),
+                     .packed = packed};
+    if (outer.extent == 1) continue;
+    if (outer.source == inner.extent * inner.source &&
+        outer.destination == inner.extent * inner.destination) {
+      inner.extent *= outer.extent;
+    } else {
+      axes[++last] = outer;
+    }
+  }
+  piece.axes = static_cast<std::uint32_t>(last);
+  for (std::size_t i = 0; i < last; ++i) {
+    piece.axis_bytes[i] = Divider::by(axes[last - i].packed);
+    piece.source.axis_strides[i] = axes[last - i].source;
+    piece.destination.axis_strides[i] = axes[last - i].destination;
+  }
+  return axes[0].extent;
+}
+
+/// The bits that any of a side's strides has set.
+std::uint64_t stride_bits(const Side& side) {
+  auto bits = static_cast<std::uint64_t>(side.entry_stride) |
+              static_cast<std::uint64_t>(side.block_stride) |
+              static_cast<std::uint64_t>(side.row_stride);
+  for (const std::int64_t stride : side.axis_strides) bits |= static_cast<std::uint64_t>(stride);
+  return bits;
+}
+
+}  // namespace
+
+class PlanBuilder {
+ public:
+  void add(const PlaneSpec& spec, const Box& box, End source, End destination) {
+    packed_bytes_ = (packed_bytes_ + kBoxAlignment - 1) / kBoxAlignment * kBoxAlignment;
+    const std::int64_t row_bytes = box.heads.size() * cell_bytes(spec);
+    const std::int64_t most_rows = kMaxPieceBytes / row_bytes;
+    const auto most_layers =
+        static_cast<std::size_t>(std::max<std::int64_t>(1, most_rows / box.rows.count));
+
+    // A piece takes layers for as long as their strides stay the same and it stays small enough.
+    for (std::size_t next = 0; next < box.layers.size();) {
+      source.seek(box.layers[next]);
+      destination.seek(box.layers[next]);
+      const std::span<const int> left = std::span(box.layers).subspan(next);
+      const std::span<const int> layers = left.first(
+          std::min({most_layers, same_strides(source, left), same_strides(destination, left)}));
+      Piece piece;
+      piece.row_bytes = Divider::by(row_bytes);
+      piece.first_row = static_cast<std::uint32_t>(box.rows.first);
+      piece.period = static_cast<std::uint32_t>(box.rows.period);
+      piece.run = Divider::by(box.rows.run);
+      std::uint64_t bits = kWidestWord;
+      bits |= static_cast<std::uint64_t>(
+          merge_axes(piece, spec, box.heads.size(), source.strides(), destination.strides()));
+      bits |= place(piece.source, source, layers, box.heads.start);
+      bits |= place(piece.destination, destination, layers, box.heads.start);
+      piece.word_bytes = static_cast<std::uint32_t>(bits & (~bits + 1));
+      for (std::int64_t first = 0; first < box.rows.count; first += most_rows) {
+        const std::int64_t rows = std::min(most_rows, box.rows.count - first);
+        piece.first_index = static_cast<std::uint32_t>(first);
+        piece.rows = Divider::by(rows);
+        piece.bytes = static_cast<std::uint32_t>(std::ssize(layers) * rows * row_bytes);
+        piece.packed_start = packed_bytes_;
+        packed_bytes_ += piece.bytes;
+        pieces_.push_back(piece);
+      }
+      next += layers.size();
+    }
+  }
+
+  Plan finish() {
+    const std::size_t bases_start = pieces_.size() * sizeof(Piece);
+    const std::size_t tables_start = bases_start + bases_.size() * sizeof(std::uint64_t);
+    const std::size_t size = tables_start + table_entries_ * sizeof(std::uint32_t);
+    require(size <= std::numeric_limits<std::uint32_t>::max(), "the plan would take ", size,
+            " B; the limit is 4 GiB");
+    for (Piece& piece : pieces_) {
+      for (Side* side : {&piece.source, &piece.destination}) {
+        if (side->bases == 0) continue;
+        side->bases =
+            static_cast<std::uint32_t>(bases_start + (side->bases - 1) * sizeof(std::uint64_t));
+        side->table =
+            static_cast<std::uint32_t>(tables_start + side->table * sizeof(std::uint32_t));
+      }
+    }
+    Plan plan;
+    plan.pieces_ = static_cast<std::uint32_t>(pieces_.size());
+    plan.packed_bytes_ = packed_bytes_;
+    plan.image_.reserve(size);
+    const auto append = [&](const auto& items) {
+      const std::span<const std::byte> bytes = std::as_bytes(std::span(items));
+      plan.image_.insert(plan.image_.end(), bytes.begin(), bytes.end());
+    };
+    append(pieces_);
+    append(bases_);
+    for (const auto& [table, offset] : tables_) append(table->blocks);
+    return plan;
+  }
+
+ private:
+  /// How many of `layers` have the strides of the first.
+  static std::size_t same_strides(End end, std::span<const int> layers) {
+    if (end.span == nullptr || end.layout().strides.size() == 1) return layers.size();
+    const Strides* first = end.strides();
+    const auto other = std::ranges::find_if(layers, [&](int id) {
+      end.seek(id);
+      return end.strides() != first;
+    });
+    return static_cast<std::size_t>(other - layers.begin());
+  }
+
+  /// Fills in a side, and returns the bits set in any of its bases and strides. Until `finish`,
+  /// `bases` is an index from 1 and `table` an index from 0.
+  std::uint64_t place(Side& side, End end, std::span<const int> layers, std::int64_t first_head) {
+    if (end.span == nullptr) return 0;
+    const PlaneSpec& spec = end.span->spec(end.plane);
+    const Strides& strides = *end.strides();
+    const Table& table = end.span->tables[end.span->planes[end.plane].table];
+    const Deal deal = end.span->deal(end.plane);
+    const std::int64_t blocks = blocks_per_entry(spec, end.layout());
+    const std::int64_t rows = end.layout().rows_per_block;
+    // The blocks of one entry count as one where its rows are evenly spaced throughout.
+    const bool even = blocks == 1 || rows == 1 || strides.block == rows * strides.row;
+    side.entry_stride = blocks * strides.block;
+    side.block_stride = even ? 0 : strides.block;
+    side.row_stride = rows == 1 ? strides.block : strides.row;
+    side.rows_per_entry = Divider::by(blocks * rows);
+    side.rows_per_block = even ? side.rows_per_entry : Divider::by(rows);
+    side.deal_period = Divider::by(deal.period());
+    side.deal_run = static_cast<std::uint32_t>(deal.run);
+    side.deal_offset = static_cast<std::uint32_t>(deal.rank * deal.run);
+    side.first_entry = spec.state ? 0 : static_cast<std::uint32_t>(table.first_entry);
+    side.table = offset_of(table);
+    side.bases = static_cast<std::uint32_t>(bases_.size() + 1);
+
+    std::uint64_t bits = stride_bits(side);
+    const auto head_offset =
+        static_cast<std::uint64_t>((first_head - spec.heads.start) * strides.head);
+    for (const int id : layers) {
+      end.seek(id);
+      bits |= bases_.emplace_back(end.span->cache->bases[end.plane][end.layer] + head_offset);
+    }
+    return bits;
+  }
+
+  std::uint32_t offset_of(const Table& table) {
+    const auto known = std::ranges::find(tables_, &table, &Placed::first);
+    if (known != tables_.end()) return known->second;
+    tables_.emplace_back(&table, static_cast<std::uint32_t>(table_entries_));
+    table_entries_ += table.blocks.size();
+    return tables_.back().second;
+  }
+
+  using Placed = std::pair<const Table*, std::uint32_t>;
+
+  std::vector<Piece> pieces_;
+  std::vector<std::uint64_t> bases_;
+  std::vector<Placed> tables_;
+  std::size_t table_entries_ = 0;
+  std::uint64_t packed_bytes_ = 0;
+};
+
+Plan Plan::copy(std::span<const SpanPtr> sources, std::span<const Share> shares,
+                const SpanData& destination) {
+  PlanBuilder builder;
+  for (std::size_t i = 0; i < shares.size(); ++i) {
+    for (const Box& box : shares[i].boxes) {
+      const PlaneSpec& spec = sources[i]->spec(box.plane);
+      builder.add(spec, box, {.span = sources[i].get(), .plane = box.plane},
+                  same_plane_in(destination, spec));
+    }
+  }
+  return builder.finish();
+}
+
+Plan Plan::gather(const SpanData& source, const std::vector<Box>& boxes) {
+  PlanBuilder builder;
+  for (const Box& box : boxes) {
+    builder.add(source.spec(box.plane), box, {.span = &source, .plane = box.plane}, {});
+  }
+  return builder.finish();
+}
+
+Plan Plan::scatter(const SpanData& source, const std::vector<Box>& boxes,
+                   const SpanData& destination) {
+  PlanBuilder builder;
+  for (const Box& box : boxes) {
+    const PlaneSpec& spec = source.spec(box.plane);
+    builder.add(spec, box, {}, same_plane_in(destination, spec));
+  }
+  return builder.finish();
+}
+
+Chunk Plan::chunk(std::uint64_t index, std::uint64_t chunk_bytes) const {
+  return {.start = index * chunk_bytes, .stop = std::min(packed_bytes_, (index + 1) * chunk_bytes)};
+}
+
+}  // namespace kvferry::detail

@@ -1,0 +1,59 @@
+// Sets of rows. A row is numbered globally, token / tokens_per_row, unless it is called local.
+#pragma once
+
+#include <algorithm>
+#include <cstdint>
+#include <tuple>
+
+#include "kvferry/spec.hpp"
+#include "runtime/bytes.hpp"
+
+namespace kvferry::detail {
+
+/// The rows that one context-parallel rank holds of one plane.
+struct Deal {
+  std::int64_t rank = 0;
+  std::int64_t size = 1;
+  std::int64_t run = 1;
+
+  static Deal of(const TokenShard& shard, const PlaneSpec& plane) {
+    if (shard.size == 1 || plane.state) return {};
+    return {.rank = shard.rank, .size = shard.size, .run = shard.run / plane.tokens_per_row};
+  }
+
+  [[nodiscard]] bool sharded() const { return size > 1; }
+  [[nodiscard]] std::int64_t period() const { return size * run; }
+  [[nodiscard]] bool holds(std::int64_t row) const { return row / run % size == rank; }
+  /// Where the run that `row` lies in ends.
+  [[nodiscard]] std::int64_t run_end(std::int64_t row) const { return (row / run + 1) * run; }
+
+  /// How many rows it holds before `row`: for a row that it holds, the local number.
+  [[nodiscard]] std::int64_t before(std::int64_t row) const {
+    return row / period() * run + std::clamp<std::int64_t>(row % period() - rank * run, 0, run);
+  }
+  [[nodiscard]] Range local(Range rows) const {
+    return {.start = before(rows.start), .stop = before(rows.stop)};
+  }
+  [[nodiscard]] std::int64_t global(std::int64_t local_row) const {
+    return local_row / run * period() + rank * run + local_row % run;
+  }
+};
+
+/// `count` rows, in runs of `run` that start `period` apart. The last run may be short.
+struct RowSet {
+  std::int64_t first = 0;
+  std::int64_t count = 0;
+  std::int64_t run = 1;
+  std::int64_t period = 1;
+
+  [[nodiscard]] std::int64_t at(std::int64_t i) const { return first + i / run * period + i % run; }
+  [[nodiscard]] bool contiguous() const { return count <= run || run == period; }
+};
+
+auto fields(Like<RowSet> auto& x) { return std::tie(x.first, x.count, x.run, x.period); }
+
+inline bool contains(Range outer, Range inner) {
+  return outer.start <= inner.start && inner.stop <= outer.stop;
+}
+
+}  // namespace kvferry::detail

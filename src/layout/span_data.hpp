@@ -1,0 +1,76 @@
+#pragma once
+
+#include <cstdint>
+#include <map>
+#include <memory>
+#include <optional>
+#include <string>
+#include <vector>
+
+#include "kvferry/cache.hpp"
+#include "layout/cache_data.hpp"
+#include "layout/rows.hpp"
+
+namespace kvferry::detail {
+
+/// The entries of a block table that a span uses.
+struct Table {
+  std::int64_t first_entry = 0;
+  std::vector<std::uint32_t> blocks;
+};
+
+/// A span's share of one plane. With no layers, the plane is left out.
+struct PlaneShare {
+  std::vector<int> layers;  ///< Global ids, ascending.
+  std::uint32_t table = 0;  ///< Planes that use the same entries share one.
+};
+
+/// All of a span that means the same in another process.
+struct SpanDescription {
+  Range tokens;
+  std::vector<PlaneShare> planes;  ///< For each plane of the cache.
+  std::vector<Table> tables;
+};
+
+auto fields(Like<Table> auto& x) { return std::tie(x.first_entry, x.blocks); }
+auto fields(Like<PlaneShare> auto& x) { return std::tie(x.layers, x.table); }
+auto fields(Like<SpanDescription> auto& x) { return std::tie(x.tokens, x.planes, x.tables); }
+
+struct SpanData : SpanDescription {
+  CachePtr cache;
+  std::uint64_t bytes = 0;
+
+  [[nodiscard]] const PlaneSpec& spec(std::size_t plane) const { return cache->spec.planes[plane]; }
+  [[nodiscard]] Deal deal(std::size_t plane) const {
+    return Deal::of(cache->spec.token_shard, spec(plane));
+  }
+  /// The rows that move, on all context-parallel ranks together. State is the one row 0.
+  [[nodiscard]] Range rows(std::size_t plane) const;
+};
+
+using SpanPtr = std::shared_ptr<const SpanData>;
+
+SpanPtr make_span(CachePtr cache, BlockTable blocks, Range tokens, const SpanOptions& options);
+SpanPtr make_span(CachePtr cache, const std::map<std::string, BlockTable>& blocks, Range tokens,
+                  const SpanOptions& options);
+/// For a description that came from a peer, checked as strictly as a user's arguments.
+SpanPtr make_span(CachePtr cache, SpanDescription description);
+
+/// Throws unless each of the span's cells is a distinct piece of memory that may be written.
+void require_writable(const SpanData& span);
+/// Throws if filling `destination` would overwrite blocks that `source` is read from.
+void require_apart(const SpanData& source, const SpanData& destination);
+
+/// Crosses between the public types and what they hold.
+struct Access {
+  static Span wrap(SpanPtr data) { return Span(std::move(data)); }
+  static const SpanPtr& data(const Span& span) { return span.data_; }
+  static std::vector<SpanPtr> data(std::span<const Span> spans) {
+    std::vector<SpanPtr> all;
+    all.reserve(spans.size());
+    for (const Span& span : spans) all.push_back(span.data_);
+    return all;
+  }
+};
+
+}  // namespace kvferry::detail

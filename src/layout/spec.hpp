@@ -1,0 +1,66 @@
+#pragma once
+
+#include <cstdint>
+#include <ostream>
+#include <string>
+#include <tuple>
+#include <vector>
+
+#include "kvferry/device.hpp"
+#include "kvferry/spec.hpp"
+#include "runtime/bytes.hpp"
+
+namespace kvferry {
+
+auto fields(Like<Range> auto& x) { return std::tie(x.start, x.stop); }
+auto fields(Like<Heads> auto& x) { return std::tie(x.start, x.stop, x.total); }
+auto fields(Like<TokenShard> auto& x) { return std::tie(x.rank, x.size, x.run); }
+auto fields(Like<DType> auto& x) { return std::tie(x.name, x.bytes); }
+auto fields(Like<Device> auto& x) { return std::tie(x.kind, x.index); }
+auto fields(Like<PlaneSpec> auto& x) {
+  return std::tie(x.name, x.dtype, x.format, x.row_shape, x.layers, x.heads, x.tokens_per_row,
+                  x.window, x.state, x.group, x.block_tokens);
+}
+auto fields(Like<CacheSpec> auto& x) { return std::tie(x.model, x.token_shard, x.planes); }
+
+inline std::ostream& operator<<(std::ostream& out, Range range) {
+  return out << '[' << range.start << ", " << range.stop << ')';
+}
+
+inline std::ostream& operator<<(std::ostream& out, Device device) {
+  return device.is_gpu() ? out << "cuda:" << device.index : out << "cpu";
+}
+
+namespace detail {
+
+/// Prints as "[2, 16, 128]".
+struct Shape {
+  const std::vector<std::int64_t>* extents;
+};
+std::ostream& operator<<(std::ostream& out, Shape shape);
+
+/// Runs `check`, and names the plane in any error.
+template <typename Check>
+void about_plane(const std::string& name, const Check& check) {
+  try {
+    check();
+  } catch (const Error& error) {
+    fail(error.code(), "plane '", name, "': ", error.what());
+  }
+}
+
+void validate(const Heads& heads);
+/// Checks every limit and inner consistency, for specs from users and from peers alike.
+void validate(const CacheSpec& spec);
+
+/// Throws a mismatch unless cells of one plane can fill cells of the other.
+void require_compatible(const PlaneSpec& source, const PlaneSpec& destination);
+
+/// The bytes of one head of one row.
+std::int64_t cell_bytes(const PlaneSpec& plane);
+
+/// The index of the plane of that name, or -1.
+int find_plane(const CacheSpec& spec, const std::string& name);
+
+}  // namespace detail
+}  // namespace kvferry

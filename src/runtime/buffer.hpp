@@ -1,0 +1,50 @@
+#pragma once
+
+#include <compare>
+#include <cstddef>
+#include <cstdint>
+#include <memory>
+
+#include "kvferry/device.hpp"
+
+namespace kvferry::detail {
+
+/// A kind of memory. Pinned memory is host memory that GPUs can address.
+struct Memory {
+  enum class Kind : std::uint8_t { host, pinned, device };
+
+  Kind kind = Kind::host;
+  int gpu = 0;  ///< The GPU that holds it, or through which it was pinned.
+
+  static Memory of(Device device) {
+    return device.is_gpu() ? Memory{.kind = Kind::device, .gpu = device.index} : Memory{};
+  }
+
+  auto operator<=>(const Memory&) const = default;
+};
+
+/// Owns uninitialised memory, aligned to 256 B at least.
+class Buffer {
+ public:
+  Buffer() = default;
+  Buffer(Memory memory, std::size_t bytes);
+
+  [[nodiscard]] std::byte* data() const { return data_.get(); }
+  [[nodiscard]] std::size_t size() const { return data_ ? data_.get_deleter().bytes : 0; }
+  [[nodiscard]] Memory memory() const { return data_.get_deleter().memory; }
+
+ private:
+  struct Release {
+    Memory memory;
+    std::size_t bytes;
+    void operator()(std::byte* data) const noexcept;
+  };
+
+  std::unique_ptr<std::byte, Release> data_;
+};
+
+/// How many buffers, streams and events this process has made. A warm transfer adds none.
+std::uint64_t allocation_count();
+void count_allocation();
+
+}  // namespace kvferry::detail

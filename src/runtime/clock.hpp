@@ -1,0 +1,25 @@
+#pragma once
+
+#include <chrono>
+
+#include "kvferry/handle.hpp"
+#include "runtime/require.hpp"
+
+namespace kvferry::detail {
+
+using Clock = std::chrono::steady_clock;
+using Time = Clock::time_point;
+using Duration = Clock::duration;
+
+constexpr Time kNever = Time::max();
+/// Longer times, infinity included, count as this, so that deadlines cannot overflow.
+constexpr Duration kLongest = std::chrono::hours(24 * 365);
+
+inline double seconds(Duration duration) { return Seconds(duration).count(); }
+
+inline Duration to_duration(Seconds time, const char* what) {
+  require(time.count() >= 0, what, " is ", time.count(), " s; expected 0 or more");
+  return time < kLongest ? std::chrono::duration_cast<Duration>(time) : kLongest;
+}
+
+}  // namespace kvferry::detail

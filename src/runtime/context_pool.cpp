@@ -1,0 +1,86 @@
+#include "runtime/context_pool.hpp"
+
+#include <algorithm>
+#include <bit>
+#include <iterator>
+
+namespace kvferry::detail {
+namespace {
+
+// A caller that enqueues faster than the GPU runs is made to wait once this many are pending.
+constexpr std::size_t kMostPending = 64;
+
+std::byte* at_least(Buffer& buffer, Memory memory, std::size_t bytes) {
+  if (buffer.size() < bytes) buffer = Buffer(memory, std::bit_ceil(bytes));
+  return buffer.data();
+}
+
+}  // namespace
+
+Context::Context(int device) : device_(device), stream_(gpu::create_stream()) {
+  try {
+    event_ = gpu::create_event();
+  } catch (...) {
+    gpu::destroy(stream_);
+    throw;
+  }
+  count_allocation();
+}
+
+Context::~Context() {
+  gpu::destroy(event_);
+  gpu::destroy(stream_);
+}
+
+std::byte* Context::scratch(std::size_t bytes) {
+  return at_least(scratch_, {.kind = Memory::Kind::device, .gpu = device_}, bytes);
+}
+
+std::byte* Context::pinned(std::size_t bytes) {
+  return at_least(pinned_, {.kind = Memory::Kind::pinned, .gpu = device_}, bytes);
+}
+
+void ContextPool::GiveBack::operator()(Context* context) const noexcept {
+  const std::scoped_lock lock(pool->mutex_);
+  pool->free_.emplace_back(context);  // Cannot throw: there is room for all that were made.
+}
+
+ContextPool::Lease ContextPool::acquire(int device, std::size_t pinned_bytes) {
+  std::unique_lock lock(mutex_);
+  auto chosen = free_.end();
+  auto oldest_pending = free_.end();
+  std::size_t pending = 0;
+  for (auto it = free_.begin(); it != free_.end(); ++it) {
+    const Context& context = **it;
+    if (context.device() != device) continue;
+    // Those who need no buffer leave the contexts that have one to those who do.
+    const bool suits =
+        pinned_bytes == 0 ? context.pinned_.size() == 0 : context.pinned_.size() >= pinned_bytes;
+    if (!suits && chosen != free_.end()) continue;
+    if (gpu::reached(context.event())) {
+      chosen = it;
+      if (suits) break;
+    } else if (pending++ == 0) {
+      oldest_pending = it;
+    }
+  }
+  const bool must_wait = chosen == free_.end() && pending >= kMostPending;
+  if (must_wait) chosen = oldest_pending;
+  if (chosen == free_.end()) {
+    free_.reserve(++made_);
+    lock.unlock();
+    return {std::make_unique<Context>(device).release(), {this}};
+  }
+  Lease lease(chosen->release(), {this});
+  free_.erase(chosen);
+  lock.unlock();
+  if (must_wait) gpu::synchronize(lease->event());
+  return lease;
+}
+
+void ContextPool::reserve(int device, std::size_t count) {
+  std::vector<Lease> leases;
+  std::generate_n(std::back_inserter(leases), count, [&] { return acquire(device); });
+}
+
+}  // namespace kvferry::detail

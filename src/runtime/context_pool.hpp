@@ -1,0 +1,63 @@
+#pragma once
+
+#include <cstddef>
+#include <memory>
+#include <mutex>
+#include <vector>
+
+#include "kvferry/device.hpp"
+#include "runtime/buffer.hpp"
+#include "runtime/gpu.hpp"
+
+namespace kvferry::detail {
+
+/// What one piece of GPU work needs, kept between uses because each part is slow to make.
+class Context {
+ public:
+  explicit Context(int device);
+  ~Context();
+  Context(const Context&) = delete;
+  Context& operator=(const Context&) = delete;
+  Context(Context&&) = delete;
+  Context& operator=(Context&&) = delete;
+
+  [[nodiscard]] int device() const { return device_; }
+  [[nodiscard]] Stream stream() const { return stream_; }
+  [[nodiscard]] gpu::Event event() const { return event_; }
+
+  /// At least `bytes` of device or pinned memory. Asking for more than before drops the contents.
+  std::byte* scratch(std::size_t bytes);
+  std::byte* pinned(std::size_t bytes);
+
+ private:
+  friend class ContextPool;
+
+  int device_;
+  Stream stream_;
+  gpu::Event event_;
+  Buffer scratch_;
+  Buffer pinned_;
+};
+
+/// Lends contexts. One that comes back is lent again only after its event, so a borrower records
+/// the event behind its last use and need not wait. Thread-safe; must outlive its leases.
+class ContextPool {
+ public:
+  struct GiveBack {
+    ContextPool* pool;
+    void operator()(Context* context) const noexcept;
+  };
+  using Lease = std::unique_ptr<Context, GiveBack>;
+
+  /// Prefers a context that already has `pinned_bytes`. Call within the device's scope.
+  Lease acquire(int device, std::size_t pinned_bytes = 0);
+  /// Makes contexts until `count` are free, so that as many leases will allocate nothing.
+  void reserve(int device, std::size_t count);
+
+ private:
+  std::mutex mutex_;
+  std::vector<std::unique_ptr<Context>> free_;  ///< The longest unused first.
+  std::size_t made_ = 0;
+};
+
+}  // namespace kvferry::detail

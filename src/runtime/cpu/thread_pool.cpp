@@ -1,0 +1,109 @@
+#include "runtime/cpu/thread_pool.hpp"
+
+#include <pthread.h>
+#include <sched.h>
+#include <unistd.h>
+
+#include <algorithm>
+#include <atomic>
+#include <memory>
+
+namespace kvferry::detail {
+namespace {
+
+// Copies are bound by memory, which this many threads come close to filling.
+constexpr unsigned kMostThreads = 8;
+
+}  // namespace
+
+unsigned usable_cores() {
+  cpu_set_t cores;
+  if (sched_getaffinity(0, sizeof cores, &cores) == 0) {
+    return static_cast<unsigned>(CPU_COUNT(&cores));
+  }
+  return std::max(1U, std::thread::hardware_concurrency());
+}
+
+Duration spin_time() {
+  static const Duration time = std::chrono::microseconds(usable_cores() >= 8 ? 2000 : 20);
+  return time;
+}
+
+ThreadPool& ThreadPool::shared() {
+  struct Owned {
+    pid_t process = getpid();
+    ThreadPool pool{std::min(usable_cores(), kMostThreads)};
+  };
+  // Never destroyed: agents may outlive static destructors, and a child cannot join its parent's
+  // threads. No lock, since a fork could catch it held.
+  static std::atomic<Owned*> current{nullptr};
+  Owned* seen = current.load();
+  if (seen != nullptr && seen->process == getpid()) return seen->pool;
+  auto fresh = std::make_unique<Owned>();
+  return current.compare_exchange_strong(seen, fresh.get()) ? fresh.release()->pool : seen->pool;
+}
+
+ThreadPool::ThreadPool(unsigned threads) {
+  threads_.reserve(threads);
+  try {
+    for (unsigned i = 0; i < threads; ++i) threads_.emplace_back([this] { work(); });
+  } catch (const std::system_error& error) {
+    if (threads_.empty()) fail(ErrorCode::system, "could not start a thread: ", error.what());
+  }
+}
+
+ThreadPool::~ThreadPool() {
+  const std::scoped_lock lock(mutex_);
+  stopping_ = true;
+  has_work_.notify_all();
+}
+
+void ThreadPool::submit(Batch& batch, std::size_t tasks) { enqueue(batch, tasks, false); }
+
+void ThreadPool::run(Batch& batch, std::size_t tasks) {
+  if (tasks <= 1) {
+    if (tasks == 1) batch.run(0);
+    return;
+  }
+  enqueue(batch, tasks, true);
+  std::unique_lock lock(mutex_);
+  batch_ended_.wait(lock, [&] { return batch.unfinished_ == 0; });
+}
+
+void ThreadPool::enqueue(Batch& batch, std::size_t tasks, bool awaited) {
+  {
+    const std::scoped_lock lock(mutex_);
+    batch.tasks_ = batch.unfinished_ = tasks;
+    batch.started_ = 0;
+    batch.awaited_ = awaited;
+    batch.next_ = nullptr;
+    (first_ == nullptr ? first_ : last_->next_) = &batch;
+    last_ = &batch;
+  }
+  for (std::size_t i = 0; i < std::min(tasks, size()); ++i) has_work_.notify_one();
+}
+
+void ThreadPool::work() {
+  pthread_setname_np(pthread_self(), "kvferry-copy");
+  std::unique_lock lock(mutex_);
+  while (true) {
+    has_work_.wait(lock, [&] { return first_ != nullptr || stopping_; });
+    if (first_ == nullptr) return;
+    Batch& batch = *first_;
+    const std::size_t task = batch.started_++;
+    if (batch.started_ == batch.tasks_) first_ = batch.next_;
+    lock.unlock();
+    batch.run(task);
+    lock.lock();
+    if (--batch.unfinished_ > 0) continue;
+    if (batch.awaited_) {
+      batch_ended_.notify_all();
+    } else {
+      lock.unlock();
+      batch.finished();
+      lock.lock();
+    }
+  }
+}
+
+}  // namespace kvferry::detail

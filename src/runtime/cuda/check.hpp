@@ -1,0 +1,20 @@
+#pragma once
+
+#include <cuda_runtime_api.h>
+
+#include "kvferry/device.hpp"
+#include "runtime/require.hpp"
+
+namespace kvferry::detail::gpu {
+
+/// `doing...` completes "CUDA could not".
+template <typename... Parts>
+void check(cudaError_t status, const Parts&... doing) {
+  if (status == cudaSuccess) return;
+  cudaGetLastError();  // Or the next launch would report it again.
+  fail(ErrorCode::system, "CUDA could not ", doing..., ": ", cudaGetErrorString(status));
+}
+
+inline cudaStream_t native(Stream stream) { return static_cast<cudaStream_t>(stream.handle); }
+
+}  // namespace kvferry::detail::gpu

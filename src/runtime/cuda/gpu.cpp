@@ -1,0 +1,226 @@
+#include "runtime/gpu.hpp"
+
+#include <cuda.h>
+#include <cuda_runtime_api.h>
+#include <nvtx3/nvToolsExt.h>
+
+#include <cstring>
+#include <map>
+#include <mutex>
+
+#include "runtime/cuda/check.hpp"
+
+namespace kvferry {
+
+int gpu_count() noexcept {
+  int count = 0;
+  if (cudaGetDeviceCount(&count) == cudaSuccess) return count;
+  cudaGetLastError();
+  return 0;
+}
+
+namespace detail::gpu {
+namespace {
+
+template <typename Function>
+Function* entry_point(const char* name) {
+  constexpr unsigned kAbiVersion = 12000;
+  void* function = nullptr;
+  check(cudaGetDriverEntryPointByVersion(name, &function, kAbiVersion, cudaEnableDefault),
+        "load the driver");
+  if (function == nullptr) fail(ErrorCode::system, "the CUDA driver lacks ", name);
+  return reinterpret_cast<Function*>(function);
+}
+
+// Looked up at run time, so that the library loads where there is no driver.
+struct Driver {
+  decltype(cuCtxGetCurrent)* get_context =
+      entry_point<decltype(cuCtxGetCurrent)>("cuCtxGetCurrent");
+  decltype(cuCtxSetCurrent)* set_context =
+      entry_point<decltype(cuCtxSetCurrent)>("cuCtxSetCurrent");
+  decltype(cuMemGetAddressRange)* address_range =
+      entry_point<decltype(cuMemGetAddressRange)>("cuMemGetAddressRange");
+};
+
+const Driver& driver() {
+  static const Driver table;
+  return table;
+}
+
+cudaEvent_t native(Event event) { return static_cast<cudaEvent_t>(event.handle); }
+
+bool finished(cudaError_t status) {
+  if (status == cudaErrorNotReady) return false;
+  check(status, "finish its work");
+  return true;
+}
+
+nvtxDomainHandle_t domain() {
+  static auto* const handle = nvtxDomainCreateA("kvferry");
+  return handle;
+}
+
+}  // namespace
+
+const Properties& properties(int device) {
+  static std::mutex mutex;
+  static auto& known = *new std::map<int, Properties>;  // Agents may outlive static destructors.
+  const std::scoped_lock lock(mutex);
+  if (const auto found = known.find(device); found != known.end()) return found->second;
+  cudaDeviceProp native{};
+  check(cudaGetDeviceProperties(&native, device), "query GPU ", device);
+  return known[device] = {.name = native.name,
+                          .uuid = std::string(native.uuid.bytes, sizeof native.uuid.bytes),
+                          .sm_count = native.multiProcessorCount};
+}
+
+void select(int device) { check(cudaSetDevice(device), "select GPU ", device); }
+
+// cudaGetDevice says 0 on a thread with no device, and restoring that would create a context there.
+DeviceScope::DeviceScope(int device) {
+  CUcontext previous = nullptr;
+  driver().get_context(&previous);
+  previous_ = previous;
+  select(device);
+}
+
+DeviceScope::~DeviceScope() {
+  if (previous_ != nullptr) driver().set_context(static_cast<CUcontext>(previous_));
+}
+
+void* allocate(std::size_t bytes) {
+  void* memory = nullptr;
+  check(cudaMalloc(&memory, bytes), "allocate ", bytes, " B");
+  return memory;
+}
+
+void deallocate(void* memory) noexcept { cudaFree(memory); }
+
+void* allocate_pinned(std::size_t bytes) {
+  void* memory = nullptr;
+  check(cudaHostAlloc(&memory, bytes, cudaHostAllocPortable | cudaHostAllocMapped), "pin ", bytes,
+        " B");
+  return memory;
+}
+
+void deallocate_pinned(void* memory) noexcept { cudaFreeHost(memory); }
+
+void copy_async(void* to, const void* from, std::size_t bytes, Stream stream) {
+  check(cudaMemcpyAsync(to, from, bytes, cudaMemcpyDefault, native(stream)), "copy ", bytes, " B");
+}
+
+Stream create_stream() {
+  int lowest = 0;
+  int highest = 0;
+  check(cudaDeviceGetStreamPriorityRange(&lowest, &highest), "query stream priorities");
+  cudaStream_t stream = nullptr;
+  check(cudaStreamCreateWithPriority(&stream, cudaStreamNonBlocking, highest), "create a stream");
+  return {stream};
+}
+
+void destroy(Stream stream) noexcept { cudaStreamDestroy(native(stream)); }
+
+int device_of(Stream stream) {
+  int device = 0;
+  check(cudaStreamGetDevice(native(stream), &device), "query a stream");
+  return device;
+}
+
+bool idle(Stream stream) { return finished(cudaStreamQuery(native(stream))); }
+
+bool capturing(Stream stream) {
+  cudaStreamCaptureStatus status = cudaStreamCaptureStatusNone;
+  check(cudaStreamIsCapturing(native(stream), &status), "query a stream");
+  return status != cudaStreamCaptureStatusNone;
+}
+
+void synchronize(Stream stream) { check(cudaStreamSynchronize(native(stream)), "finish a stream"); }
+
+Event create_event(bool timed) {
+  cudaEvent_t event = nullptr;
+  check(cudaEventCreateWithFlags(&event, timed ? cudaEventDefault : cudaEventDisableTiming),
+        "create an event");
+  return {event};
+}
+
+void destroy(Event event) noexcept { cudaEventDestroy(native(event)); }
+
+void record(Event event, Stream stream) {
+  check(cudaEventRecord(native(event), native(stream)), "record an event");
+}
+
+// An agent polls while the engine may be capturing a graph on another thread. In the default mode
+// the query would be refused, and would spoil that capture.
+bool reached(Event event) {
+  cudaStreamCaptureMode mode = cudaStreamCaptureModeRelaxed;
+  cudaThreadExchangeStreamCaptureMode(&mode);
+  const cudaError_t status = cudaEventQuery(native(event));
+  cudaThreadExchangeStreamCaptureMode(&mode);
+  return finished(status);
+}
+
+void synchronize(Event event) { check(cudaEventSynchronize(native(event)), "wait for an event"); }
+
+void wait(Stream stream, Event event) {
+  check(cudaStreamWaitEvent(native(stream), native(event)), "order a stream after an event");
+}
+
+double seconds_between(Event start, Event stop) {
+  float milliseconds = 0;
+  check(cudaEventElapsedTime(&milliseconds, native(start), native(stop)), "time two events");
+  return milliseconds * 1e-3;
+}
+
+Allocation allocation_of(std::uintptr_t address) {
+  CUdeviceptr base = 0;
+  std::size_t bytes = 0;
+  if (driver().address_range(&base, &bytes, address) != CUDA_SUCCESS) {
+    fail(ErrorCode::system, "CUDA knows no allocation at 0x", std::hex, address);
+  }
+  return {.base = base, .bytes = bytes};
+}
+
+std::string export_allocation(Allocation allocation) {
+  cudaIpcMemHandle_t handle{};
+  check(cudaIpcGetMemHandle(&handle, reinterpret_cast<void*>(allocation.base)),
+        "export the memory (virtual-memory allocations, such as PyTorch's expandable segments, "
+        "have no IPC handle)");
+  return {handle.reserved, sizeof handle.reserved};
+}
+
+Allocation import_allocation(const std::string& handle) {
+  cudaIpcMemHandle_t native{};
+  require(handle.size() == sizeof native.reserved, "an IPC handle has ", handle.size(),
+          " B; expected ", sizeof native.reserved);
+  handle.copy(native.reserved, handle.size());
+  void* base = nullptr;
+  check(cudaIpcOpenMemHandle(&base, native, cudaIpcMemLazyEnablePeerAccess), "map the memory");
+  const auto address = reinterpret_cast<std::uintptr_t>(base);
+  try {
+    const Allocation whole = allocation_of(address);
+    return {.base = address, .bytes = whole.base + whole.bytes - address};
+  } catch (const Error&) {
+    cudaIpcCloseMemHandle(base);
+    throw;
+  }
+}
+
+// Only an agent's own thread closes imports, so there is no device to restore.
+void close_import(Allocation allocation, int device) noexcept {
+  cudaSetDevice(device);
+  cudaIpcCloseMemHandle(reinterpret_cast<void*>(allocation.base));
+}
+
+std::uint64_t begin_range(const char* name) noexcept {
+  nvtxEventAttributes_t attributes{};
+  attributes.version = NVTX_VERSION;
+  attributes.size = sizeof attributes;
+  attributes.messageType = NVTX_MESSAGE_TYPE_ASCII;
+  attributes.message.ascii = name;
+  return nvtxDomainRangeStartEx(domain(), &attributes);
+}
+
+void end_range(std::uint64_t range) noexcept { nvtxDomainRangeEnd(domain(), range); }
+
+}  // namespace detail::gpu
+}  // namespace kvferry

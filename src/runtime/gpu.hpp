@@ -1,0 +1,82 @@
+// The seam to the GPU vendor. cuda/gpu.cpp implements it, or cpu/no_gpu.cpp in a build without
+// CUDA. Failures throw ErrorCode::system. Unless a call names a device, it acts on that of the
+// enclosing DeviceScope.
+#pragma once
+
+#include <cstddef>
+#include <cstdint>
+#include <string>
+
+#include "kvferry/device.hpp"
+
+namespace kvferry::detail::gpu {
+
+struct Properties {
+  std::string name;
+  std::string uuid;  ///< Equal in every process that sees this GPU, whatever its index there.
+  int sm_count = 0;
+};
+
+const Properties& properties(int device);
+
+/// Makes a device current for good, on a thread of our own.
+void select(int device);
+
+/// Makes a device current for this thread. A thread that had none keeps it afterwards.
+class DeviceScope {
+ public:
+  explicit DeviceScope(int device);
+  ~DeviceScope();
+  DeviceScope(const DeviceScope&) = delete;
+  DeviceScope& operator=(const DeviceScope&) = delete;
+  DeviceScope(DeviceScope&&) = delete;
+  DeviceScope& operator=(DeviceScope&&) = delete;
+
+ private:
+  void* previous_ = nullptr;
+};
+
+void* allocate(std::size_t bytes);
+void deallocate(void* memory) noexcept;
+/// Host memory that every GPU can address.
+void* allocate_pinned(std::size_t bytes);
+void deallocate_pinned(void* memory) noexcept;
+void copy_async(void* to, const void* from, std::size_t bytes, Stream stream);
+
+/// A stream of high priority that does not wait for the default one.
+Stream create_stream();
+void destroy(Stream stream) noexcept;
+int device_of(Stream stream);
+bool idle(Stream stream);
+bool capturing(Stream stream);
+void synchronize(Stream stream);
+
+struct Event {
+  void* handle = nullptr;
+};
+
+Event create_event(bool timed = false);
+void destroy(Event event) noexcept;
+void record(Event event, Stream stream);
+/// Also true of an event that was never recorded.
+bool reached(Event event);
+void synchronize(Event event);
+void wait(Stream stream, Event event);
+double seconds_between(Event start, Event stop);
+
+struct Allocation {
+  std::uintptr_t base = 0;
+  std::size_t bytes = 0;
+};
+
+Allocation allocation_of(std::uintptr_t address);
+/// A handle by which another process on this host can map the allocation.
+std::string export_allocation(Allocation allocation);
+Allocation import_allocation(const std::string& handle);
+void close_import(Allocation allocation, int device) noexcept;
+
+/// Profiler ranges, which may end on another thread. Nearly free when no profiler listens.
+std::uint64_t begin_range(const char* name) noexcept;
+void end_range(std::uint64_t range) noexcept;
+
+}  // namespace kvferry::detail::gpu

@@ -1,0 +1,53 @@
+#include "runtime/outcome.hpp"
+
+#include <algorithm>
+#include <thread>
+
+#include "kvferry/handle.hpp"
+#include "runtime/cpu/thread_pool.hpp"
+
+namespace kvferry {
+namespace detail {
+
+void Outcome::finish(Stats stats, std::optional<Error> error) {
+  stats_ = std::move(stats);
+  error_ = std::move(error);
+  const std::scoped_lock lock(mutex_);
+  done_.store(true, std::memory_order_release);
+  finished_.notify_all();
+}
+
+bool Outcome::wait_until(Time deadline) {
+  const Time spin_end = std::min(deadline, Clock::now() + spin_time());
+  while (!done() && Clock::now() < spin_end) std::this_thread::yield();
+  if (done()) return true;
+  std::unique_lock lock(mutex_);
+  return finished_.wait_until(lock, deadline, [this] { return done(); });
+}
+
+void Outcome::cancel(ErrorCode cause) const {
+  if (!done()) cancel_(cause);
+}
+
+}  // namespace detail
+
+bool Handle::done() const { return outcome_->done(); }
+std::optional<Error> Handle::error() const { return done() ? outcome_->error() : std::nullopt; }
+Stats Handle::stats() const { return done() ? outcome_->stats() : Stats{}; }
+void Handle::cancel() const { outcome_->cancel(ErrorCode::cancelled); }
+
+bool Handle::done_within(Seconds timeout) const {
+  return outcome_->wait_until(detail::Clock::now() + detail::to_duration(timeout, "timeout"));
+}
+
+// A deadline computed by the caller may lie in the past. That is an expired wait, not a bad
+// argument: throwing for it would hand back blocks that are still in use.
+void Handle::wait(std::optional<Seconds> timeout) const {
+  if (timeout && !done_within(timeout->count() > 0 ? *timeout : Seconds(0))) {
+    outcome_->cancel(ErrorCode::timeout);
+  }
+  outcome_->wait_until(detail::kNever);
+  if (const auto& error = outcome_->error()) throw Error(*error);
+}
+
+}  // namespace kvferry

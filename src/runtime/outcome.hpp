@@ -1,0 +1,40 @@
+#pragma once
+
+#include <atomic>
+#include <condition_variable>
+#include <functional>
+#include <mutex>
+#include <optional>
+
+#include "kvferry/error.hpp"
+#include "kvferry/stats.hpp"
+#include "runtime/clock.hpp"
+
+namespace kvferry::detail {
+
+/// The state behind a Handle: written once by whoever does the work, then read by anyone.
+class Outcome {
+ public:
+  /// `cancel` gets the code that the work should end with: `cancelled` or `timeout`.
+  explicit Outcome(std::function<void(ErrorCode)> cancel) : cancel_(std::move(cancel)) {}
+
+  void finish(Stats stats, std::optional<Error> error);
+
+  [[nodiscard]] bool done() const { return done_.load(std::memory_order_acquire); }
+  bool wait_until(Time deadline);
+  void cancel(ErrorCode cause) const;
+
+  /// Only once it is done.
+  [[nodiscard]] const Stats& stats() const { return stats_; }
+  [[nodiscard]] const std::optional<Error>& error() const { return error_; }
+
+ private:
+  std::function<void(ErrorCode)> cancel_;
+  std::mutex mutex_;
+  std::condition_variable finished_;
+  std::atomic<bool> done_{false};
+  Stats stats_;
+  std::optional<Error> error_;
+};
+
+}  // namespace kvferry::detail

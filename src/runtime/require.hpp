@@ -1,0 +1,54 @@
+#pragma once
+
+#include <cstdint>
+#include <sstream>
+#include <string>
+
+#include "kvferry/error.hpp"
+
+namespace kvferry::detail {
+
+template <typename... Parts>
+std::string concat(const Parts&... parts) {
+  std::ostringstream out;
+  (out << ... << parts);
+  return std::move(out).str();
+}
+
+template <typename... Parts>
+[[noreturn, gnu::cold]] void fail(ErrorCode code, const Parts&... parts) {
+  throw Error(code, concat(parts...));
+}
+
+/// Checks an argument. The message is only put together on failure.
+template <typename... Parts>
+void require(bool holds, const Parts&... parts) {
+  if (!holds) fail(ErrorCode::invalid_argument, parts...);
+}
+
+/// Checks that two sides agree.
+template <typename... Parts>
+void require_match(bool holds, const Parts&... parts) {
+  if (!holds) fail(ErrorCode::mismatch, parts...);
+}
+
+/// `what...` names the value.
+template <typename... Parts>
+void require_within(std::int64_t value, std::int64_t least, std::int64_t most,
+                    const Parts&... what) {
+  require(value >= least && value <= most, what..., " is ", value, "; expected ", least, " to ",
+          most);
+}
+
+/// The exception in flight, as an Error.
+inline Error current_error() {
+  try {
+    throw;
+  } catch (const Error& error) {
+    return error;
+  } catch (const std::exception& error) {
+    return {ErrorCode::system, error.what()};
+  }
+}
+
+}  // namespace kvferry::detail

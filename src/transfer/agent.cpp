@@ -1,0 +1,176 @@
+#include "kvferry/agent.hpp"
+
+#include <unistd.h>
+
+#include <iterator>
+#include <mutex>
+#include <set>
+#include <thread>
+
+#include "transfer/driver.hpp"
+
+namespace kvferry {
+namespace {
+
+using namespace detail;
+
+constexpr Seconds kShortestTimeout{0.01};
+
+ProtocolOptions protocol_options(const AgentOptions& options) {
+  require(options.arena_bytes == 0 || (options.arena_bytes >= ArenaSizes::kLeastBytes &&
+                                       options.arena_bytes <= ArenaSizes::kMostBytes),
+          "arena_bytes is ", options.arena_bytes, "; expected ", ArenaSizes::kLeastBytes, " to ",
+          ArenaSizes::kMostBytes);
+  require(options.timeout.count() >= kShortestTimeout.count(), "timeout is ",
+          options.timeout.count(), " s; expected ", kShortestTimeout.count(), " or more");
+  require_within(std::ssize(options.secret), 0, kMaxKeyBytes, "the length of secret");
+  return {.secret = options.secret,
+          .path = options.path,
+          .arena_bytes = options.arena_bytes,
+          .timeout = to_duration(options.timeout, "timeout")};
+}
+
+void validate_key(const std::string& key) {
+  require_within(std::ssize(key), 1, kMaxKeyBytes, "the length of the key");
+}
+
+void require_offerable(const SpanData& span) {
+  std::size_t bytes = 0;
+  for (const Table& table : span.tables) bytes += table.blocks.size() * sizeof table.blocks[0];
+  require(bytes <= kMaxMessageBytes / 2, "the span's block tables take ", bytes,
+          " B; a send allows ", kMaxMessageBytes / 2);
+}
+
+}  // namespace
+
+class Agent::Impl {
+ public:
+  explicit Impl(const AgentOptions& options) {
+    const Address listen = Address::parse(options.listen, "listen");
+    loopback_ = listen.loopback();
+    require(loopback_ || !options.secret.empty(), "listen is '", options.listen,
+            "', which is not loopback and so needs a secret");
+    require(options.transport == "ucx" || options.transport == "tcp", "transport is '",
+            options.transport, R"('; expected "ucx" or "tcp")");
+    auto driver = std::make_unique<Driver>(
+        protocol_options(options), listen,
+        UcxOptions{.library = options.ucx_library,
+                   .tcp_only = options.transport == "tcp",
+                   .loopback_only = loopback_},
+        Driver::Shared{.mailbox = mailbox_.get(), .contexts = &contexts_, .gauges = &gauges_});
+    address_ = driver->address();
+    thread_ = std::thread([this, driver = std::move(driver)]() mutable {
+      driver->run();
+      driver.reset();
+      gauges_.arena_bytes = gauges_.arena_bytes_in_use = gauges_.connections = 0;
+    });
+  }
+
+  [[nodiscard]] const std::string& address() const { return address_; }
+  [[nodiscard]] const Gauges& gauges() const { return gauges_; }
+  [[nodiscard]] bool forked() const { return process_ != getpid(); }
+
+  Mailbox& mailbox() {
+    require(!forked(), "an agent cannot be used after a fork; make one in the child");
+    return *mailbox_;
+  }
+
+  /// Marks the present point of the caller's stream, unless there is nothing to wait for. The
+  /// agent polls the marker: waiting on the GPU instead would make a cancel wait for that stream.
+  ContextPool::Lease mark(Device device, Stream stream) {
+    if (!device.is_gpu() && stream.handle == nullptr) return nullptr;
+    const int index = stream.handle == nullptr ? device.index : gpu::device_of(stream);
+    const gpu::DeviceScope scope(index);
+    require(!gpu::capturing(stream), "a graph cannot capture a transfer");
+    if (gpu::idle(stream)) return nullptr;
+    ContextPool::Lease marker = contexts_.acquire(index);
+    gpu::record(marker->event(), stream);
+    return marker;
+  }
+
+  /// Each source in its one numeric spelling.
+  [[nodiscard]] std::vector<std::string> resolve(const std::vector<std::string>& sources,
+                                                 int receivers) const {
+    require_within(receivers, 1, kMaxReceivers, "receivers");
+    require_within(std::ssize(sources), 1, kMaxReceivers, "the number of sources");
+    std::vector<std::string> resolved;
+    std::set<std::string> seen;
+    for (const std::string& source : sources) {
+      const Address address = Address::parse(source, "a source");
+      require(address.port() != 0, "a source is '", source,
+              "'; expected an agent's address, \"host:port\"");
+      require(address.loopback() || !loopback_, "a source is '", source,
+              "', but this agent is confined to loopback; give it listen and secret");
+      require(seen.insert(resolved.emplace_back(address.text())).second, "source '", source,
+              "' is listed twice");
+    }
+    return resolved;
+  }
+
+  void close() noexcept {
+    if (forked()) return;
+    const std::scoped_lock lock(closing_);
+    mailbox_->close();
+    if (thread_.joinable()) thread_.join();
+  }
+
+ private:
+  pid_t process_ = getpid();
+  bool loopback_ = true;
+  std::string address_;
+  Gauges gauges_;
+  ContextPool contexts_;
+  std::shared_ptr<Mailbox> mailbox_ = std::make_shared<Mailbox>();
+  std::mutex closing_;
+  std::thread thread_;
+};
+
+Agent::Agent(const AgentOptions& options) : impl_(std::make_unique<Impl>(options)) {}
+
+Agent::~Agent() {
+  close();
+  // A forked child has neither the thread nor the right to close its parent's links.
+  if (impl_->forked()) static_cast<void>(impl_.release());  // NOLINT(bugprone-unused-return-value)
+}
+
+const std::string& Agent::address() const { return impl_->address(); }
+void Agent::close() noexcept { impl_->close(); }
+
+AgentStats Agent::stats() const {
+  const Gauges& gauges = impl_->gauges();
+  return {.arena_bytes = gauges.arena_bytes,
+          .arena_bytes_in_use = gauges.arena_bytes_in_use,
+          .connections = gauges.connections};
+}
+
+Handle Agent::send(const std::string& key, const Span& span, const SendOptions& options) {
+  Mailbox& mailbox = impl_->mailbox();
+  const SpanPtr& data = Access::data(span);
+  validate_key(key);
+  require_offerable(*data);
+  event::Send send{
+      .key = key, .span = data, .exported = {}, .ttl = to_duration(options.ttl, "ttl")};
+  return mailbox.start(std::move(send), impl_->mark(data->cache->device, options.stream));
+}
+
+Handle Agent::receive(const std::string& key, const Span& span,
+                      const std::vector<std::string>& sources, const ReceiveOptions& options) {
+  Mailbox& mailbox = impl_->mailbox();
+  const SpanPtr& data = Access::data(span);
+  validate_key(key);
+  require_writable(*data);
+  event::Receive receive{.key = key,
+                         .span = data,
+                         .sources = impl_->resolve(sources, options.receivers),
+                         .receivers = options.receivers};
+  return mailbox.start(std::move(receive), impl_->mark(data->cache->device, options.stream));
+}
+
+void Agent::decline(const std::string& key, const std::vector<std::string>& sources,
+                    int receivers) {
+  validate_key(key);
+  impl_->mailbox().decline(
+      {.key = key, .sources = impl_->resolve(sources, receivers), .receivers = receivers});
+}
+
+}  // namespace kvferry

@@ -1,0 +1,42 @@
+#include "transfer/messages.hpp"
+
+#include "runtime/bytes.hpp"
+
+namespace kvferry::detail {
+namespace {
+
+template <std::size_t Type = 0>
+Message read_body(std::size_t type, Reader& reader) {
+  if constexpr (Type == std::variant_size_v<Message>) {
+    fail(ErrorCode::invalid_argument, "there is no message of type ", type);
+  } else {
+    if (type != Type) return read_body<Type + 1>(type, reader);
+    auto body = reader.read<std::variant_alternative_t<Type, Message>>();
+    if constexpr (requires { body.code; }) {
+      require(body.code <= ErrorCode::system, "there is no such error code");
+    }
+    return body;
+  }
+}
+
+}  // namespace
+
+void encode(const Message& message, std::string& bytes) {
+  bytes.clear();
+  Writer writer(bytes);
+  writer.put(kProtocolVersion);
+  writer.put(static_cast<std::uint8_t>(message.index()));
+  std::visit([&](const auto& body) { writer.put(body); }, message);
+}
+
+Message decode(std::string_view bytes) {
+  Reader reader(bytes);
+  const auto version = reader.read<std::uint16_t>();
+  require_match(version == kProtocolVersion, "the two sides speak protocol versions ", version,
+                " and ", kProtocolVersion);
+  Message message = read_body(reader.read<std::uint8_t>(), reader);
+  reader.finish();
+  return message;
+}
+
+}  // namespace kvferry::detail

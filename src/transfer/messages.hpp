@@ -1,0 +1,150 @@
+// What agents say to each other; docs/transfer.md tells the sequence. A transfer is named by the
+// receiver's id for it, which rises from one Ask to the next.
+#pragma once
+
+#include <cstdint>
+#include <string>
+#include <string_view>
+#include <tuple>
+#include <variant>
+#include <vector>
+
+#include "kvferry/error.hpp"
+#include "layout/election.hpp"
+#include "layout/span_data.hpp"
+#include "transport/mapping.hpp"
+
+namespace kvferry::detail {
+
+using TransferId = std::uint64_t;
+
+constexpr std::uint16_t kProtocolVersion = 1;
+constexpr std::int64_t kMaxKeyBytes = 1024;
+constexpr std::int64_t kMaxReceivers = 65536;
+
+namespace message {
+
+// From the receiver.
+
+struct Hello {
+  std::string secret;
+  std::int64_t timeout_ms = 0;
+};
+
+struct Ask {
+  TransferId transfer = 0;
+  std::string key;
+  std::int32_t receivers = 1;
+};
+
+struct Decline {
+  std::string key;
+  std::int32_t receivers = 1;
+};
+
+/// The cells that this source was elected for, to be staged.
+struct Pull {
+  TransferId transfer = 0;
+  std::vector<Box> boxes;
+  std::uint64_t chunk_bytes = 0;
+  bool through_device = false;  ///< Whether chunks stay in device memory.
+};
+
+/// The receiver has a region for one more chunk.
+struct Grant {
+  TransferId transfer = 0;
+};
+
+/// The last read is over. The receiver waits for Confirm.
+struct Done {
+  TransferId transfer = 0;
+  std::uint64_t direct_bytes = 0;
+};
+
+/// The receiver needs nothing of this source.
+struct Pass {
+  TransferId transfer = 0;
+};
+
+// From the sender.
+
+struct Welcome {
+  std::int64_t timeout_ms = 0;
+};
+
+/// Once for each link and cache, before its first offer.
+struct Describe {
+  std::uint64_t cache = 0;
+  CacheDescription description;
+  Export exported;
+};
+
+struct Forget {
+  std::uint64_t cache = 0;
+};
+
+struct Offer {
+  TransferId transfer = 0;
+  std::uint64_t cache = 0;
+  SpanDescription span;
+  std::uint64_t host_chunk_bytes = 0;  ///< The largest that its arenas take.
+  std::uint64_t device_chunk_bytes = 0;
+};
+
+/// The sender still held its blocks when Done arrived.
+struct Confirm {
+  TransferId transfer = 0;
+};
+
+// From either.
+
+struct Abort {
+  TransferId transfer = 0;
+  ErrorCode code = ErrorCode::cancelled;
+  std::string reason;
+};
+
+/// The transfers whose next move is this side's: they queue or work, and have not stalled.
+struct Beat {
+  std::vector<TransferId> transfers;
+};
+
+struct Goodbye {
+  ErrorCode code = ErrorCode::peer_lost;
+  std::string reason;
+};
+
+auto fields(Like<Hello> auto& x) { return std::tie(x.secret, x.timeout_ms); }
+auto fields(Like<Ask> auto& x) { return std::tie(x.transfer, x.key, x.receivers); }
+auto fields(Like<Decline> auto& x) { return std::tie(x.key, x.receivers); }
+auto fields(Like<Pull> auto& x) {
+  return std::tie(x.transfer, x.boxes, x.chunk_bytes, x.through_device);
+}
+auto fields(Like<Grant> auto& x) { return std::tie(x.transfer); }
+auto fields(Like<Done> auto& x) { return std::tie(x.transfer, x.direct_bytes); }
+auto fields(Like<Pass> auto& x) { return std::tie(x.transfer); }
+auto fields(Like<Welcome> auto& x) { return std::tie(x.timeout_ms); }
+auto fields(Like<Describe> auto& x) { return std::tie(x.cache, x.description, x.exported); }
+auto fields(Like<Forget> auto& x) { return std::tie(x.cache); }
+auto fields(Like<Offer> auto& x) {
+  return std::tie(x.transfer, x.cache, x.span, x.host_chunk_bytes, x.device_chunk_bytes);
+}
+auto fields(Like<Confirm> auto& x) { return std::tie(x.transfer); }
+auto fields(Like<Abort> auto& x) { return std::tie(x.transfer, x.code, x.reason); }
+auto fields(Like<Beat> auto& x) { return std::tie(x.transfers); }
+auto fields(Like<Goodbye> auto& x) { return std::tie(x.code, x.reason); }
+
+}  // namespace message
+
+/// The position in this list is the type on the wire.
+using Message =
+    std::variant<message::Hello, message::Welcome, message::Goodbye, message::Beat, message::Abort,
+                 message::Ask, message::Decline, message::Describe, message::Forget, message::Offer,
+                 message::Pull, message::Grant, message::Done, message::Pass, message::Confirm>;
+
+/// Replaces the contents of `bytes`.
+void encode(const Message& message, std::string& bytes);
+/// Throws a mismatch for another version, and an invalid argument for malformed bytes.
+Message decode(std::string_view bytes);
+
+}  // namespace kvferry::detail

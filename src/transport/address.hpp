@@ -1,0 +1,33 @@
+#pragma once
+
+#include <sys/socket.h>
+
+#include <string>
+
+namespace kvferry::detail {
+
+/// An IP address and port.
+class Address {
+ public:
+  /// From "host", "host:port" or "[v6]:port"; resolves names. `what` names it in errors.
+  static Address parse(const std::string& text, const char* what);
+  explicit Address(const sockaddr_storage& storage) : storage_(storage) {}
+
+  [[nodiscard]] const sockaddr* native() const {
+    return reinterpret_cast<const sockaddr*>(&storage_);
+  }
+  [[nodiscard]] socklen_t size() const;
+  [[nodiscard]] int port() const;
+  [[nodiscard]] bool loopback() const;
+  /// Numeric, and accepted by `parse`.
+  [[nodiscard]] std::string text() const;
+  /// Itself, or for a wildcard the first address of this host that others could reach.
+  [[nodiscard]] Address advertised() const;
+
+ private:
+  [[nodiscard]] std::string host() const;
+
+  sockaddr_storage storage_;
+};
+
+}  // namespace kvferry::detail
