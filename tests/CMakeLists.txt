@@ -1,0 +1,18 @@
+find_package(GTest 1.12 REQUIRED)
+include(GoogleTest)
+
+add_executable(kvferry_tests
+  support/checks.cpp
+  support/rank.cpp
+  support/scenario.cpp
+  layout/plan_test.cpp
+  layout/validation_test.cpp
+  copy/copy_test.cpp
+  copy/executor_test.cpp
+  staging/arena_test.cpp)
+kvferry_warnings(kvferry_tests)
+target_include_directories(kvferry_tests PRIVATE .)
+target_link_libraries(kvferry_tests PRIVATE kvferry_core GTest::gtest_main)
+
+# Tests that need a GPU have "Gpu" in their names, and skip themselves without one.
+gtest_discover_tests(kvferry_tests DISCOVERY_MODE PRE_TEST NO_PRETTY_VALUES PROPERTIES TIMEOUT 300)

@@ -1,0 +1,161 @@
+#include "staging/arena.hpp"
+
+#include <bit>
+#include <iterator>
+#include <map>
+
+#include "support/checks.hpp"
+#include "support/random.hpp"
+
+namespace kvferry::test {
+namespace {
+
+using detail::ArenaSizes;
+using detail::BuddyAllocator;
+using detail::Credits;
+using detail::Memory;
+using detail::Region;
+using detail::Role;
+
+/// Ranges that are in use.
+class Ledger {
+ public:
+  explicit Ledger(std::uint64_t capacity) : capacity_(capacity) {}
+
+  /// False if it overlaps another, or ends past the capacity.
+  bool add(std::uint64_t offset, std::uint64_t bytes) {
+    const auto next = ranges_.lower_bound(offset);
+    const std::uint64_t limit = next == ranges_.end() ? capacity_ : next->first;
+    const bool clear_before =
+        next == ranges_.begin() || std::prev(next)->first + std::prev(next)->second <= offset;
+    ranges_[offset] = bytes;
+    return clear_before && offset + bytes <= limit;
+  }
+
+  Region remove_any(Random& random) {
+    const auto chosen = std::next(ranges_.begin(), random.between(0, std::ssize(ranges_) - 1));
+    const Region region{.memory = {}, .offset = chosen->first, .bytes = chosen->second};
+    ranges_.erase(chosen);
+    return region;
+  }
+
+  [[nodiscard]] bool empty() const { return ranges_.empty(); }
+
+ private:
+  std::uint64_t capacity_;
+  std::map<std::uint64_t, std::uint64_t> ranges_;
+};
+
+TEST(Buddy, RandomUseNeverOverlapsAndAllMergesBack) {
+  for (const std::uint64_t granules : {1U, 7U, 256U, 1000U}) {
+    Random random(granules);
+    BuddyAllocator allocator(granules * 64, 64);
+    Ledger ledger(allocator.capacity());
+    for (int step = 0; step < 5000; ++step) {
+      const std::uint64_t bytes = 1 + random.below(std::size_t{64} << random.below(7));
+      if (!ledger.empty() && random.below(5) < 2) {
+        allocator.free(ledger.remove_any(random).offset);
+      } else if (const auto offset = allocator.allocate(bytes)) {
+        ASSERT_TRUE(ledger.add(*offset, bytes));
+        ASSERT_EQ(*offset % std::bit_ceil(bytes), 0U);
+      } else {
+        ASSERT_LT(allocator.largest_free(), bytes);
+      }
+    }
+    while (!ledger.empty()) allocator.free(ledger.remove_any(random).offset);
+    EXPECT_EQ(allocator.in_use(), 0U);
+    EXPECT_EQ(allocator.largest_free(), std::bit_floor(allocator.capacity()));
+  }
+}
+
+TEST(Buddy, AllOfACapacityThatIsNoPowerOfTwoIsUsable) {
+  BuddyAllocator allocator(std::uint64_t{13} * 256, 256);
+  EXPECT_EQ(allocator.allocate(2048), 0U);
+  EXPECT_EQ(allocator.allocate(256), 2048U);
+  while (allocator.allocate(1)) {
+  }
+  EXPECT_EQ(allocator.in_use(), allocator.capacity());
+}
+
+TEST(Buddy, MisuseIsAnError) {
+  BuddyAllocator allocator(4096, 256);
+  ASSERT_EQ(allocator.allocate(1024), 0U);
+  ASSERT_EQ(allocator.allocate(1024), 1024U);
+  allocator.free(1024);
+  EXPECT_TRUE(refused([&] { allocator.free(1024); }, {"offset 1024", "twice"}));
+  EXPECT_TRUE(refused([&] { allocator.free(256); }, {"offset 256"}));
+  EXPECT_TRUE(refused([&] { allocator.free(4096); }, {"offset 4096"}));
+  EXPECT_TRUE(refused([&] { allocator.allocate(0); }, {"0 B"}));
+  EXPECT_EQ(allocator.allocate(~std::uint64_t{0}), std::nullopt);
+  EXPECT_EQ(allocator.in_use(), 1024U);
+  EXPECT_TRUE(refused([] { const BuddyAllocator bad(4096, 100); }, {"100 B"}));
+  EXPECT_TRUE(refused([] { const BuddyAllocator bad(1000, 256); }, {"1000 B"}));
+}
+
+TEST(Credits, RandomUseStaysWithinTheArena) {
+  for (const std::uint64_t wanted : {ArenaSizes::kLeastBytes, std::uint64_t{1000003}}) {
+    Random random(wanted);
+    Credits credits(wanted);
+    const ArenaSizes sizes = credits.sizes(Memory::Kind::host);
+    ASSERT_LE(sizes.bytes, wanted);
+    Ledger ledger(sizes.bytes);
+    for (int step = 0; step < 5000; ++step) {
+      const Role role = random.one_in(2) ? Role::sender : Role::receiver;
+      if (!ledger.empty() && random.below(5) < 2) {
+        credits.give_back(ledger.remove_any(random));
+      } else if (const auto region = credits.take(role, {}, 1 + random.below(sizes.chunk_bytes))) {
+        ASSERT_TRUE(ledger.add(region->offset, region->bytes));
+        ASSERT_EQ(region->offset % 16, 0U);
+      }
+    }
+    while (!ledger.empty()) credits.give_back(ledger.remove_any(random));
+    EXPECT_EQ(credits.in_use(), 0U);
+  }
+}
+
+TEST(Credits, NeitherRoleCanTakeTheOthersLastChunk) {
+  for (const auto& [greedy, other] :
+       {std::pair{Role::sender, Role::receiver}, {Role::receiver, Role::sender}}) {
+    Credits credits(ArenaSizes::kLeastBytes);
+    const ArenaSizes sizes = credits.sizes(Memory::Kind::host);
+    while (credits.take(greedy, {}, 1)) {
+    }
+    EXPECT_TRUE(credits.take(other, {}, sizes.chunk_bytes));
+    EXPECT_EQ(credits.in_use(), sizes.bytes);
+  }
+}
+
+TEST(Credits, MoreThanAChunkIsRefused) {
+  Credits credits(ArenaSizes::kLeastBytes);
+  const std::uint64_t bytes = credits.sizes(Memory::Kind::host).chunk_bytes + 1;
+  EXPECT_TRUE(refused([&] { credits.take(Role::sender, {}, bytes); }, {std::to_string(bytes)}));
+}
+
+using Arena = OnEachDevice;
+
+TEST_P(Arena, IsRegisteredOnceAndMapsOnlyWhatFits) {
+  const Memory memory = Memory::of(device());
+  const auto registration = std::make_shared<int>();
+  std::vector<std::byte*> registered;
+  std::optional<detail::Arena> arena;
+  arena.emplace(memory, 4096, [&](const detail::Buffer& buffer) {
+    registered.push_back(buffer.data());
+    return registration;
+  });
+  const auto address = [&](std::uint64_t offset, std::uint64_t region_bytes, std::uint64_t bytes) {
+    return arena->address({.memory = memory, .offset = offset, .bytes = region_bytes}, bytes);
+  };
+  ASSERT_EQ(registered.size(), 1U);
+  EXPECT_EQ(address(3072, 1024, 1024), registered[0] + 3072);
+  EXPECT_TRUE(refused([&] { address(0, 1024, 1025); }, {"1025 B", "1024 B"}));
+  EXPECT_TRUE(refused([&] { address(3584, 1024, 1); }, {"offset 3584", "4096 B"}));
+  EXPECT_TRUE(refused([&] { address(256, ~std::uint64_t{0}, 1); }, {"offset 256"}));
+  EXPECT_EQ(registration.use_count(), 2);
+  arena.reset();
+  EXPECT_EQ(registration.use_count(), 1);
+}
+
+INSTANTIATE_TEST_SUITE_P(On, Arena, each_device(), device_name);
+
+}  // namespace
+}  // namespace kvferry::test
