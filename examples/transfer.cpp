@@ -13,7 +13,8 @@ namespace kv = kvferry;
 namespace {
 
 kv::Array view(std::vector<float>& values, std::vector<std::int64_t> shape) {
-  return {.data = values.data(), .dtype = {.name = "float32", .bytes = 4}, .shape = std::move(shape)};
+  return {
+      .data = values.data(), .dtype = {.name = "float32", .bytes = 4}, .shape = std::move(shape)};
 }
 
 bool transfer() {
@@ -36,7 +37,8 @@ bool transfer() {
   kv::Agent prefill;
   kv::Agent decode;
   const kv::Handle sent = prefill.send("req-7", prefill_cache.span(prefill_blocks, tokens));
-  const kv::Handle got = decode.receive("req-7", decode_cache.span(decode_blocks, tokens), {prefill.address()});
+  const kv::Handle got =
+      decode.receive("req-7", decode_cache.span(decode_blocks, tokens), {prefill.address()});
   got.wait(kv::Seconds(30));
   sent.wait(kv::Seconds(30));
   std::cout << got.stats().bytes << " B moved, " << got.stats().path << '\n';

@@ -79,6 +79,10 @@ struct Piece {
   Divider axis_bytes[kMaxAxes];  ///< The packed size of one step along each, outermost first.
   Side source;
   Side destination;
+
+  [[nodiscard]] std::uint32_t run_bytes() const {
+    return axes == 0 ? row_bytes.value : axis_bytes[axes - 1].value;
+  }
 };
 
 // NOLINTEND(*-avoid-c-arrays)

@@ -14,10 +14,6 @@ constexpr std::uint64_t kBypassBytes = 8U << 20U;
 // Rows are copied head by head, so a stretch must stay in the cache from one head to the next.
 constexpr std::uint32_t kStretchBytes = 64U << 10U;
 
-std::uint32_t run_bytes(const Piece& piece) {
-  return piece.axes == 0 ? piece.row_bytes.value : piece.axis_bytes[piece.axes - 1].value;
-}
-
 /// How many rows from `line` on are evenly spaced on both sides.
 std::uint32_t even_rows(const Piece& piece, std::uint32_t line) {
   piece.rows.split(line);
@@ -41,7 +37,7 @@ void copy_rows(const PlanView& plan, const Piece& piece, std::uint32_t line, std
     return side.bases == 0 ? std::int64_t{piece.row_bytes.value} : side.row_stride;
   };
   const AddressPair row = plan.locate(piece, line);
-  const std::uint32_t run = run_bytes(piece);
+  const std::uint32_t run = piece.run_bytes();
   for (std::uint32_t offset = start, length = run - start % run; offset < stop;
        offset += length, length = run) {
     const AddressPair delta = PlanView::within_row(piece, offset);

@@ -1,0 +1,60 @@
+# `make demo` and `make test` set up all that they need in .venv.
+PYTHON ?= python3
+BIN := .venv/bin
+PIP := $(BIN)/python -m pip install --quiet
+NATIVE := CMakeLists.txt $(shell find cmake include src bench/baselines python/bindings -type f) python/CMakeLists.txt
+export PATH := $(CURDIR)/$(BIN):$(PATH)
+export CMAKE_BUILD_PARALLEL_LEVEL ?= $(shell nproc)
+
+.PHONY: demo bench test test-cpp test-python sanitize lint format clean
+
+demo: .venv/kvferry.stamp
+	$(BIN)/kvferry demo
+
+bench: .venv/kvferry.stamp
+	$(BIN)/kvferry bench
+
+test: test-cpp test-python
+
+test-cpp: build/dev/build.ninja
+	cmake --build build/dev
+	ctest --test-dir build/dev --output-on-failure --timeout 300
+
+test-python: .venv/kvferry.stamp .venv/test.stamp
+	$(BIN)/python -m pytest
+
+# Without CUDA, so that this also proves the build that has no nvcc.
+sanitize: .venv/build.stamp
+	cmake -S . -B build/asan -G Ninja -DKVFERRY_DEVELOP=ON -DKVFERRY_CUDA=OFF \
+	  -DKVFERRY_SANITIZE=address,undefined -DCMAKE_BUILD_TYPE=Debug \
+	  -DCMAKE_CXX_FLAGS_DEBUG="-O1 -g1 -D_GLIBCXX_ASSERTIONS" -DCMAKE_EXPORT_COMPILE_COMMANDS=ON
+	cmake --build build/asan
+	ctest --test-dir build/asan --output-on-failure --timeout 300
+
+lint: .venv/build.stamp .venv/run.stamp .venv/lint.stamp
+	scripts/lint.sh
+
+format: .venv/lint.stamp
+	git ls-files -z '*.cpp' '*.hpp' '*.cu' '*.cuh' | xargs -0 clang-format -i
+	ruff format
+
+clean:
+	rm -rf .venv build
+
+build/dev/build.ninja: .venv/build.stamp
+	cmake -S . -B build/dev -G Ninja -DKVFERRY_DEVELOP=ON
+
+.venv/kvferry.stamp: .venv/build.stamp .venv/run.stamp $(NATIVE)
+	@echo "Building kvferry; the first time takes a few minutes."
+	$(PIP) --no-build-isolation --no-deps --config-settings build-dir=build/python --editable .
+	@touch $@
+
+# One for each dependency group in pyproject.toml.
+.venv/%.stamp: pyproject.toml | .venv/ready
+	$(PIP) --group $*
+	@touch $@
+
+.venv/ready:
+	$(PYTHON) -m venv .venv
+	$(PIP) "pip>=25.1"
+	@touch $@

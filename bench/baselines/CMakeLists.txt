@@ -1,0 +1,10 @@
+# What `kvferry bench` compares kvferry with. Part of the Python extension, not of the library.
+add_library(kvferry_baselines STATIC local.cpp pointer_list.cpp wire.cpp)
+if(KVFERRY_HAS_CUDA)
+  target_sources(kvferry_baselines PRIVATE cuda/list_kernel.cu)
+else()
+  target_sources(kvferry_baselines PRIVATE cpu/no_list_kernel.cpp)
+endif()
+kvferry_warnings(kvferry_baselines)
+target_include_directories(kvferry_baselines PUBLIC ..)
+target_link_libraries(kvferry_baselines PUBLIC kvferry_core)

@@ -1,0 +1,121 @@
+// DLPack arrays, as kvferry::Array.
+#include <nanobind/ndarray.h>
+
+#include <array>
+#include <memory>
+#include <mutex>
+#include <string>
+#include <utility>
+#include <vector>
+
+#include "bindings.hpp"
+#include "kvferry/cache.hpp"
+#include "runtime/require.hpp"
+
+namespace kvferry::python {
+namespace {
+
+using detail::concat;
+using detail::require;
+using Imported = nb::ndarray<nb::ro>;
+
+/// Lets go of arrays on Python's main thread. An agent's thread must not wait for the GIL: its
+/// heartbeats would stop for as long as the interpreter is busy.
+class Releaser {
+ public:
+  static void release(const Imported* array) {
+    if (PyGILState_Check() != 0) {
+      delete array;
+      return;
+    }
+    Releaser& self = get();
+    const std::scoped_lock lock(self.mutex_);
+    self.waiting_.emplace_back(array);
+    if (!self.scheduled_) self.scheduled_ = Py_AddPendingCall(release_waiting, nullptr) == 0;
+  }
+
+ private:
+  static Releaser& get() {
+    static auto& self = *new Releaser;  // Its arrays cannot be freed after the interpreter.
+    return self;
+  }
+
+  static int release_waiting(void* /*unused*/) {
+    Releaser& self = get();
+    std::vector<std::unique_ptr<const Imported>> arrays;  // Freed after the lock.
+    const std::scoped_lock lock(self.mutex_);
+    arrays.swap(self.waiting_);
+    self.scheduled_ = false;
+    return 0;
+  }
+
+  std::mutex mutex_;
+  std::vector<std::unique_ptr<const Imported>> waiting_;
+  bool scheduled_ = false;
+};
+
+DType to_dtype(nb::dlpack::dtype type) {
+  // By DLPack's type code; the first six are followed by their bits.
+  constexpr std::array kNames{"int",
+                              "uint",
+                              "float",
+                              "opaque",
+                              "bfloat",
+                              "complex",
+                              "bool",
+                              "float8_e3m4",
+                              "float8_e4m3",
+                              "float8_e4m3b11fnuz",
+                              "float8_e4m3fn",
+                              "float8_e4m3fnuz",
+                              "float8_e5m2",
+                              "float8_e5m2fnuz",
+                              "float8_e8m0fnu",
+                              "float6_e2m3fn",
+                              "float6_e3m2fn",
+                              "float4_e2m1fn"};
+  const int bits = type.bits;
+  std::string name =
+      type.code < kNames.size() ? kNames.at(type.code) : concat("code", +type.code, "_");
+  if (type.code < 6 || type.code >= kNames.size()) name += std::to_string(bits);
+  if (type.lanes > 1) name += concat("_x", type.lanes);
+  require(bits * type.lanes % 8 == 0, "its dtype ", name,
+          " is no whole number of bytes; view it as uint8");
+  return {.name = name, .bytes = bits * type.lanes / 8};
+}
+
+Device to_device(const Imported& array) {
+  const int type = array.device_type();
+  if (type == nb::device::cuda::value) return Device::gpu(array.device_id());
+  require(type == nb::device::cpu::value || type == nb::device::cuda_host::value,
+          "it is on DLPack device type ", type, "; expected the CPU or CUDA");
+  return Device::cpu();
+}
+
+Array import_array(nb::handle object) {
+  nb::ndarray<> writable;
+  Imported imported;
+  const bool read_only = !nb::try_cast(object, writable, false);
+  if (!read_only) imported = Imported(writable);
+  require(!read_only || nb::try_cast(object, imported, false), "it cannot be read through DLPack");
+  Array array{.data = const_cast<void*>(imported.data()),
+              .dtype = to_dtype(imported.dtype()),
+              .device = to_device(imported),
+              .read_only = read_only};
+  for (std::size_t axis = 0; axis < imported.ndim(); ++axis) {
+    array.shape.push_back(static_cast<std::int64_t>(imported.shape(axis)));
+    array.strides.push_back(imported.stride(axis));
+  }
+  array.owner =
+      std::shared_ptr<const Imported>(new Imported(std::move(imported)), Releaser::release);
+  return array;
+}
+
+}  // namespace
+
+void bind_arrays(nb::module_& module) {
+  const nb::class_<Array> opaque(module, "Array");
+  module.def("import_array", import_array);
+}
+
+}  // namespace kvferry::python

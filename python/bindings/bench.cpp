@@ -1,0 +1,96 @@
+// What the command line needs beyond the public interface: memory without a framework, clocks,
+// and the baselines.
+#include <nanobind/ndarray.h>
+#include <nanobind/stl/optional.h>
+#include <nanobind/stl/shared_ptr.h>
+#include <nanobind/stl/string.h>
+#include <nanobind/stl/vector.h>
+
+#include <cstring>
+
+#include "baselines/local.hpp"
+#include "baselines/wire.hpp"
+#include "bindings.hpp"
+#include "runtime/gpu.hpp"
+
+namespace kvferry::python {
+namespace {
+
+using namespace nb::literals;
+using namespace baselines;
+using Bytes = nb::ndarray<std::uint8_t, nb::c_contig, nb::device::cpu>;
+
+Device device_of(const Buffer& buffer) {
+  return buffer.memory().kind == Memory::Kind::device ? Device::gpu() : Device::cpu();
+}
+
+std::byte* part_of(const Buffer& buffer, std::size_t offset, const Bytes& host) {
+  require(offset + host.size() <= buffer.size(), "the bytes lie outside the buffer");
+  return buffer.data() + offset;
+}
+
+void copy_and_wait(void* to, const void* from, std::size_t bytes, Device device) {
+  if (!device.is_gpu()) {
+    std::memcpy(to, from, bytes);
+    return;
+  }
+  gpu::copy_async(to, from, bytes, {});
+  gpu::synchronize(Stream{});
+}
+
+void bind_buffer(nb::module_& module) {
+  nb::class_<Buffer>(module, "Buffer")
+      .def("__init__",
+           [](Buffer* self, std::size_t bytes, bool on_gpu) {
+             new (self) Buffer(Memory::of(on_gpu ? Device::gpu() : Device::cpu()), bytes);
+           })
+      // Not checked against the size: a tiny buffer stands in for a cache that is only planned.
+      .def("array",
+           [](const std::shared_ptr<Buffer>& buffer, std::size_t offset, std::string dtype,
+              std::int64_t item_bytes, std::vector<std::int64_t> shape,
+              std::vector<std::int64_t> strides) {
+             return Array{.data = reinterpret_cast<void*>(
+                              reinterpret_cast<std::uintptr_t>(buffer->data()) + offset),
+                          .dtype = {.name = std::move(dtype), .bytes = item_bytes},
+                          .shape = std::move(shape),
+                          .strides = std::move(strides),
+                          .device = device_of(*buffer),
+                          .owner = buffer};
+           })
+      .def("write",
+           [](const Buffer& buffer, std::size_t offset, const Bytes& host) {
+             copy_and_wait(part_of(buffer, offset, host), host.data(), host.size(),
+                           device_of(buffer));
+           })
+      .def("read", [](const Buffer& buffer, std::size_t offset, const Bytes& host) {
+        copy_and_wait(host.data(), part_of(buffer, offset, host), host.size(), device_of(buffer));
+      });
+}
+
+void bind_wire(nb::module_& module) {
+  nb::class_<Wire>(module, "Wire")
+      .def(nb::init<bool, const std::string&>())
+      .def_prop_ro("address", &Wire::address)
+      .def("connect", &Wire::connect)
+      .def("serve_contiguous", &Wire::serve_contiguous, nb::keep_alive<1, 2>())
+      .def("fetch_contiguous", &Wire::fetch_contiguous, nb::keep_alive<1, 2>())
+      .def("serve_fragments", &Wire::serve_fragments, nb::keep_alive<1, 2>())
+      .def("fetch_fragments", &Wire::fetch_fragments, nb::keep_alive<1, 2>())
+      .def("serve_listed", &Wire::serve_listed, nb::keep_alive<1, 2>())
+      .def("fetch_listed", &Wire::fetch_listed, nb::keep_alive<1, 2>());
+}
+
+}  // namespace
+
+void bind_bench(nb::module_& module) {
+  bind_buffer(module);
+  bind_wire(module);
+  module.def("gpu_name", [] { return gpu::properties(0).name; });
+  module.def("synchronize", [] { gpu::synchronize(Stream{}); });
+  module.def("plain_copy", plain_copy);
+  module.def("threaded_memcpy", threaded_memcpy);
+  module.def("planning_seconds", planning_seconds);
+  module.def("gpu_seconds", [](const nb::callable& work) { return gpu_seconds([&] { work(); }); });
+}
+
+}  // namespace kvferry::python

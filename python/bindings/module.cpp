@@ -1,0 +1,46 @@
+#include <array>
+#include <cstring>
+#include <exception>
+
+#include "bindings.hpp"
+#include "kvferry/device.hpp"
+#include "kvferry/error.hpp"
+
+namespace kvferry::python {
+namespace {
+
+/// The exception that stands for `error`, from kvferry._errors.
+nb::object to_exception(const Error& error) {
+  constexpr std::array kClasses{"InvalidArgument", "Mismatch",  "Timeout",
+                                "PeerLost",        "Cancelled", "Error"};
+  // A peer's words may be any bytes.
+  const auto size = static_cast<Py_ssize_t>(std::strlen(error.what()));
+  const nb::object text = nb::steal(PyUnicode_DecodeUTF8(error.what(), size, "replace"));
+  return nb::module_::import_("kvferry._errors")
+      .attr(kClasses.at(static_cast<std::size_t>(error.code())))(text);
+}
+
+void translate(const std::exception_ptr& thrown, void* /*unused*/) {
+  try {
+    std::rethrow_exception(thrown);
+  } catch (const Error& error) {
+    const nb::object exception = to_exception(error);
+    PyErr_SetObject(exception.type().ptr(), exception.ptr());
+  }
+}
+
+}  // namespace
+}  // namespace kvferry::python
+
+NB_MODULE(_core, module) {  // NOLINT: the macro's own code.
+  using namespace kvferry::python;
+  // Arrays that an agent's thread let go of last may outlive the interpreter.
+  nb::set_leak_warnings(false);
+  nb::register_exception_translator(translate);
+  module.attr("__version__") = KVFERRY_VERSION;
+  module.def("gpu_count", kvferry::gpu_count);
+  bind_arrays(module);
+  bind_layout(module);
+  bind_transfer(module);
+  bind_bench(module);
+}

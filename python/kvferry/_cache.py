@@ -1,0 +1,195 @@
+from __future__ import annotations
+
+from collections.abc import Iterable, Mapping, Sequence
+from functools import cached_property
+from typing import Any
+
+from . import _checks, _core, _frameworks
+from ._spec import CacheSpec, Heads, PlaneSpec
+
+_UNSHARDED = (0, 1, 1)
+
+
+def _group_name(group: object) -> str:
+    if isinstance(group, str):
+        return _checks.text(group, "group")
+    return str(_checks.integer(group, "group"))
+
+
+class Plane:
+    """One kind of per-layer data, such as K, V or an index key. Nothing is copied.
+
+    Args:
+        name: Matches it with the other side's plane.
+        layers: DLPack arrays by global layer id; a list counts from 0.
+        axes: The arrays' axes, in order. Only `block` is required, and `dim` may repeat.
+        heads: The heads that the arrays hold. Either this or `replicated` is required.
+        replicated: Every rank holds all of it.
+        format: Free text that must be equal on both sides.
+        tokens_per_row: For a compressed plane.
+        window: Only this many of the last tokens move.
+        state: Recurrent state: one block, moved whole.
+        group: Which of a span's block tables it follows.
+        block_tokens: The tokens for each table entry, if one stands for several blocks.
+    """
+
+    def __init__(
+        self,
+        name: str,
+        layers: Mapping[int, Any] | Sequence[Any],
+        *,
+        axes: str = "block token head dim",
+        heads: Heads | None = None,
+        replicated: bool = False,
+        format: str = "",
+        tokens_per_row: int = 1,
+        window: int | None = None,
+        state: bool = False,
+        group: str | int = "default",
+        block_tokens: int | None = None,
+    ) -> None:
+        native = self._native = _core.Plane()
+        native.name = _checks.text(name, "a plane's name")
+        if isinstance(layers, list | tuple):
+            layers = dict(enumerate(layers))
+        if not isinstance(layers, Mapping):
+            raise _checks.wrong(
+                f"plane '{name}': layers",
+                type(layers),
+                "a mapping from layer id to array, or a list",
+            )
+        native.layers = {
+            _checks.integer(
+                layer, f"plane '{name}': a layer id", bits=32
+            ): _frameworks.import_array(array, f"plane '{name}': layer {layer}")
+            for layer, array in layers.items()
+        }
+        native.axes = _checks.text(axes, "axes")
+        if heads is not None:
+            _checks.instance(heads, Heads, "heads")
+            native.set_heads(heads.start, heads.stop, heads.total)
+        native.replicated = _checks.instance(replicated, bool, "replicated")
+        native.format = _checks.text(format, "format")
+        native.tokens_per_row = _checks.integer(tokens_per_row, "tokens_per_row")
+        if window is not None:
+            native.window = _checks.integer(window, "window")
+        native.state = _checks.instance(state, bool, "state")
+        native.group = _group_name(group)
+        if block_tokens is not None:
+            native.block_tokens = _checks.integer(block_tokens, "block_tokens")
+        alone = _core.Cache(
+            [native], "", _UNSHARDED
+        )  # So that a mistake is raised where it is made.
+        self._current_stream = _frameworks.current_stream_of(next(iter(layers.values())), alone.gpu)
+
+    def __repr__(self) -> str:
+        return f"<kvferry.Plane {self._native.name!r}>"
+
+
+class Cache:
+    """One rank's KV cache, described in place. It keeps its arrays alive.
+
+    Args:
+        planes: All on one device.
+        model: Free text that must be equal on both sides.
+        token_shard: Context parallelism as (rank, size, run): runs of tokens dealt round-robin.
+    """
+
+    def __init__(
+        self,
+        planes: Iterable[Plane],
+        *,
+        model: str = "",
+        token_shard: tuple[int, int, int] | None = None,
+    ) -> None:
+        checked = [
+            _checks.instance(p, Plane, "a plane") for p in _checks.listed(planes, Plane, "planes")
+        ]
+        shard = _UNSHARDED if token_shard is None else token_shard
+        if not isinstance(shard, tuple | list) or len(shard) != 3:
+            raise _checks.wrong("token_shard", shard, "(rank, size, run)")
+        rank, size, run = (_checks.integer(value, "a value in token_shard") for value in shard)
+        self._model = _checks.text(model, "model")
+        self._token_shard = (rank, size, run)
+        self._native = _core.Cache([plane._native for plane in checked], model, self._token_shard)
+        self._gpu = self._native.gpu
+        self._current_stream = checked[0]._current_stream
+
+    @cached_property
+    def spec(self) -> CacheSpec:
+        """The description without its memory."""
+        planes = (
+            PlaneSpec(**{**plane, "heads": Heads(*plane["heads"])})
+            for plane in self._native.describe_planes()
+        )
+        return CacheSpec(self._model, self._token_shard, tuple(planes))
+
+    def span(
+        self,
+        blocks: Any,
+        tokens: int | range,
+        *,
+        planes: Iterable[str] | None = None,
+        layers: Iterable[int] | None = None,
+    ) -> Span:
+        """What one request occupies of this cache.
+
+        Args:
+            blocks: Block ids by token position from 0, as a list or an integer array; or a
+                mapping from group to such a table. It is copied.
+            tokens: A count, or a range.
+            planes: Only these planes.
+            layers: Only these layers. Ids that this cache lacks are ignored.
+        """
+        if not isinstance(tokens, range):
+            tokens = range(_checks.integer(tokens, "tokens"))
+        if tokens.step != 1:
+            raise _checks.wrong("tokens", tokens, "a range with step 1")
+        names = ids = None
+        if planes is not None:
+            names = [
+                _checks.text(p, "a plane's name") for p in _checks.listed(planes, str, "planes")
+            ]
+        if layers is not None:
+            if not isinstance(layers, Iterable):
+                raise _checks.wrong("layers", layers, "a range or list of layer ids")
+            ids = [_checks.integer(layer, "a layer id", bits=32) for layer in layers]
+        tables = (
+            {
+                _group_name(group): _frameworks.import_table(table, f"group {group!r}'s table")
+                for group, table in blocks.items()
+            }
+            if isinstance(blocks, Mapping)
+            else _frameworks.import_table(blocks, "blocks")
+        )
+        start, stop = (_checks.integer(end, "tokens") for end in (tokens.start, tokens.stop))
+        return Span(self, self._native.span(tables, start, stop, names, ids), tokens)
+
+    def __repr__(self) -> str:
+        device = "cpu" if self._gpu is None else f"cuda:{self._gpu}"
+        return f"<kvferry.Cache of {', '.join(p.name for p in self.spec.planes)} on {device}>"
+
+
+class Span:
+    """What one request occupies of one cache. Made by `Cache.span`; keeps its cache alive."""
+
+    __slots__ = ("_cache", "_native", "_tokens")
+
+    def __init__(self, cache: Cache, native: _core.Span, tokens: range) -> None:
+        self._cache = cache
+        self._native = native
+        self._tokens = tokens
+
+    @property
+    def tokens(self) -> range:
+        return self._tokens
+
+    @property
+    def bytes(self) -> int:
+        """The size of its cells."""
+        return self._native.bytes
+
+    def __repr__(self) -> str:
+        return (
+            f"<kvferry.Span of tokens [{self._tokens.start}, {self._tokens.stop}), {self.bytes} B>"
+        )

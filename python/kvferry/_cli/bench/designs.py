@@ -1,0 +1,92 @@
+"""Four ways to move the same request from one prefill rank to one decode rank."""
+
+from collections.abc import Iterator
+from importlib.util import find_spec
+from typing import Any
+
+from ..cluster import Cluster
+from ..geometry import Geometry, Section, Slab
+from ..rank import Rank
+from .local import elected_sources
+from .peers import BaselineWorker, Pair
+from .results import Result, Setup, Step
+from .timing import PlainCopy, medians, wall_seconds
+from .transfers import timed
+
+
+def _torch_seconds(source: Geometry, destination: Geometry, device: str) -> float | None:
+    """Indexing of whole blocks, layer by layer, in one process and so with no transport at all."""
+    simple = all(plane.window is None for plane in source.model.planes)
+    if not simple or source.token_shard != destination.token_shard or find_spec("torch") is None:
+        return None
+    import torch
+
+    if device == "cuda" and not torch.cuda.is_available():
+        return None
+
+    def cells(slab: Slab, section: Section) -> Any:
+        word = 2 if section.cell_bytes % 2 == 0 else 1  # As a bf16 tensor would be indexed.
+        shape = (slab.blocks, section.rows, section.head_count, section.cell_bytes // word)
+        strides = [stride // word for stride in (slab.block_bytes, *section.strides, word)]
+        dtype = torch.bfloat16 if word == 2 else torch.uint8
+        return torch.ones(slab.size // word, dtype=dtype, device=device).as_strided(shape, strides)
+
+    used = -(-destination.tokens // (destination.block_tokens * destination.layout.context))
+    held = {(slab.layer, s.plane): (slab, s) for slab in source.slabs for s in slab.sections}
+    copies = []
+    for slab in destination.slabs:
+        for section in slab.sections:
+            source_slab, source_section = held[slab.layer, section.plane]
+            heads = cells(source_slab, source_section).narrow(
+                2, section.heads.start - source_section.heads.start, section.head_count
+            )
+            tables = [
+                torch.tensor(rank.table(section.plane)[:used], device=device)
+                for rank in (source, destination)
+            ]
+            copies.append((heads, cells(slab, section), *tables))
+
+    def work() -> None:
+        for origin, target, origin_blocks, target_blocks in copies:
+            target[target_blocks] = origin[origin_blocks]
+
+    return medians(wall_seconds, [work], device)[0]
+
+
+def designs_suite(setup: Setup, step: Step) -> Iterator[Result]:
+    sources, destination = elected_sources(setup.move), setup.move.destinations[0]
+    if len(sources) != 1:
+        step("designs: left out, since they need a decode rank that has just one source")
+        return
+    size = Rank(destination, None).span.bytes
+    plain = PlainCopy(size, setup.device).seconds()
+
+    def result(name: str, seconds: float, operations: int) -> Result:
+        return Result(
+            name, size, seconds, "plain copy", plain, {"transport operations": operations}
+        )
+
+    with Cluster(sources, [destination], setup.device, BaselineWorker) as cluster:
+        cluster.fill()
+        padded = size + 64 * len(setup.move.model.planes) * destination.layout.context
+        pair = Pair(cluster, sources[0], destination, False, padded, setup.device)
+        step("designs: staging from a pointer list")
+        cluster.clear()
+        listed = pair.seconds("listed")
+        cluster.check()
+        step("designs: a transport operation for each fragment")
+        cluster.clear()
+        yield result("an operation for each fragment", *pair.once("fragments"))
+        cluster.check()
+        yield result("staging from a pointer list", listed, 1)
+        step("designs: staging from a plan")
+        seconds, stats = timed(cluster, setup, "staged")
+        yield result("staging from a plan (kvferry)", seconds, stats.chunks)
+    step("designs: PyTorch indexing")
+    indexed = _torch_seconds(sources[0], destination, setup.device)
+    if indexed is None:
+        step(
+            "designs: PyTorch is left out; it needs torch, equal blocks on both sides and no window"
+        )
+    else:
+        yield result("PyTorch indexing, in one process", indexed, 0)

@@ -1,0 +1,93 @@
+"""Results as tables, JSON and a plot."""
+
+import json
+from dataclasses import asdict
+from pathlib import Path
+
+from ... import _core
+from .. import output
+from .results import Result
+
+Suites = dict[str, list[Result]]
+
+
+def _detail(name: str, value: int | float | str) -> str:
+    if isinstance(value, int):
+        return output.size(value) if name.endswith("bytes") else f"{value:,}"
+    return f"{value:.2f}" if isinstance(value, float) else value
+
+
+def print_suite(name: str, results: list[Result]) -> None:
+    rows = []
+    for result in results:
+        row = {
+            "case": result.case,
+            "size": output.size(result.bytes),
+            "time": output.duration(result.seconds),
+        }
+        if result.baseline_seconds is not None:
+            ratio = result.seconds / result.baseline_seconds
+            row["speed"] = output.speed(result.bytes, result.seconds)
+            row["baseline"] = f"{result.baseline}, {output.duration(result.baseline_seconds)}"
+            row["time ratio"] = f"{ratio:,.2f}"
+            if name in ("copy", "transfer"):
+                row["speed ratio"] = f"{1 / ratio:.2f}"
+        rows.append(row | {key: _detail(key, value) for key, value in result.details.items()})
+    if rows:
+        output.print_table(name, list(rows[0]), [list(row.values()) for row in rows])
+
+
+def to_json(suites: Suites, machine: str, tokens: int) -> str:
+    results = {
+        name: [asdict(r) | {"time_ratio": r.time_ratio} for r in found]
+        for name, found in suites.items()
+    }
+    document = {
+        "version": _core.__version__,
+        "machine": machine,
+        "tokens": tokens,
+        "suites": results,
+    }
+    return json.dumps(document, indent=2, ensure_ascii=False) + "\n"
+
+
+def plot(suites: Suites, machine: str, path: Path) -> None:
+    from matplotlib import rc_context
+    from matplotlib.figure import Figure
+
+    shown = {name: results for name, results in suites.items() if results}
+    heights = [len(results) + 2 for results in shown.values()] or [1]
+    with rc_context(
+        {"text.parse_math": False, "axes.spines.top": False, "axes.spines.right": False}
+    ):
+        figure = Figure(figsize=(10, 0.3 * sum(heights) + 0.6), layout="constrained")
+        figure.suptitle(f"kvferry on {machine}")
+        panels = figure.subplots(len(heights), squeeze=False, height_ratios=heights)[:, 0]
+        for panel, (name, results) in zip(panels, shown.items(), strict=False):
+            rows = range(len(results))
+            bars = panel.barh(rows, [r.seconds * 1e3 for r in results], color="#2a6fbb")
+            panel.bar_label(bars, [output.duration(r.seconds) for r in results], padding=8)
+            marks = [
+                (r.baseline_seconds * 1e3, i) for i, r in enumerate(results) if r.baseline_seconds
+            ]
+            if marks:
+                panel.scatter(
+                    *zip(*marks, strict=True),
+                    color="#d1495b",
+                    marker="|",
+                    s=200,
+                    label="baseline",
+                    zorder=3,
+                )
+                panel.legend(
+                    loc="lower left", bbox_to_anchor=(0.85, 1), frameon=False, borderaxespad=0
+                )
+            times = [r.seconds for r in results]
+            if max(times) > 30 * min(times):
+                panel.set_xscale("log")
+                panel.xaxis.set_major_formatter("{x:g}")
+            panel.set_yticks(rows, [r.case for r in results])
+            panel.invert_yaxis()
+            panel.margins(x=0.15)
+            panel.set_title(f"{name} (ms)", loc="left")
+        figure.savefig(path, dpi=110)

@@ -1,0 +1,47 @@
+"""What the suites are given, and what they give back."""
+
+from collections.abc import Callable
+from dataclasses import dataclass, field, replace
+
+from ..cluster import Move
+from ..layouts import parse_layout
+from ..models import PRESETS
+
+Step = Callable[[str], None]
+
+
+@dataclass(frozen=True)
+class Setup:
+    move: Move
+    standard: bool
+    """No model or layout was asked for, so the suites run their usual cases."""
+    device: str
+    arena_bytes: int | None
+
+    def moves(self, *usual: tuple[str, str, str]) -> list[Move]:
+        if not self.standard:
+            return [self.move]
+        return [
+            replace(
+                self.move,
+                model=PRESETS[model],
+                prefill=parse_layout(prefill),
+                decode=parse_layout(decode),
+            )
+            for model, prefill, decode in usual
+        ]
+
+
+@dataclass(frozen=True)
+class Result:
+    case: str
+    bytes: int
+    seconds: float
+    baseline: str = ""
+    baseline_seconds: float | None = None
+    details: dict[str, int | float | str] = field(default_factory=dict)
+    """A name that ends in "bytes" or "seconds" gives its unit."""
+
+    @property
+    def time_ratio(self) -> float | None:
+        return None if self.baseline_seconds is None else self.seconds / self.baseline_seconds

@@ -1,0 +1,60 @@
+import time
+from collections.abc import Callable, Sequence
+from statistics import median
+
+import numpy as np
+
+from ... import _core
+
+Work = Callable[[], object]
+
+_CALLS_IN_A_ROW = 10
+
+
+def wall_seconds(work: Work, device: str) -> float:
+    """One call, from an idle device until it is idle again."""
+    start = time.perf_counter()
+    work()
+    if device == "cuda":
+        _core.synchronize()
+    return time.perf_counter() - start
+
+
+def sustained_seconds(work: Work, device: str) -> float:
+    """On a GPU, a call among others back to back, by CUDA events; on the CPU, one call."""
+    if device != "cuda":
+        return wall_seconds(work, device)
+    work()
+    return _core.gpu_seconds(lambda: [work() for _ in range(_CALLS_IN_A_ROW)]) / _CALLS_IN_A_ROW
+
+
+def medians(timer: Callable[[Work, str], float], works: Sequence[Work], device: str) -> list[float]:
+    """Takes turns among them, so that drift hits all alike. The first round only warms up."""
+    rounds = [[timer(work, device) for work in works] for _ in range(16 if device == "cuda" else 6)]
+    return [median(times) for times in zip(*rounds[1:], strict=True)]
+
+
+def noise_buffer(size: int, device: str) -> _core.Buffer:
+    """Contiguous memory whose pages all exist, and hold no zeros."""
+    buffer = _core.Buffer(size, device == "cuda")
+    noise = np.random.default_rng(0).integers(1, 256, min(size, 16 << 20), np.uint8)
+    for offset in range(0, size, noise.size):
+        buffer.write(offset, noise[: size - offset])
+    return buffer
+
+
+class PlainCopy:
+    """One contiguous copy: cudaMemcpyAsync, or memcpy."""
+
+    def __init__(self, size: int, device: str) -> None:
+        self._device = device
+        self._arguments = (noise_buffer(size, device), noise_buffer(size, device), size)
+
+    def __call__(self) -> None:
+        _core.plain_copy(*self._arguments)
+
+    def on_all_threads(self) -> None:
+        _core.threaded_memcpy(*self._arguments)
+
+    def seconds(self) -> float:
+        return medians(sustained_seconds, [self], self._device)[0]

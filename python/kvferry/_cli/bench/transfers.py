@@ -1,0 +1,88 @@
+"""The suites that run agents in several processes."""
+
+from collections.abc import Iterator
+from dataclasses import replace
+from statistics import median
+
+from ..._handle import Stats
+from ..cluster import Cluster, Move, free_host_bytes
+from ..rank import Rank
+from .peers import BaselineWorker, Pair
+from .results import Result, Setup, Step
+from .timing import PlainCopy
+
+_CASES = (("minimax-m3", "dep2", "tep2"), ("minimax-m3", "tep2", "dep2"))
+
+
+def timed(cluster: Cluster, setup: Setup, path: str, transport: str = "ucx") -> tuple[float, Stats]:
+    """The first decode rank's median of warm transfers, after which every byte is checked."""
+    cluster.open(path=path, transport=transport, arena_bytes=setup.arena_bytes)
+    slow = cluster.transfer()[0][0] > 0.02 and cluster.transfer()[0][0] > 0.02
+    cluster.clear()
+    results = [cluster.transfer()[0] for _ in range(5 if slow else 51)]
+    cluster.check()
+    return median(seconds for seconds, _ in results), results[-1][1]
+
+
+def _result(
+    name: str, timing: tuple[float, Stats], baseline: str, baseline_seconds: float
+) -> Result:
+    seconds, stats = timing
+    return Result(
+        name,
+        stats.bytes,
+        seconds,
+        baseline,
+        baseline_seconds,
+        {"chunks": stats.chunks, "launches": stats.launches},
+    )
+
+
+def _transfers(move: Move, setup: Setup, device: str, step: Step) -> Iterator[Result]:
+    destination = move.destinations[0]
+    size = Rank(destination, None).span.bytes
+    memory = "GPU" if device == "cuda" else "host"
+    with Cluster(move.sources, [destination], device, BaselineWorker) as cluster:
+        step(f"transfer: {move.name}, {memory} memory")
+        cluster.fill()
+        plain = PlainCopy(size, device).seconds()
+        for path in ("direct", "staged") if device == "cuda" else ("staged",):
+            yield _result(
+                f"{move.name}, {path}, {memory}", timed(cluster, setup, path), "plain copy", plain
+            )
+        step(f"transfer: {move.name}, {memory} memory, over TCP")
+        over_tcp = timed(cluster, setup, "staged", "tcp")
+        pair = Pair(cluster, move.sources[0], destination, True, size, "cpu")
+        best = min(pair.seconds("contiguous", size, chunk) for chunk in (4 << 20, size))
+        yield _result(f"{move.name}, TCP, {memory}", over_tcp, "contiguous UCX", best)
+
+
+def transfer_suite(setup: Setup, step: Step) -> Iterator[Result]:
+    for device in dict.fromkeys((setup.device, "cpu")):
+        for move in setup.moves(*_CASES):
+            yield from _transfers(move, setup, device, step)
+
+
+def scaling_suite(setup: Setup, step: Step) -> Iterator[Result]:
+    short = setup.move
+    needed = 10 * sum(rank.size for rank in (*short.sources, short.destinations[0]))
+    if setup.device == "cpu" and needed > free_host_bytes() // 2:
+        short = replace(short, tokens=max(1, short.tokens // 10))
+    first: dict[str, float] = {}
+    for move in (short, replace(short, tokens=10 * short.tokens)):
+        step(f"scaling: {move.tokens:,} tokens")
+        with Cluster(move.sources, move.destinations[:1], setup.device) as cluster:
+            cluster.fill()
+            for path in ("direct", "staged") if setup.device == "cuda" else ("staged",):
+                seconds, stats = timed(cluster, setup, path)
+                yield Result(
+                    f"{move.name}, {path}, {move.tokens:,} tokens",
+                    stats.bytes,
+                    seconds,
+                    f"{short.tokens:,} tokens",
+                    first.setdefault(path, seconds),
+                    {
+                        "arena bytes": cluster.decode[0].call("arena_bytes"),
+                        "peak bytes": stats.staging_bytes,
+                    },
+                )

@@ -1,0 +1,135 @@
+"""Prefill and decode ranks, each in its own process with its own agent."""
+
+from __future__ import annotations
+
+import time
+from dataclasses import dataclass
+from itertools import count
+from pathlib import Path
+from typing import Any
+
+from .._agent import Agent
+from .._errors import InvalidArgument
+from .._handle import Handle, Stats
+from .geometry import Geometry, ranks_of
+from .layouts import Layout
+from .models import Model
+from .processes import Remote, call_all, stop_all
+from .rank import Rank
+
+MAX_PROCESSES = 64
+
+
+@dataclass(frozen=True)
+class Move:
+    """One request, and the layouts that it moves between."""
+
+    model: Model
+    prefill: Layout
+    decode: Layout
+    tokens: int
+
+    @property
+    def sources(self) -> list[Geometry]:
+        return ranks_of("prefill", self.model, self.prefill, self.tokens)
+
+    @property
+    def destinations(self) -> list[Geometry]:
+        return ranks_of("decode", self.model, self.decode, self.tokens)
+
+    @property
+    def name(self) -> str:
+        return f"{self.model.name} {self.prefill.text} → {self.decode.text}"
+
+
+def free_host_bytes() -> int:
+    fields = dict(line.split(":") for line in Path("/proc/meminfo").read_text().splitlines())
+    return int(fields["MemAvailable"].split()[0]) << 10
+
+
+def require_room(ranks: list[Geometry], device: str) -> None:
+    """A GPU refuses what it cannot hold, but the host would promise it and then kill a process."""
+    needed = sum(rank.size for rank in ranks)
+    if device == "cpu" and needed > free_host_bytes():
+        raise InvalidArgument(
+            f"the caches need {needed / 2**30:.1f} GiB, "
+            f"and {free_host_bytes() / 2**30:.1f} GiB are free; use fewer --tokens"
+        )
+
+
+class Worker(Rank):
+    """What runs in a rank's process."""
+
+    agent: Agent
+    sent: Handle
+
+    def open(self, options: dict[str, Any]) -> str:
+        if hasattr(self, "agent"):
+            self.agent.close()
+        self.agent = Agent(**options)
+        return self.agent.address
+
+    def send(self, key: str) -> None:
+        self.sent = self.agent.send(key, self.span)
+
+    def await_send(self) -> Stats:
+        self.sent.wait()
+        return self.sent.stats
+
+    def receive(self, key: str, sources: list[str], receivers: int) -> tuple[float, Stats]:
+        start = time.perf_counter()
+        handle = self.agent.receive(key, self.span, sources, receivers=receivers)
+        handle.wait()
+        return time.perf_counter() - start, handle.stats
+
+    def arena_bytes(self) -> int:
+        return self.agent.stats.arena_bytes
+
+
+class Cluster:
+    def __init__(
+        self,
+        sources: list[Geometry],
+        destinations: list[Geometry],
+        device: str,
+        worker: type[Worker] = Worker,
+    ) -> None:
+        processes = len(sources) + len(destinations)
+        if processes > MAX_PROCESSES:
+            raise InvalidArgument(
+                f"the layouts need {processes} processes; the limit is {MAX_PROCESSES}"
+            )
+        require_room(sources + destinations, device)
+        self.prefill = [Remote(rank.name, worker, rank, device) for rank in sources]
+        self.decode = [Remote(rank.name, worker, rank, device) for rank in destinations]
+        self._addresses: list[str] = []
+        self._keys = (f"request-{number}" for number in count())
+
+    def __enter__(self) -> Cluster:
+        return self
+
+    def __exit__(self, failure: type | None, *_: object) -> None:
+        stop_all(self.decode + self.prefill, patience=0 if failure else 10)
+
+    def fill(self) -> None:
+        call_all(self.prefill, "fill")
+
+    def open(self, **options: Any) -> None:
+        """Gives every rank a new agent."""
+        self._addresses = call_all(self.prefill + self.decode, "open", options)[: len(self.prefill)]
+
+    def clear(self) -> None:
+        call_all(self.decode, "clear")
+
+    def check(self) -> None:
+        call_all(self.decode, "check")
+
+    def transfer(self) -> list[tuple[float, Stats]]:
+        """Moves the request to one decode rank at a time; each is timed from receive to done."""
+        key = next(self._keys)
+        call_all(self.prefill, "send", key)
+        results = [
+            rank.call("receive", key, self._addresses, len(self.decode)) for rank in self.decode
+        ]
+        call_all(self.prefill, "await_send")
+        return results

@@ -1,0 +1,48 @@
+"""kvferry demo"""
+
+from statistics import median
+
+from . import output
+from .cluster import Cluster, Move
+
+_WARM_ROUNDS = 3
+
+
+def demo(move: Move, device: str, **agent_options: object) -> None:
+    with output.progress() as step, Cluster(move.sources, move.destinations, device) as cluster:
+        step(f"starting {len(cluster.prefill)} prefill and {len(cluster.decode)} decode processes")
+        cluster.fill()
+        cluster.clear()
+        cluster.open(**agent_options)
+        step("moving the request")
+        first = cluster.transfer()
+        cluster.clear()
+        warm = [cluster.transfer() for _ in range(_WARM_ROUNDS)]
+        step("checking every byte")
+        cluster.check()
+        names = [f"{rank.name} (pid {rank.pid})" for rank in cluster.decode]
+
+    rows = []
+    for index, (cold, stats) in enumerate(first):
+        seconds = median(results[index][0] for results in warm)
+        rows.append(
+            (
+                names[index],
+                output.size(stats.bytes),
+                stats.path,
+                str(stats.chunks),
+                str(stats.launches),
+                output.duration(cold),
+                output.duration(seconds),
+                output.speed(stats.bytes, seconds),
+            )
+        )
+    title = f"{move.name}, {move.tokens:,} tokens, on {output.machine(device)}"
+    output.print_table(
+        title, ("receiver", "moved", "path", "chunks", "launches", "first", "warm", "speed"), rows
+    )
+    console = output.console()
+    for reason in sorted({stats.reason for _, stats in first} - {""}):
+        console.print(f"Staged because {reason}.")
+    total = output.size(sum(stats.bytes for _, stats in first))
+    console.print(f"Every byte is right: {total} arrived, and nothing else changed.", style="green")

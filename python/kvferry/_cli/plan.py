@@ -1,0 +1,34 @@
+"""kvferry plan"""
+
+from .._copy import plan
+from . import output
+from .cluster import Move
+from .rank import Rank
+
+
+def show_plan(move: Move) -> None:
+    sources = [Rank(geometry, None) for geometry in move.sources]
+    sent = [0] * len(sources)
+    rows = []
+    largest = 0
+    for geometry in move.destinations:
+        result = plan([source.span for source in sources], Rank(geometry, None).span)
+        largest = max(largest, result.plan_bytes)
+        cells: dict[str, list[str]] = {}
+        for line in str(result).splitlines():
+            source, _, box = line.partition(": ")
+            cells.setdefault(source, []).append(box)
+        for index, share in enumerate(result.source_bytes):
+            sent[index] += share
+            if share:
+                boxes = "\n".join(cells[f"source {index}"])
+                rows.append(
+                    (sources[index].geometry.name, geometry.name, output.size(share), boxes)
+                )
+    output.print_table(
+        f"{move.name}, {move.tokens:,} tokens", ("from", "to", "size", "cells"), rows
+    )
+    console = output.console()
+    for rank, total in zip(sources, sent, strict=True):
+        console.print(f"{rank.geometry.name} sends {output.size(total)}")
+    console.print(f"The largest plan takes {output.size(largest)}.")

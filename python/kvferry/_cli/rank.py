@@ -1,0 +1,116 @@
+"""One rank's cache in real memory, and a check of every byte of it that does not use kvferry."""
+
+import zlib
+from collections.abc import Iterator
+
+import numpy as np
+from numpy.typing import NDArray
+
+from .. import _core
+from .._cache import Cache, Plane
+from .._errors import Error
+from .geometry import Geometry, Section, Slab
+from .models import ITEM_BYTES
+
+_FILLER = 0xA5
+
+
+class Rank:
+    """With `device` None it has no memory, and can only be planned with."""
+
+    def __init__(self, geometry: Geometry, device: str | None) -> None:
+        self.geometry = geometry
+        self.buffer = _core.Buffer(geometry.size if device else 1, device == "cuda")
+        arrays: dict[Section, dict[int, _core.Array]] = {}
+        for slab in geometry.slabs:
+            for section in slab.sections:
+                arrays.setdefault(section, {})[slab.layer] = self._array(slab, section)
+        planes = [_plane(section, layers) for section, layers in arrays.items()]
+        cache = Cache(planes, model=geometry.model.name, token_shard=geometry.token_shard)
+        tables = {_group(section): geometry.table(section.plane) for section in arrays}
+        self.span = cache.span(tables, geometry.tokens)
+
+    def fill(self) -> None:
+        """Writes the request, as prefill would."""
+        for slab, image in self._images():
+            self.buffer.write(slab.offset, image)
+
+    def clear(self) -> None:
+        filler = np.full(max(slab.size for slab in self.geometry.slabs), _FILLER, np.uint8)
+        for slab in self.geometry.slabs:
+            self.buffer.write(slab.offset, filler[: slab.size])
+
+    def check(self) -> None:
+        """Raises unless the request's bytes are right and all others are untouched."""
+        for slab, image in self._images():
+            actual = np.empty_like(image)
+            self.buffer.read(slab.offset, actual)
+            if not np.array_equal(actual.view(np.uint64), image.view(np.uint64)):
+                raise Error(
+                    f"{self.geometry.name} has {np.count_nonzero(actual != image)} wrong bytes in "
+                    f"plane '{slab.sections[0].plane.name}', layer {slab.layer}"
+                )
+
+    def _array(self, slab: Slab, section: Section) -> _core.Array:
+        plane = section.plane
+        item = ITEM_BYTES[plane.dtype]
+        shape = (slab.blocks, section.rows, section.head_count, plane.dim)
+        strides = [stride // item for stride in (slab.block_bytes, *section.strides, item)]
+        return self.buffer.array(slab.offset + section.offset, plane.dtype, item, shape, strides)
+
+    def _images(self) -> Iterator[tuple[Slab, NDArray[np.uint8]]]:
+        """What each slab holds: noise that depends on plane, layer, row and head, amid filler."""
+        sections = None
+        for slab in self.geometry.slabs:
+            if slab.sections != sections:
+                sections = slab.sections
+                noise, held = np.zeros((2, slab.size), np.uint8)
+                for section in sections:
+                    self._place(slab, section, noise, held)
+                noise[held == 0] = _FILLER
+            image = held & np.uint8(slab.layer % 255 + 1)
+            image ^= noise
+            yield slab, image
+
+    def _place(
+        self, slab: Slab, section: Section, noise: NDArray[np.uint8], held: NDArray[np.uint8]
+    ) -> None:
+        plane, geometry = section.plane, self.geometry
+        stop = 1 if plane.state else geometry.tokens // plane.tokens_per_row
+        start = (
+            max(0, geometry.tokens - plane.window) // plane.tokens_per_row if plane.window else 0
+        )
+        rank, size = (0, 1) if plane.state else geometry.token_shard[:2]
+        rows = np.arange(start, stop)
+        rows = rows[rows // section.rows % size == rank]
+        blocks = geometry.table(plane)[rows // section.rows // size]
+        shape = (slab.blocks, section.rows, section.head_count, section.cell_bytes)
+        strides = (slab.block_bytes, *section.strides, 1)
+        noise_cells, held_cells = (
+            np.ndarray(shape, np.uint8, data, section.offset, strides) for data in (noise, held)
+        )
+        held_cells[blocks, rows % section.rows] = 0xFF
+        for index, head in enumerate(range(section.heads.start, section.heads.stop)):
+            random = np.random.default_rng([zlib.crc32(plane.name.encode()), head])
+            values = np.frombuffer(random.bytes(stop * section.cell_bytes), np.uint8)
+            noise_cells[blocks, rows % section.rows, index] = values.reshape(
+                stop, section.cell_bytes
+            )[rows]
+
+
+def _group(section: Section) -> str:
+    return "state" if section.plane.state else "tokens"
+
+
+def _plane(section: Section, layers: dict[int, _core.Array]) -> Plane:
+    shape = section.plane
+    return Plane(
+        shape.name,
+        layers,
+        heads=None if shape.heads is None else section.heads,
+        replicated=shape.heads is None,
+        tokens_per_row=shape.tokens_per_row,
+        window=shape.window,
+        state=shape.state,
+        group=_group(section),
+    )

@@ -1,0 +1,51 @@
+from collections.abc import Iterable
+from dataclasses import dataclass, field
+from typing import Any
+
+from . import _checks, _core, _frameworks
+from ._cache import Span
+from ._handle import Stats
+
+
+@dataclass(frozen=True)
+class Plan:
+    """What a move would do. Print it to see each box of cells and its source."""
+
+    source_bytes: tuple[int, ...]
+    """Each source's share of the payload."""
+    plan_bytes: int
+    """The size of the plan itself."""
+    _text: str = field(repr=False)
+
+    @property
+    def bytes(self) -> int:
+        return sum(self.source_bytes)
+
+    def __str__(self) -> str:
+        return self._text.rstrip("\n")
+
+
+def _spans(sources: Span | Iterable[Span], destination: Span) -> list[Span]:
+    _checks.instance(destination, Span, "the destination")
+    return [_checks.instance(s, Span, "a source") for s in _checks.listed(sources, Span, "sources")]
+
+
+def plan(sources: Span | Iterable[Span], destination: Span) -> Plan:
+    """Elects a source for each cell of `destination`, and raises where `copy` would."""
+    spans = _spans(sources, destination)
+    shares, size, text = _core.plan([span._native for span in spans], destination._native)
+    return Plan(tuple(shares), size, text)
+
+
+def copy(sources: Span | Iterable[Span], destination: Span, *, stream: Any = None) -> Stats:
+    """Fills `destination` from `sources`, or raises before a byte moves.
+
+    Within one GPU it is one launch on `stream` (by default the framework's current one) and
+    returns at once. Any other copy is ordered after `stream` and complete on return.
+    """
+    spans = _spans(sources, destination)
+    owner = destination._cache
+    if owner._gpu is None:
+        owner = next((span._cache for span in spans if span._cache._gpu is not None), owner)
+    handle = _frameworks.stream_handle(stream, owner._current_stream)
+    return Stats(*_core.copy([span._native for span in spans], destination._native, handle))

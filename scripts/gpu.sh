@@ -1,0 +1,59 @@
+#!/usr/bin/env bash
+# Builds, tests, runs compute-sanitizer and benchmarks on a GPU machine with no network.
+#
+#   scripts/gpu.sh [STEP...]      steps: build test sanitize bench (default: all, in that order)
+#
+# The machine needs nvcc, CMake, Ninja, GoogleTest, and a python3 with nanobind, NumPy, rich, pytest,
+# pytest-timeout, Hypothesis, matplotlib, PyTorch and libucx-cu13. Wheels in $WHEELS (default: wheels/)
+# supply what it lacks. Results go to $RESULTS (default: build/gpu/results).
+set -euo pipefail
+cd "$(dirname "$0")/.."
+
+build=$PWD/build/gpu
+results=${RESULTS:-$build/results}
+wheels=${WHEELS:-wheels}
+export PYTHONPATH=$build/site${PYTHONPATH:+:$PYTHONPATH} PYTHONUNBUFFERED=1
+mkdir -p "$results" "$build/site"
+
+step_build() {
+  if compgen -G "$wheels/*.whl" >/dev/null; then
+    python3 -m pip install --quiet --no-index --no-deps --upgrade --target "$build/site" "$wheels"/*.whl
+  fi
+  cmake -S . -B "$build" -G Ninja -DKVFERRY_CUDA=ON -DKVFERRY_DEVELOP=ON -DKVFERRY_PYTHON=ON \
+    -DCMAKE_CUDA_ARCHITECTURES=native -DPython_EXECUTABLE="$(command -v python3)" \
+    --compile-no-warning-as-error --log-level=WARNING
+  cmake --build "$build" -- --quiet
+  rm -rf "$build/site/kvferry"
+  cp -r python/kvferry "$build/site/"
+  cp "$build"/python/_core*.so "$build/site/kvferry/"
+  # Otherwise the GPU's tests would skip, and all would seem well.
+  python3 -c 'import kvferry, sys; sys.exit(0 if kvferry.gpu_count() else "no GPU is usable")'
+}
+
+step_test() {
+  "$build/tests/kvferry_tests" --gtest_brief=1
+  "$build/examples/transfer"
+  HF_HUB_OFFLINE=1 python3 -m pytest -q
+}
+
+step_sanitize() {
+  for tool in memcheck racecheck; do
+    # UCX probes for features with calls that may fail, so API errors are no findings.
+    compute-sanitizer --tool "$tool" --error-exitcode 1 --report-api-errors no \
+      "$build/tests/kvferry_tests" --gtest_brief=1 --gtest_filter='*Gpu*'
+  done
+}
+
+step_bench() {
+  python3 -m kvferry demo
+  python3 -m kvferry bench --json "$results/bench.json" --plot "$results/bench.png"
+}
+
+[ $# -gt 0 ] || set -- build test sanitize bench
+for step; do
+  declare -F "step_$step" >/dev/null || { echo "there is no step '$step'" >&2; exit 2; }
+done
+for step; do
+  echo "== $step (at $SECONDS s)"
+  "step_$step" 2>&1 | tee "$results/$step.log"
+done
