@@ -1,0 +1,53 @@
+from contextlib import ExitStack
+
+import pytest
+from hypothesis import HealthCheck, settings
+from peer import Peer
+
+import kvferry as kv
+from kvferry._cli import main
+
+settings.register_profile(
+    "quick", derandomize=True, deadline=None, max_examples=150, suppress_health_check=HealthCheck
+)
+settings.register_profile("thorough", settings.get_profile("quick"), max_examples=5000)
+settings.load_profile("quick")
+
+
+@pytest.fixture
+def sender():
+    with kv.Agent() as agent:
+        yield agent
+
+
+@pytest.fixture
+def receiver():
+    with kv.Agent() as agent:
+        yield agent
+
+
+@pytest.fixture(scope="session")
+def processes():
+    with ExitStack() as stack:
+        yield [stack.enter_context(Peer()) for _ in range(2)]
+
+
+@pytest.fixture
+def peers(processes):
+    """Two other processes. Tests share them, since importing PyTorch takes seconds."""
+    yield processes
+    for peer in processes:
+        peer.close()
+
+
+@pytest.fixture
+def cli(capsys):
+    """Runs the command, checks its status, and returns its stdout, or its stderr if it fails."""
+
+    def run(*arguments, status=0):
+        actual = main([str(argument) for argument in arguments])
+        out, err = capsys.readouterr()
+        assert actual == status, err
+        return err if status else out
+
+    return run

@@ -1,0 +1,97 @@
+"""A rank and its agent in a process of their own."""
+
+import multiprocessing
+import os
+from contextlib import suppress
+
+from oracle import Rank
+
+import kvferry as kv
+
+
+class Worker:
+    """What a Peer can be asked to do."""
+
+    def __init__(self):
+        self.agent = self.rank = None
+        self.handles = {}
+
+    def open(self, **options):
+        self.close()
+        self.agent = kv.Agent(**options)
+        return self.agent.address
+
+    def close(self):
+        if self.agent is not None:
+            self.agent.close()
+        self.agent = self.rank = None
+        self.handles.clear()
+
+    def hold(self, layout, memory="numpy", request=None):
+        """Drops its cache for a new one, which holds `request` or only filler."""
+        self.rank = None
+        self.rank = Rank(layout, memory)
+        if request is not None:
+            self.rank.fill(request)
+
+    def send(self, key, **options):
+        self.handles[key] = self.agent.send(key, self.rank.span, **options)
+
+    def receive(self, key, sources, **options):
+        self.handles[key] = self.agent.receive(key, self.rank.span, sources, **options)
+
+    def wait(self, key):
+        handle = self.handles.pop(key)
+        handle.wait(60)
+        return handle.stats
+
+    def check(self, request=0):
+        self.rank.check(request)
+
+    def run(self, function, *arguments):
+        return function(self, *arguments)
+
+
+def _serve(pipe, environment):
+    os.environ.update(environment)
+    worker = Worker()
+    with suppress(EOFError):
+        while True:
+            method, arguments, options = pipe.recv()
+            try:
+                pipe.send((getattr(worker, method)(*arguments, **options), None))
+            except Exception as error:
+                pipe.send((None, error))
+
+
+class Peer:
+    """Has a Worker's methods, which run in a spawned process and raise here."""
+
+    def __init__(self, **environment):
+        context = multiprocessing.get_context("spawn")
+        self._pipe, theirs = context.Pipe()
+        self.process = context.Process(target=_serve, args=(theirs, environment), daemon=True)
+        self.process.start()
+        theirs.close()
+
+    def __getattr__(self, method):
+        getattr(Worker, method)
+
+        def call(*arguments, **options):
+            self._pipe.send((method, arguments, options))
+            result, error = self._pipe.recv()
+            if error is not None:
+                raise error
+            return result
+
+        return call
+
+    def kill(self):
+        self.process.kill()
+        self.process.join()
+
+    def __enter__(self):
+        return self
+
+    def __exit__(self, *_):
+        self.kill()

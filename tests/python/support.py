@@ -1,0 +1,31 @@
+"""Small things that several test files need."""
+
+import subprocess
+import sys
+import time
+from pathlib import Path
+
+import pytest
+
+import kvferry as kv
+
+needs_gpu = pytest.mark.skipif(kv.gpu_count() == 0, reason="there is no GPU, or no CUDA build")
+
+
+def eventually(condition):
+    deadline = time.monotonic() + 30
+    while not condition():
+        assert time.monotonic() < deadline, "the condition never came true"
+        time.sleep(0.005)
+
+
+def run_python(*arguments):
+    """Runs an interpreter that can import the modules beside this one."""
+    return subprocess.run(
+        [sys.executable, *map(str, arguments)],
+        cwd=Path(__file__).parent,
+        capture_output=True,
+        text=True,
+        timeout=240,
+        check=False,
+    )

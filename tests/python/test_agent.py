@@ -1,0 +1,154 @@
+"""Agents and handles within one process."""
+
+import signal
+import sys
+import threading
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+from oracle import HND, Layout, Rank, Shape
+from support import eventually
+
+import kvferry as kv
+
+
+@pytest.mark.parametrize("path", ["direct", "staged"])
+def test_a_receive_may_come_before_its_send(path):
+    source, destination = Rank().fill(), Rank(Layout(order=HND, block_rows=5))
+    with kv.Agent(path=path) as sender, kv.Agent(path=path) as receiver:
+        received = receiver.receive("key", destination.span, sender.address)
+        assert not received.done() and received.error is None and received.stats.bytes == 0
+        sent = sender.send("key", source.span)
+        received.wait(30)
+        sent.wait(30)
+    destination.check()
+    assert received.done() and received.error is None
+    assert (received.stats.path, received.stats.bytes) == (path, destination.span.bytes)
+
+
+def test_wait_releases_the_gil(sender, receiver):
+    source, destination = Rank().fill(), Rank()
+    received = receiver.receive("key", destination.span, sender.address)
+    go = threading.Event()
+    thread = threading.Thread(target=lambda: go.wait() and sender.send("key", source.span))
+    interval = sys.getswitchinterval()
+    sys.setswitchinterval(1000)  # The other thread now runs only if this one lets it.
+    try:
+        thread.start()
+        go.set()
+        received.wait(20)
+    finally:
+        sys.setswitchinterval(interval)
+        thread.join()
+    destination.check()
+
+
+def test_an_interrupted_wait_cancels_and_drains(sender, receiver):
+    destination = Rank()
+    received = receiver.receive("key", destination.span, sender.address)
+    timer = threading.Timer(0.3, signal.pthread_kill, (threading.get_ident(), signal.SIGINT))
+    previous = signal.signal(signal.SIGINT, signal.default_int_handler)
+    try:
+        with pytest.raises(KeyboardInterrupt):
+            timer.start()
+            received.wait()
+    finally:
+        signal.signal(signal.SIGINT, previous)
+    assert received.done() and isinstance(received.error, kv.Cancelled)
+    destination.check_untouched()
+
+
+@pytest.mark.parametrize("timeout", [0.05, 0, -1])
+def test_after_an_expired_wait_the_blocks_are_the_callers(sender, receiver, timeout):
+    destination = Rank()
+    received = receiver.receive("key", destination.span, sender.address)
+    with pytest.raises(kv.Timeout) as caught:
+        received.wait(timeout)
+    assert isinstance(caught.value, TimeoutError)
+    assert received.done() and isinstance(received.error, kv.Timeout)
+    sender.send("key", Rank().fill().span)
+    sender.send("later", Rank().span)
+    receiver.receive("later", Rank().span, sender.address).wait(30)
+    destination.check_untouched()
+
+
+def test_a_key_that_is_never_sent_times_out_by_itself(sender):
+    with kv.Agent(timeout=0.3) as receiver:
+        received = receiver.receive("absent", Rank().span, sender.address)
+        eventually(received.done)
+    assert isinstance(received.error, kv.Timeout)
+    assert "absent" in str(received.error) and sender.address in str(received.error)
+
+
+def test_cancel_ends_a_send(sender):
+    sent = sender.send("key", Rank().span)
+    sent.cancel()
+    with pytest.raises(kv.Cancelled):
+        sent.wait(30)
+
+
+def test_decline_counts_as_one_receiver(sender, receiver):
+    destination = Rank()
+    sent = sender.send("key", Rank().fill().span)
+    receiver.receive("key", destination.span, sender.address, receivers=2).wait(30)
+    assert not sent.done()
+    with kv.Agent() as other:
+        other.decline("key", sender.address, receivers=2)
+        sent.wait(30)
+    destination.check()
+
+
+def test_an_expired_offer_cannot_be_read(sender, receiver):
+    destination = Rank()
+    sent = sender.send("key", Rank().fill().span, ttl=0.05)
+    eventually(sent.done)
+    assert isinstance(sent.error, kv.Timeout)
+    with pytest.raises(kv.Error, match="expired"):
+        receiver.receive("key", destination.span, sender.address).wait(30)
+    destination.check_untouched()
+
+
+def test_a_key_is_used_once(sender):
+    first = sender.send("key", Rank().span)
+    with pytest.raises(kv.InvalidArgument, match="key"):
+        sender.send("key", Rank().span).wait(30)
+    assert not first.done()
+
+
+def test_only_the_same_secret_is_served():
+    destination = Rank()
+    with kv.Agent(secret="sesame") as sender:
+        sender.send("key", Rank().fill().span)
+        for secret in (None, "barley"):
+            with (
+                kv.Agent(secret=secret) as other,
+                pytest.raises(kv.Error, match="secret") as caught,
+            ):
+                other.receive("key", destination.span, sender.address).wait(30)
+            assert "sesame" not in str(caught.value)
+            destination.check_untouched()
+        with kv.Agent(secret="sesame") as receiver:
+            receiver.receive("key", destination.span, sender.address).wait(30)
+    destination.check()
+
+
+def test_sides_that_disagree_fail_before_a_byte_moves(sender, receiver):
+    destination = Rank(Layout((Shape("k", dtype="int32"),)))
+    sender.send("key", Rank().fill().span)
+    with pytest.raises(kv.Mismatch, match=r"'k'.*int16.*int32"):
+        receiver.receive("key", destination.span, sender.address).wait(30)
+    destination.check_untouched()
+
+
+def test_threads_share_agents():
+    def move(request):
+        destination = Rank(Layout(order=HND, seed=request))
+        sent = sender.send(f"ключ {request}", Rank().fill(request).span)
+        receiver.receive(f"ключ {request}", destination.span, sender.address).wait(30)
+        sent.wait(30)
+        destination.check(request)
+
+    with kv.Agent(path="staged") as sender, kv.Agent(path="staged") as receiver:
+        with ThreadPoolExecutor(4) as pool:
+            list(pool.map(move, range(24)))
+        eventually(lambda: receiver.stats.arena_bytes_in_use == 0)
