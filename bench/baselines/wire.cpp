@@ -138,15 +138,14 @@ void Wire::serve_fragments(const Buffer& cache) {
   next_message();
   void* key = nullptr;
   std::size_t key_bytes = 0;
-  const ucp_memh_pack_params_t packing{};
   auto* memory = static_cast<ucp_mem_h>(payload(cache, 0, 0).registration);
-  transport_.ucx().api().check(UCX_FUNCTION(ucp_memh_pack)(memory, &packing, &key, &key_bytes),
-                               "pack a key");
+  transport_.ucx().api().check(
+      UCX_FUNCTION(ucp_rkey_pack)(transport_.ucx().context(), memory, &key, &key_bytes),
+      "pack a key");
   transport_.send(link_,
                   to_bytes(RemoteMemory{.base = reinterpret_cast<std::uintptr_t>(cache.data()),
                                         .key = {static_cast<const char*>(key), key_bytes}}));
-  const ucp_memh_buffer_release_params_t releasing{};
-  UCX_FUNCTION(ucp_memh_buffer_release)(key, &releasing);
+  UCX_FUNCTION(ucp_rkey_buffer_release)(key);
   next_message();
 }
 

@@ -1,0 +1,27 @@
+#!/usr/bin/env bash
+# Checks format, lint and types. `make lint` installs the tools and runs this.
+set -euo pipefail
+cd "$(dirname "$0")/.."
+
+git ls-files -z '*.cpp' '*.hpp' '*.cu' '*.cuh' | xargs -0 clang-format --dry-run --Werror
+ruff format --check
+ruff check
+mypy
+
+# Flags are given here, not taken from a build, so that both back ends' files are checked.
+package() { python -c "import $1; print($1.__path__[0])"; }
+flags=(-std=c++20 -Iinclude -Isrc -Ibench -Itests
+  -DKVFERRY_VERSION='""' -DKVFERRY_UCX_LIBRARY='""'
+  -isystem "$(package libucx)/include" -isystem "$(package nanobind)/include"
+  -isystem "$(python -c 'import sysconfig; print(sysconfig.get_path("include"))')")
+tidy() { xargs -0 -r -P "$(nproc)" -I{} clang-tidy --quiet {} -- "${flags[@]}" "$@"; }
+
+git ls-files -z '*.cpp' ':!*/cuda/*' | tidy
+if command -v nvcc >/dev/null; then
+  cuda=$(dirname "$(dirname "$(readlink -f "$(command -v nvcc)")")")
+  git ls-files -z '*/cuda/*.cpp' | tidy -isystem "$cuda/include"
+  git ls-files -z '*.cu' | tidy -x cuda --cuda-host-only --cuda-path="$cuda" -nocudalib \
+    -isystem "$cuda/include" -isystem "$cuda/include/cccl" -Wno-unknown-cuda-version
+else
+  echo "There is no nvcc, so clang-tidy skips the CUDA files."
+fi
