@@ -23,6 +23,7 @@ namespace kvferry::detail {
   X(ucp_listener_create)            \
   X(ucp_listener_destroy)           \
   X(ucp_listener_query)             \
+  X(ucp_listener_reject)            \
   X(ucp_mem_map)                    \
   X(ucp_mem_unmap)                  \
   X(ucp_request_free)               \

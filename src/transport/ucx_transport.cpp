@@ -44,7 +44,12 @@ UcxTransport::UcxTransport(const Address& listen, const UcxOptions& options)
   address_ = Address(bound.sockaddr).advertised().text();
 }
 
-UcxTransport::~UcxTransport() { shut_down(); }
+// A socket that UCX has accepted, but whose request has yet to arrive, points to the listener until
+// the worker goes. So nothing may come between the end of the one and that of the other.
+UcxTransport::~UcxTransport() {
+  shut_down();
+  api_->ucp_listener_destroy(listener_);
+}
 
 void UcxTransport::shut_down() noexcept {
   stop_listening();
@@ -67,10 +72,6 @@ void UcxTransport::set_handler(unsigned id, ucp_am_recv_callback_t handler) {
   params.cb = handler;
   params.arg = this;
   api_->check(api_->ucp_worker_set_am_recv_handler(ucx_.worker(), &params), "set a handler");
-}
-
-void UcxTransport::stop_listening() {
-  if (listener_ != nullptr) api_->ucp_listener_destroy(std::exchange(listener_, nullptr));
 }
 
 ucs_status_t UcxTransport::open(LinkId link, ucp_ep_params_t params) {
@@ -100,6 +101,10 @@ void UcxTransport::connect(LinkId link, const Address& address) {
 }
 
 void UcxTransport::accept(ucp_conn_request_h request) {
+  if (!listening_) {
+    api_->ucp_listener_reject(listener_, request);
+    return;
+  }
   ucp_conn_request_attr_t from{};
   from.field_mask = UCP_CONN_REQUEST_ATTR_FIELD_CLIENT_ADDR;
   api_->ucp_conn_request_query(request, &from);

@@ -73,7 +73,8 @@ class UcxTransport {
   void connect(LinkId link, const Address& address);
   /// Nothing more is reported of the link. With `linger`, what was sent gets a moment to arrive.
   void close(LinkId link, bool linger);
-  void stop_listening();
+  /// Turns new peers away. The port stays bound for as long as the transport lives.
+  void stop_listening() { listening_ = false; }
   /// Closes every link and waits for their operations, reporting nothing. Registered memory may
   /// go afterwards.
   void shut_down() noexcept;
@@ -156,6 +157,7 @@ class UcxTransport {
   std::string texts_;
   std::string delivering_texts_;
   std::string address_;
+  bool listening_ = true;
   // Last, so that it goes first: destroying a worker can still run callbacks.
   UcxWorker ucx_;
   const UcxApi* api_;
