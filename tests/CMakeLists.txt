@@ -3,13 +3,20 @@ include(GoogleTest)
 
 add_executable(kvferry_tests
   support/checks.cpp
+  support/network.cpp
   support/rank.cpp
   support/scenario.cpp
+  runtime/runtime_test.cpp
   layout/plan_test.cpp
   layout/validation_test.cpp
   copy/copy_test.cpp
   copy/executor_test.cpp
-  staging/arena_test.cpp)
+  staging/arena_test.cpp
+  transport/address_test.cpp
+  transport/ucx_transport_test.cpp
+  transfer/agent_test.cpp
+  transfer/faults_test.cpp
+  transfer/protocol_test.cpp)
 kvferry_warnings(kvferry_tests)
 target_include_directories(kvferry_tests PRIVATE .)
 target_link_libraries(kvferry_tests PRIVATE kvferry_core GTest::gtest_main)

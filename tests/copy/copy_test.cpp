@@ -13,7 +13,7 @@
 namespace kvferry::test {
 namespace {
 
-const Request kRequest{.tokens = range(0, 61)};
+constexpr Range kTokens = range(0, 61);
 
 /// Copies a request from ranks of the given shapes to another, and checks all memory.
 Stats check_copy(const std::vector<RankShape>& from, RankShape to, Range tokens, Device origin,
@@ -53,8 +53,7 @@ RankShape large_rank(const std::string& axes) {
 
 class Copy : public OnEachDevice {
  protected:
-  static Stats check(const std::vector<RankShape>& from, RankShape to,
-                     Range tokens = kRequest.tokens) {
+  static Stats check(const std::vector<RankShape>& from, RankShape to, Range tokens = kTokens) {
     return check_copy(from, std::move(to), tokens, device(), device());
   }
 };
@@ -72,6 +71,7 @@ TEST_P(Copy, TwoHeadsReachFourRanks) {
 
 TEST_P(Copy, DuplicatedHeadsAreGatheredInOneLaunch) {
   std::vector<RankShape> from;
+  from.reserve(8);
   for (int rank = 0; rank < 8; ++rank) {
     from.push_back({.planes = {{.heads = Heads::shard(4, 8, rank)}}});
   }
@@ -101,12 +101,12 @@ TEST_P(Copy, APlanarIndexerBlockChangesItsSize) {
                     .dims = {128},
                     .heads = heads(0, 1, 1),
                     .replicated = true,
-                    .placement = {{.layer_bytes = 1 << 15, .strides = {rows * 132, 128, 1}}}};
+                    .placement = {{.layer_bytes = 32768, .strides = {rows * 132, 128, 1}}}};
     PlaneShape scales = keys;
     scales.name = "scales";
     scales.dtype = {.name = "float32", .bytes = 4};
     scales.dims = {1};
-    scales.placement = {.offset = rows * 128, .layer_bytes = 1 << 15, .strides = {rows * 33, 1, 1}};
+    scales.placement = {.offset = rows * 128, .layer_bytes = 32768, .strides = {rows * 33, 1, 1}};
     return RankShape{.planes = {keys, scales}};
   };
   check({indexer(16)}, indexer(6));
@@ -151,9 +151,9 @@ TEST_P(Copy, InterleavedPlanesLeaveTheirNeighboursAlone) {
   const RankShape interleaved{.planes = {plane("k", 0), plane("v", 32)}};
   Rank source({.planes = {{.name = "k"}, {.name = "v"}}, .seed = 1}, device());
   Rank destination(interleaved, device());
-  const Span held = source.hold(kRequest);
+  const Span held = source.hold({.tokens = kTokens});
   for (const char* name : {"v", "k"}) {
-    copy(held, destination.expect({.tokens = kRequest.tokens, .options = {.planes = {{name}}}}));
+    copy(held, destination.expect({.tokens = kTokens, .options = {.planes = {{name}}}}));
     EXPECT_EQ(destination.difference(), "") << name;
   }
 }
@@ -163,7 +163,7 @@ TEST_P(Copy, OddAddressesAndLengths) {
     return RankShape{.planes = {{.dtype = {.name = "uint8", .bytes = 1},
                                  .dims = {length},
                                  .placement = {{.offset = offset,
-                                                .layer_bytes = 1 << 15,
+                                                .layer_bytes = 32768,
                                                 .strides = {8 * length, 2 * length, length, 1}}}}}};
   };
   for (const std::int64_t length : {1, 3, 16, 33, 127, 128}) {
@@ -201,18 +201,18 @@ TEST_P(Copy, APlanTooLargeToTravelInItsLaunch) {
 
 TEST_P(Copy, WithinOneCacheOnlyBetweenOtherBlocks) {
   Rank rank({.slots = 2}, device());
-  const Span held = rank.hold(kRequest);
+  const Span held = rank.hold({.tokens = kTokens});
   EXPECT_TRUE(refused([&] { copy(held, held); }, {"'k'", "both the source and the destination"}));
-  copy(held, rank.expect({.tokens = kRequest.tokens, .slot = 1}));
+  copy(held, rank.expect({.tokens = kTokens, .slot = 1}));
   EXPECT_EQ(rank.difference(), "");
 }
 
 TEST_P(Copy, ARefusalComesBeforeAnyByteMoves) {
   Rank source({.planes = {{.name = "k"}, {.name = "v", .layers = {0}}}, .seed = 1}, device());
   const Rank destination({.planes = {{.name = "k"}, {.name = "v"}}}, device());
-  const Span held = source.hold(kRequest);
-  EXPECT_TRUE(
-      mismatched([&] { copy(held, destination.span(kRequest)); }, {"'v'", "layer 1", "head 0"}));
+  const Span held = source.hold({.tokens = kTokens});
+  EXPECT_TRUE(mismatched([&] { copy(held, destination.span({.tokens = kTokens})); },
+                         {"'v'", "layer 1", "head 0"}));
   const std::array<std::int64_t, 3> twice = {5, 2, 5};
   EXPECT_TRUE(
       refused([&] { copy(held, destination.cache().span(twice, range(0, 12), {.layers = {{0}}})); },
@@ -224,6 +224,7 @@ TEST_P(Copy, EightThreadsGetIndependentResults) {
   std::array<std::string, 8> differences;
   {
     std::vector<std::jthread> threads;
+    threads.reserve(differences.size());
     for (std::string& difference : differences) {
       threads.emplace_back([&difference, seed = threads.size() + 1, on = device()] {
         // On the CPU, more than one task: the threads then share the pool.
@@ -260,10 +261,10 @@ TEST_F(CopyGpu, MoreThanTheBounceBufferHolds) {
 TEST_F(CopyGpu, SourcesOnBothDevices) {
   Rank on_host({.planes = {{.heads = heads(0, 1, 2)}}, .seed = 1});
   Rank on_gpu({.planes = {{.heads = heads(1, 2, 2)}}, .seed = 2}, Device::gpu());
-  const std::array sources = {on_host.hold(kRequest), on_gpu.hold(kRequest)};
+  const std::array sources = {on_host.hold({.tokens = kTokens}), on_gpu.hold({.tokens = kTokens})};
   for (const Device device : {Device::cpu(), Device::gpu()}) {
     Rank destination({}, device);
-    copy(sources, destination.expect(kRequest));
+    copy(sources, destination.expect({.tokens = kTokens}));
     EXPECT_EQ(destination.difference(), "") << device;
   }
 }
@@ -272,12 +273,12 @@ TEST_F(CopyGpu, CopiesOnOneStreamRunInOrder) {
   Rank first({.seed = 1}, Device::gpu());
   Rank second({.seed = 2}, Device::gpu());
   Rank third({.seed = 3}, Device::gpu());
-  const Span held = first.hold(kRequest);
-  const Span between = second.expect(kRequest);
+  const Span held = first.hold({.tokens = kTokens});
+  const Span between = second.expect({.tokens = kTokens});
   const detail::gpu::DeviceScope scope(0);
   const detail::Context context(0);
   copy(held, between, context.stream());
-  copy(between, third.expect(kRequest), context.stream());
+  copy(between, third.expect({.tokens = kTokens}), context.stream());
   detail::gpu::synchronize(context.stream());
   EXPECT_EQ(third.difference(), "");
 }

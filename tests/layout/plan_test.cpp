@@ -19,8 +19,8 @@ namespace {
 
 using detail::Access;
 
-constexpr std::int64_t kMiB = 1 << 20;
-constexpr std::int64_t kGiB = 1 << 30;
+constexpr std::int64_t kMiB = 1U << 20U;
+constexpr std::int64_t kGiB = 1U << 30U;
 
 /// A dense array of bytes, of which only the pages that are touched exist.
 Array sparse_array(std::vector<std::int64_t> shape) {
@@ -105,6 +105,7 @@ TEST(Plan, ReplicatedCellsEvenOutUnequalShares) {
 
 TEST(Plan, DuplicatedHeadsAreTakenOnceAndFromAllHolders) {
   std::vector<Span> sources;
+  sources.reserve(8);
   for (int rank = 0; rank < 8; ++rank) sources.push_back(minimax(8, rank, 256, 12));
   const Span destination = minimax(1, 0, 256, 12);
   const PlanSummary summary = plan(sources, destination);

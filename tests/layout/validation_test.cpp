@@ -89,7 +89,7 @@ TEST(Validation, Arrays) {
          a.array().strides = {std::numeric_limits<std::int64_t>::min(), 1, 1, 1};
        },
        {"layer 1", "limit"}},
-      {[](Arguments& a) { a.reshape({1 << 30, 1 << 30, 2, 1 << 30}); }, {"layer 0", "limit"}},
+      {[](Arguments& a) { a.reshape({1U << 30U, 1U << 30U, 2, 1U << 30U}); }, {"layer 0", "limit"}},
       {[](Arguments& a) { a.array().dtype.name = "float16"; }, {"is float16", "is bfloat16"}},
       {[](Arguments& a) { a.array().dtype.bytes = 0; }, {"'bfloat16' is 0"}},
       {[](Arguments& a) { a.array().device = Device::gpu(1); }, {"cuda:1", "cpu"}},
@@ -126,7 +126,7 @@ TEST(Validation, Spans) {
   check_refusals({
       {[](Arguments& a) { a.blocks[1] = 8; }, {"'key'", "entry 1", "block 8", "0 to 7"}},
       {[](Arguments& a) { a.blocks[2] = -1; }, {"entry 2", "block -1"}},
-      {[](Arguments& a) { a.blocks[0] = 1L << 32U; }, {"block 4294967296"}},
+      {[](Arguments& a) { a.blocks[0] = 4294967296; }, {"block 4294967296"}},
       {[](Arguments& a) { a.array().shape[0] = 6; }, {"block 6", "0 to 5"}},
       {[](Arguments& a) { a.plane.block_tokens = 16; }, {"block 3", "0 to 1"}},
       {[](Arguments& a) { a.tokens.stop = 13; }, {"3 entries", "need 4"}},

@@ -135,7 +135,7 @@ using Arena = OnEachDevice;
 
 TEST_P(Arena, IsRegisteredOnceAndMapsOnlyWhatFits) {
   const Memory memory = Memory::of(device());
-  const auto registration = std::make_shared<int>();
+  auto registration = std::make_shared<int>();
   std::vector<std::byte*> registered;
   std::optional<detail::Arena> arena;
   arena.emplace(memory, 4096, [&](const detail::Buffer& buffer) {

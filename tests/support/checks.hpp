@@ -56,7 +56,7 @@ class NeedsGpu : public testing::Test {
 
 inline auto each_device() { return testing::Values(Device::cpu(), Device::gpu()); }
 
-inline std::string device_name(const testing::TestParamInfo<Device>& info) {
+inline const char* device_name(const testing::TestParamInfo<Device>& info) {
   return info.param.is_gpu() ? "Gpu" : "Cpu";
 }
 

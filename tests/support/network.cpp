@@ -1,0 +1,307 @@
+#include "support/network.hpp"
+
+#include <algorithm>
+#include <cstring>
+#include <iterator>
+#include <stdexcept>
+
+#include "copy/cpu/run_plan.hpp"
+
+namespace kvferry::test {
+namespace {
+
+namespace action = detail::action;
+namespace event = detail::event;
+
+void insist(bool holds, const char* violation) {
+  if (!holds) throw std::logic_error(violation);
+}
+
+Error lost_chunk() { return {ErrorCode::peer_lost, "a chunk was lost"}; }
+
+}  // namespace
+
+Network::Node::Node(const detail::ProtocolOptions& chosen)
+    : protocol(chosen), arena(protocol.credits().sizes(detail::Memory::Kind::host).bytes) {}
+
+detail::ProtocolOptions Network::options() {
+  return {.secret = "secret", .arena_bytes = detail::ArenaSizes::kLeastBytes, .timeout = kTimeout};
+}
+
+Network::Network(std::size_t nodes, std::uint64_t seed) : random_(seed) {
+  while (nodes_.size() < nodes) add(options());
+}
+
+std::size_t Network::add(const detail::ProtocolOptions& chosen) {
+  nodes_.emplace_back(chosen);
+  return nodes_.size() - 1;
+}
+
+Transfer& Network::open(std::size_t node) {
+  return transfers_.emplace_back(Transfer{.node = node, .id = transfers_.size() + 1});
+}
+
+Transfer& Network::send(std::size_t node, const std::string& key, const Span& span,
+                        detail::Duration ttl, bool ready) {
+  Transfer& transfer = open(node);
+  const detail::SpanPtr& data = detail::Access::data(span);
+  dispatch(
+      node,
+      event::Send{.id = transfer.id,
+                  .key = key,
+                  .span = data,
+                  .exported = std::make_shared<detail::Export>(detail::export_cache(data->cache)),
+                  .ttl = ttl,
+                  .ready = ready});
+  return transfer;
+}
+
+Transfer& Network::receive(std::size_t node, const std::string& key, const Span& span,
+                           const std::vector<std::size_t>& sources, int receivers, bool ready) {
+  Transfer& transfer = open(node);
+  std::vector<std::string> addresses(sources.size());
+  std::ranges::transform(sources, addresses.begin(), address);
+  dispatch(node, event::Receive{.id = transfer.id,
+                                .key = key,
+                                .span = detail::Access::data(span),
+                                .sources = std::move(addresses),
+                                .receivers = receivers,
+                                .ready = ready});
+  return transfer;
+}
+
+void Network::decline(std::size_t node, const std::string& key, std::size_t source, int receivers) {
+  dispatch(node, event::Decline{.key = key, .sources = {address(source)}, .receivers = receivers});
+}
+
+void Network::cancel(const Transfer& transfer) {
+  dispatch(transfer.node, event::Cancel{.id = transfer.id});
+}
+
+void Network::make_ready(const Transfer& transfer) {
+  dispatch(transfer.node, event::StreamReached{transfer.id});
+}
+
+void Network::close(std::size_t node) { dispatch(node, event::Close{}); }
+
+void Network::cut(std::size_t node) {
+  for (const auto& [end, peer] : peers_) {
+    if (end.first == node || peer.first == node) {
+      tell(end, event::LinkLost{.link = end.second, .reason = "cut"});
+    }
+  }
+}
+
+bool Network::step() {
+  const std::size_t start = steps_.empty() ? 0 : random_.below(steps_.size());
+  for (std::size_t i = 0; i < steps_.size(); ++i) {
+    auto chosen = steps_.begin() + static_cast<std::ptrdiff_t>((start + i) % steps_.size());
+    if (chosen->kind == Kind::message) {
+      chosen = std::ranges::find_if(steps_, [&](const Step& other) {
+        return other.kind == Kind::message && other.node == chosen->node &&
+               other.link == chosen->link;
+      });
+    }
+    if (frozen_.contains(chosen->node) || (held_ && held_(*chosen))) continue;
+    const std::function<void()> run = std::move(chosen->run);
+    steps_.erase(chosen);
+    run();
+    return true;
+  }
+  return false;
+}
+
+void Network::settle() {
+  while (step()) {
+  }
+}
+
+void Network::advance(detail::Duration duration) {
+  const detail::Time end = now_ + duration;
+  while (true) {
+    settle();
+    const auto due = [&](std::size_t node) {
+      return frozen_.contains(node) ? detail::kNever : protocol(node).deadline();
+    };
+    std::size_t first = 0;
+    for (std::size_t node = 1; node < nodes_.size(); ++node) {
+      if (due(node) < due(first)) first = node;
+    }
+    now_ = std::clamp(due(first), now_, end);
+    if (due(first) > end) return;
+    dispatch(first, event::Tick{});
+  }
+}
+
+void Network::hold(Kind kind) {
+  hold([kind](const Step& step) { return step.kind == kind; });
+}
+
+void Network::release() {
+  held_ = nullptr;
+  frozen_.clear();
+  settle();
+}
+
+std::size_t Network::pending(Kind kind) const {
+  return static_cast<std::size_t>(std::ranges::count(steps_, kind, &Step::kind));
+}
+
+std::string Network::leftovers() const {
+  std::string found;
+  for (const Transfer& transfer : transfers_) {
+    if (!transfer.done) found += detail::concat("transfer ", transfer.id, " is open; ");
+  }
+  for (std::size_t node = 0; node < nodes_.size(); ++node) {
+    if (!protocol(node).idle()) found += address(node) + " is busy; ";
+    if (protocol(node).credits().in_use() > 0) found += address(node) + " holds regions; ";
+  }
+  return found;
+}
+
+void Network::dispatch(std::size_t node, detail::Event event) {
+  std::vector<detail::Action>& actions = nodes_.at(node).protocol.on(std::move(event), now_);
+  for (const detail::Action& action : actions) {
+    std::visit([&](const auto& body) { perform(node, body); }, action);
+  }
+  actions.clear();
+}
+
+void Network::later(Kind kind, End end, std::function<void()> run) {
+  steps_.push_back({.kind = kind, .node = end.first, .link = end.second, .run = std::move(run)});
+}
+
+/// News of a link, in order with its messages.
+void Network::tell(End end, detail::Event event) {
+  later(Kind::message, end, [this, end, event = std::move(event)] {
+    if (!peers_.contains(end)) return;
+    if (std::holds_alternative<event::LinkLost>(event)) shut(end);
+    dispatch(end.first, event);
+  });
+}
+
+void Network::shut(End end) {
+  const auto closed = peers_.extract(end);
+  if (!closed) return;
+  tell(closed.mapped(), event::LinkLost{.link = closed.mapped().second, .reason = "closed"});
+  for (Parcel& parcel : parcels_) {
+    if (End(parcel.sender, parcel.chunk.link) == end) end_parcel(parcel, lost_chunk());
+  }
+}
+
+void Network::end_parcel(Parcel& parcel, const std::optional<Error>& error) {
+  if (std::exchange(parcel.ended, true)) return;
+  later(Kind::sent, {parcel.sender, 0}, [this, &parcel, error] {
+    nodes_[parcel.sender].busy.erase(parcel.chunk.region.offset);
+    dispatch(parcel.sender,
+             event::OperationEnded{.operation = parcel.chunk.operation, .error = error});
+  });
+}
+
+std::byte* Network::occupy(std::size_t node, const detail::Region& region) {
+  Node& own = nodes_[node];
+  const std::uint64_t end = region.offset + region.bytes;
+  insist(end <= own.arena.size(), "a region lies outside its arena");
+  for (const auto& [start, stop] : own.busy) {
+    insist(stop <= region.offset || end <= start, "a region is in two operations at once");
+  }
+  own.busy[region.offset] = end;
+  return own.arena.data() + region.offset;
+}
+
+void Network::perform(std::size_t node, const action::Connect& connect) {
+  const End near(node, connect.link);
+  const End far(std::stoul(connect.address.substr(std::strlen("node"))), ++last_inbound_);
+  peers_[near] = far;
+  peers_[far] = near;
+  tell(far, event::LinkAccepted{.link = far.second, .peer = address(node)});
+}
+
+void Network::perform(std::size_t node, const action::Disconnect& disconnect) {
+  shut({node, disconnect.link});
+}
+
+void Network::perform(std::size_t node, const action::Say& say) {
+  const End* peer = detail::find_in(peers_, {node, say.link});
+  if (peer == nullptr) return;
+  std::string bytes;
+  detail::encode(say.message, bytes);
+  if (tamper_) tamper_(bytes);
+  later(Kind::message, *peer, [this, end = *peer, bytes = std::move(bytes)] {
+    if (!peers_.contains(end)) return;
+    dispatch(end.first, event::MessageArrived{.link = end.second, .bytes = bytes});
+  });
+}
+
+void Network::perform(std::size_t node, const action::FindRoute& find) {
+  later(Kind::route, {node, find.link}, [this, node, find] {
+    event::RouteFound route;
+    route.link = find.link;
+    route.cache = find.cache;
+    try {
+      if (find.exported) route.mapping = import_cache(*find.described, *find.exported, find.reader);
+    } catch (const Error& error) {
+      route.obstacle = error.what();
+    }
+    dispatch(node, std::move(route));
+  });
+}
+
+void Network::perform(std::size_t node, const action::RunPlan& run) {
+  std::byte* packed = run.region ? occupy(node, *run.region) : nullptr;
+  insist(!run.region || run.chunk.size() <= run.region->bytes, "a chunk overflows its region");
+  const Kind kind = run.operation.role == detail::Role::sender ? Kind::gather : Kind::write;
+  later(kind, {node, 0}, [this, kind, node, run, packed] {
+    std::optional<Error> error;
+    if (failing_.erase(kind) > 0) error.emplace(ErrorCode::system, "the kernel failed");
+    if (!error) detail::cpu::run_plan(*run.plan, run.chunk, packed);
+    if (run.region) nodes_[node].busy.erase(run.region->offset);
+    dispatch(node, event::OperationEnded{.operation = run.operation, .error = error});
+  });
+}
+
+void Network::perform(std::size_t node, const action::SendChunk& send) {
+  occupy(node, send.region);
+  Parcel& parcel = parcels_.emplace_back(Parcel{.sender = node, .chunk = send});
+  const End* peer = detail::find_in(peers_, {node, send.link});
+  if (peer == nullptr) {
+    end_parcel(parcel, lost_chunk());
+    return;
+  }
+  later(Kind::announce, *peer, [this, end = *peer, &parcel] {
+    if (!peers_.contains(end)) return;
+    dispatch(end.first, event::ChunkAnnounced{.link = end.second,
+                                              .tag = parcel.chunk.tag,
+                                              .bytes = parcel.chunk.region.bytes,
+                                              .announcement = &parcel});
+  });
+}
+
+// A read writes its region even if it fails.
+void Network::perform(std::size_t node, const action::ReadChunk& read) {
+  std::byte* target = occupy(node, read.region);
+  later(Kind::read, {node, 0}, [this, node, read, target] {
+    Parcel& parcel = *static_cast<Parcel*>(read.announcement);
+    std::memcpy(target, &nodes_[parcel.sender].arena[parcel.chunk.region.offset],
+                parcel.chunk.region.bytes);
+    const auto error = parcel.ended ? std::optional(lost_chunk()) : std::nullopt;
+    end_parcel(parcel, {});
+    nodes_[node].busy.erase(read.region.offset);
+    dispatch(node, event::OperationEnded{.operation = read.operation, .error = error});
+  });
+}
+
+void Network::perform(std::size_t /*node*/, const action::DropChunk& drop) {
+  end_parcel(*static_cast<Parcel*>(drop.announcement), {});
+}
+
+void Network::perform(std::size_t node, const action::Finish& finish) {
+  Transfer& transfer = transfers_.at(finish.id - 1);
+  insist(transfer.node == node && !transfer.done, "a transfer finishes twice");
+  transfer.done = true;
+  transfer.stats = finish.stats;
+  transfer.error = finish.error;
+  if (transfer.on_finish) transfer.on_finish();
+}
+
+}  // namespace kvferry::test

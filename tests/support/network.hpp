@@ -1,0 +1,142 @@
+#pragma once
+
+#include <cstddef>
+#include <cstdint>
+#include <deque>
+#include <functional>
+#include <map>
+#include <optional>
+#include <set>
+#include <string>
+#include <utility>
+#include <vector>
+
+#include "support/random.hpp"
+#include "transfer/protocol.hpp"
+
+namespace kvferry::test {
+
+/// A send or a receive on a Network.
+struct Transfer {
+  std::size_t node = 0;
+  detail::TransferId id = 0;
+  bool done = false;
+  Stats stats{};
+  std::optional<Error> error{};
+  std::function<void()> on_finish{};  ///< Called at the moment that its blocks go back.
+};
+
+/// Protocols joined in memory, on a clock that only `advance` moves.
+///
+/// Whatever a driver would do later is a step, and steps run in a seeded random order; only the
+/// messages of one link keep theirs. Memory is touched as late as may be, when its operation ends.
+/// The test fails if a region is in two operations at once, or a transfer finishes twice.
+class Network {
+ public:
+  enum class Kind : std::uint8_t { message, route, gather, announce, read, sent, write };
+
+  struct Step {
+    Kind kind = Kind::message;
+    std::size_t node = 0;  ///< Where it will run.
+    detail::LinkId link = 0;
+    std::function<void()> run;
+  };
+
+  static constexpr detail::Duration kTimeout = std::chrono::seconds(1);
+  static constexpr detail::Duration kTtl = std::chrono::seconds(60);
+
+  /// The smallest arena, and `kTimeout`.
+  static detail::ProtocolOptions options();
+  static std::string address(std::size_t node) { return "node" + std::to_string(node); }
+
+  explicit Network(std::size_t nodes, std::uint64_t seed = 0);
+  std::size_t add(const detail::ProtocolOptions& chosen);
+
+  Transfer& send(std::size_t node, const std::string& key, const Span& span,
+                 detail::Duration ttl = kTtl, bool ready = true);
+  Transfer& receive(std::size_t node, const std::string& key, const Span& span,
+                    const std::vector<std::size_t>& sources, int receivers = 1, bool ready = true);
+  void decline(std::size_t node, const std::string& key, std::size_t source, int receivers = 1);
+  void cancel(const Transfer& transfer);
+  void make_ready(const Transfer& transfer);
+  void close(std::size_t node);
+  /// Breaks the links of a node. Each end learns of it in its own time.
+  void cut(std::size_t node);
+  /// The next gather or write to end does nothing, and reports an error.
+  void fail_next(Kind kernel) { failing_.insert(kernel); }
+
+  /// Runs one step, unless all are held.
+  bool step();
+  /// Runs all steps that are not held, and those that follow from them.
+  void settle();
+  /// Lets time pass, settling after each tick.
+  void advance(detail::Duration duration);
+
+  /// While it says so, a step waits.
+  void hold(std::function<bool(const Step&)> rule) { held_ = std::move(rule); }
+  void hold(Kind kind);
+  /// The node runs no steps and gets no ticks, like a process that was stopped.
+  void freeze(std::size_t node) { frozen_.insert(node); }
+  void thaw(std::size_t node) { frozen_.erase(node); }
+  /// Ends `hold` and `freeze`, and settles.
+  void release();
+  /// Sees, and may change, every message as it is sent.
+  void tamper(std::function<void(std::string&)> change) { tamper_ = std::move(change); }
+
+  [[nodiscard]] std::size_t pending(Kind kind) const;
+  [[nodiscard]] const detail::Protocol& protocol(std::size_t node) const {
+    return nodes_.at(node).protocol;
+  }
+  /// Empty once every transfer has finished, no operation is under way and all arenas are whole.
+  [[nodiscard]] std::string leftovers() const;
+
+ private:
+  using End = std::pair<std::size_t, detail::LinkId>;
+
+  struct Node {
+    explicit Node(const detail::ProtocolOptions& chosen);
+
+    detail::Protocol protocol;
+    std::vector<std::byte> arena;
+    std::map<std::uint64_t, std::uint64_t> busy;  ///< The start and stop of regions in operations.
+  };
+
+  struct Parcel {
+    std::size_t sender = 0;
+    detail::action::SendChunk chunk;
+    bool ended = false;  ///< Its sender is being told so, and may reuse the region.
+  };
+
+  Transfer& open(std::size_t node);
+  void dispatch(std::size_t node, detail::Event event);
+  void later(Kind kind, End end, std::function<void()> run);
+  void tell(End end, detail::Event event);
+  void shut(End end);
+  void end_parcel(Parcel& parcel, const std::optional<Error>& error);
+  std::byte* occupy(std::size_t node, const detail::Region& region);
+
+  void perform(std::size_t node, const detail::action::Connect& connect);
+  void perform(std::size_t node, const detail::action::Disconnect& disconnect);
+  void perform(std::size_t node, const detail::action::Say& say);
+  void perform(std::size_t node, const detail::action::FindRoute& find);
+  void perform(std::size_t node, const detail::action::RunPlan& run);
+  void perform(std::size_t node, const detail::action::SendChunk& send);
+  void perform(std::size_t node, const detail::action::ReadChunk& read);
+  void perform(std::size_t node, const detail::action::DropChunk& drop);
+  void perform(std::size_t node, const detail::action::Finish& finish);
+
+  Random random_;
+  detail::Time now_;
+  std::deque<Node> nodes_;
+  std::deque<Transfer> transfers_;
+  std::deque<Parcel> parcels_;
+  std::deque<Step> steps_;
+  std::map<End, End> peers_;  ///< Of the ends that are open.
+  detail::LinkId last_inbound_ = detail::kInbound;
+  std::set<std::size_t> frozen_;
+  std::set<Kind> failing_;
+  std::function<bool(const Step&)> held_;
+  std::function<void(std::string&)> tamper_;
+};
+
+}  // namespace kvferry::test
