@@ -68,18 +68,16 @@ class Agent:
             raise _checks.wrong("path", path, '"auto", "direct" or "staged"')
         if arena_bytes is not None and _checks.integer(arena_bytes, "arena_bytes") <= 0:
             raise _checks.wrong("arena_bytes", arena_bytes, "a positive size")
-        if not isinstance(secret, str | None):
-            raise _checks.wrong("the type of secret", type(secret), "str")
         if isinstance(ucx_library, os.PathLike):
             ucx_library = os.fspath(ucx_library)
         self._native = _core.Agent(
             _checks.text(listen, "listen"),
-            _checks.text(secret or "", "secret"),
+            "" if secret is None else _checks.secret(secret),
             _core.Path[path],
             _checks.text(transport, "transport"),
             int(arena_bytes or 0),
             _checks.seconds(timeout, "timeout"),
-            _checks.text(ucx_library or packaged_ucx(), "ucx_library"),
+            _checks.text(packaged_ucx() if ucx_library is None else ucx_library, "ucx_library"),
         )
         # Also at exit, while the interpreter can still take its arrays back.
         weakref.finalize(self, self._native.close)

@@ -8,6 +8,7 @@ from . import _checks, _core, _frameworks
 from ._spec import CacheSpec, Heads, PlaneSpec
 
 _UNSHARDED = (0, 1, 1)
+_LAYER_IDS = 1 << 16
 
 
 def _group_name(group: object) -> str:
@@ -77,9 +78,8 @@ class Plane:
         native.group = _group_name(group)
         if block_tokens is not None:
             native.block_tokens = _checks.integer(block_tokens, "block_tokens")
-        alone = _core.Cache(
-            [native], "", _UNSHARDED
-        )  # So that a mistake is raised where it is made.
+        # So that a mistake is raised where it is made.
+        alone = _core.Cache([native], "", _UNSHARDED)
         self._current_stream = _frameworks.current_stream_of(next(iter(layers.values())), alone.gpu)
 
     def __repr__(self) -> str:
@@ -151,8 +151,9 @@ class Cache:
                 _checks.text(p, "a plane's name") for p in _checks.listed(planes, str, "planes")
             ]
         if layers is not None:
-            if not isinstance(layers, Iterable):
-                raise _checks.wrong("layers", layers, "a range or list of layer ids")
+            if isinstance(layers, range):
+                layers = layers[: _LAYER_IDS + 1]  # Enough to be refused, without listing the rest.
+            layers = _checks.items(layers, "layers", "a range or list of layer ids")
             ids = [_checks.integer(layer, "a layer id", bits=32) for layer in layers]
         tables = (
             {

@@ -3,7 +3,6 @@
 import math
 import operator
 import reprlib
-from collections.abc import Iterable
 from numbers import Real
 from typing import Any, TypeVar
 
@@ -13,7 +12,11 @@ T = TypeVar("T")
 
 
 def wrong(name: str, value: object, expected: str) -> InvalidArgument:
-    return InvalidArgument(f"{name} is {reprlib.repr(value)}; expected {expected}")
+    try:
+        shown = reprlib.repr(value)
+    except ValueError:  # Python refuses to print an integer of thousands of digits.
+        shown = "too long to show"
+    return InvalidArgument(f"{name} is {shown}; expected {expected}")
 
 
 def integer(value: Any, name: str, bits: int = 64) -> int:
@@ -27,9 +30,13 @@ def integer(value: Any, name: str, bits: int = 64) -> int:
 
 
 def seconds(value: Any, name: str) -> float:
-    if not isinstance(value, float | int | Real) or math.isnan(value):
-        raise wrong(name, value, "a number of seconds")
-    return float(value)
+    if isinstance(value, float | int | Real) and not isinstance(value, bool):
+        try:
+            if not math.isnan(value):
+                return float(value)
+        except OverflowError:
+            pass
+    raise wrong(name, value, "a number of seconds")
 
 
 def text(value: object, name: str) -> str:
@@ -44,16 +51,33 @@ def text(value: object, name: str) -> str:
     return value
 
 
+def secret(value: object) -> str:
+    """Like `text`, but its message does not show the value."""
+    try:
+        return text(value, "secret")
+    except InvalidArgument:
+        pass
+    raise InvalidArgument(
+        f"secret is an unusable {type(value).__name__}; expected a str without NUL or surrogates"
+    )
+
+
 def instance(value: object, kind: type[T], name: str) -> T:
     if not isinstance(value, kind):
         raise wrong(name, value, f"a {kind.__name__}")
     return value
 
 
+def items(value: Any, name: str, expected: str) -> list[Any]:
+    try:
+        iterator = iter(value)
+    except TypeError:
+        raise wrong(name, value, expected) from None
+    return list(iterator)
+
+
 def listed(value: Any, lone: type, name: str) -> list[Any]:
     """The items of an iterable. One item of type `lone` counts as a list of it."""
     if isinstance(value, lone):
         return [value]
-    if not isinstance(value, Iterable):
-        raise wrong(name, value, f"a list of {lone.__name__}")
-    return list(value)
+    return items(value, name, f"a list of {lone.__name__}")

@@ -39,7 +39,7 @@ def import_table(blocks: Any, name: str) -> NDArray[np.int64]:
         # tolist also fetches a table that is on a GPU.
         foreign = hasattr(blocks, "tolist") and not isinstance(blocks, np.ndarray)
         table = np.asarray(blocks.tolist() if foreign else blocks)
-    except (TypeError, ValueError):
+    except (TypeError, ValueError, MemoryError, NotImplementedError):
         table = np.asarray(None)
     if table.ndim != 1 or (table.dtype.kind not in "iu" and table.size > 0):
         raise _checks.wrong(name, blocks, "a flat list or array of integer block ids")

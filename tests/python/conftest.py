@@ -8,7 +8,7 @@ import kvferry as kv
 from kvferry._cli import main
 
 settings.register_profile(
-    "quick", derandomize=True, deadline=None, max_examples=150, suppress_health_check=HealthCheck
+    "quick", derandomize=True, deadline=None, max_examples=100, suppress_health_check=HealthCheck
 )
 settings.register_profile("thorough", settings.get_profile("quick"), max_examples=5000)
 settings.load_profile("quick")

@@ -1,6 +1,7 @@
 """Reads a cache's shape from a Hugging Face config.json."""
 
 import json
+import os
 from pathlib import Path
 from typing import Any
 
@@ -28,7 +29,8 @@ def load_model(name: str) -> Model:
             f"and {path} cannot be read: {error.strerror}"
         ) from None
     try:
-        return Model(name, _planes(_parse(data)))
+        # A file's name may be any bytes, and a model's must be text.
+        return Model(os.fsencode(name).decode(errors="replace"), _planes(_parse(data)))
     except InvalidArgument as error:
         raise InvalidArgument(f"{path}: {error}") from None
 

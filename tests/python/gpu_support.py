@@ -1,0 +1,23 @@
+"""Streams that are busy, for tests of ordering."""
+
+from contextlib import contextmanager
+
+import torch
+
+_BUSY_CYCLES = 400_000_000  # About 0.2 s.
+
+
+@contextmanager
+def busy_stream():
+    """Makes a stream current that will not run further work for a while."""
+    torch.cuda.synchronize()
+    stream = torch.cuda.Stream()
+    with torch.cuda.stream(stream):
+        torch.cuda._sleep(_BUSY_CYCLES)
+        yield stream
+
+
+def assign(destination, source):
+    """Enqueues a copy of one rank's GPU memory over another's, without waiting."""
+    for (*_, to), (*_, origin) in zip(destination.arrays(), source.arrays(), strict=True):
+        to.copy_(origin, non_blocking=True)

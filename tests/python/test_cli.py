@@ -1,0 +1,140 @@
+"""kvferry demo, plan and bench."""
+
+import json
+from dataclasses import replace
+
+import numpy as np
+import pytest
+from support import run_python
+
+import kvferry as kv
+from kvferry._cli import cluster
+from kvferry._cli.layouts import parse_layout
+from kvferry._cli.models import PRESETS
+from kvferry._cli.rank import Rank
+
+SMALL = {"num_hidden_layers": 3, "num_attention_heads": 4, "hidden_size": 64}
+
+
+@pytest.fixture
+def small_model(tmp_path):
+    (tmp_path / "config.json").write_text(json.dumps(SMALL))
+    return tmp_path
+
+
+@pytest.mark.parametrize(
+    ("model", "prefill", "decode"),
+    [
+        ("minimax-m3", "dep2", "tep2"),
+        ("llama-3-70b", "tp2", "tp1,hnd,block64"),
+        ("deepseek-v3.2", "cp2,block16", "tp1"),
+        ("deepseek-v3.2-fp8", "pp2", "dp8,block1"),
+        ("deepseek-v4-pro", "tp1", "cp2,block128"),
+        ("gated-deltanet", "tp1", "tp2"),
+    ],
+)
+def test_demo(cli, model, prefill, decode):
+    out = cli("demo", "--model", model, "--prefill", prefill, "--decode", decode, "--tokens", 131)
+    assert f"{model} {prefill} → {decode}, 131 tokens" in out
+    assert "Every byte is right" in out
+
+
+def test_demo_over_tcp_to_a_rank_that_gets_nothing(cli, small_model):
+    options = ["--path", "staged", "--transport", "tcp", "--tokens", 1, "--decode", "cp2"]
+    out = cli("demo", "--model", small_model, *options)
+    assert "staged" in out and "Every byte is right: 768 B arrived" in out
+
+
+def small_move(prefill, decode):
+    model = PRESETS["minimax-m3"]
+    planes = tuple(replace(plane, layers=range(2)) for plane in model.planes)
+    return cluster.Move(replace(model, planes=planes), *map(parse_layout, (prefill, decode)), 40)
+
+
+@pytest.mark.parametrize("inside", [True, False], ids=["in the request", "beside it"])
+def test_the_demos_check_finds_one_wrong_byte(inside):
+    move = small_move("tp1", "tp2,hnd")
+    source, destination = Rank(move.sources[0], "cpu"), Rank(move.destinations[1], "cpu")
+    source.fill()
+    destination.clear()
+    kv.copy(source.span, destination.span)
+    destination.check()
+    slab = destination.geometry.slabs[-1]
+    offset = slab.offset + int(destination.geometry.pool[0 if inside else -1]) * slab.block_bytes
+    byte = np.zeros(1, np.uint8)
+    destination.buffer.read(offset, byte)
+    destination.buffer.write(offset, byte ^ 1)
+    with pytest.raises(kv.Error, match=r"1 wrong byte.* 'index_key', layer 1"):
+        destination.check()
+
+
+def test_the_demo_fails_if_nothing_arrives(cli, small_model, monkeypatch):
+    transfer, results = cluster.Cluster.transfer, []
+
+    def only_once(self):
+        results[:] = results or transfer(self)
+        return results
+
+    monkeypatch.setattr(cluster.Cluster, "transfer", only_once)
+    arguments = ("--model", small_model, "--decode", "tp1", "--tokens", 5)
+    assert "wrong bytes" in cli("demo", *arguments, status=1)
+
+
+def test_plan_shows_each_share(cli):
+    out = cli("plan")
+    assert out.count("594.0 MiB") == 2  # 480 of K and V, and 114 of index keys.
+    assert "prefill 0 sends 1,188.0 MiB" in out
+
+
+def test_plan_sends_a_replicated_plane_once(cli):
+    out = cli("plan", "--prefill", "tep2", "--decode", "dep2")
+    sent = [float(line.split()[3]) for line in out.splitlines() if " sends " in line]
+    assert len(sent) == 2 and sum(sent) == 2 * 480 + 114
+
+
+@pytest.mark.parametrize("model", PRESETS)
+def test_plan_between_large_layouts(cli, model):
+    out = cli("plan", "--model", model, "--prefill", "TP4, pp2", "--decode", "tp8 cp2 hnd")
+    assert "prefill 7 sends" in out and "decode 15" in out
+
+
+@pytest.mark.parametrize(
+    ("arguments", "named"),
+    [
+        (["plan", "--prefill", "tp0"], "'tp0'"),
+        (["plan", "--prefill", ""], "layout ''"),
+        (["plan", "--prefill", "[bold]x"], "'[bold]x'"),
+        (["plan", "--decode", "tp2,tep4"], "'tep4'"),
+        (["plan", "--decode", "nhd,hnd"], "both"),
+        (["plan", "--decode", "tp3"], "4 heads"),
+        (["plan", "--decode", "pp61"], "60 layers"),
+        (["plan", "--decode", "tp512"], "512 ranks"),
+        (["plan", "--model", "deepseek-v4-pro", "--decode", "block64"], "multiple of 128"),
+        (["plan", "--model", "no-such-model"], "'no-such-model'"),
+        (["plan", "--tokens", "0"], "is 0"),
+        (["demo", "--decode", "tp128"], "129 processes"),
+        (["demo", "--tokens", "1", "--decode", "tp1", "--arena-bytes", "5"], "is 5"),
+        (["demo", "--tokens", "16000000", "--device", "cpu"], "GiB are free"),
+        (["bench", "sprint"], "'sprint'"),
+        (["bench", "--plot", "plot.txt"], "'plot.txt'"),
+        (["bench", "--json", "no/such/folder.json"], "folder.json"),
+    ],
+)
+def test_a_mistake_is_named(cli, arguments, named):
+    assert named in cli(*arguments, status=2)
+
+
+def test_bench_writes_tables_json_and_a_plot(cli, small_model):
+    files = ["--json", small_model / "results.json", "--plot", small_model / "plot.png"]
+    out = cli("bench", "--model", small_model, "--decode", "tp1", "--tokens", 64, *files)
+    suites = json.loads(files[1].read_text())["suites"]
+    assert list(suites) == ["copy", "planning", "transfer", "scaling", "designs"]
+    for results in suites.values():
+        assert results and all(result["case"] in out for result in results)
+    assert files[3].read_bytes().startswith(b"\x89PNG")
+
+
+def test_bench_prints_nothing_but_json_if_asked():
+    result = run_python("-m", "kvferry", "bench", "planning", "--tokens", 64, "--json")
+    assert result.returncode == 0, result.stderr
+    assert json.loads(result.stdout)["tokens"] == 64
