@@ -8,6 +8,7 @@ Needs PyTorch and transformers.
 """
 
 import argparse
+import inspect
 import multiprocessing
 import sys
 from collections.abc import Callable
@@ -69,10 +70,12 @@ def load(name: str, device: str) -> Any:
 @torch.no_grad()
 def generate(model: Any, cache: Any, tokens: list[int], count: int) -> list[int]:
     """Appends `tokens` to the cache, and returns the `count` likeliest that follow."""
+    # The argument's name depends on the release of transformers.
+    name = "cache" if "cache" in inspect.signature(model.forward).parameters else "past_key_values"
     generated = []
     for _ in range(count):
         ids = torch.tensor([tokens], device=model.device)
-        tokens = [int(model(ids, past_key_values=cache, use_cache=True).logits[0, -1].argmax())]
+        tokens = [int(model(ids, use_cache=True, **{name: cache}).logits[0, -1].argmax())]
         generated += tokens
     return generated
 
