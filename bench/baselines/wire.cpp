@@ -15,9 +15,9 @@ namespace {
 constexpr Duration kPatience = std::chrono::minutes(2);
 constexpr std::uint64_t kReadsInFlight = 256;
 
-// NOLINTNEXTLINE(*-macro-parentheses)
+// For the functions that an agent has no use for.
 #define UCX_FUNCTION(name) \
-  reinterpret_cast<decltype(name)*>(dlsym(transport_.ucx().api().library, #name))
+  (reinterpret_cast<decltype(&::name)>(dlsym(transport_.ucx().api().library, #name)))
 
 struct RemoteMemory {
   std::uint64_t base = 0;

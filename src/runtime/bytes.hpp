@@ -5,8 +5,6 @@
 #include <bit>
 #include <concepts>
 #include <cstdint>
-#include <cstring>
-#include <limits>
 #include <string>
 #include <string_view>
 #include <tuple>
@@ -55,7 +53,7 @@ class Writer {
   template <typename T>
     requires requires(const T& value) { fields(value); }
   void put(const T& value) {
-    std::apply([this](const auto&... field) { (put(field), ...); }, fields(value));
+    std::apply([this](const auto&... field) { (this->put(field), ...); }, fields(value));
   }
 
  private:
@@ -69,7 +67,7 @@ class Reader {
 
   template <Scalar T>
   void get(T& value) {
-    std::memcpy(&value, take(sizeof value).data(), sizeof value);
+    take(sizeof value).copy(reinterpret_cast<char*>(&value), sizeof value);
   }
 
   void get(bool& value) { value = read<std::uint8_t>() != 0; }
@@ -90,7 +88,7 @@ class Reader {
   template <typename T>
     requires requires(T& value) { fields(value); }
   void get(T& value) {
-    std::apply([this](auto&... field) { (get(field), ...); }, fields(value));
+    std::apply([this](auto&... field) { (this->get(field), ...); }, fields(value));
   }
 
   template <typename T>

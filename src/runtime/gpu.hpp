@@ -26,7 +26,7 @@ void select(int device);
 class DeviceScope {
  public:
   explicit DeviceScope(int device);
-  ~DeviceScope();
+  ~DeviceScope();  // NOLINT(performance-trivially-destructible): only without CUDA.
   DeviceScope(const DeviceScope&) = delete;
   DeviceScope& operator=(const DeviceScope&) = delete;
   DeviceScope(DeviceScope&&) = delete;

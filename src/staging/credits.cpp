@@ -53,8 +53,8 @@ std::optional<Region> Credits::take(Role role, Memory memory, std::uint64_t byte
 
 void Credits::give_back(const Region& region) {
   Zones& all = zones(region.memory);
-  Zone& zone = *std::find_if(all.rbegin(), all.rend(),
-                             [&](const Zone& each) { return each.start <= region.offset; });
+  Zone& zone = *std::ranges::find_if(all.rbegin(), all.rend(),
+                                     [&](const Zone& each) { return each.start <= region.offset; });
   zone.allocator.free(region.offset - zone.start);
 }
 

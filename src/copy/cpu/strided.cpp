@@ -1,7 +1,7 @@
 #include "copy/cpu/strided.hpp"
 
-#include <algorithm>
 #include <cstring>
+#include <utility>
 
 #ifdef __x86_64__
 #include <immintrin.h>
@@ -17,7 +17,7 @@ constexpr std::size_t kPrefetchBytes = 2048;
 /// `Bytes` is the length where it is known at compile time, or 0.
 template <std::size_t Bytes>
 void copy_each(const Strided& runs) {
-  for (std::int64_t i = 0; i < static_cast<std::int64_t>(runs.count); ++i) {
+  for (std::int64_t i = 0; std::cmp_less(i, runs.count); ++i) {
     std::memcpy(runs.to + i * runs.to_stride, runs.from + i * runs.from_stride,
                 Bytes == 0 ? runs.bytes : Bytes);
   }
@@ -29,7 +29,7 @@ void copy_each(const Strided& runs) {
 bool can_stream(const Strided& runs) {
   const auto bits = reinterpret_cast<std::uintptr_t>(runs.to) | runs.bytes |
                     (runs.count > 1 ? static_cast<std::uintptr_t>(runs.to_stride) : 0);
-  const bool dense = runs.count == 1 || runs.to_stride == static_cast<std::int64_t>(runs.bytes);
+  const bool dense = runs.count == 1 || std::cmp_equal(runs.to_stride, runs.bytes);
   return bits % kLineBytes == 0 ||
          (bits % sizeof(__m128i) == 0 && dense && runs.bytes * runs.count >= 16 * kLineBytes);
 }
@@ -39,7 +39,7 @@ void stream_each(const Strided& runs) {
   const auto runs_ahead = static_cast<std::int64_t>(kPrefetchBytes / runs.bytes);
   const std::int64_t ahead =
       runs_ahead > 0 ? runs_ahead * runs.from_stride : static_cast<std::int64_t>(kPrefetchBytes);
-  for (std::int64_t i = 0; i < static_cast<std::int64_t>(runs.count); ++i) {
+  for (std::int64_t i = 0; std::cmp_less(i, runs.count); ++i) {
     const std::byte* from = runs.from + i * runs.from_stride;
     std::byte* to = runs.to + i * runs.to_stride;
     const auto move = [&](std::size_t at) {

@@ -10,6 +10,8 @@
 
 namespace kvferry::detail::gpu {
 
+// NOLINTBEGIN(*-avoid-c-arrays): std::array's members are not device functions.
+
 constexpr std::uint32_t kWarpSize = 32;
 
 /// A thread block moves one tile at a time; each thread has `Loads` words in flight.
@@ -19,7 +21,7 @@ struct TileShape {
   static constexpr std::uint32_t kLoads = Loads;
   static constexpr std::uint32_t kMinBlocks = MinBlocks;
   static constexpr int kHint = Hint;
-  static constexpr std::uint32_t kBytes = Threads * Loads * sizeof(uint4);
+  static constexpr std::uint32_t kBytes = sizeof(uint4) * Threads * Loads;
 };
 
 template <int Hint, typename Word>
@@ -129,5 +131,7 @@ __global__ void __launch_bounds__(Shape::kThreads, Shape::kMinBlocks)
   plan.image = image.bytes;
   move_tiles<Shape>(plan, chunk);
 }
+
+// NOLINTEND(*-avoid-c-arrays)
 
 }  // namespace kvferry::detail::gpu

@@ -84,6 +84,7 @@ DeviceScope::DeviceScope(int device) {
   select(device);
 }
 
+// NOLINTNEXTLINE(bugprone-exception-escape): the constructor has loaded the driver.
 DeviceScope::~DeviceScope() {
   if (previous_ != nullptr) driver().set_context(static_cast<CUcontext>(previous_));
 }
