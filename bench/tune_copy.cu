@@ -77,7 +77,7 @@ double median_seconds(const Enqueue& enqueue) {
     times.push_back(gpu::seconds_between(start, stop) / kCalls);
   }
   gpu::check(cudaGetLastError(), "launch");
-  std::sort(times.begin(), times.end());
+  std::ranges::sort(times);
   return times[times.size() / 2];
 }
 
@@ -86,8 +86,8 @@ void sweep(const std::vector<Prepared>& cases) {
   const auto sm_count = static_cast<std::uint64_t>(gpu::properties(0).sm_count);
   for (const bool uploaded : {false, true}) {
     for (const std::uint64_t per_sm : {std::uint64_t{Shape::kMinBlocks}, std::uint64_t{1024}}) {
-      std::printf("%4u x%u min %2u h%d %4lu/SM %-8s", Shape::kThreads, Shape::kLoads,
-                  Shape::kMinBlocks, Shape::kHint, per_sm, uploaded ? "uploaded" : "inline");
+      std::printf("%4u x%u min %2u %4lu/SM %-8s", Shape::kThreads, Shape::kLoads, Shape::kMinBlocks,
+                  per_sm, uploaded ? "uploaded" : "inline");
       for (const Prepared& each : cases) {
         const Chunk whole = each.plan.whole();
         const auto blocks =
@@ -115,17 +115,19 @@ void run() {
   const Buffer from(memory, std::size_t{2} << 30U);
   const Buffer to(memory, std::size_t{2} << 30U);
   std::vector<std::uint32_t> noise(std::size_t{1} << 22U);
-  std::generate(noise.begin(), noise.end(), std::mt19937(1));
+  std::ranges::generate(noise, std::mt19937(1));
   for (std::size_t at = 0; at < from.size(); at += 4 * noise.size()) {
     gpu::copy_async(from.data() + at, noise.data(), 4 * noise.size(), {});
   }
+  // NOLINTBEGIN(modernize-use-designated-initializers): a table.
   const std::vector<Case> cases{{"m3 nhd", 120, {4, 256, 128, false}, {2, 256, 128, false}},
                                 {"m3 hnd", 120, {4, 256, 128, false}, {2, 256, 128, true}},
                                 {"llama", 160, {2, 256, 16, false}, {1, 256, 16, false}},
                                 {"1152 B", 61, {1, 1152, 64, false}, {1, 1152, 64, false}},
                                 {"656 B", 61, {1, 656, 64, false}, {1, 656, 64, false}}};
+  // NOLINTEND(modernize-use-designated-initializers)
   std::vector<Prepared> prepared;
-  std::printf("%-34s", gpu::properties(0).name.c_str());
+  std::printf("%-31s", gpu::properties(0).name.c_str());
   for (const Case& each : cases) {
     const std::vector<SpanPtr> sources{
         make_rank(from, each.source, each.arrays, each.source.heads, 1)};
@@ -136,14 +138,12 @@ void run() {
     gpu::copy_async(image.data(), plan.image().data(), plan.image().size(), {});
     const double plain =
         median_seconds([&] { gpu::copy_async(to.data(), from.data(), destination->bytes, {}); });
-    prepared.push_back({std::move(plan), std::move(image), plain});
+    prepared.push_back(
+        {.plan = std::move(plan), .image = std::move(image), .plain_seconds = plain});
     std::printf(" %10s", each.name.c_str());
   }
   std::printf("\n");
   sweep<gpu::TileShape<256, 4, 4>>(prepared);
-  sweep<gpu::TileShape<256, 4, 4, 1>>(prepared);
-  sweep<gpu::TileShape<256, 4, 4, 3>>(prepared);
-  sweep<gpu::TileShape<256, 4, 4, 5>>(prepared);
   sweep<gpu::TileShape<256, 8, 3>>(prepared);
   sweep<gpu::TileShape<128, 8, 6>>(prepared);
   sweep<gpu::TileShape<512, 2, 3>>(prepared);

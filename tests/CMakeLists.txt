@@ -1,4 +1,10 @@
-find_package(GTest 1.12 REQUIRED)
+# The system's GoogleTest, or else a download.
+include(FetchContent)
+set(INSTALL_GTEST OFF)
+FetchContent_Declare(GTest SYSTEM
+  URL https://github.com/google/googletest/archive/refs/tags/v1.17.0.tar.gz
+  FIND_PACKAGE_ARGS 1.12)
+FetchContent_MakeAvailable(GTest)
 include(GoogleTest)
 
 add_executable(kvferry_tests

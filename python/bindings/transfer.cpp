@@ -43,7 +43,7 @@ void bind_agent(nb::module_& module) {
       .def("__init__",
            [](Agent* self, std::string listen, std::string secret, Path path, std::string transport,
               std::uint64_t arena_bytes, double timeout, std::string ucx_library) {
-             const nb::gil_scoped_release release;
+             const GilRelease release;
              new (self) Agent({.listen = std::move(listen),
                                .secret = std::move(secret),
                                .path = path,

@@ -17,6 +17,7 @@ static_assert(kMaxAxes == kMaxDims + 1);
 
 constexpr std::uint64_t kBoxAlignment = 64;
 constexpr std::uint64_t kWidestWord = 16;
+constexpr std::int64_t kShortRowBytes = 64;
 
 /// One side of a box: a plane of a span, or the packed order if `span` is null.
 struct End {
@@ -224,12 +225,16 @@ class PlanBuilder {
 
 Plan Plan::copy(std::span<const SpanPtr> sources, std::span<const Share> shares,
                 const SpanData& destination) {
+  // Short rows are slow, so they go first: at the end, the rest of the GPU would wait for them.
   PlanBuilder builder;
-  for (std::size_t i = 0; i < shares.size(); ++i) {
-    for (const Box& box : shares[i].boxes) {
-      const PlaneSpec& spec = sources[i]->spec(box.plane);
-      builder.add(spec, box, {.span = sources[i].get(), .plane = box.plane},
-                  same_plane_in(destination, spec));
+  for (const bool short_rows : {true, false}) {
+    for (std::size_t i = 0; i < shares.size(); ++i) {
+      for (const Box& box : shares[i].boxes) {
+        const PlaneSpec& spec = sources[i]->spec(box.plane);
+        if ((box.heads.size() * cell_bytes(spec) < kShortRowBytes) != short_rows) continue;
+        builder.add(spec, box, {.span = sources[i].get(), .plane = box.plane},
+                    same_plane_in(destination, spec));
+      }
     }
   }
   return builder.finish();

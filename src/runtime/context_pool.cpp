@@ -50,8 +50,9 @@ ContextPool::Lease ContextPool::acquire(int device, std::size_t pinned_bytes) {
   auto chosen = free_.end();
   auto oldest_pending = free_.end();
   std::size_t pending = 0;
-  for (auto it = free_.begin(); it != free_.end(); ++it) {
-    const Context& context = **it;
+  // The one used last goes first, since a stream that has rested is slower to start.
+  for (auto it = free_.end(); it != free_.begin();) {
+    const Context& context = **--it;
     if (context.device() != device) continue;
     // Those who need no buffer leave the contexts that have one to those who do.
     const bool suits =
@@ -60,7 +61,8 @@ ContextPool::Lease ContextPool::acquire(int device, std::size_t pinned_bytes) {
     if (gpu::reached(context.event())) {
       chosen = it;
       if (suits) break;
-    } else if (pending++ == 0) {
+    } else {
+      ++pending;
       oldest_pending = it;
     }
   }

@@ -43,12 +43,18 @@ std::optional<Region> Credits::take(Role role, Memory memory, std::uint64_t byte
   Zone& own = all[role == Role::sender ? 1 : 2];
   require(bytes <= own.allocator.capacity(), "a chunk of ", bytes,
           " B is larger than this arena's largest region, ", own.allocator.capacity(), " B");
-  for (Zone* zone : {all.data(), &own}) {
-    if (const auto offset = zone->allocator.allocate(bytes)) {
-      return Region{.memory = memory, .offset = zone->start + *offset, .bytes = bytes};
-    }
-  }
-  return std::nullopt;
+  const std::optional<Region> spare = take_spare(memory, bytes);
+  return spare ? spare : take_from(own, memory, bytes);
+}
+
+std::optional<Region> Credits::take_spare(Memory memory, std::uint64_t bytes) {
+  return take_from(zones(memory).front(), memory, bytes);
+}
+
+std::optional<Region> Credits::take_from(Zone& zone, Memory memory, std::uint64_t bytes) {
+  const std::optional<std::uint64_t> offset = zone.allocator.allocate(bytes);
+  if (!offset) return std::nullopt;
+  return Region{.memory = memory, .offset = zone.start + *offset, .bytes = bytes};
 }
 
 void Credits::give_back(const Region& region) {

@@ -46,6 +46,8 @@ class Credits {
 
   /// Nothing while the arena is too full. Throws if `bytes` is more than a chunk.
   std::optional<Region> take(Role role, Memory memory, std::uint64_t bytes);
+  /// The same for work that may have to wait for a peer, and so gets no role's own room.
+  std::optional<Region> take_spare(Memory memory, std::uint64_t bytes);
   void give_back(const Region& region);
 
   [[nodiscard]] std::uint64_t in_use() const;
@@ -59,6 +61,7 @@ class Credits {
   using Zones = std::array<Zone, 3>;
 
   Zones& zones(Memory memory);
+  static std::optional<Region> take_from(Zone& zone, Memory memory, std::uint64_t bytes);
 
   std::uint64_t arena_bytes_;
   std::map<Memory, Zones> arenas_;

@@ -10,6 +10,9 @@ namespace {
 // How long it is remembered that receivers are done with a key that has not been sent.
 constexpr Duration kUnsentLifetime = std::chrono::minutes(5);
 constexpr std::uint64_t kLeastChunkBytes = 64;
+// The chunks, of all readers together, that may be gathered before they are granted. A grant then
+// finds its chunk ready, and processes that share a GPU take fewer turns on it.
+constexpr std::ptrdiff_t kMostAhead = 3;
 
 }  // namespace
 
@@ -126,8 +129,15 @@ void Sender::on(LinkId id, Link& link, const message::Grant& grant) {
   if (reader == nullptr) return;
   require(reader->plan && reader->granted < reader->plan->chunk_count(reader->chunk_bytes),
           "a grant is for no chunk");
-  ++reader->granted;
-  if (!std::exchange(reader->has_turn, true)) turns_.push({.link = id, .transfer = grant.transfer});
+  const FlowId flow{.link = id, .transfer = grant.transfer};
+  const std::uint64_t index = reader->granted++;
+  for (Slot& slot : slots_) {
+    if (slot.stage == Slot::Stage::gathered && slot.flow == flow && slot.index == index)
+      transmit(slot);
+  }
+  last_served_ = flow;
+  if (reader->started < reader->granted && !std::exchange(reader->has_turn, true))
+    turns_.push(flow);
 }
 
 // A reader that is still here has never been told to abort, so the blocks were held throughout.
@@ -228,17 +238,25 @@ void Sender::abort(FlowId flow, const Error& error) {
 void Sender::release(FlowId flow, const std::optional<Error>& error) {
   const Reader* reader = find(flow);
   if (reader == nullptr) return;
-  Link& link = links_.at(flow.link);
+  const Link& link = links_.at(flow.link);
   Entry& entry = *reader->entry;
   if (error && !entry.error) {
     entry.error.emplace(error->code(),
                         concat("send of '", entry.key, "' to ", link.peer, ": ", error->what()));
   }
-  entry.tally.release(reader->held_bytes);
-  link.readers.erase(flow.transfer);
+  forget(flow);
   std::erase(entry.readers, flow);
   ++entry.finished;
   settle(entry);
+}
+
+/// Erases a reader. Its chunks that are in an operation stay until that ends.
+void Sender::forget(FlowId flow) {
+  for (Slot& slot : slots_) {
+    if (slot.stage == Slot::Stage::gathered && slot.flow == flow) free_slot(slot);
+  }
+  const Reader reader = std::move(links_.at(flow.link).readers.extract(flow.transfer).mapped());
+  reader.entry->tally.release(reader.held_bytes);
 }
 
 /// Finishes the send if its time has come. The entry may be gone afterwards.
@@ -274,7 +292,7 @@ void Sender::end(Entry& entry, const Error& cause) {
     ground_->say(
         flow.link,
         message::Abort{.transfer = flow.transfer, .code = told.code(), .reason = told.what()});
-    links_.at(flow.link).readers.erase(flow.transfer);
+    forget(flow);
   }
   settle(entry);
 }
@@ -292,43 +310,81 @@ void Sender::pump() {
   while (!turns_.empty()) {
     const FlowId flow = turns_.front();
     Reader* reader = find(flow);
-    if (reader == nullptr) {
-      turns_.pop();
-      continue;
-    }
-    auto* slot = std::ranges::find(slots_, Slot::Stage::free, &Slot::stage);
-    if (slot == slots_.end()) return;
-    const Chunk chunk = reader->plan->chunk(reader->started, reader->chunk_bytes);
-    const auto region = ground_->credits.take(Role::sender, reader->memory, chunk.size());
-    if (!region) return;
-
-    Entry& entry = *reader->entry;
-    *slot = {.stage = Slot::Stage::gathering,
-             .flow = flow,
-             .index = reader->started++,
-             .region = *region,
-             .entry = &entry};
-    reader->held_bytes += region->bytes;
-    entry.tally.hold(region->bytes);
-    ++entry.gathers;
-    ++entry.tally.stats.launches;
-    ground_->act(
-        action::RunPlan{.operation = {.role = Role::sender,
-                                      .slot = static_cast<std::uint32_t>(slot - slots_.begin())},
-                        .plan = reader->plan,
-                        .chunk = chunk,
-                        .device = entry.send->span->cache->device,
-                        .region = region});
+    if (reader != nullptr && !gather(flow, *reader)) return;
     turns_.pop();
+    if (reader == nullptr) continue;
     reader->has_turn = reader->started < reader->granted;
     if (reader->has_turn) turns_.push(flow);
   }
+  if (last_served_) gather_ahead(*last_served_);
+}
+
+void Sender::gather_ahead(FlowId flow) {
+  Reader* reader = find(flow);
+  if (reader == nullptr) return;
+  std::ptrdiff_t ahead = std::ranges::count_if(slots_, [this](const Slot& slot) {
+    const Reader* owner = slot.stage == Slot::Stage::free ? nullptr : find(slot.flow);
+    return owner != nullptr && slot.index >= owner->granted;
+  });
+  const std::uint64_t chunks = reader->plan->chunk_count(reader->chunk_bytes);
+  while (ahead < kMostAhead && reader->started < chunks && gather(flow, *reader)) ++ahead;
+}
+
+/// Starts the reader's next chunk, if there is room.
+bool Sender::gather(FlowId flow, Reader& reader) {
+  auto* slot = std::ranges::find(slots_, Slot::Stage::free, &Slot::stage);
+  if (slot == slots_.end()) return false;
+  const Chunk chunk = reader.plan->chunk(reader.started, reader.chunk_bytes);
+  Credits& credits = ground_->credits;
+  const auto region = reader.started < reader.granted
+                          ? credits.take(Role::sender, reader.memory, chunk.size())
+                          : credits.take_spare(reader.memory, chunk.size());
+  if (!region) return false;
+
+  Entry& entry = *reader.entry;
+  *slot = {.stage = Slot::Stage::gathering,
+           .flow = flow,
+           .index = reader.started++,
+           .region = *region,
+           .entry = &entry};
+  reader.held_bytes += region->bytes;
+  ++reader.operations;
+  entry.tally.hold(region->bytes);
+  ++entry.gathers;
+  ++entry.tally.stats.launches;
+  ground_->act(action::RunPlan{.operation = operation_of(*slot),
+                               .plan = reader.plan,
+                               .chunk = chunk,
+                               .device = entry.send->span->cache->device,
+                               .region = region});
+  return true;
+}
+
+void Sender::transmit(Slot& slot) {
+  Link& link = links_.at(slot.flow.link);
+  Reader& reader = link.readers.at(slot.flow.transfer);
+  slot.stage = Slot::Stage::sending;
+  link.watch.chunk_started(ground_->now);
+  ++reader.operations;
+  ++reader.entry->tally.stats.chunks;
+  ground_->act(action::SendChunk{.operation = operation_of(slot),
+                                 .link = slot.flow.link,
+                                 .tag = {.transfer = slot.flow.transfer, .index = slot.index},
+                                 .region = slot.region});
+}
+
+OperationId Sender::operation_of(const Slot& slot) const {
+  return {.role = Role::sender, .slot = static_cast<std::uint32_t>(&slot - slots_.data())};
 }
 
 void Sender::operation_ended(std::uint32_t slot, const std::optional<Error>& error) {
   Slot& ended = slots_.at(slot);
+  if (Reader* reader = find(ended.flow)) {
+    --reader->operations;
+    reader->heard = ground_->now;
+  }
   if (ended.stage == Slot::Stage::gathering) {
-    gathered(slot, error);
+    gathered(ended, error);
     return;
   }
   if (Link* link = find_in(links_, ended.flow.link)) link->watch.chunk_ended(ground_->now);
@@ -336,20 +392,16 @@ void Sender::operation_ended(std::uint32_t slot, const std::optional<Error>& err
   if (error) abort(ended.flow, *error);
 }
 
-void Sender::gathered(std::uint32_t index, const std::optional<Error>& error) {
-  Slot& slot = slots_.at(index);
+void Sender::gathered(Slot& slot, const std::optional<Error>& error) {
   Entry& entry = *std::exchange(slot.entry, nullptr);
   if (error) end(entry, *error);
-  if (find(slot.flow) == nullptr) {
+  const Reader* reader = find(slot.flow);
+  if (reader == nullptr) {
     free_slot(slot);
+  } else if (slot.index < reader->granted) {
+    transmit(slot);
   } else {
-    slot.stage = Slot::Stage::sending;
-    links_.at(slot.flow.link).watch.chunk_started(ground_->now);
-    ++entry.tally.stats.chunks;
-    ground_->act(action::SendChunk{.operation = {.role = Role::sender, .slot = index},
-                                   .link = slot.flow.link,
-                                   .tag = {.transfer = slot.flow.transfer, .index = slot.index},
-                                   .region = slot.region});
+    slot.stage = Slot::Stage::gathered;
   }
   --entry.gathers;
   settle(entry);
@@ -359,7 +411,6 @@ void Sender::free_slot(Slot& slot) {
   slot.stage = Slot::Stage::free;
   ground_->credits.give_back(slot.region);
   if (Reader* reader = find(slot.flow)) {
-    reader->heard = ground_->now;
     reader->held_bytes -= slot.region.bytes;
     reader->entry->tally.release(slot.region.bytes);
   }

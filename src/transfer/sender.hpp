@@ -64,9 +64,10 @@ class Sender {
     std::uint64_t granted = 0;
     std::uint64_t started = 0;
     std::uint64_t held_bytes = 0;
+    std::uint32_t operations = 0;
 
     [[nodiscard]] bool waits_for_peer() const {
-      return offered && started == granted && held_bytes == 0;
+      return offered && started >= granted && operations == 0;
     }
   };
 
@@ -79,7 +80,7 @@ class Sender {
   };
 
   struct Slot {
-    enum class Stage : std::uint8_t { free, gathering, sending };
+    enum class Stage : std::uint8_t { free, gathering, gathered, sending };
     Stage stage = Stage::free;
     FlowId flow;
     std::uint64_t index = 0;
@@ -106,7 +107,12 @@ class Sender {
   void release(FlowId flow, const std::optional<Error>& error);
   void settle(Entry& entry);
   void end(Entry& entry, const Error& cause);
-  void gathered(std::uint32_t index, const std::optional<Error>& error);
+  void forget(FlowId flow);
+  bool gather(FlowId flow, Reader& reader);
+  void gather_ahead(FlowId flow);
+  void transmit(Slot& slot);
+  [[nodiscard]] OperationId operation_of(const Slot& slot) const;
+  void gathered(Slot& slot, const std::optional<Error>& error);
   void free_slot(Slot& slot);
   bool tick_link(LinkId id);
 
@@ -117,6 +123,7 @@ class Sender {
   std::map<LinkId, Link> links_;
   std::array<Slot, kChunkSlots> slots_;
   Turns turns_;
+  std::optional<FlowId> last_served_;
 };
 
 }  // namespace kvferry::detail

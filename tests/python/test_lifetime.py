@@ -93,11 +93,7 @@ threading.Thread(target=wait, daemon=True).start()
     [
         ("", 0),
         ("raise SystemExit(3)", 3),
-        pytest.param(
-            WAITING_THREAD,
-            0,
-            marks=pytest.mark.xfail(reason="a binding aborts if it retakes the GIL during exit"),
-        ),
+        (WAITING_THREAD, 0),
     ],
     ids=["return", "exit", "daemon thread"],
 )

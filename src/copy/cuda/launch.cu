@@ -10,8 +10,10 @@
 namespace kvferry::detail::gpu {
 namespace {
 
+// Chosen with bench/tune_copy.cu.
 using Shape = TileShape<256, 4, 4>;
 
+// Far more than fit at once: a grid that just fills the GPU and loops is 7% slower.
 constexpr std::uint64_t kMostBlocksPerSm = 1024;
 
 // A launch copies all of its parameters, so the image takes the smallest size that holds it.

@@ -15,32 +15,13 @@ namespace kvferry::detail::gpu {
 constexpr std::uint32_t kWarpSize = 32;
 
 /// A thread block moves one tile at a time; each thread has `Loads` words in flight.
-template <std::uint32_t Threads, std::uint32_t Loads, std::uint32_t MinBlocks, int Hint = 0>
+template <std::uint32_t Threads, std::uint32_t Loads, std::uint32_t MinBlocks>
 struct TileShape {
   static constexpr std::uint32_t kThreads = Threads;
   static constexpr std::uint32_t kLoads = Loads;
   static constexpr std::uint32_t kMinBlocks = MinBlocks;
-  static constexpr int kHint = Hint;
   static constexpr std::uint32_t kBytes = sizeof(uint4) * Threads * Loads;
 };
-
-template <int Hint, typename Word>
-__device__ __forceinline__ Word load(std::uint64_t address) {
-  const auto* p = reinterpret_cast<const Word*>(address);
-  if constexpr (Hint == 1 || Hint == 3) return __ldcs(p);
-  if constexpr (Hint == 4) return __ldg(p);
-  return __ldcg(p);
-}
-
-template <int Hint, typename Word>
-__device__ __forceinline__ void store(std::uint64_t address, Word word) {
-  auto* p = reinterpret_cast<Word*>(address);
-  if constexpr (Hint == 2 || Hint == 3) {
-    __stcs(p, word);
-  } else {
-    __stcg(p, word);
-  }
-}
 
 /// One warp moves the `Loads` x 32 words of a piece from byte `start`, as far as `stop`.
 template <typename Shape, typename Word>
@@ -53,7 +34,7 @@ __device__ __forceinline__ void move_words(const PlanView& plan, const Piece& pi
   const std::uint32_t more_lines = piece.row_bytes.quotient(last) - first_line;
 
   // Each lane looks up one row for the whole warp, unless rows are too short for that.
-  const bool shared = Shape::kHint != 5 && more_lines < kWarpSize;
+  const bool shared = more_lines < kWarpSize;
   AddressPair mine;
   if (shared) mine = plan.locate(piece, first_line + min(lane, more_lines));
 
@@ -70,12 +51,14 @@ __device__ __forceinline__ void move_words(const PlanView& plan, const Piece& pi
                              .destination = __shfl_sync(~0U, mine.destination, owner)}
                : plan.locate(piece, line);
     const AddressPair delta = PlanView::within_row(piece, offset);
-    words[i] = load<Shape::kHint, Word>(row.source + delta.source);
+    words[i] = __ldcg(reinterpret_cast<const Word*>(row.source + delta.source));
     targets[i] = row.destination + delta.destination;
   }
 #pragma unroll
   for (std::uint32_t i = 0; i < Shape::kLoads; ++i) {
-    if (start + i * kStep + lane * sizeof(Word) <= last) store<Shape::kHint>(targets[i], words[i]);
+    if (start + i * kStep + lane * sizeof(Word) <= last) {
+      __stcg(reinterpret_cast<Word*>(targets[i]), words[i]);
+    }
   }
 }
 
