@@ -13,7 +13,7 @@ namespace kvferry::baselines {
 namespace {
 
 constexpr Duration kPatience = std::chrono::minutes(2);
-constexpr std::uint64_t kReadsInFlight = 256;
+constexpr std::uint64_t kPutsInFlight = 256;
 
 // For the functions that an agent has no use for.
 #define UCX_FUNCTION(name) \
@@ -134,8 +134,7 @@ void Wire::fetch_listed(const Buffer& staging, const Span& source, const Span& d
   list_for(staging).run();
 }
 
-void Wire::serve_fragments(const Buffer& cache) {
-  next_message();
+std::size_t Wire::fetch_fragments(const Buffer& cache) {
   void* key = nullptr;
   std::size_t key_bytes = 0;
   auto* memory = static_cast<ucp_mem_h>(payload(cache, 0, 0).registration);
@@ -146,13 +145,12 @@ void Wire::serve_fragments(const Buffer& cache) {
                   to_bytes(RemoteMemory{.base = reinterpret_cast<std::uintptr_t>(cache.data()),
                                         .key = {static_cast<const char*>(key), key_bytes}}));
   UCX_FUNCTION(ucp_rkey_buffer_release)(key);
-  next_message();
+  return std::stoul(next_message());
 }
 
-std::size_t Wire::fetch_fragments(const Buffer& cache, const Span& destination, const Span& source,
-                                  const Buffer& stand_in) {
+void Wire::serve_fragments(const Buffer& cache, const Span& source, const Span& destination,
+                           const Buffer& stand_in) {
   const UcxApi& api = transport_.ucx().api();
-  transport_.send(link_, "go");
   const auto remote = from_bytes<RemoteMemory>(next_message());
   ucp_ep_h endpoint = transport_.endpoint(link_);
   ucp_rkey_h key = nullptr;
@@ -171,24 +169,27 @@ std::size_t Wire::fetch_fragments(const Buffer& cache, const Span& destination, 
   params.cb.send = [](void* request, ucs_status_t status, void* self) {
     auto& wire = *static_cast<Wire*>(self);
     wire.transport_.ucx().api().ucp_request_free(request);
-    wire.on_complete(0, status == UCS_OK ? "" : "a read failed");
+    wire.on_complete(0, status == UCS_OK ? "" : "a put failed");
   };
-  auto* get = UCX_FUNCTION(ucp_get_nbx);
-  const std::uint64_t shift = remote.base - reinterpret_cast<std::uintptr_t>(stand_in.data());
-  for (const Fragment& fragment : list.fragments()) {
-    poll_until([this] { return unfinished_ < kReadsInFlight; });
-    ucs_status_ptr_t request = get(endpoint, reinterpret_cast<void*>(fragment.to), fragment.bytes,
-                                   fragment.from + shift, key, &params);
+  const auto track = [&](ucs_status_ptr_t request) {
     if (UCS_PTR_IS_PTR(request)) {
       ++unfinished_;
     } else {
-      api.check(UCS_PTR_STATUS(request), "read a fragment");
+      api.check(UCS_PTR_STATUS(request), "put a fragment");
     }
+  };
+  auto* put = UCX_FUNCTION(ucp_put_nbx);
+  const std::uint64_t shift = remote.base - reinterpret_cast<std::uintptr_t>(stand_in.data());
+  for (const Fragment& fragment : list.fragments()) {
+    poll_until([this] { return unfinished_ < kPutsInFlight; });
+    track(put(endpoint, reinterpret_cast<const void*>(fragment.from), fragment.bytes,
+              fragment.to + shift, key, &params));
   }
+  params.op_attr_mask = UCP_OP_ATTR_FIELD_CALLBACK | UCP_OP_ATTR_FIELD_USER_DATA;
+  track(UCX_FUNCTION(ucp_ep_flush_nbx)(endpoint, &params));
   poll_until([this] { return unfinished_ == 0; });
   UCX_FUNCTION(ucp_rkey_destroy)(key);
-  transport_.send(link_, "end");
-  return list.fragments().size();
+  transport_.send(link_, std::to_string(list.fragments().size()));
 }
 
 }  // namespace kvferry::baselines

@@ -31,11 +31,11 @@ class Wire final : UcxTransport::Listener {
   void serve_contiguous(const Buffer& from, std::uint64_t bytes, std::uint64_t chunk_bytes);
   void fetch_contiguous(const Buffer& to, std::uint64_t bytes, std::uint64_t chunk_bytes);
 
-  /// A read for each fragment. The receiver describes the source over `stand_in`, a buffer whose
-  /// offsets are those of the sender's `cache`. Returns the number of fragments.
-  void serve_fragments(const Buffer& cache);
-  std::size_t fetch_fragments(const Buffer& cache, const Span& destination, const Span& source,
-                              const Buffer& stand_in);
+  /// A put for each fragment. The sender describes the destination over `stand_in`, a buffer whose
+  /// offsets are those of the receiver's `cache`. The receiver returns the number of fragments.
+  void serve_fragments(const Buffer& cache, const Span& source, const Span& destination,
+                       const Buffer& stand_in);
+  std::size_t fetch_fragments(const Buffer& cache);
 
   /// Gather and scatter from pointer lists, which both sides build at once, around one message.
   void serve_listed(const Buffer& staging, const Span& source, const Span& destination);

@@ -2,6 +2,7 @@
 #include <nanobind/ndarray.h>
 
 #include <array>
+#include <atomic>
 #include <memory>
 #include <mutex>
 #include <string>
@@ -19,8 +20,8 @@ using detail::concat;
 using detail::require;
 using Imported = nb::ndarray<nb::ro>;
 
-/// Lets go of arrays on Python's main thread. An agent's thread must not wait for the GIL: its
-/// heartbeats would stop for as long as the interpreter is busy.
+/// Lets go of arrays on Python's main thread, or on the next that calls kvferry. An agent's thread
+/// must not wait for the GIL: its heartbeats would stop for as long as the interpreter is busy.
 class Releaser {
  public:
   static void release(const Imported* array) {
@@ -31,7 +32,19 @@ class Releaser {
     Releaser& self = get();
     const std::scoped_lock lock(self.mutex_);
     self.waiting_.emplace_back(array);
-    if (!self.scheduled_) self.scheduled_ = Py_AddPendingCall(release_waiting, nullptr) == 0;
+    self.any_ = true;
+    if (!self.scheduled_.exchange(true) && Py_AddPendingCall(on_main_thread, nullptr) != 0) {
+      self.scheduled_ = false;
+    }
+  }
+
+  static void release_waiting() {
+    Releaser& self = get();
+    if (!self.any_) return;
+    std::vector<std::unique_ptr<const Imported>> arrays;  // Freed after the lock.
+    const std::scoped_lock lock(self.mutex_);
+    arrays.swap(self.waiting_);
+    self.any_ = false;
   }
 
  private:
@@ -40,18 +53,16 @@ class Releaser {
     return self;
   }
 
-  static int release_waiting(void* /*unused*/) {
-    Releaser& self = get();
-    std::vector<std::unique_ptr<const Imported>> arrays;  // Freed after the lock.
-    const std::scoped_lock lock(self.mutex_);
-    arrays.swap(self.waiting_);
-    self.scheduled_ = false;
+  static int on_main_thread(void* /*unused*/) {
+    get().scheduled_ = false;
+    release_waiting();
     return 0;
   }
 
   std::mutex mutex_;
   std::vector<std::unique_ptr<const Imported>> waiting_;
-  bool scheduled_ = false;
+  std::atomic<bool> any_ = false;
+  std::atomic<bool> scheduled_ = false;
 };
 
 DType to_dtype(nb::dlpack::dtype type) {
@@ -112,6 +123,8 @@ Array import_array(nb::handle object) {
 }
 
 }  // namespace
+
+void release_arrays() { Releaser::release_waiting(); }
 
 void bind_arrays(nb::module_& module) {
   const nb::class_<Array> opaque(module, "Array");

@@ -8,6 +8,9 @@ namespace kvferry::python {
 
 namespace nb = nanobind;
 
+/// Lets go of the arrays that other threads were the last to hold. Call with the GIL.
+void release_arrays();
+
 /// Releases the GIL for as long as it lives.
 class GilRelease {
  public:
@@ -25,6 +28,7 @@ class GilRelease {
     } catch (...) {
       while (true) pause();
     }
+    release_arrays();
   }
 
  private:

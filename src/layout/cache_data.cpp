@@ -109,6 +109,10 @@ CachePtr make_cache(const std::vector<Plane>& planes, const CacheOptions& option
   cache->spec.token_shard = options.token_shard;
   for (const Plane& plane : planes) about_plane(plane.name, [&] { add_plane(*cache, plane); });
   validate(*cache);
+  std::vector<std::uintptr_t> bases;
+  for (const auto& own : cache->bases) bases.insert(bases.end(), own.begin(), own.end());
+  std::ranges::sort(bases);
+  cache->aliased = std::ranges::adjacent_find(bases) != bases.end();
   return cache;
 }
 

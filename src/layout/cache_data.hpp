@@ -46,6 +46,7 @@ struct CacheData : CacheDescription {
   /// By plane and layer. Empty for a peer's cache that is not mapped here.
   std::vector<std::vector<std::uintptr_t>> bases;
   std::vector<std::string> unwritable;  ///< For each plane: why it cannot be filled, or empty.
+  bool aliased = false;                 ///< Some of its arrays start at the same address.
   std::vector<std::shared_ptr<const void>> owners;
 };
 

@@ -29,6 +29,12 @@ struct Ballot {
   std::vector<Holder> candidates;
 };
 
+/// How the holders of some rows repeat.
+struct Rhythm {
+  std::int64_t period = 1;
+  std::int64_t longest_run = 0;
+};
+
 Range heads_of(const PlaneSpec& plane) {
   return {.start = plane.heads.start, .stop = plane.heads.stop};
 }
@@ -121,15 +127,43 @@ class Canvass {
     }
   }
 
-  // Who holds a row repeats with the common period of all the deals, so one period is walked, and
-  // each stretch of it stands for its repeats too.
+  // Where long runs meet short ones, a period has very many stretches. There may then be fewer if
+  // the rows are first cut into the long runs, since within each only the short ones repeat.
   void divide_runs(std::span<const int> layers, Range heads, Range rows,
                    const std::vector<Holder>& holders) {
-    std::int64_t period = deal_.period();
-    for (const Holder& holder : holders) {
-      if (period < rows.size()) period = std::lcm(period, holder.deal.period());
+    const Rhythm all = rhythm(rows, holders, kMaxTokens + 1);
+    const std::int64_t run = all.longest_run;
+    const Rhythm within = rhythm(rows, holders, run);
+    if (within.longest_run == 0 || (rows.size() / run + 2) * within.period >= all.period) {
+      walk_period(layers, heads, rows, holders, all.period);
+      return;
     }
-    period = period == 1 ? rows.size() : std::min(period, rows.size());
+    for (std::int64_t start = rows.start; start < rows.stop;) {
+      const Range part{.start = start, .stop = std::min(rows.stop, (start / run + 1) * run)};
+      walk_period(layers, heads, part, holders, rhythm(part, holders, run).period);
+      start = part.stop;
+    }
+  }
+
+  /// Of the deals with runs shorter than `limit` that change hands within `rows`.
+  [[nodiscard]] Rhythm rhythm(Range rows, const std::vector<Holder>& holders,
+                              std::int64_t limit) const {
+    Rhythm found;
+    const auto add = [&](const Deal& deal) {
+      if (!deal.sharded() || deal.run >= limit || deal.run_end(rows.start) >= rows.stop) return;
+      found.longest_run = std::max(found.longest_run, deal.run);
+      if (found.period < rows.size()) found.period = std::lcm(found.period, deal.period());
+    };
+    add(deal_);
+    for (const Holder& holder : holders) add(holder.deal);
+    found.period = found.period == 1 ? rows.size() : std::min(found.period, rows.size());
+    return found;
+  }
+
+  // Who holds a row repeats with the common period of the deals, so one period is walked, and each
+  // stretch of it stands for its repeats too.
+  void walk_period(std::span<const int> layers, Range heads, Range rows,
+                   const std::vector<Holder>& holders, std::int64_t period) {
     const std::int64_t end = rows.start + period;
     for (std::int64_t row = deal_.global(deal_.before(rows.start)); row < end;) {
       std::int64_t next = deal_.sharded() ? std::min(end, deal_.run_end(row)) : end;
@@ -153,8 +187,9 @@ class Canvass {
   }
 
   [[noreturn]] void fail_uncovered(int layer, std::int64_t head, std::int64_t row) const {
-    fail(ErrorCode::mismatch, "no source holds plane '", spec_->name, "', layer ", layer, ", head ",
-         head, spec_->state ? "" : concat(", token ", row * spec_->tokens_per_row));
+    throw Uncovered(concat("no source holds plane '", spec_->name, "', layer ", layer, ", head ",
+                           head,
+                           spec_->state ? "" : concat(", token ", row * spec_->tokens_per_row)));
   }
 
   const SpanData* destination_;
@@ -198,8 +233,10 @@ bool holds_rows(const SpanData& span, std::size_t plane, const RowSet& rows) {
   }
   const Deal deal = span.deal(plane);
   if (!deal.sharded()) return true;
-  return deal.holds(rows.first) && rows.first + rows.run <= deal.run_end(rows.first) &&
-         (rows.count <= rows.run || rows.period % deal.period() == 0);
+  const std::int64_t end = deal.run_end(rows.first);
+  return deal.holds(rows.first) &&
+         (rows.at(rows.count - 1) < end ||
+          (rows.first + rows.run <= end && rows.period % deal.period() == 0));
 }
 
 }  // namespace

@@ -2,8 +2,10 @@
 
 #include <cstdint>
 #include <span>
+#include <string>
 #include <vector>
 
+#include "kvferry/error.hpp"
 #include "layout/rows.hpp"
 #include "layout/span_data.hpp"
 
@@ -23,6 +25,11 @@ auto fields(Like<Box> auto& x) { return std::tie(x.plane, x.layers, x.heads, x.r
 struct Share {
   std::vector<Box> boxes;
   std::uint64_t bytes = 0;
+};
+
+/// The one mismatch that a further source could mend.
+struct Uncovered : Error {
+  explicit Uncovered(const std::string& message) : Error(ErrorCode::mismatch, message) {}
 };
 
 /// Gives each cell of `destination` exactly one source, spreading the cells that several hold so

@@ -5,6 +5,7 @@
 #include <cstring>
 #include <iterator>
 #include <limits>
+#include <unordered_map>
 #include <utility>
 
 #include "layout/limits.hpp"
@@ -194,8 +195,8 @@ class PlanBuilder {
     side.deal_offset = static_cast<std::uint32_t>(deal.rank * deal.run);
     side.first_entry = spec.state ? 0 : static_cast<std::uint32_t>(table.first_entry);
     side.table = offset_of(table);
-    side.bases = static_cast<std::uint32_t>(bases_.size() + 1);
 
+    const std::size_t start = bases_.size();
     std::uint64_t bits = stride_bits(side);
     const auto head_offset =
         static_cast<std::uint64_t>((first_head - spec.heads.start) * strides.head);
@@ -203,7 +204,22 @@ class PlanBuilder {
       end.seek(id);
       bits |= bases_.emplace_back(end.span->cache->bases[end.plane][end.layer] + head_offset);
     }
+    side.bases = static_cast<std::uint32_t>(share_bases(start) + 1);
     return bits;
+  }
+
+  /// Drops the bases from `start` on if an earlier piece has the same. Returns where they are.
+  std::size_t share_bases(std::size_t start) {
+    const std::span<const std::uint64_t> all = bases_;
+    const std::span<const std::uint64_t> own = all.subspan(start);
+    std::size_t& earlier = starts_.try_emplace(own.front(), start).first->second;
+    if (earlier + own.size() <= start &&
+        std::ranges::equal(own, all.subspan(earlier, own.size()))) {
+      bases_.resize(start);
+    } else {
+      earlier = start;
+    }
+    return earlier;
   }
 
   std::uint32_t offset_of(const Table& table) {
@@ -218,6 +234,7 @@ class PlanBuilder {
 
   std::vector<Piece> pieces_;
   std::vector<std::uint64_t> bases_;
+  std::unordered_map<std::uint64_t, std::size_t> starts_;  ///< In `bases_`, by the first base.
   std::vector<Placed> tables_;
   std::size_t table_entries_ = 0;
   std::uint64_t packed_bytes_ = 0;

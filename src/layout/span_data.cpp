@@ -153,6 +153,22 @@ bool share_memory(const SpanData& a, std::size_t plane_a, const SpanData& b, std
   return false;
 }
 
+// Layers of different groups may share an array, since their tables keep them apart.
+void require_distinct_arrays(const SpanData& span) {
+  std::map<std::pair<std::string_view, std::uintptr_t>, std::pair<std::string_view, int>> seen;
+  for (std::size_t plane = 0; plane < span.planes.size(); ++plane) {
+    const PlaneSpec& spec = span.spec(plane);
+    for (const int layer : span.planes[plane].layers) {
+      const auto index = std::ranges::lower_bound(spec.layers, layer) - spec.layers.begin();
+      const std::uintptr_t base = span.cache->bases[plane][static_cast<std::size_t>(index)];
+      const auto [other, fresh] = seen.try_emplace({spec.group, base}, spec.name, layer);
+      require(fresh, "plane '", spec.name, "' cannot be a destination: layer ", layer,
+              " is the same array as layer ", other->second.second, " of plane '",
+              other->second.first, "'; leave one of them out");
+    }
+  }
+}
+
 }  // namespace
 
 Range SpanData::rows(std::size_t plane) const {
@@ -209,6 +225,7 @@ SpanPtr make_span(CachePtr cache, SpanDescription description) {
 }
 
 void require_writable(const SpanData& span) {
+  if (span.cache->aliased) require_distinct_arrays(span);
   std::vector<bool> checked(span.tables.size());
   for (std::size_t plane = 0; plane < span.planes.size(); ++plane) {
     const PlaneShare& share = span.planes[plane];

@@ -19,6 +19,10 @@ struct Properties {
 
 const Properties& properties(int device);
 
+/// Says that this thread is our own: its calls must not spoil a graph capture on another thread.
+/// It does not start CUDA.
+void adopt_thread() noexcept;
+
 /// Makes a device current for good, on a thread of our own.
 void select(int device);
 

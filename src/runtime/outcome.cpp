@@ -5,6 +5,7 @@
 
 #include "kvferry/handle.hpp"
 #include "runtime/cpu/thread_pool.hpp"
+#include "runtime/require.hpp"
 
 namespace kvferry {
 namespace detail {
@@ -17,7 +18,13 @@ void Outcome::finish(Stats stats, std::optional<Error> error) {
   finished_.notify_all();
 }
 
+void Outcome::require_own_process() const {
+  require(process_ == getpid(), "a handle cannot be used after a fork: its work is the parent's");
+}
+
 bool Outcome::wait_until(Time deadline) {
+  if (done()) return true;
+  require_own_process();
   const Time spin_end = std::min(deadline, Clock::now() + spin_time());
   while (!done() && Clock::now() < spin_end) std::this_thread::yield();
   if (done()) return true;
@@ -26,7 +33,9 @@ bool Outcome::wait_until(Time deadline) {
 }
 
 void Outcome::cancel(ErrorCode cause) const {
-  if (!done()) cancel_(cause);
+  if (done()) return;
+  require_own_process();
+  cancel_(cause);
 }
 
 }  // namespace detail

@@ -1,5 +1,7 @@
 #pragma once
 
+#include <unistd.h>
+
 #include <atomic>
 #include <condition_variable>
 #include <functional>
@@ -29,6 +31,9 @@ class Outcome {
   [[nodiscard]] const std::optional<Error>& error() const { return error_; }
 
  private:
+  void require_own_process() const;
+
+  pid_t process_ = getpid();
   std::function<void(ErrorCode)> cancel_;
   std::mutex mutex_;
   std::condition_variable finished_;

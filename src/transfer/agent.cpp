@@ -48,6 +48,7 @@ class Agent::Impl {
   explicit Impl(const AgentOptions& options) {
     const Address listen = Address::parse(options.listen, "listen");
     loopback_ = listen.loopback();
+    ipv6_ = listen.ipv6();
     require(loopback_ || !options.secret.empty(), "listen is '", options.listen,
             "', which is not loopback and so needs a secret");
     require(options.transport == "ucx" || options.transport == "tcp", "transport is '",
@@ -101,6 +102,8 @@ class Agent::Impl {
               "'; expected an agent's address, \"host:port\"");
       require(address.loopback() || !loopback_, "a source is '", source,
               "', but this agent is confined to loopback; give it listen and secret");
+      require(address.ipv6() == ipv6_, "a source is '", source, "', but this agent listens on ",
+              address_, "; both must be IPv4, or both IPv6");
       require(seen.insert(resolved.emplace_back(address.text())).second, "source '", source,
               "' is listed twice");
     }
@@ -117,6 +120,7 @@ class Agent::Impl {
  private:
   pid_t process_ = getpid();
   bool loopback_ = true;
+  bool ipv6_ = false;
   std::string address_;
   Gauges gauges_;
   ContextPool contexts_;

@@ -1,6 +1,7 @@
 #include "transfer/receiver.hpp"
 
 #include <algorithm>
+#include <bit>
 #include <span>
 
 namespace kvferry::detail {
@@ -9,6 +10,9 @@ namespace {
 // Waiting for every offer spreads the load, but a slow rank whose cells others hold too must not
 // hold up the request.
 constexpr Duration kPatience = std::chrono::milliseconds(100);
+// The largest chunks that one link may hold: half the least arena. A peer that has stopped keeps
+// its regions until the timeout, and must leave the others some.
+constexpr std::uint64_t kMostChunksOfALink = 4;
 
 }  // namespace
 
@@ -81,6 +85,7 @@ Receiver::Found Receiver::find(FlowId id) {
 void Receiver::hear(LinkId link, Message message) {
   Link* from = find_in(links_, link);
   if (from == nullptr) return;
+  from->heard = ground_->now;
   require(from->watch.greeted != std::holds_alternative<message::Welcome>(message),
           "a link starts with one greeting");
   std::visit(
@@ -170,9 +175,12 @@ void Receiver::try_to_plan(Transfer& transfer) {
   Routes routes;
   try {
     routes = choose_routes(sources, *transfer.receive.span, *ground_);
-  } catch (const Error& error) {
+  } catch (const Uncovered& error) {
     transfer.patience = kNever;  // Nothing changes until the next offer.
     if (complete) fail(transfer, nullptr, error);
+    return;
+  } catch (const Error& error) {
+    fail(transfer, nullptr, error);
     return;
   }
   transfer.planned = true;
@@ -206,18 +214,47 @@ void Receiver::begin_moving(Transfer& transfer) {
   transfer.tally.begin_moving(ground_->now);
   if (transfer.direct) direct_turns_.push({.transfer = transfer.receive.id});
   for (const Flow& flow : transfer.flows) {
-    if (flow.staging) turns_.push({.link = flow.link, .transfer = transfer.receive.id});
+    if (!flow.staging) continue;
+    links_.at(flow.link).turns.push({.link = flow.link, .transfer = transfer.receive.id});
+    queue(flow.link);
   }
+}
+
+void Receiver::queue(LinkId id) {
+  Link* link = find_in(links_, id);
+  if (link != nullptr && !link->turns.empty() && !std::exchange(link->has_turn, true))
+    turns_.push({.link = id});
+}
+
+bool Receiver::has_its_share(LinkId id) const {
+  std::uint32_t slots = 0;
+  double chunks = 0;
+  for (const Slot& slot : std::span(slots_).first<kChunkSlots>()) {
+    if (slot.stage == Slot::Stage::free || slot.flow.link != id) continue;
+    ++slots;
+    chunks += static_cast<double>(std::bit_ceil(slot.region.bytes)) /
+              static_cast<double>(ground_->credits.sizes(slot.region.memory.kind).chunk_bytes);
+  }
+  return slots >= kChunkSlots / 2 || chunks >= kMostChunksOfALink;
 }
 
 void Receiver::pump() {
   start_direct();
   while (!turns_.empty()) {
-    const FlowId id = turns_.front();
-    const Found found = find(id);
-    if (found.flow != nullptr && !grant(id, found)) return;
+    const LinkId next = turns_.front().link;
+    Link* link = find_in(links_, next);
+    const bool served = link != nullptr && !has_its_share(next);
+    if (served) {
+      const FlowId id = link->turns.front();
+      const Found found = find(id);
+      if (found.flow != nullptr && !grant(id, found)) return;
+      link->turns.pop();
+      if (found.flow != nullptr && found.flow->granted < found.flow->staging->chunks)
+        link->turns.push(id);
+    }
     turns_.pop();
-    if (found.flow != nullptr && found.flow->granted < found.flow->staging->chunks) turns_.push(id);
+    if (link != nullptr) link->has_turn = false;
+    if (served) queue(next);
   }
 }
 
@@ -288,7 +325,10 @@ void Receiver::operation_ended(std::uint32_t slot, const std::optional<Error>& e
 
 void Receiver::landed(std::uint32_t index, const std::optional<Error>& error) {
   Slot& slot = slots_.at(index);
-  if (Link* link = find_in(links_, slot.flow.link)) link->watch.chunk_ended(ground_->now);
+  if (Link* link = find_in(links_, slot.flow.link)) {
+    link->watch.chunk_ended(ground_->now);
+    link->heard = ground_->now;
+  }
   const auto [transfer, flow] = find(slot.flow);
   if (flow == nullptr || error) {
     free_slot(slot);
@@ -332,6 +372,7 @@ void Receiver::await_confirmation(const Transfer& transfer, Flow& flow) {
 void Receiver::free_slot(Slot& slot) {
   if (std::exchange(slot.stage, Slot::Stage::free) == Slot::Stage::copying) return;
   ground_->credits.give_back(slot.region);
+  queue(slot.flow.link);
   if (Transfer* transfer = find_in(transfers_, slot.flow.transfer))
     transfer->tally.release(slot.region.bytes);
 }
@@ -382,9 +423,8 @@ void Receiver::drop(LinkId link, const Error& error) {
 bool Receiver::tick() {
   bool watching = false;
   for (const LinkId id : keys_of(links_)) {
-    const LinkWatch watch = links_.at(id).watch;
-    watching |= watch.waiting();
-    if (const auto error = watch.check(*ground_)) {
+    watching |= links_.at(id).watch.waiting();
+    if (const auto error = check_link(id)) {
       drop(id, *error);
       ground_->hang_up(id, *error);
     }
@@ -393,6 +433,20 @@ bool Receiver::tick() {
   for (const TransferId id : keys_of(transfers_)) tick_transfer(transfers_.at(id), beats);
   for (auto& [link, beat] : beats) ground_->say(link, std::move(beat));
   return watching || !transfers_.empty();
+}
+
+/// A peer that owes a chunk and says nothing at all fails its queued transfers too, or they would
+/// each take their turn at timing out.
+std::optional<Error> Receiver::check_link(LinkId id) const {
+  const Link& link = links_.at(id);
+  const auto overdue = [&](const Slot& slot) {
+    if (slot.stage != Slot::Stage::granted || slot.flow.link != id) return false;
+    const std::vector<Flow>& flows = transfers_.at(slot.flow.transfer).flows;
+    return ground_->stalled_since(std::ranges::find(flows, id, &Flow::link)->heard);
+  };
+  if (ground_->stalled_since(link.heard) && std::ranges::any_of(slots_, overdue))
+    return ground_->stall("the source made no progress");
+  return link.watch.check(*ground_);
 }
 
 void Receiver::tick_transfer(Transfer& transfer, std::map<LinkId, message::Beat>& beats) {

@@ -78,6 +78,9 @@ class Receiver {
     std::string address;
     LinkWatch watch;
     PeerCaches caches;
+    Time heard;
+    Turns turns;  ///< Its flows that want regions.
+    bool has_turn = false;
   };
 
   struct Slot {
@@ -108,6 +111,8 @@ class Receiver {
   void try_to_plan(Transfer& transfer);
   void follow(Transfer& transfer, Flow& flow, Routes::Route route);
   void begin_moving(Transfer& transfer);
+  void queue(LinkId id);
+  [[nodiscard]] bool has_its_share(LinkId id) const;
   bool grant(FlowId id, Found found);
   void start_direct();
   void landed(std::uint32_t index, const std::optional<Error>& error);
@@ -116,6 +121,7 @@ class Receiver {
   void free_slot(Slot& slot);
   void fail(Transfer& transfer, const Flow* culprit, const Error& error);
   void settle(Transfer& transfer);
+  [[nodiscard]] std::optional<Error> check_link(LinkId id) const;
   void tick_transfer(Transfer& transfer, std::map<LinkId, message::Beat>& beats);
 
   Ground* ground_;
@@ -124,7 +130,7 @@ class Receiver {
   std::map<std::string, LinkId> by_address_;
   LinkId last_link_ = 0;
   std::array<Slot, kChunkSlots + kDirectSlots> slots_;  ///< Those for chunks come first.
-  Turns turns_;
+  Turns turns_;                                         ///< Links, with no transfer named.
   Turns direct_turns_;
 };
 

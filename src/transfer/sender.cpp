@@ -261,7 +261,10 @@ void Sender::forget(FlowId flow) {
 
 /// Finishes the send if its time has come. The entry may be gone afterwards.
 void Sender::settle(Entry& entry) {
-  if (!entry.send) return;
+  if (!entry.send) {
+    entry.expires = ground_->now + kUnsentLifetime;
+    return;
+  }
   if (!entry.ending && entry.receivers > 0 && entry.finished == entry.receivers) {
     entry.ending = true;
     ended_.insert(entry.key, {ErrorCode::mismatch,

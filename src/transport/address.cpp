@@ -39,6 +39,15 @@ Address with_port(const sockaddr* host, int port) {
 
 }  // namespace
 
+Address::Address(const sockaddr_storage& storage) : storage_(storage) {
+  auto& own = reinterpret_cast<sockaddr_in&>(storage_);
+  if (ipv6() && IN6_IS_ADDR_V4MAPPED(&v6(storage).sin6_addr)) {
+    own.sin_family = AF_INET;
+    own.sin_addr.s_addr = v6(storage).sin6_addr.s6_addr32[3];
+  }
+  if (!ipv6() && loopback()) own.sin_addr.s_addr = htonl(INADDR_LOOPBACK);
+}
+
 Address Address::parse(const std::string& text, const char* what) {
   require(text.size() <= kMaxAddressBytes && text.find('\0') == std::string::npos, what,
           " is no address: expected \"host:port\" of up to ", kMaxAddressBytes, " characters");

@@ -23,7 +23,7 @@ constexpr std::string_view kEndOfLink;
 }  // namespace
 
 UcxTransport::UcxTransport(const Address& listen, const UcxOptions& options)
-    : ucx_(options), api_(&ucx_.api()) {
+    : ucx_(options, listen.ipv6()), api_(&ucx_.api()), ipv6_(listen.ipv6()) {
   set_handler(kMessageId, message_arrived);
   set_handler(kChunkId, chunk_announced);
   api_->check(api_->ucp_worker_get_efd(ucx_.worker(), &descriptor_), "make a descriptor");
@@ -101,19 +101,20 @@ void UcxTransport::connect(LinkId link, const Address& address) {
 }
 
 void UcxTransport::accept(ucp_conn_request_h request) {
-  if (!listening_) {
-    api_->ucp_listener_reject(listener_, request);
-    return;
-  }
   ucp_conn_request_attr_t from{};
   from.field_mask = UCP_CONN_REQUEST_ATTR_FIELD_CLIENT_ADDR;
   api_->ucp_conn_request_query(request, &from);
+  const Address client(from.client_address);
+  if (!listening_ || client.ipv6() != ipv6_) {
+    api_->ucp_listener_reject(listener_, request);
+    return;
+  }
   ucp_ep_params_t params{};
   params.field_mask = UCP_EP_PARAM_FIELD_CONN_REQUEST;
   params.conn_request = request;
   const LinkId link = ++last_inbound_;
   if (open(link, params) == UCS_OK) {
-    note(Report::Kind::accept, link, Address(from.client_address).text());
+    note(Report::Kind::accept, link, client.text());
   } else {
     links_.erase(link);
   }

@@ -161,6 +161,7 @@ class UcxTransport {
   // Last, so that it goes first: destroying a worker can still run callbacks.
   UcxWorker ucx_;
   const UcxApi* api_;
+  bool ipv6_;
   ucp_listener_h listener_ = nullptr;
   int descriptor_ = -1;
 };

@@ -5,7 +5,7 @@
 namespace kvferry::detail {
 namespace {
 
-ucp_context_h make_context(const UcxApi& api, const UcxOptions& options) {
+ucp_context_h make_context(const UcxApi& api, const UcxOptions& options, bool ipv6) {
   ucp_config_t* raw = nullptr;
   api.check(api.ucp_config_read(nullptr, nullptr, &raw), "read its configuration");
   const std::unique_ptr<ucp_config_t, decltype(api.ucp_config_release)> config(
@@ -20,6 +20,8 @@ ucp_context_h make_context(const UcxApi& api, const UcxOptions& options) {
   set("TCP_RX_SEG_SIZE", "1M");
   set("SOCKADDR_TLS_PRIORITY", "tcp");
   set("TCP_CM_REUSEADDR", "y");
+  // UCX overruns a buffer if a connection's address family is not that of its TCP devices.
+  set("TCP_AF_PRIO", ipv6 ? "inet6" : "inet");
   // Arenas are registered explicitly, so UCX has no need to watch the process's allocations.
   set("MEMTYPE_CACHE", "n");
   set("RCACHE_ENABLE", "n");
@@ -46,9 +48,9 @@ ucp_worker_h make_worker(const UcxApi& api, ucp_context_h context) {
 
 }  // namespace
 
-UcxWorker::UcxWorker(const UcxOptions& options)
+UcxWorker::UcxWorker(const UcxOptions& options, bool ipv6)
     : api_(&UcxApi::load(options.library)),
-      context_(make_context(*api_, options), api_->ucp_cleanup),
+      context_(make_context(*api_, options, ipv6), api_->ucp_cleanup),
       worker_(make_worker(*api_, context_.get()), api_->ucp_worker_destroy) {}
 
 std::shared_ptr<void> UcxWorker::register_memory(const Buffer& buffer) const {

@@ -19,7 +19,7 @@ struct UcxOptions {
 /// A UCX context, configured for chunks, and its one worker. For one thread at a time.
 class UcxWorker {
  public:
-  explicit UcxWorker(const UcxOptions& options);
+  UcxWorker(const UcxOptions& options, bool ipv6);
 
   [[nodiscard]] const UcxApi& api() const { return *api_; }
   [[nodiscard]] ucp_context_h context() const { return context_.get(); }

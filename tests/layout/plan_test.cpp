@@ -80,6 +80,23 @@ TEST(Plan, ItsSizeFollowsLayersPlusBlocks) {
   EXPECT_LE(size(10240, 60) - size(1024, 60), 72U * 16);
 }
 
+TEST(Plan, ShortRunsIntoLongOnesStaySmall) {
+  constexpr std::int64_t kTokens = 32768;
+  const auto rank = [](TokenShard shard) {
+    const std::int64_t blocks = kTokens / shard.size / 64;
+    Plane plane{.name = "latent", .axes = "block token dim", .replicated = true};
+    for (int layer = 0; layer < 61; ++layer) plane.layers[layer] = sparse_array({blocks, 64, 656});
+    return Cache({plane}, {.token_shard = shard}).span(shuffled(blocks, 1), range(0, kTokens));
+  };
+  std::vector<Span> sources;
+  sources.reserve(4);
+  for (int i = 0; i < 4; ++i) sources.push_back(rank({.rank = i, .size = 4, .run = 1}));
+  const Span destination = rank({.rank = 1, .size = 2, .run = 4096});
+  const PlanSummary summary = plan(sources, destination);
+  EXPECT_EQ(summary.bytes, destination.bytes());
+  EXPECT_LT(summary.plan_bytes, 16384U);
+}
+
 TEST(Plan, AReplicatedPlaneIsSentOnceAndSpread) {
   const PlanSummary summary = plan(std::array{minimax(2, 0), minimax(2, 1)}, minimax(1, 0));
   EXPECT_EQ(summary.bytes, (2 * 480 + 114) * kMiB);

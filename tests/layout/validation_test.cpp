@@ -15,7 +15,7 @@ using Blocks = std::vector<std::int64_t>;
 struct Arguments {
   Arguments() {
     for (const int layer : {0, 1}) {
-      plane.layers[layer] = {.data = memory.data(),
+      plane.layers[layer] = {.data = &memory.at(2 * static_cast<std::size_t>(layer)),
                              .dtype = {.name = "bfloat16", .bytes = 2},
                              .shape = {8, 4, 2, 256}};
     }
@@ -29,7 +29,7 @@ struct Arguments {
     return Cache({plane}, options).span(blocks, tokens, narrowing);
   }
 
-  std::vector<std::byte> memory{1};  // Only its address is used.
+  std::vector<std::byte> memory{4};  // Only its addresses are used.
   Plane plane{.name = "key", .heads = heads(0, 2, 2)};
   CacheOptions options;
   Blocks blocks = {3, 1, 6};
@@ -145,7 +145,19 @@ TEST(Validation, DestinationsMustBeWritable) {
           {[](Arguments& a) { a.blocks = {4, 2, 4}; }, {"'key'", "block 4 twice"}},
           {[](Arguments& a) { a.array().read_only = true; }, {"layer 1 is read-only"}},
           {[](Arguments& a) { a.array().strides = {2048, 0, 256, 1}; }, {"layer 1", "overlap"}},
+          {[](Arguments& a) { a.array() = a.plane.layers.at(0); },
+           {"layer 1", "same array as layer 0"}},
       });
+}
+
+TEST(Validation, LayersThatShareAnArrayMayBeReadOrLeftOut) {
+  Arguments source;
+  Arguments destination;
+  source.array() = source.plane.layers.at(0);
+  EXPECT_EQ(plan(std::array{source.span()}, destination.span()).bytes, 2U * 12 * 1024);
+  destination.array() = destination.plane.layers.at(0);
+  destination.narrowing.layers = {{1}};
+  EXPECT_EQ(plan(std::array{source.span()}, destination.span()).bytes, 12U * 1024);
 }
 
 TEST(Validation, TheTwoSidesMustAgree) {
@@ -177,7 +189,8 @@ TEST(Validation, TheSourcesMustCoverTheDestination) {
       ErrorCode::mismatch,
       {
           {[](Arguments& a) { a.plane.name = "value"; }, {"'value'", "layer 0", "head 0"}},
-          {[](Arguments& a) { a.plane.layers[7] = a.array(); }, {"'key'", "layer 7"}},
+          {[](Arguments& a) { (a.plane.layers[7] = a.array()).data = &a.memory.back(); },
+           {"'key'", "layer 7"}},
           {[](Arguments& a) {
              a.blocks.push_back(0);
              a.tokens.stop = 14;

@@ -50,9 +50,36 @@ def test_a_copy_is_ordered_after_the_stream(memory, how):
     destination.check()
 
 
-@pytest.mark.parametrize("tokens", [100, 20_000], ids=["small plan", "large plan"])
-def test_a_graph_replays_a_copy(tokens):
-    layout = Layout(tokens=range(tokens), layers=range(2), block_rows=1)
+@pytest.mark.filterwarnings("ignore:The CUDA Graph is empty")
+def test_a_graph_cannot_capture_a_large_plan():
+    layout = Layout(tokens=range(20_000), layers=range(2), block_rows=1)
+    source, destination = Rank(layout, "cuda"), Rank(layout, "cuda")
+    with torch.cuda.graph(torch.cuda.CUDAGraph()), pytest.raises(kv.InvalidArgument, match="graph"):
+        kv.copy(source.span, destination.span)
+
+
+def test_an_agent_starts_up_while_another_thread_captures():
+    source, destination = Rank(memory="cuda").fill(), Rank(OTHER, "cuda")
+    counter, side = torch.zeros(1, device="cuda"), torch.cuda.Stream()
+    torch.cuda.synchronize()
+    graph = torch.cuda.CUDAGraph()
+    with kv.Agent(path="staged") as sender, kv.Agent() as receiver:
+        got = receiver.receive("key", destination.span, sender.address)
+        with torch.cuda.stream(side):
+            torch.cuda._sleep(500_000_000)
+        sender.send("key", source.span, stream=side)
+        with torch.cuda.stream(torch.cuda.Stream()):  # torch.cuda.graph would wait for the GPU.
+            graph.capture_begin()
+            counter += 1
+            got.wait(30)
+            graph.capture_end()
+    graph.replay()
+    destination.check()
+    assert counter.item() == 1
+
+
+def test_a_graph_replays_a_copy():
+    layout = Layout(tokens=range(100), layers=range(2), block_rows=1)
     source, destination = Rank(layout, "cuda"), Rank(layout, "cuda")
     graph = torch.cuda.CUDAGraph()
     with torch.cuda.graph(graph):

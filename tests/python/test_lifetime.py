@@ -2,6 +2,7 @@
 
 import gc
 import weakref
+from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
@@ -65,6 +66,38 @@ def test_closing_ends_what_is_open_and_refuses_more(sender):
     assert sent.done() and isinstance(sent.error, kv.Cancelled)
     with pytest.raises(kv.Error, match="closed"):
         sender.send("other", Rank().span).wait(30)
+
+
+def test_arrays_go_while_the_main_thread_is_blocked(sender, receiver):
+    def transfer():
+        array = np.zeros((2, 8))
+        alive = weakref.ref(array)
+        sender.send("key", span_of(np.ones((2, 8))))
+        handle = receiver.receive("key", span_of(array), sender.address)
+        del array
+        eventually(lambda: handle.wait(30) or alive() is None)
+
+    with ThreadPoolExecutor() as pool:
+        pool.submit(transfer).result()
+
+
+FORKED_WAIT = """
+import os
+import kvferry as kv
+from oracle import Rank
+sent = kv.Agent().send("key", Rank().span)
+if os.fork() == 0:
+    try:
+        sent.wait(0.1)
+    except kv.InvalidArgument as error:
+        print(error, flush=True)
+    os._exit(0)
+os.wait()
+"""
+
+
+def test_a_forked_child_cannot_wait_for_its_parents_work():
+    assert "after a fork" in run_python("-c", FORKED_WAIT).stdout
 
 
 OPEN_AGENTS = """

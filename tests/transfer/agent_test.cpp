@@ -370,6 +370,23 @@ TEST_F(OneAgent, ItCanReceiveFromItself) {
   EXPECT_EQ(move(agent_, rank_, agent_, destination, {.tokens = kTokens}).bytes, span_.bytes());
 }
 
+TEST_F(OneAgent, AnyLoopbackAddressServes) {
+  Rank destination({.seed = 1});
+  Agent sender({.listen = "127.0.1.1", .path = Path::staged});
+  EXPECT_EQ(move(sender, rank_, agent_, destination, {.tokens = kTokens}).bytes, span_.bytes());
+}
+
+TEST_F(OneAgent, Ipv6ReachesOnlyIpv6) {
+  const AgentOptions options{.listen = "::1", .path = Path::staged, .transport = "tcp"};
+  if (error_of([&] { const Agent probe(options); })) GTEST_SKIP() << "there is no IPv6";
+  Rank destination({.seed = 1});
+  Agent sender(options);
+  Agent receiver(options);
+  EXPECT_EQ(move(sender, rank_, receiver, destination, {.tokens = kTokens}).bytes, span_.bytes());
+  EXPECT_TRUE(refused([&] { receiver.decline("req", itself_); }, {"both IPv6"}));
+  EXPECT_TRUE(refused([&] { agent_.decline("req", {sender.address()}); }, {"both IPv6"}));
+}
+
 TEST_F(OneAgent, AnExpiredWaitCancelsAndDrains) {
   const Handle got = agent_.receive("never", span_, itself_);
   EXPECT_FALSE(got.done_within(Seconds(0.01)));

@@ -125,6 +125,9 @@ TEST_F(Protocol, BlocksGoBackOnlyOnceNoKernelTouchesThem) {
 TEST_F(Protocol, ARegionIsNotReusedUntilItsReadEnds) {
   send();
   const Transfer& got = receive();
+  // It takes two peers to fill the arena.
+  network_.send(kThird, "other", held_);
+  network_.receive(kReceiver, "other", target_, {kThird});
   network_.hold(Kind::read);
   network_.settle();
   const std::uint64_t in_use = network_.protocol(kReceiver).credits().in_use();
@@ -336,6 +339,60 @@ TEST_F(Protocol, AStragglerThatIsNeededIsWaitedFor) {
   network_.settle();
   EXPECT_TRUE(succeeded(got));
   EXPECT_EQ(destination_.difference(), "");
+}
+
+TEST_F(Protocol, AMismatchIsToldWithoutWaitingForAStraggler) {
+  const Rank other({});
+  network_.send(kSender, "req", other.span({.tokens = kTokens}));
+  const Transfer& got = network_.receive(kReceiver, "req", target_, {kThird, kSender});
+  network_.advance(Network::kTimeout / 2);
+  EXPECT_TRUE(is_error(got.error, ErrorCode::mismatch, {"'k'", "bfloat16"}));
+}
+
+TEST_F(Protocol, EachReceiverRenewsAKeyThatIsNotYetSent) {
+  network_.decline(kReceiver, "req", kSender, 2);
+  network_.advance(4min);
+  network_.decline(kThird, "req", kSender, 2);
+  network_.advance(4min);
+  EXPECT_TRUE(succeeded(send()));
+}
+
+TEST_F(Protocol, AStoppedPeerHoldsUpNobodyElseAndFailsAllAtOnce) {
+  std::vector<const Transfer*> stuck;
+  network_.hold(Kind::gather);
+  for (int i = 0; i < 40; ++i) {
+    send(std::to_string(i));
+    stuck.push_back(&receive(std::to_string(i)));
+  }
+  network_.settle();
+  network_.freeze(kSender);
+  network_.hold([](const Network::Step&) { return false; });
+  network_.send(kThird, "other", held_);
+  const Transfer& other = network_.receive(kReceiver, "other", target_, {kThird});
+  network_.settle();
+  EXPECT_TRUE(succeeded(other));
+  network_.advance(2 * Network::kTimeout);
+  for (const Transfer* got : stuck) EXPECT_TRUE(is_error(got->error, ErrorCode::timeout));
+}
+
+TEST_F(Protocol, ContextParallelRunsOfVeryUnequalLengths) {
+  for (const auto& [from, to] : {std::pair(1, 40), {40, 1}, {2, 33}, {48, 3}}) {
+    const auto shape = [](std::int64_t rank, std::int64_t size, std::int64_t run) {
+      return RankShape{.tokens = 200, .token_shard = {.rank = rank, .size = size, .run = run}};
+    };
+    const Request request{.tokens = range(3, 197)};
+    const std::string key = std::to_string(from);
+    Rank even(shape(0, 2, from));
+    Rank odd(shape(1, 2, from));
+    Rank destination(shape(1, 3, to));
+    network_.send(kSender, key, even.hold(request));
+    network_.send(kThird, key, odd.hold(request));
+    const Transfer& got =
+        network_.receive(kReceiver, key, destination.expect(request), {kSender, kThird});
+    network_.settle();
+    EXPECT_TRUE(succeeded(got));
+    EXPECT_EQ(destination.difference(), "");
+  }
 }
 
 TEST_F(Protocol, ReceiversMustAgreeOnTheirNumber) {

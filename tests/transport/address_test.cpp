@@ -11,6 +11,8 @@ TEST(Address, HasOneNumericSpelling) {
   EXPECT_EQ(parse("127.0.0.1:5000").text(), "127.0.0.1:5000");
   EXPECT_EQ(parse("127.0.0.1").text(), "127.0.0.1:0");
   EXPECT_EQ(parse("localhost:65535").text(), "127.0.0.1:65535");
+  EXPECT_EQ(parse("127.0.1.1:80").text(), "127.0.0.1:80");
+  EXPECT_EQ(parse("[::ffff:192.0.2.1]:80").text(), "192.0.2.1:80");
   EXPECT_EQ(parse("[0:0::1]:80").text(), "[::1]:80");
   EXPECT_EQ(parse("[::1]").text(), "[::1]:0");
   EXPECT_EQ(parse("::1").text(), "[::1]:0");

@@ -17,6 +17,7 @@ namespace {
 }  // namespace
 
 const Properties& properties(int) { absent(); }
+void adopt_thread() noexcept {}
 void select(int) { absent(); }
 DeviceScope::DeviceScope(int) { absent(); }
 DeviceScope::~DeviceScope() = default;

@@ -7,6 +7,7 @@
 #include <cstring>
 #include <map>
 #include <mutex>
+#include <utility>
 
 #include "runtime/cuda/check.hpp"
 
@@ -55,6 +56,11 @@ bool finished(cudaError_t status) {
   return true;
 }
 
+bool& must_relax() {
+  thread_local bool pending = false;
+  return pending;
+}
+
 nvtxDomainHandle_t domain() {
   static auto* const handle = nvtxDomainCreateA("kvferry");
   return handle;
@@ -74,7 +80,15 @@ const Properties& properties(int device) {
                           .sm_count = native.multiProcessorCount};
 }
 
-void select(int device) { check(cudaSetDevice(device), "select GPU ", device); }
+void adopt_thread() noexcept { must_relax() = true; }
+
+void select(int device) {
+  if (std::exchange(must_relax(), false)) {
+    cudaStreamCaptureMode mode = cudaStreamCaptureModeRelaxed;
+    cudaThreadExchangeStreamCaptureMode(&mode);
+  }
+  check(cudaSetDevice(device), "select GPU ", device);
+}
 
 // cudaGetDevice says 0 on a thread with no device, and restoring that would create a context there.
 DeviceScope::DeviceScope(int device) {
@@ -150,8 +164,8 @@ void record(Event event, Stream stream) {
   check(cudaEventRecord(native(event), native(stream)), "record an event");
 }
 
-// An agent polls while the engine may be capturing a graph on another thread. In the default mode
-// the query would be refused, and would spoil that capture.
+// A caller's thread polls too, while another may be capturing a graph. In the default mode the
+// query would be refused, and would spoil that capture.
 bool reached(Event event) {
   cudaStreamCaptureMode mode = cudaStreamCaptureModeRelaxed;
   cudaThreadExchangeStreamCaptureMode(&mode);

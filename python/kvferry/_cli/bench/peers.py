@@ -25,15 +25,16 @@ class BaselineWorker(Worker):
         self.wire.connect(address)
 
     def serve(self, design: str, *arguments: int) -> None:
+        own, peer = self.span._native, self.peer.span._native
         if design == "contiguous":
             self.wire.serve_contiguous(self.flat, *arguments)
         elif design == "listed":
-            self.wire.serve_listed(self.flat, self.span._native, self.peer.span._native)
+            self.wire.serve_listed(self.flat, own, peer)
         else:
-            self.wire.serve_fragments(self.buffer)
+            self.wire.serve_fragments(self.buffer, own, peer, self.peer.buffer)
 
     def fetch(self, design: str, *arguments: int) -> tuple[float, int]:
-        """Returns the seconds, and the number of fragments if it read each."""
+        """Returns the seconds, and the number of fragments if each went alone."""
         own, peer, fragments = self.span._native, self.peer.span._native, 0
         start = time.perf_counter()
         if design == "contiguous":
@@ -41,7 +42,7 @@ class BaselineWorker(Worker):
         elif design == "listed":
             self.wire.fetch_listed(self.flat, peer, own)
         else:
-            fragments = self.wire.fetch_fragments(self.buffer, own, peer, self.peer.buffer)
+            fragments = self.wire.fetch_fragments(self.buffer)
         return time.perf_counter() - start, fragments
 
 
