@@ -37,11 +37,11 @@ step_test() {
 }
 
 step_sanitize() {
-  for tool in memcheck racecheck; do
-    # UCX probes for features with calls that may fail, so API errors are no findings.
-    compute-sanitizer --tool "$tool" --error-exitcode 1 --report-api-errors no \
-      "$build/tests/kvferry_tests" --gtest_brief=1 --gtest_filter='*Gpu*'
-  done
+  # UCX probes for features with calls that may fail, so API errors are no findings.
+  local run=(--error-exitcode 1 --report-api-errors no "$build/tests/kvferry_tests" --gtest_brief=1)
+  compute-sanitizer --tool memcheck "${run[@]}" --gtest_filter='*Gpu*'
+  # racecheck loses track of launches that several threads make at once.
+  compute-sanitizer --tool racecheck "${run[@]}" --gtest_filter='*Gpu*:-*Threads*'
 }
 
 step_bench() {

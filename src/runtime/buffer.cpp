@@ -2,6 +2,7 @@
 
 #include <sys/mman.h>
 
+#include <algorithm>
 #include <atomic>
 #include <cerrno>
 #include <system_error>
@@ -30,7 +31,12 @@ void* map_host(std::size_t bytes) {
 void* obtain(Memory memory, std::size_t bytes) {
   if (memory.kind == Memory::Kind::host) return map_host(bytes);
   const gpu::DeviceScope scope(memory.gpu);
-  return memory.kind == Memory::Kind::pinned ? gpu::allocate_pinned(bytes) : gpu::allocate(bytes);
+  if (memory.kind == Memory::Kind::pinned) return gpu::allocate_pinned(bytes);
+  // Whole large pages, as PyTorch takes them: another process reads an allocation of an odd size
+  // through its IPC mapping up to 2.3 times as slowly.
+  constexpr std::size_t kPage = 2U << 20U;
+  return gpu::allocate(bytes < kPage ? bytes
+                                     : std::max(bytes, (bytes + kPage - 1) / kPage * kPage));
 }
 
 }  // namespace
