@@ -6,7 +6,7 @@ include(GNUInstallDirs)
 set(KVFERRY_CUDA AUTO CACHE STRING "Build the GPU back end: ON, OFF, or AUTO if nvcc is found")
 set(KVFERRY_SANITIZE "" CACHE STRING "Sanitizers for host code, such as address,undefined")
 option(KVFERRY_PYTHON "Build the Python extension" OFF)
-option(KVFERRY_DEVELOP "Build tests, benchmarks and examples, with warnings as errors" OFF)
+option(KVFERRY_DEVELOP "Build tests, benchmarks and examples" OFF)
 
 if(PROJECT_IS_TOP_LEVEL AND NOT CMAKE_BUILD_TYPE AND NOT CMAKE_CONFIGURATION_TYPES)
   set(CMAKE_BUILD_TYPE Release CACHE STRING "" FORCE)

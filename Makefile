@@ -1,5 +1,7 @@
 # `make demo` and `make test` set up all that they need in .venv.
 PYTHON ?= python3
+# Whether warnings are errors. They are in CI, but a newer compiler must not stop a user.
+STRICT ?= OFF
 BIN := .venv/bin
 PIP := $(BIN)/python -m pip install --quiet
 NATIVE := CMakeLists.txt $(shell find cmake include src bench/baselines python/bindings -type f) python/CMakeLists.txt
@@ -42,7 +44,7 @@ clean:
 	rm -rf .venv build
 
 build/dev/build.ninja: .venv/build.stamp
-	cmake -S . -B build/dev -G Ninja -DKVFERRY_DEVELOP=ON
+	cmake -S . -B build/dev -G Ninja -DKVFERRY_DEVELOP=ON -DCMAKE_COMPILE_WARNING_AS_ERROR=$(STRICT)
 
 .venv/kvferry.stamp: .venv/build.stamp .venv/run.stamp $(NATIVE)
 	@echo "Building kvferry; the first time takes a few minutes."

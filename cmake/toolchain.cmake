@@ -42,5 +42,4 @@ function(kvferry_warnings target)
     "$<$<COMPILE_LANGUAGE:CXX>:-Wall;-Wextra;-Wconversion;-Wshadow>"
     # GCC raises these two falsely inside std::variant and std::string.
     "$<$<COMPILE_LANG_AND_ID:CXX,GNU>:-Wno-maybe-uninitialized;-Wno-restrict>")
-  set_target_properties(${target} PROPERTIES COMPILE_WARNING_AS_ERROR ${KVFERRY_DEVELOP})
 endfunction()

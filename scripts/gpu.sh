@@ -21,7 +21,7 @@ step_build() {
   fi
   cmake -S . -B "$build" -G Ninja -DKVFERRY_CUDA=ON -DKVFERRY_DEVELOP=ON -DKVFERRY_PYTHON=ON \
     -DCMAKE_CUDA_ARCHITECTURES=native -DPython_EXECUTABLE="$(command -v python3)" \
-    --compile-no-warning-as-error --log-level=WARNING
+    --log-level=WARNING
   cmake --build "$build" -- --quiet
   rm -rf "$build/site/kvferry"
   cp -r python/kvferry "$build/site/"

@@ -150,7 +150,7 @@ TEST(Plan, RandomLayoutsReachEveryWordSizeAndNumberOfAxes) {
     const detail::Plan plan = plan_of(scenario.sources, scenario.target);
     std::uint64_t bytes = 0;
     for (std::uint32_t i = 0; i < plan.view().pieces; ++i) {
-      const detail::Piece& piece = plan.view().piece(i);
+      const detail::Piece piece = plan.view().piece(i);
       words.insert(piece.word_bytes);
       axes.insert(piece.axes);
       bytes += piece.bytes;
