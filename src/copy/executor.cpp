@@ -73,9 +73,16 @@ void Executor::start_on_gpu(Job& job) {
   const gpu::DeviceScope scope(device);
   if (prepared_gpus_.insert(device).second) contexts_->reserve(device, depth_);
   job.context = contexts_->acquire(device);
-  const Stream stream = job.context->stream();
+  const Stream stream = work.packed == nullptr ? job.context->stream() : lane_of(work);
   gpu::launch_plan(*work.plan, work.chunk, work.packed, image_on_gpu(work, stream), device, stream);
   gpu::record(job.context->event(), stream);
+}
+
+// Chunks of one phase run in order: side by side they would all end late, and nothing could follow.
+Stream Executor::lane_of(const Work& work) {
+  ContextPool::Lease& lane = lanes_[{work.device.index, work.name}];
+  if (!lane) lane = contexts_->acquire(work.device.index);
+  return lane->stream();
 }
 
 // A large plan is uploaded once for all its chunks.

@@ -3,9 +3,12 @@
 #include <atomic>
 #include <cstddef>
 #include <cstdint>
+#include <map>
 #include <memory>
 #include <optional>
 #include <set>
+#include <string_view>
+#include <utility>
 #include <vector>
 
 #include "copy/cpu/run_plan.hpp"
@@ -74,6 +77,7 @@ class Executor {
 
   void start_on_cpu(Job& job);
   void start_on_gpu(Job& job);
+  Stream lane_of(const Work& work);
   const std::byte* image_on_gpu(const Work& work, Stream stream);
   static bool has_ended(Job& job);
 
@@ -83,6 +87,7 @@ class Executor {
   std::set<int> prepared_gpus_;
   std::vector<std::unique_ptr<Job>> running_;
   std::vector<std::unique_ptr<Job>> spare_;
+  std::map<std::pair<int, std::string_view>, ContextPool::Lease> lanes_;
   std::vector<Uploaded> uploads_;
   std::atomic<int> on_pool_{0};  ///< Jobs whose pool thread may still touch this object.
 };

@@ -19,9 +19,20 @@ struct Properties {
 
 const Properties& properties(int device);
 
-/// Says that this thread is our own: its calls must not spoil a graph capture on another thread.
-/// It does not start CUDA.
-void adopt_thread() noexcept;
+/// While it lives, this thread's calls, and UCX's on it, are not refused because another thread
+/// captures a graph, and do not spoil that capture. Does nothing where there is no GPU.
+class BesideCaptures {
+ public:
+  BesideCaptures() noexcept;
+  ~BesideCaptures();  // NOLINT(performance-trivially-destructible): only without CUDA.
+  BesideCaptures(const BesideCaptures&) = delete;
+  BesideCaptures& operator=(const BesideCaptures&) = delete;
+  BesideCaptures(BesideCaptures&&) = delete;
+  BesideCaptures& operator=(BesideCaptures&&) = delete;
+
+ private:
+  [[maybe_unused]] int previous_ = 0;
+};
 
 /// Makes a device current for good, on a thread of our own.
 void select(int device);

@@ -53,6 +53,7 @@ class Agent::Impl {
             "', which is not loopback and so needs a secret");
     require(options.transport == "ucx" || options.transport == "tcp", "transport is '",
             options.transport, R"('; expected "ucx" or "tcp")");
+    const gpu::BesideCaptures while_starting;
     auto driver = std::make_unique<Driver>(
         protocol_options(options), listen,
         UcxOptions{.library = options.ucx_library,
@@ -61,6 +62,7 @@ class Agent::Impl {
         Driver::Shared{.mailbox = mailbox_.get(), .contexts = &contexts_, .gauges = &gauges_});
     address_ = driver->address();
     thread_ = std::thread([this, driver = std::move(driver)]() mutable {
+      const gpu::BesideCaptures for_good;
       driver->run();
       driver.reset();
       gauges_.arena_bytes = gauges_.arena_bytes_in_use = gauges_.connections = 0;

@@ -44,7 +44,6 @@ Driver::Driver(const ProtocolOptions& options, const Address& listen, const UcxO
 
 void Driver::run() noexcept {
   pthread_setname_np(pthread_self(), "kvferry-agent");
-  gpu::adopt_thread();
   try {
     loop();
   } catch (const std::exception&) {

@@ -10,9 +10,9 @@ namespace {
 // Waiting for every offer spreads the load, but a slow rank whose cells others hold too must not
 // hold up the request.
 constexpr Duration kPatience = std::chrono::milliseconds(100);
-// The largest chunks that one link may hold: half the least arena. A peer that has stopped keeps
-// its regions until the timeout, and must leave the others some.
-constexpr std::uint64_t kMostChunksOfALink = 4;
+// A peer that has stopped keeps its regions until the timeout. So one link leaves room for this
+// many of the largest chunks: two for other links, and one that only the sender may use.
+constexpr std::uint64_t kChunksLeftFree = 3;
 
 }  // namespace
 
@@ -228,14 +228,15 @@ void Receiver::queue(LinkId id) {
 
 bool Receiver::has_its_share(LinkId id) const {
   std::uint32_t slots = 0;
-  double chunks = 0;
+  double share = 0;
   for (const Slot& slot : std::span(slots_).first<kChunkSlots>()) {
     if (slot.stage == Slot::Stage::free || slot.flow.link != id) continue;
     ++slots;
-    chunks += static_cast<double>(std::bit_ceil(slot.region.bytes)) /
-              static_cast<double>(ground_->credits.sizes(slot.region.memory.kind).chunk_bytes);
+    const ArenaSizes arena = ground_->credits.sizes(slot.region.memory.kind);
+    share += static_cast<double>(std::bit_ceil(slot.region.bytes)) /
+             static_cast<double>(arena.bytes - kChunksLeftFree * arena.chunk_bytes);
   }
-  return slots >= kChunkSlots / 2 || chunks >= kMostChunksOfALink;
+  return slots >= kChunkSlots / 2 || share > 0.999;
 }
 
 void Receiver::pump() {

@@ -17,7 +17,8 @@ namespace {
 }  // namespace
 
 const Properties& properties(int) { absent(); }
-void adopt_thread() noexcept {}
+BesideCaptures::BesideCaptures() noexcept = default;
+BesideCaptures::~BesideCaptures() = default;
 void select(int) { absent(); }
 DeviceScope::DeviceScope(int) { absent(); }
 DeviceScope::~DeviceScope() = default;

@@ -7,7 +7,6 @@
 #include <cstring>
 #include <map>
 #include <mutex>
-#include <utility>
 
 #include "runtime/cuda/check.hpp"
 
@@ -56,9 +55,19 @@ bool finished(cudaError_t status) {
   return true;
 }
 
-bool& must_relax() {
-  thread_local bool pending = false;
-  return pending;
+// Through the driver, so that it creates no context.
+int exchange_capture_mode(int mode) noexcept {
+  using Exchange = decltype(cuThreadExchangeStreamCaptureMode);
+  static Exchange* const exchange = []() -> Exchange* {
+    try {
+      return entry_point<Exchange>("cuThreadExchangeStreamCaptureMode");
+    } catch (const std::exception&) {
+      return nullptr;
+    }
+  }();
+  auto native = static_cast<CUstreamCaptureMode>(mode);
+  if (exchange != nullptr) exchange(&native);
+  return native;
 }
 
 nvtxDomainHandle_t domain() {
@@ -80,15 +89,12 @@ const Properties& properties(int device) {
                           .sm_count = native.multiProcessorCount};
 }
 
-void adopt_thread() noexcept { must_relax() = true; }
+BesideCaptures::BesideCaptures() noexcept
+    : previous_(exchange_capture_mode(CU_STREAM_CAPTURE_MODE_RELAXED)) {}
 
-void select(int device) {
-  if (std::exchange(must_relax(), false)) {
-    cudaStreamCaptureMode mode = cudaStreamCaptureModeRelaxed;
-    cudaThreadExchangeStreamCaptureMode(&mode);
-  }
-  check(cudaSetDevice(device), "select GPU ", device);
-}
+BesideCaptures::~BesideCaptures() { exchange_capture_mode(previous_); }
+
+void select(int device) { check(cudaSetDevice(device), "select GPU ", device); }
 
 // cudaGetDevice says 0 on a thread with no device, and restoring that would create a context there.
 DeviceScope::DeviceScope(int device) {
@@ -164,14 +170,9 @@ void record(Event event, Stream stream) {
   check(cudaEventRecord(native(event), native(stream)), "record an event");
 }
 
-// A caller's thread polls too, while another may be capturing a graph. In the default mode the
-// query would be refused, and would spoil that capture.
 bool reached(Event event) {
-  cudaStreamCaptureMode mode = cudaStreamCaptureModeRelaxed;
-  cudaThreadExchangeStreamCaptureMode(&mode);
-  const cudaError_t status = cudaEventQuery(native(event));
-  cudaThreadExchangeStreamCaptureMode(&mode);
-  return finished(status);
+  const BesideCaptures scope;
+  return finished(cudaEventQuery(native(event)));
 }
 
 void synchronize(Event event) { check(cudaEventSynchronize(native(event)), "wait for an event"); }
