@@ -37,6 +37,8 @@ void copy_rows(const PlanView& plan, const Piece& piece, std::uint32_t line, std
     return side.bases == 0 ? std::int64_t{piece.row_bytes.value} : side.row_stride;
   };
   const AddressPair row = plan.locate(piece, line);
+  const bool look_ahead = bypass_cache && line + rows < piece.row_bytes.quotient(piece.bytes);
+  const std::uint64_t next = look_ahead ? plan.locate(piece, line + rows).source : row.source;
   const std::uint32_t run = piece.run_bytes();
   for (std::uint32_t offset = start, length = run - start % run; offset < stop;
        offset += length, length = run) {
@@ -46,7 +48,8 @@ void copy_rows(const PlanView& plan, const Piece& piece, std::uint32_t line, std
                   .to_stride = row_stride(piece.destination),
                   .from_stride = row_stride(piece.source),
                   .bytes = std::min(length, stop - offset),
-                  .count = rows},
+                  .count = rows,
+                  .next = next + delta.source},
                  bypass_cache);
   }
 }

@@ -1,5 +1,6 @@
 #include "copy/cpu/strided.hpp"
 
+#include <algorithm>
 #include <cstring>
 #include <utility>
 
@@ -36,9 +37,12 @@ bool can_stream(const Strided& runs) {
 
 // SSE2 is in every x86-64 processor, and wider vectors gain nothing against memory.
 void stream_each(const Strided& runs) {
-  const auto runs_ahead = static_cast<std::int64_t>(kPrefetchBytes / runs.bytes);
-  const std::int64_t ahead =
-      runs_ahead > 0 ? runs_ahead * runs.from_stride : static_cast<std::int64_t>(kPrefetchBytes);
+  const std::size_t runs_ahead = std::min(kPrefetchBytes / runs.bytes, runs.count);
+  const auto start_of = [&](std::size_t run) {
+    const bool own = run < runs.count;
+    return (own ? reinterpret_cast<std::uintptr_t>(runs.from) : runs.next) +
+           (own ? run : run - runs.count) * static_cast<std::uintptr_t>(runs.from_stride);
+  };
   for (std::int64_t i = 0; std::cmp_less(i, runs.count); ++i) {
     const std::byte* from = runs.from + i * runs.from_stride;
     std::byte* to = runs.to + i * runs.to_stride;
@@ -46,11 +50,14 @@ void stream_each(const Strided& runs) {
       _mm_stream_si128(reinterpret_cast<__m128i*>(to + at),
                        _mm_loadu_si128(reinterpret_cast<const __m128i*>(from + at)));
     };
+    // Within a long run it looks ahead in that run, until `turn`; otherwise into a later one.
+    const std::size_t turn = runs_ahead > 0 ? 0 : runs.bytes - kPrefetchBytes;
+    const std::uintptr_t soon = reinterpret_cast<std::uintptr_t>(from) + kPrefetchBytes;
     const std::uintptr_t later =
-        reinterpret_cast<std::uintptr_t>(from) + static_cast<std::uintptr_t>(ahead);
+        start_of(static_cast<std::size_t>(i) + std::max<std::size_t>(runs_ahead, 1)) - turn;
     std::size_t at = 0;
     for (; at + kLineBytes <= runs.bytes; at += kLineBytes) {
-      __builtin_prefetch(reinterpret_cast<const void*>(later + at), 0, 2);
+      __builtin_prefetch(reinterpret_cast<const void*>((at < turn ? soon : later) + at));
       move(at);
       move(at + 16);
       move(at + 32);

@@ -13,6 +13,7 @@ struct Strided {
   std::int64_t from_stride;
   std::size_t bytes;
   std::size_t count;
+  std::uintptr_t next;  ///< Where the runs that will be copied after these start: only a hint.
 };
 
 /// With `bypass_cache` it may use streaming stores, which other threads see only after
