@@ -98,8 +98,8 @@ class Receiver {
   };
 
   void on(LinkId id, Link& link, message::Welcome& welcome);
-  void on(LinkId id, Link& link, message::Describe& describe);
-  void on(LinkId id, Link& link, message::Forget& forget);
+  static void on(LinkId id, Link& link, message::Describe& describe);
+  static void on(LinkId id, Link& link, message::Forget& forget);
   void on(LinkId id, Link& link, message::Offer& offer);
   void on(LinkId id, Link& link, message::Confirm& confirm);
   void on(LinkId id, Link& link, message::Abort& abort);

@@ -76,10 +76,9 @@ Address Address::parse(const std::string& text, const char* what) {
   require(status == 0, what, " is '", text, "', whose host is unknown: ", gai_strerror(status));
   const std::unique_ptr<addrinfo, decltype(&freeaddrinfo)> list(found, freeaddrinfo);
   // Both ends must pick the same family for a name that has two.
-  for (const addrinfo* each = found; each != nullptr; each = each->ai_next) {
-    if (each->ai_family == AF_INET) return with_port(each->ai_addr, port);
-  }
-  return with_port(found->ai_addr, port);
+  const addrinfo* chosen = found;
+  while (chosen->ai_family != AF_INET && chosen->ai_next != nullptr) chosen = chosen->ai_next;
+  return with_port((chosen->ai_family == AF_INET ? chosen : found)->ai_addr, port);
 }
 
 socklen_t Address::size() const {
