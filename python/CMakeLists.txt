@@ -8,8 +8,10 @@ add_subdirectory("${PROJECT_SOURCE_DIR}/bench/baselines" baselines)
 nanobind_add_module(_core NB_SUPPRESS_WARNINGS NOMINSIZE
   bindings/arrays.cpp
   bindings/bench.cpp
+  bindings/borrowed.cpp
   bindings/layout.cpp
   bindings/module.cpp
+  bindings/topk.cpp
   bindings/transfer.cpp)
 kvferry_warnings(_core)
 target_link_libraries(_core PRIVATE kvferry_baselines kvferry_core)

@@ -33,11 +33,19 @@ set(sources
   transfer/protocol.cpp
   transfer/receiver.cpp
   transfer/routes.cpp
-  transfer/sender.cpp)
+  transfer/sender.cpp
+  topk/cpu/filter.cpp
+  topk/cpu/select.cpp
+  topk/domain_plan.cpp
+  topk/partitions.cpp
+  topk/problem.cpp
+  topk/route.cpp
+  topk/topk.cpp)
 if(KVFERRY_HAS_CUDA)
-  list(APPEND sources runtime/cuda/gpu.cpp copy/cuda/launch.cu)
+  list(APPEND sources runtime/cuda/gpu.cpp runtime/cuda/partition.cpp copy/cuda/launch.cu
+    topk/cuda/launch.cu)
 else()
-  list(APPEND sources runtime/cpu/no_gpu.cpp copy/cpu/no_launch.cpp)
+  list(APPEND sources runtime/cpu/no_gpu.cpp copy/cpu/no_launch.cpp topk/cpu/no_launch.cpp)
 endif()
 
 # Everything, private parts included: for the shared library, the Python extension and the tests.

@@ -12,6 +12,7 @@ add_executable(kvferry_tests
   support/network.cpp
   support/rank.cpp
   support/scenario.cpp
+  support/scores.cpp
   runtime/runtime_test.cpp
   layout/plan_test.cpp
   layout/validation_test.cpp
@@ -22,7 +23,8 @@ add_executable(kvferry_tests
   transport/ucx_transport_test.cpp
   transfer/agent_test.cpp
   transfer/faults_test.cpp
-  transfer/protocol_test.cpp)
+  transfer/protocol_test.cpp
+  topk/topk_test.cpp)
 kvferry_warnings(kvferry_tests)
 target_include_directories(kvferry_tests PRIVATE .)
 target_link_libraries(kvferry_tests PRIVATE kvferry_core GTest::gtest_main)

@@ -1,9 +1,9 @@
 # What `kvferry bench` compares kvferry with. Part of the Python extension, not of the library.
 add_library(kvferry_baselines STATIC local.cpp pointer_list.cpp wire.cpp)
 if(KVFERRY_HAS_CUDA)
-  target_sources(kvferry_baselines PRIVATE cuda/list_kernel.cu)
+  target_sources(kvferry_baselines PRIVATE cuda/list_kernel.cu cuda/read_floor.cu)
 else()
-  target_sources(kvferry_baselines PRIVATE cpu/no_list_kernel.cpp)
+  target_sources(kvferry_baselines PRIVATE cpu/no_kernels.cpp)
 endif()
 kvferry_warnings(kvferry_baselines)
 target_include_directories(kvferry_baselines PUBLIC ..)

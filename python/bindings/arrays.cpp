@@ -9,7 +9,7 @@
 #include <utility>
 #include <vector>
 
-#include "bindings.hpp"
+#include "borrowed.hpp"
 #include "kvferry/cache.hpp"
 #include "runtime/require.hpp"
 
@@ -65,6 +65,27 @@ class Releaser {
   std::atomic<bool> scheduled_ = false;
 };
 
+Array import_array(nb::handle object) {
+  nb::ndarray<> writable;
+  Imported imported;
+  const bool read_only = !nb::try_cast(object, writable, false);
+  if (!read_only) imported = Imported(writable);
+  require(!read_only || nb::try_cast(object, imported, false), "it cannot be read through DLPack");
+  Array array{.data = const_cast<void*>(imported.data()),
+              .dtype = to_dtype(imported.dtype()),
+              .device = to_device(imported.device_type(), imported.device_id()),
+              .read_only = read_only};
+  for (std::size_t axis = 0; axis < imported.ndim(); ++axis) {
+    array.shape.push_back(static_cast<std::int64_t>(imported.shape(axis)));
+    array.strides.push_back(imported.stride(axis));
+  }
+  array.owner =
+      std::shared_ptr<const Imported>(new Imported(std::move(imported)), Releaser::release);
+  return array;
+}
+
+}  // namespace
+
 DType to_dtype(nb::dlpack::dtype type) {
   // By DLPack's type code; the first six are followed by their bits.
   constexpr std::array kNames{"int",
@@ -95,34 +116,12 @@ DType to_dtype(nb::dlpack::dtype type) {
   return {.name = name, .bytes = bits * type.lanes / 8};
 }
 
-Device to_device(const Imported& array) {
-  const int type = array.device_type();
-  if (type == nb::device::cuda::value) return Device::gpu(array.device_id());
+Device to_device(int type, int index) {
+  if (type == nb::device::cuda::value) return Device::gpu(index);
   require(type == nb::device::cpu::value || type == nb::device::cuda_host::value,
           "it is on DLPack device type ", type, "; expected the CPU or CUDA");
   return Device::cpu();
 }
-
-Array import_array(nb::handle object) {
-  nb::ndarray<> writable;
-  Imported imported;
-  const bool read_only = !nb::try_cast(object, writable, false);
-  if (!read_only) imported = Imported(writable);
-  require(!read_only || nb::try_cast(object, imported, false), "it cannot be read through DLPack");
-  Array array{.data = const_cast<void*>(imported.data()),
-              .dtype = to_dtype(imported.dtype()),
-              .device = to_device(imported),
-              .read_only = read_only};
-  for (std::size_t axis = 0; axis < imported.ndim(); ++axis) {
-    array.shape.push_back(static_cast<std::int64_t>(imported.shape(axis)));
-    array.strides.push_back(imported.stride(axis));
-  }
-  array.owner =
-      std::shared_ptr<const Imported>(new Imported(std::move(imported)), Releaser::release);
-  return array;
-}
-
-}  // namespace
 
 void release_arrays() { Releaser::release_waiting(); }
 

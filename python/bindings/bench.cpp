@@ -9,6 +9,7 @@
 #include <cstring>
 
 #include "baselines/local.hpp"
+#include "baselines/read_floor.hpp"
 #include "baselines/wire.hpp"
 #include "bindings.hpp"
 #include "runtime/gpu.hpp"
@@ -89,6 +90,9 @@ void bind_bench(nb::module_& module) {
   module.def("synchronize", [] { gpu::synchronize(Stream{}); });
   module.def("plain_copy", plain_copy);
   module.def("threaded_memcpy", threaded_memcpy);
+  module.def("read_floor", [](std::uintptr_t data, std::size_t bytes, std::uintptr_t stream) {
+    read_floor(reinterpret_cast<const void*>(data), bytes, {reinterpret_cast<void*>(stream)});
+  });
   module.def("planning_seconds", planning_seconds);
   module.def("gpu_seconds", [](const nb::callable& work) { return gpu_seconds([&] { work(); }); });
 }

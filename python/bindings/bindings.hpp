@@ -40,6 +40,7 @@ using WithoutGil = nb::call_guard<GilRelease>;
 void bind_arrays(nb::module_& module);
 void bind_layout(nb::module_& module);
 void bind_transfer(nb::module_& module);
+void bind_topk(nb::module_& module);
 void bind_bench(nb::module_& module);
 
 }  // namespace kvferry::python

@@ -42,5 +42,6 @@ NB_MODULE(_core, module) {  // NOLINT: the macro's own code.
   bind_arrays(module);
   bind_layout(module);
   bind_transfer(module);
+  bind_topk(module);
   bind_bench(module);
 }

@@ -7,6 +7,7 @@ from ._core import __version__, gpu_count
 from ._errors import Cancelled, Error, InvalidArgument, Mismatch, PeerLost, Timeout
 from ._handle import Handle, Stats
 from ._spec import CacheSpec, Heads, PlaneSpec
+from ._topk import Domains, topk
 
 __all__ = [
     "Agent",
@@ -14,6 +15,7 @@ __all__ = [
     "Cache",
     "CacheSpec",
     "Cancelled",
+    "Domains",
     "Error",
     "Handle",
     "Heads",
@@ -30,6 +32,7 @@ __all__ = [
     "copy",
     "gpu_count",
     "plan",
+    "topk",
 ]
 
 # Pickles and tracebacks then name the public place, and the private modules are free to move.

@@ -2,6 +2,7 @@
 
 import sys
 from collections.abc import Callable
+from contextlib import nullcontext, suppress
 from typing import Any
 
 import numpy as np
@@ -11,6 +12,8 @@ from . import _checks, _core
 from ._errors import InvalidArgument
 
 CurrentStream = Callable[[], int]
+
+_DLPACK_CUDA = 2
 
 
 def import_array(array: Any, name: str) -> _core.Array:
@@ -24,6 +27,38 @@ def import_array(array: Any, name: str) -> _core.Array:
         return _core.import_array(array)
     except InvalidArgument as error:
         raise InvalidArgument(f"{name}: {_export_failure(array) or error}") from None
+
+
+def borrow_array(array: Any, name: str) -> _core.Array:
+    """For one call, which orders its own work: so no stream is synchronised, or capture broken."""
+    if isinstance(array, list | tuple) and name not in ("scores", "out"):
+        with suppress(ValueError):
+            array = np.asarray(array, None if array else np.int64)
+    with suppress(Exception):  # import_array says what is wrong.
+        if array.__dlpack_device__()[0] == _DLPACK_CUDA:
+            return _core.import_array(array.__dlpack__(stream=-1))
+    return import_array(array, name)
+
+
+def empty_indices(like: Any, rows: int, columns: int, stream: int | None) -> Any:
+    """An int32 matrix of the framework and device of `like`, which `stream` may write."""
+    torch = sys.modules.get("torch")
+    if torch is not None and isinstance(like, torch.Tensor):
+        if stream is None or not like.is_cuda:
+            return like.new_empty((rows, columns), dtype=torch.int32)
+        own = torch.cuda.ExternalStream(stream, like.device) if stream else None
+        with torch.cuda.stream(own or torch.cuda.default_stream(like.device)):
+            return like.new_empty((rows, columns), dtype=torch.int32)
+    if isinstance(like, np.ndarray):
+        return np.empty((rows, columns), np.int32)
+    cupy = sys.modules.get("cupy")
+    if cupy is not None and isinstance(like, cupy.ndarray):
+        with like.device, nullcontext() if stream is None else cupy.cuda.ExternalStream(stream):
+            return cupy.empty((rows, columns), np.int32)
+    raise InvalidArgument(
+        f"scores is a {type(like).__name__}; pass out=, since kvferry can make a result only for "
+        "NumPy, PyTorch and CuPy"
+    )
 
 
 def _export_failure(array: Any) -> str | None:
@@ -58,6 +93,16 @@ def current_stream_of(array: object, gpu: int | None) -> CurrentStream:
     if gpu is not None and cupy is not None and isinstance(array, cupy.ndarray):
         return lambda: int(cupy.cuda.get_current_stream(gpu).ptr)
     return lambda: 0
+
+
+def current_gpu_and_stream() -> tuple[int, int]:
+    """PyTorch's or CuPy's, if either is in use."""
+    torch, cupy = sys.modules.get("torch"), sys.modules.get("cupy")
+    if torch is not None and torch.cuda.is_initialized():
+        return torch.cuda.current_device(), torch.cuda.current_stream().cuda_stream
+    if cupy is not None and _core.gpu_count():
+        return cupy.cuda.Device().id, cupy.cuda.get_current_stream().ptr
+    return 0, 0
 
 
 def stream_handle(stream: Any, current: CurrentStream) -> int:

@@ -27,10 +27,6 @@ inline std::ostream& operator<<(std::ostream& out, Range range) {
   return out << '[' << range.start << ", " << range.stop << ')';
 }
 
-inline std::ostream& operator<<(std::ostream& out, Device device) {
-  return device.is_gpu() ? out << "cuda:" << device.index : out << "cpu";
-}
-
 namespace detail {
 
 /// Prints as "[2, 16, 128]".

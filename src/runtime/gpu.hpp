@@ -5,7 +5,9 @@
 
 #include <cstddef>
 #include <cstdint>
+#include <memory>
 #include <string>
+#include <vector>
 
 #include "kvferry/device.hpp"
 
@@ -63,8 +65,21 @@ Stream create_stream();
 void destroy(Stream stream) noexcept;
 int device_of(Stream stream);
 bool idle(Stream stream);
-bool capturing(Stream stream);
+/// Tells apart the graph captures that streams are in; 0 for none.
+std::uint64_t capture_of(Stream stream);
+inline bool capturing(Stream stream) { return capture_of(stream) != 0; }
 void synchronize(Stream stream);
+
+/// Some of a GPU's SMs, and a stream whose kernels run only on them while `owner` lives.
+struct Partition {
+  std::uint32_t sm_count = 0;
+  Stream stream;
+  std::shared_ptr<void> owner;
+};
+
+/// Cuts all of a GPU into `count` parts, equal but for the last, which takes what is left. With
+/// `any_sms` the cuts may go through the groups of SMs that run a cluster.
+std::vector<Partition> partition(int device, int count, bool any_sms);
 
 struct Event {
   void* handle = nullptr;

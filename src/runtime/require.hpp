@@ -4,7 +4,16 @@
 #include <sstream>
 #include <string>
 
+#include "kvferry/device.hpp"
 #include "kvferry/error.hpp"
+
+namespace kvferry {
+
+inline std::ostream& operator<<(std::ostream& out, Device device) {
+  return device.is_gpu() ? out << "cuda:" << device.index : out << "cpu";
+}
+
+}  // namespace kvferry
 
 namespace kvferry::detail {
 

@@ -14,7 +14,7 @@ from .layouts import parse_layout
 from .models import PRESETS
 
 _MAX_TOKENS = 1 << 24
-_SUITES = ("copy", "planning", "transfer", "scaling", "designs")
+_SUITES = ("copy", "planning", "transfer", "scaling", "designs", "topk")
 
 
 def _parser() -> argparse.ArgumentParser:

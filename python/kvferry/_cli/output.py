@@ -55,7 +55,9 @@ def size(count: int) -> str:
 def duration(seconds: float) -> str:
     if seconds >= 1:
         return f"{seconds:.2f} s"
-    return f"{seconds * 1e3:.2f} ms" if seconds >= 1e-3 else f"{seconds * 1e6:.0f} µs"
+    if seconds >= 1e-3:
+        return f"{seconds * 1e3:.2f} ms"
+    return f"{seconds * 1e6:.{0 if seconds >= 1e-4 else 1}f} µs"
 
 
 def speed(count: int, seconds: float) -> str:

@@ -31,7 +31,8 @@ Stream create_stream() { absent(); }
 void destroy(Stream) noexcept {}
 int device_of(Stream) { absent(); }
 bool idle(Stream) { absent(); }
-bool capturing(Stream) { absent(); }
+std::uint64_t capture_of(Stream) { absent(); }
+std::vector<Partition> partition(int, int, bool) { absent(); }
 void synchronize(Stream) { absent(); }
 Event create_event(bool) { absent(); }
 void destroy(Event) noexcept {}

@@ -8,7 +8,7 @@
 #include <map>
 #include <mutex>
 
-#include "runtime/cuda/check.hpp"
+#include "runtime/cuda/driver.hpp"
 
 namespace kvferry {
 
@@ -22,17 +22,6 @@ int gpu_count() noexcept {
 namespace detail::gpu {
 namespace {
 
-template <typename Function>
-Function* entry_point(const char* name) {
-  constexpr unsigned kAbiVersion = 12000;
-  void* function = nullptr;
-  check(cudaGetDriverEntryPointByVersion(name, &function, kAbiVersion, cudaEnableDefault),
-        "load the driver");
-  if (function == nullptr) fail(ErrorCode::system, "the CUDA driver lacks ", name);
-  return reinterpret_cast<Function*>(function);
-}
-
-// Looked up at run time, so that the library loads where there is no driver.
 struct Driver {
   decltype(cuCtxGetCurrent)* get_context =
       entry_point<decltype(cuCtxGetCurrent)>("cuCtxGetCurrent");
@@ -149,10 +138,11 @@ int device_of(Stream stream) {
 
 bool idle(Stream stream) { return finished(cudaStreamQuery(native(stream))); }
 
-bool capturing(Stream stream) {
+std::uint64_t capture_of(Stream stream) {
   cudaStreamCaptureStatus status = cudaStreamCaptureStatusNone;
-  check(cudaStreamIsCapturing(native(stream), &status), "query a stream");
-  return status != cudaStreamCaptureStatusNone;
+  unsigned long long id = 0;
+  check(cudaStreamGetCaptureInfo(native(stream), &status, &id), "query a stream");
+  return status == cudaStreamCaptureStatusNone ? 0 : id + 1;
 }
 
 void synchronize(Stream stream) { check(cudaStreamSynchronize(native(stream)), "finish a stream"); }

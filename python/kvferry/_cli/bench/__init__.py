@@ -41,7 +41,7 @@ def bench(
 ) -> None:
     # Late, because each rank's process imports this package too.
     from .. import output
-    from . import designs, local, report, transfers
+    from . import designs, local, report, topk, transfers
 
     suites = {
         "copy": local.copy_suite,
@@ -57,9 +57,14 @@ def bench(
     results: report.Suites = {}
     for name in dict.fromkeys(names):
         with output.progress() as step:
-            results[name] = list(suites[name](setup, step))
+            if name == "topk":
+                tables = topk.topk_tables(setup, step)
+            else:
+                tables = {name: list(suites[name](setup, step))}
+        results |= tables
         if json_file != "-":
-            report.print_suite(name, results[name])
+            for title, table in tables.items():
+                report.print_suite(title, table)
 
     document = report.to_json(results, machine, setup.move.tokens)
     try:

@@ -12,6 +12,8 @@ Suites = dict[str, list[Result]]
 
 
 def _detail(name: str, value: int | float | str) -> str:
+    if isinstance(value, float) and name.endswith("seconds"):
+        return output.duration(value)
     if isinstance(value, int):
         return output.size(value) if name.endswith("bytes") else f"{value:,}"
     return f"{value:.2f}" if isinstance(value, float) else value
@@ -30,9 +32,11 @@ def print_suite(name: str, results: list[Result]) -> None:
             row["speed"] = output.speed(result.bytes, result.seconds)
             row["baseline"] = f"{result.baseline}, {output.duration(result.baseline_seconds)}"
             row["time ratio"] = f"{ratio:,.2f}"
-            if name in ("copy", "transfer"):
+            if name in ("copy", "transfer", "topk cpu"):
                 row["speed ratio"] = f"{1 / ratio:.2f}"
-        rows.append(row | {key: _detail(key, value) for key, value in result.details.items()})
+        for key, value in result.details.items():
+            row[key.removesuffix(" seconds")] = _detail(key, value)
+        rows.append(row)
     if rows:
         output.print_table(name, list(rows[0]), [list(row.values()) for row in rows])
 

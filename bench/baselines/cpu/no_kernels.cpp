@@ -1,0 +1,14 @@
+#include "baselines/pointer_list.hpp"
+#include "baselines/read_floor.hpp"
+
+namespace kvferry::baselines {
+namespace {
+
+[[noreturn]] void absent() { fail(ErrorCode::system, "this build of kvferry has no GPU kernels"); }
+
+}  // namespace
+
+void launch_list_kernel(const Fragment*, std::size_t) { absent(); }
+void read_floor(const void*, std::size_t, Stream) { absent(); }
+
+}  // namespace kvferry::baselines

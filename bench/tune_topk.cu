@@ -1,0 +1,123 @@
+// Times every top-k route on every shape, in microseconds, for tuning the router on a new GPU.
+#include <algorithm>
+#include <cstdio>
+#include <exception>
+#include <functional>
+#include <string>
+#include <vector>
+
+#include "baselines/read_floor.hpp"
+#include "runtime/buffer.hpp"
+#include "runtime/cuda/check.hpp"
+#include "runtime/gpu.hpp"
+#include "topk/launch.hpp"
+
+namespace {
+
+using namespace kvferry;
+using namespace kvferry::detail;
+using namespace kvferry::detail::topk;
+using gpu::check;
+
+constexpr std::size_t kInputBytes = std::size_t{2} << 30U;
+constexpr std::size_t kFlushBytes = 256U << 20U;
+
+__global__ void fill_normal(float* scores) {
+  const std::uint64_t index = std::uint64_t{blockIdx.x} * blockDim.x + threadIdx.x;
+  std::uint64_t bits = (index + 1) * 0x9E3779B97F4A7C15ULL;
+  bits = (bits ^ (bits >> 30U)) * 0xBF58476D1CE4E5B9ULL;
+  bits = (bits ^ (bits >> 27U)) * 0x94D049BB133111EBULL;
+  scores[index] = normcdfinvf((static_cast<float>(bits >> 41U) + 0.5F) * 0x1p-23F);
+}
+
+class Timer {
+ public:
+  Timer() {
+    fill_normal<<<kInputBytes / sizeof(float) / 256, 256>>>(
+        reinterpret_cast<float*>(input_.data()));
+    gpu::synchronize(Stream{});
+  }
+
+  /// A graph of up to 32 calls, each on its own input, replayed after the L2 cache is flushed.
+  double microseconds(Shape shape, const std::function<void(const Problem&, Stream)>& call) const {
+    const std::size_t bytes = sizeof(float) * shape.rows * shape.width;
+    const std::size_t calls = std::min<std::size_t>(32, kInputBytes / bytes);
+    cudaStream_t stream = gpu::native(stream_);
+    check(cudaStreamBeginCapture(stream, cudaStreamCaptureModeGlobal), "capture");
+    for (std::size_t i = 0; i < calls; ++i) {
+      const Scores scores{
+          .data = input_.data() + i * bytes, .rows = shape.rows, .width = shape.width};
+      call(Problem::of(scores, shape.k, reinterpret_cast<std::int32_t*>(out_.data()), {}), stream_);
+    }
+    cudaGraph_t graph = nullptr;
+    cudaGraphExec_t replay = nullptr;
+    check(cudaStreamEndCapture(stream, &graph), "capture");
+    check(cudaGraphInstantiate(&replay, graph), "make a graph");
+    std::vector<double> times;
+    for (int round = 0; round < 5; ++round) {
+      baselines::read_floor(flush_.data(), kFlushBytes, stream_);
+      gpu::record(start_, stream_);
+      check(cudaGraphLaunch(replay, stream), "replay");
+      gpu::record(stop_, stream_);
+      gpu::synchronize(stop_);
+      times.push_back(gpu::seconds_between(start_, stop_) * 1e6 / static_cast<double>(calls));
+    }
+    cudaGraphExecDestroy(replay);
+    cudaGraphDestroy(graph);
+    std::ranges::sort(times);
+    return times[times.size() / 2];
+  }
+
+ private:
+  Buffer input_{Memory::of(Device::gpu()), kInputBytes};
+  Buffer flush_{input_.memory(), kFlushBytes};
+  Buffer out_{input_.memory(), kFlushBytes};
+  Stream stream_ = gpu::create_stream();
+  gpu::Event start_ = gpu::create_event(true);
+  gpu::Event stop_ = gpu::create_event(true);
+};
+
+void sweep(const Timer& timer, Shape shape, const Chip& chip) {
+  const double floor = timer.microseconds(shape, [&](const Problem& problem, Stream stream) {
+    baselines::read_floor(problem.scores, sizeof(float) * shape.rows * shape.width, stream);
+  });
+  std::printf("%ux%u k%u floor %.1f, chosen %s:", shape.rows, shape.width, shape.k, floor,
+              concat(choose_route(shape, chip)).c_str());
+  for (const auto kind : {Route::Kind::registers, Route::Kind::stream, Route::Kind::cluster}) {
+    for (const std::uint32_t threads : {256U, 512U, 1024U}) {
+      for (const std::uint32_t cluster : {1U, 2U, 4U, 8U, 16U}) {
+        Route route{.kind = kind, .threads = threads, .cluster = cluster};
+        const bool idle = kind != Route::Kind::registers && shape.width <= kHeld * threads;
+        const bool crowded = cluster > 1 && shape.rows * cluster > 4 * chip.sm_count;
+        if (idle || crowded || !can_run(route, shape, chip)) continue;
+        const auto call = [&](const Problem& problem, Stream stream) {
+          launch(route, problem, stream);
+        };
+        std::printf(" | %s %.1f", concat(route).c_str(), timer.microseconds(shape, call));
+        route.overlap = chip.overlaps;
+        std::printf("/%.1f", timer.microseconds(shape, call));
+      }
+    }
+  }
+  std::printf("\n");
+}
+
+}  // namespace
+
+int main() {
+  try {
+    const gpu::DeviceScope scope(0);
+    const Timer timer;
+    std::printf("%s; each route without/with overlap\n", gpu::properties(0).name.c_str());
+    for (const std::uint32_t rows : {1U, 8U, 24U, 64U, 128U, 256U, 1024U}) {
+      for (const std::uint32_t width : {4096U, 16384U, 65536U, 262144U}) {
+        for (const std::uint32_t k : {512U, 2048U}) {
+          sweep(timer, {.rows = rows, .width = width, .k = k}, chip_of(0));
+        }
+      }
+    }
+  } catch (const std::exception& error) {
+    std::fprintf(stderr, "%s\n", error.what());
+    return 1;
+  }
+}

@@ -1,0 +1,69 @@
+#pragma once
+
+#include <concepts>
+#include <cstdint>
+
+#include "kvferry/device.hpp"
+#include "kvferry/domains.hpp"
+#include "kvferry/export.hpp"
+
+namespace kvferry {
+
+constexpr std::int64_t kMaxTopk = 4096;
+
+enum class ScoreType : std::uint8_t { float32, bfloat16, float16 };
+
+/// A `[rows, width]` matrix whose rows are contiguous.
+struct Scores {
+  const void* data = nullptr;
+  ScoreType type = ScoreType::float32;
+  std::int64_t rows = 0;
+  std::int64_t width = 0;
+  std::int64_t row_stride = width;  ///< In elements.
+  Device device{};
+};
+
+/// A vector or matrix of 32- or 64-bit integers, on the scores' device. A vector has one column.
+struct Integers {
+  Integers() = default;
+
+  template <std::signed_integral Integer>
+    requires(sizeof(Integer) == 4 || sizeof(Integer) == 8)
+  Integers(const Integer* first, std::int64_t row_count, std::int64_t column_count = 1)
+      : data(first),
+        item_bytes(sizeof(Integer)),
+        rows(row_count),
+        columns(column_count),
+        row_stride(column_count) {}
+
+  const void* data = nullptr;
+  int item_bytes = 0;  ///< 0 if there is no such array.
+  std::int64_t rows = 0;
+  std::int64_t columns = 1;
+  std::int64_t row_stride = 1;  ///< In elements.
+};
+
+/// docs/topk.md explains each field.
+struct TopkOptions {
+  Integers lengths{};  ///< One for each request.
+  std::int64_t next_n = 1;
+  std::int64_t compress_ratio = 1;
+  Integers starts{};  ///< With `ends`, one for each row, in place of `lengths`.
+  Integers ends{};
+  Integers block_table{};  ///< A row for each request.
+  std::int64_t block_tokens = 0;
+  bool deterministic = false;
+  std::int64_t out_stride = 0;  ///< From one row of the result to the next; 0 means k.
+  const Domains* domains = nullptr;
+  Stream stream{};
+};
+
+/// Writes the indices of each row's `k` largest scores to `out`, `[rows, k]` on the scores'
+/// device. Thread-safe.
+///
+/// On the CPU it is complete on return. On a GPU it is enqueued on the options' stream, where a
+/// graph can capture it, and all arrays must stay alive until the stream has run it.
+KVFERRY_API void topk(const Scores& scores, std::int64_t k, std::int32_t* out,
+                      const TopkOptions& options = {});
+
+}  // namespace kvferry

@@ -1,0 +1,51 @@
+"""Times calls on the GPU as an engine makes them: in a CUDA graph, on inputs that no cache holds."""
+
+from collections.abc import Callable, Sequence
+from statistics import median
+from typing import Any
+
+import torch
+
+from ... import _core
+
+_MOST_CALLS = 32
+_POOL_BYTES = 2 << 30
+_FLUSH_BYTES = 256 << 20
+_REPLAYS = 7
+
+
+def read_floor(array: Any) -> None:
+    _core.read_floor(array.data_ptr(), array.nbytes, torch.cuda.current_stream().cuda_stream)
+
+
+class GraphTimer:
+    def __init__(self) -> None:
+        self._pool = torch.empty(_POOL_BYTES, dtype=torch.uint8, device="cuda")
+        self._flush = torch.ones(_FLUSH_BYTES, dtype=torch.uint8, device="cuda")
+        self._stream = torch.cuda.Stream()
+        self._events = [torch.cuda.Event(enable_timing=True) for _ in range(2)]
+
+    def inputs(self, rows: int, width: int, dtype: Any = torch.float32) -> Any:
+        """[calls, rows, width], not filled. It takes the place of the last."""
+        size = rows * width * dtype.itemsize
+        calls = min(_MOST_CALLS, _POOL_BYTES // size)
+        return self._pool[: calls * size].view(dtype).view(calls, rows, width)
+
+    def seconds(self, call: Callable[[Any], object], inputs: Sequence[Any]) -> float:
+        """The median replay of a call on each input, over the calls."""
+        graph, (start, stop), times = torch.cuda.CUDAGraph(), self._events, []
+        torch.cuda.synchronize()
+        with torch.cuda.stream(self._stream):
+            call(inputs[0])  # Peers need it.
+            graph.capture_begin()
+            for each in inputs:
+                call(each)
+            graph.capture_end()
+            for _ in range(_REPLAYS):
+                read_floor(self._flush)
+                start.record()
+                graph.replay()
+                stop.record()
+                stop.synchronize()
+                times.append(start.elapsed_time(stop) / 1e3)
+        return float(median(times)) / len(inputs)

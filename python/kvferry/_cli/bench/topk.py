@@ -1,0 +1,45 @@
+"""The top-k suite. Its shapes are its own, whatever the model."""
+
+from collections import deque
+from collections.abc import Iterator
+from functools import partial
+from importlib.util import find_spec
+
+import numpy as np
+
+from ..._topk import topk
+from .results import Result, Setup, Step
+from .timing import medians, wall_seconds
+
+_CPU_WIDTH = 65536
+
+
+def _on_cpu(step: Step) -> Iterator[Result]:
+    step("topk: on the CPU")
+    for rows in (1, 64):
+        # Each call has other rows, or the processor would learn their branches.
+        batches = np.random.default_rng(0).standard_normal((256 // rows, rows, _CPU_WIDTH), "f4")
+        for k in (512, 2048):
+            calls = (partial(topk, k=k), partial(np.argpartition, kth=_CPU_WIDTH - k))
+            works = [
+                partial(lambda call, each: deque(map(call, each), 0), c, batches) for c in calls
+            ]
+            own, numpy = (t / len(batches) for t in medians(wall_seconds, works, "cpu"))
+            name = f"{rows} x {_CPU_WIDTH:,}, k={k}"
+            yield Result(name, batches[0].nbytes, own, "numpy.argpartition", numpy)
+
+
+def topk_tables(setup: Setup, step: Step) -> dict[str, list[Result]]:
+    tables = {}
+    if setup.device == "cuda":
+        if find_spec("torch") is None:
+            step("topk: the GPU is left out; its benchmarks need torch")
+        else:
+            from . import topk_gpu as gpu
+            from .graphs import GraphTimer
+
+            timer = GraphTimer()
+            tables["topk"] = list(gpu.cells(timer, step))
+            for table in (gpu.inputs, gpu.uses, gpu.eager, gpu.domains):
+                tables[f"topk {table.__name__}"] = list(table(timer, step))
+    return tables | {"topk cpu": list(_on_cpu(step))}

@@ -1,0 +1,154 @@
+"""The top-k benchmarks on a GPU. They need PyTorch."""
+
+import time
+from collections.abc import Callable, Iterator
+from functools import partial
+from importlib import import_module
+from importlib.util import find_spec
+from itertools import product
+from statistics import geometric_mean, median
+from typing import Any
+
+import torch
+
+from ..._topk import Domains, topk
+from . import scores
+from .graphs import GraphTimer, read_floor
+from .results import Result, Step
+
+_SHAPES = list(product((1, 8, 64, 256, 1024), (4096, 16384, 65536, 262144)))
+_KS = (512, 2048)
+
+Call = Callable[[Any], object]
+
+
+def _name(rows: int, width: int, k: int) -> str:
+    return f"{rows} x {width:,}, k={k}"
+
+
+def _peers(rows: int, width: int, k: int) -> dict[str, Call]:
+    peers: dict[str, Call] = {"torch.topk": partial(torch.topk, k=k, sorted=False)}
+    if find_spec("flashinfer") is not None:
+        # Its call for sparse attention, which gives indices alone.
+        select = import_module("flashinfer").top_k_ragged_transform
+        offsets = torch.zeros(rows, dtype=torch.int32, device="cuda")
+        lengths = torch.full_like(offsets, width)
+        peers["FlashInfer"] = lambda each: select(each, offsets, lengths, k)
+        peers["FlashInfer deterministic"] = lambda each: select(
+            each, offsets, lengths, k, deterministic=True
+        )
+    return peers
+
+
+def _means(results: list[Result]) -> Result:
+    first = results[0]
+    return Result(
+        "geometric mean",
+        round(geometric_mean(r.bytes for r in results)),
+        geometric_mean(r.seconds for r in results),
+        first.baseline,
+        geometric_mean(r.baseline_seconds or 1 for r in results),
+        {key: geometric_mean(float(r.details[key]) for r in results) for key in first.details},
+    )
+
+
+def cells(timer: GraphTimer, step: Step) -> Iterator[Result]:
+    results = []
+    for rows, width in _SHAPES:
+        step(f"topk: {rows} x {width:,}")
+        inputs = scores.normal(timer.inputs(rows, width))
+        floor = timer.seconds(read_floor, inputs)
+        for k in _KS:
+            own = partial(topk, k=k)
+            others = {"deterministic": partial(own, deterministic=True)} | _peers(rows, width, k)
+            times = {
+                f"{name} seconds": timer.seconds(call, inputs) for name, call in others.items()
+            }
+            seconds, name = timer.seconds(own, inputs), _name(rows, width, k)
+            results.append(Result(name, inputs[0].nbytes, seconds, "floor", floor, dict(times)))
+    yield from (*results, _means(results))
+
+
+def inputs(timer: GraphTimer, step: Step) -> Iterator[Result]:
+    """Each kind of input, as geometric means over all cells, and its worst cell."""
+    normal: dict[str, float] = {}
+    size = round(geometric_mean(4 * rows * width for rows, width in _SHAPES))
+    kinds = {"normal": scores.normal, "like an indexer's": scores.indexer} | scores.AWKWARD
+    for kind, fill in kinds.items():
+        step(f"topk: scores {kind}")
+        times = {}
+        for rows, width in _SHAPES:
+            filled = fill(timer.inputs(rows, width))
+            for k in _KS:
+                times[_name(rows, width, k)] = timer.seconds(partial(topk, k=k), filled)
+        normal = normal or times
+        ratio, cell = max((seconds / normal[name], name) for name, seconds in times.items())
+        means = geometric_mean(times.values()), geometric_mean(normal.values())
+        yield Result(kind, size, means[0], "normal", means[1], {"worst": ratio, "at": cell})
+
+
+def uses(timer: GraphTimer, step: Step) -> Iterator[Result]:
+    """Beside a floor that reads as many bytes as count."""
+    step("topk: ragged lengths, prefill and bf16")
+    random = torch.Generator().manual_seed(0)
+
+    def result(name: str, filled: Any, counted: int, **options: Any) -> Result:
+        floor = timer.seconds(lambda each: read_floor(each.view(-1)[:counted]), filled)
+        seconds = timer.seconds(partial(topk, k=2048, **options), filled)
+        return Result(name, counted * filled.itemsize, seconds, "floor", floor)
+
+    for rows, longest in product((8, 64, 256), (8192, 65536)):
+        lengths = torch.randint(longest // 8, longest, (rows,), generator=random).int()
+        name = f"{rows} x 262,144, lengths {longest // 8:,} to {longest:,}"
+        filled = scores.normal(timer.inputs(rows, 262144))
+        yield result(name, filled, int(lengths.sum()), lengths=lengths.cuda())
+    for width in (8192, 65536):
+        ends = torch.arange(width - 4095, width + 1, dtype=torch.int32, device="cuda")
+        name = f"prefill, the last 4,096 of {width:,} tokens"
+        filled = scores.normal(timer.inputs(4096, width))
+        yield result(name, filled, int(ends.sum()), starts=torch.zeros_like(ends), ends=ends)
+    for rows, width in ((8, 65536), (64, 65536), (256, 16384), (1024, 262144)):
+        filled = scores.normal(timer.inputs(rows, width, torch.bfloat16))
+        yield result(f"{rows} x {width:,}, bf16", filled, rows * width)
+
+
+def eager(_: GraphTimer, step: Step) -> Iterator[Result]:
+    """The host's time for a call, while the GPU keeps up."""
+    step("topk: eager calls")
+    row = torch.randn(1, 4096, device="cuda")
+    lengths, out = torch.tensor([4000], device="cuda"), topk(row, 512)
+
+    def seconds(call: Callable[[], object]) -> float:
+        times = []
+        for _ in range(21):
+            torch.cuda.synchronize()
+            start = time.perf_counter()
+            for _ in range(200):
+                call()
+            times.append((time.perf_counter() - start) / 200)
+        return median(times)
+
+    other = seconds(lambda: torch.neg(row))
+    for name, call in {
+        "topk(scores, k)": lambda: topk(row, 512),
+        "with lengths": lambda: topk(row, 512, lengths=lengths),
+        "with lengths and out": lambda: topk(row, 512, lengths=lengths, out=out),
+    }.items():
+        yield Result(name, row.nbytes, seconds(call), "torch.neg", other)
+
+
+def domains(timer: GraphTimer, step: Step) -> Iterator[Result]:
+    """Two strict partitions, and two balanced ones, against the whole GPU."""
+    step("topk: domains")
+    ways = (None, Domains(min_scores=0), Domains(balanced=True, min_scores=0))
+    shapes = ((8, 65536), (64, 65536), (256, 65536), (256, 262144), (1024, 262144))
+    for (rows, width), produced in product(shapes, (False, True)):
+
+        def call(each: Any, way: Domains | None, produced: bool = produced) -> None:
+            topk(each.neg_() if produced else each, 2048, domains=way)
+
+        filled = scores.normal(timer.inputs(rows, width))
+        whole, strict, balanced = (timer.seconds(partial(call, way=way), filled) for way in ways)
+        name = f"{rows} x {width:,}, strict" + (", with its producer" if produced else "")
+        details = {"balanced over whole": balanced / whole}
+        yield Result(name, filled[0].nbytes, strict, "whole", whole, dict(details))

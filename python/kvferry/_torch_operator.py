@@ -1,0 +1,49 @@
+"""kv.topk as a PyTorch operator. It is imported, and so registered, when a compiler first sees it."""
+
+from typing import Any
+
+import torch
+
+from ._errors import InvalidArgument
+from ._topk import DOMAINS_BY_NUMBER, Domains, topk
+
+_SCHEMA = (
+    "(Tensor scores, SymInt k, Tensor? lengths, SymInt next_n, SymInt compress_ratio, "
+    "Tensor? starts, Tensor? ends, Tensor? block_table, SymInt? block_tokens, bool deterministic, "
+    "SymInt domains) -> Tensor"
+)
+_NAMES = ("lengths", "next_n", "compress_ratio", "starts", "ends", "block_table", "block_tokens")
+
+
+def _run(scores: Any, k: int, *rest: Any) -> Any:
+    *rows, deterministic, number = rest
+    domains = DOMAINS_BY_NUMBER.get(number)
+    if number and domains is None:
+        raise InvalidArgument("the domains that this graph was compiled with are gone")
+    named = dict(zip(_NAMES, rows, strict=True))
+    return topk(scores, k, deterministic=deterministic, domains=domains, **named)
+
+
+def _shape_only(scores: Any, k: int, *_: Any) -> Any:
+    return scores.new_empty((scores.shape[0], k), dtype=torch.int32)
+
+
+torch.library.define("kvferry::topk", _SCHEMA, tags=(torch.Tag.needs_fixed_stride_order,))
+torch.library.impl("kvferry::topk", "default", _run)
+torch.library.register_fake("kvferry::topk", _shape_only)
+
+
+def traced_topk(
+    scores: Any,
+    k: int,
+    rows: tuple[Any, ...],
+    deterministic: bool,
+    out: Any,
+    domains: Domains | None,
+    stream: Any,
+) -> Any:
+    if stream is not None:
+        raise InvalidArgument("stream cannot be named under torch.compile")
+    number = 0 if domains is None else domains._number
+    result = torch.ops.kvferry.topk(scores.detach(), k, *rows, deterministic, number)
+    return result if out is None else out.copy_(result)

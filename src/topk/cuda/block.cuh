@@ -1,0 +1,109 @@
+// What the threads of a block do together: a histogram's scan, and the bounds of their values.
+#pragma once
+
+#include <cuda_runtime.h>
+
+#include <cstdint>
+
+#include "topk/cuda/ptx.cuh"
+#include "topk/route.hpp"
+
+namespace kvferry::detail::topk {
+
+// NOLINTBEGIN(*-avoid-c-arrays): std::array's members are not device functions.
+
+constexpr std::uint32_t kLanes = 32;
+constexpr std::uint32_t kAllLanes = ~0U;
+/// How many thresholds are tried on a long row before it is selected exactly.
+constexpr std::uint32_t kAttempts = 4;
+
+__device__ __forceinline__ std::uint32_t lane_id() { return threadIdx.x % kLanes; }
+__device__ __forceinline__ std::uint32_t warp_id() { return threadIdx.x / kLanes; }
+
+__device__ __forceinline__ std::uint32_t warp_max(std::uint32_t value) {
+  return __reduce_max_sync(kAllLanes, value);
+}
+
+__device__ __forceinline__ std::uint64_t warp_max(std::uint64_t value) {
+  const auto own = static_cast<std::uint32_t>(value >> 32U);
+  const std::uint32_t high = warp_max(own);
+  const std::uint32_t low = warp_max(own == high ? static_cast<std::uint32_t>(value) : 0);
+  return std::uint64_t{high} << 32U | low;
+}
+
+/// The histogram bin that holds a wanted rank.
+struct alignas(16) Cut {
+  std::uint32_t bin;
+  std::uint32_t before;  ///< The items in better bins, those of earlier rounds included.
+  std::uint32_t count;
+};
+
+/// The start of a block's shared memory. Every thread calls each member.
+template <std::uint32_t Threads>
+struct Block {
+  static constexpr std::uint32_t kThreads = Threads;
+  static constexpr std::uint32_t kWarps = Threads / kLanes;
+  static constexpr std::uint32_t kBins = 4 * Threads;
+  static constexpr std::uint32_t kBinBits = __builtin_ctz(kBins);
+
+  /// The best first; after them, a spare one for each lane, which nobody reads.
+  alignas(16) std::uint32_t bins[kBins + kLanes];
+  std::uint64_t extremes[2][kLanes];
+  std::uint32_t totals[kLanes];
+  Cut cut;
+  std::uint32_t passed[kAttempts];
+
+  /// Needs a barrier between it and any use of the bins.
+  __device__ __forceinline__ void clear() { own_bins() = make_uint4(0, 0, 0, 0); }
+
+  /// Turns counts into the places where the bins start, from `base`, and finds the bin of the
+  /// `rank`th item, counted from 1. It starts and ends with a barrier.
+  __device__ __forceinline__ Cut scan(std::uint32_t base, std::uint32_t rank) {
+    __syncthreads();
+    const uint4 own = own_bins();
+    const std::uint32_t sum = own.x + own.y + own.z + own.w;
+    const std::uint32_t through = warp_scan(sum);
+    if (lane_id() == kLanes - 1) totals[warp_id()] = through;
+    __syncthreads();
+    const std::uint32_t end =
+        base + through +
+        __reduce_add_sync(kAllLanes, lane_id() < warp_id() ? totals[lane_id()] : 0);
+    const uint4 starts = make_uint4(end - sum, end - sum + own.x, end - own.w - own.z, end - own.w);
+    own_bins() = starts;
+    if (starts.x < rank && rank <= end) {
+      Cut found{.bin = 4 * threadIdx.x, .before = starts.x, .count = own.x};
+      if (starts.y < rank) found = {.bin = 4 * threadIdx.x + 1, .before = starts.y, .count = own.y};
+      if (starts.z < rank) found = {.bin = 4 * threadIdx.x + 2, .before = starts.z, .count = own.z};
+      if (starts.w < rank) found = {.bin = 4 * threadIdx.x + 3, .before = starts.w, .count = own.w};
+      cut = found;
+    }
+    __syncthreads();
+    return cut;
+  }
+
+  /// Widens each thread's bounds to those of all. It has one barrier, and needs another before it
+  /// is called again.
+  template <typename Unsigned>
+  __device__ __forceinline__ void widen(Unsigned& least, Unsigned& most) {
+    least = warp_max(static_cast<Unsigned>(~least));
+    most = warp_max(most);
+    if (lane_id() == 0) {
+      extremes[0][warp_id()] = least;
+      extremes[1][warp_id()] = most;
+    }
+    __syncthreads();
+    least = ~warp_max(static_cast<Unsigned>(extremes[0][lane_id() % kWarps]));
+    most = warp_max(static_cast<Unsigned>(extremes[1][lane_id() % kWarps]));
+  }
+
+ private:
+  __device__ __forceinline__ uint4& own_bins() {
+    return reinterpret_cast<uint4*>(bins)[threadIdx.x];
+  }
+};
+
+static_assert(sizeof(Block<256>) <= 16 * 256 + SharedLayout::kScalarBytes);
+
+// NOLINTEND(*-avoid-c-arrays)
+
+}  // namespace kvferry::detail::topk

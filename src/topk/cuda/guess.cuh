@@ -1,0 +1,116 @@
+// Guess: from a sample of a long row, a threshold that somewhat more than k scores should pass.
+#pragma once
+
+#include <cstdint>
+
+#include "topk/cuda/scales.cuh"
+#include "topk/sample.hpp"
+
+namespace kvferry::detail::topk {
+
+/// The aligned vectors of a long row. Up to three scores lie before them, and three after.
+template <typename Format>
+struct Body {
+  using Vector = typename Format::Vector;
+
+  const Vector* vectors;
+  std::uint32_t head;
+  std::uint32_t quads;
+
+  static __device__ __forceinline__ Body of(const Row<Format>& row) {
+    const auto element = reinterpret_cast<std::uintptr_t>(row.data) / sizeof *row.data;
+    const auto head = static_cast<std::uint32_t>(-element % 4);
+    return {.vectors = reinterpret_cast<const Vector*>(row.data + head),
+            .head = head,
+            .quads = (row.count - head) / 4};
+  }
+};
+
+/// What passes is always the best so many of the row. Scores that tie with the threshold pass only
+/// up to a place, so that a row of equal scores is as easy as any other.
+struct Threshold {
+  float early;  ///< The least that passes before that place.
+  float late;
+  std::uint32_t early_quads;
+  bool nan_passes;  ///< Before that place.
+};
+
+/// A sample of one, two or four vectors a thread. As items, they are read again each time.
+template <typename Format, std::uint32_t Threads>
+struct Sample {
+  Body<Format> body;
+  std::uint32_t doublings;
+  std::uint32_t seed;
+  std::uint32_t count = (4 * Threads) << doublings;
+
+  [[nodiscard]] __device__ __forceinline__ std::uint32_t quad_of(std::uint32_t slot) const {
+    return sample_place(slot / 4, Block<Threads>::kBinBits - 2 + doublings, body.quads, seed);
+  }
+
+  [[nodiscard]] __device__ __forceinline__ typename Format::Vector read(std::uint32_t slot) const {
+    return __ldg(body.vectors + quad_of(slot));
+  }
+
+  /// Only asks for the scores.
+  __device__ __forceinline__ void hold(Held<Threads, Format>& held) const {
+    held.count = count;
+    held.vectors[0] = read(4 * threadIdx.x);
+    if (doublings == 0) return;
+    held.vectors[1] = read(4 * (Threads + threadIdx.x));
+    if (doublings == 1) return;
+    held.vectors[2] = read(4 * (2 * Threads + threadIdx.x));
+    held.vectors[3] = read(4 * (3 * Threads + threadIdx.x));
+  }
+
+  template <typename Visit>
+  __device__ __forceinline__ void each(const Visit& visit) const {
+#pragma unroll 1
+    for (std::uint32_t slot = 4 * threadIdx.x; slot < count; slot += 4 * Threads) {
+      visit(Format::widen(read(slot)), slot);
+    }
+  }
+
+  static __device__ __forceinline__ std::uint32_t index(std::uint32_t slot) { return slot; }
+
+  /// The rank in it to aim at: just enough, or after a miss as far from too few as from too many.
+  [[nodiscard]] __device__ __forceinline__ std::uint32_t aim(std::uint32_t k, bool missed) const {
+    const float share = __fdividef(static_cast<float>(count), static_cast<float>(4 * body.quads));
+    const float due = static_cast<float>(k) * share;
+    const float room = Held<Threads>::kCapacity * share;
+    const float rank = missed ? rough_root(safe_rank(due) * room) : safe_rank(due);
+    return min(max(1U, static_cast<std::uint32_t>(fminf(rank, (due + room) / 2))), count);
+  }
+};
+
+/// Sets the threshold that about `rank` of the sample pass, and returns true, unless the sample
+/// crowds into one bin and it is not `Careful`. `meanwhile` is called once `held` has arrived.
+template <bool Careful, typename Format, std::uint32_t Threads, typename Meanwhile>
+__device__ __forceinline__ bool guess(Block<Threads>& block, const Sample<Format, Threads>& sample,
+                                      const Held<Threads, Format>& held, std::uint32_t rank,
+                                      const Meanwhile& meanwhile, Threshold& threshold) {
+  const auto close = [&](Cut cut) { return cut.before + cut.count <= rank + 8 + rank / 4; };
+  const auto linear = LinearScale<Block<Threads>>::fit(block, held);
+  meanwhile();
+  Cut cut = find_cut(block, held, linear, 0, rank);
+  if (close(cut) && cut.bin != Block<Threads>::kBins - 1) {
+    const float least = linear.floor_of(cut.bin);
+    threshold = {.early = least, .late = least, .early_quads = 0, .nan_passes = false};
+    return true;
+  }
+  if (!Careful) return false;
+  using Radix = RadixScale<Block<Threads>>;
+  Radix radix = Radix::fit(block, sample, linear, cut.bin);
+  while (!close(cut = find_cut(block, sample, radix, cut.before, rank))) {
+    radix = Radix::fit(block, sample, radix, cut.bin);
+  }
+  const std::uint64_t merit = radix.floor_of(cut.bin);
+  const auto key = static_cast<std::uint32_t>(merit >> 32U);
+  const std::uint32_t slot = ~static_cast<std::uint32_t>(merit);
+  threshold = {.early = score_of_key(key),
+               .late = score_of_key(key + 1),
+               .early_quads = slot < sample.count ? sample.quad_of(slot) + 1 : sample.body.quads,
+               .nan_passes = key == 0};
+  return true;
+}
+
+}  // namespace kvferry::detail::topk

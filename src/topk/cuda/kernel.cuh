@@ -1,0 +1,188 @@
+// The kernel: a block, or a cluster of them, selects one row by the way that its length calls for.
+#pragma once
+
+#include <cstddef>
+#include <cstdint>
+#include <type_traits>
+
+#include "topk/cuda/refine.cuh"
+#include "topk/cuda/team.cuh"
+#include "topk/cuda/verify.cuh"
+
+namespace kvferry::detail::topk {
+
+struct Launch : Problem {
+  std::uint32_t longest_for_small_sample;
+};
+
+/// Most rows take a straight way with no loop and no spilled register. Where that meets crowded
+/// scores or a wrong guess, a careful copy of the same code takes over, in a function of its own.
+template <typename Format, std::uint32_t Threads, Route::Kind Kind>
+class RowSelection {
+ public:
+  __device__ __forceinline__ RowSelection(const Launch& problem, std::byte* shared)
+      : problem_(&problem),
+        shared_(shared),
+        layout_(SharedLayout::of(Threads, kStreams, problem.k)),
+        number_(problem.first_row + Team::number()) {
+    const Extent extent = problem.extent(number_);
+    row_ = {.data = static_cast<const typename Format::Element*>(problem.scores) + extent.offset,
+            .count = extent.count};
+  }
+
+  __device__ __forceinline__ void run() const {
+    if (!is_long() && Team::rank() != 0) return;
+    if (row_.count <= problem_->k) {
+#pragma unroll 1
+      for (std::uint32_t place = threadIdx.x; place < problem_->k; place += Threads) {
+        out()[place] = place < row_.count ? problem_->result(number_, place) : -1;
+      }
+      return;
+    }
+    std::uint32_t count = row_.count;
+    if (is_long()) {
+      if (threadIdx.x < kAttempts) block().passed[threadIdx.x] = 0;
+      Team::arrive(Team::rank() == 0 && warp_id() == 0);
+      count = find_candidates<false>(0);
+      if (count == 0) [[unlikely]] {
+        carefully(*problem_, shared_, 0);
+        return;
+      }
+      // One more barrier, so that the leader outlives the others' reading of that count.
+      Team::arrive(false);
+    }
+    const bool done = Team::rank() != 0 || select<false>(hold(count));
+    if (is_long()) Team::wait();
+    if (!done) [[unlikely]]
+      carefully(*problem_, shared_, count);
+  }
+
+ private:
+  using Team = std::conditional_t<Kind == Route::Kind::cluster, Cluster, Alone>;
+  using Shared = Block<Threads>;
+  static constexpr bool kStreams = Kind != Route::Kind::registers;
+  static constexpr std::uint32_t kRoom = Held<Threads>::kCapacity;
+
+  [[nodiscard]] __device__ __forceinline__ bool is_long() const {
+    return kStreams && row_.count > kRoom;
+  }
+  template <typename T>
+  [[nodiscard]] __device__ __forceinline__ T* at(std::uint32_t offset) const {
+    return reinterpret_cast<T*>(shared_ + offset);
+  }
+  [[nodiscard]] __device__ __forceinline__ Shared& block() const { return *at<Shared>(0); }
+  [[nodiscard]] __device__ __forceinline__ std::int32_t* out() const {
+    return problem_->out + number_ * problem_->out_stride;
+  }
+
+  /// `count` is that of the items, or 0 if a long row has no candidates yet.
+  static __device__ __noinline__ void carefully(const Launch& problem, std::byte* shared,
+                                                std::uint32_t count) {
+    __builtin_assume(__isShared(shared));
+    const RowSelection self(problem, shared);
+    if (kStreams && count == 0) {
+#pragma unroll 1
+      for (std::uint32_t attempt = 1; attempt < kAttempts && count == 0; ++attempt) {
+        count = self.find_candidates<true>(attempt);
+      }
+      Team::arrive(false);
+      Team::wait();
+      if (Team::rank() != 0) return;
+      if (count == 0) {
+        self.select<true>(Unheld<Format, Threads>{self.row_});
+        return;
+      }
+    }
+    self.select<true>(self.hold(count));
+  }
+
+  /// Returns how many there are, at least k, or 0 if the guess was no good. Every block of a team
+  /// draws the same sample, and so agrees on the threshold without a word.
+  template <bool Careful>
+  [[nodiscard]] __device__ __forceinline__ std::uint32_t find_candidates(
+      std::uint32_t attempt) const {
+    const std::uint32_t longest = problem_->longest_for_small_sample;
+    const std::uint32_t doublings =
+        (row_.count > longest ? 1 : 0) + (row_.count / 2 > longest ? 1 : 0);
+    // The first attempt may have ended before its pass, and then it says nothing of the aim.
+    const bool missed = Careful && (attempt > 1 || Team::leaders(block().passed) != 0);
+    const Sample<Format, Threads> sample{
+        .body = Body<Format>::of(row_), .doublings = missed ? 2 : doublings, .seed = attempt};
+    Held<Threads, Format> held{};
+    sample.hold(held);
+    Pass<Format, Threads, Team> pass(sample.body);
+    Threshold threshold{};
+    const bool guessed = guess<Careful>(
+        block(), sample, held, sample.aim(problem_->k, missed), [&] { pass.prefetch(); },
+        threshold);
+    if (!Careful) Team::wait();
+    if (!guessed) return 0;
+    std::uint32_t* passed = block().passed + attempt;
+    pass.run(row_, threshold,
+             {.indices = Team::LeadersWord::at(at<std::uint32_t>(layout_.indices)),
+              .count = Team::LeadersWord::at(passed)});
+    Team::sync();
+    const std::uint32_t count = Team::leaders(passed);
+    return count >= problem_->k && count <= kRoom ? count : 0;
+  }
+
+  /// A short row, or the candidates of a long one.
+  [[nodiscard]] __device__ __forceinline__ Held<Threads> hold(std::uint32_t count) const {
+    if (!is_long()) return held_row<Threads>(row_);
+    Held<Threads> held;
+    held.indices = at<std::uint32_t>(layout_.indices);
+    held.fill(count, [&](std::uint32_t slot) {
+      const uint4 bits = at<uint4>(layout_.scores)[slot / 4];
+      return make_uint4(bits.x, slot + 1 < count ? bits.y : kFiller,
+                        slot + 2 < count ? bits.z : kFiller, slot + 3 < count ? bits.w : kFiller);
+    });
+    return held;
+  }
+
+  /// Returns whether it has written the result. If not, the candidates are as they were.
+  template <bool Careful, typename Items>
+  __device__ __forceinline__ bool select(const Items& items) const {  // NOLINT(*-use-nodiscard)
+    const std::uint32_t k = problem_->k;
+    const Shortlist list{.scores = at<float>(layout_.scores),
+                         .slots = at<std::uint32_t>(layout_.slots)};
+    Cut cut{};
+    if (!shortlist<Careful>(block(), items, k, list, cut)) return false;
+    const bool direct = !problem_->deterministic && problem_->block_table.item_bytes == 0;
+    auto* chosen = at<std::uint32_t>(layout_.chosen);
+    std::int32_t* result = out();
+    write_winners<Shared>(items, list, cut, k,
+                          direct ? reinterpret_cast<std::uint32_t*>(result) : chosen);
+    if (direct) return true;
+    const auto write = [&](std::uint32_t place, std::uint32_t index) {
+      result[place] = problem_->result(number_, index);
+    };
+    if (problem_->deterministic) {
+      emit_sorted(block(), chosen, k, row_.count, list.slots, write);
+      return true;
+    }
+    __syncthreads();
+#pragma unroll 1
+    for (std::uint32_t place = threadIdx.x; place < k; place += Threads)
+      write(place, chosen[place]);
+    return true;
+  }
+
+  const Launch* problem_;
+  std::byte* shared_;
+  SharedLayout layout_;
+  std::uint32_t number_;
+  Row<Format> row_;
+};
+
+template <typename Format, std::uint32_t Threads, Route::Kind Kind>
+__global__ void __launch_bounds__(Threads, 1024 / Threads)
+    select_rows(const __grid_constant__ Launch problem) {
+  extern __shared__ uint4 shared[];  // NOLINT: CUDA's own way to name it.
+#if defined(__CUDA_ARCH__) && __CUDA_ARCH__ >= 900
+  cudaGridDependencySynchronize();
+  cudaTriggerProgrammaticLaunchCompletion();
+#endif
+  RowSelection<Format, Threads, Kind>(problem, reinterpret_cast<std::byte*>(shared)).run();
+}
+
+}  // namespace kvferry::detail::topk

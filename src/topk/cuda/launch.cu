@@ -1,0 +1,128 @@
+#include "topk/launch.hpp"
+
+#include <algorithm>
+#include <array>
+#include <map>
+#include <mutex>
+
+#include "runtime/cuda/check.hpp"
+#include "runtime/gpu.hpp"
+#include "topk/cuda/kernel.cuh"
+
+namespace kvferry::detail::topk {
+namespace {
+
+using gpu::check;
+using Kind = Route::Kind;
+using Kernel = void (*)(Launch);
+
+constexpr std::uint32_t kLargestCluster = 16;
+
+struct Variant {
+  Kind kind;
+  std::uint32_t threads;
+  std::array<Kernel, 3> by_type;
+};
+
+template <Kind Which, std::uint32_t Threads>
+Variant variant() {
+  return {.kind = Which,
+          .threads = Threads,
+          .by_type = {select_rows<Float32, Threads, Which>,
+                      select_rows<Narrow<ScoreType::bfloat16>, Threads, Which>,
+                      select_rows<Narrow<ScoreType::float16>, Threads, Which>}};
+}
+
+const auto& variants() {
+  static const std::array all{variant<Kind::registers, 256>(),  variant<Kind::registers, 512>(),
+                              variant<Kind::registers, 1024>(), variant<Kind::stream, 512>(),
+                              variant<Kind::stream, 1024>(),    variant<Kind::cluster, 512>(),
+                              variant<Kind::cluster, 1024>()};
+  return all;
+}
+
+Kernel kernel_of(const Route& route, ScoreType type) {
+  const auto* found = std::ranges::find_if(variants(), [&](const Variant& each) {
+    return each.kind == route.kind && each.threads == route.threads;
+  });
+  return found->by_type.at(static_cast<std::size_t>(type));
+}
+
+cudaLaunchConfig_t configure(const Route& route, const Shape& shape, Stream stream) {
+  cudaLaunchConfig_t config{};
+  config.gridDim = shape.rows * route.cluster;
+  config.blockDim = route.threads;
+  config.dynamicSmemBytes = shared_bytes(route, shape);
+  config.stream = gpu::native(stream);
+  return config;
+}
+
+std::uint32_t attribute(cudaDeviceAttr name, int device) {
+  int value = 0;
+  check(cudaDeviceGetAttribute(&value, name, device), "query GPU ", device);
+  return static_cast<std::uint32_t>(value);
+}
+
+Chip prepare(int device) {
+  const gpu::BesideCaptures scope;
+  Chip chip{.sm_count = attribute(cudaDevAttrMultiProcessorCount, device),
+            .shared_bytes = attribute(cudaDevAttrMaxSharedMemoryPerBlockOptin, device)};
+  // Code for an older GPU may run on this one, and has no clusters then.
+  cudaFuncAttributes built{};
+  check(cudaFuncGetAttributes(&built, variants().front().by_type[0]), "load the top-k kernels");
+  const bool clusters = attribute(cudaDevAttrClusterLaunch, device) != 0 && built.ptxVersion >= 90;
+  for (const Variant& each : variants()) {
+    for (const Kernel kernel : each.by_type) {
+      check(cudaFuncSetAttribute(kernel, cudaFuncAttributeMaxDynamicSharedMemorySize,
+                                 static_cast<int>(chip.shared_bytes)),
+            "load the top-k kernels");
+      if (!clusters || each.kind != Kind::cluster) continue;
+      check(cudaFuncSetAttribute(kernel, cudaFuncAttributeNonPortableClusterSizeAllowed, 1),
+            "allow large clusters");
+    }
+  }
+  chip.overlaps = built.ptxVersion >= 90;
+  if (clusters) chip.largest_cluster = largest_cluster({}, kLargestCluster);
+  return chip;
+}
+
+}  // namespace
+
+Chip chip_of(int device) {
+  static std::mutex mutex;
+  static auto& known = *new std::map<int, Chip>;  // Calls may outlive static destructors.
+  const std::scoped_lock lock(mutex);
+  const auto found = known.find(device);
+  return found != known.end() ? found->second : known[device] = prepare(device);
+}
+
+std::uint32_t largest_cluster(Stream stream, std::uint32_t most) {
+  if (most == 1) return 1;
+  const Route route{.kind = Kind::cluster, .threads = 512, .cluster = most};
+  const cudaLaunchConfig_t config = configure(route, {.rows = 1, .k = kMaxTopk}, stream);
+  int size = 0;
+  check(cudaOccupancyMaxPotentialClusterSize(&size, kernel_of(route, ScoreType::float32), &config),
+        "tell the largest cluster");
+  return std::clamp(static_cast<std::uint32_t>(size), 1U, most);
+}
+
+void launch(const Route& route, const Problem& problem, Stream stream) {
+  cudaLaunchConfig_t config = configure(route, shape_of(problem), stream);
+  std::array<cudaLaunchAttribute, 2> attributes{};
+  config.attrs = attributes.data();
+  if (route.kind == Kind::cluster) {
+    cudaLaunchAttribute& cluster = attributes.at(config.numAttrs++);
+    cluster.id = cudaLaunchAttributeClusterDimension;
+    cluster.val.clusterDim = {.x = route.cluster, .y = 1, .z = 1};
+  }
+  if (route.overlap) {
+    cudaLaunchAttribute& overlap = attributes.at(config.numAttrs++);
+    overlap.id = cudaLaunchAttributeProgrammaticStreamSerialization;
+    overlap.val.programmaticStreamSerializationAllowed = 1;
+  }
+  const Launch arguments{problem, longest_for_small_sample(route.threads, problem.k)};
+  check(cudaLaunchKernelEx(&config, kernel_of(route, problem.type), arguments),
+        "launch the top-k kernel");
+}
+
+}  // namespace kvferry::detail::topk

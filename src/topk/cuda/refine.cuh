@@ -1,0 +1,130 @@
+// Refine: the exact k best of a block's items, and their way into the result.
+#pragma once
+
+#include <cstddef>
+#include <cstdint>
+
+#include "topk/cuda/scales.cuh"
+
+namespace kvferry::detail::topk {
+
+// NOLINTBEGIN(*-avoid-c-arrays): std::array's members are not device functions.
+
+/// The sure winners, and after them the few items of the bin that holds rank k.
+struct Shortlist {
+  float* scores;
+  std::uint32_t* slots;
+};
+
+/// Puts the items of the bins before `end_bin` into the list, at the places that the scan left.
+template <typename Block, typename Items, typename Scale>
+__device__ __forceinline__ void enlist(Block& block, const Items& items, const Scale& scale,
+                                       std::uint32_t end_bin, Shortlist list) {
+  // The others count up a spare bin, which is cheaper than a branch.
+  const std::uint32_t spare = Block::kBins + lane_id();
+  items.each([&](const Quad& quad, std::uint32_t slot) {
+    bool wanted[4];
+    std::uint32_t places[4];
+#pragma unroll
+    for (std::uint32_t i = 0; i < 4; ++i) {
+      const std::uint32_t offset = 4 * scale.bin(items, quad.at[i], slot + i);
+      wanted[i] = offset < 4 * end_bin;
+      auto* bin = reinterpret_cast<std::byte*>(block.bins) + (wanted[i] ? offset : 4 * spare);
+      places[i] = atomicAdd(reinterpret_cast<std::uint32_t*>(bin), 1U);
+    }
+#pragma unroll
+    for (std::uint32_t i = 0; i < 4; ++i) {
+      if (!wanted[i]) continue;
+      list.scores[places[i]] = quad.at[i];
+      list.slots[places[i]] = slot + i;
+    }
+  });
+}
+
+/// Fills the shortlist and returns true, unless too many items crowd into the bin of rank k, as
+/// with ties, outliers and NaN. Only if `Careful` does it then go on, by rounds that each take at
+/// least 10 bits off the range of merits.
+template <bool Careful, typename Block, typename Items>
+__device__ __forceinline__ bool shortlist(Block& block, const Items& items, std::uint32_t k,
+                                          Shortlist list, Cut& cut) {
+  const auto linear = LinearScale<Block>::fit(block, items);
+  cut = find_cut(block, items, linear, 0, k);
+  const bool few = cut.count <= kFew && cut.bin != Block::kBins - 1;
+  if (!Careful && !few) return false;
+  enlist(block, items, linear, cut.bin + (few ? 1 : 0), list);
+  if (Careful && !few) {
+    auto radix = RadixScale<Block>::fit(block, items, linear, cut.bin);
+    while (true) {
+      cut = find_cut(block, items, radix, cut.before, k);
+      enlist(block, items, radix, cut.bin + (cut.count <= kFew ? 1 : 0), list);
+      if (cut.count <= kFew) break;
+      radix = RadixScale<Block>::fit(block, items, radix, cut.bin);
+    }
+  }
+  __syncthreads();
+  return true;
+}
+
+/// Writes the indices of the k winners, in no order.
+template <typename Block, typename Items>
+__device__ __forceinline__ void write_winners(const Items& items, Shortlist list, Cut cut,
+                                              std::uint32_t k, std::uint32_t* winners) {
+  const auto merit = [&](std::uint32_t i) {
+    return merit_of(list.scores[cut.before + i], items.index(list.slots[cut.before + i]));
+  };
+  // A warp ranks one item of the last bin at a time.
+#pragma unroll 1
+  for (std::uint32_t i = warp_id(); i < cut.count; i += Block::kWarps) {
+    const std::uint64_t own = merit(i);
+    std::uint32_t better = 0;
+#pragma unroll 1
+    for (std::uint32_t other = lane_id(); other < cut.count; other += kLanes) {
+      better += merit(other) > own ? 1 : 0;
+    }
+    const std::uint32_t place = cut.before + __reduce_add_sync(kAllLanes, better);
+    if (lane_id() == 0 && place < k) winners[place] = ~static_cast<std::uint32_t>(own);
+  }
+  // The last warps start, since the first have been busy.
+#pragma unroll 2
+  for (std::uint32_t place = threadIdx.x ^ (Block::kThreads - kLanes); place < cut.before;
+       place += Block::kThreads) {
+    winners[place] = items.index(list.slots[place]);
+  }
+}
+
+/// Calls `emit(place, index)` for `k` distinct indices below `count`, with places in their order.
+template <typename Block, typename Emit>
+__device__ __forceinline__ void emit_sorted(Block& block, const std::uint32_t* indices,
+                                            std::uint32_t k, std::uint32_t count,
+                                            std::uint32_t* scratch, const Emit& emit) {
+  const auto bits = static_cast<std::uint32_t>(32 - __clz(static_cast<int>(count - 1)));
+  const std::uint32_t shift = max(bits, Block::kBinBits) - Block::kBinBits;
+  // A counting sort by the top bits.
+  block.clear();
+  __syncthreads();
+#pragma unroll 1
+  for (std::uint32_t i = threadIdx.x; i < k; i += Block::kThreads) {
+    atomicAdd(&block.bins[indices[i] >> shift], 1U);
+  }
+  block.scan(0, 0);
+#pragma unroll 1
+  for (std::uint32_t i = threadIdx.x; i < k; i += Block::kThreads) {
+    scratch[atomicAdd(&block.bins[indices[i] >> shift], 1U)] = indices[i];
+  }
+  __syncthreads();
+  // Each then counts the smaller ones of its bin, which now holds the place where it ends.
+#pragma unroll 1
+  for (std::uint32_t i = threadIdx.x; i < k; i += Block::kThreads) {
+    const std::uint32_t index = scratch[i];
+    const std::uint32_t bin = index >> shift;
+    const std::uint32_t end = block.bins[bin];
+    std::uint32_t place = bin == 0 ? 0 : block.bins[bin - 1];
+#pragma unroll 2
+    for (std::uint32_t other = place; other < end; ++other) place += scratch[other] < index ? 1 : 0;
+    emit(place, index);
+  }
+}
+
+// NOLINTEND(*-avoid-c-arrays)
+
+}  // namespace kvferry::detail::topk

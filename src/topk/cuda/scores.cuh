@@ -1,0 +1,152 @@
+// Scores as the kernels read them: four at a time, as floats.
+#pragma once
+
+#include <cuda_fp16.h>
+#include <cuda_runtime.h>
+
+#include <cstdint>
+
+#include "topk/problem.hpp"
+#include "topk/route.hpp"
+
+namespace kvferry::detail::topk {
+
+// NOLINTBEGIN(*-avoid-c-arrays): std::array's members are not device functions.
+
+/// A NaN in every format, and in both halves of a word. It fills what lies past a row's end.
+constexpr std::uint32_t kFiller = 0x7FFF7FFFU;
+
+struct Quad {
+  float at[4];
+};
+
+struct Float32 {
+  using Element = std::uint32_t;
+  using Vector = uint4;
+
+  static __device__ __forceinline__ Vector filler() { return {kFiller, kFiller, kFiller, kFiller}; }
+  static __device__ __forceinline__ Vector pack(uint4 elements) { return elements; }
+  static __device__ __forceinline__ float widen(std::uint32_t bits) {
+    return __uint_as_float(bits);
+  }
+  static __device__ __forceinline__ Quad widen(Vector bits) {
+    return {{widen(bits.x), widen(bits.y), widen(bits.z), widen(bits.w)}};
+  }
+};
+
+template <ScoreType Type>
+struct Narrow {
+  using Element = std::uint16_t;
+  using Vector = uint2;
+
+  static __device__ __forceinline__ Vector filler() { return {kFiller, kFiller}; }
+  static __device__ __forceinline__ Vector pack(uint4 elements) {
+    return {__byte_perm(elements.x, elements.y, 0x5410),
+            __byte_perm(elements.z, elements.w, 0x5410)};
+  }
+  /// Of the low half.
+  static __device__ __forceinline__ float widen(std::uint32_t bits) {
+    return Type == ScoreType::bfloat16 ? __uint_as_float(bits << 16U)
+                                       : __half2float(__ushort_as_half(static_cast<Element>(bits)));
+  }
+  static __device__ __forceinline__ Quad widen(Vector bits) {
+    return {{widen(bits.x), widen(bits.x >> 16U), widen(bits.y), widen(bits.y >> 16U)}};
+  }
+};
+
+/// A row in global memory. Nothing outside it is ever read.
+template <typename Format>
+struct Row {
+  using Vector = typename Format::Vector;
+
+  const typename Format::Element* data;
+  std::uint32_t count;
+
+  [[nodiscard]] __device__ __forceinline__ std::uint32_t element(std::uint32_t index) const {
+    return index < count ? __ldg(data + index) : kFiller;
+  }
+
+  /// For a multiple of 4.
+  [[nodiscard]] __device__ __forceinline__ Vector vector_at(std::uint32_t first) const {
+    if (reinterpret_cast<std::uintptr_t>(data) % sizeof(Vector) == 0 && first + 4 <= count)
+      return __ldg(reinterpret_cast<const Vector*>(data + first));
+    return Format::pack(
+        {element(first), element(first + 1), element(first + 2), element(first + 3)});
+  }
+};
+
+// The selection runs on items: `count` scores in numbered slots. `each` calls `visit(quad, slot)`
+// for this thread's; slots from `count` on may be visited, and hold NaN.
+
+/// Items in the registers of a block.
+template <std::uint32_t Threads, typename Format = Float32>
+struct Held {
+  static constexpr std::uint32_t kQuads = kHeld / 4;
+  static constexpr std::uint32_t kCapacity = kHeld * Threads;
+
+  typename Format::Vector vectors[kQuads];
+  std::uint32_t count;
+  const std::uint32_t* indices;  ///< In the row, by slot; null if they are the slots themselves.
+
+  /// Takes `total` items from `vector_at(slot)`.
+  template <typename Load>
+  __device__ __forceinline__ void fill(std::uint32_t total, const Load& vector_at) {
+    count = total;
+#pragma unroll
+    for (std::uint32_t i = 0; i < kQuads; ++i) {
+      vectors[i] = slot_of(i) < count ? vector_at(slot_of(i)) : Format::filler();
+    }
+  }
+
+  template <typename Visit>
+  __device__ __forceinline__ void each(const Visit& visit) const {
+#pragma unroll
+    for (std::uint32_t i = 0; i < kQuads; ++i) {
+      if (slot_of(i) >= count) break;
+      visit(Format::widen(vectors[i]), slot_of(i));
+    }
+  }
+
+  [[nodiscard]] __device__ __forceinline__ std::uint32_t index(std::uint32_t slot) const {
+    return indices == nullptr ? slot : indices[slot];
+  }
+
+ private:
+  static __device__ __forceinline__ std::uint32_t slot_of(std::uint32_t quad) {
+    return 4 * (quad * Threads + threadIdx.x);
+  }
+};
+
+/// Items that are read from global memory each time.
+template <typename Format, std::uint32_t Threads>
+struct Unheld : Row<Format> {
+  template <typename Visit>
+  __device__ __forceinline__ void each(const Visit& visit) const {
+    for (std::uint32_t slot = 4 * threadIdx.x; slot < this->count; slot += 4 * Threads) {
+      visit(Format::widen(this->vector_at(slot)), slot);
+    }
+  }
+
+  static __device__ __forceinline__ std::uint32_t index(std::uint32_t slot) { return slot; }
+};
+
+template <std::uint32_t Threads, typename Format>
+__device__ __forceinline__ Held<Threads> held_row(const Row<Format>& row) {
+  // All are asked for before any is used.
+  Held<Threads, Format> raw;
+  raw.fill(row.count, [&](std::uint32_t slot) { return row.vector_at(slot); });
+  Held<Threads> held;
+  held.count = row.count;
+  held.indices = nullptr;
+#pragma unroll
+  for (std::uint32_t i = 0; i < Held<Threads>::kQuads; ++i) {
+    const Quad quad = Format::widen(raw.vectors[i]);
+    held.vectors[i] = {__float_as_uint(quad.at[0]), __float_as_uint(quad.at[1]),
+                       __float_as_uint(quad.at[2]), __float_as_uint(quad.at[3])};
+  }
+  return held;
+}
+
+// NOLINTEND(*-avoid-c-arrays)
+
+}  // namespace kvferry::detail::topk

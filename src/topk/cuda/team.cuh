@@ -1,0 +1,60 @@
+// The blocks that read one row: one alone, or a cluster. The first leads, and gets the candidates.
+#pragma once
+
+#include <cuda_runtime.h>
+
+#include <cstdint>
+
+#include "topk/cuda/block.cuh"
+
+namespace kvferry::detail::topk {
+
+struct Alone {
+  static __device__ __forceinline__ std::uint32_t size() { return 1; }
+  static __device__ __forceinline__ std::uint32_t rank() { return 0; }
+  static __device__ __forceinline__ std::uint32_t number() { return blockIdx.x; }
+
+  using LeadersWord = SharedWord<false>;
+  static __device__ __forceinline__ std::uint32_t leaders(std::uint32_t* word) { return *word; }
+
+  /// The halves of a barrier across the team; it `publishes` this warp's writes if asked to.
+  static __device__ __forceinline__ void arrive(bool /*publishes*/) {}
+  static __device__ __forceinline__ void wait() {}
+  static __device__ __forceinline__ void sync() { __syncthreads(); }
+};
+
+#if defined(__CUDA_ARCH__) && __CUDA_ARCH__ >= 900
+
+struct Cluster {
+  static __device__ __forceinline__ std::uint32_t size() { return __clusterSizeInBlocks(); }
+  static __device__ __forceinline__ std::uint32_t rank() { return __clusterRelativeBlockRank(); }
+  static __device__ __forceinline__ std::uint32_t number() { return __clusterIdx().x; }
+
+  using LeadersWord = SharedWord<true>;
+  static __device__ __forceinline__ std::uint32_t leaders(std::uint32_t* word) {
+    const auto* remote = static_cast<std::uint32_t*>(__cluster_map_shared_rank(word, 0));
+    return __shfl_sync(kAllLanes, lane_id() == 0 ? *remote : 0, 0);
+  }
+
+  static __device__ __forceinline__ void arrive(bool publishes) {
+    if (publishes) {
+      __cluster_barrier_arrive();
+    } else {
+      __cluster_barrier_arrive_relaxed();
+    }
+  }
+  static __device__ __forceinline__ void wait() { __cluster_barrier_wait(); }
+  static __device__ __forceinline__ void sync() {
+    arrive(true);
+    wait();
+  }
+};
+
+#else
+
+// Never launched: the router is told that there are no clusters.
+struct Cluster : Alone {};
+
+#endif
+
+}  // namespace kvferry::detail::topk

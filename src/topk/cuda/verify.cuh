@@ -1,0 +1,137 @@
+// Verify: one pass over a long row, which keeps and counts the scores that pass a threshold.
+#pragma once
+
+#include <cstdint>
+
+#include "topk/cuda/guess.cuh"
+
+namespace kvferry::detail::topk {
+
+// NOLINTBEGIN(*-avoid-c-arrays): std::array's members are not device functions.
+
+/// The warps of a team take tiles in turn, with no barrier between them. What passes goes to the
+/// leader's shared memory in no order: its indices, and after room for all of those its scores.
+template <typename Format, std::uint32_t Threads, typename Team>
+class Pass {
+ public:
+  using Vector = typename Format::Vector;
+  using Word = typename Team::LeadersWord;
+
+  struct Candidates {
+    Word indices;
+    Word count;  ///< It goes on when there is no more room.
+  };
+
+  /// Asks for the first tile, which needs no threshold.
+  explicit __device__ __forceinline__ Pass(const Body<Format>& body)
+      : body_(body), start_((warp_id() * Team::size() + Team::rank()) * kTileQuads) {
+    load(first_, start_);
+  }
+
+  /// Has the second tile brought as far as the L2 cache.
+  __device__ __forceinline__ void prefetch() const {
+    constexpr std::uint32_t kSectorQuads = kTileQuads / kLanes;
+    const std::uint32_t quad = start_ + step() + lane_id() * kSectorQuads;
+    if (quad < body_.quads) prefetch_to_l2(body_.vectors + quad);
+  }
+
+  __device__ __forceinline__ void run(const Row<Format>& row, const Threshold& threshold,
+                                      const Candidates& candidates) {
+    Tile second{};
+    for (std::uint32_t start = start_; start < body_.quads; start += 2 * step()) {
+      if (start + step() < body_.quads) load(second, start + step());
+      keep(first_, start, threshold, candidates);
+      if (start + step() >= body_.quads) break;
+      if (start + 2 * step() < body_.quads) load(first_, start + 2 * step());
+      keep(second, start + step(), threshold, candidates);
+    }
+    if (Team::rank() == 0 && threadIdx.x < 6) keep_edge(row, threshold, candidates);
+  }
+
+ private:
+  static constexpr std::uint32_t kLoads = 64 / sizeof(Vector);
+  static constexpr std::uint32_t kTileQuads = kLoads * kLanes;
+  static constexpr std::uint32_t kRoom = Held<Threads>::kCapacity;
+
+  struct Tile {
+    Vector vectors[kLoads];
+  };
+
+  static __device__ __forceinline__ std::uint32_t step() {
+    return Team::size() * Block<Threads>::kWarps * kTileQuads;
+  }
+
+  __device__ __forceinline__ void load(Tile& tile, std::uint32_t start) const {
+    const Vector* own = body_.vectors + start + lane_id();
+    if (start + kTileQuads <= body_.quads) {
+#pragma unroll
+      for (std::uint32_t i = 0; i < kLoads; ++i) tile.vectors[i] = __ldcs(own + i * kLanes);
+      return;
+    }
+#pragma unroll
+    for (std::uint32_t i = 0; i < kLoads; ++i) {
+      const bool inside = start + lane_id() + i * kLanes < body_.quads;
+      tile.vectors[i] = inside ? __ldcs(own + i * kLanes) : Format::filler();
+    }
+  }
+
+  /// Calls `visit(test, least, score, offset)` for this lane's scores: one passes if its `test` is
+  /// at least `least`.
+  template <typename Visit>
+  static __device__ __forceinline__ void each(const Tile& tile, std::uint32_t start,
+                                              const Threshold& threshold, const Visit& visit) {
+#pragma unroll
+    for (std::uint32_t i = 0; i < kLoads; ++i) {
+      const bool early = start + lane_id() + i * kLanes < threshold.early_quads;
+      const float least = early ? threshold.early : threshold.late;
+      const bool all = early && threshold.nan_passes;
+      const Quad quad = Format::widen(tile.vectors[i]);
+#pragma unroll
+      for (std::uint32_t j = 0; j < 4; ++j) {
+        visit(all ? least : quad.at[j], least, quad.at[j], 4 * kLanes * i + j);
+      }
+    }
+  }
+
+  /// The warp counts what passes, takes room for it at once, and then stores it.
+  __device__ __forceinline__ void keep(const Tile& tile, std::uint32_t start,
+                                       const Threshold& threshold,
+                                       const Candidates& candidates) const {
+    std::uint32_t own = 0;
+    each(tile, start, threshold, [&](float test, float least, float, std::uint32_t) {
+      count_if_at_least(own, test, least);
+    });
+    const std::uint32_t total = __reduce_add_sync(kAllLanes, own);
+    if (total == 0) return;
+    // An address that differs by lane keeps the compiler from summing over the warp once more.
+    const std::uint32_t taken = (candidates.count + lane_id()).add_if(lane_id() == 0, total);
+    const std::uint32_t before = warp_scan(own) - own;
+    const std::uint32_t place = __shfl_sync(kAllLanes, taken, 0);
+    if (place + total > kRoom) return;
+    Word next = candidates.indices + (place + before);
+    const std::uint32_t first = body_.head + 4 * (start + lane_id());
+    each(tile, start, threshold, [&](float test, float least, float score, std::uint32_t offset) {
+      next.template append_if_at_least<4 * kRoom>(test, least, first + offset, score);
+    });
+  }
+
+  __device__ __forceinline__ void keep_edge(const Row<Format>& row, const Threshold& threshold,
+                                            const Candidates& candidates) const {
+    const bool early = threadIdx.x < body_.head;
+    const std::uint32_t index = threadIdx.x + (early ? 0 : 4 * body_.quads);
+    const float score = Format::widen(row.element(index));
+    if (early ? threshold.nan_passes || score >= threshold.early : score >= threshold.late) {
+      const std::uint32_t place = candidates.count.add_if(true, 1);
+      if (place >= kRoom) return;
+      (candidates.indices + place).template append_if_at_least<4 * kRoom>(0, 0, index, score);
+    }
+  }
+
+  Body<Format> body_;
+  std::uint32_t start_;
+  Tile first_;
+};
+
+// NOLINTEND(*-avoid-c-arrays)
+
+}  // namespace kvferry::detail::topk

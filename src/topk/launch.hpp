@@ -1,0 +1,25 @@
+// The seam to the kernels: cuda/launch.cu, or cpu/no_launch.cpp in a build without CUDA.
+#pragma once
+
+#include "kvferry/device.hpp"
+#include "topk/problem.hpp"
+#include "topk/route.hpp"
+
+namespace kvferry::detail::topk {
+
+// Call these within the device's scope.
+
+/// The first call for a device also readies its kernels. It may come during a graph capture.
+Chip chip_of(int device);
+
+/// The largest cluster, up to `most`, that can be launched on a stream of a partition.
+std::uint32_t largest_cluster(Stream stream, std::uint32_t most);
+
+/// Enqueues one kernel, after `chip_of`. The route must be one that `can_run`.
+void launch(const Route& route, const Problem& problem, Stream stream);
+
+inline Shape shape_of(const Problem& problem) {
+  return {.rows = problem.rows, .width = problem.width, .k = problem.k};
+}
+
+}  // namespace kvferry::detail::topk

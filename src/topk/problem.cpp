@@ -1,0 +1,135 @@
+#include "topk/problem.hpp"
+
+#include <algorithm>
+#include <cstdlib>
+#include <limits>
+
+#include "runtime/require.hpp"
+
+namespace kvferry::detail::topk {
+namespace {
+
+constexpr std::int64_t kMaxStride = std::int64_t{1} << 34;
+constexpr std::int64_t kMaxInt32 = std::numeric_limits<std::int32_t>::max();
+
+/// Where a matrix lies.
+struct Area {
+  const void* data;
+  std::int64_t item_bytes;
+  std::int64_t rows;
+  std::int64_t columns;
+  std::int64_t row_stride;
+
+  [[nodiscard]] bool empty() const { return rows == 0 || columns == 0; }
+  [[nodiscard]] std::int64_t origin() const { return reinterpret_cast<std::intptr_t>(data); }
+  [[nodiscard]] std::int64_t pitch() const { return row_stride * item_bytes; }
+  [[nodiscard]] std::int64_t start() const { return origin() + std::min(0L, (rows - 1) * pitch()); }
+  [[nodiscard]] std::int64_t stop() const {
+    return origin() + std::max(0L, (rows - 1) * pitch()) + columns * item_bytes;
+  }
+};
+
+void validate(const Area& area, const char* name) {
+  if (area.empty()) return;
+  require_within(area.row_stride, -kMaxStride, kMaxStride, "the row stride of ", name);
+  require(area.data != nullptr, name, " is null");
+  require(area.origin() % area.item_bytes == 0, name, " is not aligned to its ", area.item_bytes,
+          " B elements");
+}
+
+/// Matrices that are columns of one larger matrix are told apart; other interleavings are not.
+void require_apart(const Area& input, const char* name, const Area& out) {
+  if (input.empty() || input.stop() <= out.start() || out.stop() <= input.start()) return;
+  const std::int64_t pitch = out.pitch();
+  const std::int64_t gap = ((out.origin() - input.origin()) % pitch + pitch) % pitch;
+  require(input.pitch() == pitch && gap >= input.columns * input.item_bytes &&
+              gap + out.columns * out.item_bytes <= pitch,
+          "out overlaps ", name);
+}
+
+void validate(const Integers& array, const char* name, std::int64_t rows, const char* unit,
+              const Area& out) {
+  if (array.item_bytes == 0) return;
+  require(array.item_bytes == 4 || array.item_bytes == 8, name, " has elements of ",
+          array.item_bytes, " B; expected 4 or 8");
+  require(array.rows == rows, "the length of ", name, " is ", array.rows, "; expected ", rows,
+          ", one for each ", unit);
+  require_within(array.columns, 0, kMaxWidth, "the width of ", name);
+  const Area area{.data = array.data,
+                  .item_bytes = array.item_bytes,
+                  .rows = rows,
+                  .columns = array.columns,
+                  .row_stride = array.row_stride};
+  validate(area, name);
+  require_apart(area, name, out);
+}
+
+void validate(const TopkOptions& options, const Scores& scores, const Area& out) {
+  const bool decode = options.lengths.item_bytes != 0;
+  const bool prefill = options.starts.item_bytes != 0;
+  require(prefill == (options.ends.item_bytes != 0), "starts and ends go together");
+  require(!decode || !prefill, "lengths is for decode, and starts and ends for prefill; not both");
+  require_within(options.next_n, 1, prefill ? 1 : kMaxRows, "next_n");
+  require(scores.rows % options.next_n == 0, "scores has ", scores.rows,
+          " rows; expected a multiple of next_n, which is ", options.next_n);
+  require(decode || options.compress_ratio == 1, "compress_ratio is ", options.compress_ratio,
+          ", but there are no lengths for it to divide");
+  require_within(options.compress_ratio, 1, kMaxInt32 / std::max(1L, scores.width),
+                 "compress_ratio");
+  if (options.block_table.item_bytes != 0) {
+    require_within(options.block_tokens, 1, kMaxWidth, "block_tokens");
+  } else {
+    require(options.block_tokens == 0, "block_tokens is ", options.block_tokens,
+            ", but there is no block_table");
+  }
+  require(options.lengths.columns == 1 && options.starts.columns == 1 && options.ends.columns == 1,
+          "lengths, starts and ends have one column");
+  const std::int64_t requests = scores.rows / options.next_n;
+  validate(options.lengths, "lengths", requests, "request", out);
+  validate(options.starts, "starts", scores.rows, "row", out);
+  validate(options.ends, "ends", scores.rows, "row", out);
+  validate(options.block_table, "block_table", requests, prefill ? "row" : "request", out);
+}
+
+}  // namespace
+
+Problem Problem::of(const Scores& scores, std::int64_t k, std::int32_t* out,
+                    const TopkOptions& options) {
+  require_within(k, 1, kMaxTopk, "k");
+  require_within(scores.rows, 0, kMaxRows, "the number of rows");
+  require_within(scores.width, 0, kMaxWidth, "the width of scores");
+  require(scores.type <= ScoreType::float16, "the type of scores is unknown");
+  const Area input{.data = scores.data,
+                   .item_bytes = bytes_of(scores.type),
+                   .rows = scores.rows,
+                   .columns = scores.width,
+                   .row_stride = scores.row_stride};
+  const Area result{.data = out,
+                    .item_bytes = sizeof *out,
+                    .rows = scores.rows,
+                    .columns = k,
+                    .row_stride = options.out_stride == 0 ? k : options.out_stride};
+  validate(input, "scores");
+  require_within(result.row_stride, k, kMaxStride, "the row stride of out");
+  validate(result, "out");
+  require_apart(input, "scores", result);
+  validate(options, scores, result);
+  return {.scores = scores.data,
+          .row_stride = scores.row_stride,
+          .out = out,
+          .out_stride = result.row_stride,
+          .rows = static_cast<std::uint32_t>(scores.rows),
+          .width = static_cast<std::uint32_t>(scores.width),
+          .k = static_cast<std::uint32_t>(k),
+          .type = scores.type,
+          .deterministic = options.deterministic,
+          .next_n = Divider::by(options.next_n),
+          .compress_ratio = Divider::by(options.compress_ratio),
+          .block_tokens = Divider::by(std::max(1L, options.block_tokens)),
+          .lengths = options.lengths,
+          .starts = options.starts,
+          .ends = options.ends,
+          .block_table = options.block_table};
+}
+
+}  // namespace kvferry::detail::topk

@@ -1,0 +1,99 @@
+// What a call asks for, and its index arithmetic: the same code on the CPU and the GPU.
+#pragma once
+
+#include <cstdint>
+
+#include "kvferry/topk.hpp"
+#include "runtime/divider.hpp"
+
+namespace kvferry::detail::topk {
+
+constexpr std::int64_t kMaxWidth = std::int64_t{1} << 30;
+constexpr std::int64_t kMaxRows = std::int64_t{1} << 26;
+
+constexpr std::uint32_t kSignBit = 0x80000000U;
+constexpr std::uint32_t kFloatInfinity = 0x7F800000U;
+
+/// An integer that orders as its score does: the zeros tie, and NaN is 0, below all else. `bits`
+/// has the sign on top, and `infinity` is that of its format.
+KVFERRY_HOST_DEVICE std::uint32_t key_of(std::uint32_t bits,
+                                         std::uint32_t infinity = kFloatInfinity) {
+  const std::uint32_t size = bits & ~kSignBit;
+  const std::uint32_t key = bits == size ? kSignBit + size : kSignBit - size;
+  return size > infinity ? 0 : key;
+}
+
+constexpr std::int64_t bytes_of(ScoreType type) { return type == ScoreType::float32 ? 4 : 2; }
+
+/// The scores of one row that count.
+struct Extent {
+  std::int64_t offset = 0;  ///< Of the first, in elements.
+  std::uint32_t count = 0;
+};
+
+struct Problem {
+  const void* scores = nullptr;
+  std::int64_t row_stride = 0;
+  std::int32_t* out = nullptr;
+  std::int64_t out_stride = 0;
+  std::uint32_t first_row = 0;  ///< A domain runs only some rows.
+  std::uint32_t rows = 0;
+  std::uint32_t width = 0;
+  std::uint32_t k = 0;
+  ScoreType type = ScoreType::float32;
+  bool deterministic = false;
+  Divider next_n;
+  Divider compress_ratio;
+  Divider block_tokens;
+  Integers lengths;
+  Integers starts;
+  Integers ends;
+  Integers block_table;
+
+  /// Checks the arguments of `kvferry::topk`.
+  static Problem of(const Scores& scores, std::int64_t k, std::int32_t* out,
+                    const TopkOptions& options);
+
+  [[nodiscard]] KVFERRY_HOST_DEVICE Extent extent(std::uint32_t row) const {
+    Extent own{.offset = row * row_stride, .count = width};
+    if (lengths.item_bytes != 0) {
+      const std::uint32_t request = next_n.split(row);
+      const std::int64_t later = next_n.value - 1 - row;  // Rows of its request that follow it.
+      const std::int64_t most = std::int64_t{width} * compress_ratio.value;
+      const std::int64_t tokens = clamp(read(lengths, request), later, most + later) - later;
+      own.count = compress_ratio.quotient(static_cast<std::uint32_t>(tokens));
+    } else if (starts.item_bytes != 0) {
+      const std::int64_t start = clamp(read(starts, row), 0, width);
+      own.offset += start;
+      own.count = static_cast<std::uint32_t>(clamp(read(ends, row), start, width) - start);
+    }
+    return own;
+  }
+
+  /// What the result holds for a row's score at `index`.
+  [[nodiscard]] KVFERRY_HOST_DEVICE std::int32_t result(std::uint32_t row,
+                                                        std::uint32_t index) const {
+    if (block_table.item_bytes == 0) return static_cast<std::int32_t>(index);
+    const std::uint32_t entry = block_tokens.split(index);
+    if (entry >= block_table.columns) return -1;
+    const std::int64_t block = clamp(read(block_table, next_n.quotient(row), entry), -1, kSignBit);
+    const std::int64_t slot = block * block_tokens.value + index;
+    return slot < 0 || slot >= kSignBit ? -1 : static_cast<std::int32_t>(slot);
+  }
+
+ private:
+  static KVFERRY_HOST_DEVICE std::int64_t clamp(std::int64_t value, std::int64_t least,
+                                                std::int64_t most) {
+    if (value < least) return least;
+    return value < most ? value : most;
+  }
+
+  static KVFERRY_HOST_DEVICE std::int64_t read(const Integers& array, std::uint32_t row,
+                                               std::uint32_t column = 0) {
+    const std::int64_t at = row * array.row_stride + column;
+    return array.item_bytes == 4 ? static_cast<const std::int32_t*>(array.data)[at]
+                                 : static_cast<const std::int64_t*>(array.data)[at];
+  }
+};
+
+}  // namespace kvferry::detail::topk

@@ -1,0 +1,169 @@
+"""kv.topk with NumPy and PyTorch arrays, on the CPU and on a GPU."""
+
+import numpy as np
+import pytest
+import torch
+from hypothesis import given
+from hypothesis import strategies as st
+from hypothesis.extra.numpy import array_shapes, arrays
+from support import needs_gpu
+from topk_oracle import expected, random_scores
+
+import kvferry as kv
+
+
+@pytest.fixture(params=["cpu", pytest.param("cuda", marks=needs_gpu)])
+def device(request):
+    return request.param
+
+
+@given(
+    st.sampled_from([np.float32, np.float16]).flatmap(
+        lambda dtype: arrays(dtype, array_shapes(min_dims=2, max_dims=2, min_side=0, max_side=40))
+    ),
+    st.integers(1, 50),
+)
+def test_any_numpy_scores(scores, k):
+    result = kv.topk(scores, k, deterministic=True)
+    assert isinstance(result, np.ndarray) and result.dtype == np.int32
+    assert result.tolist() == expected(torch.from_numpy(scores), k).tolist()
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.float16], ids=str)
+def test_a_slice_of_a_tensor_that_needs_gradients(device, dtype):
+    whole = random_scores(6, 30_011, device).to(dtype).requires_grad_()
+    before, scores = whole.detach().clone(), whole[::2, 3:-5]
+    result = kv.topk(scores, 2048, deterministic=True)
+    assert (result.dtype, result.device) == (torch.int32, scores.device)
+    assert torch.equal(result, expected(scores, 2048))
+    picked = scores.gather(1, kv.topk(scores, 2048).long()).sort(descending=True).values
+    assert torch.equal(picked, scores.topk(2048).values)
+    assert torch.equal(whole, before)
+
+
+@pytest.mark.parametrize("integers", [torch.int32, torch.int64], ids=str)
+def test_decode_through_a_block_table(device, integers):
+    scores = random_scores(4, 640, device)
+    lengths = torch.tensor([2000, 0, 23, 0], dtype=integers, device=device)[::2]
+    table = torch.randperm(24, device=device).to(integers).view(2, 12)[:, :10]
+    options = dict(next_n=2, compress_ratio=4, block_table=table, block_tokens=64)
+    result = kv.topk(scores, 8, lengths=lengths, deterministic=True, **options)
+    indices = expected(scores, 8, [499, 500, 5, 5]).long()
+    slots = table.repeat_interleave(2, 0).gather(1, indices.clamp(min=0) // 64) * 64 + indices % 64
+    assert torch.equal(result.long(), torch.where(indices < 0, -1, slots))
+
+
+def test_what_a_block_table_does_not_cover_is_minus_one(device):
+    scores = torch.arange(8.0, device=device)[None]
+    table = torch.tensor([[5, -1, 2**40]], device=device)
+    result = kv.topk(scores, 7, block_table=table, block_tokens=2, deterministic=True)
+    assert result.tolist() == [[11, -1, -1, -1, -1, -1, -1]]
+
+
+def test_prefill_counts_from_the_start(device):
+    scores = torch.arange(10.0, device=device).expand(3, 10)
+    starts, ends = torch.tensor([[2, 7, 5], [8, 8, 4]], device=device)
+    result = kv.topk(scores, 2, starts=starts, ends=ends, deterministic=True)
+    assert result.tolist() == [[4, 5], [0, -1], [-1, -1]]
+
+
+def test_out_may_be_part_of_a_larger_array(device):
+    scores, buffer = random_scores(3, 100, device), torch.full((4, 9), 7, device=device).int()
+    out = buffer[:3, 1:6]
+    assert kv.topk(scores, 5, out=out, deterministic=True) is out
+    assert torch.equal(out, expected(scores, 5))
+    out.fill_(7)
+    assert (buffer == 7).all()
+
+
+def test_no_rows_and_no_columns(device):
+    assert kv.topk(torch.zeros(0, 9, device=device), 3).shape == (0, 3)
+    assert kv.topk(torch.zeros(2, 0, device=device), 2).tolist() == [[-1, -1]] * 2
+
+
+def test_reversed_read_only_rows_and_a_list_of_lengths():
+    scores = np.arange(12, dtype=np.float32).reshape(3, 4)[::-1]
+    scores.flags.writeable = False
+    assert kv.topk(scores, np.int64(1), lengths=[4, 2, 0]).tolist() == [[3], [1], [-1]]
+
+
+def test_denormals_count_where_the_processor_flushes_them():
+    scores = torch.tensor([[0, 3, 1, 2] * 4], dtype=torch.int32).view(torch.float32)
+    torch.set_flush_denormal(True)
+    try:
+        assert kv.topk(scores, 4, deterministic=True).tolist() == [[1, 5, 9, 13]]
+    finally:
+        torch.set_flush_denormal(False)
+
+
+@pytest.mark.parametrize("dynamic", [False, True])
+def test_under_torch_compile(device, dynamic):
+    def step(scores, lengths, out):
+        kv.topk(-scores, 16, deterministic=True, out=out)
+        return kv.topk(scores * 2, 16, lengths=lengths, deterministic=True) + 1
+
+    backend = "inductor" if device == "cuda" else "aot_eager"
+    compiled = torch.compile(step, fullgraph=True, dynamic=dynamic, backend=backend)
+    for rows, width in ((3, 100), (5, 300)):
+        scores, lengths = random_scores(rows, width, device), [width - 7 * i for i in range(rows)]
+        out = torch.empty(rows, 16, dtype=torch.int32, device=device)
+        result = compiled(scores, torch.tensor(lengths, device=device), out)
+        assert torch.equal(result - 1, expected(scores, 16, lengths))
+        assert torch.equal(out, expected(-scores, 16))
+
+
+SCORES = np.zeros((4, 8), np.float32)
+FOUR = np.zeros(4, np.int32)
+TABLE = np.zeros((4, 2), np.int32)
+
+
+@pytest.mark.parametrize(
+    ("arguments", "words"),
+    [
+        (dict(scores=[[1.0]]), "scores is .*__dlpack__"),
+        (dict(scores=SCORES.astype(np.float64)), "scores is float64"),
+        (dict(scores=torch.zeros(4, 8, dtype=torch.int32)), "scores is int32"),
+        (dict(scores=torch.zeros(4, 8, device="meta")), "scores"),
+        (dict(scores=torch.zeros(4, 8).to_sparse()), "scores"),
+        (dict(scores=SCORES[0]), "scores has 1 axis; expected 2"),
+        (dict(scores=SCORES.T), "columns of scores are 8 elements apart"),
+        (dict(k=0), "k is 0; expected 1 to 4096"),
+        (dict(k=4097), "k is 4097"),
+        (dict(k=2.0), "k is 2.0"),
+        (dict(k=True), "k is True"),
+        (dict(k=2**70), "k is .*64 bits"),
+        (dict(lengths=FOUR[:3]), "length of lengths is 3; expected 4"),
+        (dict(lengths=FOUR, next_n=2), "length of lengths is 4; expected 2"),
+        (dict(lengths=FOUR.astype(np.float32)), "lengths is float32"),
+        (dict(lengths=TABLE), "lengths has 2 axes"),
+        (dict(lengths=[[1], [1, 2]]), "lengths"),
+        (dict(next_n=3), "4 rows; expected a multiple of next_n"),
+        (dict(next_n=0), "next_n is 0"),
+        (dict(compress_ratio=4), "no lengths"),
+        (dict(lengths=FOUR, compress_ratio=0), "compress_ratio is 0"),
+        (dict(starts=FOUR), "starts and ends go together"),
+        (dict(lengths=FOUR, starts=FOUR, ends=FOUR), "not both"),
+        (dict(block_table=TABLE), "needs block_tokens"),
+        (dict(block_tokens=4), "no block_table"),
+        (dict(block_table=TABLE[:2], block_tokens=4), "length of block_table is 2"),
+        (dict(deterministic="yes"), "deterministic is 'yes'"),
+        (dict(out=TABLE.astype(np.int64)), "out is int64"),
+        (dict(out=TABLE[:3]), r"out has shape \[3, 2\]; expected \[4, 2\]"),
+        (dict(out=np.broadcast_to(TABLE, (4, 2))), "out is read-only"),
+        (dict(out=torch.zeros(2, dtype=torch.int32).expand(4, 2)), "rows of out overlap"),
+        (dict(out=SCORES.view(np.int32)[:, :2]), "out overlaps scores"),
+        (dict(out=TABLE, lengths=TABLE[:, 0]), "out overlaps lengths"),
+        (dict(domains=2), "domains is 2"),
+        (dict(stream="main"), "stream is 'main'"),
+    ],
+)
+def test_a_bad_argument_is_named(arguments, words):
+    with pytest.raises(kv.InvalidArgument, match=words):
+        kv.topk(**dict(scores=SCORES, k=2) | arguments)
+
+
+def test_domains_fail_closed_without_their_gpu():
+    with pytest.raises(kv.InvalidArgument, match="gpu is 99"):
+        kv.Domains(gpu=99)
+    with pytest.raises(kv.InvalidArgument, match="count of domains is 1"):
+        kv.Domains(1)

@@ -1,0 +1,154 @@
+// Every way to select, on the CPU and on a GPU, against a full sort.
+#include "kvferry/topk.hpp"
+
+#include <algorithm>
+#include <map>
+
+#include "runtime/gpu.hpp"
+#include "support/checks.hpp"
+#include "support/scores.hpp"
+#include "topk/cpu/select.hpp"
+#include "topk/launch.hpp"
+#include "topk/sample.hpp"
+
+namespace kvferry::test {
+namespace {
+
+namespace inner = detail::topk;
+using Kind = inner::Route::Kind;
+using Ways = std::map<std::string, TopkTrial::Run>;
+
+Ways cpu_ways() {
+  const auto portable = [](const Scores& scores, std::int64_t k, std::int32_t* out,
+                           const TopkOptions& options) {
+    inner::select_on_cpu(inner::Problem::of(scores, k, out, options), inner::portable_filter);
+  };
+  return {{"routed", topk}, {"portable", portable}};
+}
+
+/// Those without clusters are what a GPU that has none would run.
+Ways gpu_ways(const TopkCase& shape) {
+  Ways ways = {{"routed", topk}};
+  const detail::gpu::DeviceScope scope(0);
+  const inner::Shape size{.rows = static_cast<std::uint32_t>(shape.rows),
+                          .width = static_cast<std::uint32_t>(shape.width),
+                          .k = static_cast<std::uint32_t>(shape.k)};
+  for (const Kind kind : {Kind::registers, Kind::stream, Kind::cluster}) {
+    for (const std::uint32_t threads : {256U, 512U, 1024U}) {
+      for (const std::uint32_t cluster : {1U, 2U, 8U}) {
+        const inner::Route route{.kind = kind, .threads = threads, .cluster = cluster};
+        if (!can_run(route, size, inner::chip_of(0))) continue;
+        ways[detail::concat(route)] = [route](const Scores& scores, std::int64_t k,
+                                              std::int32_t* out, const TopkOptions& options) {
+          launch(route, inner::Problem::of(scores, k, out, options), {});
+        };
+      }
+    }
+  }
+  return ways;
+}
+
+class Topk : public OnEachDevice {
+ protected:
+  /// Returns the deterministic result.
+  static TopkTrial check(const TopkCase& shape) {
+    TopkTrial trial(shape, device());
+    for (const auto& [name, way] : device().is_gpu() ? gpu_ways(shape) : cpu_ways()) {
+      EXPECT_EQ(trial.fault(false, way), "") << name << ", seed " << shape.seed;
+      EXPECT_EQ(trial.fault(true, way), "") << name << ", seed " << shape.seed << ", deterministic";
+    }
+    return trial;
+  }
+};
+
+TEST_P(Topk, RandomCasesMatchTheOracle) {
+  for (std::uint64_t seed = 0; seed < rounds(400) && !HasFailure(); ++seed) {
+    check(random_topk_case(seed, 50000));
+  }
+}
+
+TEST_P(Topk, EveryPatternAtEveryLength) {
+  for (const Pattern& scores : patterns()) {
+    for (const std::int64_t width : {4096, 8320, 70001}) check({.scores = scores, .width = width});
+  }
+}
+
+TEST_P(Topk, NarrowRangesOverManyRows) {
+  for (const std::int64_t width : {16385, 40000}) {
+    check({.scores = pattern("narrow"), .rows = 33, .width = width});
+  }
+  check({.scores = pattern("uniform"), .rows = 8, .width = 262144});
+}
+
+TEST_P(Topk, AMillionScores) {
+  for (const std::int64_t k : {1, 4096}) check({.width = 1U << 20U, .k = k});
+}
+
+TEST_P(Topk, OneInfinityIsAmongThem) {
+  const std::vector<std::int32_t> got =
+      check({.scores = pattern("one infinity"), .k = 1024}).result(0);
+  EXPECT_EQ(std::ranges::count(got, 4096 / 3), 1);
+}
+
+TEST_P(Topk, LengthsAreClamped) {
+  const TopkTrial trial =
+      check({.rows = 18, .width = 100, .k = 3, .lengths = {1, -1, 1L << 40U}, .next_n = 6});
+  for (const std::int64_t row : {0, 1, 2, 3, 4, 6, 11}) {
+    EXPECT_EQ(trial.result(row), (std::vector<std::int32_t>{-1, -1, -1}));
+  }
+  EXPECT_EQ(trial.result(5), (std::vector<std::int32_t>{0, -1, -1}));
+}
+
+TEST_P(Topk, FortyFiveTiesAtRankKGoTheSameWayEachTime) {
+  const Pattern ties{.name = "ties", .score = [](std::int64_t i, std::int64_t, Random&) {
+                       if (i % 500 == 1) return 0.0F;
+                       return i % 10 == 0 && i < 20300 ? 1.0F : -1.0F;
+                     }};
+  TopkTrial trial = check({.scores = ties, .width = 22500});
+  for (int call = 0; call < 10; ++call) EXPECT_EQ(trial.fault(true), "");
+}
+
+// A guess decides only speed. Here every sample that could be drawn shows the best scores of the
+// row, or only its worst.
+TEST_P(Topk, ARowThatMisleadsEverySample) {
+  constexpr std::uint32_t kWidth = 1U << 19U;
+  std::vector<bool> sampled(kWidth);
+  for (std::uint32_t bits = 9; bits <= 14; ++bits) {
+    for (std::uint32_t i = 0; i < 1U << bits; ++i) {
+      if (bits == 14) sampled[inner::sample_place(i, bits, kWidth, 0)] = true;
+      for (std::uint32_t seed = 0; seed < 4 && bits <= 12; ++seed) {
+        const std::ptrdiff_t quad = inner::sample_place(i, bits, kWidth / 4, seed);
+        std::fill_n(sampled.begin() + 4 * quad, 4, true);
+      }
+    }
+  }
+  for (const float bias : {2.0F, -2.0F}) {
+    const auto score = [&](std::int64_t i, std::int64_t width, Random& random) {
+      return pattern("uniform").score(i, width, random) +
+             (sampled[static_cast<std::size_t>(i)] ? bias : 0);
+    };
+    check({.scores = {.name = "misleading", .score = score}, .width = kWidth, .k = 4096});
+  }
+}
+
+INSTANTIATE_TEST_SUITE_P(On, Topk, each_device(), device_name);
+
+class TopkGpu : public NeedsGpu {};
+
+TEST_F(TopkGpu, DomainsGiveTheSameResult) {
+  for (const bool balanced : {false, true}) {
+    const Domains domains({.count = balanced ? 2 : 3, .balanced = balanced, .min_scores = 0});
+    const auto sharded = [&](const Scores& scores, std::int64_t k, std::int32_t* out,
+                             TopkOptions options) {
+      options.domains = &domains;
+      topk(scores, k, out, options);
+    };
+    for (std::uint64_t seed = 0; seed < 20; ++seed) {
+      TopkTrial trial(random_topk_case(seed, 100000), Device::gpu());
+      EXPECT_EQ(trial.fault(seed % 2 == 0, sharded), "") << "seed " << seed;
+    }
+  }
+}
+
+}  // namespace
+}  // namespace kvferry::test
