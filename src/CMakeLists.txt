@@ -34,7 +34,7 @@ set(sources
   transfer/receiver.cpp
   transfer/routes.cpp
   transfer/sender.cpp
-  topk/cpu/filter.cpp
+  topk/cpu/loops.cpp
   topk/cpu/select.cpp
   topk/domain_plan.cpp
   topk/partitions.cpp

@@ -65,25 +65,6 @@ class Releaser {
   std::atomic<bool> scheduled_ = false;
 };
 
-Array import_array(nb::handle object) {
-  nb::ndarray<> writable;
-  Imported imported;
-  const bool read_only = !nb::try_cast(object, writable, false);
-  if (!read_only) imported = Imported(writable);
-  require(!read_only || nb::try_cast(object, imported, false), "it cannot be read through DLPack");
-  Array array{.data = const_cast<void*>(imported.data()),
-              .dtype = to_dtype(imported.dtype()),
-              .device = to_device(imported.device_type(), imported.device_id()),
-              .read_only = read_only};
-  for (std::size_t axis = 0; axis < imported.ndim(); ++axis) {
-    array.shape.push_back(static_cast<std::int64_t>(imported.shape(axis)));
-    array.strides.push_back(imported.stride(axis));
-  }
-  array.owner =
-      std::shared_ptr<const Imported>(new Imported(std::move(imported)), Releaser::release);
-  return array;
-}
-
 }  // namespace
 
 DType to_dtype(nb::dlpack::dtype type) {
@@ -121,6 +102,25 @@ Device to_device(int type, int index) {
   require(type == nb::device::cpu::value || type == nb::device::cuda_host::value,
           "it is on DLPack device type ", type, "; expected the CPU or CUDA");
   return Device::cpu();
+}
+
+Array import_array(nb::handle object) {
+  nb::ndarray<> writable;
+  Imported imported;
+  const bool read_only = !nb::try_cast(object, writable, false);
+  if (!read_only) imported = Imported(writable);
+  require(!read_only || nb::try_cast(object, imported, false), "it cannot be read through DLPack");
+  Array array{.data = const_cast<void*>(imported.data()),
+              .dtype = to_dtype(imported.dtype()),
+              .device = to_device(imported.device_type(), imported.device_id()),
+              .read_only = read_only};
+  for (std::size_t axis = 0; axis < imported.ndim(); ++axis) {
+    array.shape.push_back(static_cast<std::int64_t>(imported.shape(axis)));
+    array.strides.push_back(imported.stride(axis));
+  }
+  array.owner =
+      std::shared_ptr<const Imported>(new Imported(std::move(imported)), Releaser::release);
+  return array;
 }
 
 void release_arrays() { Releaser::release_waiting(); }

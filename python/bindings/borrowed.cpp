@@ -19,6 +19,20 @@ struct Borrowed::Exchange {
   int (*current_stream)(int device_type, std::int32_t device, void** stream);
 };
 
+namespace {
+
+Array import_any(nb::handle array, const char* name) {
+  try {
+    // A buffer is in host memory, so there is no stream to be careful of.
+    if (PyObject_CheckBuffer(array.ptr()) != 0) return import_array(array);
+  } catch (const Error&) {  // NOLINT(bugprone-empty-catch): Python will say what is wrong with it.
+  }
+  const nb::object frameworks = nb::module_::import_("kvferry._frameworks");
+  return nb::cast<Array>(frameworks.attr("borrow_array")(array, name));
+}
+
+}  // namespace
+
 const Borrowed::Exchange* Borrowed::exchange_of(nb::handle array) {
   // The GIL guards these. The type is held, so that no other can take its address.
   static PyObject* last_type = nullptr;
@@ -45,8 +59,7 @@ Borrowed::Borrowed(nb::handle array, const char* name, int axes)
     exchange_ = nullptr;
   }
   if (exchange_ == nullptr) {
-    imported_ = nb::module_::import_("kvferry._frameworks").attr("borrow_array")(array, name);
-    const auto& own = nb::cast<const Array&>(imported_);
+    const Array& own = imported_.emplace(import_any(array, name));
     data = own.data;
     dtype = own.dtype;
     device = own.device;

@@ -4,6 +4,7 @@
 
 #include <array>
 #include <cstdint>
+#include <optional>
 
 #include "bindings.hpp"
 #include "kvferry/cache.hpp"
@@ -12,6 +13,7 @@ namespace kvferry::python {
 
 DType to_dtype(nb::dlpack::dtype type);
 Device to_device(int type, int index);
+Array import_array(nb::handle object);
 
 /// A vector or matrix, for the length of one call. Where its framework has DLPack's exchange
 /// interface this takes a fraction of a microsecond; otherwise it goes through Python.
@@ -40,7 +42,7 @@ class Borrowed {
   nb::handle array_;
   const char* name_;
   const Exchange* exchange_;
-  nb::object imported_;
+  std::optional<Array> imported_;
 };
 
 }  // namespace kvferry::python

@@ -3,6 +3,7 @@
 import sys
 from collections.abc import Callable
 from contextlib import nullcontext, suppress
+from functools import cache
 from typing import Any
 
 import numpy as np
@@ -40,11 +41,21 @@ def borrow_array(array: Any, name: str) -> _core.Array:
     return import_array(array, name)
 
 
+@cache
+def _quick_empty(torch: Any) -> Any:
+    guards = getattr(getattr(torch._C, "_dynamo", None), "guards", None)
+    return getattr(guards, "_empty_strided_cuda", None)
+
+
 def empty_indices(like: Any, rows: int, columns: int, stream: int | None) -> Any:
     """An int32 matrix of the framework and device of `like`, which `stream` may write."""
     torch = sys.modules.get("torch")
     if torch is not None and isinstance(like, torch.Tensor):
         if stream is None or not like.is_cuda:
+            # What compiled graphs allocate with: the public call would take half of a top-k's time.
+            quick = _quick_empty(torch)
+            if quick and like.is_cuda and like.get_device() == torch._C._cuda_getDevice():
+                return quick((rows, columns), (columns, 1), torch.int32)
             return like.new_empty((rows, columns), dtype=torch.int32)
         own = torch.cuda.ExternalStream(stream, like.device) if stream else None
         with torch.cuda.stream(own or torch.cuda.default_stream(like.device)):

@@ -74,18 +74,24 @@ def topk(
         _checks.instance(deterministic, bool, "deterministic")
     if domains is not None:
         _checks.instance(domains, Domains, "domains")
-    rows = (lengths, next_n, compress_ratio, starts, ends, block_table, block_tokens)
     torch = sys.modules.get("torch")
     result: Array
     if torch is not None and torch.compiler.is_compiling():
         from ._torch_operator import traced_topk
 
+        rows = (lengths, next_n, compress_ratio, starts, ends, block_table, block_tokens)
         result = traced_topk(scores, k, rows, deterministic, out, domains, stream)
         return result
     result = _core.topk(
         scores,
         k,
-        *rows,
+        lengths,
+        next_n,
+        compress_ratio,
+        starts,
+        ends,
+        block_table,
+        block_tokens,
         deterministic,
         out,
         None if domains is None else domains._native,

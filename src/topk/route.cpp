@@ -17,6 +17,32 @@ constexpr std::uint32_t kSmallBlock = 256;
 constexpr std::uint32_t kMediumBlock = 512;
 constexpr std::uint32_t kLargeBlock = 1024;
 
+// An SM holds one large block, two medium ones or four small ones. Where there are more rows than
+// SMs, smaller blocks win, since one reads while another selects.
+
+bool medium_block_has_room(const Shape& shape) { return 4 * shape.k <= kHeld * kMediumBlock; }
+
+Route for_short_rows(const Shape& shape, const Chip& chip) {
+  const std::uint32_t needed = std::bit_ceil((shape.width + kHeld - 1) / kHeld);
+  if (needed == kLargeBlock && shape.rows > chip.sm_count && medium_block_has_room(shape)) {
+    return {.kind = Kind::stream, .threads = kMediumBlock};
+  }
+  const std::uint32_t least = shape.rows <= 2 * chip.sm_count ? kMediumBlock : kSmallBlock;
+  return {.kind = Kind::registers, .threads = std::max(least, needed)};
+}
+
+Route for_long_rows(const Shape& shape, const Chip& chip) {
+  // A cluster needs SMs of one group, so clusters cannot fill the GPU and still all run at once.
+  const std::uint32_t spare_sms = chip.sm_count * 3 / 4 / std::max(1U, shape.rows);
+  const std::uint32_t tiles = shape.width / (kHeld * kMediumBlock);
+  const std::uint32_t cluster =
+      std::bit_floor(std::max(1U, std::min({chip.largest_cluster, spare_sms, tiles})));
+  const bool busy = cluster == 1 ? shape.rows <= chip.sm_count : tiles >= 8 * cluster;
+  return {.kind = cluster == 1 ? Kind::stream : Kind::cluster,
+          .threads = busy || !medium_block_has_room(shape) ? kLargeBlock : kMediumBlock,
+          .cluster = cluster};
+}
+
 }  // namespace
 
 // Solves rank + 4 sqrt(rank) = room for the share of the row that is sampled, by iteration from
@@ -45,29 +71,14 @@ bool can_run(const Route& route, const Shape& shape, const Chip& chip) {
          route.cluster <= chip.largest_cluster;
 }
 
-static Route choose_kernel(const Shape& shape, const Chip& chip) {
-  const bool few_rows = shape.rows <= chip.sm_count;
-  if (shape.width <= kHeld * kLargeBlock) {
-    const std::uint32_t least = few_rows ? kMediumBlock : kSmallBlock;
-    return {.kind = Kind::registers,
-            .threads = std::max(least, std::bit_ceil((shape.width + kHeld - 1) / kHeld))};
-  }
-  Route route{.kind = Kind::stream, .threads = kLargeBlock};
-  const bool roomy = 4 * shape.k <= kHeld * kMediumBlock;
-  if ((!few_rows && roomy) || !can_run(route, shape, chip)) route.threads = kMediumBlock;
-  const std::uint32_t cluster =
-      std::bit_floor(std::min({chip.largest_cluster, 8U, chip.sm_count / std::max(1U, shape.rows),
-                               shape.width / (kHeld * kMediumBlock)}));
-  if (cluster > 1) route = {.kind = Kind::cluster, .threads = route.threads, .cluster = cluster};
+Route choose_route(const Shape& shape, const Chip& chip) {
+  Route route =
+      shape.width <= kHeld * kLargeBlock ? for_short_rows(shape, chip) : for_long_rows(shape, chip);
+  if (!can_run(route, shape, chip)) route.threads = kMediumBlock;
   if (!can_run(route, shape, chip)) {
     fail(ErrorCode::system, "k is ", shape.k, ", which needs ", shared_bytes(route, shape),
          " B of shared memory; this GPU has ", chip.shared_bytes, " B");
   }
-  return route;
-}
-
-Route choose_route(const Shape& shape, const Chip& chip) {
-  Route route = choose_kernel(shape, chip);
   route.overlap = chip.overlaps;
   return route;
 }

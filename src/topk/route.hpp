@@ -40,7 +40,7 @@ struct Route {
 
 /// Where things lie in a block's shared memory, in bytes. It starts with the histogram.
 struct SharedLayout {
-  static constexpr std::uint32_t kScalarBytes = 896;
+  static constexpr std::uint32_t kScalarBytes = 640;
 
   std::uint32_t indices;  ///< Of a long row's candidates.
   std::uint32_t scores;   ///< Of those too; once they are in registers, of the shortlist.

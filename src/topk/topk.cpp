@@ -19,7 +19,7 @@ void topk(const Scores& scores, std::int64_t k, std::int32_t* out, const TopkOpt
   }
   if (problem.rows == 0) return;
   if (!scores.device.is_gpu()) {
-    select_on_cpu(problem, best_filter());
+    select_on_cpu(problem, best_loops());
     return;
   }
   const gpu::DeviceScope scope(scores.device.index);

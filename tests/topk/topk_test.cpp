@@ -21,7 +21,7 @@ using Ways = std::map<std::string, TopkTrial::Run>;
 Ways cpu_ways() {
   const auto portable = [](const Scores& scores, std::int64_t k, std::int32_t* out,
                            const TopkOptions& options) {
-    inner::select_on_cpu(inner::Problem::of(scores, k, out, options), inner::portable_filter);
+    inner::select_on_cpu(inner::Problem::of(scores, k, out, options), inner::portable_loops());
   };
   return {{"routed", topk}, {"portable", portable}};
 }
@@ -113,10 +113,9 @@ TEST_P(Topk, FortyFiveTiesAtRankKGoTheSameWayEachTime) {
 TEST_P(Topk, ARowThatMisleadsEverySample) {
   constexpr std::uint32_t kWidth = 1U << 19U;
   std::vector<bool> sampled(kWidth);
-  for (std::uint32_t bits = 9; bits <= 14; ++bits) {
+  for (std::uint32_t bits = 9; bits <= 12; ++bits) {
     for (std::uint32_t i = 0; i < 1U << bits; ++i) {
-      if (bits == 14) sampled[inner::sample_place(i, bits, kWidth, 0)] = true;
-      for (std::uint32_t seed = 0; seed < 4 && bits <= 12; ++seed) {
+      for (std::uint32_t seed = 0; seed < 4; ++seed) {
         const std::ptrdiff_t quad = inner::sample_place(i, bits, kWidth / 4, seed);
         std::fill_n(sampled.begin() + 4 * quad, 4, true);
       }

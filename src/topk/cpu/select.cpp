@@ -1,7 +1,6 @@
 #include "topk/cpu/select.hpp"
 
 #include <algorithm>
-#include <array>
 #include <atomic>
 #include <bit>
 #include <new>
@@ -15,24 +14,19 @@
 namespace kvferry::detail::topk {
 namespace {
 
-constexpr std::uint32_t kDigitBits = 10;
 constexpr std::uint32_t kStretch = 4096;
+constexpr std::uint32_t kMostKeys = 4 * kMaxTopk;
+constexpr std::size_t kRoom = kMostKeys + kStretch + Loops::kSlack;
 // A row's sample is one score in this many, or up to twice that.
 constexpr std::uint32_t kSampleSpacing = 32;
 constexpr std::uint32_t kLeastSampleBits = 8;
 // Less than this is done sooner than another thread wakes.
 constexpr std::uint64_t kTaskScores = 1U << 17U;
 
-/// The key of a rank, and how many keys are larger.
-struct Ranked {
-  std::uint32_t key;
-  std::uint32_t larger;
-};
-
-/// One thread's working memory, which it keeps from row to row.
+/// For one thread.
 class RowSelector {
  public:
-  RowSelector(const Problem& problem, Filter filter) : problem_(&problem), filter_(filter) {}
+  RowSelector(const Problem& problem, Loops loops) : problem_(&problem), loops_(loops) {}
 
   void select(std::uint32_t number) {
     const std::uint32_t k = problem_->k;
@@ -49,21 +43,27 @@ class RowSelector {
     verify(row, extent.count, guess(row, extent.count));
     if (count_ < k) verify(row, extent.count, 0);
     refine();
+    std::copy_n(indices_.begin(), k, out);
+    if (problem_->block_table.item_bytes == 0) return;
     for (std::uint32_t i = 0; i < k; ++i) out[i] = problem_->result(number, indices_[i]);
   }
 
  private:
   std::uint32_t guess(HostRow row, std::uint32_t count) {
-    const std::uint32_t size = std::bit_floor(count / kSampleSpacing);
+    const std::uint32_t size = std::min(std::bit_floor(count / kSampleSpacing), kMostKeys);
     if (size < 1U << kLeastSampleBits) return 0;
     const float share = static_cast<float>(size) / static_cast<float>(count);
     const auto rank =
         static_cast<std::uint32_t>(safe_rank(static_cast<float>(problem_->k) * share));
     if (rank >= size) return 0;
-    reserve(size);
-    const auto bits = static_cast<std::uint32_t>(std::countr_zero(size));
-    for (std::uint32_t i = 0; i < size; ++i) keys_[i] = row.key(sample_place(i, bits, count, 0));
-    return rank_of(size, rank).key;
+    // Four at a place, since each place costs a cache miss.
+    const auto bits = static_cast<std::uint32_t>(std::countr_zero(size / 4));
+    for (std::uint32_t i = 0; i < size / 4; ++i) {
+      indices_[i] = 4 * sample_place(i, bits, count / 4, 0);
+      __builtin_prefetch(row.data + indices_[i] * bytes_of(row.type));
+    }
+    for (std::uint32_t i = 0; i < size; ++i) keys_[i] = row.key(indices_[i / 4] + i % 4);
+    return cut_at(size, rank);
   }
 
   /// Keeps at least k candidates if that many reach `least`. Once it has k, a later score that only
@@ -72,82 +72,62 @@ class RowSelector {
     const std::uint32_t k = problem_->k;
     count_ = 0;
     for (std::uint32_t start = 0; start < count; start += kStretch) {
-      if (count_ > 8 * kMaxTopk) least = refine();
-      reserve(count_ + kStretch + kFilterSlack);
-      count_ += filter_(row, start, std::min(count, start + kStretch),
-                        least + (count_ >= k ? 1 : 0), &keys_[count_], &indices_[count_]);
+      if (count_ > kMostKeys) least = refine();
+      count_ += loops_.filter(row, start, std::min(count, start + kStretch),
+                              least + (count_ >= k ? 1 : 0), candidates() + count_);
     }
   }
 
-  /// Keeps just the k best candidates, in order, and returns the key of the last of them.
+  /// Keeps just the k best candidates, in order. Returns a key that they all reach.
   std::uint32_t refine() {
-    const Ranked last = rank_of(count_, problem_->k);
-    std::uint32_t ties = problem_->k - last.larger;
-    std::uint32_t kept = 0;
-    for (std::uint32_t i = 0; i < count_; ++i) {
-      const std::uint32_t key = keys_[i];
-      keys_[kept] = key;
-      indices_[kept] = indices_[i];
-      kept += key > last.key ? 1 : 0;
-      if (key == last.key && ties > 0) [[unlikely]] {
-        --ties;
-        ++kept;
-      }
+    const std::uint32_t least = cut_at(count_, problem_->k);
+    count_ = loops_.keep(candidates(), count_, least);
+    // Any too many tie with the cut, and the last of those go.
+    std::uint32_t first = count_;
+    for (std::uint32_t surplus = count_ - problem_->k; surplus > 0;) {
+      if (keys_[--first] == least) --surplus;
     }
-    count_ = kept;
-    return last.key;
+    count_ = first + loops_.keep(candidates() + first, count_ - first, least + 1);
+    return least;
   }
 
-  /// Radix selection among the first `count` keys. Each round spreads their range over the bins.
-  Ranked rank_of(std::uint32_t count, std::uint32_t rank) {
-    std::span<const std::uint32_t> keys = std::span(keys_).first(count);
-    std::uint32_t larger = 0;
-    while (true) {
-      std::uint32_t least = ~0U;
-      std::uint32_t most = 0;
-      for (const std::uint32_t key : keys) {
-        least = std::min(least, key);
-        most = std::max(most, key);
-      }
-      if (least == most) return {.key = most, .larger = larger};
-      const auto bits = static_cast<std::uint32_t>(std::bit_width(most - least));
-      const std::uint32_t shift = std::max(bits, kDigitBits) - kDigitBits;
-      std::array<std::uint32_t, 1U << kDigitBits> bins{};
-      for (const std::uint32_t key : keys) ++bins[(most - key) >> shift];
-      std::uint32_t bin = 0;
-      while (larger + bins[bin] < rank) larger += bins[bin++];
-      std::size_t kept = 0;
-      for (const std::uint32_t key : keys) {
-        rest_[kept] = key;
-        kept += (most - key) >> shift == bin ? 1 : 0;
-      }
-      keys = std::span(rest_).first(kept);
+  /// A key that just `rank` of the first `count` reach; or if ties allow none, that of this rank.
+  /// It is found a bit at a time: counting needs no store, and so is faster than a histogram.
+  [[nodiscard]] std::uint32_t cut_at(std::uint32_t count, std::uint32_t rank) const {
+    std::uint32_t cut = 0;
+    for (std::uint32_t bit = kSignBit; bit != 0; bit /= 2) {
+      const std::uint32_t reach = loops_.count_at_least(keys_.first(count), cut | bit);
+      if (reach >= rank) cut |= bit;
+      if (reach == rank) break;
     }
+    return cut;
   }
 
-  void reserve(std::size_t count) {
-    if (keys_.size() >= count) return;
-    for (auto* each : {&keys_, &indices_, &rest_}) each->resize(count + count / 2);
+  [[nodiscard]] Keyed candidates() { return {.keys = keys_.data(), .indices = indices_.data()}; }
+
+  /// A thread keeps its memory: getting it anew would take as long as a row does.
+  static std::span<std::uint32_t> scratch() {
+    thread_local std::vector<std::uint32_t> memory(2 * kRoom);
+    return memory;
   }
 
   const Problem* problem_;
-  Filter filter_;
-  std::vector<std::uint32_t> keys_;
-  std::vector<std::uint32_t> indices_;
-  std::vector<std::uint32_t> rest_;
+  Loops loops_;
+  std::span<std::uint32_t> keys_ = scratch().first(kRoom);
+  std::span<std::uint32_t> indices_ = scratch().last(kRoom);
   std::uint32_t count_ = 0;  ///< Of the candidates.
 };
 
 /// Each task takes the next few rows until none is left, which evens out ragged lengths.
 class RowBatch final : public ThreadPool::Batch {
  public:
-  RowBatch(const Problem& problem, Filter filter) : problem_(&problem), filter_(filter) {}
+  RowBatch(const Problem& problem, Loops loops) : problem_(&problem), loops_(loops) {}
 
   void run(std::size_t /*task*/) noexcept override {
     constexpr std::uint32_t kLeastScores = 16384;
     const std::uint32_t step = 1 + kLeastScores / (problem_->width + problem_->k);
     try {
-      RowSelector selector(*problem_, filter_);
+      RowSelector selector(*problem_, loops_);
       for (std::uint32_t row = 0; (row = next_.fetch_add(step)) < problem_->rows;) {
         for (const std::uint32_t stop = std::min(problem_->rows, row + step); row < stop; ++row) {
           selector.select(row);
@@ -162,15 +142,15 @@ class RowBatch final : public ThreadPool::Batch {
 
  private:
   const Problem* problem_;
-  Filter filter_;
+  Loops loops_;
   std::atomic<std::uint32_t> next_ = 0;
   std::atomic<bool> failed_ = false;
 };
 
 }  // namespace
 
-void select_on_cpu(const Problem& problem, Filter filter) {
-  RowBatch batch(problem, filter);
+void select_on_cpu(const Problem& problem, Loops loops) {
+  RowBatch batch(problem, loops);
   const std::uint64_t scores = std::uint64_t{problem.rows} * problem.width;
   const std::uint64_t tasks = std::min<std::uint64_t>(problem.rows, scores / kTaskScores);
   if (tasks <= 1) {

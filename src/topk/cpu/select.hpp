@@ -1,12 +1,12 @@
 #pragma once
 
-#include "topk/cpu/filter.hpp"
+#include "topk/cpu/loops.hpp"
 #include "topk/problem.hpp"
 
 namespace kvferry::detail::topk {
 
 /// Selects all rows, on the shared threads if there are enough. Its result is always the
 /// deterministic one.
-void select_on_cpu(const Problem& problem, Filter filter);
+void select_on_cpu(const Problem& problem, Loops loops);
 
 }  // namespace kvferry::detail::topk

@@ -20,17 +20,6 @@ constexpr std::uint32_t kAttempts = 4;
 __device__ __forceinline__ std::uint32_t lane_id() { return threadIdx.x % kLanes; }
 __device__ __forceinline__ std::uint32_t warp_id() { return threadIdx.x / kLanes; }
 
-__device__ __forceinline__ std::uint32_t warp_max(std::uint32_t value) {
-  return __reduce_max_sync(kAllLanes, value);
-}
-
-__device__ __forceinline__ std::uint64_t warp_max(std::uint64_t value) {
-  const auto own = static_cast<std::uint32_t>(value >> 32U);
-  const std::uint32_t high = warp_max(own);
-  const std::uint32_t low = warp_max(own == high ? static_cast<std::uint32_t>(value) : 0);
-  return std::uint64_t{high} << 32U | low;
-}
-
 /// The histogram bin that holds a wanted rank.
 struct alignas(16) Cut {
   std::uint32_t bin;
@@ -48,7 +37,7 @@ struct Block {
 
   /// The best first; after them, a spare one for each lane, which nobody reads.
   alignas(16) std::uint32_t bins[kBins + kLanes];
-  std::uint64_t extremes[2][kLanes];
+  uint2 bounds[kLanes];
   std::uint32_t totals[kLanes];
   Cut cut;
   std::uint32_t passed[kAttempts];
@@ -83,17 +72,13 @@ struct Block {
 
   /// Widens each thread's bounds to those of all. It has one barrier, and needs another before it
   /// is called again.
-  template <typename Unsigned>
-  __device__ __forceinline__ void widen(Unsigned& least, Unsigned& most) {
-    least = warp_max(static_cast<Unsigned>(~least));
-    most = warp_max(most);
-    if (lane_id() == 0) {
-      extremes[0][warp_id()] = least;
-      extremes[1][warp_id()] = most;
-    }
+  __device__ __forceinline__ void widen(std::uint32_t& least, std::uint32_t& most) {
+    const uint2 own{__reduce_min_sync(kAllLanes, least), __reduce_max_sync(kAllLanes, most)};
+    if (lane_id() == 0) bounds[warp_id()] = own;
     __syncthreads();
-    least = ~warp_max(static_cast<Unsigned>(extremes[0][lane_id() % kWarps]));
-    most = warp_max(static_cast<Unsigned>(extremes[1][lane_id() % kWarps]));
+    const uint2 other = bounds[lane_id() % kWarps];
+    least = __reduce_min_sync(kAllLanes, other.x);
+    most = __reduce_max_sync(kAllLanes, other.y);
   }
 
  private:

@@ -98,18 +98,13 @@ __device__ __forceinline__ bool guess(Block<Threads>& block, const Sample<Format
     return true;
   }
   if (!Careful) return false;
-  using Radix = RadixScale<Block<Threads>>;
-  Radix radix = Radix::fit(block, sample, linear, cut.bin);
-  while (!close(cut = find_cut(block, sample, radix, cut.before, rank))) {
-    radix = Radix::fit(block, sample, radix, cut.bin);
-  }
-  const std::uint64_t merit = radix.floor_of(cut.bin);
-  const auto key = static_cast<std::uint32_t>(merit >> 32U);
-  const std::uint32_t slot = ~static_cast<std::uint32_t>(merit);
-  threshold = {.early = score_of_key(key),
-               .late = score_of_key(key + 1),
-               .early_quads = slot < sample.count ? sample.quad_of(slot) + 1 : sample.body.quads,
-               .nan_passes = key == 0};
+  const Floor floor = narrow(block, sample, sample.count, linear, cut, rank,
+                             [&](const auto& /*scale*/, Cut finer) { return close(finer); });
+  threshold = {.early = score_of_key(floor.key),
+               .late = score_of_key(floor.key + 1),
+               .early_quads =
+                   floor.index < sample.count ? sample.quad_of(floor.index) + 1 : sample.body.quads,
+               .nan_passes = floor.key == 0};
   return true;
 }
 

@@ -42,7 +42,6 @@ class RowSelection {
     std::uint32_t count = row_.count;
     if (is_long()) {
       if (threadIdx.x < kAttempts) block().passed[threadIdx.x] = 0;
-      Team::arrive(Team::rank() == 0 && warp_id() == 0);
       count = find_candidates<false>(0);
       if (count == 0) [[unlikely]] {
         carefully(*problem_, shared_, 0);
@@ -105,7 +104,7 @@ class RowSelection {
     const std::uint32_t doublings =
         (row_.count > longest ? 1 : 0) + (row_.count / 2 > longest ? 1 : 0);
     // The first attempt may have ended before its pass, and then it says nothing of the aim.
-    const bool missed = Careful && (attempt > 1 || Team::leaders(block().passed) != 0);
+    const bool missed = Careful && (attempt > 1 || passed_in(0) != 0);
     const Sample<Format, Threads> sample{
         .body = Body<Format>::of(row_), .doublings = missed ? 2 : doublings, .seed = attempt};
     Held<Threads, Format> held{};
@@ -115,15 +114,26 @@ class RowSelection {
     const bool guessed = guess<Careful>(
         block(), sample, held, sample.aim(problem_->k, missed), [&] { pass.prefetch(); },
         threshold);
+    // The first barrier of a team tells the others that the leader is ready to count.
+    if (!Careful) Team::arrive(Team::rank() == 0 && warp_id() == 0);
+    const Candidates<Threads> candidates{.indices = at<std::uint32_t>(layout_.indices),
+                                         .count = block().passed + attempt};
+    if (guessed) pass.run(row_, threshold, candidates);
     if (!Careful) Team::wait();
     if (!guessed) return 0;
-    std::uint32_t* passed = block().passed + attempt;
-    pass.run(row_, threshold,
-             {.indices = Team::LeadersWord::at(at<std::uint32_t>(layout_.indices)),
-              .count = Team::LeadersWord::at(passed)});
+    if (Team::rank() != 0) {
+      __syncthreads();
+      candidates.template hand_over<Team>();
+    }
     Team::sync();
-    const std::uint32_t count = Team::leaders(passed);
+    const std::uint32_t count = passed_in(attempt);
     return count >= problem_->k && count <= kRoom ? count : 0;
+  }
+
+  [[nodiscard]] __device__ __forceinline__ std::uint32_t passed_in(std::uint32_t attempt) const {
+    std::uint32_t* count = block().passed + attempt;
+    if (Team::rank() == 0) return *count;
+    return __shfl_sync(kAllLanes, lane_id() == 0 ? *Team::leaders(count) : 0, 0);
   }
 
   /// A short row, or the candidates of a long one.
@@ -146,7 +156,7 @@ class RowSelection {
     const Shortlist list{.scores = at<float>(layout_.scores),
                          .slots = at<std::uint32_t>(layout_.slots)};
     Cut cut{};
-    if (!shortlist<Careful>(block(), items, k, list, cut)) return false;
+    if (!shortlist<Careful>(block(), items, row_.count, k, list, cut)) return false;
     const bool direct = !problem_->deterministic && problem_->block_table.item_bytes == 0;
     auto* chosen = at<std::uint32_t>(layout_.chosen);
     std::int32_t* result = out();

@@ -31,57 +31,42 @@ __device__ __forceinline__ void prefetch_to_l2(const void* address) {
   asm volatile("prefetch.global.L2 [%0];" ::"l"(address));
 }
 
-/// A word in the shared memory of this block or, if `Remote`, of the first of its cluster.
-template <bool Remote>
-struct SharedWord {
-  std::uint32_t address;
+__device__ __forceinline__ std::uint32_t shared_address(const void* shared) {
+  return static_cast<std::uint32_t>(__cvta_generic_to_shared(shared));
+}
 
-  static __device__ __forceinline__ SharedWord at(void* own) {
-    auto word = static_cast<std::uint32_t>(__cvta_generic_to_shared(own));
-    if constexpr (Remote) asm("mapa.shared::cluster.u32 %0, %0, 0;" : "+r"(word));
-    return {word};
-  }
+/// Lane 0 adds to a counter in shared memory, and gets what it was.
+__device__ __forceinline__ std::uint32_t add_on_first_lane(std::uint32_t* counter,
+                                                           std::uint32_t amount) {
+  // An address that differs by lane keeps the compiler from summing over the warp once more.
+  const std::uint32_t lane = threadIdx.x % 32;
+  std::uint32_t old = 0;
+  asm volatile("{ .reg .pred p; setp.eq.u32 p, %3, 0; @p atom.shared.add.u32 %0, [%1], %2; }"
+               : "+r"(old)
+               : "r"(shared_address(counter + lane)), "r"(amount), "r"(lane)
+               : "memory");
+  return old;
+}
 
-  __device__ __forceinline__ SharedWord operator+(std::uint32_t words) const {
-    return {address + 4 * words};
-  }
+/// Writes indices to shared memory, and each one's score so many bytes after it.
+template <std::uint32_t Bytes>
+class Appender {
+ public:
+  explicit __device__ __forceinline__ Appender(std::uint32_t* first)
+      : address_(shared_address(first)) {}
 
-  /// If `wanted`, adds to it and returns what it was.
-  [[nodiscard]] __device__ __forceinline__ std::uint32_t add_if(bool wanted,
-                                                                std::uint32_t amount) const {
-    std::uint32_t old = 0;
-#define KVFERRY_ADD(space)                                                                       \
-  asm volatile("{ .reg .pred p; setp.ne.u32 p, %3, 0; @p atom." space ".add.u32 %0, [%1], %2; }" \
-               : "+r"(old)                                                                       \
-               : "r"(address), "r"(amount), "r"(static_cast<std::uint32_t>(wanted))              \
-               : "memory")
-    if constexpr (Remote) {
-      KVFERRY_ADD("shared::cluster");
-    } else {
-      KVFERRY_ADD("shared");
-    }
-#undef KVFERRY_ADD
-    return old;
-  }
-
-  /// If `test >= least`: stores `index` here and `score` so many bytes on, and moves on a word.
-  template <std::uint32_t Bytes>
   __device__ __forceinline__ void append_if_at_least(float test, float least, std::uint32_t index,
                                                      float score) {
-#define KVFERRY_APPEND(space)                                               \
-  asm volatile("{ .reg .pred p; setp.ge.f32 p, %1, %2; @p st." space        \
-               ".u32 [%0], %3; "                                            \
-               "@p st." space ".f32 [%0 + %5], %4; @p add.u32 %0, %0, 4; }" \
-               : "+r"(address)                                              \
-               : "f"(test), "f"(least), "r"(index), "f"(score), "n"(Bytes)  \
-               : "memory")
-    if constexpr (Remote) {
-      KVFERRY_APPEND("shared::cluster");
-    } else {
-      KVFERRY_APPEND("shared");
-    }
-#undef KVFERRY_APPEND
+    asm volatile(
+        "{ .reg .pred p; setp.ge.f32 p, %1, %2; @p st.shared.u32 [%0], %3; "
+        "@p st.shared.f32 [%0 + %5], %4; @p add.u32 %0, %0, 4; }"
+        : "+r"(address_)
+        : "f"(test), "f"(least), "r"(index), "f"(score), "n"(Bytes)
+        : "memory");
   }
+
+ private:
+  std::uint32_t address_;
 };
 
 // NOLINTEND(readability-non-const-parameter)

@@ -12,54 +12,51 @@ namespace kvferry::detail::topk {
 
 /// The sure winners, and after them the few items of the bin that holds rank k.
 struct Shortlist {
-  float* scores;
+  float* scores;  ///< Only of those few.
   std::uint32_t* slots;
 };
 
-/// Puts the items of the bins before `end_bin` into the list, at the places that the scan left.
+/// Puts the items of the bins before the cut into the list, at the places that the scan left; and
+/// those of its own bin too, if they are `few`.
 template <typename Block, typename Items, typename Scale>
 __device__ __forceinline__ void enlist(Block& block, const Items& items, const Scale& scale,
-                                       std::uint32_t end_bin, Shortlist list) {
+                                       Cut cut, bool few, Shortlist list) {
+  const std::uint32_t end = 4 * (cut.bin + (few ? 1 : 0));
   // The others count up a spare bin, which is cheaper than a branch.
-  const std::uint32_t spare = Block::kBins + lane_id();
+  const std::uint32_t spare = 4 * (Block::kBins + lane_id());
   items.each([&](const Quad& quad, std::uint32_t slot) {
-    bool wanted[4];
+    std::uint32_t offsets[4];
     std::uint32_t places[4];
 #pragma unroll
     for (std::uint32_t i = 0; i < 4; ++i) {
-      const std::uint32_t offset = 4 * scale.bin(items, quad.at[i], slot + i);
-      wanted[i] = offset < 4 * end_bin;
-      auto* bin = reinterpret_cast<std::byte*>(block.bins) + (wanted[i] ? offset : 4 * spare);
+      offsets[i] = 4 * scale.bin(items, quad.at[i], slot + i);
+      auto* bin =
+          reinterpret_cast<std::byte*>(block.bins) + (offsets[i] < end ? offsets[i] : spare);
       places[i] = atomicAdd(reinterpret_cast<std::uint32_t*>(bin), 1U);
     }
 #pragma unroll
     for (std::uint32_t i = 0; i < 4; ++i) {
-      if (!wanted[i]) continue;
-      list.scores[places[i]] = quad.at[i];
-      list.slots[places[i]] = slot + i;
+      if (offsets[i] < end) list.slots[places[i]] = slot + i;
+      if (few && offsets[i] == 4 * cut.bin) list.scores[places[i]] = quad.at[i];
     }
   });
 }
 
-/// Fills the shortlist and returns true, unless too many items crowd into the bin of rank k, as
-/// with ties, outliers and NaN. Only if `Careful` does it then go on, by rounds that each take at
-/// least 10 bits off the range of merits.
+/// Fills the shortlist and returns true, unless the items crowd and it is not `Careful`.
 template <bool Careful, typename Block, typename Items>
-__device__ __forceinline__ bool shortlist(Block& block, const Items& items, std::uint32_t k,
+__device__ __forceinline__ bool shortlist(Block& block, const Items& items,
+                                          std::uint32_t index_limit, std::uint32_t k,
                                           Shortlist list, Cut& cut) {
   const auto linear = LinearScale<Block>::fit(block, items);
   cut = find_cut(block, items, linear, 0, k);
   const bool few = cut.count <= kFew && cut.bin != Block::kBins - 1;
   if (!Careful && !few) return false;
-  enlist(block, items, linear, cut.bin + (few ? 1 : 0), list);
+  enlist(block, items, linear, cut, few, list);
   if (Careful && !few) {
-    auto radix = RadixScale<Block>::fit(block, items, linear, cut.bin);
-    while (true) {
-      cut = find_cut(block, items, radix, cut.before, k);
-      enlist(block, items, radix, cut.bin + (cut.count <= kFew ? 1 : 0), list);
-      if (cut.count <= kFew) break;
-      radix = RadixScale<Block>::fit(block, items, radix, cut.bin);
-    }
+    narrow(block, items, index_limit, linear, cut, k, [&](const auto& scale, Cut finer) {
+      enlist(block, items, scale, finer, finer.count <= kFew, list);
+      return finer.count <= kFew;
+    });
   }
   __syncthreads();
   return true;
@@ -97,8 +94,7 @@ template <typename Block, typename Emit>
 __device__ __forceinline__ void emit_sorted(Block& block, const std::uint32_t* indices,
                                             std::uint32_t k, std::uint32_t count,
                                             std::uint32_t* scratch, const Emit& emit) {
-  const auto bits = static_cast<std::uint32_t>(32 - __clz(static_cast<int>(count - 1)));
-  const std::uint32_t shift = max(bits, Block::kBinBits) - Block::kBinBits;
+  const std::uint32_t shift = shift_for<Block>(count - 1);
   // A counting sort by the top bits.
   block.clear();
   __syncthreads();

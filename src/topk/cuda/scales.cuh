@@ -81,50 +81,73 @@ struct LinearScale {
   }
 };
 
-/// A radix digit of the merits within a range. Items outside it get a bin past the last.
+/// How far numbers up to `range` must be shifted to fit the bins.
 template <typename Block>
-struct RadixScale {
-  std::uint64_t most;
-  std::uint64_t range;
+__device__ __forceinline__ std::uint32_t shift_for(std::uint32_t range) {
+  const auto bits = static_cast<std::uint32_t>(32 - __clz(static_cast<int>(range)));
+  return max(bits, Block::kBinBits) - Block::kBinBits;
+}
+
+/// A radix digit of the keys within a range. Other items get a bin past the last.
+template <typename Block>
+struct KeyScale {
+  std::uint32_t most;
+  std::uint32_t range;
   std::uint32_t shift;
 
   /// Fits the items in one bin of a coarser scale, and clears the histogram.
   template <typename Items, typename Scale>
-  static __device__ __forceinline__ RadixScale fit(Block& block, const Items& items,
-                                                   const Scale& coarser, std::uint32_t bin) {
-    std::uint64_t least = ~std::uint64_t{0};
-    std::uint64_t most = 0;
+  static __device__ __forceinline__ KeyScale fit(Block& block, const Items& items,
+                                                 const Scale& coarser, std::uint32_t bin) {
+    std::uint32_t least = ~0U;
+    std::uint32_t most = 0;
     items.each([&](const Quad& quad, std::uint32_t slot) {
 #pragma unroll
       for (std::uint32_t i = 0; i < 4; ++i) {
-        if (slot + i < items.count && coarser.bin(items, quad.at[i], slot + i) == bin) {
-          const std::uint64_t merit = merit_of(quad.at[i], items.index(slot + i));
-          least = merit < least ? merit : least;
-          most = merit > most ? merit : most;
-        }
+        const bool member =
+            slot + i < items.count && coarser.bin(items, quad.at[i], slot + i) == bin;
+        const std::uint32_t key = key_of_score(quad.at[i]);
+        least = min(least, member ? key : ~0U);
+        most = max(most, member ? key : 0);
       }
     });
     block.widen(least, most);
     block.clear();
     __syncthreads();
-    const auto bits =
-        static_cast<std::uint32_t>(64 - __clzll(static_cast<long long>(most - least)));
-    return {
-        .most = most, .range = most - least, .shift = max(bits, Block::kBinBits) - Block::kBinBits};
+    return {.most = most, .range = most - least, .shift = shift_for<Block>(most - least)};
   }
 
   template <typename Items>
   __device__ __forceinline__ std::uint32_t bin(const Items& items, float score,
                                                std::uint32_t slot) const {
-    if (slot >= items.count) return Block::kBins;
-    const std::uint64_t depth = most - merit_of(score, items.index(slot));
-    return depth <= range ? static_cast<std::uint32_t>(depth >> shift) : Block::kBins;
+    const std::uint32_t depth = most - key_of_score(score);
+    return depth <= range && slot < items.count ? depth >> shift : Block::kBins;
   }
 
-  /// The least merit of a bin.
-  [[nodiscard]] __device__ __forceinline__ std::uint64_t floor_of(std::uint32_t bin) const {
-    const std::uint64_t depth = (std::uint64_t{bin + 1} << shift) - 1;
-    return most - (depth < range ? depth : range);
+  /// The least key of a bin.
+  [[nodiscard]] __device__ __forceinline__ std::uint32_t floor_of(std::uint32_t bin) const {
+    return most - min(range, ((bin + 1) << shift) - 1);
+  }
+};
+
+/// A radix digit of the indices, within a range, of items that tie. Others get a bin past the last.
+template <typename Block>
+struct TieScale {
+  std::uint32_t key;
+  std::uint32_t first;
+  std::uint32_t range;
+  std::uint32_t shift = shift_for<Block>(range);
+
+  template <typename Items>
+  __device__ __forceinline__ std::uint32_t bin(const Items& items, float score,
+                                               std::uint32_t slot) const {
+    const bool ties = (key == 0 ? isnan(score) : score == score_of_key(key)) && slot < items.count;
+    const std::uint32_t depth = items.index(slot) - first;
+    return ties && depth <= range ? depth >> shift : Block::kBins;
+  }
+
+  [[nodiscard]] __device__ __forceinline__ TieScale within(std::uint32_t bin) const {
+    return {.key = key, .first = first + (bin << shift), .range = (1U << shift) - 1};
   }
 };
 
@@ -140,6 +163,37 @@ __device__ __forceinline__ Cut find_cut(Block& block, const Items& items, const 
     }
   });
   return block.scan(base, rank);
+}
+
+/// The worst item that a bin could hold.
+struct Floor {
+  std::uint32_t key;
+  std::uint32_t index;
+};
+
+/// Radix selection, for when too many items crowd into the bin of a linear cut, as with ties,
+/// outliers and NaN: by key while keys differ, and then by index, which is below `index_limit`.
+/// Each round takes at least 10 bits off the range, until `settle(scale, cut)` says that is enough.
+template <typename Block, typename Items, typename Settle>
+__device__ __forceinline__ Floor narrow(Block& block, const Items& items, std::uint32_t index_limit,
+                                        const LinearScale<Block>& linear, Cut& cut,
+                                        std::uint32_t rank, const Settle& settle) {
+  auto keys = KeyScale<Block>::fit(block, items, linear, cut.bin);
+  while (keys.range != 0) {
+    cut = find_cut(block, items, keys, cut.before, rank);
+    if (settle(keys, cut)) return {.key = keys.floor_of(cut.bin), .index = ~0U};
+    keys = KeyScale<Block>::fit(block, items, keys, cut.bin);
+  }
+  TieScale<Block> ties{.key = keys.most, .first = 0, .range = index_limit - 1};
+  while (true) {
+    cut = find_cut(block, items, ties, cut.before, rank);
+    const bool settled = settle(ties, cut);
+    ties = ties.within(cut.bin);
+    if (settled) return {.key = ties.key, .index = ties.first + ties.range};
+    __syncthreads();
+    block.clear();
+    __syncthreads();
+  }
 }
 
 }  // namespace kvferry::detail::topk

@@ -5,8 +5,6 @@
 
 #include <cstdint>
 
-#include "topk/cuda/block.cuh"
-
 namespace kvferry::detail::topk {
 
 struct Alone {
@@ -14,8 +12,8 @@ struct Alone {
   static __device__ __forceinline__ std::uint32_t rank() { return 0; }
   static __device__ __forceinline__ std::uint32_t number() { return blockIdx.x; }
 
-  using LeadersWord = SharedWord<false>;
-  static __device__ __forceinline__ std::uint32_t leaders(std::uint32_t* word) { return *word; }
+  /// The leader's copy of a word in shared memory.
+  static __device__ __forceinline__ std::uint32_t* leaders(std::uint32_t* word) { return word; }
 
   /// The halves of a barrier across the team; it `publishes` this warp's writes if asked to.
   static __device__ __forceinline__ void arrive(bool /*publishes*/) {}
@@ -30,10 +28,8 @@ struct Cluster {
   static __device__ __forceinline__ std::uint32_t rank() { return __clusterRelativeBlockRank(); }
   static __device__ __forceinline__ std::uint32_t number() { return __clusterIdx().x; }
 
-  using LeadersWord = SharedWord<true>;
-  static __device__ __forceinline__ std::uint32_t leaders(std::uint32_t* word) {
-    const auto* remote = static_cast<std::uint32_t*>(__cluster_map_shared_rank(word, 0));
-    return __shfl_sync(kAllLanes, lane_id() == 0 ? *remote : 0, 0);
+  static __device__ __forceinline__ std::uint32_t* leaders(std::uint32_t* word) {
+    return static_cast<std::uint32_t*>(__cluster_map_shared_rank(word, 0));
   }
 
   static __device__ __forceinline__ void arrive(bool publishes) {

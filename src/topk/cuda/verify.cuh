@@ -9,18 +9,41 @@ namespace kvferry::detail::topk {
 
 // NOLINTBEGIN(*-avoid-c-arrays): std::array's members are not device functions.
 
-/// The warps of a team take tiles in turn, with no barrier between them. What passes goes to the
-/// leader's shared memory in no order: its indices, and after room for all of those its scores.
+/// In shared memory, in no order.
+template <std::uint32_t Threads>
+struct Candidates {
+  static constexpr std::uint32_t kRoom = Held<Threads>::kCapacity;
+
+  std::uint32_t* indices;  ///< After room for all of them come the scores.
+  std::uint32_t* count;    ///< It goes on when there is no more room.
+
+  /// Adds them to the leader's, after a barrier. Whole lines travel far faster than single words,
+  /// which is why a block keeps its own first.
+  template <typename Team>
+  __device__ __forceinline__ void hand_over() const {
+    const std::uint32_t total = *count;
+    const std::uint32_t share = (total + Threads - 1) / Threads * kLanes;
+    const std::uint32_t first = warp_id() * share;
+    if (first >= total) return;
+    const std::uint32_t own = min(share, total - first);
+    const std::uint32_t taken = lane_id() == 0 ? atomicAdd(Team::leaders(count), own) : 0;
+    const std::uint32_t place = __shfl_sync(kAllLanes, taken, 0);
+    if (total > kRoom || place + own > kRoom) return;
+    std::uint32_t* to = Team::leaders(indices) + place;
+#pragma unroll 1
+    for (std::uint32_t i = lane_id(); i < own; i += kLanes) {
+      const std::uint32_t score = indices[kRoom + first + i];
+      to[i] = indices[first + i];
+      to[kRoom + i] = score;
+    }
+  }
+};
+
+/// The warps of a team take tiles in turn, with no barrier between them.
 template <typename Format, std::uint32_t Threads, typename Team>
 class Pass {
  public:
   using Vector = typename Format::Vector;
-  using Word = typename Team::LeadersWord;
-
-  struct Candidates {
-    Word indices;
-    Word count;  ///< It goes on when there is no more room.
-  };
 
   /// Asks for the first tile, which needs no threshold.
   explicit __device__ __forceinline__ Pass(const Body<Format>& body)
@@ -30,13 +53,13 @@ class Pass {
 
   /// Has the second tile brought as far as the L2 cache.
   __device__ __forceinline__ void prefetch() const {
-    constexpr std::uint32_t kSectorQuads = kTileQuads / kLanes;
-    const std::uint32_t quad = start_ + step() + lane_id() * kSectorQuads;
+    constexpr std::uint32_t kLaneQuads = kTileQuads / kLanes;
+    const std::uint32_t quad = start_ + step() + lane_id() * kLaneQuads;
     if (quad < body_.quads) prefetch_to_l2(body_.vectors + quad);
   }
 
   __device__ __forceinline__ void run(const Row<Format>& row, const Threshold& threshold,
-                                      const Candidates& candidates) {
+                                      const Candidates<Threads>& candidates) {
     Tile second{};
     for (std::uint32_t start = start_; start < body_.quads; start += 2 * step()) {
       if (start + step() < body_.quads) load(second, start + step());
@@ -49,9 +72,9 @@ class Pass {
   }
 
  private:
-  static constexpr std::uint32_t kLoads = 64 / sizeof(Vector);
+  static constexpr std::uint32_t kLoads = kHeld / 4;
   static constexpr std::uint32_t kTileQuads = kLoads * kLanes;
-  static constexpr std::uint32_t kRoom = Held<Threads>::kCapacity;
+  static constexpr std::uint32_t kRoom = Candidates<Threads>::kRoom;
 
   struct Tile {
     Vector vectors[kLoads];
@@ -75,8 +98,8 @@ class Pass {
     }
   }
 
-  /// Calls `visit(test, least, score, offset)` for this lane's scores: one passes if its `test` is
-  /// at least `least`.
+  /// Calls `visit(test, least, score, offset)` for this lane's scores of a tile that starts at
+  /// quad `start`: one passes if its `test` is at least `least`.
   template <typename Visit>
   static __device__ __forceinline__ void each(const Tile& tile, std::uint32_t start,
                                               const Threshold& threshold, const Visit& visit) {
@@ -96,34 +119,34 @@ class Pass {
   /// The warp counts what passes, takes room for it at once, and then stores it.
   __device__ __forceinline__ void keep(const Tile& tile, std::uint32_t start,
                                        const Threshold& threshold,
-                                       const Candidates& candidates) const {
+                                       const Candidates<Threads>& candidates) const {
     std::uint32_t own = 0;
     each(tile, start, threshold, [&](float test, float least, float, std::uint32_t) {
       count_if_at_least(own, test, least);
     });
     const std::uint32_t total = __reduce_add_sync(kAllLanes, own);
     if (total == 0) return;
-    // An address that differs by lane keeps the compiler from summing over the warp once more.
-    const std::uint32_t taken = (candidates.count + lane_id()).add_if(lane_id() == 0, total);
+    const std::uint32_t taken = add_on_first_lane(candidates.count, total);
     const std::uint32_t before = warp_scan(own) - own;
     const std::uint32_t place = __shfl_sync(kAllLanes, taken, 0);
     if (place + total > kRoom) return;
-    Word next = candidates.indices + (place + before);
+    Appender<4 * kRoom> next(candidates.indices + place + before);
     const std::uint32_t first = body_.head + 4 * (start + lane_id());
     each(tile, start, threshold, [&](float test, float least, float score, std::uint32_t offset) {
-      next.template append_if_at_least<4 * kRoom>(test, least, first + offset, score);
+      next.append_if_at_least(test, least, first + offset, score);
     });
   }
 
   __device__ __forceinline__ void keep_edge(const Row<Format>& row, const Threshold& threshold,
-                                            const Candidates& candidates) const {
+                                            const Candidates<Threads>& candidates) const {
     const bool early = threadIdx.x < body_.head;
     const std::uint32_t index = threadIdx.x + (early ? 0 : 4 * body_.quads);
     const float score = Format::widen(row.element(index));
     if (early ? threshold.nan_passes || score >= threshold.early : score >= threshold.late) {
-      const std::uint32_t place = candidates.count.add_if(true, 1);
+      const std::uint32_t place = atomicAdd(candidates.count, 1U);
       if (place >= kRoom) return;
-      (candidates.indices + place).template append_if_at_least<4 * kRoom>(0, 0, index, score);
+      candidates.indices[place] = index;
+      candidates.indices[kRoom + place] = __float_as_uint(score);
     }
   }
 

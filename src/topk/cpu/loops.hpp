@@ -1,0 +1,61 @@
+// The CPU's inner loops. They compare keys, not floats, so flush-to-zero cannot affect them.
+#pragma once
+
+#include <cstddef>
+#include <cstdint>
+#include <cstring>
+#include <span>
+
+#include "topk/problem.hpp"
+
+namespace kvferry::detail::topk {
+
+constexpr std::uint32_t infinity_of(ScoreType type) {
+  return type == ScoreType::float16 ? 0x7C000000U : kFloatInfinity;
+}
+
+struct HostRow {
+  const std::byte* data;
+  ScoreType type;
+
+  [[nodiscard]] std::uint32_t key(std::size_t index) const {
+    std::uint32_t bits = 0;
+    if (type == ScoreType::float32) {
+      std::memcpy(&bits, data + 4 * index, 4);
+    } else {
+      std::uint16_t narrow = 0;
+      std::memcpy(&narrow, data + 2 * index, 2);
+      bits = std::uint32_t{narrow} << 16U;
+    }
+    return key_of(bits, infinity_of(type));
+  }
+};
+
+/// Keys and their indices, side by side.
+struct Keyed {
+  std::uint32_t* keys;
+  std::uint32_t* indices;
+
+  [[nodiscard]] Keyed operator+(std::uint32_t count) const {
+    return {.keys = keys + count, .indices = indices + count};
+  }
+};
+
+/// Those that write keep the order, and return how many they kept.
+struct Loops {
+  /// `filter` may write this many entries more than it keeps.
+  static constexpr std::uint32_t kSlack = 8;
+
+  /// Writes the scores in [start, stop) whose keys are `least` or more.
+  std::uint32_t (*filter)(HostRow row, std::uint32_t start, std::uint32_t stop, std::uint32_t least,
+                          Keyed to);
+  /// Drops, in place, those of `count` whose keys are below `least`.
+  std::uint32_t (*keep)(Keyed all, std::uint32_t count, std::uint32_t least);
+  std::uint32_t (*count_at_least)(std::span<const std::uint32_t> keys, std::uint32_t least);
+};
+
+Loops portable_loops();
+/// With AVX2, if this processor has it.
+Loops best_loops();
+
+}  // namespace kvferry::detail::topk
