@@ -24,6 +24,7 @@ add_executable(kvferry_tests
   transfer/agent_test.cpp
   transfer/faults_test.cpp
   transfer/protocol_test.cpp
+  topk/route_test.cpp
   topk/topk_test.cpp)
 kvferry_warnings(kvferry_tests)
 target_include_directories(kvferry_tests PRIVATE .)

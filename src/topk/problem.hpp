@@ -14,15 +14,6 @@ constexpr std::int64_t kMaxRows = std::int64_t{1} << 26;
 constexpr std::uint32_t kSignBit = 0x80000000U;
 constexpr std::uint32_t kFloatInfinity = 0x7F800000U;
 
-/// An integer that orders as its score does: the zeros tie, and NaN is 0, below all else. `bits`
-/// has the sign on top, and `infinity` is that of its format.
-KVFERRY_HOST_DEVICE std::uint32_t key_of(std::uint32_t bits,
-                                         std::uint32_t infinity = kFloatInfinity) {
-  const std::uint32_t size = bits & ~kSignBit;
-  const std::uint32_t key = bits == size ? kSignBit + size : kSignBit - size;
-  return size > infinity ? 0 : key;
-}
-
 constexpr std::int64_t bytes_of(ScoreType type) { return type == ScoreType::float32 ? 4 : 2; }
 
 /// The scores of one row that count.

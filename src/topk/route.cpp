@@ -32,12 +32,15 @@ Route for_short_rows(const Shape& shape, const Chip& chip) {
 }
 
 Route for_long_rows(const Shape& shape, const Chip& chip) {
-  // A cluster needs SMs of one group, so clusters cannot fill the GPU and still all run at once.
-  const std::uint32_t spare_sms = chip.sm_count * 3 / 4 / std::max(1U, shape.rows);
+  // A cluster needs SMs of one group, so only pairs can fill the GPU and still all run at once.
+  const std::uint32_t each = chip.sm_count / std::max(1U, shape.rows);
+  const std::uint32_t spare_sms =
+      std::max(std::min(each, 2U), chip.sm_count * 3 / 4 / std::max(1U, shape.rows));
   const std::uint32_t tiles = shape.width / (kHeld * kMediumBlock);
   const std::uint32_t cluster =
       std::bit_floor(std::max(1U, std::min({chip.largest_cluster, spare_sms, tiles})));
-  const bool busy = cluster == 1 ? shape.rows <= chip.sm_count : tiles >= 8 * cluster;
+  const bool busy =
+      cluster == 1 ? shape.rows <= chip.sm_count : cluster > 2 && tiles >= 8 * cluster;
   return {.kind = cluster == 1 ? Kind::stream : Kind::cluster,
           .threads = busy || !medium_block_has_room(shape) ? kLargeBlock : kMediumBlock,
           .cluster = cluster};

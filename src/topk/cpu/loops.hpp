@@ -10,6 +10,14 @@
 
 namespace kvferry::detail::topk {
 
+/// An integer that orders as its score does: the zeros tie, and NaN is 0, below all else. `bits`
+/// has the sign on top, and `infinity` is that of its format.
+constexpr std::uint32_t key_of(std::uint32_t bits, std::uint32_t infinity) {
+  const std::uint32_t size = bits & ~kSignBit;
+  const std::uint32_t key = bits == size ? kSignBit + size : kSignBit - size;
+  return size > infinity ? 0 : key;
+}
+
 constexpr std::uint32_t infinity_of(ScoreType type) {
   return type == ScoreType::float16 ? 0x7C000000U : kFloatInfinity;
 }

@@ -44,16 +44,22 @@ class RowSelection {
       if (threadIdx.x < kAttempts) block().passed[threadIdx.x] = 0;
       count = find_candidates<false>(0);
       if (count == 0) [[unlikely]] {
-        carefully(*problem_, shared_, 0);
+        carefully(*problem_, shared_, 0, {});
         return;
       }
       // One more barrier, so that the leader outlives the others' reading of that count.
       Team::arrive(false);
     }
-    const bool done = Team::rank() != 0 || select<false>(hold(count));
+    if (Team::rank() == 0) {
+      const Held<Threads> held = hold(count);
+      const auto first = FirstCut<Shared>::of(block(), held, problem_->k);
+      if (first.crowded()) [[unlikely]] {
+        carefully(*problem_, shared_, count, first);
+      } else {
+        select<false>(held, first);
+      }
+    }
     if (is_long()) Team::wait();
-    if (!done) [[unlikely]]
-      carefully(*problem_, shared_, count);
   }
 
  private:
@@ -74,12 +80,13 @@ class RowSelection {
     return problem_->out + number_ * problem_->out_stride;
   }
 
-  /// `count` is that of the items, or 0 if a long row has no candidates yet.
+  /// It goes on from the `first` cut of `count` items; or if that is 0, from a long row itself.
   static __device__ __noinline__ void carefully(const Launch& problem, std::byte* shared,
-                                                std::uint32_t count) {
+                                                std::uint32_t count, FirstCut<Shared> first) {
     __builtin_assume(__isShared(shared));
     const RowSelection self(problem, shared);
-    if (kStreams && count == 0) {
+    const bool anew = kStreams && count == 0;
+    if (anew) {
 #pragma unroll 1
       for (std::uint32_t attempt = 1; attempt < kAttempts && count == 0; ++attempt) {
         count = self.find_candidates<true>(attempt);
@@ -88,11 +95,18 @@ class RowSelection {
       Team::wait();
       if (Team::rank() != 0) return;
       if (count == 0) {
-        self.select<true>(Unheld<Format, Threads>{self.row_});
+        const Unheld<Format, Threads> all{self.row_};
+        self.select<true>(all, FirstCut<Shared>::of(self.block(), all, problem.k));
         return;
       }
     }
-    self.select<true>(self.hold(count));
+    const Held<Threads> held = self.hold(count);
+    if (anew) {
+      first = FirstCut<Shared>::of(self.block(), held, problem.k);
+    } else {
+      __syncthreads();  // The shortlist takes the place of the candidates' scores.
+    }
+    self.select<true>(held, first);
   }
 
   /// Returns how many there are, at least k, or 0 if the guess was no good. Every block of a team
@@ -149,32 +163,29 @@ class RowSelection {
     return held;
   }
 
-  /// Returns whether it has written the result. If not, the candidates are as they were.
   template <bool Careful, typename Items>
-  __device__ __forceinline__ bool select(const Items& items) const {  // NOLINT(*-use-nodiscard)
+  __device__ __forceinline__ void select(const Items& items, FirstCut<Shared> first) const {
     const std::uint32_t k = problem_->k;
     const Shortlist list{.scores = at<float>(layout_.scores),
                          .slots = at<std::uint32_t>(layout_.slots)};
-    Cut cut{};
-    if (!shortlist<Careful>(block(), items, row_.count, k, list, cut)) return false;
+    const Cut cut = shortlist<Careful>(block(), items, first, row_.count, k, list);
     const bool direct = !problem_->deterministic && problem_->block_table.item_bytes == 0;
     auto* chosen = at<std::uint32_t>(layout_.chosen);
     std::int32_t* result = out();
     write_winners<Shared>(items, list, cut, k,
                           direct ? reinterpret_cast<std::uint32_t*>(result) : chosen);
-    if (direct) return true;
+    if (direct) return;
     const auto write = [&](std::uint32_t place, std::uint32_t index) {
       result[place] = problem_->result(number_, index);
     };
     if (problem_->deterministic) {
       emit_sorted(block(), chosen, k, row_.count, list.slots, write);
-      return true;
+      return;
     }
     __syncthreads();
 #pragma unroll 1
     for (std::uint32_t place = threadIdx.x; place < k; place += Threads)
       write(place, chosen[place]);
-    return true;
   }
 
   const Launch* problem_;

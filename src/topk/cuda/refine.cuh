@@ -17,8 +17,8 @@ struct Shortlist {
 };
 
 /// Puts the items of the bins before the cut into the list, at the places that the scan left; and
-/// those of its own bin too, if they are `few`.
-template <typename Block, typename Items, typename Scale>
+/// those of its own bin too, if they are `few`. Where they are `Sparse`, it pays to look first.
+template <bool Sparse, typename Block, typename Items, typename Scale>
 __device__ __forceinline__ void enlist(Block& block, const Items& items, const Scale& scale,
                                        Cut cut, bool few, Shortlist list) {
   const std::uint32_t end = 4 * (cut.bin + (few ? 1 : 0));
@@ -28,8 +28,10 @@ __device__ __forceinline__ void enlist(Block& block, const Items& items, const S
     std::uint32_t offsets[4];
     std::uint32_t places[4];
 #pragma unroll
+    for (std::uint32_t i = 0; i < 4; ++i) offsets[i] = 4 * scale.bin(items, quad.at[i], slot + i);
+    if (Sparse && min(min(offsets[0], offsets[1]), min(offsets[2], offsets[3])) >= end) return;
+#pragma unroll
     for (std::uint32_t i = 0; i < 4; ++i) {
-      offsets[i] = 4 * scale.bin(items, quad.at[i], slot + i);
       auto* bin =
           reinterpret_cast<std::byte*>(block.bins) + (offsets[i] < end ? offsets[i] : spare);
       places[i] = atomicAdd(reinterpret_cast<std::uint32_t*>(bin), 1U);
@@ -42,24 +44,39 @@ __device__ __forceinline__ void enlist(Block& block, const Items& items, const S
   });
 }
 
-/// Fills the shortlist and returns true, unless the items crowd and it is not `Careful`.
+/// Where rank k falls on a linear scale. It leaves the bins' places in the histogram.
+template <typename Block>
+struct FirstCut {
+  LinearScale<Block> scale;
+  Cut cut;
+
+  template <typename Items>
+  static __device__ __forceinline__ FirstCut of(Block& block, const Items& items, std::uint32_t k) {
+    const auto linear = LinearScale<Block>::fit(block, items);
+    return {.scale = linear, .cut = find_cut(block, items, linear, 0, k)};
+  }
+
+  [[nodiscard]] __device__ __forceinline__ bool crowded() const {
+    return cut.count > kFew || cut.bin == Block::kBins - 1;
+  }
+};
+
+/// Fills the shortlist, and returns the last cut. The first may be crowded only if it is `Careful`.
 template <bool Careful, typename Block, typename Items>
-__device__ __forceinline__ bool shortlist(Block& block, const Items& items,
-                                          std::uint32_t index_limit, std::uint32_t k,
-                                          Shortlist list, Cut& cut) {
-  const auto linear = LinearScale<Block>::fit(block, items);
-  cut = find_cut(block, items, linear, 0, k);
-  const bool few = cut.count <= kFew && cut.bin != Block::kBins - 1;
-  if (!Careful && !few) return false;
-  enlist(block, items, linear, cut, few, list);
-  if (Careful && !few) {
-    narrow(block, items, index_limit, linear, cut, k, [&](const auto& scale, Cut finer) {
-      enlist(block, items, scale, finer, finer.count <= kFew, list);
+__device__ __forceinline__ Cut shortlist(Block& block, const Items& items, FirstCut<Block> first,
+                                         std::uint32_t index_limit, std::uint32_t k,
+                                         Shortlist list) {
+  Cut cut = first.cut;
+  const bool crowded = Careful && first.crowded();
+  enlist<Careful>(block, items, first.scale, cut, !crowded, list);
+  if (crowded) {
+    narrow(block, items, index_limit, first.scale, cut, k, [&](const auto& scale, Cut finer) {
+      enlist<true>(block, items, scale, finer, finer.count <= kFew, list);
       return finer.count <= kFew;
     });
   }
   __syncthreads();
-  return true;
+  return cut;
 }
 
 /// Writes the indices of the k winners, in no order.

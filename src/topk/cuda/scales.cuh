@@ -10,14 +10,18 @@
 
 namespace kvferry::detail::topk {
 
+/// An integer that orders as its score does. Adding zero makes the two zeros one, and every NaN
+/// CUDA's own, 0x7FFFFFFF, whose key wraps around to 0, below all else.
 __device__ __forceinline__ std::uint32_t key_of_score(float score) {
-  return key_of(__float_as_uint(score));
+  const std::uint32_t bits = __float_as_uint(__fadd_rn(score, 0));
+  const auto sign = static_cast<std::uint32_t>(static_cast<std::int32_t>(bits) >> 31);
+  return (bits ^ (sign | kSignBit)) + 1;
 }
 
 /// The least score whose key is `key` or more, NaN aside; past infinity, NaN.
 __device__ __forceinline__ float score_of_key(std::uint32_t key) {
-  return __uint_as_float(key >= kSignBit ? key - kSignBit
-                                         : kSignBit | min(kSignBit - key, kFloatInfinity));
+  const std::uint32_t order = max(key, ~(kSignBit | kFloatInfinity) + 1) - 1;
+  return __uint_as_float(order >= kSignBit ? order - kSignBit : ~order);
 }
 
 /// Orders all items of a row, with no ties: by score, and then the smallest index first.
@@ -49,11 +53,11 @@ struct LinearScale {
         high = fmaxf(high, quad.at[0]);
       }
     });
-    std::uint32_t low_bits = in_order(__float_as_uint(low));
-    std::uint32_t high_bits = in_order(__float_as_uint(high));
-    block.widen(low_bits, high_bits);
-    low = from_order(low_bits);
-    const float steep = __fdividef(1 - 2 * kMargin, from_order(high_bits) - low);
+    std::uint32_t low_key = key_of_score(low);
+    std::uint32_t high_key = key_of_score(high);
+    block.widen(low_key, high_key);
+    low = score_of_key(low_key);
+    const float steep = __fdividef(1 - 2 * kMargin, score_of_key(high_key) - low);
     const float slope = fminf(fmaxf(steep, FLT_MIN), 0x1p125F);
     return {.least = low, .slope = slope, .offset = fmaf(-low, slope, kMargin)};
   }
@@ -70,14 +74,6 @@ struct LinearScale {
   [[nodiscard]] __device__ __forceinline__ float floor_of(std::uint32_t bin) const {
     const float height = 1 - (static_cast<float>(4 * bin) + 3.5F) * (1 / kLastStep);
     return least + __fdividef(height - fmaf(least, slope, offset), slope);
-  }
-
- private:
-  static __device__ __forceinline__ std::uint32_t in_order(std::uint32_t bits) {
-    return bits >= kSignBit ? ~bits : bits | kSignBit;
-  }
-  static __device__ __forceinline__ float from_order(std::uint32_t bits) {
-    return __uint_as_float(bits >= kSignBit ? bits & ~kSignBit : ~bits);
   }
 };
 
@@ -141,7 +137,7 @@ struct TieScale {
   template <typename Items>
   __device__ __forceinline__ std::uint32_t bin(const Items& items, float score,
                                                std::uint32_t slot) const {
-    const bool ties = (key == 0 ? isnan(score) : score == score_of_key(key)) && slot < items.count;
+    const bool ties = key_of_score(score) == key && slot < items.count;
     const std::uint32_t depth = items.index(slot) - first;
     return ties && depth <= range ? depth >> shift : Block::kBins;
   }

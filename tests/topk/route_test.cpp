@@ -1,0 +1,125 @@
+// The router and the domain planner, which are pure: so they are tried on GPUs that are not here.
+#include "topk/route.hpp"
+
+#include <array>
+#include <cmath>
+
+#include "kvferry/topk.hpp"
+#include "support/checks.hpp"
+#include "topk/domain_plan.hpp"
+
+namespace kvferry::test {
+namespace {
+
+using detail::topk::Chip;
+using detail::topk::DomainShare;
+using detail::topk::Route;
+using detail::topk::Shape;
+
+constexpr Chip kLarge{.sm_count = 132, .largest_cluster = 16, .shared_bytes = 227U << 10U};
+constexpr Chip kNoClusters{.sm_count = 108, .shared_bytes = 163U << 10U};
+constexpr Chip kSmall{.sm_count = 8, .largest_cluster = 2, .shared_bytes = 99U << 10U};
+
+std::string route_of(std::uint32_t rows, std::uint32_t width, const Chip& chip) {
+  return detail::concat(choose_route({.rows = rows, .width = width, .k = 2048}, chip));
+}
+
+TEST(Route, EveryShapeHasOneThatRuns) {
+  for (const Chip& chip : {kLarge, kNoClusters, kSmall}) {
+    for (const std::uint32_t rows : {1U, 2U, 7U, 33U, 66U, 67U, 133U, 1024U, 1U << 26U}) {
+      for (const std::uint32_t width : {0U, 1U, 4096U, 4097U, 16384U, 16385U, 100000U, 1U << 30U}) {
+        for (const std::uint32_t k : {1U, 512U, 2048U, 2049U, 4096U}) {
+          const Shape shape{.rows = rows, .width = width, .k = k};
+          const Route route = choose_route(shape, chip);
+          ASSERT_TRUE(can_run(route, shape, chip)) << rows << " x " << width << ", k " << k;
+          ASSERT_TRUE(route.cluster == 1 || rows * route.cluster <= chip.sm_count) << route;
+        }
+      }
+    }
+  }
+}
+
+TEST(Route, ItFollowsTheShapeAndTheChip) {
+  EXPECT_EQ(route_of(1024, 4096, kLarge), "registers 256");
+  EXPECT_EQ(route_of(1, 262144, kLarge), "cluster 16x512");
+  EXPECT_EQ(route_of(64, 262144, kLarge), "cluster 2x512");
+  EXPECT_EQ(route_of(1024, 262144, kLarge), "stream 512");
+  EXPECT_EQ(route_of(1, 262144, kNoClusters), "stream 1024");
+  EXPECT_EQ(route_of(8, 262144, kSmall), "stream 512");
+}
+
+TEST(Route, TooLittleSharedMemoryIsNamed) {
+  const auto error = error_of([] { route_of(1, 100000, {.sm_count = 1, .shared_bytes = 49152}); });
+  EXPECT_TRUE(is_error(error, ErrorCode::system, {"shared memory", "49152 B"}));
+}
+
+std::vector<Chip> topology(const std::vector<std::uint32_t>& sm_counts) {
+  std::vector<Chip> chips;
+  chips.reserve(sm_counts.size());
+  for (const std::uint32_t sms : sm_counts) {
+    chips.push_back({.sm_count = sms, .largest_cluster = 8, .shared_bytes = kLarge.shared_bytes});
+  }
+  return chips;
+}
+
+/// Empty if the shares keep requests whole, follow each other, cover all and are in proportion.
+std::string fault_of(const Shape& shape, std::uint32_t next_n, const std::vector<Chip>& chips) {
+  const std::vector<DomainShare> shares = plan_domains(shape, next_n, chips, 0);
+  double total = 0;
+  for (const Chip& chip : chips) total += chip.sm_count;
+  if (shares.empty()) return shape.rows / next_n < 16 ? "" : "it is not sharded";
+  std::uint32_t next = 0;
+  for (std::size_t i = 0; i < chips.size(); ++i) {
+    const DomainShare share = shares.at(i);
+    const Shape part{.rows = share.rows, .width = shape.width, .k = shape.k};
+    if (share.first_row != next) return "shares overlap, or leave a gap";
+    if (share.rows % next_n != 0) return "a request is split";
+    if (std::abs(share.rows - shape.rows * (chips[i].sm_count / total)) > next_n) return "unfair";
+    if (!can_run(choose_route(part, chips[i]), part, chips[i])) return "a share cannot run";
+    next += share.rows;
+  }
+  return next == shape.rows ? "" : "rows are left out";
+}
+
+TEST(DomainPlan, KeepsRequestsWholeAndCoversEachOnce) {
+  for (const std::vector<Chip>& chips : {topology({66, 66}), topology({64, 68}), topology({8, 124}),
+                                         topology({40, 40, 52}), topology({32, 32, 32, 36})}) {
+    for (std::uint32_t requests = 1; requests <= 1024; ++requests) {
+      for (const std::uint32_t next_n : {1U, 2U, 3U, 4U}) {
+        for (const std::uint32_t width : {4096U, 16384U, 65536U, 262144U}) {
+          for (const std::uint32_t k : {512U, 1024U, 2048U}) {
+            ASSERT_EQ(fault_of({.rows = requests * next_n, .width = width, .k = k}, next_n, chips),
+                      "")
+                << requests << " requests of " << next_n << " rows";
+          }
+        }
+      }
+    }
+  }
+}
+
+TEST(DomainPlan, OneRequestOrLittleWorkTakesTheWholeGpu) {
+  const std::vector<Chip> chips = topology({64, 68});
+  EXPECT_TRUE(plan_domains({.rows = 4, .width = 1U << 20U, .k = 512}, 4, chips, 0).empty());
+  EXPECT_TRUE(plan_domains({.rows = 10, .width = 100, .k = 8}, 1, chips, 1001).empty());
+  EXPECT_EQ(plan_domains({.rows = 10, .width = 100, .k = 8}, 1, chips, 1000).size(), 2U);
+}
+
+TEST(TopkArguments, WhatPythonCannotPassIsRefusedToo) {
+  const std::array<float, 8> values{};
+  std::array<std::int32_t, 4> out{};
+  const Scores good{.data = values.data(), .rows = 2, .width = 4};
+  const auto calling = [&](Scores scores, TopkOptions options = {}) {
+    return [&out, scores, options] { topk(scores, 2, out.data(), options); };
+  };
+  const auto* odd = reinterpret_cast<const std::byte*>(values.data()) + 2;
+  EXPECT_TRUE(refused(calling({.rows = 2, .width = 4}), {"scores is null"}));
+  EXPECT_TRUE(refused(calling({.data = odd, .rows = 1, .width = 4}), {"scores is not aligned"}));
+  EXPECT_TRUE(refused(calling({.data = odd, .rows = -1}), {"rows is -1"}));
+  EXPECT_TRUE(refused(calling({.data = odd, .rows = 1, .width = 1L << 31U}), {"width of scores"}));
+  EXPECT_TRUE(refused(calling(good, {.out_stride = 1}), {"row stride of out is 1"}));
+  EXPECT_TRUE(refused([&] { topk(good, 2, nullptr); }, {"out is null"}));
+}
+
+}  // namespace
+}  // namespace kvferry::test
