@@ -6,6 +6,7 @@
 #include <vector>
 
 #include "kvferry/cache.hpp"
+#include "kvferry/topk.hpp"
 #include "runtime/buffer.hpp"
 
 namespace kvferry::baselines {
@@ -21,5 +22,9 @@ void threaded_memcpy(const Buffer& to, const Buffer& from, std::size_t bytes);
 double gpu_seconds(const std::function<void()>& enqueue);
 /// All the host work of one copy before its launch: checks, election and the plan.
 double planning_seconds(const std::vector<Span>& sources, const Span& destination);
+
+/// A top-k of float32 rows on GPU 0, launched like the floor's kernel: only once the last has
+/// ended.
+void topk_without_overlap(const Scores& scores, std::int64_t k, std::int32_t* out, Stream stream);
 
 }  // namespace kvferry::baselines

@@ -179,11 +179,11 @@ void Wire::serve_fragments(const Buffer& cache, const Span& source, const Span& 
     }
   };
   auto* put = UCX_FUNCTION(ucp_put_nbx);
-  const std::uint64_t shift = remote.base - reinterpret_cast<std::uintptr_t>(stand_in.data());
+  const auto origin = reinterpret_cast<std::uintptr_t>(stand_in.data());
   for (const Fragment& fragment : list.fragments()) {
     poll_until([this] { return unfinished_ < kPutsInFlight; });
     track(put(endpoint, reinterpret_cast<const void*>(fragment.from), fragment.bytes,
-              fragment.to + shift, key, &params));
+              remote.base + (fragment.to - origin) % (std::uint64_t{1} << 48U), key, &params));
   }
   params.op_attr_mask = UCP_OP_ATTR_FIELD_CALLBACK | UCP_OP_ATTR_FIELD_USER_DATA;
   track(UCX_FUNCTION(ucp_ep_flush_nbx)(endpoint, &params));

@@ -32,7 +32,8 @@ class Wire final : UcxTransport::Listener {
   void fetch_contiguous(const Buffer& to, std::uint64_t bytes, std::uint64_t chunk_bytes);
 
   /// A put for each fragment. The sender describes the destination over `stand_in`, a buffer whose
-  /// offsets are those of the receiver's `cache`. The receiver returns the number of fragments.
+  /// offsets, modulo 2^48, are those of the receiver's `cache`. The receiver returns the number of
+  /// fragments.
   void serve_fragments(const Buffer& cache, const Span& source, const Span& destination,
                        const Buffer& stand_in);
   std::size_t fetch_fragments(const Buffer& cache);

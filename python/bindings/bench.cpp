@@ -93,6 +93,12 @@ void bind_bench(nb::module_& module) {
   module.def("read_floor", [](std::uintptr_t data, std::size_t bytes, std::uintptr_t stream) {
     read_floor(reinterpret_cast<const void*>(data), bytes, {reinterpret_cast<void*>(stream)});
   });
+  module.def("topk_without_overlap", [](std::uintptr_t data, std::int64_t rows, std::int64_t width,
+                                        std::int64_t k, std::uintptr_t out, std::uintptr_t stream) {
+    topk_without_overlap(
+        {.data = reinterpret_cast<const void*>(data), .rows = rows, .width = width}, k,
+        reinterpret_cast<std::int32_t*>(out), {reinterpret_cast<void*>(stream)});
+  });
   module.def("planning_seconds", planning_seconds);
   module.def("gpu_seconds", [](const nb::callable& work) { return gpu_seconds([&] { work(); }); });
 }

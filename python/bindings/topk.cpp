@@ -69,7 +69,7 @@ void require_result(const Borrowed& out, const Scores& scores, std::int64_t k) {
   require_beside(out, "out", scores);
 }
 
-/// `allocate(scores, rows, k, stream)` makes the result if `out` is None.
+/// `allocate(scores, gpu, rows, k, stream)` makes the result if `out` is None.
 nb::object select(nb::handle scores_array, nb::handle k_value, nb::handle lengths,
                   nb::handle next_n, nb::handle compress_ratio, nb::handle starts, nb::handle ends,
                   nb::handle block_table, nb::handle block_tokens, bool deterministic,
@@ -93,7 +93,10 @@ nb::object select(nb::handle scores_array, nb::handle k_value, nb::handle length
                     ? input.current_stream()
                     : Stream{reinterpret_cast<void*>(nb::cast<std::uintptr_t>(stream))}};
   require(block_table.is_none() || !block_tokens.is_none(), "block_table needs block_tokens");
-  if (out.is_none()) out = allocate(scores_array, scores.rows, k, stream);
+  if (out.is_none()) {
+    out = allocate(scores_array, scores.device.is_gpu() ? scores.device.index : -1, scores.rows, k,
+                   stream);
+  }
   const Borrowed result(out, "out", 2);
   require_result(result, scores, k);
   options.out_stride = result.row_stride;

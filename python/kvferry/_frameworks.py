@@ -34,7 +34,7 @@ def borrow_array(array: Any, name: str) -> _core.Array:
     """For one call, which orders its own work: so no stream is synchronised, or capture broken."""
     if isinstance(array, list | tuple) and name not in ("scores", "out"):
         with suppress(ValueError):
-            array = np.asarray(array, None if array else np.int64)
+            return import_array(np.asarray(array, None if array else np.int64), name)
     with suppress(Exception):  # import_array says what is wrong.
         if array.__dlpack_device__()[0] == _DLPACK_CUDA:
             return _core.import_array(array.__dlpack__(stream=-1))
@@ -47,14 +47,17 @@ def _quick_empty(torch: Any) -> Any:
     return getattr(guards, "_empty_strided_cuda", None)
 
 
-def empty_indices(like: Any, rows: int, columns: int, stream: int | None) -> Any:
-    """An int32 matrix of the framework and device of `like`, which `stream` may write."""
+def empty_indices(like: Any, gpu: int, rows: int, columns: int, stream: int | None) -> Any:
+    """An int32 matrix of the framework and device of `like`, which `stream` may write.
+
+    `gpu` is that device, or -1.
+    """
     torch = sys.modules.get("torch")
     if torch is not None and isinstance(like, torch.Tensor):
-        if stream is None or not like.is_cuda:
+        if stream is None or gpu < 0:
             # What compiled graphs allocate with: the public call would take half of a top-k's time.
             quick = _quick_empty(torch)
-            if quick and like.is_cuda and like.get_device() == torch._C._cuda_getDevice():
+            if quick and gpu >= 0 and gpu == torch._C._cuda_getDevice():
                 return quick((rows, columns), (columns, 1), torch.int32)
             return like.new_empty((rows, columns), dtype=torch.int32)
         own = torch.cuda.ExternalStream(stream, like.device) if stream else None

@@ -76,7 +76,14 @@ def topk(
         _checks.instance(domains, Domains, "domains")
     torch = sys.modules.get("torch")
     result: Array
-    if torch is not None and torch.compiler.is_compiling():
+    # A compiler, a tracer and a lazily negated tensor all need PyTorch's dispatcher.
+    if (
+        torch is not None
+        and isinstance(scores, torch.Tensor)
+        and (
+            torch.compiler.is_compiling() or torch._C._len_torch_dispatch_stack() or scores.is_neg()
+        )
+    ):
         from ._torch_operator import traced_topk
 
         rows = (lengths, next_n, compress_ratio, starts, ends, block_table, block_tokens)

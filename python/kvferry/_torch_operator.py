@@ -1,18 +1,19 @@
-"""kv.topk as a PyTorch operator. It is imported, and so registered, when a compiler first sees it."""
+"""kv.topk as a PyTorch operator. It is imported, and so registered, when it is first traced."""
 
 from typing import Any
 
 import torch
 
+from . import _core
 from ._errors import InvalidArgument
-from ._topk import DOMAINS_BY_NUMBER, Domains, topk
+from ._frameworks import empty_indices
+from ._topk import DOMAINS_BY_NUMBER, Domains
 
 _SCHEMA = (
     "(Tensor scores, SymInt k, Tensor? lengths, SymInt next_n, SymInt compress_ratio, "
     "Tensor? starts, Tensor? ends, Tensor? block_table, SymInt? block_tokens, bool deterministic, "
     "SymInt domains) -> Tensor"
 )
-_NAMES = ("lengths", "next_n", "compress_ratio", "starts", "ends", "block_table", "block_tokens")
 
 
 def _run(scores: Any, k: int, *rest: Any) -> Any:
@@ -20,8 +21,8 @@ def _run(scores: Any, k: int, *rest: Any) -> Any:
     domains = DOMAINS_BY_NUMBER.get(number)
     if number and domains is None:
         raise InvalidArgument("the domains that this graph was compiled with are gone")
-    named = dict(zip(_NAMES, rows, strict=True))
-    return topk(scores, k, deterministic=deterministic, domains=domains, **named)
+    native = None if domains is None else domains._native
+    return _core.topk(scores, k, *rows, deterministic, None, native, None, empty_indices)
 
 
 def _shape_only(scores: Any, k: int, *_: Any) -> Any:
@@ -44,6 +45,10 @@ def traced_topk(
 ) -> Any:
     if stream is not None:
         raise InvalidArgument("stream cannot be named under torch.compile")
+    due = (torch.int32, (scores.shape[0], k), scores.device)
+    if out is not None and (out.dtype, tuple(out.shape), out.device) != due:
+        raise InvalidArgument("out must be int32 [rows, k], on the device of scores")
+    rows = tuple(torch.tensor(each) if isinstance(each, list | tuple) else each for each in rows)
     number = 0 if domains is None else domains._number
     result = torch.ops.kvferry.topk(scores.detach(), k, *rows, deterministic, number)
     return result if out is None else out.copy_(result)

@@ -10,6 +10,7 @@ std::vector<DomainShare> plan_domains(const Shape& shape, std::uint32_t next_n,
   if (requests < 2 || std::int64_t{shape.rows} * shape.width < min_scores) return {};
   std::uint64_t total = 0;
   for (const Chip& partition : partitions) total += partition.sm_count;
+  if (total == 0) return {};
 
   // Each boundary is rounded on its own, so no share is off by as much as one request.
   std::vector<DomainShare> shares;

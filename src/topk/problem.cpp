@@ -69,7 +69,9 @@ void validate(const TopkOptions& options, const Scores& scores, const Area& out)
   const bool prefill = options.starts.item_bytes != 0;
   require(prefill == (options.ends.item_bytes != 0), "starts and ends go together");
   require(!decode || !prefill, "lengths is for decode, and starts and ends for prefill; not both");
-  require_within(options.next_n, 1, prefill ? 1 : kMaxRows, "next_n");
+  require_within(options.next_n, 1, kMaxRows, "next_n");
+  require(!prefill || options.next_n == 1, "next_n is ", options.next_n,
+          ", but with starts and ends each row stands alone");
   require(scores.rows % options.next_n == 0, "scores has ", scores.rows,
           " rows; expected a multiple of next_n, which is ", options.next_n);
   require(decode || options.compress_ratio == 1, "compress_ratio is ", options.compress_ratio,

@@ -66,10 +66,11 @@ struct Problem {
                                                         std::uint32_t index) const {
     if (block_table.item_bytes == 0) return static_cast<std::int32_t>(index);
     const std::uint32_t entry = block_tokens.split(index);
-    if (entry >= block_table.columns) return -1;
-    const std::int64_t block = clamp(read(block_table, next_n.quotient(row), entry), -1, kSignBit);
+    if (std::int64_t{entry} >= block_table.columns) return -1;
+    const std::int64_t block =
+        clamp(read(block_table, next_n.quotient(row), entry), -1, std::int64_t{1} << 31);
     const std::int64_t slot = block * block_tokens.value + index;
-    return slot < 0 || slot >= kSignBit ? -1 : static_cast<std::int32_t>(slot);
+    return slot < 0 || slot > INT32_MAX ? -1 : static_cast<std::int32_t>(slot);
   }
 
  private:

@@ -126,12 +126,17 @@ def test_a_mistake_is_named(cli, arguments, named):
 
 def test_bench_writes_tables_json_and_a_plot(cli, small_model):
     files = ["--json", small_model / "results.json", "--plot", small_model / "plot.png"]
-    out = cli("bench", "--model", small_model, "--decode", "tp1", "--tokens", 64, *files)
+    names = ["copy", "planning", "transfer", "scaling", "designs"]
+    out = cli("bench", *names, "--model", small_model, "--decode", "tp1", "--tokens", 64, *files)
     suites = json.loads(files[1].read_text())["suites"]
-    assert list(suites) == ["copy", "planning", "transfer", "scaling", "designs"]
+    assert list(suites) == names
     for results in suites.values():
         assert results and all(result["case"] in out for result in results)
     assert files[3].read_bytes().startswith(b"\x89PNG")
+
+
+def test_bench_topk_on_the_cpu(cli):
+    assert cli("bench", "topk", "--device", "cpu").count("numpy.argpartition") == 4
 
 
 def test_bench_prints_nothing_but_json_if_asked():

@@ -8,6 +8,7 @@ from hypothesis import strategies as st
 from hypothesis.extra.numpy import array_shapes, arrays
 from support import needs_gpu
 from topk_oracle import expected, random_scores
+from torch.fx.experimental.proxy_tensor import make_fx
 
 import kvferry as kv
 
@@ -46,7 +47,7 @@ def test_decode_through_a_block_table(device, integers):
     scores = random_scores(4, 640, device)
     lengths = torch.tensor([2000, 0, 23, 0], dtype=integers, device=device)[::2]
     table = torch.randperm(24, device=device).to(integers).view(2, 12)[:, :10]
-    options = dict(next_n=2, compress_ratio=4, block_table=table, block_tokens=64)
+    options = {"next_n": 2, "compress_ratio": 4, "block_table": table, "block_tokens": 64}
     result = kv.topk(scores, 8, lengths=lengths, deterministic=True, **options)
     indices = expected(scores, 8, [499, 500, 5, 5]).long()
     slots = table.repeat_interleave(2, 0).gather(1, indices.clamp(min=0) // 64) * 64 + indices % 64
@@ -112,6 +113,27 @@ def test_under_torch_compile(device, dynamic):
         assert torch.equal(out, expected(-scores, 16))
 
 
+def test_a_compiled_call_checks_out_and_takes_a_list():
+    def step(scores, out):
+        return kv.topk(scores, 1, lengths=[200], out=out) + kv.topk(torch.tensor([[1.0, 2.0]]), 1)
+
+    compiled, scores = torch.compile(step, backend="aot_eager"), torch.arange(300.0)[None]
+    assert compiled(scores, torch.zeros(1, 1, dtype=torch.int32)).item() == 200
+    with pytest.raises(kv.InvalidArgument, match="out"):
+        compiled(scores, torch.zeros(1, 4, dtype=torch.int8))
+
+
+def test_numpy_scores_in_a_compiled_function():
+    compiled = torch.compile(lambda each: kv.topk(each, 1), backend="eager")
+    assert compiled(np.arange(5, dtype=np.float32)[None]).tolist() == [[4]]
+
+
+def test_a_tracer_records_it_and_a_lazy_negation_counts():
+    scores = torch.arange(5.0)[None]
+    assert make_fx(lambda each: kv.topk(each, 1))(-scores)(scores).item() == 4
+    assert kv.topk(torch._neg_view(scores), 1).item() == 0
+
+
 SCORES = np.zeros((4, 8), np.float32)
 FOUR = np.zeros(4, np.int32)
 TABLE = np.zeros((4, 2), np.int32)
@@ -120,46 +142,46 @@ TABLE = np.zeros((4, 2), np.int32)
 @pytest.mark.parametrize(
     ("arguments", "words"),
     [
-        (dict(scores=[[1.0]]), "scores is .*__dlpack__"),
-        (dict(scores=SCORES.astype(np.float64)), "scores is float64"),
-        (dict(scores=torch.zeros(4, 8, dtype=torch.int32)), "scores is int32"),
-        (dict(scores=torch.zeros(4, 8, device="meta")), "scores"),
-        (dict(scores=torch.zeros(4, 8).to_sparse()), "scores"),
-        (dict(scores=SCORES[0]), "scores has 1 axis; expected 2"),
-        (dict(scores=SCORES.T), "columns of scores are 8 elements apart"),
-        (dict(k=0), "k is 0; expected 1 to 4096"),
-        (dict(k=4097), "k is 4097"),
-        (dict(k=2.0), "k is 2.0"),
-        (dict(k=True), "k is True"),
-        (dict(k=2**70), "k is .*64 bits"),
-        (dict(lengths=FOUR[:3]), "length of lengths is 3; expected 4"),
-        (dict(lengths=FOUR, next_n=2), "length of lengths is 4; expected 2"),
-        (dict(lengths=FOUR.astype(np.float32)), "lengths is float32"),
-        (dict(lengths=TABLE), "lengths has 2 axes"),
-        (dict(lengths=[[1], [1, 2]]), "lengths"),
-        (dict(next_n=3), "4 rows; expected a multiple of next_n"),
-        (dict(next_n=0), "next_n is 0"),
-        (dict(compress_ratio=4), "no lengths"),
-        (dict(lengths=FOUR, compress_ratio=0), "compress_ratio is 0"),
-        (dict(starts=FOUR), "starts and ends go together"),
-        (dict(lengths=FOUR, starts=FOUR, ends=FOUR), "not both"),
-        (dict(block_table=TABLE), "needs block_tokens"),
-        (dict(block_tokens=4), "no block_table"),
-        (dict(block_table=TABLE[:2], block_tokens=4), "length of block_table is 2"),
-        (dict(deterministic="yes"), "deterministic is 'yes'"),
-        (dict(out=TABLE.astype(np.int64)), "out is int64"),
-        (dict(out=TABLE[:3]), r"out has shape \[3, 2\]; expected \[4, 2\]"),
-        (dict(out=np.broadcast_to(TABLE, (4, 2))), "out is read-only"),
-        (dict(out=torch.zeros(2, dtype=torch.int32).expand(4, 2)), "rows of out overlap"),
-        (dict(out=SCORES.view(np.int32)[:, :2]), "out overlaps scores"),
-        (dict(out=TABLE, lengths=TABLE[:, 0]), "out overlaps lengths"),
-        (dict(domains=2), "domains is 2"),
-        (dict(stream="main"), "stream is 'main'"),
+        ({"scores": [[1.0]]}, "scores is .*__dlpack__"),
+        ({"scores": SCORES.astype(np.float64)}, "scores is float64"),
+        ({"scores": torch.zeros(4, 8, dtype=torch.int32)}, "scores is int32"),
+        ({"scores": torch.zeros(4, 8, device="meta")}, "scores"),
+        ({"scores": torch.zeros(4, 8).to_sparse()}, "scores"),
+        ({"scores": SCORES[0]}, "scores has 1 axis; expected 2"),
+        ({"scores": SCORES.T}, "columns of scores are 8 elements apart"),
+        ({"k": 0}, "k is 0; expected 1 to 4096"),
+        ({"k": 4097}, "k is 4097"),
+        ({"k": 2.0}, "k is 2.0"),
+        ({"k": True}, "k is True"),
+        ({"k": 2**70}, "k is .*64 bits"),
+        ({"lengths": FOUR[:3]}, "length of lengths is 3; expected 4"),
+        ({"lengths": FOUR, "next_n": 2}, "length of lengths is 4; expected 2"),
+        ({"lengths": FOUR.astype(np.float32)}, "lengths is float32"),
+        ({"lengths": TABLE}, "lengths has 2 axes"),
+        ({"lengths": [[1], [1, 2]]}, "lengths"),
+        ({"next_n": 3}, "4 rows; expected a multiple of next_n"),
+        ({"next_n": 0}, "next_n is 0"),
+        ({"compress_ratio": 4}, "no lengths"),
+        ({"lengths": FOUR, "compress_ratio": 0}, "compress_ratio is 0"),
+        ({"starts": FOUR}, "starts and ends go together"),
+        ({"lengths": FOUR, "starts": FOUR, "ends": FOUR}, "not both"),
+        ({"block_table": TABLE}, "needs block_tokens"),
+        ({"block_tokens": 4}, "no block_table"),
+        ({"block_table": TABLE[:2], "block_tokens": 4}, "length of block_table is 2"),
+        ({"deterministic": "yes"}, "deterministic is 'yes'"),
+        ({"out": TABLE.astype(np.int64)}, "out is int64"),
+        ({"out": TABLE[:3]}, r"out has shape \[3, 2\]; expected \[4, 2\]"),
+        ({"out": np.broadcast_to(TABLE, (4, 2))}, "out is read-only"),
+        ({"out": torch.zeros(2, dtype=torch.int32).expand(4, 2)}, "rows of out overlap"),
+        ({"out": SCORES.view(np.int32)[:, :2]}, "out overlaps scores"),
+        ({"out": TABLE, "lengths": TABLE[:, 0]}, "out overlaps lengths"),
+        ({"domains": 2}, "domains is 2"),
+        ({"stream": "main"}, "stream is 'main'"),
     ],
 )
 def test_a_bad_argument_is_named(arguments, words):
     with pytest.raises(kv.InvalidArgument, match=words):
-        kv.topk(**dict(scores=SCORES, k=2) | arguments)
+        kv.topk(**{"scores": SCORES, "k": 2} | arguments)
 
 
 def test_domains_fail_closed_without_their_gpu():

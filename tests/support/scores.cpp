@@ -196,8 +196,10 @@ void TopkTrial::make_rows() {
     }
     row.winners.resize(row.scores.size());
     std::iota(row.winners.begin(), row.winners.end(), 0);
-    std::ranges::stable_sort(row.winners, better, [&](std::int32_t i) {
-      return row.scores[static_cast<std::size_t>(i)];
+    std::ranges::sort(row.winners, [&](std::int32_t a, std::int32_t b) {
+      const double first = row.scores[static_cast<std::size_t>(a)];
+      const double second = row.scores[static_cast<std::size_t>(b)];
+      return better(first, second) || (!better(second, first) && a < b);
     });
     row.winners.resize(std::min(row.winners.size(), static_cast<std::size_t>(c.k)));
     std::ranges::sort(row.winners);

@@ -63,7 +63,8 @@ std::vector<Chip> topology(const std::vector<std::uint32_t>& sm_counts) {
 }
 
 /// Empty if the shares keep requests whole, follow each other, cover all and are in proportion.
-std::string fault_of(const Shape& shape, std::uint32_t next_n, const std::vector<Chip>& chips) {
+std::string_view fault_of(const Shape& shape, std::uint32_t next_n,
+                          const std::vector<Chip>& chips) {
   const std::vector<DomainShare> shares = plan_domains(shape, next_n, chips, 0);
   double total = 0;
   for (const Chip& chip : chips) total += chip.sm_count;

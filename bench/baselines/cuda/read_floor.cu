@@ -30,7 +30,8 @@ __global__ void read_all(const uint4* words, std::size_t count) {
 
 void read_floor(const void* data, std::size_t bytes, Stream stream) {
   const std::size_t count = bytes / sizeof(uint4);
-  const auto blocks = static_cast<unsigned>((count + kThreads * kLoads - 1) / kThreads / kLoads);
+  const auto blocks =
+      static_cast<unsigned>((count + std::size_t{kThreads} * kLoads - 1) / kThreads / kLoads);
   read_all<<<blocks, kThreads, 0, detail::gpu::native(stream)>>>(static_cast<const uint4*>(data),
                                                                  count);
   detail::gpu::check(cudaGetLastError(), "launch the floor's kernel");

@@ -2,6 +2,7 @@
 
 import zlib
 from collections.abc import Iterator
+from itertools import cycle
 
 import numpy as np
 from numpy.typing import NDArray
@@ -13,6 +14,8 @@ from .geometry import Geometry, Section, Slab
 from .models import ITEM_BYTES
 
 _FILLER = 0xA5
+# Ranks without memory get addresses this far apart, so that no two seem to share an array.
+_STAND_IN_ORIGINS = cycle(range(1 << 48, 1 << 63, 1 << 48))
 
 
 class Rank:
@@ -21,6 +24,7 @@ class Rank:
     def __init__(self, geometry: Geometry, device: str | None) -> None:
         self.geometry = geometry
         self.buffer = _core.Buffer(geometry.size if device else 1, device == "cuda")
+        self._origin = 0 if device else next(_STAND_IN_ORIGINS)
         arrays: dict[Section, dict[int, _core.Array]] = {}
         for slab in geometry.slabs:
             for section in slab.sections:
@@ -56,7 +60,8 @@ class Rank:
         item = ITEM_BYTES[plane.dtype]
         shape = (slab.blocks, section.rows, section.head_count, plane.dim)
         strides = [stride // item for stride in (slab.block_bytes, *section.strides, item)]
-        return self.buffer.array(slab.offset + section.offset, plane.dtype, item, shape, strides)
+        offset = self._origin + slab.offset + section.offset
+        return self.buffer.array(offset, plane.dtype, item, shape, strides)
 
     def _images(self) -> Iterator[tuple[Slab, NDArray[np.uint8]]]:
         """What each slab holds: noise that depends on plane, layer, row and head, amid filler."""

@@ -164,7 +164,7 @@ Loops portable_loops() {
 
 Loops best_loops() {
 #ifdef __x86_64__
-  if (__builtin_cpu_supports("avx2") != 0) {
+  if (__builtin_cpu_supports("avx2")) {
     return {.filter = avx2_filter_any, .keep = avx2_keep, .count_at_least = avx2_count};
   }
 #endif

@@ -73,7 +73,8 @@ struct Block {
   /// Widens each thread's bounds to those of all. It has one barrier, and needs another before it
   /// is called again.
   __device__ __forceinline__ void widen(std::uint32_t& least, std::uint32_t& most) {
-    const uint2 own{__reduce_min_sync(kAllLanes, least), __reduce_max_sync(kAllLanes, most)};
+    const uint2 own =
+        make_uint2(__reduce_min_sync(kAllLanes, least), __reduce_max_sync(kAllLanes, most));
     if (lane_id() == 0) bounds[warp_id()] = own;
     __syncthreads();
     const uint2 other = bounds[lane_id() % kWarps];

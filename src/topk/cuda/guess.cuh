@@ -11,7 +11,7 @@ namespace kvferry::detail::topk {
 /// The aligned vectors of a long row. Up to three scores lie before them, and three after.
 template <typename Format>
 struct Body {
-  using Vector = typename Format::Vector;
+  using Vector = Format::Vector;
 
   const Vector* vectors;
   std::uint32_t head;
@@ -47,7 +47,7 @@ struct Sample {
     return sample_place(slot / 4, Block<Threads>::kBinBits - 2 + doublings, body.quads, seed);
   }
 
-  [[nodiscard]] __device__ __forceinline__ typename Format::Vector read(std::uint32_t slot) const {
+  [[nodiscard]] __device__ __forceinline__ Format::Vector read(std::uint32_t slot) const {
     return __ldg(body.vectors + quad_of(slot));
   }
 

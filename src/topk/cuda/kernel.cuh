@@ -26,7 +26,7 @@ class RowSelection {
         layout_(SharedLayout::of(Threads, kStreams, problem.k)),
         number_(problem.first_row + Team::number()) {
     const Extent extent = problem.extent(number_);
-    row_ = {.data = static_cast<const typename Format::Element*>(problem.scores) + extent.offset,
+    row_ = {.data = static_cast<const Format::Element*>(problem.scores) + extent.offset,
             .count = extent.count};
   }
 
@@ -83,7 +83,7 @@ class RowSelection {
   /// It goes on from the `first` cut of `count` items; or if that is 0, from a long row itself.
   static __device__ __noinline__ void carefully(const Launch& problem, std::byte* shared,
                                                 std::uint32_t count, FirstCut<Shared> first) {
-    __builtin_assume(__isShared(shared));
+    __builtin_assume(__isShared(shared) != 0);
     const RowSelection self(problem, shared);
     const bool anew = kStreams && count == 0;
     if (anew) {

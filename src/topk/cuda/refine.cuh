@@ -132,8 +132,13 @@ __device__ __forceinline__ void emit_sorted(Block& block, const std::uint32_t* i
     const std::uint32_t bin = index >> shift;
     const std::uint32_t end = block.bins[bin];
     std::uint32_t place = bin == 0 ? 0 : block.bins[bin - 1];
+    if (end - place == 1U << shift) {
+      place += index - (bin << shift);  // All of the bin has won, as in a sorted row.
+    } else {
 #pragma unroll 2
-    for (std::uint32_t other = place; other < end; ++other) place += scratch[other] < index ? 1 : 0;
+      for (std::uint32_t other = place; other < end; ++other)
+        place += scratch[other] < index ? 1 : 0;
+    }
     emit(place, index);
   }
 }

@@ -24,7 +24,9 @@ struct Float32 {
   using Element = std::uint32_t;
   using Vector = uint4;
 
-  static __device__ __forceinline__ Vector filler() { return {kFiller, kFiller, kFiller, kFiller}; }
+  static __device__ __forceinline__ Vector filler() {
+    return make_uint4(kFiller, kFiller, kFiller, kFiller);
+  }
   static __device__ __forceinline__ Vector pack(uint4 elements) { return elements; }
   static __device__ __forceinline__ float widen(std::uint32_t bits) {
     return __uint_as_float(bits);
@@ -39,10 +41,10 @@ struct Narrow {
   using Element = std::uint16_t;
   using Vector = uint2;
 
-  static __device__ __forceinline__ Vector filler() { return {kFiller, kFiller}; }
+  static __device__ __forceinline__ Vector filler() { return make_uint2(kFiller, kFiller); }
   static __device__ __forceinline__ Vector pack(uint4 elements) {
-    return {__byte_perm(elements.x, elements.y, 0x5410),
-            __byte_perm(elements.z, elements.w, 0x5410)};
+    return make_uint2(__byte_perm(elements.x, elements.y, 0x5410),
+                      __byte_perm(elements.z, elements.w, 0x5410));
   }
   /// Of the low half.
   static __device__ __forceinline__ float widen(std::uint32_t bits) {
@@ -57,9 +59,9 @@ struct Narrow {
 /// A row in global memory. Nothing outside it is ever read.
 template <typename Format>
 struct Row {
-  using Vector = typename Format::Vector;
+  using Vector = Format::Vector;
 
-  const typename Format::Element* data;
+  const Format::Element* data;
   std::uint32_t count;
 
   [[nodiscard]] __device__ __forceinline__ std::uint32_t element(std::uint32_t index) const {
@@ -84,7 +86,7 @@ struct Held {
   static constexpr std::uint32_t kQuads = kHeld / 4;
   static constexpr std::uint32_t kCapacity = kHeld * Threads;
 
-  typename Format::Vector vectors[kQuads];
+  Format::Vector vectors[kQuads];
   std::uint32_t count;
   const std::uint32_t* indices;  ///< In the row, by slot; null if they are the slots themselves.
 

@@ -43,7 +43,7 @@ struct Candidates {
 template <typename Format, std::uint32_t Threads, typename Team>
 class Pass {
  public:
-  using Vector = typename Format::Vector;
+  using Vector = Format::Vector;
 
   /// Asks for the first tile, which needs no threshold.
   explicit __device__ __forceinline__ Pass(const Body<Format>& body)

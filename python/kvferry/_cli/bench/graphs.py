@@ -1,4 +1,4 @@
-"""Times calls on the GPU as an engine makes them: in a CUDA graph, on inputs that no cache holds."""
+"""Times calls on the GPU as an engine makes them: in a CUDA graph, on inputs in no cache."""
 
 from collections.abc import Callable, Sequence
 from statistics import median

@@ -25,7 +25,7 @@ def _on_cpu(step: Step) -> Iterator[Result]:
                 partial(lambda call, each: deque(map(call, each), 0), c, batches) for c in calls
             ]
             own, numpy = (t / len(batches) for t in medians(wall_seconds, works, "cpu"))
-            name = f"{rows} x {_CPU_WIDTH:,}, k={k}"
+            name = f"{rows} x {_CPU_WIDTH:,}, k={k}" + (", on all threads" if rows > 1 else "")
             yield Result(name, batches[0].nbytes, own, "numpy.argpartition", numpy)
 
 

@@ -1,5 +1,6 @@
 """The top-k benchmarks on a GPU. They need PyTorch."""
 
+import os
 import time
 from collections.abc import Callable, Iterator
 from functools import partial
@@ -8,9 +9,11 @@ from importlib.util import find_spec
 from itertools import product
 from statistics import geometric_mean, median
 from typing import Any
+from unittest.mock import patch
 
 import torch
 
+from ... import _core
 from ..._topk import Domains, topk
 from . import scores
 from .graphs import GraphTimer, read_floor
@@ -19,25 +22,37 @@ from .results import Result, Step
 _SHAPES = list(product((1, 8, 64, 256, 1024), (4096, 16384, 65536, 262144)))
 _KS = (512, 2048)
 
-Call = Callable[[Any], object]
-
 
 def _name(rows: int, width: int, k: int) -> str:
     return f"{rows} x {width:,}, k={k}"
 
 
-def _peers(rows: int, width: int, k: int) -> dict[str, Call]:
-    peers: dict[str, Call] = {"torch.topk": partial(torch.topk, k=k, sorted=False)}
-    if find_spec("flashinfer") is not None:
-        # Its call for sparse attention, which gives indices alone.
-        select = import_module("flashinfer").top_k_ragged_transform
-        offsets = torch.zeros(rows, dtype=torch.int32, device="cuda")
-        lengths = torch.full_like(offsets, width)
-        peers["FlashInfer"] = lambda each: select(each, offsets, lengths, k)
-        peers["FlashInfer deterministic"] = lambda each: select(
-            each, offsets, lengths, k, deterministic=True
-        )
-    return peers
+def _without_overlap(each: Any, k: int) -> None:
+    rows, width = each.shape
+    out, stream = each.new_empty((rows, k), dtype=torch.int32), torch.cuda.current_stream()
+    _core.topk_without_overlap(each.data_ptr(), rows, width, k, out.data_ptr(), stream.cuda_stream)
+
+
+def _peer_seconds(timer: GraphTimer, inputs: Any, k: int) -> dict[str, float]:
+    times = {"torch.topk": timer.seconds(partial(torch.topk, k=k, sorted=False), inputs)}
+    if find_spec("flashinfer") is None:
+        return times
+    # Its call for sparse attention, which gives indices alone.
+    offsets = torch.zeros(inputs.shape[1], dtype=torch.int32, device="cuda")
+    lengths = torch.full_like(offsets, inputs.shape[2])
+    transform = import_module("flashinfer").top_k_ragged_transform
+
+    def seconds(algorithm: str, deterministic: bool = False) -> float:
+        with patch.dict(os.environ, {"FLASHINFER_TOPK_ALGO": algorithm} if algorithm else {}):
+            return timer.seconds(
+                lambda each: transform(each, offsets, lengths, k, deterministic=deterministic),
+                inputs,
+            )
+
+    # It chooses among its algorithms by figures from another GPU, so it gets the best of them.
+    times["FlashInfer"] = min(map(seconds, ("", "cub", "filtered", "multi_cta")))
+    times["FlashInfer deterministic"] = seconds("", deterministic=True)
+    return times
 
 
 def _means(results: list[Result]) -> Result:
@@ -60,10 +75,10 @@ def cells(timer: GraphTimer, step: Step) -> Iterator[Result]:
         floor = timer.seconds(read_floor, inputs)
         for k in _KS:
             own = partial(topk, k=k)
-            others = {"deterministic": partial(own, deterministic=True)} | _peers(rows, width, k)
-            times = {
-                f"{name} seconds": timer.seconds(call, inputs) for name, call in others.items()
-            }
+            others = {"deterministic": timer.seconds(partial(own, deterministic=True), inputs)}
+            others["no overlap"] = timer.seconds(partial(_without_overlap, k=k), inputs)
+            others |= _peer_seconds(timer, inputs, k)
+            times = {f"{name} seconds": seconds for name, seconds in others.items()}
             seconds, name = timer.seconds(own, inputs), _name(rows, width, k)
             results.append(Result(name, inputs[0].nbytes, seconds, "floor", floor, dict(times)))
     yield from (*results, _means(results))
@@ -76,15 +91,22 @@ def inputs(timer: GraphTimer, step: Step) -> Iterator[Result]:
     kinds = {"normal": scores.normal, "like an indexer's": scores.indexer} | scores.AWKWARD
     for kind, fill in kinds.items():
         step(f"topk: scores {kind}")
-        times = {}
+        times, ordered = {}, []
         for rows, width in _SHAPES:
             filled = fill(timer.inputs(rows, width))
             for k in _KS:
                 times[_name(rows, width, k)] = timer.seconds(partial(topk, k=k), filled)
+                ordered.append(timer.seconds(partial(topk, k=k, deterministic=True), filled))
         normal = normal or times
         ratio, cell = max((seconds / normal[name], name) for name, seconds in times.items())
         means = geometric_mean(times.values()), geometric_mean(normal.values())
-        yield Result(kind, size, means[0], "normal", means[1], {"worst": ratio, "at": cell})
+        slower = geometric_mean(ordered) / means[0]
+        details: dict[str, float | str] = {
+            "worst": ratio,
+            "at": cell,
+            "deterministic over default": slower,
+        }
+        yield Result(kind, size, means[0], "normal", means[1], dict(details))
 
 
 def uses(timer: GraphTimer, step: Step) -> Iterator[Result]:
