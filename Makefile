@@ -37,7 +37,7 @@ lint: .venv/build.stamp .venv/run.stamp .venv/lint.stamp
 	scripts/lint.sh
 
 format: .venv/lint.stamp
-	git ls-files -z '*.cpp' '*.hpp' '*.cu' '*.cuh' | xargs -0 clang-format -i
+	git ls-files -z '*.cpp' '*.h' '*.hpp' '*.cu' '*.cuh' | xargs -0 clang-format -i
 	ruff format
 
 clean:

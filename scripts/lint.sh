@@ -3,7 +3,7 @@
 set -euo pipefail
 cd "$(dirname "$0")/.."
 
-git ls-files -z '*.cpp' '*.hpp' '*.cu' '*.cuh' | xargs -0 clang-format --dry-run --Werror
+git ls-files -z '*.cpp' '*.h' '*.hpp' '*.cu' '*.cuh' | xargs -0 clang-format --dry-run --Werror
 ruff format --check
 ruff check
 mypy
@@ -16,7 +16,8 @@ flags=(-std=c++20 -Iinclude -Isrc -Ibench -Itests
   -isystem "$(python -c 'import sysconfig; print(sysconfig.get_path("include"))')")
 tidy() { xargs -0 -r -P "$(nproc)" -I{} clang-tidy --quiet {} -- "${flags[@]}" "$@"; }
 
-git ls-files -z '*.cpp' ':!*/cuda/*' | tidy
+git ls-files -z '*.cpp' ':!*/cuda/*' ':!*/emulator/*' | tidy
+git ls-files -z '*/emulator/*.cpp' | tidy -iquote tests/topk/emulator -Itests/topk/emulator
 if command -v nvcc >/dev/null; then
   cuda=$(dirname "$(dirname "$(readlink -f "$(command -v nvcc)")")")
   git ls-files -z '*/cuda/*.cpp' | tidy -isystem "$cuda/include"

@@ -13,6 +13,7 @@ from . import _checks, _core
 from ._errors import InvalidArgument
 
 CurrentStream = Callable[[], int]
+Allocator = Callable[[Any, int, int, int, int | None], Any]
 
 _DLPACK_CUDA = 2
 
@@ -41,12 +42,6 @@ def borrow_array(array: Any, name: str) -> _core.Array:
     return import_array(array, name)
 
 
-@cache
-def _quick_empty(torch: Any) -> Any:
-    guards = getattr(getattr(torch._C, "_dynamo", None), "guards", None)
-    return getattr(guards, "_empty_strided_cuda", None)
-
-
 def empty_indices(like: Any, gpu: int, rows: int, columns: int, stream: int | None) -> Any:
     """An int32 matrix of the framework and device of `like`, which `stream` may write.
 
@@ -55,10 +50,6 @@ def empty_indices(like: Any, gpu: int, rows: int, columns: int, stream: int | No
     torch = sys.modules.get("torch")
     if torch is not None and isinstance(like, torch.Tensor):
         if stream is None or gpu < 0:
-            # What compiled graphs allocate with: the public call would take half of a top-k's time.
-            quick = _quick_empty(torch)
-            if quick and gpu >= 0 and gpu == torch._C._cuda_getDevice():
-                return quick((rows, columns), (columns, 1), torch.int32)
             return like.new_empty((rows, columns), dtype=torch.int32)
         own = torch.cuda.ExternalStream(stream, like.device) if stream else None
         with torch.cuda.stream(own or torch.cuda.default_stream(like.device)):
@@ -73,6 +64,24 @@ def empty_indices(like: Any, gpu: int, rows: int, columns: int, stream: int | No
         f"scores is a {type(like).__name__}; pass out=, since kvferry can make a result only for "
         "NumPy, PyTorch and CuPy"
     )
+
+
+@cache
+def tensor_allocator(torch: Any) -> Allocator:
+    """`empty_indices` for tensors. Where it can, it allocates as compiled graphs do: the public call
+    takes as long as all the rest of a top-k."""
+    guards = getattr(getattr(torch._C, "_dynamo", None), "guards", None)
+    quick = getattr(guards, "_empty_strided_cuda", None)
+    current, int32 = getattr(torch._C, "_cuda_getDevice", None), torch.int32
+    if quick is None or current is None:
+        return empty_indices
+
+    def allocate(like: Any, gpu: int, rows: int, columns: int, stream: int | None) -> Any:
+        if stream is None and gpu >= 0 and gpu == current():
+            return quick((rows, columns), (columns, 1), int32)
+        return empty_indices(like, gpu, rows, columns, stream)
+
+    return allocate
 
 
 def _export_failure(array: Any) -> str | None:

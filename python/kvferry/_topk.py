@@ -76,19 +76,20 @@ def topk(
         _checks.instance(domains, Domains, "domains")
     torch = sys.modules.get("torch")
     result: Array
-    # A compiler, a tracer and a lazily negated tensor all need PyTorch's dispatcher.
-    if (
-        torch is not None
-        and isinstance(scores, torch.Tensor)
-        and (
-            torch.compiler.is_compiling() or torch._C._len_torch_dispatch_stack() or scores.is_neg()
-        )
-    ):
-        from ._torch_operator import traced_topk
+    allocate: _frameworks.Allocator = _frameworks.empty_indices
+    if torch is not None and isinstance(scores, torch.Tensor):
+        # A compiler, a tracer and a lazily negated tensor all need PyTorch's dispatcher.
+        if (
+            torch.compiler.is_dynamo_compiling()
+            or torch._C._len_torch_dispatch_stack()
+            or scores.is_neg()
+        ):
+            from ._torch_operator import traced_topk
 
-        rows = (lengths, next_n, compress_ratio, starts, ends, block_table, block_tokens)
-        result = traced_topk(scores, k, rows, deterministic, out, domains, stream)
-        return result
+            rows = (lengths, next_n, compress_ratio, starts, ends, block_table, block_tokens)
+            result = traced_topk(scores, k, rows, deterministic, out, domains, stream)
+            return result
+        allocate = _frameworks.tensor_allocator(torch)
     result = _core.topk(
         scores,
         k,
@@ -103,6 +104,6 @@ def topk(
         out,
         None if domains is None else domains._native,
         None if stream is None else _frameworks.stream_handle(stream, int),
-        _frameworks.empty_indices,
+        allocate,
     )
     return result

@@ -6,7 +6,7 @@ import torch
 
 from . import _core
 from ._errors import InvalidArgument
-from ._frameworks import empty_indices
+from ._frameworks import tensor_allocator
 from ._topk import DOMAINS_BY_NUMBER, Domains
 
 _SCHEMA = (
@@ -22,7 +22,7 @@ def _run(scores: Any, k: int, *rest: Any) -> Any:
     if number and domains is None:
         raise InvalidArgument("the domains that this graph was compiled with are gone")
     native = None if domains is None else domains._native
-    return _core.topk(scores, k, *rows, deterministic, None, native, None, empty_indices)
+    return _core.topk(scores, k, *rows, deterministic, None, native, None, tensor_allocator(torch))
 
 
 def _shape_only(scores: Any, k: int, *_: Any) -> Any:

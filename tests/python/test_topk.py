@@ -128,6 +128,15 @@ def test_numpy_scores_in_a_compiled_function():
     assert compiled(np.arange(5, dtype=np.float32)[None]).tolist() == [[4]]
 
 
+def test_an_exported_program_keeps_the_call():
+    class Step(torch.nn.Module):
+        def forward(self, scores):
+            return kv.topk(scores, 1)
+
+    scores = torch.arange(5.0)[None]
+    assert torch.export.export(Step(), (-scores,)).module()(scores).item() == 4
+
+
 def test_a_tracer_records_it_and_a_lazy_negation_counts():
     scores = torch.arange(5.0)[None]
     assert make_fx(lambda each: kv.topk(each, 1))(-scores)(scores).item() == 4

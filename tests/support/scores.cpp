@@ -10,6 +10,7 @@
 
 #include "runtime/gpu.hpp"
 #include "runtime/require.hpp"
+#include "topk/sample.hpp"
 
 namespace kvferry::test {
 namespace {
@@ -41,14 +42,6 @@ std::uint16_t to_half(float value) {
     bits = (std::bit_cast<std::uint32_t>(size) >> 13U) - (112U << 10U);
   }
   return static_cast<std::uint16_t>(sign | bits);
-}
-
-double from_half(std::uint16_t bits) {
-  const int exponent = bits >> 10U & 31;
-  const int fraction = bits & 1023;
-  double size = std::ldexp(exponent == 0 ? 2 * fraction : 1024 + fraction, exponent - 25);
-  if (exponent == 31) size = fraction == 0 ? kInfinity : kNan;
-  return bits >= 0x8000 ? -size : size;
 }
 
 /// Stores the score in its type, and returns what it has become.
@@ -119,6 +112,29 @@ const std::vector<Pattern>& patterns() {
   return all;
 }
 // NOLINTEND(modernize-use-designated-initializers,readability-function-cognitive-complexity)
+
+double from_half(std::uint16_t bits) {
+  const int exponent = bits >> 10U & 31;
+  const int fraction = bits & 1023;
+  double size = std::ldexp(exponent == 0 ? 2 * fraction : 1024 + fraction, exponent - 25);
+  if (exponent == 31) size = fraction == 0 ? kInfinity : kNan;
+  return bits >= 0x8000 ? -size : size;
+}
+
+TopkCase misleading_case(float bias) {
+  constexpr std::uint32_t kWidth = 1U << 19U;
+  std::vector<bool> sampled(kWidth);
+  for (std::uint32_t bits = 9; bits <= 12; ++bits) {
+    for (std::uint32_t i = 0; i < 4U << bits; ++i) {
+      const std::ptrdiff_t quad = detail::topk::sample_place(i / 4, bits, kWidth / 4, i % 4);
+      std::fill_n(sampled.begin() + 4 * quad, 4, true);
+    }
+  }
+  const auto score = [sampled, bias](Index i, Index, Random& random) {
+    return uniform(random) + (sampled[static_cast<std::size_t>(i)] ? bias : 0);
+  };
+  return {.scores = {.name = "misleading", .score = score}, .width = kWidth, .k = 4096};
+}
 
 const Pattern& pattern(const std::string& name) {
   const auto found = std::ranges::find(patterns(), name, &Pattern::name);

@@ -39,6 +39,10 @@ struct TopkCase {
 };
 
 TopkCase random_topk_case(std::uint64_t seed, std::int64_t widest);
+/// A row in which every score that could be sampled is `bias` above the others.
+TopkCase misleading_case(float bias);
+
+double from_half(std::uint16_t bits);
 
 /// A case's arrays in a device's memory. Scores that do not count are +inf.
 class TopkTrial {

@@ -9,7 +9,6 @@
 #include "support/scores.hpp"
 #include "topk/cpu/select.hpp"
 #include "topk/launch.hpp"
-#include "topk/sample.hpp"
 
 namespace kvferry::test {
 namespace {
@@ -108,25 +107,19 @@ TEST_P(Topk, FortyFiveTiesAtRankKGoTheSameWayEachTime) {
   for (int call = 0; call < 10; ++call) EXPECT_EQ(trial.fault(true), "");
 }
 
-// A guess decides only speed. Here every sample that could be drawn shows the best scores of the
-// row, or only its worst.
 TEST_P(Topk, ARowThatMisleadsEverySample) {
-  constexpr std::uint32_t kWidth = 1U << 19U;
-  std::vector<bool> sampled(kWidth);
-  for (std::uint32_t bits = 9; bits <= 12; ++bits) {
-    for (std::uint32_t i = 0; i < 1U << bits; ++i) {
-      for (std::uint32_t seed = 0; seed < 4; ++seed) {
-        const std::ptrdiff_t quad = inner::sample_place(i, bits, kWidth / 4, seed);
-        std::fill_n(sampled.begin() + 4 * quad, 4, true);
-      }
+  for (const float bias : {2.0F, -2.0F}) check(misleading_case(bias));
+}
+
+// Small enough for compute-sanitizer's racecheck, which takes many minutes over the others.
+TEST_P(Topk, EachWayThroughAKernelOnce) {
+  for (const char* name : {"normal", "denormal", "mostly NaN"}) {
+    for (const std::int64_t width : {3001, 17001}) {
+      check({.scores = pattern(name),
+             .width = width,
+             .k = 512,
+             .block_tokens = width == 3001 ? 64 : 0});
     }
-  }
-  for (const float bias : {2.0F, -2.0F}) {
-    const auto score = [&](std::int64_t i, std::int64_t width, Random& random) {
-      return pattern("uniform").score(i, width, random) +
-             (sampled[static_cast<std::size_t>(i)] ? bias : 0);
-    };
-    check({.scores = {.name = "misleading", .score = score}, .width = kWidth, .k = 4096});
   }
 }
 

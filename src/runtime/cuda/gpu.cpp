@@ -7,6 +7,7 @@
 #include <cstring>
 #include <map>
 #include <mutex>
+#include <utility>
 
 #include "runtime/cuda/driver.hpp"
 
@@ -89,8 +90,13 @@ void select(int device) { check(cudaSetDevice(device), "select GPU ", device); }
 DeviceScope::DeviceScope(int device) {
   CUcontext previous = nullptr;
   driver().get_context(&previous);
+  // Most callers are on the device already, and a short top-k has no time to spare.
+  thread_local std::pair<int, CUcontext> selected{-1, nullptr};
+  if (selected == std::pair(device, previous)) return;
   previous_ = previous;
   select(device);
+  driver().get_context(&selected.second);
+  selected.first = device;
 }
 
 // NOLINTNEXTLINE(bugprone-exception-escape): the constructor has loaded the driver.

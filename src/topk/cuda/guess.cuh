@@ -52,14 +52,16 @@ struct Sample {
   }
 
   /// Only asks for the scores.
-  __device__ __forceinline__ void hold(Held<Threads, Format>& held) const {
+  [[nodiscard]] __device__ __forceinline__ Held<Threads, Format> hold() const {
+    Held<Threads, Format> held{};
     held.count = count;
     held.vectors[0] = read(4 * threadIdx.x);
-    if (doublings == 0) return;
+    if (doublings == 0) return held;
     held.vectors[1] = read(4 * (Threads + threadIdx.x));
-    if (doublings == 1) return;
+    if (doublings == 1) return held;
     held.vectors[2] = read(4 * (2 * Threads + threadIdx.x));
     held.vectors[3] = read(4 * (3 * Threads + threadIdx.x));
+    return held;
   }
 
   template <typename Visit>
@@ -82,30 +84,37 @@ struct Sample {
   }
 };
 
-/// Sets the threshold that about `rank` of the sample pass, and returns true, unless the sample
-/// crowds into one bin and it is not `Careful`. `meanwhile` is called once `held` has arrived.
-template <bool Careful, typename Format, std::uint32_t Threads, typename Meanwhile>
-__device__ __forceinline__ bool guess(Block<Threads>& block, const Sample<Format, Threads>& sample,
-                                      const Held<Threads, Format>& held, std::uint32_t rank,
-                                      const Meanwhile& meanwhile, Threshold& threshold) {
-  const auto close = [&](Cut cut) { return cut.before + cut.count <= rank + 8 + rank / 4; };
-  const auto linear = LinearScale<Block<Threads>>::fit(block, held);
-  meanwhile();
-  Cut cut = find_cut(block, held, linear, 0, rank);
-  if (close(cut) && cut.bin != Block<Threads>::kBins - 1) {
-    const float least = linear.floor_of(cut.bin);
-    threshold = {.early = least, .late = least, .early_quads = 0, .nan_passes = false};
-    return true;
-  }
-  if (!Careful) return false;
-  const Floor floor = narrow(block, sample, sample.count, linear, cut, rank,
-                             [&](const auto& /*scale*/, Cut finer) { return close(finer); });
-  threshold = {.early = score_of_key(floor.key),
-               .late = score_of_key(floor.key + 1),
-               .early_quads =
-                   floor.index < sample.count ? sample.quad_of(floor.index) + 1 : sample.body.quads,
-               .nan_passes = floor.key == 0};
-  return true;
+/// Whether all of the cut's bin may pass without passing many more than `rank` of the sample.
+__device__ __forceinline__ bool is_close(Cut cut, std::uint32_t rank) {
+  return cut.before + cut.count <= rank + 8 + rank / 4;
+}
+
+template <typename Block>
+__device__ __forceinline__ bool is_enough(const FirstCut<Block>& first, std::uint32_t rank) {
+  return is_close(first.cut, rank) && !first.in_last_bin();
+}
+
+/// For a first cut of the sample that `is_enough`.
+template <typename Block>
+__device__ __forceinline__ Threshold threshold_at(const FirstCut<Block>& first) {
+  const float least = first.scale.floor_of(first.cut.bin);
+  return {.early = least, .late = least, .early_quads = 0, .nan_passes = false};
+}
+
+/// For any first cut of the sample.
+template <typename Format, std::uint32_t Threads>
+__device__ __forceinline__ Threshold threshold_from(Block<Threads>& block,
+                                                    const Sample<Format, Threads>& sample,
+                                                    FirstCut<Block<Threads>> first,
+                                                    std::uint32_t rank) {
+  if (is_enough(first, rank)) return threshold_at(first);
+  const Floor floor = narrow(block, sample, sample.count, first.scale, first.cut, rank,
+                             [&](const auto& /*scale*/, Cut cut) { return is_close(cut, rank); });
+  return {.early = score_of_key(floor.key),
+          .late = score_of_key(floor.key + 1),
+          .early_quads =
+              floor.index < sample.count ? sample.quad_of(floor.index) + 1 : sample.body.quads,
+          .nan_passes = floor.key == 0};
 }
 
 }  // namespace kvferry::detail::topk

@@ -6,8 +6,7 @@
 #include <type_traits>
 
 #include "topk/cuda/refine.cuh"
-#include "topk/cuda/team.cuh"
-#include "topk/cuda/verify.cuh"
+#include "topk/cuda/search.cuh"
 
 namespace kvferry::detail::topk {
 
@@ -39,27 +38,22 @@ class RowSelection {
       }
       return;
     }
-    std::uint32_t count = row_.count;
-    if (is_long()) {
-      if (threadIdx.x < kAttempts) block().passed[threadIdx.x] = 0;
-      count = find_candidates<false>(0);
-      if (count == 0) [[unlikely]] {
-        carefully(*problem_, shared_, 0, {});
-        return;
-      }
-      // One more barrier, so that the leader outlives the others' reading of that count.
-      Team::arrive(false);
+    FirstCut<Shared> first{};
+    const std::uint32_t count = is_long() ? search().quickly(first) : row_.count;
+    if (kStreams && count == 0) [[unlikely]] {
+      carefully(*problem_, shared_, 0, first);
+      return;
     }
     if (Team::rank() == 0) {
       const Held<Threads> held = hold(count);
-      const auto first = FirstCut<Shared>::of(block(), held, problem_->k);
-      if (first.crowded()) [[unlikely]] {
+      first = FirstCut<Shared>::of(block(), held, problem_->k);
+      if (crowded(first)) [[unlikely]] {
         carefully(*problem_, shared_, count, first);
-      } else {
-        select<false>(held, first);
+        return;
       }
+      select<false>(held, first);
     }
-    if (is_long()) Team::wait();
+    leave();
   }
 
  private:
@@ -71,6 +65,7 @@ class RowSelection {
   [[nodiscard]] __device__ __forceinline__ bool is_long() const {
     return kStreams && row_.count > kRoom;
   }
+
   template <typename T>
   [[nodiscard]] __device__ __forceinline__ T* at(std::uint32_t offset) const {
     return reinterpret_cast<T*>(shared_ + offset);
@@ -80,74 +75,48 @@ class RowSelection {
     return problem_->out + number_ * problem_->out_stride;
   }
 
-  /// It goes on from the `first` cut of `count` items; or if that is 0, from a long row itself.
+  /// It goes on from the `first` cut of `count` items; or if that is 0, of a long row's sample.
   static __device__ __noinline__ void carefully(const Launch& problem, std::byte* shared,
                                                 std::uint32_t count, FirstCut<Shared> first) {
     __builtin_assume(__isShared(shared) != 0);
     const RowSelection self(problem, shared);
     const bool anew = kStreams && count == 0;
-    if (anew) {
-#pragma unroll 1
-      for (std::uint32_t attempt = 1; attempt < kAttempts && count == 0; ++attempt) {
-        count = self.find_candidates<true>(attempt);
-      }
-      Team::arrive(false);
-      Team::wait();
-      if (Team::rank() != 0) return;
-      if (count == 0) {
-        const Unheld<Format, Threads> all{self.row_};
-        self.select<true>(all, FirstCut<Shared>::of(self.block(), all, problem.k));
-        return;
-      }
+    if (anew) count = self.search().carefully(first);
+    if (Team::rank() == 0) self.select_carefully(count, anew, first);
+    self.leave();
+  }
+
+  /// Among `count` items, whose `first` cut has to be made if they are `fresh`; or if there are
+  /// none, from the whole row.
+  __device__ __forceinline__ void select_carefully(std::uint32_t count, bool fresh,
+                                                   FirstCut<Shared> first) const {
+    if (kStreams && count == 0) {
+      const Unheld<Format, Threads> all{row_};
+      select<true>(all, FirstCut<Shared>::of(block(), all, problem_->k));
+      return;
     }
-    const Held<Threads> held = self.hold(count);
-    if (anew) {
-      first = FirstCut<Shared>::of(self.block(), held, problem.k);
+    const Held<Threads> held = hold(count);
+    if (fresh) {
+      first = FirstCut<Shared>::of(block(), held, problem_->k);
     } else {
       __syncthreads();  // The shortlist takes the place of the candidates' scores.
     }
-    self.select<true>(held, first);
+    select<true>(held, first);
   }
 
-  /// Returns how many there are, at least k, or 0 if the guess was no good. Every block of a team
-  /// draws the same sample, and so agrees on the threshold without a word.
-  template <bool Careful>
-  [[nodiscard]] __device__ __forceinline__ std::uint32_t find_candidates(
-      std::uint32_t attempt) const {
-    const std::uint32_t longest = problem_->longest_for_small_sample;
-    const std::uint32_t doublings =
-        (row_.count > longest ? 1 : 0) + (row_.count / 2 > longest ? 1 : 0);
-    // The first attempt may have ended before its pass, and then it says nothing of the aim.
-    const bool missed = Careful && (attempt > 1 || passed_in(0) != 0);
-    const Sample<Format, Threads> sample{
-        .body = Body<Format>::of(row_), .doublings = missed ? 2 : doublings, .seed = attempt};
-    Held<Threads, Format> held{};
-    sample.hold(held);
-    Pass<Format, Threads, Team> pass(sample.body);
-    Threshold threshold{};
-    const bool guessed = guess<Careful>(
-        block(), sample, held, sample.aim(problem_->k, missed), [&] { pass.prefetch(); },
-        threshold);
-    // The first barrier of a team tells the others that the leader is ready to count.
-    if (!Careful) Team::arrive(Team::rank() == 0 && warp_id() == 0);
-    const Candidates<Threads> candidates{.indices = at<std::uint32_t>(layout_.indices),
-                                         .count = block().passed + attempt};
-    if (guessed) pass.run(row_, threshold, candidates);
-    if (!Careful) Team::wait();
-    if (!guessed) return 0;
-    if (Team::rank() != 0) {
-      __syncthreads();
-      candidates.template hand_over<Team>();
-    }
-    Team::sync();
-    const std::uint32_t count = passed_in(attempt);
-    return count >= problem_->k && count <= kRoom ? count : 0;
+  /// The leader must outlive the others' reading of its count.
+  __device__ __forceinline__ void leave() const {
+    if (!is_long()) return;
+    Team::arrive(false);
+    Team::wait();
   }
 
-  [[nodiscard]] __device__ __forceinline__ std::uint32_t passed_in(std::uint32_t attempt) const {
-    std::uint32_t* count = block().passed + attempt;
-    if (Team::rank() == 0) return *count;
-    return __shfl_sync(kAllLanes, lane_id() == 0 ? *Team::leaders(count) : 0, 0);
+  [[nodiscard]] __device__ __forceinline__ Search<Format, Threads, Team> search() const {
+    return {.block = &block(),
+            .indices = at<std::uint32_t>(layout_.indices),
+            .row = row_,
+            .k = problem_->k,
+            .longest_for_small_sample = problem_->longest_for_small_sample};
   }
 
   /// A short row, or the candidates of a long one.

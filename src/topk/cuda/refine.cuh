@@ -44,22 +44,10 @@ __device__ __forceinline__ void enlist(Block& block, const Items& items, const S
   });
 }
 
-/// Where rank k falls on a linear scale. It leaves the bins' places in the histogram.
 template <typename Block>
-struct FirstCut {
-  LinearScale<Block> scale;
-  Cut cut;
-
-  template <typename Items>
-  static __device__ __forceinline__ FirstCut of(Block& block, const Items& items, std::uint32_t k) {
-    const auto linear = LinearScale<Block>::fit(block, items);
-    return {.scale = linear, .cut = find_cut(block, items, linear, 0, k)};
-  }
-
-  [[nodiscard]] __device__ __forceinline__ bool crowded() const {
-    return cut.count > kFew || cut.bin == Block::kBins - 1;
-  }
-};
+__device__ __forceinline__ bool crowded(const FirstCut<Block>& first) {
+  return first.cut.count > kFew || first.in_last_bin();
+}
 
 /// Fills the shortlist, and returns the last cut. The first may be crowded only if it is `Careful`.
 template <bool Careful, typename Block, typename Items>
@@ -67,9 +55,9 @@ __device__ __forceinline__ Cut shortlist(Block& block, const Items& items, First
                                          std::uint32_t index_limit, std::uint32_t k,
                                          Shortlist list) {
   Cut cut = first.cut;
-  const bool crowded = Careful && first.crowded();
-  enlist<Careful>(block, items, first.scale, cut, !crowded, list);
-  if (crowded) {
+  const bool many = Careful && crowded(first);
+  enlist<Careful>(block, items, first.scale, cut, !many, list);
+  if (many) {
     narrow(block, items, index_limit, first.scale, cut, k, [&](const auto& scale, Cut finer) {
       enlist<true>(block, items, scale, finer, finer.count <= kFew, list);
       return finer.count <= kFew;

@@ -161,6 +161,25 @@ __device__ __forceinline__ Cut find_cut(Block& block, const Items& items, const 
   return block.scan(base, rank);
 }
 
+/// Where a rank falls on a linear scale. It leaves the bins' places in the histogram.
+template <typename Block>
+struct FirstCut {
+  LinearScale<Block> scale;
+  Cut cut;
+
+  template <typename Items>
+  static __device__ __forceinline__ FirstCut of(Block& block, const Items& items,
+                                                std::uint32_t rank) {
+    const auto linear = LinearScale<Block>::fit(block, items);
+    return {.scale = linear, .cut = find_cut(block, items, linear, 0, rank)};
+  }
+
+  /// That one has no lower edge, and its count includes empty slots.
+  [[nodiscard]] __device__ __forceinline__ bool in_last_bin() const {
+    return cut.bin == Block::kBins - 1;
+  }
+};
+
 /// The worst item that a bin could hold.
 struct Floor {
   std::uint32_t key;

@@ -1,0 +1,94 @@
+// The search for a long row's candidates: a guess, its verification, and more of both if need be.
+#pragma once
+
+#include <cstdint>
+
+#include "topk/cuda/team.cuh"
+#include "topk/cuda/verify.cuh"
+
+namespace kvferry::detail::topk {
+
+/// Every block of a team draws the same sample, and so agrees on the threshold without a word. A
+/// search returns how many candidates the leader has, at least k; or 0 if no guess was good.
+template <typename Format, std::uint32_t Threads, typename Team>
+struct Search {
+  using Shared = Block<Threads>;
+
+  Shared* block;
+  std::uint32_t* indices;  ///< Of the candidates.
+  Row<Format> row;
+  std::uint32_t k;
+  std::uint32_t longest_for_small_sample;
+
+  /// One attempt, which gives up on a crowded sample. It then leaves that sample's
+  /// `first` cut, and otherwise an empty one.
+  __device__ __forceinline__ std::uint32_t quickly(FirstCut<Shared>& first) const {
+    if (threadIdx.x < kAttempts) block->passed[threadIdx.x] = 0;
+    const Sample<Format, Threads> sample = first_sample();
+    const Held<Threads, Format> held = sample.hold();
+    Pass<Format, Threads, Team> pass(sample.body);
+    const std::uint32_t rank = sample.aim(k, false);
+    first.scale = LinearScale<Shared>::fit(*block, held);
+    pass.prefetch();
+    first.cut = find_cut(*block, held, first.scale, 0, rank);
+    const bool guessed = is_enough(first, rank);
+    // The first barrier of a team tells the others that the leader is ready to count.
+    Team::arrive(Team::rank() == 0 && warp_id() == 0);
+    if (!guessed) {
+      Team::wait();
+      return 0;
+    }
+    pass.run(row, threshold_at(first), candidates(0));
+    first = {};
+    Team::wait();
+    return gather(0);
+  }
+
+  /// Goes on where `quickly` has failed: with its sample, unless a pass has shown that to mislead.
+  [[nodiscard]] __device__ __forceinline__ std::uint32_t carefully(FirstCut<Shared> first) const {
+    std::uint32_t count = 0;
+#pragma unroll 1
+    for (std::uint32_t attempt = 1; attempt < kAttempts && count == 0; ++attempt) {
+      const bool missed = attempt > 1 || first.cut.count == 0;
+      Sample<Format, Threads> sample = first_sample();
+      if (missed) sample = {.body = sample.body, .doublings = 2, .seed = attempt};
+      const std::uint32_t rank = sample.aim(k, missed);
+      if (missed) first = FirstCut<Shared>::of(*block, sample.hold(), rank);
+      const Threshold threshold = threshold_from(*block, sample, first, rank);
+      Pass<Format, Threads, Team>(sample.body).run(row, threshold, candidates(attempt));
+      count = gather(attempt);
+    }
+    return count;
+  }
+
+ private:
+  [[nodiscard]] __device__ __forceinline__ Sample<Format, Threads> first_sample() const {
+    const std::uint32_t longest = longest_for_small_sample;
+    return {.body = Body<Format>::of(row),
+            .doublings = (row.count > longest ? 1U : 0U) + (row.count / 2 > longest ? 1U : 0U),
+            .seed = 0};
+  }
+
+  [[nodiscard]] __device__ __forceinline__ Candidates<Threads> candidates(
+      std::uint32_t attempt) const {
+    return {.indices = indices, .count = block->passed + attempt};
+  }
+
+  [[nodiscard]] __device__ __forceinline__ std::uint32_t gather(std::uint32_t attempt) const {
+    if (Team::rank() != 0) {
+      __syncthreads();
+      candidates(attempt).template hand_over<Team>();
+    }
+    Team::sync();
+    const std::uint32_t count = passed_in(attempt);
+    return count >= k && count <= Candidates<Threads>::kRoom ? count : 0;
+  }
+
+  [[nodiscard]] __device__ __forceinline__ std::uint32_t passed_in(std::uint32_t attempt) const {
+    std::uint32_t* count = block->passed + attempt;
+    if (Team::rank() == 0) return *count;
+    return __shfl_sync(kAllLanes, lane_id() == 0 ? *Team::leaders(count) : 0, 0);
+  }
+};
+
+}  // namespace kvferry::detail::topk

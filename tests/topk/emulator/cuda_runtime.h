@@ -1,0 +1,99 @@
+// As much of CUDA as the top-k kernels use, on the emulator's fibers.
+#pragma once
+
+#include <algorithm>
+#include <bit>
+#include <cmath>
+#include <cstdint>
+#include <numeric>
+#include <utility>
+
+#include "fibers.hpp"
+
+#define __device__
+#define __global__
+#define __shared__
+#define __grid_constant__
+#define __noinline__
+#define __forceinline__ inline
+#define __launch_bounds__(...)
+#define __builtin_assume(...)
+
+namespace emulator = kvferry::test::emulator;
+using std::max;
+using std::min;
+
+struct alignas(16) uint4 {
+  unsigned x, y, z, w;
+};
+struct alignas(8) uint2 {
+  unsigned x, y;
+};
+struct dim1 {
+  unsigned x;
+};
+
+inline uint4 make_uint4(unsigned x, unsigned y, unsigned z, unsigned w) { return {x, y, z, w}; }
+inline uint2 make_uint2(unsigned x, unsigned y) { return {x, y}; }
+
+#define threadIdx (dim1{emulator::thread()})
+#define blockIdx (dim1{emulator::cluster().number})
+inline dim1 __clusterIdx() { return blockIdx; }
+inline unsigned __clusterSizeInBlocks() { return emulator::cluster().blocks; }
+inline unsigned __clusterRelativeBlockRank() { return emulator::block(); }
+inline void* __cluster_map_shared_rank(void* own, unsigned rank) {
+  return emulator::shared(rank) +
+         (static_cast<std::byte*>(own) - emulator::shared(emulator::block()));
+}
+
+inline void __syncthreads() { emulator::sync_block(); }
+inline void __cluster_barrier_arrive() { emulator::arrive_at_cluster(); }
+inline void __cluster_barrier_arrive_relaxed() { emulator::arrive_at_cluster(); }
+inline void __cluster_barrier_wait() { emulator::wait_for_cluster(); }
+inline void cudaGridDependencySynchronize() {}
+inline void cudaTriggerProgrammaticLaunchCompletion() {}
+
+inline unsigned __shfl_sync(unsigned, unsigned value, unsigned lane) {
+  return emulator::exchange(value).at(lane);
+}
+inline unsigned __reduce_min_sync(unsigned, unsigned value) {
+  return std::ranges::min(emulator::exchange(value));
+}
+inline unsigned __reduce_max_sync(unsigned, unsigned value) {
+  return std::ranges::max(emulator::exchange(value));
+}
+inline unsigned __reduce_add_sync(unsigned, unsigned value) {
+  const auto& all = emulator::exchange(value);
+  return std::reduce(all.begin(), all.end());
+}
+
+inline unsigned atomicAdd(unsigned* word, unsigned amount) {
+  return std::exchange(*word, *word + amount);
+}
+
+template <typename T>
+T __ldg(const T* address) {
+  emulator::check_read(address, sizeof(T));
+  return *address;
+}
+template <typename T>
+T __ldcs(const T* address) {
+  return __ldg(address);
+}
+
+inline float __uint_as_float(unsigned bits) { return std::bit_cast<float>(bits); }
+inline unsigned __float_as_uint(float value) { return std::bit_cast<unsigned>(value); }
+inline float __saturatef(float value) { return value > 0 ? min(value, 1.0F) : 0; }
+inline float __fdividef(float a, float b) { return std::abs(b) > 0x1p126F ? a * 0 : a / b; }
+inline float __fadd_rn(float a, float b) {
+  return std::isnan(a + b) ? __uint_as_float(0x7FFFFFFF) : a + b;
+}
+inline int __clz(int value) { return std::countl_zero(static_cast<unsigned>(value)); }
+inline unsigned __byte_perm(unsigned low, unsigned high, unsigned selector) {
+  const std::uint64_t bytes = std::uint64_t{high} << 32U | low;
+  unsigned picked = 0;
+  for (unsigned i = 0; i < 4; ++i) {
+    picked |= static_cast<unsigned>(bytes >> 8 * (selector >> 4 * i & 7U) & 255U) << 8 * i;
+  }
+  return picked;
+}

@@ -1,0 +1,168 @@
+#include "fibers.hpp"
+
+#include <ucontext.h>
+
+#include <algorithm>
+#include <numeric>
+#include <stdexcept>
+#include <vector>
+
+#include "support/random.hpp"
+
+namespace kvferry::test::emulator {
+namespace {
+
+constexpr std::size_t kStackBytes = 16U << 10U;
+constexpr std::size_t kGuardBytes = 4096;
+constexpr std::byte kJunk{0x5B};
+
+struct Barrier {
+  std::uint32_t arrived = 0;
+  std::uint32_t round = 0;
+
+  /// Returns the round that the caller is part of.
+  std::uint32_t arrive(std::uint32_t of) {
+    if (++arrived < of) return round;
+    arrived = 0;
+    return round++;
+  }
+};
+
+struct Fiber {
+  ucontext_t context{};
+  const Barrier* barrier = nullptr;
+  std::uint32_t round = 0;
+  std::uint32_t cluster_round = 0;
+  bool done = false;
+
+  [[nodiscard]] bool can_run() const {
+    return !done && (barrier == nullptr || barrier->round != round);
+  }
+};
+
+struct Warp {
+  Barrier barrier;
+  std::array<std::array<std::uint32_t, 32>, 2> values{};  ///< By the parity of the round.
+};
+
+struct Machine {
+  Cluster cluster;
+  std::function<void()> body;
+  std::vector<Fiber> fibers;
+  std::vector<Warp> warps;
+  std::vector<Barrier> blocks;
+  Barrier whole;
+  std::vector<std::vector<std::byte>> shared;
+  std::vector<std::byte> stacks;
+  ucontext_t scheduler{};
+  std::uint32_t current = 0;
+  bool stray_read = false;
+  Random random{1};
+};
+
+Machine& machine() {
+  static Machine one;
+  return one;
+}
+
+void wait(const Barrier& barrier, std::uint32_t round) {
+  Fiber& fiber = machine().fibers[machine().current];
+  fiber.barrier = &barrier;
+  fiber.round = round;
+  if (!fiber.can_run()) swapcontext(&fiber.context, &machine().scheduler);
+}
+
+void enter() {
+  machine().body();
+  machine().fibers[machine().current].done = true;
+}
+
+void start(Fiber& fiber, std::byte* stack) {
+  getcontext(&fiber.context);
+  fiber.context.uc_stack.ss_sp = stack;
+  fiber.context.uc_stack.ss_size = kStackBytes;
+  fiber.context.uc_link = &machine().scheduler;
+  makecontext(&fiber.context, enter, 0);
+}
+
+/// Returns whether any of the warp's threads could run.
+[[gnu::noinline]] bool step(std::uint32_t warp) {
+  Machine& m = machine();
+  const std::span<Fiber> lanes = std::span(m.fibers).subspan(std::size_t{32} * warp, 32);
+  if (std::ranges::none_of(lanes, &Fiber::can_run)) return false;
+  for (m.current = 32 * warp; m.current < 32 * warp + 32; ++m.current) {
+    if (m.fibers[m.current].can_run()) swapcontext(&m.scheduler, &m.fibers[m.current].context);
+  }
+  return true;
+}
+
+}  // namespace
+
+void run(const Cluster& cluster, const std::function<void()>& thread) {
+  Machine& m = machine();
+  const std::size_t count = std::size_t{cluster.blocks} * cluster.threads;
+  m.cluster = cluster;
+  m.body = thread;
+  m.fibers.assign(count, {});
+  m.warps.assign(count / 32, {});
+  m.blocks.assign(cluster.blocks, {});
+  m.whole = {};
+  m.shared.assign(cluster.blocks, std::vector(cluster.shared_bytes + kGuardBytes, kJunk));
+  m.stacks.resize(std::max(m.stacks.size(), count * kStackBytes));
+  m.stray_read = false;
+  for (std::size_t i = 0; i < count; ++i) start(m.fibers[i], &m.stacks[i * kStackBytes]);
+
+  std::vector<std::uint32_t> order(m.warps.size());
+  std::iota(order.begin(), order.end(), 0);
+  for (bool moved = true; std::exchange(moved, false);) {
+    m.random.shuffle(order);
+    for (const std::uint32_t warp : order) {
+      while (step(warp)) moved = true;
+    }
+  }
+  if (!std::ranges::all_of(m.fibers, &Fiber::done) || m.whole.arrived != 0) {
+    throw std::logic_error("some threads never reach a barrier");
+  }
+  if (m.stray_read) throw std::logic_error("a load is outside the row, or not aligned");
+  for (const std::vector<std::byte>& memory : m.shared) {
+    if (std::ranges::count(std::span(memory).last(kGuardBytes), kJunk) != kGuardBytes) {
+      throw std::logic_error("a store is past the end of shared memory");
+    }
+  }
+}
+
+const Cluster& cluster() { return machine().cluster; }
+std::uint32_t block() { return machine().current / cluster().threads; }
+std::uint32_t thread() { return machine().current % cluster().threads; }
+std::byte* shared(std::uint32_t of_block) { return machine().shared[of_block].data(); }
+
+void check_read(const void* address, std::size_t bytes) {
+  const auto at = reinterpret_cast<std::uintptr_t>(address);
+  const auto first = reinterpret_cast<std::uintptr_t>(cluster().readable.data());
+  machine().stray_read |=
+      at % bytes != 0 || at < first || at + bytes > first + cluster().readable.size();
+}
+
+const std::array<std::uint32_t, 32>& exchange(std::uint32_t value) {
+  Warp& warp = machine().warps[machine().current / 32];
+  auto& values = warp.values.at(warp.barrier.round % 2);
+  values.at(thread() % 32) = value;
+  wait(warp.barrier, warp.barrier.arrive(32));
+  return values;
+}
+
+void sync_block() {
+  Barrier& barrier = machine().blocks[block()];
+  wait(barrier, barrier.arrive(cluster().threads));
+}
+
+void arrive_at_cluster() {
+  Machine& m = machine();
+  m.fibers[m.current].cluster_round = m.whole.arrive(cluster().blocks * cluster().threads);
+}
+
+void wait_for_cluster() {
+  wait(machine().whole, machine().fibers[machine().current].cluster_round);
+}
+
+}  // namespace kvferry::test::emulator

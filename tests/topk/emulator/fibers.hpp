@@ -1,0 +1,38 @@
+// Runs a cluster's threads on the CPU, one at a time. A warp runs until it has to wait, and warps
+// take turns in a random order, so that a missing barrier shows.
+#pragma once
+
+#include <array>
+#include <cstddef>
+#include <cstdint>
+#include <functional>
+#include <span>
+
+namespace kvferry::test::emulator {
+
+struct Cluster {
+  std::uint32_t number = 0;
+  std::uint32_t blocks = 1;
+  std::uint32_t threads = 0;
+  std::size_t shared_bytes = 0;
+  std::span<const std::byte> readable{};  ///< All that `__ldg` may touch.
+};
+
+/// Throws if the threads deadlock, read what they may not, or write past their shared memory.
+void run(const Cluster& cluster, const std::function<void()>& thread);
+
+// For the thread that is running.
+
+const Cluster& cluster();
+std::uint32_t block();
+std::uint32_t thread();
+std::byte* shared(std::uint32_t of_block);
+void check_read(const void* address, std::size_t bytes);
+
+/// Waits for the whole warp, and returns the value of each lane.
+const std::array<std::uint32_t, 32>& exchange(std::uint32_t value);
+void sync_block();
+void arrive_at_cluster();
+void wait_for_cluster();
+
+}  // namespace kvferry::test::emulator

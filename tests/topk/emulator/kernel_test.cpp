@@ -1,0 +1,94 @@
+// The top-k kernels' own source, run on the CPU. This tests their logic and barriers where there is
+// no GPU; it says nothing of the memory model, or of speed.
+#include <gtest/gtest.h>
+
+#include "runtime/require.hpp"
+#include "support/scores.hpp"
+#include "topk/launch.hpp"
+#include "topk/sample.hpp"
+
+// After the headers that the library shares, which must stay as they are there.
+#define __CUDA_ARCH__ 900  // NOLINT
+#include "topk/cuda/kernel.cuh"
+
+namespace kvferry::test {
+namespace {
+
+namespace inner = detail::topk;
+using Kind = inner::Route::Kind;
+
+constexpr inner::Chip kChip{.sm_count = 132, .largest_cluster = 16, .shared_bytes = 227U << 10U};
+
+template <typename Format, std::uint32_t Threads, Kind Which>
+void select_row(const inner::Launch& launch) {
+  inner::RowSelection<Format, Threads, Which>(launch, emulator::shared(emulator::block())).run();
+}
+
+template <std::uint32_t Threads, Kind Which, std::uint32_t Blocks = 1>
+struct Emulated {
+  static constexpr inner::Route kRoute{.kind = Which, .threads = Threads, .cluster = Blocks};
+
+  static void run(const Scores& scores, std::int64_t k, std::int32_t* out,
+                  const TopkOptions& options) {
+    const auto problem = inner::Problem::of(scores, k, out, options);
+    const inner::Launch launch{problem, inner::longest_for_small_sample(Threads, problem.k)};
+    constexpr std::array kByType{select_row<inner::Float32, Threads, Which>,
+                                 select_row<inner::Narrow<ScoreType::bfloat16>, Threads, Which>,
+                                 select_row<inner::Narrow<ScoreType::float16>, Threads, Which>};
+    const std::int64_t item = inner::bytes_of(scores.type);
+    for (std::uint32_t row = 0; row < problem.rows; ++row) {
+      const inner::Extent extent = problem.extent(row);
+      emulator::run({.number = row,
+                     .blocks = Blocks,
+                     .threads = Threads,
+                     .shared_bytes = shared_bytes(kRoute, inner::shape_of(problem)),
+                     .readable = {static_cast<const std::byte*>(scores.data) + extent.offset * item,
+                                  static_cast<std::size_t>(extent.count * item)}},
+                    [&] { kByType.at(static_cast<std::size_t>(scores.type))(launch); });
+    }
+  }
+};
+
+template <typename Way>
+class EmulatedKernel : public testing::Test {
+ protected:
+  static void check(const TopkCase& shape) {
+    const inner::Shape size{.rows = 1,
+                            .width = static_cast<std::uint32_t>(shape.width),
+                            .k = static_cast<std::uint32_t>(shape.k)};
+    ASSERT_TRUE(can_run(Way::kRoute, size, kChip));
+    EXPECT_EQ(TopkTrial(shape, Device::cpu()).fault(shape.seed % 3 == 0, Way::run), "")
+        << Way::kRoute << ", seed " << shape.seed;
+  }
+
+  static constexpr bool kShort = Way::kRoute.kind == Kind::registers;
+};
+
+using Ways = testing::Types<Emulated<256, Kind::registers>, Emulated<1024, Kind::stream>,
+                            Emulated<512, Kind::cluster, 2>>;
+TYPED_TEST_SUITE(EmulatedKernel, Ways);
+
+TYPED_TEST(EmulatedKernel, RandomCasesMatchTheOracle) {
+  for (std::uint64_t seed = 0; seed < 40; ++seed) {
+    TopkCase shape = random_topk_case(seed, this->kShort ? 4096 : 60000);
+    if (this->kShort) shape.width = std::min<std::int64_t>(shape.width, 4096);
+    this->check(shape);
+  }
+}
+
+TYPED_TEST(EmulatedKernel, EveryPattern) {
+  std::uint64_t seed = 0;
+  for (const Pattern& scores : patterns()) {
+    this->check({.scores = scores, .width = this->kShort ? 4095 : 70001, .seed = ++seed});
+  }
+}
+
+TEST(EmulatedCluster, ARowThatMisleadsEverySample) {
+  for (const float bias : {2.0F, -2.0F}) {
+    TopkTrial trial(misleading_case(bias), Device::cpu());
+    EXPECT_EQ(trial.fault(true, Emulated<512, Kind::cluster, 4>::run), "");
+  }
+}
+
+}  // namespace
+}  // namespace kvferry::test
