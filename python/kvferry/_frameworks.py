@@ -68,8 +68,8 @@ def empty_indices(like: Any, gpu: int, rows: int, columns: int, stream: int | No
 
 @cache
 def tensor_allocator(torch: Any) -> Allocator:
-    """`empty_indices` for tensors. Where it can, it allocates as compiled graphs do: the public call
-    takes as long as all the rest of a top-k."""
+    """`empty_indices` for tensors. Where it can, it allocates as compiled graphs do: the public
+    call takes as long as all the rest of a top-k."""
     guards = getattr(getattr(torch._C, "_dynamo", None), "guards", None)
     quick = getattr(guards, "_empty_strided_cuda", None)
     current, int32 = getattr(torch._C, "_cuda_getDevice", None), torch.int32
