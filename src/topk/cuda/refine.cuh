@@ -29,7 +29,7 @@ __device__ __forceinline__ void enlist(Block& block, const Items& items, const S
     std::uint32_t places[4];
 #pragma unroll
     for (std::uint32_t i = 0; i < 4; ++i) offsets[i] = 4 * scale.bin(items, quad.at[i], slot + i);
-    if (Sparse && min(min(offsets[0], offsets[1]), min(offsets[2], offsets[3])) >= end) return;
+    if (Sparse && min(offsets[0], offsets[1]) >= end && min(offsets[2], offsets[3]) >= end) return;
 #pragma unroll
     for (std::uint32_t i = 0; i < 4; ++i) {
       auto* bin =

@@ -63,8 +63,8 @@ struct LinearScale {
   }
 
   template <typename Items>
-  __device__ __forceinline__ std::uint32_t bin(const Items& /*items*/, float score,
-                                               std::uint32_t /*slot*/) const {
+  [[nodiscard]] __device__ __forceinline__ std::uint32_t bin(const Items& /*items*/, float score,
+                                                             std::uint32_t /*slot*/) const {
     // Adding 2^23 leaves the rounded step in the lowest bits.
     const float height = __saturatef(fmaf(score, slope, offset));
     return __float_as_uint(fmaf(height, -kLastStep, 0x1p23F + kLastStep)) / 4 % Block::kBins;
@@ -114,8 +114,8 @@ struct KeyScale {
   }
 
   template <typename Items>
-  __device__ __forceinline__ std::uint32_t bin(const Items& items, float score,
-                                               std::uint32_t slot) const {
+  [[nodiscard]] __device__ __forceinline__ std::uint32_t bin(const Items& items, float score,
+                                                             std::uint32_t slot) const {
     const std::uint32_t depth = most - key_of_score(score);
     return depth <= range && slot < items.count ? depth >> shift : Block::kBins;
   }
@@ -135,8 +135,8 @@ struct TieScale {
   std::uint32_t shift = shift_for<Block>(range);
 
   template <typename Items>
-  __device__ __forceinline__ std::uint32_t bin(const Items& items, float score,
-                                               std::uint32_t slot) const {
+  [[nodiscard]] __device__ __forceinline__ std::uint32_t bin(const Items& items, float score,
+                                                             std::uint32_t slot) const {
     const bool ties = key_of_score(score) == key && slot < items.count;
     const std::uint32_t depth = items.index(slot) - first;
     return ties && depth <= range ? depth >> shift : Block::kBins;

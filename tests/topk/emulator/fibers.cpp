@@ -5,6 +5,7 @@
 #include <algorithm>
 #include <numeric>
 #include <stdexcept>
+#include <utility>
 #include <vector>
 
 #include "support/random.hpp"
@@ -125,15 +126,16 @@ void run(const Cluster& cluster, const std::function<void()>& thread) {
   }
   if (m.stray_read) throw std::logic_error("a load is outside the row, or not aligned");
   for (const std::vector<std::byte>& memory : m.shared) {
-    if (std::ranges::count(std::span(memory).last(kGuardBytes), kJunk) != kGuardBytes) {
+    if (std::cmp_not_equal(std::ranges::count(std::span(memory).last(kGuardBytes), kJunk),
+                           kGuardBytes)) {
       throw std::logic_error("a store is past the end of shared memory");
     }
   }
 }
 
 const Cluster& cluster() { return machine().cluster; }
-std::uint32_t block() { return machine().current / cluster().threads; }
-std::uint32_t thread() { return machine().current % cluster().threads; }
+std::uint32_t block() { return machine().current / std::max(1U, cluster().threads); }
+std::uint32_t thread() { return machine().current - block() * cluster().threads; }
 std::byte* shared(std::uint32_t of_block) { return machine().shared[of_block].data(); }
 
 void check_read(const void* address, std::size_t bytes) {
