@@ -6,8 +6,6 @@
 #include <nanobind/stl/string.h>
 #include <nanobind/stl/vector.h>
 
-#include <cstring>
-
 #include "baselines/local.hpp"
 #include "baselines/read_floor.hpp"
 #include "baselines/wire.hpp"
@@ -28,15 +26,6 @@ Device device_of(const Buffer& buffer) {
 std::byte* part_of(const Buffer& buffer, std::size_t offset, const Bytes& host) {
   require(offset + host.size() <= buffer.size(), "the bytes lie outside the buffer");
   return buffer.data() + offset;
-}
-
-void copy_and_wait(void* to, const void* from, std::size_t bytes, Device device) {
-  if (!device.is_gpu()) {
-    std::memcpy(to, from, bytes);
-    return;
-  }
-  gpu::copy_async(to, from, bytes, {});
-  gpu::synchronize(Stream{});
 }
 
 void bind_buffer(nb::module_& module) {
@@ -91,13 +80,13 @@ void bind_bench(nb::module_& module) {
   module.def("plain_copy", plain_copy);
   module.def("threaded_memcpy", threaded_memcpy);
   module.def("read_floor", [](std::uintptr_t data, std::size_t bytes, std::uintptr_t stream) {
-    read_floor(reinterpret_cast<const void*>(data), bytes, {reinterpret_cast<void*>(stream)});
+    read_floor(reinterpret_cast<const void*>(data), bytes, to_stream(stream));
   });
   module.def("topk_without_overlap", [](std::uintptr_t data, std::int64_t rows, std::int64_t width,
                                         std::int64_t k, std::uintptr_t out, std::uintptr_t stream) {
     topk_without_overlap(
         {.data = reinterpret_cast<const void*>(data), .rows = rows, .width = width}, k,
-        reinterpret_cast<std::int32_t*>(out), {reinterpret_cast<void*>(stream)});
+        reinterpret_cast<std::int32_t*>(out), to_stream(stream));
   });
   module.def("planning_seconds", planning_seconds);
   module.def("gpu_seconds", [](const nb::callable& work) { return gpu_seconds([&] { work(); }); });

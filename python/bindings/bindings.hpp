@@ -4,9 +4,15 @@
 #include <nanobind/nanobind.h>
 #include <unistd.h>
 
+#include <cstdint>
+
+#include "kvferry/device.hpp"
+
 namespace kvferry::python {
 
 namespace nb = nanobind;
+
+inline Stream to_stream(std::uintptr_t handle) { return {reinterpret_cast<void*>(handle)}; }
 
 /// Lets go of the arrays that other threads were the last to hold. Call with the GIL.
 void release_arrays();

@@ -95,7 +95,7 @@ Stream Borrowed::current_stream() const {
   if (exchange_ == nullptr) {
     const nb::object frameworks = nb::module_::import_("kvferry._frameworks");
     const nb::object handle = frameworks.attr("current_stream_of")(array_, device.index)();
-    stream.handle = reinterpret_cast<void*>(nb::cast<std::uintptr_t>(handle));
+    stream = to_stream(nb::cast<std::uintptr_t>(handle));
   } else if (exchange_->current_stream(nb::device::cuda::value, device.index, &stream.handle) !=
              0) {
     throw nb::python_error();

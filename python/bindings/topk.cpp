@@ -13,7 +13,6 @@
 namespace kvferry::python {
 namespace {
 
-using namespace nb::literals;
 using detail::require;
 
 std::int64_t to_integer(nb::handle value, const char* name) {
@@ -89,9 +88,8 @@ nb::object select(nb::handle scores_array, nb::handle k_value, nb::handle length
       .block_tokens = block_tokens.is_none() ? 0 : to_integer(block_tokens, "block_tokens"),
       .deterministic = deterministic,
       .domains = domains,
-      .stream = stream.is_none()
-                    ? input.current_stream()
-                    : Stream{reinterpret_cast<void*>(nb::cast<std::uintptr_t>(stream))}};
+      .stream =
+          stream.is_none() ? input.current_stream() : to_stream(nb::cast<std::uintptr_t>(stream))};
   require(block_table.is_none() || !block_tokens.is_none(), "block_table needs block_tokens");
   if (out.is_none()) {
     out = allocate(scores_array, scores.device.is_gpu() ? scores.device.index : -1, scores.rows, k,
@@ -118,7 +116,7 @@ void bind_topk(nb::module_& module) {
                                  .count = count,
                                  .balanced = balanced,
                                  .min_scores = min_scores,
-                                 .stream = {reinterpret_cast<void*>(stream)}});
+                                 .stream = to_stream(stream)});
            })
       .def("sm_counts", &Domains::sm_counts);
   module.attr("MIN_SHARDED_SCORES") = DomainOptions{}.min_scores;

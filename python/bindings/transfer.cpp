@@ -12,8 +12,6 @@ namespace {
 
 using namespace nb::literals;
 
-Stream to_stream(std::uintptr_t handle) { return {reinterpret_cast<void*>(handle)}; }
-
 /// In the order of kvferry.Stats' fields.
 auto to_tuple(Stats stats) {
   return std::tuple(std::move(stats.path), std::move(stats.reason), stats.bytes, stats.chunks,

@@ -5,6 +5,7 @@
 #include <algorithm>
 #include <atomic>
 #include <cerrno>
+#include <cstring>
 #include <system_error>
 
 #include "runtime/gpu.hpp"
@@ -58,6 +59,16 @@ void Buffer::Release::operator()(std::byte* data) const noexcept {
       gpu::deallocate(data);
       break;
   }
+}
+
+void copy_and_wait(void* to, const void* from, std::size_t bytes, Device device) {
+  if (!device.is_gpu()) {
+    std::memcpy(to, from, bytes);
+    return;
+  }
+  const gpu::DeviceScope scope(device.index);
+  gpu::copy_async(to, from, bytes, {});
+  gpu::synchronize(Stream{});
 }
 
 std::uint64_t allocation_count() { return allocations().load(std::memory_order_relaxed); }

@@ -43,6 +43,9 @@ class Buffer {
   std::unique_ptr<std::byte, Release> data_;
 };
 
+/// Copies between the host and `device`, after its default stream, and returns when that is done.
+void copy_and_wait(void* to, const void* from, std::size_t bytes, Device device);
+
 /// How many buffers, streams and events this process has made. A warm transfer adds none.
 std::uint64_t allocation_count();
 void count_allocation();

@@ -8,8 +8,6 @@
 #include <sstream>
 #include <utility>
 
-#include "runtime/gpu.hpp"
-
 namespace kvferry::test {
 namespace {
 
@@ -233,21 +231,12 @@ void Rank::place_layer(std::size_t index, int layer, const Request& request) {
 }
 
 void Rank::upload() {
-  if (!device_.is_gpu()) {
-    std::memcpy(memory_.data(), expected_.data(), expected_.size());
-    return;
-  }
-  const detail::gpu::DeviceScope scope(device_.index);
-  detail::gpu::copy_async(memory_.data(), expected_.data(), expected_.size(), {});
-  detail::gpu::synchronize(Stream{});
+  detail::copy_and_wait(memory_.data(), expected_.data(), expected_.size(), device_);
 }
 
 std::vector<std::byte> Rank::read() const {
-  if (!device_.is_gpu()) return {memory_.data(), memory_.data() + expected_.size()};
   std::vector<std::byte> bytes(expected_.size());
-  const detail::gpu::DeviceScope scope(device_.index);
-  detail::gpu::copy_async(bytes.data(), memory_.data(), bytes.size(), {});
-  detail::gpu::synchronize(Stream{});
+  detail::copy_and_wait(bytes.data(), memory_.data(), bytes.size(), device_);
   return bytes;
 }
 

@@ -8,7 +8,6 @@
 #include <numbers>
 #include <numeric>
 
-#include "runtime/gpu.hpp"
 #include "runtime/require.hpp"
 #include "topk/sample.hpp"
 
@@ -16,6 +15,7 @@ namespace kvferry::test {
 namespace {
 
 using detail::concat;
+using detail::copy_and_wait;
 using Index = std::int64_t;
 
 constexpr float kInfinity = std::numeric_limits<float>::infinity();
@@ -58,15 +58,6 @@ double store(float score, ScoreType type, std::byte* at) {
 }
 
 bool better(double a, double b) { return std::isnan(b) ? !std::isnan(a) : a > b; }
-
-void copy(void* to, const void* from, std::size_t bytes, Device device) {
-  if (!device.is_gpu()) {
-    std::memcpy(to, from, bytes);
-    return;
-  }
-  detail::gpu::copy_async(to, from, bytes, {});
-  detail::gpu::synchronize(Stream{});
-}
 
 }  // namespace
 
@@ -181,7 +172,7 @@ template <typename T>
 T* TopkTrial::place(const std::vector<T>& values) {
   const std::size_t bytes = values.size() * sizeof(T);
   std::byte* data = buffers_.emplace_back(detail::Memory::of(device_), std::max(bytes, 1UL)).data();
-  if (bytes > 0) copy(data, values.data(), bytes, device_);
+  if (bytes > 0) copy_and_wait(data, values.data(), bytes, device_);
   return reinterpret_cast<T*>(data);
 }
 
@@ -254,10 +245,10 @@ std::string TopkTrial::fault(bool deterministic, const Run& run) {
   auto* out = reinterpret_cast<std::int32_t*>(buffers_.back().data());
   const std::size_t bytes = out_.size() * sizeof *out;
   std::ranges::fill(out_, kPoison);
-  copy(out, out_.data(), bytes, device_);
+  copy_and_wait(out, out_.data(), bytes, device_);
   options_.deterministic = deterministic;
   run(scores_, case_.k, out, options_);
-  copy(out_.data(), out, bytes, device_);
+  copy_and_wait(out_.data(), out, bytes, device_);
   if (std::ranges::count(out_, kPoison) != case_.rows * case_.padding) {
     return "a slot was left unwritten, or the padding was written";
   }
