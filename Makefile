@@ -26,12 +26,16 @@ test-python: .venv/kvferry.stamp .venv/test.stamp
 	$(BIN)/python -m pytest
 
 # Without CUDA, so that this also proves the build that has no nvcc.
+SANITIZED := cmake -S . -G Ninja -DKVFERRY_DEVELOP=ON -DKVFERRY_CUDA=OFF -DCMAKE_BUILD_TYPE=Debug \
+  -DCMAKE_CXX_FLAGS_DEBUG="-O1 -g1 -D_GLIBCXX_ASSERTIONS" -DCMAKE_EXPORT_COMPILE_COMMANDS=ON
+
 sanitize: .venv/build.stamp
-	cmake -S . -B build/asan -G Ninja -DKVFERRY_DEVELOP=ON -DKVFERRY_CUDA=OFF \
-	  -DKVFERRY_SANITIZE=address,undefined -DCMAKE_BUILD_TYPE=Debug \
-	  -DCMAKE_CXX_FLAGS_DEBUG="-O1 -g1 -D_GLIBCXX_ASSERTIONS" -DCMAKE_EXPORT_COMPILE_COMMANDS=ON
+	$(SANITIZED) -B build/asan -DKVFERRY_SANITIZE=address,undefined
 	cmake --build build/asan
 	ctest --test-dir build/asan --output-on-failure --timeout 300
+	$(SANITIZED) -B build/tsan -DKVFERRY_SANITIZE=thread
+	cmake --build build/tsan --target kvferry_emulated_tests
+	build/tsan/tests/kvferry_emulated_tests --gtest_brief=1
 
 lint: .venv/build.stamp .venv/run.stamp .venv/lint.stamp
 	scripts/lint.sh

@@ -33,12 +33,17 @@ target_link_libraries(kvferry_tests PRIVATE kvferry_core GTest::gtest_main)
 # Tests that need a GPU have "Gpu" in their names, and skip themselves without one.
 gtest_discover_tests(kvferry_tests DISCOVERY_MODE PRE_TEST NO_PRETTY_VALUES PROPERTIES TIMEOUT 300)
 
-# Its headers stand in for CUDA's, so it is a program of its own. Sanitizers cannot follow its fibers.
-if(NOT KVFERRY_SANITIZE)
+# Its headers stand in for CUDA's, so it is a program of its own. ASan cannot follow its fibers.
+if(NOT KVFERRY_SANITIZE OR KVFERRY_SANITIZE STREQUAL "thread")
   add_executable(kvferry_emulated_tests
     support/scores.cpp topk/emulator/fibers.cpp topk/emulator/kernel_test.cpp)
   target_include_directories(kvferry_emulated_tests PRIVATE topk/emulator .)
   target_compile_options(kvferry_emulated_tests PRIVATE -O1 -fno-strict-aliasing)
   target_link_libraries(kvferry_emulated_tests PRIVATE kvferry_core GTest::gtest_main)
   gtest_discover_tests(kvferry_emulated_tests DISCOVERY_MODE PRE_TEST NO_PRETTY_TYPES)
+endif()
+if(KVFERRY_SANITIZE STREQUAL "thread")
+  target_sources(kvferry_emulated_tests PRIVATE topk/emulator/races_test.cpp)
+  set_source_files_properties(topk/emulator/fibers.cpp PROPERTIES
+    COMPILE_OPTIONS -fno-sanitize=thread COMPILE_DEFINITIONS KVFERRY_CHECK_RACES)
 endif()

@@ -2,11 +2,11 @@
 #pragma once
 
 #include <algorithm>
+#include <atomic>
 #include <bit>
 #include <cmath>
 #include <cstdint>
 #include <numeric>
-#include <utility>
 
 #include "fibers.hpp"
 
@@ -47,8 +47,8 @@ inline void* __cluster_map_shared_rank(void* own, unsigned rank) {
 }
 
 inline void __syncthreads() { emulator::sync_block(); }
-inline void __cluster_barrier_arrive() { emulator::arrive_at_cluster(); }
-inline void __cluster_barrier_arrive_relaxed() { emulator::arrive_at_cluster(); }
+inline void __cluster_barrier_arrive() { emulator::arrive_at_cluster(true); }
+inline void __cluster_barrier_arrive_relaxed() { emulator::arrive_at_cluster(false); }
 inline void __cluster_barrier_wait() { emulator::wait_for_cluster(); }
 inline void cudaGridDependencySynchronize() {}
 inline void cudaTriggerProgrammaticLaunchCompletion() {}
@@ -68,7 +68,7 @@ inline unsigned __reduce_add_sync(unsigned, unsigned value) {
 }
 
 inline unsigned atomicAdd(unsigned* word, unsigned amount) {
-  return std::exchange(*word, *word + amount);
+  return std::atomic_ref(*word).fetch_add(amount, std::memory_order_relaxed);
 }
 
 template <typename T>

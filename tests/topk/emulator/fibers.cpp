@@ -8,6 +8,7 @@
 #include <utility>
 #include <vector>
 
+#include "races.hpp"
 #include "support/random.hpp"
 
 namespace kvferry::test::emulator {
@@ -20,9 +21,12 @@ constexpr std::byte kJunk{0x5B};
 struct Barrier {
   std::uint32_t arrived = 0;
   std::uint32_t round = 0;
+  /// By the parity of the round, since a thread may arrive again before another has left.
+  std::array<std::uint64_t, 2> tokens{};
 
   /// Returns the round that the caller is part of.
-  std::uint32_t arrive(std::uint32_t of) {
+  std::uint32_t arrive(std::uint32_t of, bool publishes) {
+    if (publishes) races::release(&tokens.at(round % 2));
     if (++arrived < of) return round;
     arrived = 0;
     return round++;
@@ -31,6 +35,7 @@ struct Barrier {
 
 struct Fiber {
   ucontext_t context{};
+  void* watched = nullptr;
   const Barrier* barrier = nullptr;
   std::uint32_t round = 0;
   std::uint32_t cluster_round = 0;
@@ -56,6 +61,9 @@ struct Machine {
   std::vector<std::vector<std::byte>> shared;
   std::vector<std::byte> stacks;
   ucontext_t scheduler{};
+  void* watched_scheduler = nullptr;
+  std::uint64_t launched = 0;
+  std::uint64_t finished = 0;
   std::uint32_t current = 0;
   bool stray_read = false;
   Random random{1};
@@ -70,17 +78,31 @@ void wait(const Barrier& barrier, std::uint32_t round) {
   Fiber& fiber = machine().fibers[machine().current];
   fiber.barrier = &barrier;
   fiber.round = round;
-  if (!fiber.can_run()) swapcontext(&fiber.context, &machine().scheduler);
+  if (fiber.can_run()) return;
+  races::switch_to(machine().watched_scheduler);
+  swapcontext(&fiber.context, &machine().scheduler);
+}
+
+/// Also sees what the others have published.
+void wait_and_see(Barrier& barrier, std::uint32_t round) {
+  wait(barrier, round);
+  races::acquire(&barrier.tokens.at(round % 2));
 }
 
 void enter() {
-  machine().body();
-  machine().fibers[machine().current].done = true;
+  Machine& m = machine();
+  races::acquire(&m.launched);
+  m.body();
+  m.fibers[m.current].done = true;
+  races::release(&m.finished);
+  races::switch_to(m.watched_scheduler);
 }
 
-void start(Fiber& fiber, std::byte* stack) {
+void start(std::size_t number) {
+  Fiber& fiber = machine().fibers[number];
+  fiber.watched = races::thread(number);
   getcontext(&fiber.context);
-  fiber.context.uc_stack.ss_sp = stack;
+  fiber.context.uc_stack.ss_sp = &machine().stacks[number * kStackBytes];
   fiber.context.uc_stack.ss_size = kStackBytes;
   fiber.context.uc_link = &machine().scheduler;
   makecontext(&fiber.context, enter, 0);
@@ -92,7 +114,10 @@ void start(Fiber& fiber, std::byte* stack) {
   const std::span<Fiber> lanes = std::span(m.fibers).subspan(std::size_t{32} * warp, 32);
   if (std::ranges::none_of(lanes, &Fiber::can_run)) return false;
   for (m.current = 32 * warp; m.current < 32 * warp + 32; ++m.current) {
-    if (m.fibers[m.current].can_run()) swapcontext(&m.scheduler, &m.fibers[m.current].context);
+    Fiber& fiber = m.fibers[m.current];
+    if (!fiber.can_run()) continue;
+    races::switch_to(fiber.watched);
+    swapcontext(&m.scheduler, &fiber.context);
   }
   return true;
 }
@@ -111,7 +136,9 @@ void run(const Cluster& cluster, const std::function<void()>& thread) {
   m.shared.assign(cluster.blocks, std::vector(cluster.shared_bytes + kGuardBytes, kJunk));
   m.stacks.resize(std::max(m.stacks.size(), count * kStackBytes));
   m.stray_read = false;
-  for (std::size_t i = 0; i < count; ++i) start(m.fibers[i], &m.stacks[i * kStackBytes]);
+  for (std::size_t i = 0; i < count; ++i) start(i);
+  m.watched_scheduler = races::current();
+  races::release(&m.launched);
 
   std::vector<std::uint32_t> order(m.warps.size());
   std::iota(order.begin(), order.end(), 0);
@@ -121,6 +148,7 @@ void run(const Cluster& cluster, const std::function<void()>& thread) {
       while (step(warp)) moved = true;
     }
   }
+  races::acquire(&m.finished);
   if (!std::ranges::all_of(m.fibers, &Fiber::done) || m.whole.arrived != 0) {
     throw std::logic_error("some threads never reach a barrier");
   }
@@ -149,22 +177,23 @@ const std::array<std::uint32_t, 32>& exchange(std::uint32_t value) {
   Warp& warp = machine().warps[machine().current / 32];
   auto& values = warp.values.at(warp.barrier.round % 2);
   values.at(thread() % 32) = value;
-  wait(warp.barrier, warp.barrier.arrive(32));
+  wait(warp.barrier, warp.barrier.arrive(32, false));
   return values;
 }
 
 void sync_block() {
   Barrier& barrier = machine().blocks[block()];
-  wait(barrier, barrier.arrive(cluster().threads));
+  wait_and_see(barrier, barrier.arrive(cluster().threads, true));
 }
 
-void arrive_at_cluster() {
+void arrive_at_cluster(bool publishes) {
   Machine& m = machine();
-  m.fibers[m.current].cluster_round = m.whole.arrive(cluster().blocks * cluster().threads);
+  m.fibers[m.current].cluster_round =
+      m.whole.arrive(cluster().blocks * cluster().threads, publishes);
 }
 
 void wait_for_cluster() {
-  wait(machine().whole, machine().fibers[machine().current].cluster_round);
+  wait_and_see(machine().whole, machine().fibers[machine().current].cluster_round);
 }
 
 }  // namespace kvferry::test::emulator

@@ -1,5 +1,6 @@
 // Runs a cluster's threads on the CPU, one at a time. A warp runs until it has to wait, and warps
-// take turns in a random order, so that a missing barrier shows.
+// take turns in a random order, so that a missing barrier shows. Under ThreadSanitizer, two
+// accesses that no block or cluster barrier orders are a race, whatever turns were taken.
 #pragma once
 
 #include <array>
@@ -32,7 +33,7 @@ void check_read(const void* address, std::size_t bytes);
 /// Waits for the whole warp, and returns the value of each lane.
 const std::array<std::uint32_t, 32>& exchange(std::uint32_t value);
 void sync_block();
-void arrive_at_cluster();
+void arrive_at_cluster(bool publishes);
 void wait_for_cluster();
 
 }  // namespace kvferry::test::emulator

@@ -1,5 +1,5 @@
 // The top-k kernels' own source, run on the CPU. This tests their logic and barriers where there is
-// no GPU; it says nothing of the memory model, or of speed.
+// no GPU; it says nothing of the code that nvcc makes, or of speed.
 #include <gtest/gtest.h>
 
 #include "runtime/require.hpp"
