@@ -3,25 +3,28 @@
 #
 #   scripts/gpu.sh [STEP...]      steps: build test sanitize bench (default: all, in that order)
 #
-# The machine needs nvcc, CMake, Ninja, GoogleTest, and a python3 with nanobind, NumPy, rich, pytest,
-# pytest-timeout, Hypothesis, matplotlib, PyTorch and libucx-cu13. Wheels in $WHEELS (default: wheels/)
-# supply what it lacks. Results go to $RESULTS (default: build/gpu/results).
+# The machine needs nvcc, CMake, Ninja, and a python3 with nanobind, NumPy, rich, pytest, pytest-timeout,
+# Hypothesis, matplotlib, PyTorch and transformers. GoogleTest, libucx-cu13 and the optional FlashInfer
+# come from offline/ if scripts/pack-offline.sh has filled it, and otherwise from the machine. FlashInfer
+# also needs nvidia-ml-py, requests and tqdm. Results go to $RESULTS (default: build/gpu/results).
+# $CUDAARCHS names the architectures to build for (default: the machine's GPU).
 set -euo pipefail
 cd "$(dirname "$0")/.."
 
 build=$PWD/build/gpu
 results=${RESULTS:-$build/results}
-wheels=${WHEELS:-wheels}
 export PYTHONPATH=$build/site${PYTHONPATH:+:$PYTHONPATH} PYTHONUNBUFFERED=1
 mkdir -p "$results" "$build/site"
 
 step_build() {
-  if compgen -G "$wheels/*.whl" >/dev/null; then
-    python3 -m pip install --quiet --no-index --no-deps --upgrade --target "$build/site" "$wheels"/*.whl
+  local googletest=
+  if [ -d offline ]; then
+    tar --extract --file offline/site.tar.gz --directory "$build/site"
+    googletest=$build/site/googletest
   fi
   cmake -S . -B "$build" -G Ninja -DKVFERRY_CUDA=ON -DKVFERRY_DEVELOP=ON -DKVFERRY_PYTHON=ON \
-    -DCMAKE_CUDA_ARCHITECTURES=native -DPython_EXECUTABLE="$(command -v python3)" \
-    --log-level=WARNING
+    -DCMAKE_CUDA_ARCHITECTURES="${CUDAARCHS:-native}" -DPython_EXECUTABLE="$(command -v python3)" \
+    -DFETCHCONTENT_SOURCE_DIR_GTEST="$googletest" --log-level=WARNING
   cmake --build "$build" -- --quiet
   rm -rf "$build/site/kvferry"
   cp -r python/kvferry "$build/site/"
