@@ -76,7 +76,8 @@ void choose_layout(PlaneShape& plane, Random& random) {
   }
   if (plane.state || random.one_in(3)) plane.group = plane.name;
 
-  std::vector<std::string> axes = {"block"};
+  std::vector<std::string> axes;
+  axes.emplace_back("block");
   if (plane.rows > 1 || (!plane.state && random.one_in(2))) axes.emplace_back("token");
   if (plane.heads.stop - plane.heads.start > 1 || random.one_in(2)) axes.emplace_back("head");
   axes.insert(axes.end(), plane.dims.size(), "dim");

@@ -120,7 +120,8 @@ void launch(const Route& route, const Problem& problem, Stream stream) {
     overlap.id = cudaLaunchAttributeProgrammaticStreamSerialization;
     overlap.val.programmaticStreamSerializationAllowed = 1;
   }
-  const Launch arguments{problem, longest_for_small_sample(route.threads, problem.k)};
+  const bool samples = route.kind != Kind::registers;
+  const Launch arguments{problem, samples ? longest_for_small_sample(route.threads, problem.k) : 0};
   check(cudaLaunchKernelEx(&config, kernel_of(route, problem.type), arguments),
         "launch the top-k kernel");
 }
