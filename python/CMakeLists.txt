@@ -9,8 +9,10 @@ nanobind_add_module(_core NB_SUPPRESS_WARNINGS NOMINSIZE
   bindings/arrays.cpp
   bindings/bench.cpp
   bindings/borrowed.cpp
+  bindings/copy.cpp
   bindings/layout.cpp
   bindings/module.cpp
+  bindings/store.cpp
   bindings/topk.cpp
   bindings/transfer.cpp)
 kvferry_warnings(_core)

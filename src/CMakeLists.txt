@@ -4,6 +4,7 @@ set(sources
   runtime/cpu/thread_pool.cpp
   runtime/doorbell.cpp
   runtime/outcome.cpp
+  runtime/progress.cpp
   layout/axes.cpp
   layout/cache.cpp
   layout/cache_data.cpp
@@ -12,10 +13,17 @@ set(sources
   layout/span_data.cpp
   layout/spec.cpp
   layout/summary.cpp
+  copy/buffer_map.cpp
   copy/copy.cpp
+  copy/copy_segments.cpp
   copy/cpu/run_plan.cpp
+  copy/cpu/run_segments.cpp
   copy/cpu/strided.cpp
   copy/executor.cpp
+  copy/host_plan.cpp
+  copy/pinned_memory.cpp
+  copy/policy.cpp
+  copy/segment_engines.cpp
   copy/upload.cpp
   staging/arena.cpp
   staging/buddy.cpp
@@ -34,6 +42,31 @@ set(sources
   transfer/receiver.cpp
   transfer/routes.cpp
   transfer/sender.cpp
+  store/catalogue.cpp
+  store/cells.cpp
+  store/claim.cpp
+  store/coverage.cpp
+  store/digests.cpp
+  store/disk_folder.cpp
+  store/disk_tier.cpp
+  store/free_space.cpp
+  store/index.cpp
+  store/keeper.cpp
+  store/keys.cpp
+  store/label.cpp
+  store/lane.cpp
+  store/moves.cpp
+  store/need.cpp
+  store/page_plan.cpp
+  store/page_table.cpp
+  store/pinner.cpp
+  store/pool.cpp
+  store/remote.cpp
+  store/server.cpp
+  store/session.cpp
+  store/socket.cpp
+  store/store.cpp
+  store/tiering.cpp
   topk/cpu/loops.cpp
   topk/cpu/select.cpp
   topk/domain_plan.cpp
@@ -42,8 +75,8 @@ set(sources
   topk/route.cpp
   topk/topk.cpp)
 if(KVFERRY_HAS_CUDA)
-  list(APPEND sources runtime/cuda/gpu.cpp runtime/cuda/partition.cpp copy/cuda/launch.cu
-    topk/cuda/launch.cu)
+  list(APPEND sources runtime/cuda/gpu.cpp runtime/cuda/host_memory.cpp runtime/cuda/partition.cpp
+    copy/cuda/launch.cu topk/cuda/launch.cu)
 else()
   list(APPEND sources runtime/cpu/no_gpu.cpp copy/cpu/no_launch.cpp topk/cpu/no_launch.cpp)
 endif()

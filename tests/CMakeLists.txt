@@ -18,12 +18,18 @@ add_executable(kvferry_tests
   layout/validation_test.cpp
   copy/copy_test.cpp
   copy/executor_test.cpp
+  copy/host_test.cpp
+  copy/segments_test.cpp
   staging/arena_test.cpp
   transport/address_test.cpp
   transport/ucx_transport_test.cpp
   transfer/agent_test.cpp
   transfer/faults_test.cpp
   transfer/protocol_test.cpp
+  store/index_test.cpp
+  store/server_test.cpp
+  store/store_test.cpp
+  store/tier_test.cpp
   topk/route_test.cpp
   topk/topk_test.cpp)
 kvferry_warnings(kvferry_tests)

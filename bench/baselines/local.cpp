@@ -13,7 +13,7 @@ namespace kvferry::baselines {
 
 void plain_copy(const Buffer& to, const Buffer& from, std::size_t bytes) {
   require(bytes <= std::min(to.size(), from.size()), "the buffers are too small");
-  if (to.memory().kind == Memory::Kind::device) {
+  if (to.memory().kind == Memory::Kind::device || from.memory().kind == Memory::Kind::device) {
     gpu::copy_async(to.data(), from.data(), bytes, {});
   } else {
     std::memcpy(to.data(), from.data(), bytes);
@@ -27,12 +27,12 @@ void threaded_memcpy(const Buffer& to, const Buffer& from, std::size_t bytes) {
   });
 }
 
-double gpu_seconds(const std::function<void()>& enqueue) {
+double gpu_seconds(const std::function<void()>& enqueue, Stream stream) {
   static const gpu::Event start = gpu::create_event(true);
   static const gpu::Event stop = gpu::create_event(true);
-  gpu::record(start, {});
+  gpu::record(start, stream);
   enqueue();
-  gpu::record(stop, {});
+  gpu::record(stop, stream);
   gpu::synchronize(stop);
   return gpu::seconds_between(start, stop);
 }

@@ -19,7 +19,7 @@ void plain_copy(const Buffer& to, const Buffer& from, std::size_t bytes);
 void threaded_memcpy(const Buffer& to, const Buffer& from, std::size_t bytes);
 
 /// The time between two events around what `enqueue` puts on the stream.
-double gpu_seconds(const std::function<void()>& enqueue);
+double gpu_seconds(const std::function<void()>& enqueue, Stream stream);
 /// All the host work of one copy before its launch: checks, election and the plan.
 double planning_seconds(const std::vector<Span>& sources, const Span& destination);
 

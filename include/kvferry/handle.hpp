@@ -4,6 +4,7 @@
 #include <memory>
 #include <optional>
 
+#include "kvferry/device.hpp"
 #include "kvferry/error.hpp"
 #include "kvferry/export.hpp"
 #include "kvferry/stats.hpp"
@@ -34,6 +35,14 @@ class KVFERRY_API Handle {
   void wait(std::optional<Seconds> timeout = {}) const;
   /// Waits up to `timeout` and tells whether it is done; neither cancels nor throws its error.
   [[nodiscard]] bool done_within(Seconds timeout) const;
+
+  /// Whether all planes of this layer and of those before it are in place. Only a restore knows
+  /// that before it is done.
+  [[nodiscard]] bool layer_done(int layer) const;
+  /// Makes later work on `stream` wait until `layer_done`, or throws the error that prevents that.
+  /// Where the GPU cannot wait for it, this call does, for up to `patience`: it then returns false,
+  /// and cancels nothing.
+  bool wait_layer(int layer, Stream stream = {}, std::optional<Seconds> patience = {}) const;
 
  private:
   std::shared_ptr<detail::Outcome> outcome_;

@@ -7,5 +7,7 @@
 #include "kvferry/domains.hpp"
 #include "kvferry/error.hpp"
 #include "kvferry/plan.hpp"
-// IWYU pragma: end_exports
+#include "kvferry/segments.hpp"
+#include "kvferry/store.hpp"
 #include "kvferry/topk.hpp"
+// IWYU pragma: end_exports

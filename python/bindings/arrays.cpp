@@ -126,7 +126,9 @@ Array import_array(nb::handle object) {
 void release_arrays() { Releaser::release_waiting(); }
 
 void bind_arrays(nb::module_& module) {
-  const nb::class_<Array> opaque(module, "Array");
+  nb::class_<Array>(module, "Array").def_prop_ro("gpu", [](const Array& array) {
+    return array.device.is_gpu() ? nb::cast(array.device.index) : nb::none();
+  });
   module.def("import_array", import_array);
 }
 

@@ -6,6 +6,7 @@
 #include <nanobind/stl/string.h>
 #include <nanobind/stl/vector.h>
 
+#include "baselines/host_fragments.hpp"
 #include "baselines/local.hpp"
 #include "baselines/read_floor.hpp"
 #include "baselines/wire.hpp"
@@ -34,6 +35,11 @@ void bind_buffer(nb::module_& module) {
            [](Buffer* self, std::size_t bytes, bool on_gpu) {
              new (self) Buffer(Memory::of(on_gpu ? Device::gpu() : Device::cpu()), bytes);
            })
+      .def_static("pinned",
+                  [](std::size_t bytes) { return Buffer({.kind = Memory::Kind::pinned}, bytes); })
+      .def_prop_ro(
+          "address",
+          [](const Buffer& buffer) { return reinterpret_cast<std::uintptr_t>(buffer.data()); })
       // Not checked against the size: a tiny buffer stands in for a cache that is only planned.
       .def("array",
            [](const std::shared_ptr<Buffer>& buffer, std::size_t offset, std::string dtype,
@@ -70,11 +76,30 @@ void bind_wire(nb::module_& module) {
       .def("fetch_listed", &Wire::fetch_listed, nb::keep_alive<1, 2>());
 }
 
+void bind_host(nb::module_& module) {
+  using Addresses = nb::ndarray<const std::uint64_t, nb::ndim<1>, nb::c_contig, nb::device::cpu>;
+  nb::class_<HostFragments>(module, "HostFragments")
+      .def("__init__",
+           [](HostFragments* self, const Addresses& from, const Addresses& to, std::size_t bytes,
+              std::uintptr_t stream) {
+             new (self) HostFragments({from.data(), from.size()}, {to.data(), to.size()}, bytes,
+                                      to_stream(stream));
+           })
+      .def("kernel", &HostFragments::kernel)
+      .def("batch", &HostFragments::batch)
+      .def("one_call_each", &HostFragments::one_call_each);
+  module.def("own_stream", [] {
+    static const Stream stream = gpu::create_stream();
+    return reinterpret_cast<std::uintptr_t>(stream.handle);
+  });
+}
+
 }  // namespace
 
 void bind_bench(nb::module_& module) {
   bind_buffer(module);
   bind_wire(module);
+  bind_host(module);
   module.def("gpu_name", [] { return gpu::properties(0).name; });
   module.def("synchronize", [] { gpu::synchronize(Stream{}); });
   module.def("plain_copy", plain_copy);
@@ -89,7 +114,9 @@ void bind_bench(nb::module_& module) {
         reinterpret_cast<std::int32_t*>(out), to_stream(stream));
   });
   module.def("planning_seconds", planning_seconds);
-  module.def("gpu_seconds", [](const nb::callable& work) { return gpu_seconds([&] { work(); }); });
+  module.def("gpu_seconds", [](const nb::callable& work, std::uintptr_t stream) {
+    return gpu_seconds([&] { work(); }, to_stream(stream));
+  });
 }
 
 }  // namespace kvferry::python

@@ -5,14 +5,24 @@
 #include <unistd.h>
 
 #include <cstdint>
+#include <tuple>
+#include <utility>
 
 #include "kvferry/device.hpp"
+#include "kvferry/stats.hpp"
 
 namespace kvferry::python {
 
 namespace nb = nanobind;
 
 inline Stream to_stream(std::uintptr_t handle) { return {reinterpret_cast<void*>(handle)}; }
+
+/// In the order of kvferry.Stats' fields.
+inline auto to_tuple(Stats stats) {
+  return std::tuple(std::move(stats.path), std::move(stats.reason), stats.bytes, stats.chunks,
+                    stats.launches, stats.staging_bytes, stats.wait_seconds, stats.move_seconds,
+                    stats.total_seconds, std::move(stats.engine), stats.sms);
+}
 
 /// Lets go of the arrays that other threads were the last to hold. Call with the GIL.
 void release_arrays();
@@ -45,7 +55,9 @@ using WithoutGil = nb::call_guard<GilRelease>;
 
 void bind_arrays(nb::module_& module);
 void bind_layout(nb::module_& module);
+void bind_copy(nb::module_& module);
 void bind_transfer(nb::module_& module);
+void bind_store(nb::module_& module);
 void bind_topk(nb::module_& module);
 void bind_bench(nb::module_& module);
 

@@ -41,7 +41,9 @@ NB_MODULE(_core, module) {  // NOLINT: the macro's own code.
   module.def("gpu_count", kvferry::gpu_count);
   bind_arrays(module);
   bind_layout(module);
+  bind_copy(module);
   bind_transfer(module);
+  bind_store(module);
   bind_topk(module);
   bind_bench(module);
 }

@@ -5,19 +5,11 @@
 
 #include "bindings.hpp"
 #include "kvferry/agent.hpp"
-#include "kvferry/copy.hpp"
 
 namespace kvferry::python {
 namespace {
 
 using namespace nb::literals;
-
-/// In the order of kvferry.Stats' fields.
-auto to_tuple(Stats stats) {
-  return std::tuple(std::move(stats.path), std::move(stats.reason), stats.bytes, stats.chunks,
-                    stats.launches, stats.staging_bytes, stats.wait_seconds, stats.move_seconds,
-                    stats.total_seconds);
-}
 
 void bind_handle(nb::module_& module) {
   nb::class_<Handle>(module, "Handle")
@@ -27,6 +19,13 @@ void bind_handle(nb::module_& module) {
       .def(
           "done_within",
           [](const Handle& handle, double time) { return handle.done_within(Seconds(time)); },
+          WithoutGil())
+      .def("layer_done", &Handle::layer_done)
+      .def(
+          "wait_layer",
+          [](const Handle& handle, int layer, std::uintptr_t stream, double patience) {
+            return handle.wait_layer(layer, to_stream(stream), Seconds(patience));
+          },
           WithoutGil())
       // Ends it now: cancels it as expired unless it is done, drains, and raises its error.
       .def("conclude", [](const Handle& handle) { handle.wait(Seconds(0)); }, WithoutGil());
@@ -80,12 +79,6 @@ void bind_agent(nb::module_& module) {
 }  // namespace
 
 void bind_transfer(nb::module_& module) {
-  module.def(
-      "copy",
-      [](const std::vector<Span>& sources, const Span& destination, std::uintptr_t stream) {
-        return to_tuple(copy(sources, destination, to_stream(stream)));
-      },
-      WithoutGil());
   bind_handle(module);
   bind_agent(module);
 }

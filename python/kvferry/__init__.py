@@ -6,19 +6,27 @@ from ._copy import Plan, copy, plan
 from ._core import __version__, gpu_count
 from ._errors import Cancelled, Error, InvalidArgument, Mismatch, PeerLost, Timeout
 from ._handle import Handle, Stats
+from ._keys import page_keys
+from ._policy import CopyPolicy
+from ._segments import Buffers, copy_segments
 from ._spec import CacheSpec, Heads, PlaneSpec
+from ._store import Hit, Store
+from ._store_stats import StoreStats
 from ._topk import Domains, topk
 
 __all__ = [
     "Agent",
     "AgentStats",
+    "Buffers",
     "Cache",
     "CacheSpec",
     "Cancelled",
+    "CopyPolicy",
     "Domains",
     "Error",
     "Handle",
     "Heads",
+    "Hit",
     "InvalidArgument",
     "Mismatch",
     "PeerLost",
@@ -27,10 +35,14 @@ __all__ = [
     "PlaneSpec",
     "Span",
     "Stats",
+    "Store",
+    "StoreStats",
     "Timeout",
     "__version__",
     "copy",
+    "copy_segments",
     "gpu_count",
+    "page_keys",
     "plan",
     "topk",
 ]

@@ -2,6 +2,7 @@
 
 import math
 import operator
+import os
 import reprlib
 from numbers import Real
 from typing import Any, TypeVar
@@ -49,6 +50,16 @@ def text(value: object, name: str) -> str:
     if "\0" in value:
         raise wrong(name, value, "a string without NUL")
     return value
+
+
+def path(value: Any, name: str) -> bytes:
+    try:
+        encoded = os.fsencode(value)
+    except (TypeError, UnicodeEncodeError):
+        encoded = b""
+    if not encoded or b"\0" in encoded:
+        raise wrong(name, value, "a path")
+    return encoded
 
 
 def secret(value: object) -> str:

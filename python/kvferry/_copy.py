@@ -5,6 +5,7 @@ from typing import Any
 from . import _checks, _core, _frameworks
 from ._cache import Span
 from ._handle import Stats
+from ._policy import CopyPolicy, native_policy
 
 
 @dataclass(frozen=True)
@@ -37,15 +38,26 @@ def plan(sources: Span | Iterable[Span], destination: Span) -> Plan:
     return Plan(tuple(shares), size, text)
 
 
-def copy(sources: Span | Iterable[Span], destination: Span, *, stream: Any = None) -> Stats:
+def copy(
+    sources: Span | Iterable[Span],
+    destination: Span,
+    *,
+    stream: Any = None,
+    policy: CopyPolicy | None = None,
+    non_blocking: bool = False,
+) -> Stats:
     """Fills `destination` from `sources`, or raises before a byte moves.
 
     Within one GPU it is one launch on `stream` (by default the framework's current one) and
-    returns at once. Any other copy is ordered after `stream` and complete on return.
+    returns at once. Any other copy is ordered after `stream` and complete on return, unless it is
+    `non_blocking` and between pinned memory and the GPU.
     """
     spans = _spans(sources, destination)
     owner = destination._cache
     if owner._gpu is None:
         owner = next((span._cache for span in spans if span._cache._gpu is not None), owner)
     handle = _frameworks.stream_handle(stream, owner._current_stream)
-    return Stats(*_core.copy([span._native for span in spans], destination._native, handle))
+    options = native_policy(policy), _checks.instance(non_blocking, bool, "non_blocking")
+    return Stats(
+        *_core.copy([span._native for span in spans], destination._native, handle, *options)
+    )

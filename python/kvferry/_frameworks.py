@@ -92,16 +92,28 @@ def _export_failure(array: Any) -> str | None:
     return None
 
 
-def import_table(blocks: Any, name: str) -> NDArray[np.int64]:
+def _on_host(values: Any) -> Any:
+    if isinstance(values, np.ndarray) or not hasattr(values, "tolist"):
+        return values
+    with suppress(Exception):  # Each framework has its own, for an array that is on a GPU.
+        return np.from_dlpack(values)
+    return values.tolist()
+
+
+def import_integers(values: Any, name: str, what: str) -> NDArray[np.int64]:
     try:
-        # tolist also fetches a table that is on a GPU.
-        foreign = hasattr(blocks, "tolist") and not isinstance(blocks, np.ndarray)
-        table = np.asarray(blocks.tolist() if foreign else blocks)
+        array = np.asarray(_on_host(values))
     except (TypeError, ValueError, MemoryError, NotImplementedError):
-        table = np.asarray(None)
-    if table.ndim != 1 or (table.dtype.kind not in "iu" and table.size > 0):
-        raise _checks.wrong(name, blocks, "a flat list or array of integer block ids")
-    return np.ascontiguousarray(table, np.int64)
+        array = np.asarray(None)
+    if array.ndim != 1 or (array.dtype.kind not in "iu" and array.size > 0):
+        raise _checks.wrong(name, values, f"a flat list or array of {what}")
+    return np.ascontiguousarray(
+        array.view(np.int64) if array.dtype == np.uint64 else array, np.int64
+    )
+
+
+def import_table(blocks: Any, name: str) -> NDArray[np.int64]:
+    return import_integers(blocks, name, "integer block ids")
 
 
 def current_stream_of(array: object, gpu: int | None) -> CurrentStream:

@@ -1,8 +1,9 @@
 import math
 import time
 from dataclasses import dataclass
+from typing import Any
 
-from . import _checks, _core
+from . import _checks, _core, _frameworks
 from ._errors import Error
 
 # A wait comes back to Python this often, so that signals are handled.
@@ -11,17 +12,18 @@ _SLICE_SECONDS = 0.1
 
 @dataclass(slots=True)
 class Stats:
-    """How a copy or a transfer went."""
+    """How a copy, a transfer, a put or a restore went."""
 
     path: str
-    """For a copy "local"; for a transfer "direct", "staged" or "mixed"; "none" if nothing moved."""
+    """For a copy "local"; for a transfer "direct", "staged" or "mixed"; for a put or a restore
+    "store"; "none" if nothing moved."""
     reason: str
-    """Why a receive was staged."""
+    """Why a receive was staged, or why that engine ran."""
     bytes: int
     chunks: int
     """Transport operations, or passes through a bounce buffer."""
     launches: int
-    """Kernel launches, or their equivalent on the CPU."""
+    """Kernel launches, DMA batches, or passes on the CPU."""
     staging_bytes: int
     """The most staging memory that it held at once."""
     wait_seconds: float
@@ -30,6 +32,10 @@ class Stats:
     """From then to the end."""
     total_seconds: float
     """Their sum. For a copy on a GPU, the time to enqueue it."""
+    engine: str
+    """Between host and GPU: "kernel", "dma", "bounce" for pageable memory, or "mixed"."""
+    sms: int
+    """How many SMs that kernel took."""
 
 
 class Handle:
@@ -38,11 +44,14 @@ class Handle:
     Its blocks are the caller's again once `done()` is true, or `wait` has returned or raised.
     """
 
-    __slots__ = ("_native", "_owner")
+    __slots__ = ("_current_stream", "_native", "_owner")
 
-    def __init__(self, native: _core.Handle, owner: object) -> None:
+    def __init__(
+        self, native: _core.Handle, owner: object, current_stream: _frameworks.CurrentStream = int
+    ) -> None:
+        self._current_stream = current_stream
         self._native = native
-        self._owner = owner  # An agent closes when nothing refers to it.
+        self._owner = owner  # An agent or a store closes when nothing refers to it.
 
     def done(self) -> bool:
         return self._native.done()
@@ -79,6 +88,23 @@ class Handle:
             native.done_within(math.inf)
             raise
         native.conclude()
+
+    def layer_done(self, layer: int) -> bool:
+        """Whether all planes of this layer and of those before it are in place.
+
+        Only a restore knows that before it is done.
+        """
+        return self._native.layer_done(_checks.integer(layer, "layer", bits=32))
+
+    def wait_layer(self, layer: int, *, stream: Any = None) -> None:
+        """Makes later work on `stream` wait until `layer_done`, or raises what prevents that.
+
+        Where the GPU cannot wait for it, this call does. It leaves the blocks in use.
+        """
+        number = _checks.integer(layer, "layer", bits=32)
+        handle = _frameworks.stream_handle(stream, self._current_stream)
+        while not self._native.wait_layer(number, handle, _SLICE_SECONDS):
+            pass
 
     def __repr__(self) -> str:
         state = "under way" if not self.done() else self.error or "done"

@@ -5,7 +5,9 @@
 #include <utility>
 
 #include "copy/cpu/run_plan.hpp"
+#include "copy/host_plan.hpp"
 #include "copy/launch.hpp"
+#include "copy/pinned_memory.hpp"
 #include "copy/upload.hpp"
 #include "layout/election.hpp"
 #include "runtime/clock.hpp"
@@ -16,14 +18,6 @@ namespace {
 
 using namespace detail;
 
-constexpr std::uint64_t kBounceBytes = 16U << 20U;
-
-// Never destroyed: the CUDA runtime may be gone by the time static destructors run.
-ContextPool& contexts() {
-  static auto& pool = *new ContextPool;
-  return pool;
-}
-
 /// A plan, ready to run on one device.
 class Runner {
  public:
@@ -31,7 +25,7 @@ class Runner {
       : plan_(std::move(plan)), device_(device), stream_(stream) {
     if (!device.is_gpu()) return;
     const gpu::DeviceScope scope(device.index);
-    upload_ = Upload(plan_, contexts(), device.index, stream);
+    upload_ = Upload(plan_, ContextPool::shared(), device.index, stream);
   }
 
   [[nodiscard]] const Plan& plan() const { return plan_; }
@@ -57,7 +51,7 @@ class Runner {
 /// Moves a share between devices through pinned memory, which both can address.
 void bounce(const Runner& gather, const Runner& scatter, int gpu_index, Stats& stats) {
   const gpu::DeviceScope scope(gpu_index);
-  const ContextPool::Lease context = contexts().acquire(gpu_index, kBounceBytes);
+  const ContextPool::Lease context = ContextPool::shared().acquire(gpu_index, kBounceBytes);
   std::byte* buffer = context->pinned(kBounceBytes);
   const std::uint64_t chunks = gather.plan().chunk_count(kBounceBytes);
   for (std::uint64_t i = 0; i < chunks; ++i) {
@@ -70,50 +64,92 @@ void bounce(const Runner& gather, const Runner& scatter, int gpu_index, Stats& s
   stats.staging_bytes = kBounceBytes;
 }
 
+/// Whether a GPU can reach all layers of the span, at the host's addresses.
+bool is_pinned(const SpanData& span) {
+  PinnedMemory pinned;
+  for (std::size_t plane = 0; plane < span.planes.size(); ++plane) {
+    const std::vector<int>& ids = span.spec(plane).layers;
+    for (std::size_t layer = 0; layer < ids.size(); ++layer) {
+      if (!std::ranges::binary_search(span.planes[plane].layers, ids[layer])) continue;
+      const Range reach = footprint(span.spec(plane), span.cache->layouts[plane], layer);
+      const std::uintptr_t base = span.cache->bases[plane][layer];
+      if (!pinned.covers_in_place(base + static_cast<std::uintptr_t>(reach.start),
+                                  base + static_cast<std::uintptr_t>(reach.stop))) {
+        return false;
+      }
+    }
+  }
+  return true;
+}
+
 /// Moves, and empties, the shares of sources on other devices than the destination's.
 void move_between_devices(const std::vector<SpanPtr>& sources, std::vector<Share>& shares,
-                          const SpanData& destination, Stream stream, Stats& stats) {
+                          const SpanData& destination, HostRoute route, Stats& stats) {
   const Device target = destination.cache->device;
-  Device streams_device = target;
-  for (const SpanPtr& source : sources) {
-    if (!streams_device.is_gpu()) streams_device = source->cache->device;
-  }
+  const Device own = Device::gpu(route.gpu);
+  std::vector<Share> pinned(shares.size());
   for (std::size_t i = 0; i < sources.size(); ++i) {
     const Device origin = sources[i]->cache->device;
     if (origin == target || shares[i].boxes.empty()) continue;
-    {
-      const gpu::DeviceScope scope(streams_device.index);
-      require(!gpu::capturing(stream), "a graph cannot capture a copy from ", origin, " to ",
-              target);
-      gpu::synchronize(stream);
+    const gpu::DeviceScope scope(route.gpu);
+    require(!gpu::capturing(route.stream), "a graph cannot capture a copy from ", origin, " to ",
+            target);
+    const bool with_host = !origin.is_gpu() || (origin == own && !target.is_gpu());
+    if (with_host && is_pinned(origin.is_gpu() ? destination : *sources[i])) {
+      pinned[i] = std::exchange(shares[i], {});
+      continue;
     }
+    gpu::synchronize(route.stream);
     const std::vector<Box> boxes = std::exchange(shares[i].boxes, {});
-    bounce({Plan::gather(*sources[i], boxes), origin, origin == streams_device ? stream : Stream{}},
-           {Plan::scatter(*sources[i], boxes, destination), target, stream}, streams_device.index,
+    bounce({Plan::gather(*sources[i], boxes), origin, origin == own ? route.stream : Stream{}},
+           {Plan::scatter(*sources[i], boxes, destination), target, route.stream}, route.gpu,
            stats);
+    note_engine(stats, "bounce", with_host ? kPageable : "it involves a second GPU");
   }
+  const Plan plan = Plan::copy(sources, pinned, destination);
+  if (plan.packed_bytes() > 0) enqueue_host_plan(plan, route, {}, stats);
 }
 
 }  // namespace
 
-Stats copy(std::span<const Span> sources, const Span& destination, Stream stream) {
+Stats copy(std::span<const Span> sources, const Span& destination, Stream stream,
+           const CopyOptions& options) {
   const Trace trace("copy");
   const Time start = Clock::now();
+  validate(options.policy);
   const std::vector<SpanPtr> from = Access::data(sources);
   const SpanData& to = *Access::data(destination);
   std::vector<Share> shares = elect_local(from, to);
+  const Device target = to.cache->device;
+  Device streams_device = target;
+  for (const SpanPtr& source : from) {
+    if (!streams_device.is_gpu()) streams_device = source->cache->device;
+  }
 
   Stats stats;
   stats.bytes = to.bytes;
   if (to.bytes > 0) stats.path = "local";
-  // Host memory may be pinned, and still be written by the stream that the caller named.
-  if (!to.cache->device.is_gpu() && stream.handle != nullptr) gpu::synchronize(stream);
-  move_between_devices(from, shares, to, stream, stats);
+  if (std::ranges::any_of(from,
+                          [&](const SpanPtr& each) { return each->cache->device != target; })) {
+    move_between_devices(from, shares, to,
+                         {.gpu = streams_device.index,
+                          .direction = target.is_gpu() ? Direction::to_gpu : Direction::to_host,
+                          .stream = stream,
+                          .policy = options.policy},
+                         stats);
+  }
+  const bool wait = stats.chunks > 0 || (!stats.engine.empty() && !options.non_blocking);
   Plan plan = Plan::copy(from, shares, to);
   if (plan.packed_bytes() > 0) {
+    // Host memory may be pinned, and still be written by the stream that the caller named.
+    if (!target.is_gpu() && stream.handle != nullptr) gpu::synchronize(stream);
     const Chunk whole = plan.whole();
-    Runner(std::move(plan), to.cache->device, stream).run(whole, nullptr, stats.chunks > 0);
+    Runner(std::move(plan), target, stream).run(whole, nullptr, false);
     ++stats.launches;
+  }
+  if (wait) {
+    const gpu::DeviceScope scope(streams_device.index);
+    gpu::synchronize(stream);
   }
   stats.move_seconds = stats.total_seconds = seconds(Clock::now() - start);
   return stats;

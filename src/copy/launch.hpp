@@ -1,10 +1,14 @@
-// The seam to the plan kernel: cuda/launch.cu, or cpu/no_launch.cpp in a build without CUDA.
+// The seam to the copy kernels: cuda/launch.cu, or cpu/no_launch.cpp in a build without CUDA.
 #pragma once
 
 #include <cstddef>
+#include <cstdint>
+#include <span>
 
+#include "copy/strip.hpp"
 #include "kvferry/device.hpp"
 #include "layout/plan.hpp"
+#include "runtime/progress.hpp"
 
 namespace kvferry::detail::gpu {
 
@@ -17,5 +21,13 @@ inline bool needs_upload(const Plan& plan) { return plan.image().size() > kMaxIn
 /// is the plan's image in device memory, if it needs that; it and `packed` must outlive the kernel.
 void launch_plan(const Plan& plan, Chunk chunk, std::byte* packed, const std::byte* uploaded,
                  int device, Stream stream);
+
+/// What one block of the two kernels below moves at a time. Such a block fills an SM.
+constexpr std::uint64_t kSmTileBytes = 64U << 10U;
+
+/// Enqueues one kernel that runs a plan's steps in order. It and they are in device memory.
+void launch_steps(PlanView plan, std::span<Step> steps, Signal signal, unsigned sms, Stream stream);
+/// Enqueues one kernel that copies strips, which are in device memory.
+void launch_strips(StripList strips, unsigned blocks, Stream stream);
 
 }  // namespace kvferry::detail::gpu

@@ -1,5 +1,6 @@
 #include "copy/upload.hpp"
 
+#include <algorithm>
 #include <cstring>
 
 #include "copy/launch.hpp"
@@ -13,11 +14,19 @@ Upload::Upload(const Plan& plan, ContextPool& contexts, int device, Stream strea
   require(!gpu::capturing(stream), "a graph can capture a plan of up to ",
           gpu::kMaxInlineImageBytes, " B, and this one has ", image.size(),
           " B; copy fewer tokens or layers in each call");
-  context_ = contexts.acquire(device, image.size());
-  std::byte* pinned = context_->pinned(image.size());
-  image_ = context_->scratch(image.size());
-  std::memcpy(pinned, image.data(), image.size());
-  gpu::copy_async(image_, pinned, image.size(), stream);
+  const auto fill = [&](std::byte* pinned) { std::memcpy(pinned, image.data(), image.size()); };
+  *this = Upload(image.size(), fill, contexts, device, stream);
+}
+
+Upload::Upload(std::size_t bytes, const std::function<void(std::byte*)>& fill,
+               ContextPool& contexts, int device, Stream stream) {
+  // Never so little that the next, slightly larger, would have to free it and so stall the GPU.
+  const std::size_t room = std::max<std::size_t>(bytes, 64U << 10U);
+  context_ = contexts.acquire(device, room);
+  std::byte* pinned = context_->pinned(room);
+  image_ = context_->scratch(room);
+  fill(pinned);
+  gpu::copy_async(image_, pinned, bytes, stream);
   keep_for(stream);
 }
 

@@ -1,13 +1,14 @@
 #pragma once
 
 #include <cstddef>
+#include <functional>
 
 #include "layout/plan.hpp"
 #include "runtime/context_pool.hpp"
 
 namespace kvferry::detail {
 
-/// A plan's image in device memory, for a plan too large to travel in a launch.
+/// A kernel's instructions in device memory, for those that do not travel in its launch.
 class Upload {
  public:
   /// Holds nothing, as suits a small plan.
@@ -15,7 +16,11 @@ class Upload {
   /// Enqueues the upload on `stream` if the plan needs one. Call within the device's scope.
   Upload(const Plan& plan, ContextPool& contexts, int device, Stream stream);
 
-  [[nodiscard]] const std::byte* image() const { return image_; }
+  /// Enqueues the upload of `bytes`, which `fill` writes.
+  Upload(std::size_t bytes, const std::function<void(std::byte*)>& fill, ContextPool& contexts,
+         int device, Stream stream);
+
+  [[nodiscard]] std::byte* image() const { return image_; }
   /// Orders another stream after the upload.
   void order(Stream stream) const;
   /// Lets the object be dropped while the work now on `stream` still reads the image.

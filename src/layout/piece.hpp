@@ -63,6 +63,15 @@ struct Chunk {
   [[nodiscard]] KVFERRY_HOST_DEVICE std::uint64_t size() const { return stop - start; }
 };
 
+/// Bytes of one piece. A list of steps runs a plan in another order than the packed one.
+struct Step {
+  std::uint32_t piece = 0;
+  std::uint32_t start = 0;
+  std::uint32_t stop = 0;
+  std::uint32_t layers_done = 0;  ///< For the last step of a layer, how many are then complete.
+  std::uint32_t arrivals = 0;     ///< The kernel counts the warps that have passed it here.
+};
+
 struct AddressPair {
   std::uint64_t source = 0;
   std::uint64_t destination = 0;

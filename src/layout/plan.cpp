@@ -94,6 +94,8 @@ std::uint64_t stride_bits(const Side& side) {
 
 class PlanBuilder {
  public:
+  explicit PlanBuilder(bool by_layer = false) : by_layer_(by_layer) {}
+
   void add(const PlaneSpec& spec, const Box& box, End source, End destination) {
     packed_bytes_ = (packed_bytes_ + kBoxAlignment - 1) / kBoxAlignment * kBoxAlignment;
     const std::int64_t row_bytes = box.heads.size() * cell_bytes(spec);
@@ -126,6 +128,7 @@ class PlanBuilder {
         piece.bytes = static_cast<std::uint32_t>(std::ssize(layers) * rows * row_bytes);
         piece.packed_start = packed_bytes_;
         packed_bytes_ += piece.bytes;
+        if (by_layer_) add_steps(layers, static_cast<std::uint32_t>(rows * row_bytes));
         pieces_.push_back(piece);
       }
       next += layers.size();
@@ -158,10 +161,33 @@ class PlanBuilder {
     append(pieces_);
     append(bases_);
     for (const auto& [table, offset] : tables_) append(table->blocks);
+    order_steps(plan);
     return plan;
   }
 
  private:
+  using LayerStep = std::pair<int, Step>;
+
+  /// For the piece that comes next.
+  void add_steps(std::span<const int> layers, std::uint32_t layer_bytes) {
+    Step step{.piece = static_cast<std::uint32_t>(pieces_.size())};
+    for (const int layer : layers) {
+      step.start = std::exchange(step.stop, step.stop + layer_bytes);
+      steps_.emplace_back(layer, step);
+    }
+  }
+
+  void order_steps(Plan& plan) {
+    std::ranges::stable_sort(steps_, {}, &LayerStep::first);
+    plan.steps_.reserve(steps_.size());
+    for (std::size_t i = 0; i < steps_.size(); ++i) {
+      Step& step = plan.steps_.emplace_back(steps_[i].second);
+      if (i + 1 < steps_.size() && steps_[i + 1].first == steps_[i].first) continue;
+      plan.layers_.push_back(steps_[i].first);
+      step.layers_done = static_cast<std::uint32_t>(plan.layers_.size());
+    }
+  }
+
   /// How many of `layers` have the strides of the first.
   static std::size_t same_strides(End end, std::span<const int> layers) {
     if (end.span == nullptr || end.layout().strides.size() == 1) return layers.size();
@@ -232,6 +258,8 @@ class PlanBuilder {
 
   using Placed = std::pair<const Table*, std::uint32_t>;
 
+  bool by_layer_;
+  std::vector<LayerStep> steps_;
   std::vector<Piece> pieces_;
   std::vector<std::uint64_t> bases_;
   std::unordered_map<std::uint64_t, std::size_t> starts_;  ///< In `bases_`, by the first base.
@@ -273,6 +301,30 @@ Plan Plan::scatter(const SpanData& source, const std::vector<Box>& boxes,
     builder.add(spec, box, {}, same_plane_in(destination, spec));
   }
   return builder.finish();
+}
+
+Plan Plan::by_layer(std::span<const BoxMove> moves) {
+  PlanBuilder builder(true);
+  for (const BoxMove& move : moves) {
+    builder.add(move.source->spec(move.source_plane), move.box,
+                {.span = move.source, .plane = move.source_plane},
+                {.span = move.destination, .plane = move.destination_plane});
+  }
+  return builder.finish();
+}
+
+std::vector<Step> Plan::steps() const {
+  if (!steps_.empty()) return steps_;
+  std::vector<Step> whole(pieces_);
+  for (std::uint32_t i = 0; i < pieces_; ++i)
+    whole[i] = {.piece = i, .stop = view().piece(i).bytes};
+  return whole;
+}
+
+std::uint64_t Plan::payload_bytes() const {
+  std::uint64_t bytes = 0;
+  for (std::uint32_t i = 0; i < pieces_; ++i) bytes += view().piece(i).bytes;
+  return bytes;
 }
 
 Chunk Plan::chunk(std::uint64_t index, std::uint64_t chunk_bytes) const {

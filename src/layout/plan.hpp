@@ -11,6 +11,15 @@
 
 namespace kvferry::detail {
 
+/// A box of cells, from a plane of one span to a plane of another. The box's own plane is ignored.
+struct BoxMove {
+  const SpanData* source = nullptr;
+  std::size_t source_plane = 0;
+  const SpanData* destination = nullptr;
+  std::size_t destination_plane = 0;
+  Box box;
+};
+
 /// A move, as strides and block tables. It holds addresses, but keeps no memory alive.
 class Plan {
  public:
@@ -22,6 +31,15 @@ class Plan {
   /// From the packed order of `gather(source, boxes)` into a cache.
   static Plan scatter(const SpanData& source, const std::vector<Box>& boxes,
                       const SpanData& destination);
+
+  /// With steps that finish one layer, in all boxes, before they start the next.
+  static Plan by_layer(std::span<const BoxMove> moves);
+
+  /// All of it, in the order to run it in: unless it is by layer, a step for each piece.
+  [[nodiscard]] std::vector<Step> steps() const;
+  /// The ids of the layers that a plan by layer completes, ascending.
+  [[nodiscard]] const std::vector<int>& layers() const { return layers_; }
+  [[nodiscard]] std::uint64_t payload_bytes() const;
 
   /// The payload, and the padding that starts each box at a multiple of 64.
   [[nodiscard]] std::uint64_t packed_bytes() const { return packed_bytes_; }
@@ -46,6 +64,8 @@ class Plan {
   friend class PlanBuilder;
 
   std::vector<std::byte> image_;
+  std::vector<Step> steps_;
+  std::vector<int> layers_;
   std::uint32_t pieces_ = 0;
   std::uint64_t packed_bytes_ = 0;
 };

@@ -39,6 +39,13 @@ struct Deal {
   }
 };
 
+/// The rows that move with `tokens`, on all context-parallel ranks together. State is row 0.
+inline Range moved_rows(const PlaneSpec& plane, Range tokens) {
+  if (plane.state) return {.start = 0, .stop = 1};
+  if (plane.window > 0) tokens.start = std::max<std::int64_t>(0, tokens.stop - plane.window);
+  return {.start = tokens.start / plane.tokens_per_row, .stop = tokens.stop / plane.tokens_per_row};
+}
+
 /// `count` rows, in runs of `run` that start `period` apart. The last run may be short.
 struct RowSet {
   std::int64_t first = 0;

@@ -171,14 +171,6 @@ void require_distinct_arrays(const SpanData& span) {
 
 }  // namespace
 
-Range SpanData::rows(std::size_t plane) const {
-  const PlaneSpec& own = spec(plane);
-  if (own.state) return {.start = 0, .stop = 1};
-  const std::int64_t start =
-      own.window > 0 ? std::max<std::int64_t>(0, tokens.stop - own.window) : tokens.start;
-  return {.start = start / own.tokens_per_row, .stop = tokens.stop / own.tokens_per_row};
-}
-
 SpanPtr make_span(CachePtr cache, BlockTable blocks, Range tokens, const SpanOptions& options) {
   const PlaneSpec* first = nullptr;
   return assemble(std::move(cache), tokens, options, [&](const PlaneSpec& plane) {

@@ -44,8 +44,7 @@ struct SpanData : SpanDescription {
   [[nodiscard]] Deal deal(std::size_t plane) const {
     return Deal::of(cache->spec.token_shard, spec(plane));
   }
-  /// The rows that move, on all context-parallel ranks together. State is the one row 0.
-  [[nodiscard]] Range rows(std::size_t plane) const;
+  [[nodiscard]] Range rows(std::size_t plane) const { return moved_rows(spec(plane), tokens); }
 };
 
 using SpanPtr = std::shared_ptr<const SpanData>;

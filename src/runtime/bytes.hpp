@@ -35,7 +35,7 @@ class Writer {
     out_->append(reinterpret_cast<const char*>(&value), sizeof value);
   }
 
-  void put(const std::string& text) {
+  void put(std::string_view text) {
     put(static_cast<std::uint32_t>(text.size()));
     out_->append(text);
   }
@@ -71,7 +71,9 @@ class Reader {
   }
 
   void get(bool& value) { value = read<std::uint8_t>() != 0; }
-  void get(std::string& text) { text = take(read<std::uint32_t>()); }
+  void get(std::string& text) { text = read<std::string_view>(); }
+  /// A view of the input.
+  void get(std::string_view& text) { text = take(read<std::uint32_t>()); }
 
   template <typename T>
   void get(std::vector<T>& items) {

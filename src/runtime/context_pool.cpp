@@ -4,6 +4,8 @@
 #include <bit>
 #include <iterator>
 
+#include "runtime/require.hpp"
+
 namespace kvferry::detail {
 namespace {
 
@@ -45,6 +47,11 @@ void ContextPool::GiveBack::operator()(Context* context) const noexcept {
   pool->free_.emplace_back(context);  // Cannot throw: there is room for all that were made.
 }
 
+ContextPool& ContextPool::shared() {
+  static auto& pool = *new ContextPool;
+  return pool;
+}
+
 ContextPool::Lease ContextPool::acquire(int device, std::size_t pinned_bytes) {
   std::unique_lock lock(mutex_);
   auto chosen = free_.end();
@@ -83,6 +90,17 @@ ContextPool::Lease ContextPool::acquire(int device, std::size_t pinned_bytes) {
 void ContextPool::reserve(int device, std::size_t count) {
   std::vector<Lease> leases;
   std::generate_n(std::back_inserter(leases), count, [&] { return acquire(device); });
+}
+
+ContextPool::Lease ContextPool::mark(Device device, Stream stream, const char* work) {
+  if (!device.is_gpu() && stream.handle == nullptr) return nullptr;
+  const int index = stream.handle == nullptr ? device.index : gpu::device_of(stream);
+  const gpu::DeviceScope scope(index);
+  require(!gpu::capturing(stream), "a graph cannot capture ", work);
+  if (gpu::idle(stream)) return nullptr;
+  Lease marker = acquire(index);
+  gpu::record(marker->event(), stream);
+  return marker;
 }
 
 }  // namespace kvferry::detail

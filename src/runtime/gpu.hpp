@@ -1,4 +1,4 @@
-// The seam to the GPU vendor. cuda/gpu.cpp implements it, or cpu/no_gpu.cpp in a build without
+// The seam to the GPU vendor. cuda/ implements it, or cpu/no_gpu.cpp in a build without
 // CUDA. Failures throw ErrorCode::system. Unless a call names a device, it acts on that of the
 // enclosing DeviceScope.
 #pragma once
@@ -6,6 +6,7 @@
 #include <cstddef>
 #include <cstdint>
 #include <memory>
+#include <optional>
 #include <string>
 #include <vector>
 
@@ -60,10 +61,32 @@ void* allocate_pinned(std::size_t bytes);
 void deallocate_pinned(void* memory) noexcept;
 void copy_async(void* to, const void* from, std::size_t bytes, Stream stream);
 
+/// Lets every GPU address host memory. All threads' launches stall meanwhile.
+void pin(void* memory, std::size_t bytes);
+void unpin(void* memory) noexcept;
+
+/// One registration of host memory. A kernel may run over into the next, but DMA may not.
+struct Pinned {
+  std::uintptr_t start = 0;
+  std::uintptr_t stop = 0;
+  std::uintptr_t shift = 0;  ///< Added to a host address, it gives the GPU's.
+};
+
+std::optional<Pinned> pinned_around(std::uintptr_t address);
+/// Copies in any order. The lists are only read during the call. Not on the default stream.
+void copy_batch(void** to, void** from, std::size_t* sizes, std::size_t count, Stream stream);
+/// `word` is in pinned memory. The wait is for `value` or a later one, as the word wraps around.
+void write_word(Stream stream, std::uint32_t* word, std::uint32_t value);
+void wait_for_word(Stream stream, const std::uint32_t* word, std::uint32_t value);
+
 /// A stream of high priority that does not wait for the default one.
 Stream create_stream();
 void destroy(Stream stream) noexcept;
 int device_of(Stream stream);
+/// CUDA has three handles for default streams: 0, 1 and 2.
+inline bool is_default(Stream stream) {
+  return reinterpret_cast<std::uintptr_t>(stream.handle) <= 2;
+}
 bool idle(Stream stream);
 /// Tells apart the graph captures that streams are in; 0 for none.
 std::uint64_t capture_of(Stream stream);

@@ -49,6 +49,25 @@ bool Handle::done_within(Seconds timeout) const {
   return outcome_->wait_until(detail::Clock::now() + detail::to_duration(timeout, "timeout"));
 }
 
+bool Handle::layer_done(int layer) const {
+  if (done()) return !outcome_->error();
+  return outcome_->progress() != nullptr && outcome_->progress()->reached(layer);
+}
+
+bool Handle::wait_layer(int layer, Stream stream, std::optional<Seconds> patience) const {
+  using namespace detail;
+  const Time deadline = patience ? Clock::now() + to_duration(*patience, "patience") : kNever;
+  const Progress* progress = outcome_->progress();
+  while (!done()) {
+    if (progress != nullptr && progress->order(stream, layer)) return true;
+    const Time now = Clock::now();
+    if (now >= deadline) return false;
+    outcome_->wait_until(progress == nullptr ? deadline : now + std::chrono::microseconds(20));
+  }
+  wait();
+  return true;
+}
+
 // A deadline computed by the caller may lie in the past. That is an expired wait, not a bad
 // argument: throwing for it would hand back blocks that are still in use.
 void Handle::wait(std::optional<Seconds> timeout) const {

@@ -5,12 +5,14 @@
 #include <atomic>
 #include <condition_variable>
 #include <functional>
+#include <memory>
 #include <mutex>
 #include <optional>
 
 #include "kvferry/error.hpp"
 #include "kvferry/stats.hpp"
 #include "runtime/clock.hpp"
+#include "runtime/progress.hpp"
 
 namespace kvferry::detail {
 
@@ -18,13 +20,17 @@ namespace kvferry::detail {
 class Outcome {
  public:
   /// `cancel` gets the code that the work should end with: `cancelled` or `timeout`.
-  explicit Outcome(std::function<void(ErrorCode)> cancel) : cancel_(std::move(cancel)) {}
+  explicit Outcome(std::function<void(ErrorCode)> cancel,
+                   std::shared_ptr<const Progress> progress = nullptr)
+      : cancel_(std::move(cancel)), progress_(std::move(progress)) {}
 
   void finish(Stats stats, std::optional<Error> error);
 
   [[nodiscard]] bool done() const { return done_.load(std::memory_order_acquire); }
   bool wait_until(Time deadline);
   void cancel(ErrorCode cause) const;
+  /// Null for work that does not go by layer.
+  [[nodiscard]] const Progress* progress() const { return progress_.get(); }
 
   /// Only once it is done.
   [[nodiscard]] const Stats& stats() const { return stats_; }
@@ -35,6 +41,7 @@ class Outcome {
 
   pid_t process_ = getpid();
   std::function<void(ErrorCode)> cancel_;
+  std::shared_ptr<const Progress> progress_;
   std::mutex mutex_;
   std::condition_variable finished_;
   std::atomic<bool> done_{false};

@@ -78,17 +78,9 @@ class Agent::Impl {
     return *mailbox_;
   }
 
-  /// Marks the present point of the caller's stream, unless there is nothing to wait for. The
-  /// agent polls the marker: waiting on the GPU instead would make a cancel wait for that stream.
+  /// The agent polls the marker: waiting on the GPU would make a cancel wait for that stream.
   ContextPool::Lease mark(Device device, Stream stream) {
-    if (!device.is_gpu() && stream.handle == nullptr) return nullptr;
-    const int index = stream.handle == nullptr ? device.index : gpu::device_of(stream);
-    const gpu::DeviceScope scope(index);
-    require(!gpu::capturing(stream), "a graph cannot capture a transfer");
-    if (gpu::idle(stream)) return nullptr;
-    ContextPool::Lease marker = contexts_.acquire(index);
-    gpu::record(marker->event(), stream);
-    return marker;
+    return contexts_.mark(device, stream, "a transfer");
   }
 
   /// Each source in its one numeric spelling.

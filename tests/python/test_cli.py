@@ -143,3 +143,10 @@ def test_bench_prints_nothing_but_json_if_asked():
     result = run_python("-m", "kvferry", "bench", "planning", "--tokens", 64, "--json")
     assert result.returncode == 0, result.stderr
     assert json.loads(result.stdout)["tokens"] == 64
+
+
+def test_bench_store_on_the_cpu(cli, small_model, monkeypatch):
+    monkeypatch.setattr("kvferry._cli.bench.store._INDEXED_PAGES", 2048)
+    out = cli("bench", "host", "store", "--device", "cpu", "--model", small_model, "--tokens", 512)
+    for words in ("embedded, put", "served, restore tep2", "plain read", "512 pages among 2,048"):
+        assert words in out

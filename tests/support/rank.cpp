@@ -90,7 +90,7 @@ Rank::Rank(RankShape shape, Device device) : shape_(std::move(shape)), device_(d
   for (std::size_t i = 0; i < arrays_.size(); ++i) {
     planes.push_back(describe(shape_.planes[i], arrays_[i]));
   }
-  cache_.emplace(planes, CacheOptions{.token_shard = shape_.token_shard});
+  cache_.emplace(planes, CacheOptions{.model = "test", .token_shard = shape_.token_shard});
 }
 
 void Rank::make_groups(Random& random) {

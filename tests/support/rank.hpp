@@ -5,6 +5,7 @@
 #include <cstdint>
 #include <map>
 #include <optional>
+#include <span>
 #include <string>
 #include <vector>
 
@@ -92,6 +93,7 @@ class Rank {
   [[nodiscard]] std::vector<std::byte> read() const;
   /// The size of the cells that were last held or expected.
   [[nodiscard]] std::uint64_t cell_bytes() const { return cell_bytes_; }
+  [[nodiscard]] std::span<std::byte> memory() const { return {memory_.data(), memory_.size()}; }
   [[nodiscard]] const Cache& cache() const { return *cache_; }
 
  private:

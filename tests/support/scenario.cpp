@@ -18,6 +18,7 @@ struct Model {
   std::int64_t tokens_per_row = 1;  ///< The largest.
   bool anchored = false;            ///< With state or a window.
   Range tokens;
+  bool paged = false;
 };
 
 /// How many ways the sources split each axis.
@@ -49,7 +50,7 @@ PlaneShape random_plane(const std::string& name, Random& random) {
   return plane;
 }
 
-Model random_model(Random& random) {
+Model random_model(Random& random, std::int64_t page_tokens) {
   Model model;
   model.layers = static_cast<int>(random.between(1, 5));
   for (std::int64_t i = random.between(1, 3); i > 0; --i) {
@@ -64,6 +65,8 @@ Model random_model(Random& random) {
     model.planes.push_back(std::move(plane));
   }
   model.tokens.stop = random.between(1, 70);
+  model.paged = page_tokens > 0;
+  if (model.paged) model.tokens.stop = (model.tokens.stop / page_tokens + 1) * page_tokens;
   model.tokens.start = random.one_in(2) ? 0 : random.between(0, model.tokens.stop);
   return model;
 }
@@ -125,7 +128,7 @@ std::vector<PlaneShape> share_of(const Model& model, const Parallelism& ways,
 void add_sources(Scenario& scenario, const Model& model, Device device, Random& random) {
   const Parallelism ways = random_parallelism(model, random);
   const std::int64_t run = model.tokens_per_row * random.among({1, 2, 3, 8});
-  const Range held = range(random.between(0, model.tokens.start),
+  const Range held = range(model.paged ? 0 : random.between(0, model.tokens.start),
                            model.tokens.stop + (model.anchored ? 0 : random.between(0, 8)));
   const std::int64_t middle = random.between(held.start, held.stop);
   std::vector<std::int64_t> order(static_cast<std::size_t>(ways.ranks()));
@@ -174,9 +177,9 @@ Scenario destination_of(const Model& model, Device device, Random& random) {
 
 }  // namespace
 
-Scenario random_scenario(std::uint64_t seed, Device from, Device to) {
+Scenario random_scenario(std::uint64_t seed, Device from, Device to, std::int64_t page_tokens) {
   Random random(seed);
-  const Model model = random_model(random);
+  const Model model = random_model(random, page_tokens);
   Scenario scenario = destination_of(model, to, random);
   add_sources(scenario, model, from, random);
   return scenario;

@@ -20,6 +20,7 @@ struct Scenario {
 };
 
 /// A random model in two random parallel layouts, with irregular strides. It is always valid.
-Scenario random_scenario(std::uint64_t seed, Device from, Device to);
+/// With `page_tokens`, a multiple of 4, the sources hold whole pages from the first on.
+Scenario random_scenario(std::uint64_t seed, Device from, Device to, std::int64_t page_tokens = 0);
 
 }  // namespace kvferry::test

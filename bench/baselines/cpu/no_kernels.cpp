@@ -1,3 +1,4 @@
+#include "baselines/host_fragments.hpp"
 #include "baselines/pointer_list.hpp"
 #include "baselines/read_floor.hpp"
 
@@ -8,6 +9,9 @@ namespace {
 
 }  // namespace
 
+void launch_gather_kernel(void* const*, void* const*, std::size_t, std::size_t, Stream) {
+  absent();
+}
 void launch_list_kernel(const Fragment*, std::size_t) { absent(); }
 void read_floor(const void*, std::size_t, Stream) { absent(); }
 

@@ -2,9 +2,14 @@
 #include "runtime/require.hpp"
 
 namespace kvferry::detail::gpu {
+namespace {
 
-void launch_plan(const Plan&, Chunk, std::byte*, const std::byte*, int, Stream) {
-  fail(ErrorCode::system, "this build of kvferry has no GPU kernels");
-}
+[[noreturn]] void absent() { fail(ErrorCode::system, "this build of kvferry has no GPU kernels"); }
+
+}  // namespace
+
+void launch_plan(const Plan&, Chunk, std::byte*, const std::byte*, int, Stream) { absent(); }
+void launch_steps(PlanView, std::span<Step>, Signal, unsigned, Stream) { absent(); }
+void launch_strips(StripList, unsigned, Stream) { absent(); }
 
 }  // namespace kvferry::detail::gpu

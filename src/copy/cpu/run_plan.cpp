@@ -1,9 +1,12 @@
 #include "copy/cpu/run_plan.hpp"
 
 #include <algorithm>
+#include <atomic>
 #include <cstdint>
+#include <mutex>
+#include <vector>
 
-#include "copy/cpu/strided.hpp"
+#include "copy/cpu/walk.hpp"
 
 namespace kvferry::detail::cpu {
 namespace {
@@ -14,62 +17,58 @@ constexpr std::uint64_t kBypassBytes = 8U << 20U;
 // Rows are copied head by head, so a stretch must stay in the cache from one head to the next.
 constexpr std::uint32_t kStretchBytes = 64U << 10U;
 
-/// How many rows from `line` on are evenly spaced on both sides.
-std::uint32_t even_rows(const Piece& piece, std::uint32_t line) {
-  piece.rows.split(line);
-  const std::uint32_t row = PlanView::global_row(piece, line);
-  std::uint32_t count = piece.rows.value - line;
-  const auto limit_to = [&](const Divider& unit, std::uint32_t position) {
-    unit.split(position);
-    count = std::min(count, unit.value - position);
-  };
-  limit_to(piece.run, piece.first_index + line);
-  for (const Side* side : {&piece.source, &piece.destination}) {
-    if (side->bases != 0) limit_to(side->rows_per_block, PlanView::local_row(*side, row));
+/// The steps of a plan, cut into tasks. They start in order, and may end in any.
+class StepBatch final : public ThreadPool::Batch {
+ public:
+  StepBatch(const Plan& plan, const std::function<bool(std::uint32_t)>& on_layers)
+      : plan_(&plan), on_layers_(&on_layers), unfinished_(plan.layers().size() + 1) {
+    std::uint32_t layer = 0;
+    for (const Step& step : plan.steps()) {
+      const std::uint64_t origin = plan.view().piece(step.piece).packed_start;
+      for (std::uint64_t at = step.start; at < step.stop; at += kTaskBytes) {
+        const std::uint64_t stop = std::min<std::uint64_t>(step.stop, at + kTaskBytes);
+        tasks_.push_back({.chunk = {.start = origin + at, .stop = origin + stop}, .layer = layer});
+        ++unfinished_[layer];
+      }
+      layer = std::max(layer, step.layers_done);
+    }
   }
-  return count;
-}
 
-/// Copies bytes [start, stop) of each of `rows` evenly spaced rows.
-void copy_rows(const PlanView& plan, const Piece& piece, std::uint32_t line, std::uint32_t rows,
-               std::uint32_t start, std::uint32_t stop, bool bypass_cache) {
-  const auto row_stride = [&](const Side& side) {
-    return side.bases == 0 ? std::int64_t{piece.row_bytes.value} : side.row_stride;
-  };
-  const AddressPair row = plan.locate(piece, line);
-  const bool look_ahead = bypass_cache && line + rows < piece.row_bytes.quotient(piece.bytes);
-  const std::uint64_t next = look_ahead ? plan.locate(piece, line + rows).source : row.source;
-  const std::uint32_t run = piece.run_bytes();
-  for (std::uint32_t offset = start, length = run - start % run; offset < stop;
-       offset += length, length = run) {
-    const AddressPair delta = PlanView::within_row(piece, offset);
-    copy_strided({.to = reinterpret_cast<std::byte*>(row.destination + delta.destination),
-                  .from = reinterpret_cast<const std::byte*>(row.source + delta.source),
-                  .to_stride = row_stride(piece.destination),
-                  .from_stride = row_stride(piece.source),
-                  .bytes = std::min(length, stop - offset),
-                  .count = rows,
-                  .next = next + delta.source},
-                 bypass_cache);
+  bool run_all() {
+    // Handing over so little would take longer than copying it.
+    if (plan_->packed_bytes() > kTaskBytes) {
+      ThreadPool::shared().run(*this, tasks_.size());
+    } else {
+      for (std::size_t task = 0; task < tasks_.size(); ++task) run(task);
+    }
+    return layers_done_ == plan_->layers().size();
   }
-}
 
-void copy_piece(const PlanView& plan, const Piece& piece, std::uint32_t start, std::uint32_t stop,
-                bool bypass_cache) {
-  const std::uint32_t row_bytes = piece.row_bytes.value;
-  const std::uint32_t most_rows = std::max(1U, kStretchBytes / row_bytes);
-  while (start < stop) {
-    std::uint32_t offset = start;
-    const std::uint32_t line = piece.row_bytes.split(offset);
-    const std::uint32_t length = std::min(row_bytes - offset, stop - start);
-    const std::uint32_t rows =
-        length < row_bytes
-            ? 1
-            : std::min({piece.row_bytes.quotient(stop - start), most_rows, even_rows(piece, line)});
-    copy_rows(plan, piece, line, rows, offset, offset + length, bypass_cache);
-    start += rows * length;
+  void run(std::size_t task) noexcept override {
+    if (stopped_) return;
+    PlanBatch batch;
+    batch.prepare(*plan_, tasks_[task].chunk, nullptr);
+    batch.run(0);
+    const std::scoped_lock lock(mutex_);
+    --unfinished_[tasks_[task].layer];
+    while (layers_done_ < plan_->layers().size() && unfinished_[layers_done_] == 0) ++layers_done_;
+    if (!(*on_layers_)(layers_done_)) stopped_ = true;
   }
-}
+
+ private:
+  struct Task {
+    Chunk chunk;
+    std::uint32_t layer;
+  };
+
+  const Plan* plan_;
+  const std::function<bool(std::uint32_t)>* on_layers_;
+  std::vector<Task> tasks_;
+  std::mutex mutex_;
+  std::vector<std::size_t> unfinished_;
+  std::uint32_t layers_done_ = 0;
+  std::atomic<bool> stopped_{false};
+};
 
 }  // namespace
 
@@ -82,12 +81,16 @@ std::size_t PlanBatch::prepare(const Plan& plan, Chunk chunk, std::byte* packed)
 
 void PlanBatch::run(std::size_t task) noexcept {
   const std::uint64_t start = chunk_.start + task * kTaskBytes;
-  view_.for_each_piece({.start = start, .stop = std::min(chunk_.stop, start + kTaskBytes)},
-                       [&](const Piece& piece, std::uint32_t from, std::uint32_t to) {
-                         // Packed bytes are read again at once, so they should stay in the cache.
-                         copy_piece(view_, piece, from, to,
-                                    bypass_cache_ && piece.destination.bases != 0);
-                       });
+  view_.for_each_piece(
+      {.start = start, .stop = std::min(chunk_.stop, start + kTaskBytes)},
+      [&](const Piece& piece, std::uint32_t from, std::uint32_t to) {
+        // Packed bytes are read again at once, so they should stay in the cache.
+        const bool bypass = bypass_cache_ && piece.destination.bases != 0;
+        Walk(view_, piece, kStretchBytes, bypass).each(from, to, [&](Strided runs) {
+          copy_strided(runs, bypass);
+          return true;
+        });
+      });
   publish_stores();
 }
 
@@ -99,6 +102,10 @@ void run_plan(const Plan& plan, Chunk chunk, std::byte* packed) {
   } else if (tasks > 1) {
     ThreadPool::shared().run(batch, tasks);
   }
+}
+
+bool run_by_layer(const Plan& plan, const std::function<bool(std::uint32_t)>& on_layers) {
+  return StepBatch(plan, on_layers).run_all();
 }
 
 }  // namespace kvferry::detail::cpu

@@ -1,6 +1,8 @@
 #pragma once
 
 #include <cstddef>
+#include <cstdint>
+#include <functional>
 
 #include "layout/plan.hpp"
 #include "runtime/cpu/thread_pool.hpp"
@@ -22,5 +24,9 @@ class PlanBatch : public ThreadPool::Batch {
 
 /// Runs it on the shared pool, and returns when it is done.
 void run_plan(const Plan& plan, Chunk chunk, std::byte* packed);
+
+/// Runs a plan by layer on the shared pool. Now and then it tells `on_layers` how many are
+/// complete, and gives up if that returns false. Returns whether all are.
+bool run_by_layer(const Plan& plan, const std::function<bool(std::uint32_t)>& on_layers);
 
 }  // namespace kvferry::detail::cpu

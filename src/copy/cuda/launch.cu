@@ -4,6 +4,8 @@
 #include <cstring>
 
 #include "copy/cuda/plan_kernel.cuh"
+#include "copy/cuda/step_kernel.cuh"
+#include "copy/cuda/strip_kernel.cuh"
 #include "runtime/cuda/check.hpp"
 #include "runtime/gpu.hpp"
 
@@ -12,6 +14,10 @@ namespace {
 
 // Chosen with bench/tune_copy.cu.
 using Shape = TileShape<256, 4, 4>;
+
+// One block fills an SM, so the number of blocks says what a copy takes from the model.
+using SmShape = TileShape<1024, 4, 1>;
+static_assert(SmShape::kBytes == kSmTileBytes);
 
 // Far more than fit at once: a grid that just fills the GPU and loops is 7% slower.
 constexpr std::uint64_t kMostBlocksPerSm = 1024;
@@ -44,6 +50,18 @@ void launch_plan(const Plan& plan, Chunk chunk, std::byte* packed, const std::by
   } else {
     launch_inline<kMaxInlineImageBytes>(plan, view, chunk, blocks, stream);
   }
+  check(cudaGetLastError(), "launch the copy kernel");
+}
+
+void launch_steps(PlanView plan, std::span<Step> steps, Signal signal, unsigned sms,
+                  Stream stream) {
+  run_steps<SmShape><<<sms, SmShape::kThreads, 0, native(stream)>>>(
+      plan, steps.data(), static_cast<std::uint32_t>(steps.size()), signal);
+  check(cudaGetLastError(), "launch the copy kernel");
+}
+
+void launch_strips(StripList strips, unsigned blocks, Stream stream) {
+  copy_strips<SmShape><<<blocks, SmShape::kThreads, 0, native(stream)>>>(strips);
   check(cudaGetLastError(), "launch the copy kernel");
 }
 

@@ -23,6 +23,22 @@ struct TileShape {
   static constexpr std::uint32_t kBytes = sizeof(uint4) * Threads * Loads;
 };
 
+/// Calls `use` with a value of the type that is `bytes` wide.
+template <typename Use>
+__device__ __forceinline__ void with_word(std::uint32_t bytes, const Use& use) {
+  if (bytes == 16) {
+    use(uint4{});
+  } else if (bytes == 8) {
+    use(uint2{});
+  } else if (bytes == 4) {
+    use(std::uint32_t{});
+  } else if (bytes == 2) {
+    use(std::uint16_t{});
+  } else {
+    use(std::uint8_t{});
+  }
+}
+
 /// One warp moves the `Loads` x 32 words of a piece from byte `start`, as far as `stop`.
 template <typename Shape, typename Word>
 __device__ __forceinline__ void move_words(const PlanView& plan, const Piece& piece,
@@ -81,17 +97,9 @@ __device__ __forceinline__ void move_tiles(const PlanView& plan, Chunk chunk) {
     const std::uint64_t end = tile + Shape::kBytes;
     plan.for_each_piece({.start = tile, .stop = end < chunk.stop ? end : chunk.stop},
                         [&](const Piece& piece, std::uint32_t start, std::uint32_t stop) {
-                          if (piece.word_bytes == 16) {
-                            move_piece<Shape, uint4>(plan, piece, start, stop);
-                          } else if (piece.word_bytes == 8) {
-                            move_piece<Shape, uint2>(plan, piece, start, stop);
-                          } else if (piece.word_bytes == 4) {
-                            move_piece<Shape, std::uint32_t>(plan, piece, start, stop);
-                          } else if (piece.word_bytes == 2) {
-                            move_piece<Shape, std::uint16_t>(plan, piece, start, stop);
-                          } else {
-                            move_piece<Shape, std::uint8_t>(plan, piece, start, stop);
-                          }
+                          with_word(piece.word_bytes, [&]<typename Word>(Word) {
+                            move_piece<Shape, Word>(plan, piece, start, stop);
+                          });
                         });
   }
 }

@@ -27,6 +27,12 @@ void deallocate(void*) noexcept {}
 void* allocate_pinned(std::size_t) { absent(); }
 void deallocate_pinned(void*) noexcept {}
 void copy_async(void*, const void*, std::size_t, Stream) { absent(); }
+void pin(void*, std::size_t) { absent(); }
+void unpin(void*) noexcept {}
+std::optional<Pinned> pinned_around(std::uintptr_t) { absent(); }
+void copy_batch(void**, void**, std::size_t*, std::size_t, Stream) { absent(); }
+void write_word(Stream, std::uint32_t*, std::uint32_t) { absent(); }
+void wait_for_word(Stream, const std::uint32_t*, std::uint32_t) { absent(); }
 Stream create_stream() { absent(); }
 void destroy(Stream) noexcept {}
 int device_of(Stream) { absent(); }

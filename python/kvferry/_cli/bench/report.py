@@ -6,9 +6,17 @@ from pathlib import Path
 
 from ... import _core
 from .. import output
-from .results import Result
+from .results import Result, Tables
 
-Suites = dict[str, list[Result]]
+_WITH_SPEED_RATIO = (
+    "copy",
+    "transfer",
+    "topk cpu",
+    "host to GPU",
+    "host from GPU",
+    "store",
+    "store from disk",
+)
 
 
 def _detail(name: str, value: int | float | str) -> str:
@@ -32,7 +40,7 @@ def print_suite(name: str, results: list[Result]) -> None:
             row["speed"] = output.speed(result.bytes, result.seconds)
             row["baseline"] = f"{result.baseline}, {output.duration(result.baseline_seconds)}"
             row["time ratio"] = f"{ratio:,.2f}"
-            if name in ("copy", "transfer", "topk cpu"):
+            if name in _WITH_SPEED_RATIO:
                 row["speed ratio"] = f"{1 / ratio:.2f}"
         for key, value in result.details.items():
             row[key.removesuffix(" seconds")] = _detail(key, value)
@@ -41,7 +49,7 @@ def print_suite(name: str, results: list[Result]) -> None:
         output.print_table(name, list(rows[0]), [list(row.values()) for row in rows])
 
 
-def to_json(suites: Suites, machine: str, tokens: int) -> str:
+def to_json(suites: Tables, machine: str, tokens: int) -> str:
     results = {
         name: [asdict(r) | {"time_ratio": r.time_ratio} for r in found]
         for name, found in suites.items()
@@ -55,7 +63,7 @@ def to_json(suites: Suites, machine: str, tokens: int) -> str:
     return json.dumps(document, indent=2, ensure_ascii=False) + "\n"
 
 
-def plot(suites: Suites, machine: str, path: Path) -> None:
+def plot(suites: Tables, machine: str, path: Path) -> None:
     from matplotlib import rc_context
     from matplotlib.figure import Figure
 

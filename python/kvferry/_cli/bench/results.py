@@ -45,3 +45,6 @@ class Result:
     @property
     def time_ratio(self) -> float | None:
         return None if self.baseline_seconds is None else self.seconds / self.baseline_seconds
+
+
+Tables = dict[str, list[Result]]

@@ -25,7 +25,7 @@ def sustained_seconds(work: Work, device: str) -> float:
     if device != "cuda":
         return wall_seconds(work, device)
     work()
-    return _core.gpu_seconds(lambda: [work() for _ in range(_CALLS_IN_A_ROW)]) / _CALLS_IN_A_ROW
+    return _core.gpu_seconds(lambda: [work() for _ in range(_CALLS_IN_A_ROW)], 0) / _CALLS_IN_A_ROW
 
 
 def medians(timer: Callable[[Work, str], float], works: Sequence[Work], device: str) -> list[float]:
@@ -35,9 +35,10 @@ def medians(timer: Callable[[Work, str], float], works: Sequence[Work], device: 
 
 
 def noise_buffer(size: int, device: str) -> _core.Buffer:
-    """Contiguous memory whose pages all exist, and hold no zeros."""
-    buffer = _core.Buffer(size, device == "cuda")
-    noise = np.random.default_rng(0).integers(1, 256, min(size, 16 << 20), np.uint8)
+    """Contiguous memory whose pages all exist, and hold no zeros. `device` may be "pinned"."""
+    pinned = device == "pinned"
+    buffer = _core.Buffer.pinned(size) if pinned else _core.Buffer(size, device == "cuda")
+    noise = np.random.default_rng(int(pinned)).integers(1, 256, min(size, 16 << 20), np.uint8)
     for offset in range(0, size, noise.size):
         buffer.write(offset, noise[: size - offset])
     return buffer

@@ -8,7 +8,7 @@ from importlib.util import find_spec
 import numpy as np
 
 from ..._topk import topk
-from .results import Result, Setup, Step
+from .results import Result, Setup, Step, Tables
 from .timing import medians, wall_seconds
 
 _CPU_WIDTH = 65536
@@ -29,7 +29,7 @@ def _on_cpu(step: Step) -> Iterator[Result]:
             yield Result(name, batches[0].nbytes, own, "numpy.argpartition", numpy)
 
 
-def topk_tables(setup: Setup, step: Step) -> dict[str, list[Result]]:
+def topk_tables(setup: Setup, step: Step) -> Tables:
     tables = {}
     if setup.device == "cuda":
         if find_spec("torch") is None:

@@ -1,0 +1,180 @@
+#include "kvferry/store.hpp"
+
+#include <nanobind/ndarray.h>
+#include <nanobind/stl/map.h>
+#include <nanobind/stl/optional.h>
+#include <nanobind/stl/string.h>
+#include <nanobind/stl/tuple.h>
+#include <nanobind/stl/vector.h>
+
+#include <memory>
+
+#include "bindings.hpp"
+#include "store/wire.hpp"
+
+namespace kvferry::python {
+namespace {
+
+using namespace nb::literals;
+using Tokens = nb::ndarray<const std::int64_t, nb::ndim<1>, nb::c_contig, nb::device::cpu>;
+using HitTuple = std::tuple<std::int64_t, std::uint64_t, std::uint64_t>;
+
+std::string to_string(const nb::bytes& bytes) { return {bytes.c_str(), bytes.size()}; }
+
+PageKeys to_keys(const nb::list& list) {
+  PageKeys keys;
+  for (const nb::handle key : list) {
+    detail::require(PyBytes_Check(key.ptr()), "key ", keys.size(), " is a ",
+                    Py_TYPE(key.ptr())->tp_name, "; expected bytes");
+    keys.push_back({PyBytes_AS_STRING(key.ptr()), static_cast<std::size_t>(Py_SIZE(key.ptr()))});
+  }
+  return keys;
+}
+
+nb::list make_keys(const Tokens& tokens, std::int64_t page_tokens, const nb::bytes& salt,
+                   const std::map<std::int64_t, nb::bytes>& extra) {
+  KeyOptions options{.salt = to_string(salt)};
+  for (const auto& [position, bytes] : extra) options.extra[position] = to_string(bytes);
+  PageKeys keys;
+  {
+    const GilRelease release;
+    keys = page_keys({tokens.data(), tokens.size()}, page_tokens, options);
+  }
+  nb::list list;
+  for (std::size_t i = 0; i < keys.size(); ++i)
+    list.append(nb::bytes(keys[i].data(), keys[i].size()));
+  return list;
+}
+
+/// In the order of kvferry.StoreStats' fields.
+std::vector<std::uint64_t> to_list(const StoreStats& stats) {
+  return std::apply([](auto... values) { return std::vector{values...}; }, fields(stats));
+}
+
+void bind_spec(nb::module_& module) {
+  using Triple = std::tuple<std::int64_t, std::int64_t, std::int64_t>;
+  nb::class_<CacheSpec>(module, "CacheSpec")
+      .def("__init__",
+           [](CacheSpec* self, std::string model, const Triple& shard) {
+             new (self) CacheSpec{.model = std::move(model),
+                                  .token_shard = std::make_from_tuple<TokenShard>(shard),
+                                  .planes = {}};
+           })
+      .def("add_plane",
+           [](CacheSpec& spec, const std::string& name, const std::string& dtype,
+              std::int64_t item_bytes, const std::string& format,
+              const std::vector<std::int64_t>& row_shape, const std::vector<int>& layers,
+              const Triple& heads, std::int64_t tokens_per_row, std::int64_t window, bool state,
+              std::int64_t block_tokens) {
+             spec.planes.push_back({.name = name,
+                                    .dtype = {.name = dtype, .bytes = item_bytes},
+                                    .format = format,
+                                    .row_shape = row_shape,
+                                    .layers = layers,
+                                    .heads = std::make_from_tuple<Heads>(heads),
+                                    .tokens_per_row = tokens_per_row,
+                                    .window = window,
+                                    .state = state,
+                                    .group = {},
+                                    .block_tokens = block_tokens});
+           });
+}
+
+void bind_options(nb::module_& module) {
+  nb::class_<StoreOptions>(module, "StoreOptions")
+      .def("__init__", [](StoreOptions* self, std::int64_t page_tokens, std::int64_t host_bytes,
+                          const nb::bytes& disk_path, std::int64_t disk_bytes, double put_timeout) {
+        new (self) StoreOptions{.page_tokens = page_tokens,
+                                .host_bytes = host_bytes,
+                                .disk_path = to_string(disk_path),
+                                .disk_bytes = disk_bytes,
+                                .put_timeout = Seconds(put_timeout)};
+      });
+  nb::class_<ClientOptions>(module, "ClientOptions")
+      .def(
+          "__init__",
+          [](ClientOptions* self, const CopyPolicy& policy, std::optional<int> gpu,
+             double timeout) {
+            new (self) ClientOptions{.policy = policy, .gpu = gpu, .timeout = Seconds(timeout)};
+          },
+          "policy"_a, "gpu"_a.none(), "timeout"_a);
+}
+
+void bind_client(nb::module_& module) {
+  nb::class_<Store>(module, "Store")
+      .def(nb::init<const StoreOptions&, const ClientOptions&>(), WithoutGil())
+      .def_static("connect",
+                  [](const nb::bytes& address, const ClientOptions& options) {
+                    const std::string path = to_string(address);
+                    const GilRelease release;
+                    return Store::connect(path, options);
+                  })
+      .def_prop_ro("page_tokens", &Store::page_tokens)
+      .def(
+          "stats", [](const Store& store) { return to_list(store.stats()); }, WithoutGil())
+      .def("put",
+           [](Store& store, const Span& span, const nb::list& list, std::uintptr_t stream) {
+             const PageKeys keys = to_keys(list);
+             const GilRelease release;
+             return store.put(span, keys, to_stream(stream));
+           })
+      .def("peek",
+           [](const Store& store, const std::vector<CacheSpec>& specs, const nb::list& list) {
+             const PageKeys keys = to_keys(list);
+             const GilRelease release;
+             return store.peek(specs, keys);
+           })
+      .def("lookup",
+           [](Store& store, const std::vector<CacheSpec>& specs, const nb::list& list, double ttl) {
+             const PageKeys keys = to_keys(list);
+             const GilRelease release;
+             const Hit hit = store.lookup(specs, keys, Seconds(ttl));
+             return HitTuple(fields(hit));
+           })
+      .def(
+          "release",
+          [](Store& store, const HitTuple& hit) { store.release(std::make_from_tuple<Hit>(hit)); },
+          WithoutGil())
+      .def(
+          "restore",
+          [](Store& store, const HitTuple& hit, const Span& span, std::uintptr_t stream) {
+            return store.restore(std::make_from_tuple<Hit>(hit), span, to_stream(stream));
+          },
+          WithoutGil())
+      .def("flush", &Store::flush, WithoutGil())
+      .def("close", &Store::close, WithoutGil());
+}
+
+struct Server {
+  std::shared_ptr<StoreServer> running;
+};
+
+void bind_server(nb::module_& module) {
+  nb::class_<Server>(module, "StoreServer")
+      .def("__init__",
+           [](Server* self, const nb::bytes& address, const StoreOptions& options) {
+             new (self) Server{std::make_shared<StoreServer>(to_string(address), options)};
+           })
+      .def("stats",
+           [](const Server& server) {
+             detail::require(server.running != nullptr, "the server is closed");
+             return to_list(server.running->stats());
+           })
+      .def("close", [](Server& server) {
+        auto last = std::move(server.running);
+        const GilRelease release;
+        last.reset();
+      });
+}
+
+}  // namespace
+
+void bind_store(nb::module_& module) {
+  module.def("page_keys", make_keys);
+  bind_spec(module);
+  bind_options(module);
+  bind_client(module);
+  bind_server(module);
+}
+
+}  // namespace kvferry::python

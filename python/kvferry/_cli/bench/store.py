@@ -1,0 +1,257 @@
+"""The store: puts and restores, the first layer, lookups, and the disk."""
+
+import os
+import time
+from collections.abc import Iterator
+from contextlib import ExitStack, closing
+from functools import partial
+from itertools import count
+from pathlib import Path
+from statistics import median
+from tempfile import TemporaryDirectory
+
+import numpy as np
+
+from ... import _core
+from ..._cache import Cache, Plane
+from ..._errors import Error
+from ..._keys import page_keys
+from ..._store import Store, store_options
+from ..cluster import Move, require_room
+from ..processes import Remote, stop_all
+from ..rank import Rank
+from .local import elected_sources
+from .results import Result, Setup, Step, Tables
+from .timing import Work, medians, noise_buffer, wall_seconds
+
+_PAGE_TOKENS = 256
+_CASES = (
+    ("minimax-m3", "tp2", "tp4"),
+    ("llama-3-70b", "tp4", "tp8"),
+    ("deepseek-v3.2", "tp2", "tp4"),
+)
+_LOOKUP_PAGES = 512
+_INDEXED_PAGES = 1 << 20
+
+
+class Server:
+    """In a process of its own."""
+
+    def start(self, address: str, host_bytes: int) -> None:
+        self._native = _core.StoreServer(
+            os.fsencode(address), store_options(_PAGE_TOKENS, host_bytes)
+        )
+
+
+class Request:
+    """The ranks that put a request, and two that restore it."""
+
+    def __init__(self, move: Move, device: str) -> None:
+        geometries = elected_sources(move)
+        require_room([*geometries * 4, *[move.destinations[0]] * 2], device)
+        self.move, self.device = move, device
+        self.sources = [Rank(geometry, device) for geometry in geometries]
+        for source in self.sources:
+            source.fill()
+        self.targets = {
+            move.prefill.text: Rank(geometries[0], device),
+            move.decode.text: Rank(move.destinations[0], device),
+        }
+        sizes = [rank.span.bytes for rank in (*self.sources, *self.targets.values())]
+        self._host = noise_buffer(max(sizes), "pinned" if device == "cuda" else "cpu")
+        self._own = noise_buffer(max(sizes), device)
+        self.bytes = sum(sizes[: len(self.sources)])
+        # Parts that are not full, and their rounding, take room too.
+        self.room = (
+            move.tokens // _PAGE_TOKENS * 4096 * len(self.sources)
+            + sum(geometry.size for geometry in geometries) * geometries[0].layout.context
+        )
+        self._salts = count()
+
+    def plain_copy(self, size: int, put: bool) -> Work:
+        ends = (self._host, self._own) if put else (self._own, self._host)
+        return partial(_core.plain_copy, *ends, size)
+
+    def fresh_keys(self) -> list[bytes]:
+        return page_keys(np.arange(self.move.tokens), _PAGE_TOKENS, salt=str(next(self._salts)))
+
+    def put(self, store: Store) -> list[bytes]:
+        keys = self.fresh_keys()
+        for source in self.sources:
+            store.put(source.span, keys).wait()
+        return keys
+
+    def gpu(self) -> int | None:
+        return 0 if self.device == "cuda" else None
+
+
+def _warm_up(store: Store, request: Request) -> None:
+    """Until all of the pool has been written, and pinned."""
+    for _ in range(3):
+        request.put(store)
+    deadline = time.monotonic() + 60
+    while request.device == "cuda" and time.monotonic() < deadline:
+        if store.stats.pinned_bytes == store.stats.host_bytes:
+            break
+        time.sleep(0.01)
+
+
+def _puts(store: Store, request: Request, name: str) -> Result:
+    span = request.sources[0].span
+    keys = [request.fresh_keys() for _ in range(20)]
+
+    def put() -> None:
+        store.put(span, keys.pop()).wait()
+
+    plain = request.plain_copy(span.bytes, put=True)
+    seconds, baseline = medians(wall_seconds, [put, plain], request.device)
+    handle = store.put(span, keys.pop())
+    handle.wait()
+    if handle.stats.bytes != span.bytes:
+        raise Error(f"the put stored {handle.stats.bytes} B of {span.bytes}")
+    details: dict[str, int | float | str] = {"engine": handle.stats.engine, "SMs": handle.stats.sms}
+    return Result(name, span.bytes, seconds, "plain copy", baseline, details)
+
+
+def _restores(store: Store, request: Request, target: Rank, name: str) -> tuple[Result, Result]:
+    span, spec = target.span, target.span._cache.spec
+    layers = sorted({layer for plane in spec.planes for layer in plane.layers})
+    target.clear()
+    with store.lookup(spec, request.put(store)) as hit:
+
+        def first_layer() -> float:
+            start = time.perf_counter()
+            handle = store.restore(hit, span)
+            while not (handle.layer_done(layers[0]) or handle.done()):
+                pass
+            seconds = time.perf_counter() - start
+            handle.wait()
+            return seconds
+
+        works = [lambda: store.restore(hit, span).wait(), request.plain_copy(span.bytes, put=False)]
+        seconds, baseline = medians(wall_seconds, works, request.device)
+        first = median(first_layer() for _ in range(9))
+        handle = store.restore(hit, span)
+        handle.wait()
+    target.check()
+    details: dict[str, int | float | str] = {"engine": handle.stats.engine, "SMs": handle.stats.sms}
+    allowed = 2 * baseline / len(layers) + 200e-6
+    return (
+        Result(name, span.bytes, seconds, "plain copy", baseline, details),
+        Result(name, span.bytes // len(layers), first, "2 layers + 200 µs", allowed),
+    )
+
+
+def _open(stack: ExitStack, request: Request, served: bool) -> Store:
+    size = 2 * request.room
+    if not served:
+        return stack.enter_context(
+            Store(page_tokens=_PAGE_TOKENS, host_bytes=size, gpu=request.gpu())
+        )
+    address = f"{stack.enter_context(TemporaryDirectory())}/socket"
+    server = Remote("the server", Server)
+    stack.callback(stop_all, [server], patience=5)
+    server.call("start", address, size)
+    return stack.enter_context(closing(Store.connect(address, gpu=request.gpu())))
+
+
+def _lookups() -> Iterator[Result]:
+    tokens, requests = _LOOKUP_PAGES * 16, _INDEXED_PAGES // _LOOKUP_PAGES
+    plane = Plane("k", [np.ones((tokens, 16), np.uint8)], axes="block dim", replicated=True)
+    cache = Cache([plane], model="lookup")
+    span, ids = cache.span(np.arange(tokens), tokens), np.arange(tokens)
+    with Store(page_tokens=16, host_bytes=_INDEXED_PAGES * 256) as store:
+        for request in range(requests):
+            store.put(span, page_keys(ids, 16, salt=str(request))).wait()
+        times = []
+        for request in np.random.default_rng(0).permutation(requests)[:301]:
+            keys = page_keys(ids, 16, salt=str(request))
+            start = time.perf_counter()
+            hit = store.lookup(cache.spec, keys)
+            middle = time.perf_counter()
+            hit.release()
+            times.append((middle - start, time.perf_counter() - middle))
+            if hit.tokens != tokens:
+                raise Error(f"a lookup found {hit.tokens} tokens of {tokens}")
+        seconds, release = map(median, zip(*times, strict=True))
+        name = f"{_LOOKUP_PAGES} pages among {store.stats.pages:,}"
+        yield Result(name, span.bytes, seconds, details={"release seconds": release})
+
+
+def _uncached(folder: Path) -> None:
+    for path in filter(Path.is_file, folder.rglob("*")):
+        with path.open("rb") as file:
+            os.fsync(file.fileno())
+            os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
+
+
+def _from_disk(request: Request) -> Result:
+    name, target = next(iter(request.targets.items()))
+    span, source = target.span, request.sources[0].span
+    memory = np.random.default_rng(0).integers(0, 1 << 63, -(-span.bytes // 8))
+    with ExitStack() as stack:
+        folder = Path(stack.enter_context(TemporaryDirectory()))
+        (folder / "plain").write_bytes(memory.data)
+        store = stack.enter_context(
+            Store(
+                page_tokens=_PAGE_TOKENS,
+                host_bytes=request.room // len(request.sources),
+                disk_path=folder / "store",
+                disk_bytes=8 * request.room,
+                gpu=request.gpu(),
+            )
+        )
+        # The pool holds less than two, so each has wholly left it before its next turn.
+        turns = [request.fresh_keys() for _ in range(3)]
+        for keys in turns:
+            store.put(source, keys).wait()
+        store.flush()
+
+        def restore() -> None:
+            turns.append(turns.pop(0))
+            with store.lookup(span._cache.spec, turns[-1]) as hit:
+                store.restore(hit, span).wait()
+
+        def read() -> None:
+            with (folder / "plain").open("rb", buffering=0) as file:
+                view = memory.data.cast("B")
+                for start in range(0, len(view), 8 << 20):
+                    file.readinto(view[start : start + (8 << 20)])
+
+        def cold(work: Work) -> float:
+            _uncached(folder)
+            return wall_seconds(work, request.device)
+
+        target.clear()
+        rounds = [(cold(restore), cold(read)) for _ in range(3)]
+        promoted = store.stats.promoted_bytes // len(rounds)
+    target.check()
+    seconds, baseline = map(median, zip(*rounds, strict=True))
+    case = f"{request.move.model.name} {name}, lookup and restore"
+    return Result(case, span.bytes, seconds, "plain read", baseline, {"read bytes": promoted})
+
+
+def store_tables(setup: Setup, step: Step) -> Tables:
+    if setup.move.tokens % _PAGE_TOKENS:
+        step(f"store: left out; it needs --tokens to be a multiple of {_PAGE_TOKENS}")
+        return {}
+    tables: Tables = {"store": [], "store first layer": [], "store from disk": []}
+    for move in setup.moves(*_CASES):
+        step(f"store: {move.name}")
+        request = Request(move, setup.device)
+        for served in (False, True):
+            with ExitStack() as stack:
+                store = _open(stack, request, served)
+                _warm_up(store, request)
+                name = f"{move.model.name}, {'served' if served else 'embedded'}"
+                tables["store"].append(_puts(store, request, f"{name}, put {move.prefill.text}"))
+                for layout, target in request.targets.items():
+                    whole, first = _restores(store, request, target, f"{name}, restore {layout}")
+                    tables["store"].append(whole)
+                    tables["store first layer"].append(first)
+        if not tables["store from disk"]:
+            step("store: from disk")
+            tables["store from disk"].append(_from_disk(request))
+        del request
+    step("store: lookups")
+    return tables | {"store lookup": list(_lookups())}

@@ -1,0 +1,101 @@
+"""The command's arguments."""
+
+import argparse
+from pathlib import Path
+
+from .. import _core
+from .models import PRESETS
+
+SUITES = ("copy", "planning", "transfer", "scaling", "designs", "topk", "host", "store")
+
+
+def _add_device(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument(
+        "--device", choices=("cpu", "cuda"), help="default: cuda, if there is a GPU"
+    )
+
+
+def _add_outputs(parser: argparse.ArgumentParser, command: str) -> None:
+    parser.add_argument(
+        "--json",
+        nargs="?",
+        const="-",
+        metavar="FILE",
+        help="write the results as JSON; with no FILE, to stdout in place of the tables",
+    )
+    parser.add_argument(
+        "--plot",
+        nargs="?",
+        const=Path(f"kvferry-{command}.png"),
+        type=Path,
+        metavar="FILE",
+        help=f"draw them (default: kvferry-{command}.png)",
+    )
+
+
+def _add_serve(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument
+    add("address", metavar="SOCKET", help="the path of the Unix socket to make")
+    add("--host-bytes", required=True, metavar="SIZE", help="the pool's size, such as 64GiB")
+    add("--page-tokens", type=int, default=256, metavar="N", help="default: 256")
+    add("--disk-path", metavar="FOLDER", help="a folder for the disk tier")
+    add("--disk-bytes", metavar="SIZE", help="that tier's capacity")
+    add(
+        "--put-timeout",
+        type=float,
+        default=60,
+        metavar="SECONDS",
+        help="when others may write the cells of an unfinished put (default: 60)",
+    )
+    add("--metrics", metavar="[HOST:]PORT", help="serve /metrics; the default host is 127.0.0.1")
+
+
+def _add_replay(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument
+    add("trace", type=Path, metavar="TRACE", help="JSON lines with input_length and hash_ids")
+    add("--capacity", metavar="PAGES", help="such as 1000,10000,all (default: a sweep)")
+    add("--page-tokens", type=int, default=512, metavar="N", help="for each id (default: 512)")
+    add("--page-bytes", default="64KiB", metavar="SIZE", help="default: 64KiB")
+    add("--keep-partial", action="store_true", help="take a last, partial page for a whole one")
+    _add_device(parser)
+    _add_outputs(parser, "replay")
+
+
+def make_parser() -> argparse.ArgumentParser:
+    move = argparse.ArgumentParser(add_help=False)
+    move.add_argument(
+        "--model",
+        help=f"a config.json, its folder, or one of {', '.join(PRESETS)} (default: minimax-m3)",
+    )
+    move.add_argument("--prefill", metavar="LAYOUT", help="such as dep2 or tp4,pp2 (default: dep2)")
+    move.add_argument(
+        "--decode", metavar="LAYOUT", help="such as tep2 or cp2,hnd,block64 (default: tep2)"
+    )
+    move.add_argument(
+        "--tokens", type=int, default=8192, help="the request's length (default: 8192)"
+    )
+    run = argparse.ArgumentParser(add_help=False)
+    _add_device(run)
+    run.add_argument("--arena-bytes", type=int, metavar="N", help="the size of each staging arena")
+
+    parser = argparse.ArgumentParser(
+        prog="kvferry", description="The KV-cache data plane for LLM serving."
+    )
+    parser.add_argument("--version", action="version", version=f"kvferry {_core.__version__}")
+    commands = parser.add_subparsers(dest="command", required=True)
+    demo = commands.add_parser(
+        "demo", parents=[move, run], help="move a request between processes, and check every byte"
+    )
+    demo.add_argument("--path", choices=("auto", "direct", "staged"), default="auto")
+    demo.add_argument("--transport", choices=("ucx", "tcp"), default="ucx")
+    commands.add_parser("plan", parents=[move], help="show who sends what to whom")
+    bench = commands.add_parser(
+        "bench", parents=[move, run], help="measure against plain copies and other designs"
+    )
+    bench.add_argument(
+        "suites", nargs="*", metavar="SUITE", help=f"any of {', '.join(SUITES)} (default: all)"
+    )
+    _add_outputs(bench, "bench")
+    _add_serve(commands.add_parser("serve", help="run one store for this host's ranks and engines"))
+    _add_replay(commands.add_parser("replay", help="run a request trace through a store"))
+    return parser

@@ -1,0 +1,161 @@
+"""kvferry replay"""
+
+import json
+import time
+from dataclasses import asdict, dataclass, replace
+from pathlib import Path
+
+import numpy as np
+from numpy.typing import NDArray
+
+from .. import _core
+from .._cache import Cache, Plane
+from .._errors import Error, InvalidArgument
+from .._store import Store
+from . import output
+from .cluster import free_host_bytes
+from .outputs import Outputs
+
+
+@dataclass(frozen=True)
+class Run:
+    capacity_pages: int
+    pages: int
+    hit_pages: int
+    put_bytes: int
+    put_seconds: float
+    restored_bytes: int
+    restore_seconds: float
+
+    @property
+    def hit_rate(self) -> float:
+        return self.hit_pages / self.pages
+
+
+class Engine:
+    """A cache of one row a page, whose bytes follow from the page's number."""
+
+    def __init__(self, longest: int, page_bytes: int, device: str) -> None:
+        self.page_bytes = page_bytes
+        self._buffer = _core.Buffer(longest * page_bytes, device == "cuda")
+        array = self._buffer.array(0, "uint8", 1, (longest, page_bytes), (page_bytes, 1))
+        plane = Plane("kv", [array], axes="block dim", replicated=True)
+        self._cache = Cache([plane], model="replay")
+        self._blocks = np.arange(longest)
+        self._noise = np.random.default_rng(0).integers(0, 1 << 63, page_bytes // 8)
+
+    def _content(self, pages: list[int]) -> NDArray[np.uint8]:
+        return (np.array(pages, np.int64)[:, None] ^ self._noise).view(np.uint8).ravel()
+
+    def serve(self, store: Store, pages: list[int]) -> tuple[float, float]:
+        """Restores what it can, checks it, and puts the rest. Returns the times of both."""
+        keys = [page.to_bytes(8, "little") for page in pages]
+        start = time.perf_counter()
+        with store.lookup(self._cache.spec, keys) as hit:
+            store.restore(hit, self._cache.span(self._blocks, hit.tokens)).wait()
+        restoring = time.perf_counter() - start if hit.tokens else 0
+        expected = self._content(pages[: hit.tokens])
+        actual = np.empty_like(expected)
+        self._buffer.read(0, actual)
+        if not np.array_equal(actual, expected):
+            raise Error("a restored page has wrong bytes")
+        # Spoils what was restored too, so that the next restore has to write it.
+        self._buffer.write(0, np.concatenate([~expected, self._content(pages[hit.tokens :])]))
+        start = time.perf_counter()
+        store.put(self._cache.span(self._blocks, range(hit.tokens, len(pages))), keys).wait()
+        return restoring, time.perf_counter() - start
+
+
+def _run(requests: list[list[int]], capacity: int, engine: Engine) -> Run:
+    with Store(page_tokens=1, host_bytes=capacity * engine.page_bytes) as store:
+        times = [engine.serve(store, pages) for pages in requests if pages]
+        restoring, putting = map(sum, zip(*times, strict=True))
+        stats = store.stats
+    return Run(
+        capacity,
+        stats.lookup_tokens,
+        stats.hit_tokens,
+        stats.put_bytes,
+        putting,
+        stats.restored_bytes,
+        restoring,
+    )
+
+
+def _capacities(text: str | None, distinct: int) -> list[int]:
+    if text is None:
+        return [*(size for size in (1000, 3000, 10000, 30000) if size < distinct), distinct]
+    words = [word.strip() for word in text.split(",")]
+    if not all(w == "all" or (w.isascii() and w.isdigit() and w[0] != "0") for w in words):
+        raise InvalidArgument(f"--capacity is '{text}'; expected numbers of pages, as in 1000,all")
+    return sorted({distinct if word == "all" else int(word[:19]) for word in words})
+
+
+def _speed(count: int, seconds: float) -> str:
+    return output.speed(count, seconds) if count else ""
+
+
+def _plot(runs: list[Run], title: str, path: Path) -> None:
+    from matplotlib.figure import Figure
+
+    figure = Figure(figsize=(10, 4), layout="constrained")
+    figure.suptitle(title, parse_math=False)
+    hits, speeds = figure.subplots(1, 2)
+    sizes = [run.capacity_pages for run in runs]
+    hits.plot(sizes, [run.hit_rate for run in runs], marker="o")
+    for label, rates in {
+        "put": [run.put_bytes / run.put_seconds for run in runs],
+        "restore": [run.restored_bytes / (run.restore_seconds or np.nan) for run in runs],
+    }.items():
+        speeds.plot(sizes, np.array(rates) / 1e9, marker="o", label=label)
+    speeds.legend(frameon=False)
+    for panel, label in ((hits, "hit rate"), (speeds, "GB/s")):
+        panel.set(xscale="log", xlabel="capacity in pages", ylabel=label, ylim=(0, None))
+    figure.savefig(path, dpi=110)
+
+
+def replay(
+    requests: list[list[int]], capacity: str | None, page_bytes: int, device: str, outputs: Outputs
+) -> None:
+    if page_bytes <= 0 or page_bytes % 256 or page_bytes > 1 << 30:
+        raise InvalidArgument(
+            f"--page-bytes is {page_bytes}; expected a multiple of 256 up to 1 GiB"
+        )
+    distinct = 1 + max(max(pages) for pages in requests if pages)
+    longest = max(map(len, requests))
+    capacities = _capacities(capacity, distinct)
+    needed = (min(capacities[-1], distinct) + 5 * longest) * page_bytes
+    if needed > free_host_bytes():
+        raise InvalidArgument(
+            f"the replay needs {output.size(needed)}, and {output.size(free_host_bytes())} are "
+            "free; use a smaller --capacity or --page-bytes"
+        )
+    engine, runs = Engine(longest, page_bytes, device), []
+    with output.progress() as step:
+        for pages in capacities:
+            step(f"replay: a capacity of {pages:,} pages")
+            runs.append(replace(_run(requests, min(pages, distinct), engine), capacity_pages=pages))
+
+    machine = output.machine(device)
+    title = f"{len(requests):,} requests, pages of {output.size(page_bytes)}, on {machine}"
+    if outputs.tables:
+        header = ("capacity in pages", "size", "hit rate", "put", "restore")
+        rows = (
+            (
+                f"{run.capacity_pages:,}",
+                output.size(run.capacity_pages * page_bytes),
+                f"{run.hit_rate:.4f}",
+                _speed(run.put_bytes, run.put_seconds),
+                _speed(run.restored_bytes, run.restore_seconds),
+            )
+            for run in runs
+        )
+        output.print_table(title, header, rows)
+    document = {
+        "version": _core.__version__,
+        "machine": machine,
+        "requests": len(requests),
+        "page_bytes": page_bytes,
+        "runs": [asdict(run) | {"hit_rate": run.hit_rate} for run in runs],
+    }
+    outputs.write(json.dumps(document, indent=2) + "\n", lambda path: _plot(runs, title, path))

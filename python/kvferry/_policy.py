@@ -1,0 +1,43 @@
+from dataclasses import dataclass
+from functools import lru_cache
+from typing import Literal
+
+from . import _checks, _core
+
+_DEFAULTS = _core.CopyPolicy()
+
+
+@dataclass(frozen=True, kw_only=True)
+class CopyPolicy:
+    """How bytes move between pinned host memory and a GPU. `kvferry bench host` measures it."""
+
+    engine: Literal["auto", "kernel", "dma"] = "auto"
+    """With "auto", DMA takes one fragment or large ones, and the kernel all else."""
+    dma_bytes_to_gpu: int = _DEFAULTS.dma_bytes_to_gpu
+    """The mean size of fragments from which DMA is chosen."""
+    dma_bytes_to_host: int = _DEFAULTS.dma_bytes_to_host
+    max_sms: int = _DEFAULTS.max_sms
+    """The most that the kernel takes."""
+
+    def __post_init__(self) -> None:
+        _convert(self)
+
+
+def _convert(policy: CopyPolicy) -> _core.CopyPolicy:
+    if _checks.text(policy.engine, "engine") not in _core.Engine.__members__:
+        raise _checks.wrong("engine", policy.engine, '"auto", "kernel" or "dma"')
+    return _core.CopyPolicy(
+        _core.Engine[policy.engine],
+        _checks.integer(policy.dma_bytes_to_gpu, "dma_bytes_to_gpu"),
+        _checks.integer(policy.dma_bytes_to_host, "dma_bytes_to_host"),
+        _checks.integer(policy.max_sms, "max_sms", bits=32),
+    )
+
+
+_converted = lru_cache(_convert)
+
+
+def native_policy(policy: CopyPolicy | None) -> _core.CopyPolicy:
+    if policy is None:
+        return _DEFAULTS
+    return _converted(_checks.instance(policy, CopyPolicy, "policy"))

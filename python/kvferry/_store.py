@@ -1,0 +1,227 @@
+from __future__ import annotations
+
+import os
+import warnings
+import weakref
+from collections.abc import Iterable
+from functools import lru_cache
+from typing import Any
+
+from . import _checks, _core, _frameworks
+from ._cache import Span
+from ._handle import Handle
+from ._policy import CopyPolicy, native_policy
+from ._spec import CacheSpec
+from ._store_stats import StoreStats
+
+Path = str | os.PathLike[str]
+
+
+class Hit:
+    """A leased prefix, from `Store.lookup`.
+
+    A pickled copy restores through any client of the same store, and leaves the release to the
+    original.
+    """
+
+    __slots__ = ("_lease", "_store")
+
+    def __init__(self, lease: tuple[int, int, int], store: Store | None = None) -> None:
+        self._lease = lease
+        self._store = store
+
+    @property
+    def tokens(self) -> int:
+        return self._lease[0]
+
+    def release(self) -> None:
+        """Lets its pages be evicted. Restores under way go on."""
+        store, self._store = self._store, None
+        if store is not None:
+            store._native.release(self._lease)
+
+    def __enter__(self) -> Hit:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.release()
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Hit, (self._lease,)
+
+    def __repr__(self) -> str:
+        return f"<kvferry.Hit of {self.tokens} tokens>"
+
+
+@lru_cache(maxsize=1024)
+def _native_spec(spec: CacheSpec) -> _core.CacheSpec:
+    native = _core.CacheSpec(spec.model, spec.token_shard)
+    for plane in spec.planes:
+        native.add_plane(
+            plane.name,
+            plane.dtype,
+            plane.item_bytes,
+            plane.format,
+            plane.row_shape,
+            plane.layers,
+            (plane.heads.start, plane.heads.stop, plane.heads.total),
+            plane.tokens_per_row,
+            plane.window or 0,
+            plane.state,
+            plane.block_tokens or 0,
+        )
+    return native
+
+
+def _specs(specs: CacheSpec | Iterable[CacheSpec]) -> list[_core.CacheSpec]:
+    listed = _checks.listed(specs, CacheSpec, "spec")
+    try:
+        return [_native_spec(_checks.instance(spec, CacheSpec, "a spec")) for spec in listed]
+    except (TypeError, AttributeError):
+        raise _checks.wrong("spec", specs, "fields of the types that cache.spec has") from None
+
+
+def _keys(keys: Iterable[bytes]) -> list[bytes]:
+    if isinstance(keys, bytes | str):
+        raise _checks.wrong("keys", keys, "a list of bytes")
+    return _checks.items(keys, "keys", "a list of bytes")
+
+
+def store_options(
+    page_tokens: int,
+    host_bytes: int,
+    disk_path: Path | None = None,
+    disk_bytes: int | None = None,
+    put_timeout: float = 60,
+) -> _core.StoreOptions:
+    size = _checks.integer(host_bytes, "host_bytes")
+    memory = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
+    if size >= memory:
+        message = f"host_bytes is {size}, but the machine has {memory}; a full store will not fit"
+        warnings.warn(message, stacklevel=3)
+    return _core.StoreOptions(
+        _checks.integer(page_tokens, "page_tokens"),
+        size,
+        b"" if disk_path is None else _checks.path(disk_path, "disk_path"),
+        0 if disk_bytes is None else _checks.integer(disk_bytes, "disk_bytes"),
+        _checks.seconds(put_timeout, "put_timeout"),
+    )
+
+
+def _client_options(
+    policy: CopyPolicy | None, gpu: int | None, timeout: float = 60
+) -> _core.ClientOptions:
+    return _core.ClientOptions(
+        native_policy(policy),
+        None if gpu is None else _checks.integer(gpu, "gpu", bits=32),
+        _checks.seconds(timeout, "timeout"),
+    )
+
+
+class Store:
+    """Pages of caches in host memory, which any parallel layout can restore. Thread-safe.
+
+    Args:
+        page_tokens: The tokens in a page.
+        host_bytes: The size of the pool. Memory is taken as it is first written or pinned.
+        disk_path: A folder for the disk tier.
+        disk_bytes: That tier's capacity.
+        put_timeout: The seconds after which others may write the cells of an unfinished put.
+        policy: How bytes move between the pool and a GPU.
+        gpu: Pins the pool through this GPU from the start. Otherwise the first span on a GPU
+            starts that.
+    """
+
+    def __init__(
+        self,
+        *,
+        page_tokens: int = 256,
+        host_bytes: int,
+        disk_path: Path | None = None,
+        disk_bytes: int | None = None,
+        put_timeout: float = 60,
+        policy: CopyPolicy | None = None,
+        gpu: int | None = None,
+    ) -> None:
+        options = store_options(page_tokens, host_bytes, disk_path, disk_bytes, put_timeout)
+        self._adopt(_core.Store(options, _client_options(policy, gpu)))
+
+    @classmethod
+    def connect(
+        cls,
+        address: Path,
+        *,
+        timeout: float = 60,
+        policy: CopyPolicy | None = None,
+        gpu: int | None = None,
+    ) -> Store:
+        """A client of `kvferry serve` at that socket. `timeout` is for each of its answers."""
+        options = _client_options(policy, gpu, timeout)
+        store = cls.__new__(cls)
+        store._adopt(_core.Store.connect(_checks.path(address, "address"), options))
+        return store
+
+    def _adopt(self, native: _core.Store) -> None:
+        self._native = native
+        # Also at exit, while the interpreter can still take its arrays back.
+        weakref.finalize(self, native.close)
+
+    @property
+    def page_tokens(self) -> int:
+        return self._native.page_tokens
+
+    @property
+    def stats(self) -> StoreStats:
+        return StoreStats(*self._native.stats())
+
+    def put(self, span: Span, keys: Iterable[bytes], *, stream: Any = None) -> Handle:
+        """Stores those of the span's cells that are not there yet, as far as there is room.
+
+        `keys` count from the request's first page, wherever the span starts. Nothing is read
+        before the work now on `stream` has finished.
+        """
+        current = _checks.instance(span, Span, "span")._cache._current_stream
+        handle = _frameworks.stream_handle(stream, current)
+        return Handle(self._native.put(span._native, _keys(keys), handle), self, current)
+
+    def peek(self, spec: CacheSpec | Iterable[CacheSpec], keys: Iterable[bytes]) -> int:
+        """The tokens that a lookup would find, unless the disk fails it. No side effect."""
+        return self._native.peek(_specs(spec), _keys(keys))
+
+    def lookup(
+        self, spec: CacheSpec | Iterable[CacheSpec], keys: Iterable[bytes], *, ttl: float = 60
+    ) -> Hit:
+        """Leases the longest prefix that has every cell of the spec or specs.
+
+        It returns once that prefix is in host memory. The lease ends with `release`, or after
+        `ttl` seconds.
+        """
+        lease = self._native.lookup(_specs(spec), _keys(keys), _checks.seconds(ttl, "ttl"))
+        return Hit(lease, self)
+
+    def restore(self, hit: Hit, span: Span, *, stream: Any = None) -> Handle:
+        """Fills `span` from a hit, layer by layer.
+
+        Nothing is written before the work now on `stream` has finished.
+        """
+        lease = _checks.instance(hit, Hit, "hit")._lease
+        current = _checks.instance(span, Span, "span")._cache._current_stream
+        handle = _frameworks.stream_handle(stream, current)
+        return Handle(self._native.restore(lease, span._native, handle), self, current)
+
+    def flush(self) -> None:
+        """Returns once the disk tier has had its turn at all that finished puts have stored."""
+        self._native.flush()
+
+    def close(self) -> None:
+        """Cancels what has not begun, and returns once nothing touches a cache."""
+        self._native.close()
+
+    def __enter__(self) -> Store:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    def __repr__(self) -> str:
+        return f"<kvferry.Store of {self.page_tokens}-token pages>"

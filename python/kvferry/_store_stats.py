@@ -1,0 +1,38 @@
+from dataclasses import dataclass, field
+from typing import Any
+
+
+def _gauge(meaning: str) -> Any:
+    return field(metadata={"kind": "gauge", "help": meaning})
+
+
+def _counter(meaning: str) -> Any:
+    return field(metadata={"kind": "counter", "help": meaning})
+
+
+@dataclass(frozen=True)
+class StoreStats:
+    """What a store holds at one moment, and what all its clients have done since it started."""
+
+    pages: int = _gauge("Pages with any part in host memory or on disk.")
+    host_bytes: int = _gauge("The size of the pool.")
+    host_bytes_in_use: int = _gauge("What pages take of the pool.")
+    pinned_bytes: int = _gauge("What this process has pinned of the pool.")
+    disk_bytes: int = _gauge("The capacity of the disk tier.")
+    disk_bytes_in_use: int = _gauge("What pages take of the disk tier.")
+    clients: int = _gauge("Open clients.")
+    leases: int = _gauge("Hits that have neither been released nor expired.")
+    moves: int = _gauge("Puts and restores that hold pages.")
+    lookups: int = _counter("Lookups.")
+    lookup_tokens: int = _counter("Tokens that lookups asked for.")
+    hit_tokens: int = _counter("Tokens that lookups found.")
+    put_bytes: int = _counter("Bytes that puts stored.")
+    restored_bytes: int = _counter("Bytes that restores read.")
+    demoted_bytes: int = _counter("Bytes written to disk.")
+    promoted_bytes: int = _counter("Bytes read back from disk.")
+    evicted_pages: int = _counter("Pages that left host memory to make room.")
+    dropped_pages: int = _counter("Pages that a put left out, because all others were held.")
+    expired_leases: int = _counter("Leases that ran out of time.")
+    abandoned_puts: int = _counter("Puts that failed, or whose client died, as they wrote.")
+    corrupt_parts: int = _counter("Files that failed their checks, and were removed.")
+    disk_errors: int = _counter("Reads and writes that the disk refused.")

@@ -1,0 +1,52 @@
+#pragma once
+
+#include <cstdint>
+#include <memory>
+#include <vector>
+
+#include "copy/segment.hpp"
+#include "kvferry/segments.hpp"
+
+namespace kvferry::detail {
+
+/// The segments that go from one device to another, or stay on one.
+struct Traffic {
+  Device from;
+  Device to;
+  SegmentList segments{};
+  std::uint64_t bytes = 0;
+};
+
+/// Tells which buffer an address lies in. Pure.
+class BufferMap {
+ public:
+  explicit BufferMap(const std::vector<Array>& arrays);
+  static const BufferMap& of(const Buffers& buffers) { return *buffers.map_; }
+
+  /// The device of the first array that is on a GPU, or else the CPU.
+  [[nodiscard]] Device first_gpu() const { return first_gpu_; }
+
+  /// Checks every segment, drops empty ones, merges neighbours, and sorts them by their devices.
+  [[nodiscard]] std::vector<Traffic> sort(const Segments& segments) const;
+
+ private:
+  struct Entry {
+    std::uint64_t start = 0;
+    std::uint64_t stop = 0;
+    Device device;
+    bool read_only = false;
+
+    [[nodiscard]] bool holds(std::uint64_t address, std::uint64_t bytes) const {
+      return address >= start && address < stop && bytes <= stop - address;
+    }
+  };
+
+  const Entry* find(std::uint64_t address, std::uint64_t bytes, std::size_t segment,
+                    const char* end) const;
+
+  std::vector<Entry> entries_;  ///< Ascending, and apart.
+  Device first_gpu_;
+  std::vector<std::shared_ptr<const void>> owners_;
+};
+
+}  // namespace kvferry::detail

@@ -1,0 +1,90 @@
+#pragma once
+
+#include <algorithm>
+#include <cstdint>
+
+#include "copy/cpu/strided.hpp"
+#include "layout/piece.hpp"
+
+namespace kvferry::detail::cpu {
+
+/// Goes through a piece on the host, as runs that are evenly spaced on both sides.
+class Walk {
+ public:
+  /// It takes rows of up to `stretch_bytes` at a time, head by head.
+  Walk(const PlanView& plan, const Piece& piece, std::uint32_t stretch_bytes, bool look_ahead)
+      : plan_(&plan),
+        piece_(&piece),
+        most_rows_(std::max(1U, stretch_bytes / piece.row_bytes.value)),
+        look_ahead_(look_ahead) {}
+
+  /// Calls `visit(Strided)` for bytes [start, stop) while that returns true. Returns if it did.
+  template <typename Visit>
+  bool each(std::uint32_t start, std::uint32_t stop, const Visit& visit) const {
+    const Divider& row_bytes = piece_->row_bytes;
+    while (start < stop) {
+      std::uint32_t offset = start;
+      const std::uint32_t line = row_bytes.split(offset);
+      const std::uint32_t length = std::min(row_bytes.value - offset, stop - start);
+      const std::uint32_t rows =
+          length < row_bytes.value
+              ? 1
+              : std::min({row_bytes.quotient(stop - start), most_rows_, even_rows(line)});
+      if (!each_of_rows(line, rows, offset, offset + length, visit)) return false;
+      start += rows * length;
+    }
+    return true;
+  }
+
+ private:
+  /// How many rows from `line` on are evenly spaced on both sides.
+  [[nodiscard]] std::uint32_t even_rows(std::uint32_t line) const {
+    const Piece& piece = *piece_;
+    piece.rows.split(line);
+    const std::uint32_t row = PlanView::global_row(piece, line);
+    std::uint32_t count = piece.rows.value - line;
+    const auto limit_to = [&](const Divider& unit, std::uint32_t position) {
+      unit.split(position);
+      count = std::min(count, unit.value - position);
+    };
+    limit_to(piece.run, piece.first_index + line);
+    for (const Side* side : {&piece.source, &piece.destination}) {
+      if (side->bases != 0) limit_to(side->rows_per_block, PlanView::local_row(*side, row));
+    }
+    return count;
+  }
+
+  /// Bytes [start, stop) of each of `rows` evenly spaced rows.
+  template <typename Visit>
+  bool each_of_rows(std::uint32_t line, std::uint32_t rows, std::uint32_t start, std::uint32_t stop,
+                    const Visit& visit) const {
+    const Piece& piece = *piece_;
+    const auto row_stride = [&](const Side& side) {
+      return side.bases == 0 ? std::int64_t{piece.row_bytes.value} : side.row_stride;
+    };
+    const AddressPair row = plan_->locate(piece, line);
+    const bool more = look_ahead_ && line + rows < piece.row_bytes.quotient(piece.bytes);
+    const std::uint64_t next = more ? plan_->locate(piece, line + rows).source : row.source;
+    const std::uint32_t run = piece.run_bytes();
+    for (std::uint32_t offset = start, length = run - start % run; offset < stop;
+         offset += length, length = run) {
+      const AddressPair delta = PlanView::within_row(piece, offset);
+      const Strided runs{.to = reinterpret_cast<std::byte*>(row.destination + delta.destination),
+                         .from = reinterpret_cast<const std::byte*>(row.source + delta.source),
+                         .to_stride = row_stride(piece.destination),
+                         .from_stride = row_stride(piece.source),
+                         .bytes = std::min(length, stop - offset),
+                         .count = rows,
+                         .next = next + delta.source};
+      if (!visit(runs)) return false;
+    }
+    return true;
+  }
+
+  const PlanView* plan_;
+  const Piece* piece_;
+  std::uint32_t most_rows_;
+  bool look_ahead_;
+};
+
+}  // namespace kvferry::detail::cpu

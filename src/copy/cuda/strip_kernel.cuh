@@ -1,0 +1,71 @@
+// The kernel that copies segments.
+#pragma once
+
+#include <cstdint>
+
+#include "copy/cuda/plan_kernel.cuh"
+#include "copy/strip.hpp"
+
+namespace kvferry::detail::gpu {
+
+// NOLINTBEGIN(*-avoid-c-arrays): std::array's members are not device functions.
+
+/// Each lane holds one strip, and where that `ends` when the strips are laid end to end. The warp
+/// copies them as one run, so that short strips keep as many loads in flight as long ones.
+template <typename Shape, typename Word>
+__device__ __forceinline__ void move_bundle(const Strip& strip, std::uint32_t ends) {
+  constexpr std::uint32_t kStep = kWarpSize * sizeof(Word);
+  const std::uint32_t lane = threadIdx.x % kWarpSize;
+  const std::uint32_t total = __shfl_sync(~0U, ends, kWarpSize - 1);
+  const std::uint64_t source = strip.source() - (ends - strip.bytes());
+  const std::uint64_t destination = strip.destination() - (ends - strip.bytes());
+#pragma unroll 1
+  for (std::uint32_t start = 0; start < total; start += Shape::kLoads * kStep) {
+    const std::uint32_t own = start + lane * std::uint32_t{sizeof(Word)};
+    // Every load is issued before the first store.
+    Word words[Shape::kLoads];
+    std::uint64_t targets[Shape::kLoads];
+#pragma unroll
+    for (std::uint32_t i = 0; i < Shape::kLoads; ++i) {
+      const std::uint32_t offset = own + i * kStep;
+      int owner = 0;
+#pragma unroll
+      for (int half = kWarpSize / 2; half > 0; half /= 2) {
+        if (__shfl_sync(~0U, ends, owner + half - 1) <= offset) owner += half;
+      }
+      const auto* from = reinterpret_cast<const Word*>(__shfl_sync(~0U, source, owner) + offset);
+      targets[i] = __shfl_sync(~0U, destination, owner) + offset;
+      words[i] = offset < total ? __ldcg(from) : Word{};
+    }
+#pragma unroll
+    for (std::uint32_t i = 0; i < Shape::kLoads; ++i) {
+      if (own + i * kStep < total) __stcg(reinterpret_cast<Word*>(targets[i]), words[i]);
+    }
+  }
+}
+
+template <typename Shape>
+__global__ void __launch_bounds__(Shape::kThreads, Shape::kMinBlocks) copy_strips(StripList list) {
+  const std::uint32_t lane = threadIdx.x % kWarpSize;
+  const std::uint32_t warps = gridDim.x * (Shape::kThreads / kWarpSize);
+  for (std::uint32_t bundle = threadIdx.x / kWarpSize * gridDim.x + blockIdx.x;
+       bundle < list.bundles; bundle += warps) {
+    const std::uint32_t index = list.starts[bundle] + lane;
+    const Strip strip = index < list.starts[bundle + 1] ? list.strips[index] : Strip{};
+    std::uint32_t ends = strip.bytes();
+#pragma unroll
+    for (std::uint32_t distance = 1; distance < kWarpSize; distance *= 2) {
+      const std::uint32_t before = __shfl_up_sync(~0U, ends, distance);
+      if (lane >= distance) ends += before;
+    }
+    // The widest word that divides every address and size.
+    const std::uint32_t bits = __reduce_or_sync(
+        ~0U, static_cast<std::uint32_t>(strip.first | strip.second) | strip.bytes() | 16U);
+    with_word(bits & (~bits + 1),
+              [&]<typename Word>(Word) { move_bundle<Shape, Word>(strip, ends); });
+  }
+}
+
+// NOLINTEND(*-avoid-c-arrays)
+
+}  // namespace kvferry::detail::gpu

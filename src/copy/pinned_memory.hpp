@@ -1,0 +1,30 @@
+#pragma once
+
+#include <cstdint>
+#include <map>
+
+#include "copy/policy.hpp"
+#include "copy/segment.hpp"
+#include "runtime/gpu.hpp"
+
+namespace kvferry::detail {
+
+/// What is pinned, for the length of one batch: it asks the driver once for each registration.
+/// Use it within a device's scope.
+class PinnedMemory {
+ public:
+  /// Whether all of the range is pinned, at the same addresses for the GPU as for the host.
+  bool covers_in_place(std::uintptr_t start, std::uintptr_t stop);
+
+  /// Cuts segments where a registration ends, and gives them the GPU's addresses. What is not
+  /// pinned is taken out and returned.
+  SegmentList resolve(SegmentList& segments, Direction direction);
+
+ private:
+  const gpu::Pinned* around(std::uintptr_t address);
+
+  std::map<std::uintptr_t, gpu::Pinned> by_stop_;
+  gpu::Pinned last_;
+};
+
+}  // namespace kvferry::detail

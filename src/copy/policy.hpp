@@ -1,0 +1,35 @@
+// Which engine moves bytes between pinned host memory and a GPU. Pure.
+#pragma once
+
+#include <cstdint>
+#include <string>
+#include <string_view>
+
+#include "kvferry/copy.hpp"
+
+namespace kvferry::detail {
+
+/// Pageable memory passes through a pinned buffer of this size.
+constexpr std::uint64_t kBounceBytes = 16U << 20U;
+constexpr std::string_view kPageable = "the host memory is not pinned";
+
+enum class Direction : std::uint8_t { to_gpu, to_host };
+
+struct Choice {
+  Engine engine = Engine::kernel;
+  std::string reason;
+};
+
+void validate(const CopyPolicy& policy);
+
+/// Into how many fragments `bytes` may fall for an automatic policy to choose DMA.
+std::uint64_t most_dma_fragments(const CopyPolicy& policy, Direction direction,
+                                 std::uint64_t bytes);
+Choice choose_engine(const CopyPolicy& policy, Direction direction, std::uint64_t fragments,
+                     std::uint64_t bytes);
+
+/// Adds to what the stats say of engines.
+void note_engine(Stats& stats, std::string_view engine, std::string_view reason);
+void note_engine(Stats& stats, const Choice& choice);
+
+}  // namespace kvferry::detail

@@ -1,0 +1,30 @@
+#pragma once
+
+#include <cstdint>
+#include <vector>
+
+namespace kvferry::detail {
+
+/// Bytes that are contiguous on both sides.
+struct Segment {
+  std::uint64_t source = 0;
+  std::uint64_t destination = 0;
+  std::uint64_t bytes = 0;
+};
+
+using SegmentList = std::vector<Segment>;
+
+/// With `may_merge`, a segment that continues the last on both sides lengthens that.
+inline void append(SegmentList& list, const Segment& next, bool may_merge) {
+  if (may_merge && !list.empty()) {
+    Segment& last = list.back();
+    if (last.source + last.bytes == next.source &&
+        last.destination + last.bytes == next.destination) {
+      last.bytes += next.bytes;
+      return;
+    }
+  }
+  list.push_back(next);
+}
+
+}  // namespace kvferry::detail

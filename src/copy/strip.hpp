@@ -1,0 +1,42 @@
+// The form in which segments reach a kernel.
+#pragma once
+
+#include <cstdint>
+
+#include "runtime/divider.hpp"
+
+namespace kvferry::detail {
+
+/// A segment, or as much of one as a warp takes. Its size lies in the addresses' top bytes.
+struct alignas(16) Strip {
+  static constexpr std::uint32_t kMostBytes = 8U << 10U;
+  static constexpr std::uint32_t kAddressBits = 56;
+  static constexpr std::uint64_t kAddressMask = (std::uint64_t{1} << kAddressBits) - 1;
+
+  std::uint64_t first = 0;
+  std::uint64_t second = 0;
+
+  static Strip of(std::uint64_t source, std::uint64_t destination, std::uint64_t bytes) {
+    return {.first = source | bytes << kAddressBits,
+            .second = destination | bytes >> 8U << kAddressBits};
+  }
+
+  [[nodiscard]] KVFERRY_HOST_DEVICE std::uint64_t source() const { return first & kAddressMask; }
+  [[nodiscard]] KVFERRY_HOST_DEVICE std::uint64_t destination() const {
+    return second & kAddressMask;
+  }
+  [[nodiscard]] KVFERRY_HOST_DEVICE std::uint32_t bytes() const {
+    return static_cast<std::uint32_t>(first >> kAddressBits | second >> kAddressBits << 8U);
+  }
+};
+
+/// A warp copies one bundle at a time: up to 32 strips, of about `Strip::kMostBytes` together.
+struct StripList {
+  static constexpr std::uint32_t kMostInBundle = 32;
+
+  const Strip* strips = nullptr;
+  const std::uint32_t* starts = nullptr;  ///< Of each bundle, and then the end of the last.
+  std::uint32_t bundles = 0;
+};
+
+}  // namespace kvferry::detail

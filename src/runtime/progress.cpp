@@ -1,0 +1,37 @@
+#include "runtime/progress.hpp"
+
+#include <algorithm>
+
+#include "runtime/gpu.hpp"
+#include "runtime/require.hpp"
+
+namespace kvferry::detail {
+
+void Progress::follow(Signal signal, int gpu) {
+  signal_ = signal;
+  gpu_ = gpu;
+  following_.store(true, std::memory_order_release);
+}
+
+std::uint32_t Progress::count_through(int layer) const {
+  return static_cast<std::uint32_t>(std::ranges::upper_bound(layers_, layer) - layers_.begin());
+}
+
+bool Progress::reached(int layer) const {
+  const std::uint32_t count = count_through(layer);
+  if (done_.load(std::memory_order_acquire) >= count) return true;
+  if (!following_.load(std::memory_order_acquire)) return false;
+  const std::uint32_t word = std::atomic_ref(*signal_.word).load(std::memory_order_acquire);
+  return static_cast<std::int32_t>(word - (signal_.base + count)) >= 0;
+}
+
+bool Progress::order(Stream stream, int layer) const {
+  if (reached(layer)) return true;
+  if (!following_.load(std::memory_order_acquire)) return false;
+  const gpu::DeviceScope scope(gpu_);
+  require(!gpu::capturing(stream), "a graph cannot capture the wait for a layer");
+  gpu::wait_for_word(stream, signal_.word, signal_.base + count_through(layer));
+  return true;
+}
+
+}  // namespace kvferry::detail

@@ -1,0 +1,15 @@
+// Stated in docs/store.md.
+#pragma once
+
+#include <cstdint>
+
+namespace kvferry::detail::store {
+
+constexpr std::int64_t kMaxPageTokens = 1 << 16;
+constexpr std::int64_t kMaxKeys = 1 << 20;
+constexpr std::int64_t kMaxKeyBytes = 256;
+constexpr std::int64_t kMaxSpecs = 1024;
+constexpr std::int64_t kMaxHostBytes = std::int64_t{1} << 44;
+constexpr std::int64_t kMaxConnections = 1024;
+
+}  // namespace kvferry::detail::store

@@ -1,0 +1,25 @@
+// Puts and restores: a client's own copies between its cache and the pool.
+#pragma once
+
+#include "kvferry/store.hpp"
+#include "layout/span_data.hpp"
+#include "store/directory.hpp"
+#include "store/lane.hpp"
+#include "store/pinner.hpp"
+
+namespace kvferry::detail::store {
+
+/// What a client's moves share. It outlives their lanes.
+struct Mover {
+  Directory* directory;
+  Pinner* pinner;
+  CopyPolicy policy;
+};
+
+/// Both throw for what is wrong with the call, and leave the rest to the handle.
+Handle start_put(const Mover& mover, Lane& lane, const SpanPtr& span, const PageKeys& keys,
+                 Stream stream);
+Handle start_restore(const Mover& mover, Lane& lane, const SpanPtr& span, const Hit& hit,
+                     Stream stream);
+
+}  // namespace kvferry::detail::store

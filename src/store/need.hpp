@@ -1,0 +1,38 @@
+#pragma once
+
+#include <cstdint>
+#include <span>
+#include <vector>
+
+#include "layout/rows.hpp"
+#include "store/catalogue.hpp"
+#include "store/directory.hpp"
+#include "store/row_mask.hpp"
+
+namespace kvferry::detail::store {
+
+/// What one plane of a rank takes of each page. Its spec must outlive it.
+struct Need {
+  const PlaneSpec* spec = nullptr;
+  const PlaneKind* kind = nullptr;  ///< Null if the store has never had such a plane.
+  Cells cells;
+  Deal deal;
+  std::int64_t page_tokens = 0;
+
+  /// Whether which rows it takes depends on where the tokens stop.
+  [[nodiscard]] bool anchored() const { return spec->state || spec->window > 0; }
+  [[nodiscard]] std::int64_t page_rows() const { return rows_in_page(*spec, page_tokens); }
+  /// State belongs to the page that ends where the tokens stop, if there is one.
+  [[nodiscard]] Range pages(Range tokens) const;
+  [[nodiscard]] RowMask rows(Range tokens, std::int64_t page) const;
+};
+
+std::vector<Need> needs_of(std::span<const CacheSpec> specs, const Catalogue& catalogue);
+
+/// Throws unless a store with such pages can hold these caches, which are of one model.
+void require_storable(std::span<const CacheSpec> specs, std::int64_t page_tokens);
+/// Throws unless a store of this size and with such pages can take the put.
+void require_puttable(const Selection& selection, const PageKeys& keys, std::int64_t page_tokens,
+                      std::uint64_t pool_bytes);
+
+}  // namespace kvferry::detail::store

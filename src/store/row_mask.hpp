@@ -1,0 +1,68 @@
+#pragma once
+
+#include <algorithm>
+#include <cstdint>
+#include <vector>
+
+#include "kvferry/spec.hpp"
+
+namespace kvferry::detail::store {
+
+/// Some of a page's rows. None and all, the usual cases, take no memory.
+class RowMask {
+ public:
+  RowMask() = default;
+
+  static RowMask all(std::int64_t rows) {
+    RowMask mask;
+    mask.rows_ = mask.count_ = static_cast<std::uint32_t>(rows);
+    return mask;
+  }
+
+  /// The rows for which `has(row)`.
+  template <typename Has>
+  static RowMask where(std::int64_t rows, const Has& has) {
+    RowMask mask;
+    mask.rows_ = static_cast<std::uint32_t>(rows);
+    for (std::uint32_t row = 0; row < mask.rows_; ++row) {
+      mask.bits_.push_back(has(row));
+      mask.count_ += mask.bits_.back() ? 1U : 0U;
+    }
+    if (mask.empty() || mask.full()) mask.bits_ = std::vector<bool>();
+    return mask;
+  }
+
+  [[nodiscard]] bool empty() const { return count_ == 0; }
+  [[nodiscard]] bool full() const { return count_ > 0 && count_ == rows_; }
+  [[nodiscard]] std::uint32_t count() const { return count_; }
+  [[nodiscard]] bool has(std::uint32_t row) const { return bits_.empty() ? full() : bits_[row]; }
+  [[nodiscard]] bool covers(const RowMask& other) const {
+    return full() || (count_ >= other.count_ && other.without(*this).empty());
+  }
+
+  [[nodiscard]] RowMask with(const RowMask& other) const {
+    if (empty() || other.full()) return other;
+    return where(rows_, [&](std::uint32_t row) { return has(row) || other.has(row); });
+  }
+  [[nodiscard]] RowMask without(const RowMask& other) const {
+    if (other.empty()) return *this;
+    return where(rows_, [&](std::uint32_t row) { return has(row) && !other.has(row); });
+  }
+
+  [[nodiscard]] std::vector<Range> stretches() const {
+    std::vector<Range> found;
+    for (std::uint32_t row = 0; row < rows_; ++row) {
+      if (!has(row)) continue;
+      if (found.empty() || found.back().stop < row) found.push_back({.start = row, .stop = row});
+      ++found.back().stop;
+    }
+    return found;
+  }
+
+ private:
+  std::uint32_t rows_ = 0;
+  std::uint32_t count_ = 0;
+  std::vector<bool> bits_;
+};
+
+}  // namespace kvferry::detail::store

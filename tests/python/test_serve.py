@@ -1,0 +1,178 @@
+"""kvferry serve, with real processes."""
+
+import http.client
+import os
+import pickle
+import signal
+import stat
+import time
+from dataclasses import replace
+from pathlib import Path
+from tempfile import TemporaryDirectory
+from urllib.parse import urlsplit
+
+import pytest
+from oracle import Rank
+from store_support import (
+    LAYOUT,
+    PAGE,
+    PAGE_BYTES,
+    keys_of,
+    process,
+    put,
+    restored_pages,
+    server,
+    stop,
+)
+from support import eventually
+
+import kvferry as kv
+
+
+@pytest.fixture
+def address():
+    with TemporaryDirectory() as folder:  # pytest's own is too long for a socket.
+        yield Path(folder) / "a store.sock"
+
+
+RESTORER = """
+import pickle, sys
+from dataclasses import replace
+import kvferry as kv
+from oracle import Rank
+from store_support import LAYOUT
+rank = Rank(replace(LAYOUT, tensor=(3, 4)))
+kv.Store.connect(sys.argv[1]).restore(pickle.loads(bytes.fromhex(sys.argv[2])), rank.span).wait()
+rank.check(1)
+"""
+
+
+def test_a_hit_is_handed_to_another_process(address):
+    with server(address) as child, kv.Store.connect(address) as store:
+        assert stat.S_IMODE(address.stat().st_mode) == 0o600
+        assert store.page_tokens == PAGE
+        for rank in range(2):
+            put(store, 1, replace(LAYOUT, tensor=(rank, 2)))
+        with (
+            store.lookup(Rank(LAYOUT).cache.spec, keys_of(1)) as hit,
+            process("-c", RESTORER, address, pickle.dumps(hit).hex()) as restorer,
+        ):
+            assert restorer.wait(60) == 0
+        stop(child)
+    assert not address.exists()
+
+
+def test_metrics_are_what_prometheus_reads(address):
+    parser = pytest.importorskip("prometheus_client.parser")
+    with server(address, "--metrics", 0) as child, kv.Store.connect(address) as store:
+        url = urlsplit(child.stdout.readline().split()[-1])
+        assert url.hostname == "127.0.0.1"
+        put(store, 1)
+        restored_pages(store, 1)
+        connection = http.client.HTTPConnection(url.hostname, url.port)
+        connection.request("GET", url.path)
+        text = connection.getresponse().read().decode()
+    families = parser.text_string_to_metric_families(text)
+    values = {s.name: (family.type, s.value) for family in families for s in family.samples}
+    assert values["kvferry_store_pages"] == ("gauge", 4)
+    assert values["kvferry_store_hit_tokens_total"] == ("counter", 4 * PAGE)
+    assert values["kvferry_store_put_bytes_total"] == ("counter", 4 * PAGE_BYTES)
+
+
+# It has a child that keeps its socket open, as an engine's workers do.
+BUSY_CLIENT = """
+import itertools, os, sys, time
+import numpy as np
+import kvferry as kv
+from oracle import Rank
+from store_support import LAYOUT, keys_of
+store = kv.Store.connect(sys.argv[1])
+hit = store.lookup(Rank(LAYOUT).cache.spec, keys_of(1), ttl=1e6)
+if os.fork() == 0:
+    while os.path.exists(sys.argv[1]):
+        time.sleep(0.1)
+    os._exit(0)
+array = np.ones((4, 16, 1 << 19), np.uint8)
+cache = kv.Cache([kv.Plane("k", [array], axes="block token dim", replicated=True)], model="big")
+print(hit.tokens)
+for request in itertools.count():
+    store.put(cache.span(range(4), 64), keys_of(request)).wait()
+"""
+
+
+def test_a_killed_client_leaves_no_lease_and_no_half_page(address):
+    with server(address, host_bytes="2GiB"), kv.Store.connect(address) as store:
+        put(store, 1)
+        with process("-c", BUSY_CLIENT, address) as client:
+            assert client.stdout.readline() == f"{4 * PAGE}\n"
+
+            def stopped_in_a_put():
+                client.send_signal(signal.SIGSTOP)
+                time.sleep(0.1)
+                stats = store.stats
+                if stats.host_bytes_in_use == stats.put_bytes:
+                    client.send_signal(signal.SIGCONT)
+                return stats.host_bytes_in_use > stats.put_bytes
+
+            eventually(stopped_in_a_put)
+            assert store.stats.leases == 1
+        eventually(lambda: store.stats.clients == 1)
+        stats = store.stats
+        assert (stats.leases, stats.moves, stats.abandoned_puts) == (0, 0, 1)
+        assert stats.host_bytes_in_use == stats.put_bytes
+        assert restored_pages(store, 1) == 4
+
+
+def test_a_killed_server_leaves_nothing_and_comes_back_with_its_disk(address, tmp_path):
+    disk = ("--disk-path", tmp_path, "--disk-bytes", "1MB")
+    shared_memory = set(Path("/dev/shm").iterdir())
+    rank = Rank(LAYOUT)
+    with server(address, *disk):
+        store = kv.Store.connect(address)
+        put(store, 1)
+        store.flush()
+        hit = store.lookup(rank.cache.spec, keys_of(1))
+    assert set(Path("/dev/shm").iterdir()) == shared_memory
+    with pytest.raises(kv.PeerLost, match="connect again"):
+        store.put(rank.span, keys_of(2)).wait()
+    with pytest.raises(kv.PeerLost, match="could not connect"):
+        kv.Store.connect(address)
+    with server(address, *disk), kv.Store.connect(address) as fresh:
+        with pytest.raises(kv.PeerLost):
+            store.restore(hit, rank.span)
+        with pytest.raises(kv.InvalidArgument, match="before a restart"):
+            fresh.restore(hit, rank.span)
+        hit.release()
+        assert restored_pages(fresh, 1) == 4
+
+
+def test_a_stopped_server_is_a_timeout(address):
+    with server(address) as child, kv.Store.connect(address, timeout=0.5) as store:
+        child.send_signal(signal.SIGSTOP)
+        os.waitid(os.P_PID, child.pid, os.WSTOPPED)
+        with pytest.raises(kv.Timeout, match="did not answer"):
+            store.peek(Rank(LAYOUT).cache.spec, keys_of(1))
+
+
+def test_an_address_that_is_taken_is_left_alone(address, cli):
+    with server(address):
+        assert "in use" in cli("serve", address, "--host-bytes", "1M", status=2)
+        kv.Store.connect(address).close()
+    address.unlink()
+    address.write_text("mine")
+    assert "is no socket" in cli("serve", address, "--host-bytes", "1M", status=2)
+    assert address.read_text() == "mine"
+
+
+@pytest.mark.parametrize(
+    ("options", "named"),
+    [
+        (["--host-bytes", "lots"], "'lots'"),
+        (["--host-bytes", "1"], "host_bytes is 1"),
+        (["--host-bytes", "1M", "--disk-path", "folder"], "disk_bytes is 0"),
+        (["--host-bytes", "1M", "--metrics", "99999"], "'99999'"),
+    ],
+)
+def test_a_mistake_is_named(address, cli, options, named):
+    assert named in cli("serve", address, *options, status=2)
+    assert not address.exists()

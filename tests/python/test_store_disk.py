@@ -1,0 +1,170 @@
+"""The disk tier: its format, crashes, and folders that must be refused."""
+
+import shutil
+import struct
+from pathlib import Path
+
+import pytest
+from oracle import Layout, Shape, content
+from store_support import PAGE, PAGE_BYTES, keys_of, process, put, restored_pages
+
+import kvferry as kv
+
+VERSION_1 = Path(__file__).parent / "store-v1"
+# What that folder holds, as request 1: two pages, with state and a window that starts within one.
+SAVED = Layout(
+    shapes=(
+        Shape("k", heads=2, dims=(2,)),
+        Shape("window", heads=None, dims=(1,), tokens_per_row=2, window=10),
+        Shape("ssm", heads=2, dims=(2, 3), state=True),
+    ),
+    tokens=range(2 * PAGE),
+    layers=range(2),
+)
+
+
+def open_store(folder, **options):
+    sizes = {"page_tokens": PAGE, "host_bytes": 4 * PAGE_BYTES, "disk_bytes": 64 << 20}
+    return kv.Store(disk_path=folder, **sizes | options)
+
+
+def contents(folder):
+    return {path.name: (path.read_bytes(), path.stat().st_mtime_ns) for path in folder.iterdir()}
+
+
+def file_of(folder, key):
+    return next(path for path in folder.glob("*.kvpart") if key in path.read_bytes())
+
+
+def test_a_folder_of_version_1_opens_whole(tmp_path):
+    with open_store(shutil.copytree(VERSION_1, tmp_path / "store")) as store:
+        assert restored_pages(store, 1, SAVED) == 2
+        assert store.stats.corrupt_parts == 0
+
+
+def test_files_are_as_documented(tmp_path):
+    xxh64 = pytest.importorskip("xxhash").xxh64_intdigest
+    layout = Layout(shapes=(Shape("k", heads=2, dims=(3001,)),), tokens=range(2 * PAGE))
+    with open_store(tmp_path, host_bytes=2 << 20) as store:
+        put(store, 1, layout)
+    assert (tmp_path / "kvferry-format").read_text() == f"version 1\npage_tokens {PAGE}\n"
+    file = (tmp_path / "0000000000000002.kvpart").read_bytes()
+    magic, version, label_size, size, label_sum, data_sum = struct.unpack_from("<8sIIQQQ", file)
+    label, data = file[40 : 40 + label_size], file[40 + label_size :]
+    assert (magic, version, size) == (b"kvferry\0", 1, 3 * 2 * PAGE * 6002)
+
+    def text(value):
+        return struct.pack("<I", len(value)) + value
+
+    first, second = keys_of(1)[:2]
+    assert label == (
+        text(b"test") + text(second) + struct.pack("<IQ", 1, xxh64(first, xxh64(b"test")))
+        + text(b"k") + text(b"int16") + struct.pack("<q", 2) + text(b"")
+        + struct.pack("<Iqqq?", 1, 3001, 2, 1, False) + struct.pack("<I3iqqI", 3, 0, 1, 2, 0, 2, 0)
+    )  # fmt: skip
+    expected = xxh64(label)
+    assert label_sum == expected
+    for start in range(0, size, 256 << 10):
+        expected = xxh64(data[start : start + (256 << 10)], expected)
+    assert data_sum == expected
+    rows = range(PAGE, 2 * PAGE)
+    cells = (content(layout.shapes[0], layer, rows, range(2), 1) for layer in range(3))
+    assert data == b"".join(layer.swapaxes(0, 1).tobytes() for layer in cells)
+
+
+@pytest.mark.parametrize("harm", ["swapped", "shorter", "gone", "zeros"])
+def test_a_file_harmed_under_a_running_store_is_a_counted_miss(tmp_path, harm):
+    with open_store(tmp_path) as store:
+        put(store, 1)
+        store.flush()
+        put(store, 2)
+        first, third = (file_of(tmp_path, keys_of(1)[page]) for page in (0, 2))
+        data = third.read_bytes()
+        third.unlink()
+        if harm != "gone":
+            harmed = {"swapped": first.read_bytes(), "shorter": data[:-1]}
+            third.write_bytes(harmed.get(harm, data[:-64] + bytes(64)))
+        assert restored_pages(store, 1) == 2
+        assert store.stats.corrupt_parts + store.stats.disk_errors == 1
+        put(store, 1)
+        assert restored_pages(store, 1) == 4
+
+
+WRITER = """
+import itertools, sys
+from store_support import put
+from test_store_disk import open_store
+store = open_store(sys.argv[1])
+for request in itertools.count():
+    put(store, request)
+    print(request)
+"""
+
+
+def test_kill_9_in_mid_traffic_leaves_only_right_pages(tmp_path):
+    for survived in (5, 20, 40):
+        with process("-c", WRITER, tmp_path) as child:
+            while int(child.stdout.readline()) <= survived:
+                pass
+        (tmp_path / "00000000ffffffff.kvtemp").write_bytes(b"half")
+        with open_store(tmp_path) as store:
+            pages = [restored_pages(store, request) for request in range(survived + 10)]
+            assert pages[:survived] == [4] * survived
+            assert store.stats.corrupt_parts == 0
+        assert not list(tmp_path.glob("*.kvtemp"))
+
+
+REFUSING_DISK = """
+import resource, sys
+from store_support import put, restored_pages
+from test_store_disk import open_store
+store = open_store(sys.argv[1])
+put(store, 0)
+store.flush()
+resource.setrlimit(resource.RLIMIT_FSIZE, (1000, 1000))
+put(store, 1)
+put(store, 2)
+print([restored_pages(store, request) for request in (2, 1, 0)], store.stats.disk_errors > 0)
+store.close()
+"""
+
+
+def test_a_disk_that_refuses_writes_costs_hits(tmp_path):
+    with process("-c", REFUSING_DISK, tmp_path) as child:
+        assert child.stdout.read() == "[4, 0, 4] True\n"
+    assert not list(tmp_path.glob("*.kvtemp"))
+
+
+@pytest.mark.parametrize(
+    ("text", "named"),
+    [
+        ("version 2\nanything\n", "format version 2"),
+        ("version 1\npage_tokens 32\n", "pages of 32 tokens"),
+        ("", "does not state its version"),
+    ],
+)
+def test_another_format_is_refused_and_left_untouched(tmp_path, text, named):
+    (tmp_path / "kvferry-format").write_text(text)
+    (tmp_path / "0000000000000001.kvpart").write_text("a newer page")
+    (tmp_path / "0000000000000002.kvtemp").write_text("another")
+    before = contents(tmp_path)
+    with pytest.raises(kv.InvalidArgument, match=named):
+        open_store(tmp_path)
+    assert contents(tmp_path) == before
+
+
+def test_a_folder_in_use_is_refused_and_others_files_are_kept(tmp_path):
+    folder = tmp_path / "a b [é] $x" / "store"
+    with open_store(folder) as store:
+        (folder / "notes.kvpart").write_text("mine")
+        put(store, 1)
+        store.flush()
+        before = contents(folder)
+        with pytest.raises(kv.InvalidArgument, match="in use"):
+            open_store(folder, disk_bytes=1)
+        assert contents(folder) == before
+    (folder / "kvferry-format").write_text(f"\ufeffversion 1\r\npage_tokens {PAGE}", "utf-8")
+    open_store(folder, disk_bytes=1).close()
+    assert sorted(contents(folder)) == ["kvferry-format", "notes.kvpart"]
+    with pytest.raises(kv.InvalidArgument, match="cannot be used as a folder"):
+        open_store(folder / "notes.kvpart")
