@@ -21,6 +21,7 @@ set(sources
   copy/cpu/strided.cpp
   copy/executor.cpp
   copy/host_plan.cpp
+  copy/link_copy.cpp
   copy/pinned_memory.cpp
   copy/policy.cpp
   copy/segment_engines.cpp
@@ -55,13 +56,15 @@ set(sources
   store/keys.cpp
   store/label.cpp
   store/lane.cpp
-  store/moves.cpp
+  store/move.cpp
   store/need.cpp
   store/page_plan.cpp
   store/page_table.cpp
   store/pinner.cpp
   store/pool.cpp
+  store/put.cpp
   store/remote.cpp
+  store/restore.cpp
   store/server.cpp
   store/session.cpp
   store/socket.cpp

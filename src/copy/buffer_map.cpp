@@ -6,6 +6,7 @@
 
 #include "copy/strip.hpp"
 #include "layout/limits.hpp"
+#include "runtime/cpu/thread_pool.hpp"
 #include "runtime/require.hpp"
 
 namespace kvferry {
@@ -75,41 +76,88 @@ const BufferMap::Entry* BufferMap::find(std::uint64_t address, std::uint64_t byt
   return &*found;
 }
 
-std::vector<Traffic> BufferMap::sort(const Segments& segments) const {
+/// Takes segments from `first` on while they stay in these two buffers. Returns where it stopped.
+/// A batch can have a million, so the loop keeps all that it needs in registers.
+std::size_t BufferMap::take_run(const Segments& segments, std::size_t first, Entry from, Entry to,
+                                Traffic& traffic) {
+  const auto [sources, destinations, sizes] = segments;
+  std::uint64_t source = sources[first];
+  std::uint64_t destination = destinations[first];
+  std::uint64_t merged = 0;
+  std::uint64_t total = 0;
+  const auto emit = [&] {
+    Segment& segment = traffic.segments.emplace_back();
+    segment.source = source;
+    segment.destination = destination;
+    segment.bytes = merged;
+    total += merged;
+  };
+  std::size_t i = first;
+  for (; i < sizes.size(); ++i) {
+    const std::uint64_t next_source = sources[i];
+    const std::uint64_t next_destination = destinations[i];
+    const std::uint64_t bytes = sizes[i];
+    if (bytes == 0) continue;
+    if (!from.holds(next_source, bytes) || !to.holds(next_destination, bytes)) break;
+    if (next_source < next_destination + bytes && next_destination < next_source + bytes) {
+      fail(ErrorCode::invalid_argument, "the source and the destination of segment ",
+           std::size_t{i}, " overlap");
+    }
+    if (next_source != source + merged || next_destination != destination + merged) {
+      emit();
+      source = next_source;
+      destination = next_destination;
+      merged = 0;
+    }
+    merged += bytes;
+  }
+  emit();
+  traffic.bytes += total;
+  return i;
+}
+
+/// From `first` to the end of the sizes.
+std::vector<Traffic> BufferMap::sort_slice(const Segments& segments, std::size_t first,
+                                           SegmentList spare) const {
+  spare.clear();
+  spare.reserve(segments.sizes.size() - first);
+  std::vector<Traffic> all;
+  for (std::size_t i = first; i < segments.sizes.size();) {
+    if (segments.sizes[i] == 0) {
+      ++i;
+      continue;
+    }
+    const Entry& from = *find(segments.sources[i], segments.sizes[i], i, "source");
+    const Entry& to = *find(segments.destinations[i], segments.sizes[i], i, "destination");
+    require(!to.read_only, "the destination of segment ", i, " is read-only");
+    auto traffic = std::ranges::find_if(
+        all, [&](const Traffic& each) { return each.from == from.device && each.to == to.device; });
+    if (traffic == all.end()) {
+      traffic = all.insert(
+          traffic, {.from = from.device, .to = to.device, .segments = std::exchange(spare, {})});
+    }
+    const Entry& host = from.device.is_gpu() ? to : from;
+    traffic->host_start = std::min(traffic->host_start, host.start);
+    traffic->host_stop = std::max(traffic->host_stop, host.stop);
+    i = take_run(segments, i, from, to, *traffic);
+  }
+  return all;
+}
+
+std::vector<Traffic> BufferMap::sort(const Segments& segments, std::vector<Traffic> spare) const {
   const std::size_t count = segments.sizes.size();
   require(segments.sources.size() == count && segments.destinations.size() == count, "there are ",
           segments.sources.size(), " sources, ", segments.destinations.size(), " destinations and ",
           count, " sizes; expected as many of each");
+  std::vector<std::vector<Traffic>> slices((count + kSliceSegments - 1) / kSliceSegments);
+  spare.resize(slices.size());
+  for_each_task(slices.size(), [&](std::size_t slice) {
+    Segments own = segments;
+    own.sizes = own.sizes.first(std::min(count, (slice + 1) * kSliceSegments));
+    slices[slice] = sort_slice(own, slice * kSliceSegments, std::move(spare[slice].segments));
+  });
   std::vector<Traffic> all;
-  const Entry nowhere;
-  const Entry* from = &nowhere;
-  const Entry* to = &nowhere;
-  Traffic* traffic = nullptr;
-  for (std::size_t i = 0; i < count; ++i) {
-    const Segment next{.source = segments.sources[i],
-                       .destination = segments.destinations[i],
-                       .bytes = segments.sizes[i]};
-    if (next.bytes == 0) continue;
-    const bool same = traffic != nullptr && from->holds(next.source, next.bytes) &&
-                      to->holds(next.destination, next.bytes);
-    if (!same) {
-      from = find(next.source, next.bytes, i, "source");
-      to = find(next.destination, next.bytes, i, "destination");
-      require(!to->read_only, "the destination of segment ", i, " is read-only");
-      const auto known = std::ranges::find_if(all, [&](const Traffic& each) {
-        return each.from == from->device && each.to == to->device;
-      });
-      traffic = known != all.end()
-                    ? &*known
-                    : &all.emplace_back(Traffic{.from = from->device, .to = to->device});
-      if (all.size() == 1) traffic->segments.reserve(count);
-    }
-    require(from != to || next.source + next.bytes <= next.destination ||
-                next.destination + next.bytes <= next.source,
-            "the source and the destination of segment ", i, " overlap");
-    append(traffic->segments, next, same);
-    traffic->bytes += next.bytes;
-  }
+  for (std::vector<Traffic>& slice : slices) std::ranges::move(slice, std::back_inserter(all));
   return all;
 }
 

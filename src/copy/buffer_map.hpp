@@ -15,6 +15,9 @@ struct Traffic {
   Device to;
   SegmentList segments{};
   std::uint64_t bytes = 0;
+  /// Around the buffers of the host side, if there is one.
+  std::uint64_t host_start = ~std::uint64_t{0};
+  std::uint64_t host_stop = 0;
 };
 
 /// Tells which buffer an address lies in. Pure.
@@ -27,7 +30,10 @@ class BufferMap {
   [[nodiscard]] Device first_gpu() const { return first_gpu_; }
 
   /// Checks every segment, drops empty ones, merges neighbours, and sorts them by their devices.
-  [[nodiscard]] std::vector<Traffic> sort(const Segments& segments) const;
+  /// A long batch is cut into slices for several threads, each of which has traffic of its own.
+  /// Lists take their memory from those of `spare`, an earlier result.
+  [[nodiscard]] std::vector<Traffic> sort(const Segments& segments,
+                                          std::vector<Traffic> spare = {}) const;
 
  private:
   struct Entry {
@@ -37,12 +43,16 @@ class BufferMap {
     bool read_only = false;
 
     [[nodiscard]] bool holds(std::uint64_t address, std::uint64_t bytes) const {
-      return address >= start && address < stop && bytes <= stop - address;
+      return address - start < stop - start && bytes <= stop - address;
     }
   };
 
   const Entry* find(std::uint64_t address, std::uint64_t bytes, std::size_t segment,
                     const char* end) const;
+  [[nodiscard]] std::vector<Traffic> sort_slice(const Segments& segments, std::size_t first,
+                                                SegmentList spare) const;
+  static std::size_t take_run(const Segments& segments, std::size_t first, Entry from, Entry to,
+                              Traffic& traffic);
 
   std::vector<Entry> entries_;  ///< Ascending, and apart.
   Device first_gpu_;

@@ -1,4 +1,5 @@
 #include <algorithm>
+#include <iterator>
 #include <limits>
 #include <map>
 #include <numeric>
@@ -17,17 +18,13 @@ namespace {
 
 using namespace detail;
 
+// The lists of a batch of up to this many segments are kept for the thread's next: fresh memory
+// would cost more than all the checks.
+constexpr std::size_t kMostKept = 1U << 21U;
+
 std::uint64_t bytes_of(const SegmentList& segments) {
   return std::transform_reduce(segments.begin(), segments.end(), std::uint64_t{0}, std::plus{},
                                [](const Segment& segment) { return segment.bytes; });
-}
-
-void join(SegmentList& list, SegmentList more) {
-  if (list.empty()) {
-    list = std::move(more);
-  } else {
-    list.insert(list.end(), more.begin(), more.end());
-  }
 }
 
 /// All that one GPU does of a batch: at most one launch and one DMA batch, and then the bounces.
@@ -39,39 +36,49 @@ class GpuBatch {
 
   void run(const std::vector<Traffic*>& all) {
     require(!gpu::capturing(stream_), "a graph cannot capture copy_segments");
-    std::vector<std::pair<Direction, SegmentList>> pageable;
+    std::map<Direction, SegmentLists> pinned;
+    std::map<Direction, SegmentList> pageable;
+    PinnedMemory memory;
     for (Traffic* traffic : all) {
       if (traffic->from.is_gpu() && traffic->to.is_gpu()) {
-        join(traffic->from == traffic->to ? for_kernel_ : for_dma_, std::move(traffic->segments));
+        SegmentLists& lists = traffic->from == traffic->to ? for_kernel_ : for_dma_;
+        lists.add({.segments = traffic->segments}, traffic->bytes);
         continue;
       }
       const Direction direction = traffic->to.is_gpu() ? Direction::to_gpu : Direction::to_host;
-      pageable.emplace_back(direction, PinnedMemory().resolve(traffic->segments, direction));
-      const std::uint64_t bytes = traffic->bytes - bytes_of(pageable.back().second);
-      if (bytes > 0) note_engine(*stats_, add(std::move(traffic->segments), bytes, direction));
+      std::uint64_t bytes = traffic->bytes;
+      if (!memory.covers_at_once(traffic->host_start, traffic->host_stop)) {
+        const SegmentList rest = memory.resolve(traffic->segments, direction);
+        std::ranges::copy(rest, std::back_inserter(pageable[direction]));
+        bytes -= bytes_of(rest);
+      }
+      if (bytes == 0) continue;
+      pinned[direction].add({.segments = traffic->segments, .to_host = !traffic->to.is_gpu()},
+                            bytes);
     }
+    for (const auto& [direction, lists] : pinned) note_engine(*stats_, add(lists, direction));
     enqueue();
     for (auto& [direction, segments] : pageable) bounce(std::move(segments), direction);
   }
 
  private:
-  Choice add(SegmentList pinned, std::uint64_t bytes, Direction direction) {
-    Choice choice = choose_engine(policy_, direction, pinned.size(), bytes);
-    if (choice.engine == Engine::kernel) host_bytes_ += bytes;
-    join(choice.engine == Engine::kernel ? for_kernel_ : for_dma_, std::move(pinned));
+  /// The lists must last until `enqueue`.
+  Choice add(const SegmentLists& pinned, Direction direction) {
+    Choice choice = choose_engine(policy_, direction, pinned.count, pinned.bytes);
+    capped_ = capped_ || choice.engine == Engine::kernel;
+    (choice.engine == Engine::kernel ? for_kernel_ : for_dma_).add(pinned);
     return choice;
   }
 
   void enqueue() {
-    if (!for_kernel_.empty()) {
-      const bool capped = std::exchange(host_bytes_, 0) > 0;
-      const unsigned sms = sms_for(
-          bytes_of(for_kernel_), capped ? policy_.max_sms : std::numeric_limits<int>::max(), gpu_);
+    if (for_kernel_.count > 0) {
+      const int most = capped_ ? policy_.max_sms : std::numeric_limits<int>::max();
+      const unsigned sms = sms_for(for_kernel_.bytes, most, gpu_);
       enqueue_kernel(std::exchange(for_kernel_, {}), sms, gpu_, stream_);
-      if (capped) stats_->sms = std::max<std::uint64_t>(stats_->sms, sms);
+      if (capped_) stats_->sms = std::max<std::uint64_t>(stats_->sms, sms);
       ++stats_->launches;
     }
-    if (!for_dma_.empty()) {
+    if (for_dma_.count > 0) {
       enqueue_dma(std::exchange(for_dma_, {}), gpu_, stream_);
       ++stats_->launches;
     }
@@ -97,7 +104,9 @@ class GpuBatch {
         if (next->bytes == 0) ++next;
       }
       if (to_gpu) cpu::run_segments(in);
-      add(to_gpu ? out : in, bytes_of(in), direction);
+      SegmentLists lists;
+      lists.add({.segments = to_gpu ? out : in, .to_host = !to_gpu}, bytes_of(in));
+      add(lists, direction);
       enqueue();
       gpu::synchronize(stream_);
       if (!to_gpu) cpu::run_segments(out);
@@ -110,9 +119,9 @@ class GpuBatch {
   Stream stream_;
   CopyPolicy policy_;
   Stats* stats_;
-  SegmentList for_kernel_;
-  SegmentList for_dma_;
-  std::uint64_t host_bytes_ = 0;  ///< Of those for the kernel.
+  SegmentLists for_kernel_;
+  SegmentLists for_dma_;
+  bool capped_ = false;  ///< The kernel touches host memory.
 };
 
 }  // namespace
@@ -123,13 +132,14 @@ Stats copy_segments(const Segments& segments, const Buffers& buffers, Stream str
   const Time start = Clock::now();
   validate(options.policy);
   const BufferMap& map = BufferMap::of(buffers);
-  std::vector<Traffic> all = map.sort(segments);
+  thread_local std::vector<Traffic> spare;
+  std::vector<Traffic> all = map.sort(segments, std::exchange(spare, {}));
   const Device own =
       stream.handle == nullptr ? map.first_gpu() : Device::gpu(gpu::device_of(stream));
 
   Stats stats;
   std::map<int, std::vector<Traffic*>> by_gpu;
-  const Traffic* on_cpu = nullptr;
+  std::vector<const Traffic*> on_cpu;
   bool elsewhere = false;  // Whether some of it involves more than `stream` can order.
   for (Traffic& traffic : all) {
     stats.bytes += traffic.bytes;
@@ -138,7 +148,7 @@ Stats copy_segments(const Segments& segments, const Buffers& buffers, Stream str
     if (worker.is_gpu()) {
       by_gpu[worker.index].push_back(&traffic);
     } else {
-      on_cpu = &traffic;
+      on_cpu.push_back(&traffic);
     }
   }
   const auto finish = [&](int gpu) {
@@ -152,13 +162,12 @@ Stats copy_segments(const Segments& segments, const Buffers& buffers, Stream str
     const gpu::DeviceScope scope(gpu);
     GpuBatch(gpu, Device::gpu(gpu) == own ? stream : Stream{}, options.policy, stats).run(traffic);
   }
-  if (on_cpu != nullptr) {
-    cpu::run_segments(on_cpu->segments);
-    ++stats.launches;
-  }
+  for (const Traffic* traffic : on_cpu) cpu::run_segments(traffic->segments);
+  if (!on_cpu.empty()) ++stats.launches;
   if (elsewhere || (!stats.engine.empty() && !options.non_blocking)) {
     for (const auto& [gpu, traffic] : by_gpu) finish(gpu);
   }
+  if (segments.sizes.size() <= kMostKept) spare = std::move(all);
   if (stats.bytes > 0) stats.path = "local";
   stats.move_seconds = stats.total_seconds = seconds(Clock::now() - start);
   return stats;

@@ -67,7 +67,7 @@ void by_dma(const Plan& plan, const std::vector<Step>& steps, const HostRoute& r
   const auto flush = [&] {
     if (list.empty()) return;
     pinned.resolve(list, route.direction);
-    enqueue_dma(list, route.gpu, route.stream);
+    enqueue_dma({.lists = {{.segments = list}}}, route.gpu, route.stream);
     list.clear();
     ++stats.launches;
   };
@@ -86,18 +86,21 @@ void by_dma(const Plan& plan, const std::vector<Step>& steps, const HostRoute& r
 void by_kernel(const Plan& plan, const std::vector<Step>& steps, const HostRoute& route,
                Signal signal, Stats& stats) {
   const std::span<const std::byte> image = plan.image();
-  const std::size_t step_bytes = steps.size() * sizeof(Step);
+  const std::size_t steps_at = image.size();
+  const std::size_t zero_at = steps_at + steps.size() * sizeof(Step);
   const auto fill = [&](std::byte* pinned) {
     std::memcpy(pinned, image.data(), image.size());
-    std::memcpy(pinned + image.size(), steps.data(), step_bytes);
+    std::memcpy(pinned + steps_at, steps.data(), zero_at - steps_at);
+    std::memset(pinned + zero_at, 0, sizeof(std::uint32_t));
   };
-  const Upload upload(image.size() + step_bytes, fill, ContextPool::shared(), route.gpu,
+  const Upload upload(zero_at + sizeof(std::uint32_t), fill, ContextPool::shared(), route.gpu,
                       route.stream);
   PlanView view = plan.view();
   view.image = upload.image();
   const unsigned sms = sms_for(plan.packed_bytes(), route.policy.max_sms, route.gpu);
-  gpu::launch_steps(view, {reinterpret_cast<Step*>(upload.image() + image.size()), steps.size()},
-                    signal, sms, route.stream);
+  gpu::launch_steps(view, {reinterpret_cast<Step*>(upload.image() + steps_at), steps.size()},
+                    reinterpret_cast<std::uint32_t*>(upload.image() + zero_at), signal, sms,
+                    route.stream);
   upload.keep_for(route.stream);
   stats.sms = sms;
   ++stats.launches;

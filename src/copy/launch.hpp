@@ -25,8 +25,10 @@ void launch_plan(const Plan& plan, Chunk chunk, std::byte* packed, const std::by
 /// What one block of the two kernels below moves at a time. Such a block fills an SM.
 constexpr std::uint64_t kSmTileBytes = 64U << 10U;
 
-/// Enqueues one kernel that runs a plan's steps in order. It and they are in device memory.
-void launch_steps(PlanView plan, std::span<Step> steps, Signal signal, unsigned sms, Stream stream);
+/// Enqueues one kernel that runs a plan's steps in order. It, they and `zero`, a word for the
+/// kernel to count in, are in device memory.
+void launch_steps(PlanView plan, std::span<Step> steps, std::uint32_t* zero, Signal signal,
+                  unsigned sms, Stream stream);
 /// Enqueues one kernel that copies strips, which are in device memory.
 void launch_strips(StripList strips, unsigned blocks, Stream stream);
 

@@ -15,6 +15,10 @@ class PinnedMemory {
  public:
   /// Whether all of the range is pinned, at the same addresses for the GPU as for the host.
   bool covers_in_place(std::uintptr_t start, std::uintptr_t stop);
+  /// The same, by a single registration.
+  bool covers_at_once(std::uintptr_t start, std::uintptr_t stop) {
+    return covers_in_place(start, start + 1) && last_.stop >= stop;
+  }
 
   /// Cuts segments where a registration ends, and gives them the GPU's addresses. What is not
   /// pinned is taken out and returned.

@@ -1,5 +1,6 @@
 #pragma once
 
+#include <cstddef>
 #include <cstdint>
 #include <vector>
 
@@ -11,6 +12,9 @@ struct Segment {
   std::uint64_t destination = 0;
   std::uint64_t bytes = 0;
 };
+
+/// So many segments are worth a thread of their own.
+constexpr std::size_t kSliceSegments = 1U << 15U;
 
 using SegmentList = std::vector<Segment>;
 

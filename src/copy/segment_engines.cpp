@@ -1,29 +1,42 @@
 #include "copy/segment_engines.hpp"
 
 #include <algorithm>
+#include <array>
 #include <limits>
+#include <utility>
 #include <vector>
 
 #include "copy/launch.hpp"
 #include "copy/upload.hpp"
+#include "runtime/cpu/thread_pool.hpp"
 #include "runtime/require.hpp"
 
 namespace kvferry::detail {
 namespace {
 
-/// Cuts segments into strips. Calls `add(strip, starts_a_bundle)` for each.
-template <typename Add>
-void for_each_strip(std::span<const Segment> segments, const Add& add) {
-  std::uint32_t count = StripList::kMostInBundle;
-  std::uint64_t bundled = 0;
-  for (const Segment& segment : segments) {
-    for (std::uint64_t at = 0; at < segment.bytes; at += Strip::kMostBytes) {
-      const std::uint64_t bytes = std::min<std::uint64_t>(Strip::kMostBytes, segment.bytes - at);
-      const bool full = count == StripList::kMostInBundle || bundled + bytes > Strip::kMostBytes;
-      count = full ? 1 : count + 1;
-      bundled = full ? bytes : bundled + bytes;
-      add(Strip::of(segment.source + at, segment.destination + at, bytes), full);
+// Small reads and writes of host memory are bound by address translation: they run up to three
+// times as fast from within 512 MiB as from all over a pool. So strips go zone by zone.
+constexpr unsigned kZoneBits = 28;
+constexpr std::size_t kZones = 256;
+
+using Zones = std::array<std::uint64_t, kZones>;
+
+/// Calls `visit(segment, next)` for each, with the count of its list and zone.
+template <typename Visit>
+void for_each_segment(const SegmentLists& segments, std::vector<Zones>& counts,
+                      const Visit& visit) {
+  const auto run = [&](std::size_t index) {
+    const auto [list, to_host] = segments.lists[index];
+    Zones& zones = counts[index];
+    for (const Segment segment : list) {
+      visit(segment,
+            zones[((to_host ? segment.destination : segment.source) >> kZoneBits) % kZones]);
     }
+  };
+  if (segments.count > kSliceSegments) {
+    for_each_task(counts.size(), run);
+  } else {
+    for (std::size_t index = 0; index < counts.size(); ++index) run(index);
   }
 }
 
@@ -34,45 +47,48 @@ unsigned sms_for(std::uint64_t bytes, int most, int gpu) {
   return static_cast<unsigned>(std::min(usable, bytes / gpu::kSmTileBytes + 1));
 }
 
-void enqueue_kernel(std::span<const Segment> segments, unsigned blocks, int gpu, Stream stream) {
-  std::size_t strips = 0;
-  std::size_t bundles = 0;
-  for_each_strip(segments, [&](const Strip&, bool starts) {
-    ++strips;
-    bundles += starts ? 1 : 0;
+void enqueue_kernel(const SegmentLists& segments, unsigned blocks, int gpu, Stream stream) {
+  std::vector<Zones> counts(segments.lists.size());
+  for_each_segment(segments, counts, [](Segment segment, std::uint64_t& strips) {
+    strips += (segment.bytes + Strip::kMostBytes - 1) / Strip::kMostBytes;
   });
-  require_within(static_cast<std::int64_t>(strips), 1, std::numeric_limits<std::int32_t>::max(),
+  std::uint64_t count = 0;
+  for (std::size_t zone = 0; zone < kZones; ++zone) {
+    for (Zones& zones : counts) count += std::exchange(zones[zone], count);
+  }
+  require_within(static_cast<std::int64_t>(count), 1, std::numeric_limits<std::int32_t>::max(),
                  "the number of 8 KiB strips in the batch");
-  const std::size_t starts_at = strips * sizeof(Strip);
   const auto fill = [&](std::byte* image) {
-    auto* next_strip = reinterpret_cast<Strip*>(image);
-    auto* next_start = reinterpret_cast<std::uint32_t*>(image + starts_at);
-    std::uint32_t count = 0;
-    for_each_strip(segments, [&](const Strip& strip, bool starts) {
-      if (starts) *next_start++ = count;
-      next_strip[count++] = strip;
+    for_each_segment(segments, counts, [image](Segment segment, std::uint64_t& next) {
+      for (std::uint64_t at = 0; at < segment.bytes; at += Strip::kMostBytes) {
+        reinterpret_cast<Strip*>(image)[next++] =
+            Strip::of(segment.source + at, segment.destination + at,
+                      std::min<std::uint64_t>(Strip::kMostBytes, segment.bytes - at));
+      }
     });
-    *next_start = count;
   };
-  const Upload upload(starts_at + (bundles + 1) * sizeof(std::uint32_t), fill,
-                      ContextPool::shared(), gpu, stream);
+  const Upload upload(count * sizeof(Strip), fill, ContextPool::shared(), gpu, stream);
+  const std::uint64_t bundle =
+      std::min<std::uint64_t>(32, Strip::kMostBytes * count / segments.bytes);
   gpu::launch_strips({.strips = reinterpret_cast<const Strip*>(upload.image()),
-                      .starts = reinterpret_cast<const std::uint32_t*>(upload.image() + starts_at),
-                      .bundles = static_cast<std::uint32_t>(bundles)},
+                      .count = static_cast<std::uint32_t>(count),
+                      .bundle = static_cast<std::uint32_t>(bundle)},
                      blocks, stream);
   upload.keep_for(stream);
 }
 
-void enqueue_dma(std::span<const Segment> segments, int gpu, Stream stream) {
+void enqueue_dma(const SegmentLists& segments, int gpu, Stream stream) {
   std::vector<void*> to;
   std::vector<void*> from;
   std::vector<std::size_t> sizes;
-  for (const Segment& segment : segments) {
-    to.push_back(reinterpret_cast<void*>(segment.destination));
-    from.push_back(reinterpret_cast<void*>(segment.source));
-    sizes.push_back(segment.bytes);
+  for (const SegmentLists::List& list : segments.lists) {
+    for (const Segment& segment : list.segments) {
+      to.push_back(reinterpret_cast<void*>(segment.destination));
+      from.push_back(reinterpret_cast<void*>(segment.source));
+      sizes.push_back(segment.bytes);
+    }
   }
-  if (segments.size() == 1) {
+  if (sizes.size() == 1) {
     gpu::copy_async(to[0], from[0], sizes[0], stream);
   } else if (!gpu::is_default(stream)) {
     gpu::copy_batch(to.data(), from.data(), sizes.data(), sizes.size(), stream);

@@ -3,6 +3,7 @@
 
 #include <cstdint>
 #include <span>
+#include <vector>
 
 #include "copy/segment.hpp"
 #include "kvferry/device.hpp"
@@ -12,9 +13,33 @@ namespace kvferry::detail {
 /// How many of `most` SMs a kernel can keep busy with `bytes`.
 unsigned sms_for(std::uint64_t bytes, int most, int gpu);
 
+/// Segments in any number of lists, which it only refers to.
+struct SegmentLists {
+  struct List {
+    std::span<const Segment> segments;
+    bool to_host = false;
+  };
+
+  void add(List list, std::uint64_t list_bytes) {
+    lists.push_back(list);
+    count += list.segments.size();
+    bytes += list_bytes;
+  }
+
+  void add(const SegmentLists& more) {
+    lists.insert(lists.end(), more.lists.begin(), more.lists.end());
+    count += more.count;
+    bytes += more.bytes;
+  }
+
+  std::vector<List> lists;
+  std::size_t count = 0;
+  std::uint64_t bytes = 0;  ///< Only the kernel needs it.
+};
+
 /// One launch of `blocks` blocks, each of which fills an SM.
-void enqueue_kernel(std::span<const Segment> segments, unsigned blocks, int gpu, Stream stream);
+void enqueue_kernel(const SegmentLists& segments, unsigned blocks, int gpu, Stream stream);
 /// One batch. No segment may run from one allocation or registration into another.
-void enqueue_dma(std::span<const Segment> segments, int gpu, Stream stream);
+void enqueue_dma(const SegmentLists& segments, int gpu, Stream stream);
 
 }  // namespace kvferry::detail

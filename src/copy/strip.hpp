@@ -30,13 +30,10 @@ struct alignas(16) Strip {
   }
 };
 
-/// A warp copies one bundle at a time: up to 32 strips, of about `Strip::kMostBytes` together.
 struct StripList {
-  static constexpr std::uint32_t kMostInBundle = 32;
-
   const Strip* strips = nullptr;
-  const std::uint32_t* starts = nullptr;  ///< Of each bundle, and then the end of the last.
-  std::uint32_t bundles = 0;
+  std::uint32_t count = 0;
+  std::uint32_t bundle = 1;  ///< How many a warp takes at a time: up to 32.
 };
 
 }  // namespace kvferry::detail

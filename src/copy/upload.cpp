@@ -26,8 +26,10 @@ Upload::Upload(std::size_t bytes, const std::function<void(std::byte*)>& fill,
   std::byte* pinned = context_->pinned(room);
   image_ = context_->scratch(room);
   fill(pinned);
-  gpu::copy_async(image_, pinned, bytes, stream);
-  keep_for(stream);
+  // On a stream of its own, so that it is over by the time that the caller's is ready for it.
+  gpu::copy_async(image_, pinned, bytes, context_->stream());
+  keep_for(context_->stream());
+  order(stream);
 }
 
 void Upload::order(Stream stream) const {

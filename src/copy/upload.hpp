@@ -13,10 +13,10 @@ class Upload {
  public:
   /// Holds nothing, as suits a small plan.
   Upload() = default;
-  /// Enqueues the upload on `stream` if the plan needs one. Call within the device's scope.
+  /// Uploads it, ahead of `stream`, if the plan needs one. Call within the device's scope.
   Upload(const Plan& plan, ContextPool& contexts, int device, Stream stream);
 
-  /// Enqueues the upload of `bytes`, which `fill` writes.
+  /// Likewise uploads `bytes`, which `fill` writes.
   Upload(std::size_t bytes, const std::function<void(std::byte*)>& fill, ContextPool& contexts,
          int device, Stream stream);
 

@@ -4,7 +4,6 @@
 #include <thread>
 
 #include "kvferry/handle.hpp"
-#include "runtime/cpu/thread_pool.hpp"
 #include "runtime/require.hpp"
 
 namespace kvferry {
@@ -25,7 +24,7 @@ void Outcome::require_own_process() const {
 bool Outcome::wait_until(Time deadline) {
   if (done()) return true;
   require_own_process();
-  const Time spin_end = std::min(deadline, Clock::now() + spin_time());
+  const Time spin_end = std::min(deadline, Clock::now() + spin_);
   while (!done() && Clock::now() < spin_end) std::this_thread::yield();
   if (done()) return true;
   std::unique_lock lock(mutex_);

@@ -12,6 +12,7 @@
 #include "kvferry/error.hpp"
 #include "kvferry/stats.hpp"
 #include "runtime/clock.hpp"
+#include "runtime/cpu/thread_pool.hpp"
 #include "runtime/progress.hpp"
 
 namespace kvferry::detail {
@@ -20,9 +21,9 @@ namespace kvferry::detail {
 class Outcome {
  public:
   /// `cancel` gets the code that the work should end with: `cancelled` or `timeout`.
-  explicit Outcome(std::function<void(ErrorCode)> cancel,
+  explicit Outcome(std::function<void(ErrorCode)> cancel, Duration spin = spin_time(),
                    std::shared_ptr<const Progress> progress = nullptr)
-      : cancel_(std::move(cancel)), progress_(std::move(progress)) {}
+      : cancel_(std::move(cancel)), spin_(spin), progress_(std::move(progress)) {}
 
   void finish(Stats stats, std::optional<Error> error);
 
@@ -41,6 +42,7 @@ class Outcome {
 
   pid_t process_ = getpid();
   std::function<void(ErrorCode)> cancel_;
+  Duration spin_;  ///< How long a wait polls before it sleeps.
   std::shared_ptr<const Progress> progress_;
   std::mutex mutex_;
   std::condition_variable finished_;

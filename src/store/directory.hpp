@@ -56,6 +56,8 @@ class Directory {
   virtual Grant begin_restore(const Selection& selection, const Hit& hit) = 0;
   /// Only once nothing touches the grant's memory. `moved`: all of it was copied.
   virtual void finish(std::uint64_t ticket, bool moved) = 0;
+  /// The same, but other clients may see it late. It still throws unless the grant lasted till now.
+  virtual void finish_soon(std::uint64_t ticket, bool moved) { finish(ticket, moved); }
   virtual void flush() = 0;
   virtual StoreStats stats() = 0;
 };

@@ -40,7 +40,7 @@ void Lane::run() {
       if (jobs.empty()) {
         posted_.wait(lock, [&] { return closing_ || !incoming_.empty(); });
         if (incoming_.empty()) return;
-      } else if (incoming_.empty() && Clock::now() - last_news > 25 * spin_time()) {
+      } else if (incoming_.empty() && Clock::now() - last_news > copy_spin_time()) {
         // A GPU rings no bell. Polling without a pause is only worth it for the length of a copy.
         posted_.wait_for(lock, std::chrono::microseconds(100));
       }

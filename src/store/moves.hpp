@@ -1,6 +1,10 @@
 // Puts and restores: a client's own copies between its cache and the pool.
 #pragma once
 
+#include <cstdint>
+#include <deque>
+#include <utility>
+
 #include "kvferry/store.hpp"
 #include "layout/span_data.hpp"
 #include "store/directory.hpp"
@@ -14,12 +18,13 @@ struct Mover {
   Directory* directory;
   Pinner* pinner;
   CopyPolicy policy;
+  /// Puts that have claimed and not ended, oldest first, with their sizes. Only for their lane.
+  std::deque<std::pair<const Job*, std::uint64_t>> putting{};
 };
 
 /// Both throw for what is wrong with the call, and leave the rest to the handle.
-Handle start_put(const Mover& mover, Lane& lane, const SpanPtr& span, const PageKeys& keys,
+Handle start_put(Mover& mover, Lane& lane, const SpanPtr& span, const PageKeys& keys,
                  Stream stream);
-Handle start_restore(const Mover& mover, Lane& lane, const SpanPtr& span, const Hit& hit,
-                     Stream stream);
+Handle start_restore(Mover& mover, Lane& lane, const SpanPtr& span, const Hit& hit, Stream stream);
 
 }  // namespace kvferry::detail::store

@@ -41,8 +41,8 @@ class Remote final : public Directory {
 
   // A forked child may have the sockets too, so closing them would not end the session.
   ~Remote() override {
-    for (const auto* sockets : {&idle_, &failed_}) {
-      for (const Socket& socket : *sockets) socket.shut_down();
+    for (const auto* lines : {&idle_, &failed_}) {
+      for (const Line& line : *lines) line.socket.shut_down();
     }
   }
   Remote(const Remote&) = delete;
@@ -69,13 +69,22 @@ class Remote final : public Directory {
   void finish(std::uint64_t ticket, bool moved) override {
     call<void>(pack(Call::finish, ticket, moved));
   }
+  // That it can be sent shows that the session still stands.
+  void finish_soon(std::uint64_t ticket, bool moved) override {
+    exchange(pack(Call::finish, ticket, moved), std::nullopt);
+  }
   void flush() override { call<void>(pack(Call::flush), kLongest); }
   StoreStats stats() override { return call<StoreStats>(pack(Call::stats)); }
 
  private:
-  Welcome greet(std::list<Socket>& sockets, Descriptor* file) const {
+  struct Line {
+    Socket socket;
+    int unread = 0;  ///< Answers that nobody waits for.
+  };
+
+  Welcome greet(std::list<Line>& lines, Descriptor* file) const {
     const Time deadline = Clock::now() + timeout_;
-    Socket& socket = sockets.emplace_back(Socket::connect(address_, deadline));
+    Socket& socket = lines.emplace_back(Line{.socket = Socket::connect(address_, deadline)}).socket;
     socket.send(pack(Hello{.store = welcome_.store, .session = welcome_.session}), deadline);
     return unpack<Welcome>(socket.receive(deadline, file));
   }
@@ -86,17 +95,20 @@ class Remote final : public Directory {
   }
 
   /// A lookup that reads the disk keeps its connection for long, so other calls take others.
-  std::string exchange(const std::string& request, Duration timeout) {
-    std::list<Socket> own;
+  /// With no timeout it does not wait for the answer.
+  std::string exchange(const std::string& request, std::optional<Duration> timeout) {
+    std::list<Line> own;
     std::unique_lock lock(mutex_);
     if (failure_) throw Error(*failure_);
     if (!idle_.empty()) own.splice(own.end(), idle_, idle_.begin());
     lock.unlock();
     try {
       if (own.empty()) greet(own, nullptr);
-      const Time deadline = Clock::now() + timeout;
-      own.front().send(request, deadline);
-      std::string answer = own.front().receive(deadline);
+      const Time deadline = Clock::now() + timeout.value_or(timeout_);
+      auto& [socket, unread] = own.front();
+      socket.send(request, deadline);
+      std::string answer;
+      for (++unread; unread > (timeout ? 0 : 1); --unread) answer = socket.receive(deadline);
       lock.lock();
       idle_.splice(idle_.begin(), own);
       return answer;
@@ -117,8 +129,8 @@ class Remote final : public Directory {
   Welcome welcome_;
   std::optional<Pool> pool_;
   std::mutex mutex_;
-  std::list<Socket> idle_;
-  std::list<Socket> failed_;
+  std::list<Line> idle_;
+  std::list<Line> failed_;
   std::optional<Error> failure_;
 };
 

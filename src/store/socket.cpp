@@ -123,7 +123,7 @@ void Socket::send(std::string_view message, Time deadline, int file) {
 
 void Socket::read(std::string& to, std::size_t bytes, Time deadline, Descriptor* file) {
   // An answer takes microseconds, and waking up for it would take longer.
-  const Time spin_end = Clock::now() + spin_time() / 10;
+  const Time spin_end = Clock::now() + spin_time();
   for (std::size_t have = 0; have < bytes;) {
     to.resize(std::max(to.size(), std::min(bytes, have + kReadBytes)));
     iovec rest{.iov_base = &to[have], .iov_len = to.size() - have};
@@ -137,6 +137,7 @@ void Socket::read(std::string& to, std::size_t bytes, Time deadline, Descriptor*
     if (count == 0 || (count < 0 && errno != EAGAIN && errno != EINTR)) lost();
     if (count < 0) {
       if (Clock::now() >= spin_end) await(POLLIN, deadline);
+      std::this_thread::yield();
       continue;
     }
     have += static_cast<std::size_t>(count);

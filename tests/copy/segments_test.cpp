@@ -127,6 +127,23 @@ TEST_P(CopySegments, ABadSegmentMovesNothing) {
   EXPECT_TRUE(to.right());
 }
 
+TEST_P(CopySegments, ABatchForSeveralThreads) {
+  const Area from(Device::cpu(), kBytes, 1);
+  Area to(device(), kBytes, 2);
+  const Pin pinned = device().is_gpu() ? pin(from.memory()) : Pin(nullptr, nullptr);
+  Batch batch;
+  for (std::size_t at = 0; at < kBytes; at += 16)
+    batch.add(from, kBytes - 16 - at, to, at, at % 17);
+  const Buffers buffers = buffers_of({&from, &to});
+  EXPECT_EQ(copy_segments(batch.segments(), buffers).launches, 1U);
+  EXPECT_TRUE(to.right());
+  batch.sources[0] = from.at(0);
+  batch.sizes[0] = 16;
+  batch.sizes[70000] = batch.sizes[40000] = kBytes;
+  EXPECT_TRUE(refused([&] { copy_segments(batch.segments(), buffers); }, {"segment 40000"}));
+  EXPECT_TRUE(to.right());
+}
+
 TEST_P(CopySegments, OffsetsPast4GiB) {
   const Area from(Device::cpu(), 4096, 1);
   const Buffer large(detail::Memory::of(device()), (std::size_t{4} << 30U) + 8192);

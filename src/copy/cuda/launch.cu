@@ -53,10 +53,10 @@ void launch_plan(const Plan& plan, Chunk chunk, std::byte* packed, const std::by
   check(cudaGetLastError(), "launch the copy kernel");
 }
 
-void launch_steps(PlanView plan, std::span<Step> steps, Signal signal, unsigned sms,
-                  Stream stream) {
+void launch_steps(PlanView plan, std::span<Step> steps, std::uint32_t* zero, Signal signal,
+                  unsigned sms, Stream stream) {
   run_steps<SmShape><<<sms, SmShape::kThreads, 0, native(stream)>>>(
-      plan, steps.data(), static_cast<std::uint32_t>(steps.size()), signal);
+      plan, steps.data(), static_cast<std::uint32_t>(steps.size()), zero, signal);
   check(cudaGetLastError(), "launch the copy kernel");
 }
 

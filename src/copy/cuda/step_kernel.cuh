@@ -3,6 +3,7 @@
 #pragma once
 
 #include <cstdint>
+#include <cuda/atomic>
 
 #include "copy/cuda/plan_kernel.cuh"
 #include "runtime/progress.hpp"
@@ -11,21 +12,26 @@ namespace kvferry::detail::gpu {
 
 /// No warp waits for another: the last to pass the end of a layer tells of it.
 __device__ __forceinline__ void pass_layer(Step& step, std::uint32_t warps, Signal signal) {
-  __threadfence();
   __syncwarp();
-  if (threadIdx.x % kWarpSize != 0 || atomicAdd(&step.arrivals, 1U) != warps - 1) return;
+  if (threadIdx.x % kWarpSize != 0) return;
+  // Only a release, since an acquire would empty the SM's cache of the plan.
+  const cuda::atomic_ref<std::uint32_t, cuda::thread_scope_device> arrivals(step.arrivals);
+  if (arrivals.fetch_add(1, cuda::memory_order_release) != warps - 1) return;
   __threadfence_system();
   *static_cast<volatile std::uint32_t*>(signal.word) = signal.base + step.layers_done;
   __threadfence_system();  // Or the next layer's word could overtake this one's.
 }
 
+/// Warps draw tiles from `drawn`, which counts through all steps. With fixed shares, the warps that
+/// the link serves best would run ahead, and each layer would wait for the others.
 template <typename Shape>
 __global__ void __launch_bounds__(Shape::kThreads, Shape::kMinBlocks)
-    run_steps(PlanView plan, Step* steps, std::uint32_t count, Signal signal) {
+    run_steps(PlanView plan, Step* steps, std::uint32_t count, std::uint32_t* drawn,
+              Signal signal) {
   __builtin_assume(__isGlobal(plan.image));
   const std::uint32_t warps = gridDim.x * (Shape::kThreads / kWarpSize);
-  // Warps take tiles in turn, and carry their turn from one step into the next.
-  std::uint32_t turn = (blockIdx.x * Shape::kThreads + threadIdx.x) / kWarpSize;
+  std::uint32_t tile = (blockIdx.x * Shape::kThreads + threadIdx.x) / kWarpSize;
+  std::uint32_t first = 0;  // Of the step. These may wrap around together.
   for (Step* step = steps; step != steps + count; ++step) {
     const Piece& piece = plan.piece(step->piece);
     const std::uint32_t start = step->start;
@@ -34,10 +40,12 @@ __global__ void __launch_bounds__(Shape::kThreads, Shape::kMinBlocks)
       constexpr std::uint32_t kTileBytes = Shape::kLoads * kWarpSize * sizeof(Word);
       const std::uint32_t tiles = (stop - start + kTileBytes - 1) / kTileBytes;
 #pragma unroll 1
-      for (; turn < tiles; turn += warps) {
-        move_words<Shape, Word>(plan, piece, start + turn * kTileBytes, stop);
+      while (tile - first < tiles) {
+        const std::uint32_t next = threadIdx.x % kWarpSize == 0 ? atomicAdd(drawn, 1U) : 0;
+        move_words<Shape, Word>(plan, piece, start + (tile - first) * kTileBytes, stop);
+        tile = warps + __shfl_sync(~0U, next, 0);
       }
-      turn -= tiles;
+      first += tiles;
     });
     if (signal.word != nullptr && step->layers_done != 0) pass_layer(*step, warps, signal);
   }

@@ -48,10 +48,10 @@ template <typename Shape>
 __global__ void __launch_bounds__(Shape::kThreads, Shape::kMinBlocks) copy_strips(StripList list) {
   const std::uint32_t lane = threadIdx.x % kWarpSize;
   const std::uint32_t warps = gridDim.x * (Shape::kThreads / kWarpSize);
-  for (std::uint32_t bundle = threadIdx.x / kWarpSize * gridDim.x + blockIdx.x;
-       bundle < list.bundles; bundle += warps) {
-    const std::uint32_t index = list.starts[bundle] + lane;
-    const Strip strip = index < list.starts[bundle + 1] ? list.strips[index] : Strip{};
+  const std::uint32_t warp = (blockIdx.x * Shape::kThreads + threadIdx.x) / kWarpSize;
+  for (std::uint32_t first = warp * list.bundle; first < list.count; first += warps * list.bundle) {
+    const bool has = lane < list.bundle && first + lane < list.count;
+    const Strip strip = has ? list.strips[first + lane] : Strip{};
     std::uint32_t ends = strip.bytes();
 #pragma unroll
     for (std::uint32_t distance = 1; distance < kWarpSize; distance *= 2) {

@@ -6,6 +6,7 @@
 
 #include <algorithm>
 #include <atomic>
+#include <exception>
 #include <memory>
 
 namespace kvferry::detail {
@@ -103,6 +104,31 @@ void ThreadPool::work() {
       batch.finished();
       lock.lock();
     }
+  }
+}
+
+void for_each_task(std::size_t tasks, const std::function<void(std::size_t)>& run) {
+  if (tasks <= 1) {
+    if (tasks == 1) run(0);
+    return;
+  }
+  struct Calls final : ThreadPool::Batch {
+    void run(std::size_t task) noexcept override {
+      try {
+        (*call)(task);
+      } catch (...) {
+        errors[task] = std::current_exception();
+      }
+    }
+
+    const std::function<void(std::size_t)>* call = nullptr;
+    std::vector<std::exception_ptr> errors;
+  } calls;
+  calls.call = &run;
+  calls.errors.resize(tasks);
+  ThreadPool::shared().run(calls, tasks);
+  for (const std::exception_ptr& error : calls.errors) {
+    if (error) std::rethrow_exception(error);
   }
 }
 

@@ -2,6 +2,7 @@
 
 #include <condition_variable>
 #include <cstddef>
+#include <functional>
 #include <mutex>
 #include <thread>
 #include <vector>
@@ -16,6 +17,8 @@ unsigned usable_cores();
 /// How long a thread that expects news polls before it sleeps. Waking costs tens of microseconds,
 /// but on a small machine the core is needed for the work itself.
 Duration spin_time();
+/// The same for the end of a copy over the host link, which takes that much longer.
+inline Duration copy_spin_time() { return 25 * spin_time(); }
 
 /// Runs batches of independent tasks, first come first served, and allocates nothing to do so.
 class ThreadPool {
@@ -71,5 +74,9 @@ class ThreadPool {
   bool stopping_ = false;
   std::vector<std::jthread> threads_;
 };
+
+/// Calls `run(task)` for each, on the shared pool if there are several. Once all have ended it
+/// throws what the first that failed threw.
+void for_each_task(std::size_t tasks, const std::function<void(std::size_t)>& run);
 
 }  // namespace kvferry::detail

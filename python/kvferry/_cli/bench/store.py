@@ -2,7 +2,7 @@
 
 import os
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import ExitStack, closing
 from functools import partial
 from itertools import count
@@ -15,6 +15,7 @@ import numpy as np
 from ... import _core
 from ..._cache import Cache, Plane
 from ..._errors import Error
+from ..._handle import Handle
 from ..._keys import page_keys
 from ..._store import Store, store_options
 from ..cluster import Move, require_room
@@ -30,6 +31,7 @@ _CASES = (
     ("llama-3-70b", "tp4", "tp8"),
     ("deepseek-v3.2", "tp2", "tp4"),
 )
+_IN_A_ROW = 8
 _LOOKUP_PAGES = 512
 _INDEXED_PAGES = 1 << 20
 
@@ -48,7 +50,7 @@ class Request:
 
     def __init__(self, move: Move, device: str) -> None:
         geometries = elected_sources(move)
-        require_room([*geometries * 4, *[move.destinations[0]] * 2], device)
+        require_room([*geometries * 6, *[move.destinations[0]] * 2], device)
         self.move, self.device = move, device
         self.sources = [Rank(geometry, device) for geometry in geometries]
         for source in self.sources:
@@ -60,7 +62,6 @@ class Request:
         sizes = [rank.span.bytes for rank in (*self.sources, *self.targets.values())]
         self._host = noise_buffer(max(sizes), "pinned" if device == "cuda" else "cpu")
         self._own = noise_buffer(max(sizes), device)
-        self.bytes = sum(sizes[: len(self.sources)])
         # Parts that are not full, and their rounding, take room too.
         self.room = (
             move.tokens // _PAGE_TOKENS * 4096 * len(self.sources)
@@ -87,7 +88,7 @@ class Request:
 
 def _warm_up(store: Store, request: Request) -> None:
     """Until all of the pool has been written, and pinned."""
-    for _ in range(3):
+    for _ in range(6):
         request.put(store)
     deadline = time.monotonic() + 60
     while request.device == "cuda" and time.monotonic() < deadline:
@@ -96,21 +97,35 @@ def _warm_up(store: Store, request: Request) -> None:
         time.sleep(0.01)
 
 
+def _timed(name: str, start: Callable[[], Handle], plain: Work, device: str) -> Result:
+    """One call, from an idle device until its wait returns; and several back to back."""
+
+    def in_a_row() -> None:
+        for handle in [start() for _ in range(_IN_A_ROW)]:
+            handle.wait()
+
+    seconds, baseline = medians(wall_seconds, [lambda: start().wait(), plain], device)
+    works = (in_a_row, lambda: [plain() for _ in range(_IN_A_ROW)])
+    rounds = [[wall_seconds(work, device) for work in works] for _ in range(3)]
+    own, plains = map(median, zip(*rounds, strict=True))
+    handle = start()
+    handle.wait()
+    stats = handle.stats
+    details: dict[str, int | float | str] = {"speed ratio back to back": plains / own}
+    if device == "cuda":
+        details |= {"engine": stats.engine, "SMs": stats.sms}
+    return Result(name, stats.bytes, seconds, "plain copy", baseline, details)
+
+
 def _puts(store: Store, request: Request, name: str) -> Result:
     span = request.sources[0].span
-    keys = [request.fresh_keys() for _ in range(20)]
-
-    def put() -> None:
-        store.put(span, keys.pop()).wait()
-
+    keys = [request.fresh_keys() for _ in range(50)]
+    before = store.stats.put_bytes
     plain = request.plain_copy(span.bytes, put=True)
-    seconds, baseline = medians(wall_seconds, [put, plain], request.device)
-    handle = store.put(span, keys.pop())
-    handle.wait()
-    if handle.stats.bytes != span.bytes:
-        raise Error(f"the put stored {handle.stats.bytes} B of {span.bytes}")
-    details: dict[str, int | float | str] = {"engine": handle.stats.engine, "SMs": handle.stats.sms}
-    return Result(name, span.bytes, seconds, "plain copy", baseline, details)
+    result = _timed(name, lambda: store.put(span, keys.pop()), plain, request.device)
+    if store.stats.put_bytes - before != (50 - len(keys)) * span.bytes:
+        raise Error("some puts did not store all of their span")
+    return result
 
 
 def _restores(store: Store, request: Request, target: Rank, name: str) -> tuple[Result, Result]:
@@ -128,22 +143,16 @@ def _restores(store: Store, request: Request, target: Rank, name: str) -> tuple[
             handle.wait()
             return seconds
 
-        works = [lambda: store.restore(hit, span).wait(), request.plain_copy(span.bytes, put=False)]
-        seconds, baseline = medians(wall_seconds, works, request.device)
+        plain = request.plain_copy(span.bytes, put=False)
+        whole = _timed(name, partial(store.restore, hit, span), plain, request.device)
         first = median(first_layer() for _ in range(9))
-        handle = store.restore(hit, span)
-        handle.wait()
     target.check()
-    details: dict[str, int | float | str] = {"engine": handle.stats.engine, "SMs": handle.stats.sms}
-    allowed = 2 * baseline / len(layers) + 200e-6
-    return (
-        Result(name, span.bytes, seconds, "plain copy", baseline, details),
-        Result(name, span.bytes // len(layers), first, "2 layers + 200 µs", allowed),
-    )
+    allowed = 2 * (whole.baseline_seconds or 0) / len(layers) + 200e-6
+    return whole, Result(name, span.bytes // len(layers), first, "2 layers + 200 µs", allowed)
 
 
 def _open(stack: ExitStack, request: Request, served: bool) -> Store:
-    size = 2 * request.room
+    size = 4 * request.room
     if not served:
         return stack.enter_context(
             Store(page_tokens=_PAGE_TOKENS, host_bytes=size, gpu=request.gpu())
