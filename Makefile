@@ -34,7 +34,8 @@ sanitize: .venv/build.stamp
 	cmake --build build/asan
 	ctest --test-dir build/asan --output-on-failure --timeout 300
 	$(SANITIZED) -B build/tsan -DKVFERRY_SANITIZE=thread
-	cmake --build build/tsan --target kvferry_emulated_tests
+	cmake --build build/tsan --target kvferry_emulated_tests kvferry_store_tests
+	build/tsan/tests/kvferry_store_tests --gtest_brief=1
 	build/tsan/tests/kvferry_emulated_tests --gtest_brief=1
 
 lint: .venv/build.stamp .venv/run.stamp .venv/lint.stamp

@@ -20,8 +20,8 @@ enum class Engine : std::uint8_t {
 struct CopyPolicy {
   Engine engine = Engine::automatic;
   /// The mean size of fragments from which DMA is chosen, for each direction.
-  std::int64_t dma_bytes_to_gpu = 256 << 10;
-  std::int64_t dma_bytes_to_host = 256 << 10;
+  std::int64_t dma_bytes_to_gpu = 48 << 10;
+  std::int64_t dma_bytes_to_host = 128 << 10;
   int max_sms = 4;  ///< The most that the kernel takes.
 };
 

@@ -88,16 +88,24 @@ void enqueue_dma(const SegmentLists& segments, int gpu, Stream stream) {
       sizes.push_back(segment.bytes);
     }
   }
+  // The driver takes half a microsecond for each, and starts none before it has a whole batch.
+  const auto submit = [&](Stream on) {
+    for (std::size_t at = 0; at < sizes.size();) {
+      const std::size_t count = std::min(at + 64, sizes.size() - at);
+      gpu::copy_batch(&to[at], &from[at], &sizes[at], count, on);
+      at += count;
+    }
+  };
   if (sizes.size() == 1) {
     gpu::copy_async(to[0], from[0], sizes[0], stream);
   } else if (!gpu::is_default(stream)) {
-    gpu::copy_batch(to.data(), from.data(), sizes.data(), sizes.size(), stream);
+    submit(stream);
   } else {
     // A batch cannot go on the default stream, so it makes a detour.
     const ContextPool::Lease detour = ContextPool::shared().acquire(gpu);
     gpu::record(detour->event(), stream);
     gpu::wait(detour->stream(), detour->event());
-    gpu::copy_batch(to.data(), from.data(), sizes.data(), sizes.size(), detour->stream());
+    submit(detour->stream());
     gpu::record(detour->event(), detour->stream());
     gpu::wait(stream, detour->event());
   }

@@ -18,7 +18,7 @@ from .timing import Work, noise_buffer, wall_seconds
 
 _POOL_BYTES = 2 << 30
 _MOVED_BYTES = 256 << 20
-_SIZES = (256, 656, *(kib << 10 for kib in (1, 4, 16, 64, 128, 256, 512, 1024, 4096, 16384, 65536)))
+_SIZES = (256, 656, *(kib << 10 for kib in (1, 4, 16, 32, 64, 128, 256, 1024, 4096, 16384, 65536)))
 # Copy engines take microseconds for each fragment, so they are timed on no more than this many.
 _MOST_FOR_DMA = 4096
 # DMA takes no SM from the model, so it is worth this much of the kernel's speed.
