@@ -45,6 +45,7 @@ set(sources
   transfer/sender.cpp
   store/catalogue.cpp
   store/cells.cpp
+  store/checks.cpp
   store/claim.cpp
   store/coverage.cpp
   store/digests.cpp
@@ -62,7 +63,9 @@ set(sources
   store/page_table.cpp
   store/pinner.cpp
   store/pool.cpp
+  store/promotion.cpp
   store/put.cpp
+  store/recovery.cpp
   store/remote.cpp
   store/restore.cpp
   store/server.cpp

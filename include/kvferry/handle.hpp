@@ -40,9 +40,10 @@ class KVFERRY_API Handle {
   /// that before it is done.
   [[nodiscard]] bool layer_done(int layer) const;
   /// Makes later work on `stream` wait until `layer_done`, or throws the error that prevents that.
-  /// Where the GPU cannot wait for it, this call does, for up to `patience`: it then returns false,
-  /// and cancels nothing.
-  bool wait_layer(int layer, Stream stream = {}, std::optional<Seconds> patience = {}) const;
+  /// Where the GPU cannot wait for it, this call does.
+  void wait_layer(int layer, Stream stream = {}) const;
+  /// The same, but it gives up after `timeout`, cancelling nothing, and then returns false.
+  [[nodiscard]] bool wait_layer_within(int layer, Stream stream, Seconds timeout) const;
 
  private:
   std::shared_ptr<detail::Outcome> outcome_;

@@ -100,7 +100,7 @@ class KVFERRY_API Store {
   /// has finished.
   Handle restore(const Hit& hit, const Span& span, Stream stream = {});
 
-  /// Returns once the disk tier has had its turn at all that finished puts have stored.
+  /// Waits until the pages of finished puts are on disk, or have failed to get there.
   void flush();
   /// Cancels what has not begun, and returns once nothing touches a cache.
   void close() noexcept;

@@ -10,7 +10,7 @@
 #include <memory>
 
 #include "bindings.hpp"
-#include "store/wire.hpp"
+#include "store/fields.hpp"
 
 namespace kvferry::python {
 namespace {
@@ -24,7 +24,7 @@ std::string to_string(const nb::bytes& bytes) { return {bytes.c_str(), bytes.siz
 PageKeys to_keys(const nb::list& list) {
   PageKeys keys;
   for (const nb::handle key : list) {
-    detail::require(PyBytes_Check(key.ptr()), "key ", keys.size(), " is a ",
+    detail::require(PyBytes_Check(key.ptr()), "key ", keys.size(), " has type ",
                     Py_TYPE(key.ptr())->tp_name, "; expected bytes");
     keys.push_back({PyBytes_AS_STRING(key.ptr()), static_cast<std::size_t>(Py_SIZE(key.ptr()))});
   }

@@ -24,7 +24,7 @@ void bind_handle(nb::module_& module) {
       .def(
           "wait_layer",
           [](const Handle& handle, int layer, std::uintptr_t stream, double patience) {
-            return handle.wait_layer(layer, to_stream(stream), Seconds(patience));
+            return handle.wait_layer_within(layer, to_stream(stream), Seconds(patience));
           },
           WithoutGil())
       // Ends it now: cancels it as expired unless it is done, drains, and raises its error.

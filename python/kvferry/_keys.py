@@ -28,6 +28,8 @@ def page_keys(
         extra: What token ids omit, such as an image's digest, by the position of its first token.
             One value alone is at position 0.
     """
+    if isinstance(extra, list | tuple):
+        raise _checks.wrong("extra", extra, "a mapping from token position to bytes")
     if not isinstance(extra, Mapping):
         extra = {} if extra is None else {0: extra}
     return _core.page_keys(

@@ -8,7 +8,7 @@ from functools import lru_cache
 from typing import Any
 
 from . import _checks, _core, _frameworks
-from ._cache import Span
+from ._cache import Cache, Span
 from ._handle import Handle
 from ._policy import CopyPolicy, native_policy
 from ._spec import CacheSpec
@@ -39,6 +39,9 @@ class Hit:
         store, self._store = self._store, None
         if store is not None:
             store._native.release(self._lease)
+
+    def __bool__(self) -> bool:
+        return self.tokens > 0
 
     def __enter__(self) -> Hit:
         return self
@@ -74,6 +77,8 @@ def _native_spec(spec: CacheSpec) -> _core.CacheSpec:
 
 
 def _specs(specs: CacheSpec | Iterable[CacheSpec]) -> list[_core.CacheSpec]:
+    if isinstance(specs, Cache):
+        raise _checks.wrong("spec", specs, "cache.spec, or a list of those")
     listed = _checks.listed(specs, CacheSpec, "spec")
     try:
         return [_native_spec(_checks.instance(spec, CacheSpec, "a spec")) for spec in listed]
@@ -210,7 +215,7 @@ class Store:
         return Handle(self._native.restore(lease, span._native, handle), self, current)
 
     def flush(self) -> None:
-        """Returns once the disk tier has had its turn at all that finished puts have stored."""
+        """Waits until the pages of finished puts are on disk, or have failed to get there."""
         self._native.flush()
 
     def close(self) -> None:

@@ -70,9 +70,10 @@ const BufferMap::Entry* BufferMap::find(std::uint64_t address, std::uint64_t byt
   const auto found = std::ranges::upper_bound(entries_, address, {}, &Entry::stop);
   require(found != entries_.end() && found->start <= address, "the ", end, " of segment ", segment,
           ", 0x", std::hex, address, ", is in none of the buffers");
-  require(bytes <= found->stop - address, "segment ", segment, " has ",
-          static_cast<std::int64_t>(bytes), " B, but the buffer of its ", end, " ends after ",
-          found->stop - address, " B");
+  require(static_cast<std::int64_t>(bytes) >= 0, "segment ", segment, " has ",
+          static_cast<std::int64_t>(bytes), " B; expected 0 or more");
+  require(bytes <= found->stop - address, "segment ", segment, " has ", bytes,
+          " B, but the buffer of its ", end, " ends after ", found->stop - address, " B");
   return &*found;
 }
 
@@ -100,8 +101,8 @@ std::size_t BufferMap::take_run(const Segments& segments, std::size_t first, Ent
     if (bytes == 0) continue;
     if (!from.holds(next_source, bytes) || !to.holds(next_destination, bytes)) break;
     if (next_source < next_destination + bytes && next_destination < next_source + bytes) {
-      fail(ErrorCode::invalid_argument, "the source and the destination of segment ",
-           std::size_t{i}, " overlap");
+      fail(ErrorCode::invalid_argument, "the source and the destination of segment ", i,
+           " overlap");
     }
     if (next_source != source + merged || next_destination != destination + merged) {
       emit();

@@ -66,7 +66,7 @@ void by_dma(const Plan& plan, const std::vector<Step>& steps, const HostRoute& r
   SegmentList list;
   const auto flush = [&] {
     if (list.empty()) return;
-    pinned.resolve(list, route.direction);
+    require(pinned.resolve(list, route.direction).empty(), "the host memory is no longer pinned");
     enqueue_dma({.lists = {{.segments = list}}}, route.gpu, route.stream);
     list.clear();
     ++stats.launches;

@@ -45,6 +45,10 @@ Choice choose_engine(const CopyPolicy& policy, Direction direction, std::uint64_
 
 void note_engine(Stats& stats, std::string_view engine, std::string_view reason) {
   stats.engine = stats.engine.empty() || stats.engine == engine ? engine : "mixed";
+  note_reason(stats, reason);
+}
+
+void note_reason(Stats& stats, std::string_view reason) {
   if (stats.reason.find(reason) != std::string::npos) return;
   if (!stats.reason.empty()) stats.reason += "; ";
   stats.reason += reason;

@@ -31,5 +31,6 @@ Choice choose_engine(const CopyPolicy& policy, Direction direction, std::uint64_
 /// Adds to what the stats say of engines.
 void note_engine(Stats& stats, std::string_view engine, std::string_view reason);
 void note_engine(Stats& stats, const Choice& choice);
+void note_reason(Stats& stats, std::string_view reason);
 
 }  // namespace kvferry::detail

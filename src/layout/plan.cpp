@@ -5,6 +5,7 @@
 #include <cstring>
 #include <iterator>
 #include <limits>
+#include <map>
 #include <unordered_map>
 #include <utility>
 
@@ -160,7 +161,7 @@ class PlanBuilder {
     };
     append(pieces_);
     append(bases_);
-    for (const auto& [table, offset] : tables_) append(table->blocks);
+    for (const Table* table : tables_) append(table->blocks);
     order_steps(plan);
     return plan;
   }
@@ -178,7 +179,8 @@ class PlanBuilder {
   }
 
   void order_steps(Plan& plan) {
-    std::ranges::stable_sort(steps_, {}, &LayerStep::first);
+    std::ranges::sort(
+        steps_, {}, [](const LayerStep& each) { return std::pair(each.first, each.second.piece); });
     plan.steps_.reserve(steps_.size());
     for (std::size_t i = 0; i < steps_.size(); ++i) {
       Step& step = plan.steps_.emplace_back(steps_[i].second);
@@ -249,21 +251,22 @@ class PlanBuilder {
   }
 
   std::uint32_t offset_of(const Table& table) {
-    const auto known = std::ranges::find(tables_, &table, &Placed::first);
-    if (known != tables_.end()) return known->second;
-    tables_.emplace_back(&table, static_cast<std::uint32_t>(table_entries_));
-    table_entries_ += table.blocks.size();
-    return tables_.back().second;
+    const auto [known, fresh] =
+        offsets_.try_emplace(&table, static_cast<std::uint32_t>(table_entries_));
+    if (fresh) {
+      tables_.push_back(&table);
+      table_entries_ += table.blocks.size();
+    }
+    return known->second;
   }
-
-  using Placed = std::pair<const Table*, std::uint32_t>;
 
   bool by_layer_;
   std::vector<LayerStep> steps_;
   std::vector<Piece> pieces_;
   std::vector<std::uint64_t> bases_;
   std::unordered_map<std::uint64_t, std::size_t> starts_;  ///< In `bases_`, by the first base.
-  std::vector<Placed> tables_;
+  std::vector<const Table*> tables_;
+  std::map<const Table*, std::uint32_t> offsets_;
   std::size_t table_entries_ = 0;
   std::uint64_t packed_bytes_ = 0;
 };

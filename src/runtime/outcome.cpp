@@ -53,9 +53,14 @@ bool Handle::layer_done(int layer) const {
   return outcome_->progress() != nullptr && outcome_->progress()->reached(layer);
 }
 
-bool Handle::wait_layer(int layer, Stream stream, std::optional<Seconds> patience) const {
+void Handle::wait_layer(int layer, Stream stream) const {
+  while (!wait_layer_within(layer, stream, detail::kLongest)) {
+  }
+}
+
+bool Handle::wait_layer_within(int layer, Stream stream, Seconds timeout) const {
   using namespace detail;
-  const Time deadline = patience ? Clock::now() + to_duration(*patience, "patience") : kNever;
+  const Time deadline = Clock::now() + to_duration(timeout, "timeout");
   const Progress* progress = outcome_->progress();
   while (!done()) {
     if (progress != nullptr && progress->order(stream, layer)) return true;

@@ -38,27 +38,31 @@ std::uint64_t bytes_per_row(const PlaneSpec& plane) {
          static_cast<std::uint64_t>((plane.heads.stop - plane.heads.start) * cell_bytes(plane));
 }
 
-std::vector<Cells> carve(std::vector<Cells>& open, const Cells& cut) {
-  std::vector<Cells> taken;
-  for (Cells& whole : std::exchange(open, {})) {
+std::vector<Patch> carve(std::vector<Patch>& open, const Cells& cut, const RowMask& rows) {
+  std::vector<Patch> taken;
+  for (Patch& patch : std::exchange(open, {})) {
+    const Cells& whole = patch.cells;
     Cells inside{.layers = {},
                  .heads = {.start = std::max(whole.heads.start, cut.heads.start),
                            .stop = std::min(whole.heads.stop, cut.heads.stop)}};
-    if (inside.heads.size() > 0) {
+    if (inside.heads.size() > 0 && patch.rows.meets(rows)) {
       std::ranges::set_intersection(whole.layers, cut.layers, std::back_inserter(inside.layers));
     }
     if (inside.layers.empty()) {
-      open.push_back(std::move(whole));
+      open.push_back(std::move(patch));
       continue;
     }
-    Cells other_layers{.layers = {}, .heads = whole.heads};
-    std::ranges::set_difference(whole.layers, cut.layers, std::back_inserter(other_layers.layers));
-    if (!other_layers.layers.empty()) open.push_back(std::move(other_layers));
-    for (const Range heads : {Range{.start = whole.heads.start, .stop = inside.heads.start},
-                              Range{.start = inside.heads.stop, .stop = whole.heads.stop}}) {
-      if (heads.size() > 0) open.push_back({.layers = inside.layers, .heads = heads});
-    }
-    taken.push_back(std::move(inside));
+    const auto leave = [&](const std::vector<int>& layers, Range heads, const RowMask& left) {
+      if (layers.empty() || heads.size() <= 0 || left.empty()) return;
+      open.push_back({.cells = {.layers = layers, .heads = heads}, .rows = left});
+    };
+    std::vector<int> other_layers;
+    std::ranges::set_difference(whole.layers, cut.layers, std::back_inserter(other_layers));
+    leave(other_layers, whole.heads, patch.rows);
+    leave(inside.layers, {.start = whole.heads.start, .stop = inside.heads.start}, patch.rows);
+    leave(inside.layers, {.start = inside.heads.stop, .stop = whole.heads.stop}, patch.rows);
+    leave(inside.layers, inside.heads, patch.rows.without(rows));
+    taken.push_back({.cells = std::move(inside), .rows = patch.rows.within(rows)});
   }
   return taken;
 }

@@ -6,6 +6,7 @@
 #include <vector>
 
 #include "layout/spec.hpp"
+#include "store/row_mask.hpp"
 
 namespace kvferry::detail::store {
 
@@ -46,7 +47,13 @@ inline std::int64_t rows_in_page(const PlaneSpec& plane, std::int64_t page_token
 /// The size of one row of all its layers and heads.
 std::uint64_t bytes_per_row(const PlaneSpec& plane);
 
-/// Takes `cut` out of `open`, whose members do not overlap, and returns what it took.
-std::vector<Cells> carve(std::vector<Cells>& open, const Cells& cut);
+/// Some rows of some cells of one page.
+struct Patch {
+  Cells cells;
+  RowMask rows;
+};
+
+/// Takes those rows of `cut` out of `open`, whose members share no cell, and returns what it took.
+std::vector<Patch> carve(std::vector<Patch>& open, const Cells& cut, const RowMask& rows);
 
 }  // namespace kvferry::detail::store

@@ -14,35 +14,53 @@ bool Claim::stalled(const Part& part) const {
   return part.writers > 0 && part.claimed_at < stalled_before_;
 }
 
-void Claim::add_wishes(Page& page, std::uint32_t plane, const RowMask& rows) {
-  const auto wish_for = [&](const Shape* shape) {
-    const auto begun = std::ranges::find_if(
-        page.parts, [&](const Part& part) { return part.shape == shape && !stalled(part); });
-    wishes_.push_back({.plane = plane,
-                       .shape = shape,
-                       .rows = rows,
-                       .begun = begun == page.parts.end() ? nullptr : &*begun});
-  };
-  std::optional<std::vector<Cells>> open;
-  for (const Part& part : page.parts) {
-    if (part.shape->plane != needs_[plane].kind) continue;
-    if (!(stalled(part) ? part.filled : part.claimed).covers(rows)) continue;
-    if (part.shape == whole_[plane]) return;
-    if (!open) open = {needs_[plane].cells};
-    carve(*open, part.shape->cells);
-  }
-  if (!open) {
-    wish_for(whole_[plane]);
+void Claim::add_wish(Page& page, Wish wish) {
+  const auto begun = std::ranges::find_if(page.parts, [&](const Part& part) {
+    return part.shape == wish.shape && part.slot && !stalled(part);
+  });
+  if (begun != page.parts.end()) wish.begun = &*begun;
+  // Others will want to join a part that is not full, and must find it by its shape.
+  if (cuts_ == 1 || !wish.rows.full()) {
+    wishes_.push_back(std::move(wish));
     return;
   }
-  for (const Cells& cells : *open) wish_for(index_->catalogue.add(needs_[plane].kind, cells));
+  const Shape& whole = *wish.shape;
+  const std::size_t each = (whole.cells.layers.size() + cuts_ - 1) / cuts_;
+  for (std::span<const int> left = whole.cells.layers; !left.empty();) {
+    const std::span<const int> layers = left.first(std::min(each, left.size()));
+    wish.shape = index_->catalogue.add(
+        whole.plane, {.layers = {layers.begin(), layers.end()}, .heads = whole.cells.heads});
+    wishes_.push_back(wish);
+    left = left.subspan(layers.size());
+  }
+}
+
+void Claim::add_wishes(Page& page, std::uint32_t plane, const RowMask& rows) {
+  const Need& need = needs_[plane];
+  std::optional<std::vector<Patch>> open;
+  for (const Part& part : page.parts) {
+    const RowMask& taken = stalled(part) ? part.filled : part.claimed;
+    if (part.shape->plane != need.kind || !taken.meets(rows)) continue;
+    if (part.shape == whole_[plane] && taken.full()) return;
+    if (!open) open.emplace().push_back({.cells = need.cells, .rows = rows});
+    carve(*open, part.shape->cells, taken);
+  }
+  if (!open) {
+    add_wish(page, {.plane = plane, .shape = whole_[plane], .rows = rows});
+    return;
+  }
+  for (const Patch& patch : *open) {
+    add_wish(page, {.plane = plane,
+                    .shape = index_->catalogue.add(need.kind, patch.cells),
+                    .rows = patch.rows,
+                    .all_rows = patch.rows.count() == rows.count()});
+  }
 }
 
 bool Claim::allocate() {
   const bool room = std::ranges::all_of(wishes_, [&](Wish& wish) {
-    if (wish.begun != nullptr && wish.begun->slot) return true;
-    wish.slot = index_->allocate(*wish.shape);
-    return wish.slot.has_value();
+    if (wish.begun == nullptr) wish.slot = index_->allocate(*wish.shape);
+    return wish.begun != nullptr || wish.slot.has_value();
   });
   for (const Wish& wish : wishes_) {
     if (!room && wish.slot) index_->deallocate(*wish.shape, *wish.slot);
@@ -50,23 +68,30 @@ bool Claim::allocate() {
   return room;
 }
 
-void Claim::grant(Page& page, std::int64_t position, const Wish& wish) {
-  Part& part = wish.begun != nullptr ? *wish.begun : page.parts.emplace_back();
-  if (part.record != 0) outdated.push_back(&part);
-  if (wish.slot) {
-    // A part that only the tier has cannot be added to, so it starts afresh.
-    part.shape = wish.shape;
-    part.slot = wish.slot;
-    part.filled = part.claimed = {};
+bool Claim::cut_finer() {
+  std::uint64_t slots = 0;
+  bool can_cut = false;
+  for (const Wish& wish : wishes_) {
+    slots += index_->slots_for(*wish.shape);
+    can_cut = can_cut || (wish.rows.full() && wish.shape->cells.layers.size() > 1);
   }
-  const RowMask rows = wish.rows.without(part.claimed);
-  part.claimed = part.claimed.with(rows);
-  if (part.writers++ == 0) part.claimed_at = now_;
-  writes.push_back({.page = &page, .part = &part, .rows = rows});
+  // With less to spare, a little more eviction is the smaller harm: whole parts make shorter plans.
+  if (!can_cut || index_->free_slots() < 4 * slots) return false;
+  cuts_ *= 2;
+  return true;
+}
 
-  const bool all_own = rows.count() == wish.rows.count();
+void Claim::grant(Page& page, std::int64_t position, const Wish& wish) {
+  Part& part = wish.begun != nullptr
+                   ? *wish.begun
+                   : page.parts.emplace_back(Part{.shape = wish.shape, .slot = wish.slot});
+  if (part.record != 0) outdated.push_back(&part);
+  part.claimed = part.claimed.with(wish.rows);
+  if (part.writers++ == 0) part.claimed_at = now_;
+  writes.push_back({.page = &page, .part = &part, .rows = wish.rows});
+
   const auto last = last_extent_.find(wish.shape);
-  if (all_own && last != last_extent_.end()) {
+  if (wish.all_rows && last != last_extent_.end()) {
     Extent& extent = extents[last->second];
     if (extent.rows.empty() && extent.first_page + std::ssize(extent.slots) == position) {
       extent.slots.push_back(*part.slot);
@@ -79,7 +104,7 @@ void Claim::grant(Page& page, std::int64_t position, const Wish& wish) {
                      .moved = wish.shape->cells,
                      .first_page = position,
                      .slots = {*part.slot},
-                     .rows = all_own ? std::vector<Range>{} : rows.stretches()});
+                     .rows = wish.all_rows ? std::vector<Range>{} : wish.rows.stretches()});
 }
 
 Claim::Result Claim::add(Page& page, std::int64_t position) {
@@ -107,7 +132,10 @@ std::uint64_t end_writes(Index& index, std::span<const Write> writes, bool writt
     } else {
       part->claimed = part->claimed.without(rows);
     }
-    if (i + 1 == writes.size() || writes[i + 1].page != page) index.settle(*page);
+    if (i + 1 < writes.size() && writes[i + 1].page == page) continue;
+    index.settle(*page);
+    // From the first page to the last, so that a crash leaves a prefix on the disk.
+    if (index.tiered() && page->unsaved > 0) index.to_save.add(*page);
   }
   return bytes;
 }

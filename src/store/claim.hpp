@@ -6,6 +6,7 @@
 #include <utility>
 #include <vector>
 
+#include "store/directory.hpp"
 #include "store/index.hpp"
 #include "store/need.hpp"
 
@@ -29,6 +30,10 @@ class Claim {
   /// All that it needs of a held page, or nothing.
   Result add(Page& page, std::int64_t position);
 
+  /// After `no_room`: if the pool has room in pieces, has it cut later parts by layers into twice
+  /// as many. Evicting until one run is free could otherwise empty most of the pool.
+  bool cut_finer();
+
   std::vector<Write> writes;
   std::vector<Extent> extents;
   std::vector<Part*> outdated;  ///< The tier must forget these, which are about to change.
@@ -38,12 +43,14 @@ class Claim {
     std::uint32_t plane = 0;
     const Shape* shape = nullptr;
     RowMask rows;
-    Part* begun = nullptr;  ///< A part of that shape that lacks some of the rows.
+    bool all_rows = true;   ///< That the rank has of the page.
+    Part* begun = nullptr;  ///< A part of that shape in the pool, which lacks these rows.
     std::optional<std::uint32_t> slot{};
   };
 
   [[nodiscard]] bool stalled(const Part& part) const;
   void add_wishes(Page& page, std::uint32_t plane, const RowMask& rows);
+  void add_wish(Page& page, Wish wish);
   bool allocate();
   void grant(Page& page, std::int64_t position, const Wish& wish);
 
@@ -53,6 +60,7 @@ class Claim {
   Time stalled_before_;
   Time now_ = Clock::now();
   std::vector<const Shape*> whole_;  ///< For each need.
+  std::size_t cuts_ = 1;
   std::vector<Wish> wishes_;
   std::map<const Shape*, std::size_t> last_extent_;
 };

@@ -8,15 +8,17 @@ namespace kvferry::detail::store {
 namespace {
 
 bool serves(const Part& part, const Need& need, const RowMask& rows) {
-  return part.shape->plane == need.kind && part.filled.covers(rows);
+  return part.shape->plane == need.kind && part.filled.meets(rows);
 }
 
-bool covers(const Page* page, const Need& need, const RowMask& rows, bool in_pool) {
+/// With `by_full_parts`, only those count.
+bool covers(const Page* page, const Need& need, const RowMask& rows, bool by_full_parts = false) {
   if (rows.empty()) return true;
   if (page == nullptr) return false;
-  std::vector<Cells> open{need.cells};
+  std::vector<Patch> open{{.cells = need.cells, .rows = rows}};
   for (const Part& part : page->parts) {
-    if ((part.slot || !in_pool) && serves(part, need, rows)) carve(open, part.shape->cells);
+    if (part.shape->plane != need.kind || (by_full_parts && !part.filled.full())) continue;
+    carve(open, part.shape->cells, part.filled);
   }
   return open.empty();
 }
@@ -37,8 +39,7 @@ std::size_t ordinary_prefix(std::span<Page* const> chain, std::span<const Need> 
     };
     const auto enough = [&](const Need& need) {
       const auto position = static_cast<std::int64_t>(i);
-      return need.anchored() ||
-             covers(page, need, need.rows(tokens_of(i + 1, need), position), false);
+      return need.anchored() || covers(page, need, need.rows(tokens_of(i + 1, need), position));
     };
     if (page != nullptr && std::ranges::all_of(needs, whole)) {
       complete = page->signature;
@@ -56,14 +57,15 @@ std::size_t anchor(std::span<Page* const> prefix, const Need& need) {
   for (std::int64_t page = pages.stop; page-- > pages.start;) {
     const auto position = static_cast<std::size_t>(page);
     // Any shorter prefix that still has this page needs at least the same rows of it.
-    if (!covers(prefix[position], need, need.rows(tokens, page), false)) return position;
+    if (!covers(prefix[position], need, need.rows(tokens, page))) return position;
   }
   return prefix.size();
 }
 
 bool overlap(const Cells& a, const Cells& b) {
-  std::vector<Cells> open{a};
-  return !carve(open, b).empty();
+  return std::max(a.heads.start, b.heads.start) < std::min(a.heads.stop, b.heads.stop) &&
+         std::ranges::any_of(
+             a.layers, [&](int id) { return std::ranges::binary_search(b.layers, id); });
 }
 
 /// Builds one plane's extents, page after page.
@@ -79,31 +81,38 @@ class Reading {
         if (part.slot && serves(part, *need_, rows)) parts_.push_back(&part);
       }
     }
-    if (picks_.empty() || !std::ranges::equal(parts_, shapes_, {}, &Part::shape)) {
+    // Pages that have equal parts, in whatever order they got them, continue the same extents.
+    std::ranges::sort(parts_, {}, [](const Part* part) { return part->shape->tag; });
+    const bool plain =
+        std::ranges::all_of(parts_, [&](const Part* part) { return part->filled.covers(rows); });
+    const bool was_plain = std::exchange(plain_, plain);
+    if (picks_.empty() || !plain || !was_plain ||
+        !std::ranges::equal(parts_, shapes_, {}, &Part::shape)) {
       picks_.clear();
-      if (!rows.empty()) pick(position);
+      if (!rows.empty()) pick(position, rows);
     }
     for (const auto& [part, extent] : picks_)
       (*extents_)[extent].slots.push_back(*parts_[part]->slot);
   }
 
  private:
-  void pick(std::int64_t position) {
+  void pick(std::int64_t position, const RowMask& rows) {
     shapes_.clear();
-    std::vector<Cells> open{need_->cells};
+    std::vector<Patch> open{{.cells = need_->cells, .rows = rows}};
     for (const Part* part : parts_) {
-      for (Cells& taken : carve(open, part->shape->cells)) {
+      for (Patch& taken : carve(open, part->shape->cells, part->filled)) {
         picks_.emplace_back(shapes_.size(), extents_->size());
         extents_->push_back({.plane = plane_,
                              .stored = part->shape->cells,
-                             .moved = std::move(taken),
+                             .moved = std::move(taken.cells),
                              .first_page = position});
+        if (taken.rows.count() < rows.count()) extents_->back().rows = taken.rows.stretches();
       }
       shapes_.push_back(part->shape);
     }
     if (open.empty()) return;
     fail(ErrorCode::mismatch, "the hit lacks plane '", need_->spec->name, "', layer ",
-         open[0].layers[0], ", head ", open[0].heads.start, " in page ", position,
+         open[0].cells.layers[0], ", head ", open[0].cells.heads.start, " in page ", position,
          need_->anchored() ? "; with state or a window, restore up to the hit's end, and" : ";",
          " look up with the spec of every cache that restores");
   }
@@ -112,6 +121,7 @@ class Reading {
   std::uint32_t plane_;
   std::vector<Extent>* extents_;
   std::vector<const Part*> parts_;
+  bool plain_ = false;                ///< Each of those has all the rows.
   std::vector<const Shape*> shapes_;  ///< Of the parts that `picks_` was made for.
   std::vector<std::pair<std::size_t, std::size_t>> picks_;  ///< A part, and its extent.
 };
@@ -140,7 +150,7 @@ std::vector<std::pair<std::size_t, Part*>> absent_parts(std::span<Page* const> p
         if (part.shape->plane != need.kind) return false;
         const RowMask rows =
             need.rows(tokens_of(prefix.size(), need), static_cast<std::int64_t>(i));
-        return !rows.empty() && serves(part, need, rows) && overlap(need.cells, part.shape->cells);
+        return serves(part, need, rows) && overlap(need.cells, part.shape->cells);
       };
       if (!part.slot && std::ranges::any_of(needs, wants)) absent.emplace_back(i, &part);
     }

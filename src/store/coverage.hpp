@@ -5,6 +5,7 @@
 #include <utility>
 #include <vector>
 
+#include "store/directory.hpp"
 #include "store/need.hpp"
 #include "store/page.hpp"
 

@@ -11,7 +11,7 @@ namespace {
 template <typename Word>
 Word take(std::string_view& data) {
   Word word{};
-  std::memcpy(&word, data.data(), sizeof word);
+  std::memcpy(&word, &data.front(), sizeof word);
   data.remove_prefix(sizeof word);
   return word;
 }

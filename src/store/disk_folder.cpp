@@ -26,7 +26,8 @@ void check_format(int file, const std::string& path, std::int64_t page_tokens) {
     std::int64_t value = 0;
     words >> word >> value;
     require(word == name && value > 0, "the file ", kFormatFile, " in '", path,
-            "' does not state its ", name, "; mend it, or use an empty folder");
+            "' does not state its ", name,
+            "; expected the lines 'version N' and 'page_tokens N', or an empty folder");
     return value;
   };
   const std::int64_t version = field("version");

@@ -7,7 +7,7 @@
 
 namespace kvferry::detail::store {
 
-constexpr std::uint32_t kDiskVersion = 1;
+constexpr int kDiskVersion = 1;
 
 /// The disk tier's folder: made if need be, of this format, and locked for as long as this lives.
 class DiskFolder {

@@ -54,11 +54,15 @@ std::string_view text_of(std::span<const std::byte> bytes) {
   return {reinterpret_cast<const char*>(bytes.data()), bytes.size()};
 }
 
+Status failure() {
+  return errno == EMFILE || errno == ENFILE || errno == ENOMEM ? Status::later : Status::failed;
+}
+
 Status read_all(int file, std::span<std::byte> to) {
   while (!to.empty()) {
     const ssize_t count = read(file, to.data(), to.size());
     if (count == 0) return Status::corrupt;
-    if (count < 0 && errno != EINTR) return Status::failed;
+    if (count < 0 && errno != EINTR) return failure();
     to = to.subspan(static_cast<std::size_t>(std::max<ssize_t>(count, 0)));
   }
   return Status::ok;
@@ -83,7 +87,7 @@ struct Opened {
     file =
         Descriptor(openat(folder, name_of(id, kWhole).c_str(), O_RDONLY | O_NONBLOCK | O_CLOEXEC));
     struct stat facts{};
-    if (!file.valid() || fstat(file.get(), &facts) != 0) return Status::failed;
+    if (!file.valid() || fstat(file.get(), &facts) != 0) return failure();
     Status status = read_all(file.get(), std::as_writable_bytes(std::span(&header, 1)));
     if (status != Status::ok) return status;
     if (header.magic != kMagic || header.version != kDiskVersion ||

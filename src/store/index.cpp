@@ -18,8 +18,7 @@ Chain Index::hold_all(const Model* model, const PageKeys& keys, std::size_t coun
   Chain chain = pages.find(model, keys, count);
   for (std::size_t i = 0; i < count; ++i) {
     if (chain[i] != nullptr) continue;
-    chain[i] = &pages.find_or_add(model, keys[i]);
-    chain[i]->position = static_cast<std::uint32_t>(i);
+    chain[i] = &pages.find_or_add(model, keys[i], i);
     chain[i]->parent = i == 0 ? 0 : chain[i - 1]->hash;
   }
   hold(chain);
@@ -35,14 +34,11 @@ void Index::hold(const Chain& chain) {
 }
 
 void Index::let_go(const Chain& chain) {
-  // First to last, so that a crash leaves a prefix on the disk.
-  for (Page* page : chain) {
-    if (tiered_ && page != nullptr && page->unsaved > 0) to_save.add(*page);
-  }
   for (Page* page : std::views::reverse(chain)) {
     if (page == nullptr || --page->holds > 0) continue;
     if (page->resident > 0) in_pool.add(*page);
     if (tiered_) for_tier.add(*page);
+    page->owed = tiered_;
     erase_if_empty(*page);
   }
 }
@@ -68,7 +64,7 @@ void Index::settle(Page& page) {
       continue;
     }
     ++(part->slot ? page.resident : page.absent);
-    if (part->slot && part->filled.full()) page.signature += part->shape->tag;
+    if (part->filled.full()) page.signature += part->shape->tag;
     if (part->record == 0 && part->writers == 0) ++page.unsaved;
     ++part;
   }

@@ -24,6 +24,8 @@ class Index {
     return (shape.bytes + slot_bytes_ - 1) / slot_bytes_;
   }
   [[nodiscard]] std::uint64_t slots() const { return slots_; }
+  [[nodiscard]] std::uint64_t free_slots() const { return slots_ - slots_in_use_; }
+  [[nodiscard]] bool tiered() const { return tiered_; }
   [[nodiscard]] std::uint64_t bytes_in_use() const { return slots_in_use_ * slot_bytes_; }
   std::optional<std::uint32_t> allocate(const Shape& shape);
   void deallocate(const Shape& shape, std::uint32_t slot);

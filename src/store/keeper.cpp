@@ -21,8 +21,8 @@ std::unique_ptr<Tier> open_tier(const StoreOptions& options) {
             ", but there is no disk_path");
     return nullptr;
   }
-  require(options.disk_bytes > 0, "disk_bytes is ", options.disk_bytes,
-          "; expected the size of the disk tier, since there is a disk_path");
+  require(options.disk_bytes >= 4096, "disk_bytes is ", options.disk_bytes,
+          "; expected the disk tier's size, 4096 or more, since there is a disk_path");
   return open_disk_tier(options.disk_path, options.page_tokens);
 }
 

@@ -2,6 +2,7 @@
 
 #include <iterator>
 #include <limits>
+#include <utility>
 
 #include "runtime/bytes.hpp"
 #include "store/digests.hpp"
@@ -27,7 +28,7 @@ void PageKeys::push_back(std::string_view key) {
   ends_.push_back(static_cast<std::uint32_t>(bytes_.size()));
 }
 
-// docs/store.md states these bytes. They must never change: users' disks hold them.
+// docs/store-format.md states these bytes. They must never change: users' disks hold them.
 PageKeys page_keys(std::span<const std::int64_t> tokens, std::int64_t page_tokens,
                    const KeyOptions& options) {
   using Id = std::numeric_limits<std::int32_t>;
@@ -61,8 +62,8 @@ PageKeys page_keys(std::span<const std::int64_t> tokens, std::int64_t page_token
 void detail::store::require_page_tokens(const PageKeys& keys, std::int64_t page_tokens) {
   if (keys.size() == 0 || keys[0].size() != kOwnKeyBytes || !keys[0].starts_with(kMark)) return;
   const auto own = Reader(keys[0].substr(kMark.size())).read<std::uint32_t>();
-  require(own == page_tokens, "the keys are for pages of ", own, " tokens, but the store's have ",
-          page_tokens);
+  require(std::cmp_equal(own, page_tokens), "the keys are for pages of ", own,
+          " tokens, but the store's have ", page_tokens);
 }
 
 }  // namespace kvferry

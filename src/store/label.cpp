@@ -1,9 +1,10 @@
 #include "store/label.hpp"
 
 #include <iterator>
+#include <utility>
 #include <vector>
 
-#include "store/need.hpp"
+#include "store/checks.hpp"
 
 namespace kvferry::detail::store {
 namespace {
@@ -32,7 +33,7 @@ std::string label_of(const Page& page, const Part& part) {
               .parent = page.parent,
               .plane = *part.shape->plane,
               .cells = part.shape->cells};
-  for (std::uint32_t row = 0; !part.filled.full() && row < part.shape->rows; ++row) {
+  for (std::uint32_t row = 0; !part.filled.full() && std::cmp_less(row, part.shape->rows); ++row) {
     label.rows.push_back(part.filled.has(row) ? 1 : 0);
   }
   return to_bytes(label);
@@ -59,8 +60,7 @@ Page* add_record(Index& index, const Tier::Record& record) {
       all ? RowMask::all(shape->rows)
           : RowMask::where(shape->rows, [&](std::uint32_t row) { return label.rows[row] != 0; });
   if (rows.empty()) return nullptr;
-  Page& page = index.pages.find_or_add(catalogue.add(label.model), label.key);
-  page.position = label.position;
+  Page& page = index.pages.find_or_add(catalogue.add(label.model), label.key, label.position);
   page.parent = label.parent;
   page.parts.push_back({.shape = shape, .record = record.id, .filled = rows, .claimed = rows});
   index.settle(page);

@@ -6,6 +6,16 @@
 #include "copy/cpu/run_plan.hpp"
 
 namespace kvferry::detail::store {
+namespace {
+
+bool has_state(const SpanData& span) {
+  for (std::size_t plane = 0; plane < span.planes.size(); ++plane) {
+    if (span.spec(plane).state && !span.planes[plane].layers.empty()) return true;
+  }
+  return false;
+}
+
+}  // namespace
 
 Move::Move(Mover& mover, SpanPtr span, Stream stream, std::shared_ptr<Progress> progress)
     : mover_(&mover),
@@ -47,8 +57,10 @@ void Move::end(std::optional<Error> error) noexcept {
   if (!error) stats_.bytes = pages_.plan.payload_bytes();
   if (stats_.bytes > 0) stats_.path = "store";
   if (dropped_pages_ > 0) {
-    stats_.reason += concat(stats_.reason.empty() ? "" : "; ", "there was no room for the last ",
-                            dropped_pages_, " pages");
+    note_reason(stats_, concat("there was no room for the last ", dropped_pages_, " pages"));
+  }
+  if (is_put() && span_->tokens.stop % mover_->directory->page_tokens() != 0 && has_state(*span_)) {
+    note_reason(stats_, "state was left out, since the tokens stop within a page");
   }
   stats_.total_seconds = seconds(Clock::now() - start_);
   stats_.move_seconds = stats_.total_seconds - stats_.wait_seconds;

@@ -20,6 +20,7 @@ struct Mover {
   CopyPolicy policy;
   /// Puts that have claimed and not ended, oldest first, with their sizes. Only for their lane.
   std::deque<std::pair<const Job*, std::uint64_t>> putting{};
+  const Job* next_put = nullptr;  ///< The first that was ready and had to wait.
 };
 
 /// Both throw for what is wrong with the call, and leave the rest to the handle.

@@ -6,7 +6,6 @@
 
 #include "layout/rows.hpp"
 #include "store/catalogue.hpp"
-#include "store/directory.hpp"
 #include "store/row_mask.hpp"
 
 namespace kvferry::detail::store {
@@ -28,11 +27,5 @@ struct Need {
 };
 
 std::vector<Need> needs_of(std::span<const CacheSpec> specs, const Catalogue& catalogue);
-
-/// Throws unless a store with such pages can hold these caches, which are of one model.
-void require_storable(std::span<const CacheSpec> specs, std::int64_t page_tokens);
-/// Throws unless a store of this size and with such pages can take the put.
-void require_puttable(const Selection& selection, const PageKeys& keys, std::int64_t page_tokens,
-                      std::uint64_t pool_bytes);
 
 }  // namespace kvferry::detail::store

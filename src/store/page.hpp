@@ -38,16 +38,17 @@ struct Link {
 struct Page {
   std::string key;
   const Model* model = nullptr;
-  std::uint64_t signature = 0;  ///< The sum of the tags of its full parts that are in the pool.
+  std::uint64_t signature = 0;  ///< The sum of the tags of its full parts.
   std::uint32_t holds = 0;      ///< By leases, puts and restores. A held page is not evicted.
   std::uint32_t absent = 0;     ///< Parts that only the tier has.
+  std::uint32_t position = 0;   ///< In its request.
+  bool owed = false;  ///< Used since the tier last had its turn, which it gets before eviction.
   Link host{};
   Link disk{};
   Link dirty{};
   std::uint32_t resident = 0;
-  std::uint32_t unsaved = 0;   ///< Parts that the tier could take.
-  std::uint32_t busy = 0;      ///< The tier is reading or writing its parts.
-  std::uint32_t position = 0;  ///< In its request.
+  std::uint32_t unsaved = 0;  ///< Parts that the tier could take.
+  std::uint32_t busy = 0;     ///< The tier is reading or writing its parts.
   std::uint64_t hash = 0;
   std::uint64_t parent = 0;  ///< The hash of the page before it.
   std::list<Part> parts{};

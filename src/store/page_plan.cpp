@@ -50,17 +50,30 @@ class PoolSpan {
   SpanData span_;
 };
 
+/// Adds consecutive rows. Where they repeat the last set's pattern, they join it.
+void add_stretch(std::vector<RowSet>& sets, std::int64_t first, std::int64_t count) {
+  if (!sets.empty() && sets.back().run == count && sets.back().count % count == 0) {
+    RowSet& last = sets.back();
+    if (last.count == count) last.period = first - last.first;
+    if (last.at(last.count) == first) {
+      last.count += count;
+      return;
+    }
+  }
+  sets.push_back({.first = first, .count = count, .run = count, .period = count});
+}
+
 /// A rank's rows within `rows`: perhaps the end of one run, and then whole ones.
 void add_own_rows(std::vector<RowSet>& sets, const Deal& deal, Range rows) {
   Range local = deal.local(rows);
-  const std::int64_t odd =
-      deal.sharded() ? (deal.run - local.start % deal.run) % deal.run : local.size();
-  if (const std::int64_t count = std::min(odd, local.size()); count > 0) {
-    sets.push_back(
-        {.first = deal.global(local.start), .count = count, .run = count, .period = count});
+  if (local.size() <= 0) return;
+  const std::int64_t count =
+      deal.sharded() ? std::min(deal.run - local.start % deal.run, local.size()) : local.size();
+  if (count < deal.run || count == local.size()) {
+    add_stretch(sets, deal.global(local.start), count);
     local.start += count;
   }
-  if (local.size() <= 0) return;
+  if (local.size() == 0) return;
   sets.push_back({.first = deal.global(local.start),
                   .count = local.size(),
                   .run = deal.run,

@@ -15,9 +15,11 @@ std::size_t PageTable::probe(std::uint64_t hash, const Matches& matches) const {
   return i;
 }
 
-std::size_t PageTable::place_of(std::uint64_t hash, const Model* model,
-                                std::string_view key) const {
-  return probe(hash, [&](const Page& page) { return page.model == model && page.key == key; });
+std::size_t PageTable::place_of(std::uint64_t hash, const Model* model, std::string_view key,
+                                std::size_t position) const {
+  return probe(hash, [&](const Page& page) {
+    return page.model == model && page.position == position && page.key == key;
+  });
 }
 
 Chain PageTable::find(const Model* model, const PageKeys& keys, std::size_t count) const {
@@ -26,7 +28,7 @@ Chain PageTable::find(const Model* model, const PageKeys& keys, std::size_t coun
   // Each pass asks for the memory that the next will read: slots, pages, keys.
   std::vector<std::uint64_t> hashes(count);
   for (std::size_t i = 0; i < count; ++i) {
-    hashes[i] = xxh64(keys[i], model->seed);
+    hashes[i] = xxh64(keys[i], model->seed + i);
     __builtin_prefetch(&slots_[hashes[i] & (slots_.size() - 1)]);
   }
   for (std::size_t i = 0; i < count; ++i) {
@@ -40,12 +42,12 @@ Chain PageTable::find(const Model* model, const PageKeys& keys, std::size_t coun
     if (page != nullptr) __builtin_prefetch(page->key.data());
   }
   for (std::size_t i = 0; i < count; ++i) {
-    if (chain[i] != nullptr) chain[i] = slots_[place_of(hashes[i], model, keys[i])].page.get();
+    if (chain[i] != nullptr) chain[i] = slots_[place_of(hashes[i], model, keys[i], i)].page.get();
   }
   return chain;
 }
 
-Page& PageTable::find_or_add(const Model* model, std::string_view key) {
+Page& PageTable::find_or_add(const Model* model, std::string_view key, std::size_t position) {
   if (2 * (size_ + 1) > slots_.size()) {
     for (Slot& slot : std::exchange(slots_, std::vector<Slot>(2 * slots_.size()))) {
       if (!slot.page) continue;
@@ -53,12 +55,14 @@ Page& PageTable::find_or_add(const Model* model, std::string_view key) {
       slots_[place] = std::move(slot);
     }
   }
-  const std::uint64_t hash = xxh64(key, model->seed);
-  Slot& slot = slots_[place_of(hash, model, key)];
+  const std::uint64_t hash = xxh64(key, model->seed + position);
+  Slot& slot = slots_[place_of(hash, model, key, position)];
   if (!slot.page) {
     slot = {.hash = hash,
-            .page = std::make_unique<Page>(
-                Page{.key = std::string(key), .model = model, .hash = hash})};
+            .page = std::make_unique<Page>(Page{.key = std::string(key),
+                                                .model = model,
+                                                .position = static_cast<std::uint32_t>(position),
+                                                .hash = hash})};
     ++size_;
   }
   return *slot.page;

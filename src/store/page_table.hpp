@@ -10,15 +10,15 @@
 
 namespace kvferry::detail::store {
 
-/// Owns pages, by model and key. Open addressing lets it fetch all of a request's slots at once,
-/// where a map of nodes would wait for memory three times a key.
+/// Owns pages, by model, key and position. Open addressing lets it fetch all of a request's slots
+/// at once, where a map of nodes would wait for memory three times a key.
 class PageTable {
  public:
   [[nodiscard]] std::size_t size() const { return size_; }
 
   /// For the first `count` keys.
   [[nodiscard]] Chain find(const Model* model, const PageKeys& keys, std::size_t count) const;
-  Page& find_or_add(const Model* model, std::string_view key);
+  Page& find_or_add(const Model* model, std::string_view key, std::size_t position);
   void erase(const Page& page);
 
  private:
@@ -30,8 +30,8 @@ class PageTable {
   /// The first slot from the hash's own that is empty, or has a page that `matches`.
   template <typename Matches>
   [[nodiscard]] std::size_t probe(std::uint64_t hash, const Matches& matches) const;
-  [[nodiscard]] std::size_t place_of(std::uint64_t hash, const Model* model,
-                                     std::string_view key) const;
+  [[nodiscard]] std::size_t place_of(std::uint64_t hash, const Model* model, std::string_view key,
+                                     std::size_t position) const;
 
   std::vector<Slot> slots_{64};
   std::size_t size_ = 0;

@@ -1,7 +1,7 @@
 #include <utility>
 
+#include "store/checks.hpp"
 #include "store/move.hpp"
-#include "store/need.hpp"
 
 namespace kvferry::detail::store {
 namespace {
@@ -15,6 +15,7 @@ class Put final : public Move {
         keys_(std::move(keys)) {}
 
   ~Put() override {
+    if (mover_->next_put == this) mover_->next_put = nullptr;
     if (claimed_) std::erase(mover_->putting, own_);
   }
   Put(const Put&) = delete;
@@ -25,13 +26,15 @@ class Put final : public Move {
  private:
   // Puts end in order, since one may have left its cells to the one before.
   bool proceed() override {
-    if (!claimed_ && (!pass_gate() || !has_turn())) return false;
+    if (!claimed_ && (!pass_gate() || !take_turn())) return false;
     if (!claimed_) begin();
     return mover_->putting.front() == own_ && (!launched_ || launched_->has_landed());
   }
 
   /// One put is prepared while another copies, unless what that holds could crowd it out.
-  [[nodiscard]] bool has_turn() const {
+  bool take_turn() {
+    if (mover_->next_put == nullptr) mover_->next_put = this;
+    if (mover_->next_put != this) return false;
     const auto& putting = mover_->putting;
     return putting.empty() || (putting.size() == 1 && putting.front().second + span_->bytes <=
                                                           mover_->directory->pool().bytes() / 2);
@@ -39,6 +42,7 @@ class Put final : public Move {
 
   void begin() {
     mover_->putting.push_back(own_);
+    mover_->next_put = nullptr;
     claimed_ = true;
     const Grant grant = mover_->directory->begin_put(selection_, keys_);
     accept(grant);

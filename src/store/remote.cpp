@@ -1,5 +1,6 @@
 #include "store/remote.hpp"
 
+#include <condition_variable>
 #include <list>
 #include <mutex>
 #include <optional>
@@ -71,9 +72,11 @@ class Remote final : public Directory {
   }
   // That it can be sent shows that the session still stands.
   void finish_soon(std::uint64_t ticket, bool moved) override {
-    exchange(pack(Call::finish, ticket, moved), std::nullopt);
+    exchange(pack(Call::finish, ticket, moved), false);
   }
-  void flush() override { call<void>(pack(Call::flush), kLongest); }
+  std::uint64_t flush(std::uint64_t pages) override {
+    return call<std::uint64_t>(pack(Call::flush, pages));
+  }
   StoreStats stats() override { return call<StoreStats>(pack(Call::stats)); }
 
  private:
@@ -90,27 +93,42 @@ class Remote final : public Directory {
   }
 
   template <typename Result>
-  Result call(const std::string& request, std::optional<Duration> timeout = {}) {
-    return unpack<Result>(exchange(request, timeout.value_or(timeout_)));
+  Result call(const std::string& request) {
+    return unpack<Result>(exchange(request, true));
   }
 
-  /// A lookup that reads the disk keeps its connection for long, so other calls take others.
-  /// With no timeout it does not wait for the answer.
-  std::string exchange(const std::string& request, std::optional<Duration> timeout) {
+  /// A lookup that reads the disk keeps its line for long, so other calls open more if they can.
+  std::list<Line> take_line() {
     std::list<Line> own;
     std::unique_lock lock(mutex_);
+    if (idle_.empty() && !failure_) {
+      lock.unlock();
+      try {
+        greet(own, nullptr);
+        return own;
+      } catch (const Error&) {
+        own.clear();
+      }
+      lock.lock();
+      returned_.wait(lock, [&] { return !idle_.empty() || failure_; });
+    }
     if (failure_) throw Error(*failure_);
-    if (!idle_.empty()) own.splice(own.end(), idle_, idle_.begin());
-    lock.unlock();
+    own.splice(own.end(), idle_, idle_.begin());
+    return own;
+  }
+
+  std::string exchange(const std::string& request, bool await_answer) {
+    std::list<Line> own = take_line();
+    std::unique_lock lock(mutex_, std::defer_lock);
     try {
-      if (own.empty()) greet(own, nullptr);
-      const Time deadline = Clock::now() + timeout.value_or(timeout_);
+      const Time deadline = Clock::now() + timeout_;
       auto& [socket, unread] = own.front();
       socket.send(request, deadline);
       std::string answer;
-      for (++unread; unread > (timeout ? 0 : 1); --unread) answer = socket.receive(deadline);
+      for (++unread; unread > (await_answer ? 0 : 1); --unread) answer = socket.receive(deadline);
       lock.lock();
       idle_.splice(idle_.begin(), own);
+      returned_.notify_one();
       return answer;
     } catch (const Error& error) {
       // It stays open: the server must not reuse memory that copies of ours may still touch.
@@ -120,6 +138,7 @@ class Remote final : public Directory {
           error.code() == ErrorCode::timeout ? ErrorCode::timeout : ErrorCode::peer_lost,
           concat("the store at '", address_, "' is lost: ", error.what(),
                  "; close this client and connect again"));
+      returned_.notify_all();
       throw Error(*failure_);
     }
   }
@@ -129,6 +148,7 @@ class Remote final : public Directory {
   Welcome welcome_;
   std::optional<Pool> pool_;
   std::mutex mutex_;
+  std::condition_variable returned_;
   std::list<Line> idle_;
   std::list<Line> failed_;
   std::optional<Error> failure_;

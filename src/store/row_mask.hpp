@@ -1,7 +1,7 @@
 #pragma once
 
-#include <algorithm>
 #include <cstdint>
+#include <utility>
 #include <vector>
 
 #include "kvferry/spec.hpp"
@@ -40,12 +40,21 @@ class RowMask {
     return full() || (count_ >= other.count_ && other.without(*this).empty());
   }
 
+  [[nodiscard]] bool meets(const RowMask& other) const {
+    return !empty() && !other.empty() && (full() || other.full() || !within(other).empty());
+  }
+
+  [[nodiscard]] RowMask within(const RowMask& other) const {
+    if (other.full()) return *this;
+    return where(rows_, [&](std::uint32_t row) { return has(row) && other.has(row); });
+  }
   [[nodiscard]] RowMask with(const RowMask& other) const {
     if (empty() || other.full()) return other;
     return where(rows_, [&](std::uint32_t row) { return has(row) || other.has(row); });
   }
   [[nodiscard]] RowMask without(const RowMask& other) const {
     if (other.empty()) return *this;
+    if (other.full()) return {};
     return where(rows_, [&](std::uint32_t row) { return has(row) && !other.has(row); });
   }
 
@@ -53,7 +62,8 @@ class RowMask {
     std::vector<Range> found;
     for (std::uint32_t row = 0; row < rows_; ++row) {
       if (!has(row)) continue;
-      if (found.empty() || found.back().stop < row) found.push_back({.start = row, .stop = row});
+      if (found.empty() || std::cmp_less(found.back().stop, row))
+        found.push_back({.start = row, .stop = row});
       ++found.back().stop;
     }
     return found;

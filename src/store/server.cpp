@@ -56,8 +56,7 @@ std::string result_of(Session& session, Reader& in) {
       return {};
     }
     case Call::flush:
-      session.flush();
-      return {};
+      return pack(session.flush(in.read<std::uint64_t>()));
     case Call::stats:
       return pack(session.stats());
   }
@@ -159,7 +158,7 @@ class StoreServer::Impl {
     if (open > kMaxConnections) {
       fail(ErrorCode::system, "the server has its limit of ", kMaxConnections, " connections");
     }
-    Hello hello = from_bytes<Hello>(message);
+    auto hello = from_bytes<Hello>(message);
     const std::scoped_lock lock(mutex_);
     std::erase_if(sessions_, [](const auto& each) { return each.second.expired(); });
     if (hello.session == 0) {

@@ -4,6 +4,7 @@
 #include <iterator>
 #include <utility>
 
+#include "store/checks.hpp"
 #include "store/coverage.hpp"
 #include "store/keys.hpp"
 
@@ -54,9 +55,7 @@ Hit Session::lookup(std::span<const CacheSpec> specs, const PageKeys& keys, doub
   chain.resize(hit_pages(chain, needs));
   index_->hold(chain);
   if (std::ranges::any_of(chain, [](Page* page) { return page != nullptr && page->absent > 0; })) {
-    const Chain promoted = first_of(chain, keeper_->tiering.promote(lock, chain, needs));
-    index_->hold(promoted);
-    keeper_->let_go(std::exchange(chain, promoted));
+    keeper_->tiering.promote(lock, chain, needs);
   }
   Hit hit{.tokens = std::ssize(chain) * page_tokens(), .store = keeper_->id};
   StoreStats& stats = keeper_->ledger.stats;
@@ -82,7 +81,7 @@ bool Session::claim_page(Lock& lock, Claim& claim, Page& page, std::int64_t posi
     if (result == Claim::Result::claimed) break;
     if (result == Claim::Result::busy) {
       keeper_->ledger.changed.wait(lock);
-    } else if (!keeper_->tiering.make_room(lock)) {
+    } else if (!claim.cut_finer() && !keeper_->tiering.make_room(lock)) {
       return false;
     }
   }
@@ -100,12 +99,17 @@ Grant Session::begin_put(const Selection& selection, const PageKeys& keys) {
       index_->hold_all(catalogue.add(selection.spec.model), keys,
                        std::min(keys.size(), pages_through(selection.tokens.stop, page_tokens())));
   Claim claim(*index_, needs, selection.tokens, Clock::now() - keeper_->put_timeout);
-  std::size_t claimed = 0;
-  while (claimed < chain.size() &&
-         claim_page(lock, claim, *chain[claimed], static_cast<std::int64_t>(claimed))) {
-    ++claimed;
+  const std::size_t wanted = chain.size();
+  for (std::size_t next = 0; next < chain.size();) {
+    if (claim_page(lock, claim, *chain[next], static_cast<std::int64_t>(next))) {
+      ++next;
+    } else {
+      // What other ranks put of its last pages is of no use without the first, and makes room.
+      keeper_->let_go({chain.back()});
+      chain.pop_back();
+    }
   }
-  const std::uint64_t dropped = chain.size() - claimed;
+  const std::uint64_t dropped = wanted - chain.size();
   keeper_->ledger.stats.dropped_pages += dropped;
   return {.ticket = issue({.pages = std::move(chain), .writes = std::move(claim.writes)}),
           .extents = std::move(claim.extents),
@@ -165,9 +169,9 @@ void Session::finish(std::uint64_t ticket, bool moved) {
   end(found.mapped(), moved);
 }
 
-void Session::flush() {
+std::uint64_t Session::flush(std::uint64_t pages) {
   Lock lock = keeper_->lock();
-  keeper_->tiering.flush(lock);
+  return keeper_->tiering.flush(lock, pages);
 }
 
 bool Session::writing() const {

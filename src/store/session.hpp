@@ -30,7 +30,7 @@ class Session final : public Directory {
   Grant begin_put(const Selection& selection, const PageKeys& keys) override;
   Grant begin_restore(const Selection& selection, const Hit& hit) override;
   void finish(std::uint64_t ticket, bool moved) override;
-  void flush() override;
+  std::uint64_t flush(std::uint64_t pages) override;
   StoreStats stats() override { return keeper_->stats(); }
 
   /// Whether its client may be writing in the pool.
@@ -43,7 +43,7 @@ class Session final : public Directory {
     std::uint64_t restored_bytes = 0;
   };
 
-  Chain find(std::span<const CacheSpec> specs, const PageKeys& keys) const;
+  [[nodiscard]] Chain find(std::span<const CacheSpec> specs, const PageKeys& keys) const;
   bool claim_page(Lock& lock, Claim& claim, Page& page, std::int64_t position);
   std::uint64_t issue(Ticket ticket);
   void end(const Ticket& ticket, bool moved);

@@ -146,7 +146,9 @@ Handle Store::restore(const Hit& hit, const Span& span, Stream stream) {
 }
 
 void Store::flush() {
-  impl_->with([](Client& client) { client.directory->flush(); });
+  for (std::uint64_t left = ~std::uint64_t{0}; left > 0;) {
+    left = impl_->with([&](Client& client) { return client.directory->flush(left); });
+  }
 }
 
 void Store::close() noexcept {

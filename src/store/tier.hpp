@@ -12,7 +12,13 @@ namespace kvferry::detail::store {
 /// of pages. Thread-safe; its failures are results, never exceptions.
 class Tier {
  public:
-  enum class Status : std::uint8_t { ok, full, corrupt, failed };
+  enum class Status : std::uint8_t {
+    ok,
+    full,
+    corrupt,
+    failed,
+    later,  ///< It failed for want of descriptors or memory, and the record may be sound.
+  };
 
   struct Record {
     Status status = Status::ok;

@@ -29,11 +29,12 @@ class Tiering {
 
   /// One step toward more room in the pool. False if all that is left is held.
   bool make_room(Lock& lock);
-  /// Brings the longest hit among held pages into the pool, and returns its length.
-  std::size_t promote(Lock& lock, std::span<Page* const> chain, std::span<const Need> needs);
+  /// Brings the longest hit among held pages into the pool, and lets go of the rest.
+  void promote(Lock& lock, Chain& chain, std::span<const Need> needs);
   /// Drops a part's record, if it has one. Its page must be settled afterwards.
   void forget(Part& part);
-  void flush(Lock& lock);
+  /// As `Directory::flush`.
+  std::uint64_t flush(Lock& lock, std::uint64_t pages);
 
  private:
   struct Load;

@@ -151,7 +151,7 @@ def test_a_stopped_server_is_a_timeout(address):
         child.send_signal(signal.SIGSTOP)
         os.waitid(os.P_PID, child.pid, os.WSTOPPED)
         with pytest.raises(kv.Timeout, match="did not answer"):
-            store.peek(Rank(LAYOUT).cache.spec, keys_of(1))
+            store.flush()
 
 
 def test_an_address_that_is_taken_is_left_alone(address, cli):
@@ -169,7 +169,7 @@ def test_an_address_that_is_taken_is_left_alone(address, cli):
     [
         (["--host-bytes", "lots"], "'lots'"),
         (["--host-bytes", "1"], "host_bytes is 1"),
-        (["--host-bytes", "1M", "--disk-path", "folder"], "disk_bytes is 0"),
+        (["--host-bytes", "1M", "--disk-path", "folder"], "--disk-bytes"),
         (["--host-bytes", "1M", "--metrics", "99999"], "'99999'"),
     ],
 )

@@ -74,9 +74,12 @@ def test_state_of_token_1000_is_never_restored_with_512_tokens():
     layout = Layout(shapes=(Shape("k"), Shape("ssm", state=True)), tokens=range(1000))
     source, keys = Rank(layout).fill(), kv.page_keys(range(1000), 256)
     with kv.Store(page_tokens=256, host_bytes=8 << 20) as store:
-        store.put(source.span, keys).wait()
+        handle = store.put(source.span, keys)
+        handle.wait()
+        assert "state was left out" in handle.stats.reason
         assert store.peek(source.cache.spec, keys[:2]) == 0
         with store.lookup(source.cache.spec, keys) as hit:
+            assert not hit
             rank = Rank(replace(layout, tokens=range(hit.tokens)))
             store.restore(hit, rank.span).wait()
     rank.check_untouched()
@@ -89,6 +92,14 @@ def test_a_store_too_small_for_one_page_is_left_untouched():
         with pytest.raises(kv.InvalidArgument, match=f"one page .* {PAGE_BYTES} B.*host_bytes"):
             put(store, 2)
         assert restored_pages(store, 1, small) == 4
+
+
+def test_ranks_of_a_request_larger_than_the_pool_keep_its_first_pages():
+    layout = replace(LAYOUT, shapes=(Shape("k"),))
+    with kv.Store(page_tokens=PAGE, host_bytes=2 * 3 * 4 * PAGE * 32) as store:
+        for rank in range(4):
+            put(store, 1, replace(layout, tensor=(rank, 4)))
+        assert restored_pages(store, 1, layout) == 2
 
 
 def test_a_large_pool_takes_memory_only_as_it_fills():
@@ -115,7 +126,7 @@ def test_a_mistake_is_named(store):
         (lambda: store.put(odd_rows.span, keys), "a row of 3 tokens"),
         (lambda: store.put(rank.span, keys[:3]), "3 keys.*need 4"),
         (lambda: store.put(rank.span, kv.page_keys(range(64), 8)), "pages of 8 tokens"),
-        (lambda: store.put(rank.span, ["a"] * 4), "key 0 is a str"),
+        (lambda: store.put(rank.span, ["a"] * 4), "key 0 has type str"),
         (lambda: store.put(rank.span, [b"a", b""]), "key 1 is 0"),
         (lambda: store.put(rank.cache, keys), "a Span"),
         (lambda: store.peek(spec, keys[0]), "a list of bytes"),

@@ -135,6 +135,27 @@ def test_a_disk_that_refuses_writes_costs_hits(tmp_path):
     assert not list(tmp_path.glob("*.kvtemp"))
 
 
+OUT_OF_DESCRIPTORS = """
+import resource, sys
+from store_support import put, restored_pages
+from test_store_disk import open_store
+store = open_store(sys.argv[1])
+put(store, 1)
+put(store, 2)
+store.flush()
+usual = resource.getrlimit(resource.RLIMIT_NOFILE)
+resource.setrlimit(resource.RLIMIT_NOFILE, (3, usual[1]))
+print(restored_pages(store, 1), end=" ")
+resource.setrlimit(resource.RLIMIT_NOFILE, usual)
+print(restored_pages(store, 1))
+"""
+
+
+def test_a_passing_lack_of_descriptors_loses_no_file(tmp_path):
+    with process("-c", OUT_OF_DESCRIPTORS, tmp_path) as child:
+        assert child.stdout.read() == "0 4\n"
+
+
 @pytest.mark.parametrize(
     ("text", "named"),
     [
@@ -161,10 +182,14 @@ def test_a_folder_in_use_is_refused_and_others_files_are_kept(tmp_path):
         store.flush()
         before = contents(folder)
         with pytest.raises(kv.InvalidArgument, match="in use"):
-            open_store(folder, disk_bytes=1)
+            open_store(folder, disk_bytes=24576)
         assert contents(folder) == before
+    with pytest.raises(kv.InvalidArgument, match="one page in the folder takes 20480 B"):
+        open_store(folder, disk_bytes=8192)
+    assert contents(folder) == before
     (folder / "kvferry-format").write_text(f"\ufeffversion 1\r\npage_tokens {PAGE}", "utf-8")
-    open_store(folder, disk_bytes=1).close()
-    assert sorted(contents(folder)) == ["kvferry-format", "notes.kvpart"]
+    with open_store(folder, disk_bytes=24576) as store:
+        assert restored_pages(store, 1) == 1
+    assert (folder / "notes.kvpart").read_text() == "mine"
     with pytest.raises(kv.InvalidArgument, match="cannot be used as a folder"):
         open_store(folder / "notes.kvpart")

@@ -52,44 +52,52 @@ TEST(PageTable, AgreesWithAMap) {
     Page*& page = known[{model, std::string(keys[0])}];
     ASSERT_EQ(table.find(model, keys, 1)[0], page);
     if (page == nullptr) {
-      page = &table.find_or_add(model, keys[0]);
+      page = &table.find_or_add(model, keys[0], 0);
     } else if (random.one_in(2)) {
       table.erase(*std::exchange(page, nullptr));
     }
   }
 }
 
-TEST(Carve, EachCellIsTakenOrLeftOnce) {
-  using Set = std::multiset<std::pair<int, std::int64_t>>;
-  const auto listed = [](const std::vector<Cells>& all) {
-    Set set;
-    for (const Cells& cells : all) {
-      for (const int layer : cells.layers) {
-        for (auto head = cells.heads.start; head < cells.heads.stop; ++head)
-          set.emplace(layer, head);
+using Points = std::multiset<std::tuple<int, std::int64_t, std::uint32_t>>;
+
+Points points_of(const std::vector<Patch>& patches) {
+  Points points;
+  for (const auto& [cells, rows] : patches) {
+    for (const int layer : cells.layers) {
+      for (std::int64_t head = cells.heads.start; head < cells.heads.stop; ++head) {
+        for (std::uint32_t row = 0; row < 3; ++row) {
+          if (rows.has(row)) points.emplace(layer, head, row);
+        }
       }
     }
-    return set;
-  };
+  }
+  return points;
+}
+
+Patch random_patch(Random& random) {
+  Cells cells{.layers = {}, .heads = {.start = random.between(0, 5), .stop = 0}};
+  cells.heads.stop = random.between(cells.heads.start + 1, 8);
+  for (int layer = 0; layer < 6; ++layer) {
+    if (!random.one_in(3)) cells.layers.push_back(layer);
+  }
+  return {.cells = cells,
+          .rows = RowMask::where(3, [&](std::uint32_t) { return !random.one_in(4); })};
+}
+
+TEST(Carve, EachRowOfEachCellIsTakenOrLeftOnce) {
   Random random(0);
-  const auto random_cells = [&] {
-    Cells cells{.layers = {}, .heads = {.start = random.between(0, 5), .stop = 0}};
-    cells.heads.stop = random.between(cells.heads.start + 1, 8);
-    for (int layer = 0; layer < 6; ++layer) {
-      if (!random.one_in(3)) cells.layers.push_back(layer);
-    }
-    return cells;
-  };
   for (int round = 0; round < 300; ++round) {
-    std::vector<Cells> open{random_cells()};
+    std::vector<Patch> open{random_patch(random)};
     for (int step = 0; step < 4; ++step) {
-      const Cells cut = random_cells();
-      Set taken;
-      Set left;
-      const Set inside = listed({cut});
-      for (const auto& cell : listed(open)) (inside.contains(cell) ? taken : left).insert(cell);
-      ASSERT_EQ(listed(carve(open, cut)), taken);
-      ASSERT_EQ(listed(open), left);
+      const Patch cut = random_patch(random);
+      const Points inside = points_of({cut});
+      Points taken;
+      Points left;
+      for (const auto& point : points_of(open))
+        (inside.contains(point) ? taken : left).insert(point);
+      ASSERT_EQ(points_of(carve(open, cut.cells, cut.rows)), taken);
+      ASSERT_EQ(points_of(open), left);
     }
   }
 }

@@ -1,5 +1,7 @@
 #include <algorithm>
 #include <list>
+#include <numeric>
+#include <ranges>
 #include <thread>
 
 #include "store/page_plan.hpp"
@@ -203,15 +205,45 @@ TEST(Store, LongTrafficHitsJustWhatLeastRecentlyUsedWould) {
     store.release(hit);
     store.put(rank.span({.tokens = range(hit.tokens, std::ssize(names) * kPageTokens)}), keys)
         .wait();
-    for (auto name = names.rbegin(); name != names.rend(); ++name) {
-      resident.remove(*name);
-      resident.push_front(*name);
+    for (const std::string& name : std::views::reverse(names)) {
+      resident.remove(name);
+      resident.push_front(name);
     }
     resident.resize(std::min(resident.size(), kCapacity));
   }
   const StoreStats stats = store.stats();
   EXPECT_EQ(stats.pages, kCapacity);
   EXPECT_EQ(stats.leases + stats.moves + stats.dropped_pages, 0U);
+}
+
+TEST(Store, AKeyAtAnotherPositionIsAnotherPage) {
+  Store store(room_for(4));
+  Rank source({});
+  Rank destination({});
+  PageKeys keys;
+  for (int page = 0; page < 3; ++page) keys.push_back("same");
+  store.put(source.hold(pages_of(1, 2)), keys).wait();
+  const Hit hit = store.lookup(source.cache().spec(), keys);
+  ASSERT_EQ(hit.tokens, 2 * kPageTokens);
+  store.restore(hit, destination.expect(pages_of(1, 2))).wait();
+  EXPECT_EQ(destination.difference(), "");
+}
+
+TEST(Store, ALargePartFillsGapsInPlaceOfEmptyingThePool) {
+  Store store(room_for(1024));
+  Rank small({});
+  for (std::uint64_t request = 0; request < 1024; ++request) put(store, small, request, 1);
+  std::vector<std::uint64_t> order(1024);
+  std::iota(order.begin(), order.end(), 0);
+  Random(0).shuffle(order);
+  for (const std::uint64_t request : order) restore(store, small, request, 1);
+  RankShape shape{.planes = {{.layers = std::vector<int>(32)}}};
+  std::iota(shape.planes[0].layers.begin(), shape.planes[0].layers.end(), 0);
+  Rank large(shape);
+  Rank destination(shape);
+  put(store, large, 5000, 2);
+  EXPECT_LE(store.stats().evicted_pages, 5U * 16);
+  EXPECT_EQ(restore(store, destination, 5000, 2), 2);
 }
 
 TEST(Store, PeekLeavesTheOrderOfEviction) {

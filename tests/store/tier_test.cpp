@@ -1,3 +1,4 @@
+#include <array>
 #include <atomic>
 #include <fstream>
 #include <thread>
@@ -86,6 +87,79 @@ TEST_F(Disk, ASmallerPoolOrDiskKeepsTheFirstPages) {
   EXPECT_EQ(restore(store, destination, 2, 4), 4);
 }
 
+// Ranks of any layouts put scraps of a request, while other traffic sends those to the disk. The
+// oracle knows only which rows of which cells were put.
+TEST_F(Disk, APageHitsJustWhenAllItsCellsWerePutByAnyone) {
+  Rank filler({});
+  for (std::uint64_t seed = 0; seed < 60; ++seed) {
+    const TemporaryFolder own;
+    StoreOptions options = room_for(64, 10000);
+    options.disk_path = own.path();
+    Store store(options);
+    Random random(seed);
+    std::array<int, 4 * kPageTokens> cells{};  // For each token, a bit for each layer and head.
+    for (std::uint64_t round = 0; round < 25; ++round) {
+      const std::int64_t head = random.between(0, 2);
+      const std::int64_t size = random.among({1, 1, 2, 3});
+      const RankShape shape{
+          .planes = {{.heads = head == 2 ? heads(0, 2, 2) : heads(head, head + 1, 2)}},
+          .token_shard = {
+              .rank = random.between(0, size - 1), .size = size, .run = random.among({1, 3, 8})}};
+      Request request{.tokens = range(random.among({0, 0, 3, 12}), random.among({12, 21, 32, 32}))};
+      const int layer = static_cast<int>(random.between(0, 3));
+      if (layer < 2) request.options.layers = {{layer}};
+      Rank rank(shape);
+      store.put(rank.hold(request), keys_of(1, 4)).wait();
+      const int bits = (head == 2 ? 3 : 1 << head) * (layer < 2 ? 1 << (2 * layer) : 5);
+      for (std::int64_t token = request.tokens.start; token < request.tokens.stop; ++token) {
+        if (token / shape.token_shard.run % size != shape.token_shard.rank) continue;
+        cells.at(static_cast<std::size_t>(token)) |= bits;
+      }
+      for (std::uint64_t other = 0; seed % 2 == 0 && round % 5 == 0 && other < 8; ++other) {
+        put(store, filler, 100 + 8 * round + other, 8);
+      }
+      const auto gap = std::ranges::find_if(cells, [](int have) { return have != 15; });
+      Rank reader({.token_shard = {}, .seed = round});
+      ASSERT_EQ(restore(store, reader, 1, 4), (gap - cells.begin()) / kPageTokens)
+          << "seed " << seed << ", round " << round;
+    }
+  }
+}
+
+TEST_F(Disk, TheEndOfAPrefixMakesRoomForItsStart) {
+  Store store(room_for(4, 100));
+  put(store, source, 1, 4);
+  put(store, source, 2, 4);
+  EXPECT_EQ(put(store, source, 1, 8).bytes, 4U * kPageBytes);
+  EXPECT_EQ(restore(store, destination, 1, 8), 4);
+}
+
+TEST_F(Disk, LookupsWriteNothingToADiskSmallerThanThePool) {
+  Store store(room_for(16, 4));
+  for (std::uint64_t request = 0; request < 4; ++request) put(store, source, request, 4);
+  store.flush();
+  const std::uint64_t written = store.stats().demoted_bytes;
+  for (std::uint64_t round = 0; round < 12; ++round) {
+    EXPECT_EQ(restore(store, destination, round % 4, 4), 4);
+    store.flush();
+  }
+  EXPECT_EQ(store.stats().demoted_bytes, written);
+}
+
+TEST_F(Disk, AfterARestartEqualPagesStillMakeOneExtentForEachRank) {
+  {
+    Store store(room_for(16, 100));
+    for (std::int64_t head = 0; head < 2; ++head) {
+      Rank rank({.planes = {{.heads = heads(head, head + 1, 2)}}});
+      put(store, rank, 1, 8);
+    }
+  }
+  Session session(std::make_shared<Keeper>(room_for(16, 100)));
+  const Selection all{.spec = source.cache().spec(), .tokens = pages_of(1, 8).tokens};
+  const Hit hit = session.lookup({&all.spec, 1}, keys_of(1, 8), 1000);
+  EXPECT_EQ(session.begin_restore(all, hit).extents.size(), 2U);
+}
+
 TEST_F(Disk, AnyChangedByteIsACountedMiss) {
   const auto fill = [&] {
     Store store(room_for(8, 100));
@@ -126,7 +200,7 @@ class PoorDisk final : public Tier {
   Status read(std::uint64_t id, std::string_view label, std::span<std::byte> data) override {
     if (!fails()) return disk_->read(id, label, data);
     std::ranges::fill(data, std::byte{0xEE});
-    return Status::failed;
+    return id % 2 == 0 ? Status::failed : Status::later;
   }
   void erase(std::uint64_t id) override {
     disk_->erase(id);
@@ -172,7 +246,8 @@ TEST_F(Disk, AFullDiskStillTakesNewPagesForOld) {
                                          std::make_unique<PoorDisk>(folder.path(), 6, ~0ULL)));
   for (std::uint64_t request = 0; request < 10; ++request) {
     client.put(source.hold(pages_of(request, 2)), keys_of(request, 2)).wait();
-    client.session.flush();
+    while (client.session.flush(2) > 0) {
+    }
   }
   EXPECT_EQ(client.restore(destination, 0, 2), 0);
   EXPECT_EQ(client.restore(destination, 8, 2), 2);
@@ -209,7 +284,8 @@ TEST_F(Disk, ThreadsOfManyLayoutsOnAFailingDiskGetNoWrongByte) {
     });
   }
   threads.clear();
-  Session(keeper).flush();
+  while (Session(keeper).flush(100) > 0) {
+  }
   const StoreStats stats = keeper->stats();
   EXPECT_GT(hits, 400);
   EXPECT_GT(stats.promoted_bytes, 0U);

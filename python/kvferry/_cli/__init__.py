@@ -71,6 +71,8 @@ def _serve(arguments: argparse.Namespace) -> None:
     from .serve import serve
 
     disk_bytes = arguments.disk_bytes
+    if (disk_bytes is None) != (arguments.disk_path is None):
+        raise InvalidArgument("--disk-path and --disk-bytes go together")
     options = store_options(
         arguments.page_tokens,
         parse_size(arguments.host_bytes, "--host-bytes"),

@@ -16,7 +16,10 @@ def _ids(line: str, page_tokens: int, keep_partial: bool) -> list[int]:
     try:
         request = json.loads(line)
     except json.JSONDecodeError as error:
-        raise ValueError(f"it is not JSON in UTF-8: {error.msg} (column {error.colno})") from None
+        raise ValueError(
+            f"it is not JSON ({error.msg}, column {error.colno}); expected one object on each "
+            "line, in uncompressed UTF-8"
+        ) from None
     except RecursionError:
         raise ValueError("it is nested too deeply") from None
     if not isinstance(request, dict):

@@ -4,6 +4,7 @@
 #include <atomic>
 #include <cstdint>
 #include <mutex>
+#include <tuple>
 #include <vector>
 
 #include "copy/cpu/walk.hpp"
@@ -86,7 +87,7 @@ void PlanBatch::run(std::size_t task) noexcept {
       [&](const Piece& piece, std::uint32_t from, std::uint32_t to) {
         // Packed bytes are read again at once, so they should stay in the cache.
         const bool bypass = bypass_cache_ && piece.destination.bases != 0;
-        Walk(view_, piece, kStretchBytes, bypass).each(from, to, [&](Strided runs) {
+        std::ignore = Walk(view_, piece, kStretchBytes, bypass).each(from, to, [&](Strided runs) {
           copy_strided(runs, bypass);
           return true;
         });

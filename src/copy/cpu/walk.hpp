@@ -20,7 +20,7 @@ class Walk {
 
   /// Calls `visit(Strided)` for bytes [start, stop) while that returns true. Returns if it did.
   template <typename Visit>
-  bool each(std::uint32_t start, std::uint32_t stop, const Visit& visit) const {
+  [[nodiscard]] bool each(std::uint32_t start, std::uint32_t stop, const Visit& visit) const {
     const Divider& row_bytes = piece_->row_bytes;
     while (start < stop) {
       std::uint32_t offset = start;
@@ -56,8 +56,8 @@ class Walk {
 
   /// Bytes [start, stop) of each of `rows` evenly spaced rows.
   template <typename Visit>
-  bool each_of_rows(std::uint32_t line, std::uint32_t rows, std::uint32_t start, std::uint32_t stop,
-                    const Visit& visit) const {
+  [[nodiscard]] bool each_of_rows(std::uint32_t line, std::uint32_t rows, std::uint32_t start,
+                                  std::uint32_t stop, const Visit& visit) const {
     const Piece& piece = *piece_;
     const auto row_stride = [&](const Side& side) {
       return side.bases == 0 ? std::int64_t{piece.row_bytes.value} : side.row_stride;
