@@ -6,7 +6,8 @@
 # The machine needs nvcc, CMake, Ninja, and a python3 with nanobind, NumPy, rich, pytest, pytest-timeout,
 # Hypothesis, matplotlib, PyTorch and transformers. GoogleTest, libucx-cu13 and the optional FlashInfer
 # come from offline/ if scripts/pack-offline.sh has filled it, and otherwise from the machine. FlashInfer
-# also needs nvidia-ml-py, requests and tqdm. Results go to $RESULTS (default: build/gpu/results).
+# also needs nvidia-ml-py, requests and tqdm. Two tests skip without xxhash and prometheus-client.
+# Results go to $RESULTS (default: build/gpu/results).
 # $CUDAARCHS names the architectures to build for (default: the machine's GPU).
 set -euo pipefail
 cd "$(dirname "$0")/.."

@@ -9,9 +9,7 @@
 #include "store/directory.hpp"
 #include "store/fields.hpp"
 
-namespace kvferry {
-
-namespace detail::store {
+namespace kvferry::detail::store {
 
 constexpr std::uint32_t kWireMagic = 0x7473766B;
 constexpr std::uint32_t kWireVersion = 1;
@@ -74,5 +72,4 @@ inline PageKeys read_keys(Reader& reader) {
   return keys;
 }
 
-}  // namespace detail::store
-}  // namespace kvferry
+}  // namespace kvferry::detail::store

@@ -1,4 +1,3 @@
-#include <array>
 #include <atomic>
 #include <fstream>
 #include <thread>
@@ -87,6 +86,26 @@ TEST_F(Disk, ASmallerPoolOrDiskKeepsTheFirstPages) {
   EXPECT_EQ(restore(store, destination, 2, 4), 4);
 }
 
+/// Puts some of request 1. `cells` has, for each token, a bit for each layer and head that was put.
+void put_scrap(Store& store, Random& random, std::vector<int>& cells) {
+  const std::int64_t head = random.between(0, 2);
+  const std::int64_t size = random.among({1, 1, 2, 3});
+  const RankShape shape{
+      .planes = {{.heads = head == 2 ? heads(0, 2, 2) : heads(head, head + 1, 2)}},
+      .token_shard = {
+          .rank = random.between(0, size - 1), .size = size, .run = random.among({1, 3, 8})}};
+  Request request{.tokens = range(random.among({0, 0, 3, 12}), random.among({12, 21, 32, 32}))};
+  const int layer = static_cast<int>(random.between(0, 3));
+  if (layer < 2) request.options.layers = {{layer}};
+  Rank rank(shape);
+  store.put(rank.hold(request), keys_of(1, 4)).wait();
+  const int bits = (head == 2 ? 3 : 1 << head) * (layer < 2 ? 1 << (2 * layer) : 5);
+  for (std::int64_t token = request.tokens.start; token < request.tokens.stop; ++token) {
+    if (token / shape.token_shard.run % size != shape.token_shard.rank) continue;
+    cells.at(static_cast<std::size_t>(token)) |= bits;
+  }
+}
+
 // Ranks of any layouts put scraps of a request, while other traffic sends those to the disk. The
 // oracle knows only which rows of which cells were put.
 TEST_F(Disk, APageHitsJustWhenAllItsCellsWerePutByAnyone) {
@@ -97,24 +116,9 @@ TEST_F(Disk, APageHitsJustWhenAllItsCellsWerePutByAnyone) {
     options.disk_path = own.path();
     Store store(options);
     Random random(seed);
-    std::array<int, 4 * kPageTokens> cells{};  // For each token, a bit for each layer and head.
+    std::vector<int> cells(4 * kPageTokens);
     for (std::uint64_t round = 0; round < 25; ++round) {
-      const std::int64_t head = random.between(0, 2);
-      const std::int64_t size = random.among({1, 1, 2, 3});
-      const RankShape shape{
-          .planes = {{.heads = head == 2 ? heads(0, 2, 2) : heads(head, head + 1, 2)}},
-          .token_shard = {
-              .rank = random.between(0, size - 1), .size = size, .run = random.among({1, 3, 8})}};
-      Request request{.tokens = range(random.among({0, 0, 3, 12}), random.among({12, 21, 32, 32}))};
-      const int layer = static_cast<int>(random.between(0, 3));
-      if (layer < 2) request.options.layers = {{layer}};
-      Rank rank(shape);
-      store.put(rank.hold(request), keys_of(1, 4)).wait();
-      const int bits = (head == 2 ? 3 : 1 << head) * (layer < 2 ? 1 << (2 * layer) : 5);
-      for (std::int64_t token = request.tokens.start; token < request.tokens.stop; ++token) {
-        if (token / shape.token_shard.run % size != shape.token_shard.rank) continue;
-        cells.at(static_cast<std::size_t>(token)) |= bits;
-      }
+      put_scrap(store, random, cells);
       for (std::uint64_t other = 0; seed % 2 == 0 && round % 5 == 0 && other < 8; ++other) {
         put(store, filler, 100 + 8 * round + other, 8);
       }

@@ -6,6 +6,7 @@ from importlib.util import find_spec
 from statistics import median
 
 import numpy as np
+from numpy.typing import NDArray
 
 from ... import _core
 from ..._errors import Error
@@ -52,7 +53,8 @@ class Fragments:
         self._offsets = random.choice(_POOL_BYTES // size, self.count, replace=False) * size
         host = (self._offsets + link.pool.address).astype(np.uint64)
         gpu = (np.arange(self.count) * size + link.device.address).astype(np.uint64)
-        self.sources, self.destinations = (host, gpu) if to_gpu else (gpu, host)
+        self.sources: NDArray[np.uint64] = host if to_gpu else gpu
+        self.destinations: NDArray[np.uint64] = gpu if to_gpu else host
         self._sizes = np.full(self.count, size, np.uint64)
 
     def copy(self, policy: CopyPolicy | None = None, wait: bool = False) -> Stats:
