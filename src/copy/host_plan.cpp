@@ -48,16 +48,32 @@ bool list_fragments(const Plan& plan, const Step& step, SegmentList& list, const
   return true;
 }
 
-Choice choose(const Plan& plan, const std::vector<Step>& steps, const HostRoute& route) {
+/// The plan's fragments, or `most` + 1 if there are more or they are too fine to count.
+std::uint64_t count_fragments(const Plan& plan, std::uint64_t most) {
+  const PlanView view = plan.view();
+  std::uint64_t looks =
+      std::max({std::uint64_t{1024}, 2 * most, plan.packed_bytes() / kBytesPerLook});
+  std::uint64_t count = 0;
+  SegmentList list;
+  // All layers of a piece fall into fragments alike, so the first stands for them.
+  for (std::uint32_t index = 0; index < view.pieces; ++index) {
+    const Piece& piece = view.piece(index);
+    const Step first{.piece = index, .stop = piece.rows.value * piece.row_bytes.value};
+    const std::uint64_t layers = piece.bytes / first.stop;
+    list.clear();
+    const auto go_on = [&] { return count + list.size() * layers <= most && --looks > 0; };
+    if (!list_fragments(plan, first, list, go_on)) return most + 1;
+    count += list.size() * layers;
+  }
+  return count;
+}
+
+Choice choose(const Plan& plan, const HostRoute& route) {
   const std::uint64_t bytes = plan.payload_bytes();
   const std::uint64_t most = most_dma_fragments(route.policy, route.direction, bytes);
-  std::uint64_t looks = std::max({std::uint64_t{1024}, 2 * most, bytes / kBytesPerLook});
-  SegmentList list;
-  const bool few =
-      route.policy.engine == Engine::automatic && std::ranges::all_of(steps, [&](const Step& step) {
-        return list_fragments(plan, step, list, [&] { return list.size() <= most && --looks > 0; });
-      });
-  return choose_engine(route.policy, route.direction, few ? list.size() : most + 1, bytes);
+  const bool forced = route.policy.engine != Engine::automatic;
+  return choose_engine(route.policy, route.direction, forced ? 0 : count_fragments(plan, most),
+                       bytes);
 }
 
 void by_dma(const Plan& plan, const std::vector<Step>& steps, const HostRoute& route, Signal signal,
@@ -111,7 +127,7 @@ void by_kernel(const Plan& plan, const std::vector<Step>& steps, const HostRoute
 void enqueue_host_plan(const Plan& plan, const HostRoute& route, Signal signal, Stats& stats) {
   const gpu::DeviceScope scope(route.gpu);
   const std::vector<Step> steps = plan.steps();
-  const Choice choice = choose(plan, steps, route);
+  const Choice choice = choose(plan, route);
   (choice.engine == Engine::dma ? by_dma : by_kernel)(plan, steps, route, signal, stats);
   note_engine(stats, choice);
 }

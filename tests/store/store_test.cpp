@@ -209,7 +209,7 @@ TEST(Store, LongTrafficHitsJustWhatLeastRecentlyUsedWould) {
       resident.remove(name);
       resident.push_front(name);
     }
-    resident.resize(std::min(resident.size(), kCapacity));
+    while (resident.size() > kCapacity) resident.pop_back();
   }
   const StoreStats stats = store.stats();
   EXPECT_EQ(stats.pages, kCapacity);
