@@ -14,6 +14,7 @@ endif()
 
 include(cmake/toolchain.cmake)
 include(cmake/ucx.cmake)
+include(cmake/nixl.cmake)
 
 add_subdirectory(src)
 

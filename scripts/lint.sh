@@ -11,7 +11,7 @@ mypy
 # Flags are given here, not taken from a build, so that both back ends' files are checked.
 package() { python -c "import $1; print($1.__path__[0])"; }
 flags=(-std=c++20 -Iinclude -Isrc -Ibench -Itests
-  -DKVFERRY_VERSION='""' -DKVFERRY_UCX_LIBRARY='""'
+  -DKVFERRY_VERSION='""' -DKVFERRY_UCX_LIBRARY='""' -DKVFERRY_NIXL_LIBRARY='""'
   -isystem "$(package libucx)/include" -isystem "$(package nanobind)/include"
   -isystem "$(python -c 'import sysconfig; print(sysconfig.get_path("include"))')")
 tidy() { xargs -0 -r -P "$(nproc)" -I{} clang-tidy --quiet {} -- "${flags[@]}" "$@"; }

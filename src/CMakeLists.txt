@@ -1,8 +1,10 @@
 set(sources
   runtime/buffer.cpp
+  runtime/completions.cpp
   runtime/context_pool.cpp
   runtime/cpu/thread_pool.cpp
   runtime/doorbell.cpp
+  runtime/marker.cpp
   runtime/outcome.cpp
   runtime/progress.cpp
   layout/axes.cpp
@@ -10,6 +12,7 @@ set(sources
   layout/cache_data.cpp
   layout/election.cpp
   layout/plan.cpp
+  layout/readiness.cpp
   layout/span_data.cpp
   layout/spec.cpp
   layout/summary.cpp
@@ -19,6 +22,7 @@ set(sources
   copy/cpu/run_plan.cpp
   copy/cpu/run_segments.cpp
   copy/cpu/strided.cpp
+  copy/cpu/sum_cells.cpp
   copy/executor.cpp
   copy/host_plan.cpp
   copy/link_copy.cpp
@@ -30,19 +34,31 @@ set(sources
   staging/buddy.cpp
   staging/credits.cpp
   transport/address.cpp
+  transport/exporter.cpp
+  transport/identity.cpp
+  transport/lender.cpp
   transport/mapping.cpp
+  transport/nixl_agent.cpp
+  transport/nixl_api.cpp
+  transport/nixl_reads.cpp
+  transport/nixl_transport.cpp
   transport/ucx_api.cpp
   transport/ucx_transport.cpp
   transport/ucx_worker.cpp
+  transport/unix_socket.cpp
   transfer/agent.cpp
   transfer/driver.cpp
   transfer/mailbox.cpp
+  transfer/mapper.cpp
   transfer/messages.cpp
+  transfer/monitor.cpp
   transfer/peer_caches.cpp
   transfer/protocol.cpp
   transfer/receiver.cpp
+  transfer/receiver_work.cpp
   transfer/routes.cpp
   transfer/sender.cpp
+  transfer/sender_work.cpp
   store/catalogue.cpp
   store/cells.cpp
   store/checks.cpp
@@ -70,7 +86,6 @@ set(sources
   store/restore.cpp
   store/server.cpp
   store/session.cpp
-  store/socket.cpp
   store/store.cpp
   store/tiering.cpp
   topk/cpu/loops.cpp
@@ -82,7 +97,7 @@ set(sources
   topk/topk.cpp)
 if(KVFERRY_HAS_CUDA)
   list(APPEND sources runtime/cuda/gpu.cpp runtime/cuda/host_memory.cpp runtime/cuda/partition.cpp
-    copy/cuda/launch.cu topk/cuda/launch.cu)
+    runtime/cuda/sharing.cpp copy/cuda/launch.cu topk/cuda/launch.cu)
 else()
   list(APPEND sources runtime/cpu/no_gpu.cpp copy/cpu/no_launch.cpp topk/cpu/no_launch.cpp)
 endif()
@@ -95,6 +110,8 @@ target_include_directories(kvferry_core SYSTEM PUBLIC "${KVFERRY_UCX_INCLUDE_DIR
 target_link_libraries(kvferry_core PUBLIC Threads::Threads ${CMAKE_DL_LIBS})
 set_source_files_properties(transport/ucx_api.cpp PROPERTIES
   COMPILE_DEFINITIONS "KVFERRY_UCX_LIBRARY=\"${KVFERRY_UCX_LIBRARY}\"")
+set_source_files_properties(transport/nixl_api.cpp PROPERTIES
+  COMPILE_DEFINITIONS "KVFERRY_NIXL_LIBRARY=\"${KVFERRY_NIXL_LIBRARY}\"")
 if(KVFERRY_HAS_CUDA)
   target_link_libraries(kvferry_core PUBLIC CUDA::cudart_static)
 endif()

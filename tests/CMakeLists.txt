@@ -1,3 +1,18 @@
+# Caches with an oracle, and protocols joined in memory. It needs no GoogleTest.
+add_library(kvferry_ranks STATIC support/network.cpp support/rank.cpp support/scenario.cpp)
+kvferry_warnings(kvferry_ranks)
+target_include_directories(kvferry_ranks PUBLIC .)
+target_link_libraries(kvferry_ranks PUBLIC kvferry_core)
+
+if(KVFERRY_SANITIZE MATCHES "fuzzer")
+  add_executable(fuzzer transfer/fuzzer.cpp)
+  target_link_libraries(fuzzer PRIVATE kvferry_ranks)
+  target_link_options(fuzzer PRIVATE -fsanitize=fuzzer)
+  return()
+endif()
+
+add_subdirectory(transfer/simulator)
+
 # The system's GoogleTest, or else a download.
 include(FetchContent)
 set(INSTALL_GTEST OFF)
@@ -9,23 +24,25 @@ include(GoogleTest)
 
 add_executable(kvferry_tests
   support/checks.cpp
-  support/network.cpp
-  support/rank.cpp
-  support/scenario.cpp
   support/scores.cpp
   runtime/runtime_test.cpp
   layout/plan_test.cpp
+  layout/readiness_test.cpp
   layout/validation_test.cpp
+  copy/checksum_test.cpp
   copy/copy_test.cpp
   copy/executor_test.cpp
   copy/host_test.cpp
   copy/segments_test.cpp
   staging/arena_test.cpp
   transport/address_test.cpp
+  transport/lender_test.cpp
   transport/ucx_transport_test.cpp
   transfer/agent_test.cpp
   transfer/faults_test.cpp
+  transfer/overlap_test.cpp
   transfer/protocol_test.cpp
+  transfer/sharing_test.cpp
   store/index_test.cpp
   store/server_test.cpp
   store/store_test.cpp
@@ -33,8 +50,7 @@ add_executable(kvferry_tests
   topk/route_test.cpp
   topk/topk_test.cpp)
 kvferry_warnings(kvferry_tests)
-target_include_directories(kvferry_tests PRIVATE .)
-target_link_libraries(kvferry_tests PRIVATE kvferry_core GTest::gtest_main)
+target_link_libraries(kvferry_tests PRIVATE kvferry_ranks GTest::gtest_main)
 
 # Tests that need a GPU have "Gpu" in their names, and skip themselves without one.
 gtest_discover_tests(kvferry_tests DISCOVERY_MODE PRE_TEST NO_PRETTY_VALUES PROPERTIES TIMEOUT 300)

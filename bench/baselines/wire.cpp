@@ -17,7 +17,7 @@ constexpr std::uint64_t kPutsInFlight = 256;
 
 // For the functions that an agent has no use for.
 #define UCX_FUNCTION(name) \
-  (reinterpret_cast<decltype(&::name)>(dlsym(transport_.ucx().api().library, #name)))
+  (reinterpret_cast<decltype(&::name)>(dlsym(transport_.ucx().api().library.handle(), #name)))
 
 struct RemoteMemory {
   std::uint64_t base = 0;

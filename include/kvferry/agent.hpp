@@ -1,8 +1,10 @@
 #pragma once
 
 #include <cstdint>
+#include <functional>
 #include <memory>
 #include <string>
+#include <string_view>
 #include <vector>
 
 #include "kvferry/cache.hpp"
@@ -13,10 +15,12 @@
 namespace kvferry {
 
 enum class Path : std::uint8_t {
-  automatic,  ///< Direct from a source on the same GPU, otherwise staged.
+  automatic,  ///< Direct from a source whose GPU memory can be mapped, otherwise staged.
   direct,     ///< A receive fails where it cannot be direct.
   staged,     ///< Always staged, and no peer may map this agent's caches.
 };
+
+enum class LogLevel : std::uint8_t { info, warning, error };
 
 struct AgentOptions {
   /// "host" or "host:port". Any address but loopback needs `secret`.
@@ -24,7 +28,8 @@ struct AgentOptions {
   /// Must be equal on both sides. It keeps out mistakes, not attackers.
   std::string secret{};
   Path path = Path::automatic;
-  /// "ucx" lets UCX choose among all that it has; "tcp" holds it to TCP.
+  /// "ucx" lets UCX choose among all that it has; "tcp" holds it to TCP; with "nixl", which
+  /// peers must use too, NIXL carries the chunks.
   std::string transport = "ucx";
   /// The size of each staging arena, made on first use. 0: the default for its kind of memory.
   std::uint64_t arena_bytes = 0;
@@ -32,11 +37,20 @@ struct AgentOptions {
   Seconds timeout{30};
   /// The libucp to load. Empty: the one that kvferry was built against, or else the system's.
   std::string ucx_library{};
+  /// The libnixl_capi to load. Empty: the one that was found at build time, or else the system's.
+  std::string nixl_library{};
+  /// Compares checksums of the cells on both sides of each transfer that this agent takes part in.
+  bool checksum = false;
+  /// Gets one line for each peer that comes or goes and each transfer that fails. It runs on the
+  /// agent's thread, so it must be brief, and must not wait for the agent or close it.
+  std::function<void(LogLevel, std::string_view)> log{};
 };
 
 struct SendOptions {
-  Seconds ttl{300};  ///< The send ends after this long, read or not.
-  Stream stream{};   ///< Nothing is read before the work now on this stream has finished.
+  Seconds ttl{300};    ///< The send ends after this long, read or not.
+  Stream stream{};     ///< Nothing is read before the work now on this stream has finished.
+  bool ready = true;   ///< If not, a cell is read only after a `Handle::ready` that names it.
+  std::string meta{};  ///< Up to 64 KiB for the receivers' `Handle::meta`.
 };
 
 struct ReceiveOptions {
@@ -49,6 +63,7 @@ struct AgentStats {
   std::uint64_t arena_bytes = 0;
   std::uint64_t arena_bytes_in_use = 0;
   std::uint64_t connections = 0;
+  std::uint64_t transfers = 0;  ///< Sends and receives that are open.
 };
 
 /// One rank's end of transfers, with a thread of its own. Thread-safe.
@@ -64,6 +79,8 @@ class KVFERRY_API Agent {
   /// What receivers name as a source.
   [[nodiscard]] const std::string& address() const;
   [[nodiscard]] AgentStats stats() const;
+  /// Its counters, histograms and gauges, in Prometheus's text format.
+  [[nodiscard]] std::string metrics() const;
 
   /// Offers `span` under a key that is used once. Its blocks must not change until it is done.
   Handle send(const std::string& key, const Span& span, const SendOptions& options = {});
@@ -73,6 +90,9 @@ class KVFERRY_API Agent {
   /// Counts as one of `receivers` that is done with `key`, without reading it.
   void decline(const std::string& key, const std::vector<std::string>& sources, int receivers = 1);
 
+  /// Refuses new sends and receives from now on, and waits up to `timeout` for the open ones to
+  /// end. Returns whether they have.
+  bool drain(Seconds timeout);
   /// Cancels what is open, and returns once nothing touches a cache or an arena.
   void close() noexcept;
 

@@ -3,10 +3,13 @@
 #include <chrono>
 #include <memory>
 #include <optional>
+#include <string>
+#include <vector>
 
 #include "kvferry/device.hpp"
 #include "kvferry/error.hpp"
 #include "kvferry/export.hpp"
+#include "kvferry/spec.hpp"
 #include "kvferry/stats.hpp"
 
 namespace kvferry {
@@ -16,6 +19,16 @@ class Outcome;
 }
 
 using Seconds = std::chrono::duration<double>;
+
+/// Cells of a send that prefill has written.
+struct ReadyOptions {
+  /// Global ids; all by default. Those that the span lacks are ignored.
+  std::optional<std::vector<int>> layers{};
+  /// Positions; all by default. They must leave no gap after those that are ready.
+  std::optional<Range> tokens{};
+  Stream stream{};     ///< They are ready once the work now on this stream has finished.
+  std::string meta{};  ///< Unless it is empty, it replaces the send's.
+};
 
 /// Work under way. Its blocks are the caller's again once `done()` is true, or `wait` has returned
 /// or thrown. Thread-safe; dropping it cancels nothing.
@@ -28,6 +41,12 @@ class KVFERRY_API Handle {
   [[nodiscard]] std::optional<Error> error() const;
   /// Zeros until it is done.
   [[nodiscard]] Stats stats() const;
+  /// What came along with a receive that has succeeded; otherwise empty.
+  [[nodiscard]] std::string meta() const;
+
+  /// For a send that was started with `ready = false`: lets receivers read more of it. Does nothing
+  /// once it is done.
+  void ready(const ReadyOptions& options = {}) const;
 
   /// Only asks: the blocks are in use until it is done.
   void cancel() const;
@@ -46,6 +65,7 @@ class KVFERRY_API Handle {
   [[nodiscard]] bool wait_layer_within(int layer, Stream stream, Seconds timeout) const;
 
  private:
+  friend class Completions;
   std::shared_ptr<detail::Outcome> outcome_;
 };
 

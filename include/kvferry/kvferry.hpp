@@ -3,6 +3,7 @@
 // IWYU pragma: begin_exports
 #include "kvferry/agent.hpp"
 #include "kvferry/cache.hpp"
+#include "kvferry/completions.hpp"
 #include "kvferry/copy.hpp"
 #include "kvferry/domains.hpp"
 #include "kvferry/error.hpp"

@@ -1,9 +1,11 @@
 #include "copy/executor.hpp"
 
 #include <algorithm>
+#include <numeric>
 #include <thread>
 #include <utility>
 
+#include "copy/cpu/sum_cells.hpp"
 #include "copy/launch.hpp"
 #include "runtime/require.hpp"
 
@@ -28,6 +30,14 @@ Executor::~Executor() {
   while (on_pool_.load() > 0) std::this_thread::yield();
 }
 
+void Executor::Job::run(std::size_t task) noexcept {
+  if (work.sum) {
+    checksum += cpu::sum_cells(*work.plan, part(task));
+  } else {
+    PlanBatch::run(task);
+  }
+}
+
 void Executor::Job::finished() noexcept {
   Executor& owner = *executor;
   done.store(true);
@@ -43,6 +53,7 @@ void Executor::start(Work work) {
   job.trace = Trace(work.name);
   job.work = std::move(work);
   job.done.store(false);
+  job.checksum.store(0);
   try {
     if (job.work.device.is_gpu()) {
       start_on_gpu(job);
@@ -57,14 +68,15 @@ void Executor::start(Work work) {
 
 void Executor::start_on_cpu(Job& job) {
   const Work& work = job.work;
+  const std::size_t tasks = job.prepare(*work.plan, work.chunk, work.packed);
   if (work.chunk.size() <= kInlineBytes) {
-    cpu::run_plan(*work.plan, work.chunk, work.packed);
+    job.run(0);
     job.done.store(true);
     return;
   }
   ThreadPool& pool = ThreadPool::shared();
   ++on_pool_;
-  pool.submit(job, job.prepare(*work.plan, work.chunk, work.packed));
+  pool.submit(job, tasks);
 }
 
 void Executor::start_on_gpu(Job& job) {
@@ -72,9 +84,29 @@ void Executor::start_on_gpu(Job& job) {
   const int device = work.device.index;
   const gpu::DeviceScope scope(device);
   if (prepared_gpus_.insert(device).second) contexts_->reserve(device, depth_);
+  if (work.sum) {
+    sum_on_gpu(job);
+    return;
+  }
   job.context = contexts_->acquire(device);
   const Stream stream = work.packed == nullptr ? job.context->stream() : lane_of(work);
   gpu::launch_plan(*work.plan, work.chunk, work.packed, image_on_gpu(work, stream), device, stream);
+  gpu::record(job.context->event(), stream);
+}
+
+// The parts lie in pinned memory, ahead of the plan's image on its way to the GPU.
+void Executor::sum_on_gpu(Job& job) {
+  constexpr std::size_t kPartsBytes = gpu::kMostSumParts * sizeof(std::uint64_t);
+  const std::span<const std::byte> image = job.work.plan->image();
+  const std::size_t room = kPartsBytes + image.size();
+  job.context = contexts_->acquire(job.work.device.index, room);
+  const Stream stream = job.context->stream();
+  std::byte* pinned = job.context->pinned(room);
+  std::byte* uploaded = job.context->scratch(room);
+  std::ranges::copy(image, pinned + kPartsBytes);
+  gpu::copy_async(uploaded, pinned + kPartsBytes, image.size(), stream);
+  auto* parts = reinterpret_cast<std::uint64_t*>(pinned);
+  job.parts = {parts, gpu::launch_sum(*job.work.plan, uploaded, parts, stream)};
   gpu::record(job.context->event(), stream);
 }
 
@@ -111,7 +143,10 @@ bool Executor::has_ended(Job& job) {
 void Executor::collect(std::vector<Result>& results) {
   for (auto& job : running_) {
     if (!has_ended(*job)) continue;
-    results.push_back({.tag = job->work.tag, .error = std::exchange(job->error, {})});
+    const auto parts = std::exchange(job->parts, {});
+    results.push_back({.tag = job->work.tag,
+                       .error = std::exchange(job->error, {}),
+                       .checksum = std::reduce(parts.begin(), parts.end(), job->checksum.load())});
     job->work = {};
     job->trace = {};
     job->context.reset();

@@ -7,6 +7,7 @@
 #include <memory>
 #include <optional>
 #include <set>
+#include <span>
 #include <string_view>
 #include <utility>
 #include <vector>
@@ -34,11 +35,13 @@ class Executor {
     Chunk chunk;
     Device device;
     std::byte* packed = nullptr;
+    bool sum = false;  ///< Only takes the checksum of the cells of a whole gather or scatter.
   };
 
   struct Result {
     std::uint64_t tag = 0;
     std::optional<Error> error;
+    std::uint64_t checksum = 0;
   };
 
   /// `doorbell` rings when work on the CPU ends. `depth` is how much work at once to prepare for.
@@ -60,6 +63,7 @@ class Executor {
 
  private:
   struct Job final : cpu::PlanBatch {
+    void run(std::size_t task) noexcept override;
     void finished() noexcept override;
 
     Executor* executor = nullptr;
@@ -68,6 +72,8 @@ class Executor {
     ContextPool::Lease context;
     std::optional<Error> error;
     std::atomic<bool> done{false};
+    std::atomic<std::uint64_t> checksum{0};
+    std::span<const std::uint64_t> parts;  ///< Of a checksum on a GPU.
   };
 
   struct Uploaded {
@@ -77,6 +83,7 @@ class Executor {
 
   void start_on_cpu(Job& job);
   void start_on_gpu(Job& job);
+  void sum_on_gpu(Job& job);
   Stream lane_of(const Work& work);
   const std::byte* image_on_gpu(const Work& work, Stream stream);
   static bool has_ended(Job& job);

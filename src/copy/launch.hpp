@@ -22,6 +22,13 @@ inline bool needs_upload(const Plan& plan) { return plan.image().size() > kMaxIn
 void launch_plan(const Plan& plan, Chunk chunk, std::byte* packed, const std::byte* uploaded,
                  int device, Stream stream);
 
+constexpr unsigned kMostSumParts = 4096;
+
+/// Enqueues one kernel that takes the checksum of a gather's or a scatter's cells. `uploaded` is
+/// the plan's image in device memory. Returns how many `parts`, in pinned memory, add up to it.
+unsigned launch_sum(const Plan& plan, const std::byte* uploaded, std::uint64_t* parts,
+                    Stream stream);
+
 /// What one block of the two kernels below moves at a time. Such a block fills an SM.
 constexpr std::uint64_t kSmTileBytes = 64U << 10U;
 

@@ -26,7 +26,7 @@ struct Link {
 
 }  // namespace
 
-LinkCopy::LinkCopy(const Plan& plan, HostRoute route, const Context* gate, Progress* progress,
+LinkCopy::LinkCopy(const Plan& plan, HostRoute route, const Marker& gate, Progress* progress,
                    Stats& stats)
     : gpu_(route.gpu) {
   const gpu::BesideCaptures relaxed;
@@ -37,7 +37,7 @@ LinkCopy::LinkCopy(const Plan& plan, HostRoute route, const Context* gate, Progr
   const Signal signal = link.next;
   link.next.base += progress == nullptr ? 1 : static_cast<std::uint32_t>(plan.layers().size());
   try {
-    if (gate != nullptr) gpu::wait(stream_, gate->event());
+    if (gate) gpu::wait(stream_, gate.event());
     enqueue_host_plan(plan, route, progress == nullptr ? Signal{} : signal, stats);
     if (progress == nullptr) gpu::write_word(stream_, signal.word, link.next.base);
   } catch (const std::exception&) {

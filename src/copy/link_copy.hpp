@@ -3,6 +3,7 @@
 #include "copy/host_plan.hpp"
 #include "runtime/clock.hpp"
 #include "runtime/context_pool.hpp"
+#include "runtime/marker.hpp"
 
 namespace kvferry::detail {
 
@@ -12,10 +13,9 @@ namespace kvferry::detail {
 /// SMs than one does, and one pinned word can tell how far all have come.
 class LinkCopy {
  public:
-  /// Enqueues it behind `gate`'s event, if there is one, and lets `progress`, if there is one,
+  /// Enqueues it behind `gate`, and lets `progress`, if there is one,
   /// follow its layers. The route's stream is ignored. If it throws, nothing of it still runs.
-  LinkCopy(const Plan& plan, HostRoute route, const Context* gate, Progress* progress,
-           Stats& stats);
+  LinkCopy(const Plan& plan, HostRoute route, const Marker& gate, Progress* progress, Stats& stats);
 
   /// Whether all its writes are visible. Throws if the GPU has failed.
   bool has_landed();

@@ -4,8 +4,6 @@
 #include <bit>
 #include <iterator>
 
-#include "runtime/require.hpp"
-
 namespace kvferry::detail {
 namespace {
 
@@ -90,17 +88,6 @@ ContextPool::Lease ContextPool::acquire(int device, std::size_t pinned_bytes) {
 void ContextPool::reserve(int device, std::size_t count) {
   std::vector<Lease> leases;
   std::generate_n(std::back_inserter(leases), count, [&] { return acquire(device); });
-}
-
-ContextPool::Lease ContextPool::mark(Device device, Stream stream, const char* work) {
-  if (!device.is_gpu() && stream.handle == nullptr) return nullptr;
-  const int index = stream.handle == nullptr ? device.index : gpu::device_of(stream);
-  const gpu::DeviceScope scope(index);
-  require(!gpu::capturing(stream), "a graph cannot capture ", work);
-  if (gpu::idle(stream)) return nullptr;
-  Lease marker = acquire(index);
-  gpu::record(marker->event(), stream);
-  return marker;
 }
 
 }  // namespace kvferry::detail

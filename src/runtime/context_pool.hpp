@@ -56,9 +56,6 @@ class ContextPool {
   Lease acquire(int device, std::size_t pinned_bytes = 0);
   /// Makes contexts until `count` are free, so that as many leases will allocate nothing.
   void reserve(int device, std::size_t count);
-  /// A context whose event marks the present point of the stream that work on `device` is ordered
-  /// after; null if there is nothing to wait for. `work` names it, should a graph be capturing.
-  Lease mark(Device device, Stream stream, const char* work);
 
  private:
   std::mutex mutex_;

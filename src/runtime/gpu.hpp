@@ -11,6 +11,7 @@
 #include <vector>
 
 #include "kvferry/device.hpp"
+#include "runtime/descriptor.hpp"
 
 namespace kvferry::detail::gpu {
 
@@ -127,6 +128,36 @@ Allocation allocation_of(std::uintptr_t address);
 std::string export_allocation(Allocation allocation);
 Allocation import_allocation(const std::string& handle);
 void close_import(Allocation allocation, int device) noexcept;
+
+/// A virtual-memory allocation has no such handle. It consists of segments, each of which is an
+/// `Allocation` of its own, and is shared as a file descriptor.
+bool is_segment(std::uintptr_t address);
+Descriptor export_segment(Allocation segment);
+
+/// Another process's segments, mapped one after the other so that `device` can read them.
+class SegmentRange {
+ public:
+  SegmentRange(std::size_t bytes, int device);
+  ~SegmentRange();
+  SegmentRange(const SegmentRange&) = delete;
+  SegmentRange& operator=(const SegmentRange&) = delete;
+  SegmentRange(SegmentRange&&) = delete;
+  SegmentRange& operator=(SegmentRange&&) = delete;
+
+  void append(const Descriptor& segment, std::size_t bytes);
+  /// After the last segment.
+  [[nodiscard]] Allocation open() const;
+
+ private:
+  [[maybe_unused]] int device_;
+  Allocation whole_;
+  std::vector<Allocation> mapped_;
+};
+
+/// Whether kernels on one GPU can read another's memory.
+bool can_reach(int reader, int owner);
+/// Lets the current GPU's kernels read this process's ordinary allocations on `owner`.
+void reach(int owner);
 
 /// Profiler ranges, which may end on another thread. Nearly free when no profiler listens.
 std::uint64_t begin_range(const char* name) noexcept;

@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <thread>
+#include <utility>
 
 #include "kvferry/handle.hpp"
 #include "runtime/require.hpp"
@@ -9,12 +10,26 @@
 namespace kvferry {
 namespace detail {
 
-void Outcome::finish(Stats stats, std::optional<Error> error) {
+void Outcome::finish(Stats stats, std::optional<Error> error, std::string meta) {
+  meta_ = std::move(meta);
   stats_ = std::move(stats);
   error_ = std::move(error);
   const std::scoped_lock lock(mutex_);
   done_.store(true, std::memory_order_release);
   finished_.notify_all();
+  for (const auto& notify : std::exchange(to_notify_, {})) notify();
+}
+
+void Outcome::when_done(std::function<void()> notify) {
+  if (!done()) {
+    require_own_process();
+    const std::scoped_lock lock(mutex_);
+    if (!done()) {
+      to_notify_.push_back(std::move(notify));
+      return;
+    }
+  }
+  notify();
 }
 
 void Outcome::require_own_process() const {
@@ -37,11 +52,20 @@ void Outcome::cancel(ErrorCode cause) const {
   cancel_(cause);
 }
 
+void Outcome::ready(const ReadyOptions& options) const {
+  require(ready_ != nullptr, "ready() is only for a send that was started as not ready");
+  if (done()) return;
+  require_own_process();
+  ready_(options);
+}
+
 }  // namespace detail
 
 bool Handle::done() const { return outcome_->done(); }
 std::optional<Error> Handle::error() const { return done() ? outcome_->error() : std::nullopt; }
 Stats Handle::stats() const { return done() ? outcome_->stats() : Stats{}; }
+std::string Handle::meta() const { return done() ? outcome_->meta() : std::string(); }
+void Handle::ready(const ReadyOptions& options) const { outcome_->ready(options); }
 void Handle::cancel() const { outcome_->cancel(ErrorCode::cancelled); }
 
 bool Handle::done_within(Seconds timeout) const {

@@ -8,6 +8,8 @@
 #include <memory>
 #include <mutex>
 #include <optional>
+#include <string>
+#include <vector>
 
 #include "kvferry/error.hpp"
 #include "kvferry/stats.hpp"
@@ -25,23 +27,30 @@ class Outcome {
                    std::shared_ptr<const Progress> progress = nullptr)
       : cancel_(std::move(cancel)), spin_(spin), progress_(std::move(progress)) {}
 
-  void finish(Stats stats, std::optional<Error> error);
+  /// Makes it a send that takes `Handle::ready`. Call before it is shared.
+  void on_ready(std::function<void(const ReadyOptions&)> ready) { ready_ = std::move(ready); }
+  void finish(Stats stats, std::optional<Error> error, std::string meta = {});
+  /// Calls `notify` once it is done: now, or on the thread that finishes it.
+  void when_done(std::function<void()> notify);
 
   [[nodiscard]] bool done() const { return done_.load(std::memory_order_acquire); }
   bool wait_until(Time deadline);
   void cancel(ErrorCode cause) const;
+  void ready(const ReadyOptions& options) const;
   /// Null for work that does not go by layer.
   [[nodiscard]] const Progress* progress() const { return progress_.get(); }
 
   /// Only once it is done.
   [[nodiscard]] const Stats& stats() const { return stats_; }
   [[nodiscard]] const std::optional<Error>& error() const { return error_; }
+  [[nodiscard]] const std::string& meta() const { return meta_; }
 
  private:
   void require_own_process() const;
 
   pid_t process_ = getpid();
   std::function<void(ErrorCode)> cancel_;
+  std::function<void(const ReadyOptions&)> ready_;
   Duration spin_;  ///< How long a wait polls before it sleeps.
   std::shared_ptr<const Progress> progress_;
   std::mutex mutex_;
@@ -49,6 +58,8 @@ class Outcome {
   std::atomic<bool> done_{false};
   Stats stats_;
   std::optional<Error> error_;
+  std::string meta_;
+  std::vector<std::function<void()>> to_notify_;
 };
 
 }  // namespace kvferry::detail

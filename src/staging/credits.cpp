@@ -64,6 +64,14 @@ void Credits::give_back(const Region& region) {
   zone.allocator.free(region.offset - zone.start);
 }
 
+std::uint64_t Credits::room(Role role, Memory memory) {
+  const auto free = [](const Zone& zone) {
+    return zone.allocator.capacity() - zone.allocator.in_use();
+  };
+  const Zones& all = zones(memory);
+  return free(all[0]) + free(all[role == Role::sender ? 1 : 2]);
+}
+
 std::uint64_t Credits::in_use() const {
   std::uint64_t bytes = 0;
   for (const auto& [memory, all] : arenas_) {

@@ -51,6 +51,8 @@ class Credits {
   void give_back(const Region& region);
 
   [[nodiscard]] std::uint64_t in_use() const;
+  /// The free bytes that a role may use, in whatever pieces.
+  std::uint64_t room(Role role, Memory memory);
 
  private:
   struct Zone {

@@ -22,7 +22,7 @@ Move::Move(Mover& mover, SpanPtr span, Stream stream, std::shared_ptr<Progress> 
       span_(std::move(span)),
       progress_(std::move(progress)),
       trace_(is_put() ? "put" : "restore"),
-      gate_(ContextPool::shared().mark(device(), stream, is_put() ? "a put" : "a restore")),
+      gate_(device(), stream, is_put() ? "a put" : "a restore"),
       outcome_(std::make_shared<Outcome>([cause = cause_](ErrorCode code) { cause->store(code); },
                                          device().is_gpu() ? copy_spin_time() : spin_time(),
                                          progress_)) {
@@ -76,8 +76,8 @@ void Move::throw_if_cancelled() const {
 
 bool Move::pass_gate() {
   throw_if_cancelled();
-  if (gate_ && !gpu::reached(gate_->event())) return false;
-  gate_.reset();
+  if (!gate_.reached()) return false;
+  gate_ = {};
   stats_.wait_seconds = seconds(Clock::now() - start_);
   return true;
 }
@@ -112,7 +112,7 @@ void Move::launch() {
                         .direction = is_put() ? Direction::to_host : Direction::to_gpu,
                         .stream = {},
                         .policy = mover_->policy};
-  launched_.emplace(pages_.plan, route, gate_.get(), progress_.get(), stats_);
+  launched_.emplace(pages_.plan, route, gate_, progress_.get(), stats_);
 }
 
 }  // namespace kvferry::detail::store

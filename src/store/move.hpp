@@ -51,7 +51,7 @@ class Move : public Job {
   std::shared_ptr<Progress> progress_;
   Time start_ = Clock::now();
   Trace trace_;
-  ContextPool::Lease gate_;
+  Marker gate_;
   std::uint64_t ticket_ = 0;
   std::uint64_t dropped_pages_ = 0;
   PagePlan pages_;

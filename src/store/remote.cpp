@@ -6,8 +6,8 @@
 #include <optional>
 #include <utility>
 
-#include "store/socket.hpp"
 #include "store/wire.hpp"
+#include "transport/unix_socket.hpp"
 
 namespace kvferry::detail::store {
 namespace {
@@ -81,13 +81,14 @@ class Remote final : public Directory {
 
  private:
   struct Line {
-    Socket socket;
+    UnixSocket socket;
     int unread = 0;  ///< Answers that nobody waits for.
   };
 
   Welcome greet(std::list<Line>& lines, Descriptor* file) const {
     const Time deadline = Clock::now() + timeout_;
-    Socket& socket = lines.emplace_back(Line{.socket = Socket::connect(address_, deadline)}).socket;
+    UnixSocket& socket =
+        lines.emplace_back(Line{.socket = UnixSocket::connect(address_, deadline)}).socket;
     socket.send(pack(Hello{.store = welcome_.store, .session = welcome_.session}), deadline);
     return unpack<Welcome>(socket.receive(deadline, file));
   }

@@ -10,8 +10,8 @@
 #include "kvferry/store.hpp"
 #include "store/limits.hpp"
 #include "store/session.hpp"
-#include "store/socket.hpp"
 #include "store/wire.hpp"
+#include "transport/unix_socket.hpp"
 
 namespace kvferry {
 namespace {
@@ -100,7 +100,7 @@ class StoreServer::Impl {
   struct Connection {
     explicit Connection(Descriptor accepted) : socket(std::move(accepted)) {}
 
-    Socket socket;
+    UnixSocket socket;
     std::atomic<bool> ended{false};
     std::jthread thread;
   };
@@ -124,7 +124,7 @@ class StoreServer::Impl {
   }
 
   void serve(Connection& connection, std::size_t open) {
-    Socket& socket = connection.socket;
+    UnixSocket& socket = connection.socket;
     std::shared_ptr<Session> session;
     try {
       const std::string hello = socket.receive(Clock::now() + kHelloTime);
@@ -174,7 +174,7 @@ class StoreServer::Impl {
             .pool_bytes = session->pool().bytes()};
   }
 
-  Listener listener_;
+  UnixListener listener_;
   std::shared_ptr<Keeper> keeper_;
   std::atomic<bool> stopping_{false};
   std::mutex mutex_;

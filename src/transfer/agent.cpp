@@ -8,6 +8,7 @@
 #include <thread>
 
 #include "transfer/driver.hpp"
+#include "transport/nixl_transport.hpp"
 
 namespace kvferry {
 namespace {
@@ -27,7 +28,20 @@ ProtocolOptions protocol_options(const AgentOptions& options) {
   return {.secret = options.secret,
           .path = options.path,
           .arena_bytes = options.arena_bytes,
-          .timeout = to_duration(options.timeout, "timeout")};
+          .timeout = to_duration(options.timeout, "timeout"),
+          .nixl = options.transport == "nixl",
+          .checksum = options.checksum};
+}
+
+std::unique_ptr<Transport> make_transport(const AgentOptions& options, const Address& listen) {
+  const std::string& name = options.transport;
+  require(name == "ucx" || name == "tcp" || name == "nixl", "transport is '", name,
+          R"('; expected "ucx", "tcp" or "nixl")");
+  const UcxOptions ucx{.library = options.ucx_library,
+                       .tcp_only = name == "tcp",
+                       .loopback_only = listen.loopback()};
+  if (name == "nixl") return std::make_unique<NixlTransport>(listen, ucx, options.nixl_library);
+  return std::make_unique<UcxTransport>(listen, ucx);
 }
 
 void validate_key(const std::string& key) {
@@ -45,32 +59,27 @@ void require_offerable(const SpanData& span) {
 
 class Agent::Impl {
  public:
-  explicit Impl(const AgentOptions& options) {
+  explicit Impl(const AgentOptions& options) : monitor_(options.log) {
     const Address listen = Address::parse(options.listen, "listen");
     loopback_ = listen.loopback();
     ipv6_ = listen.ipv6();
     require(loopback_ || !options.secret.empty(), "listen is '", options.listen,
             "', which is not loopback and so needs a secret");
-    require(options.transport == "ucx" || options.transport == "tcp", "transport is '",
-            options.transport, R"('; expected "ucx" or "tcp")");
+    const ProtocolOptions checked = protocol_options(options);
     const gpu::BesideCaptures while_starting;
-    auto driver = std::make_unique<Driver>(
-        protocol_options(options), listen,
-        UcxOptions{.library = options.ucx_library,
-                   .tcp_only = options.transport == "tcp",
-                   .loopback_only = loopback_},
-        Driver::Shared{.mailbox = mailbox_.get(), .contexts = &contexts_, .gauges = &gauges_});
-    address_ = driver->address();
+    std::unique_ptr<Transport> transport = make_transport(options, listen);
+    address_ = transport->address();
+    auto driver = std::make_unique<Driver>(checked, std::move(transport), *mailbox_, monitor_);
     thread_ = std::thread([this, driver = std::move(driver)]() mutable {
       const gpu::BesideCaptures for_good;
       driver->run();
       driver.reset();
-      gauges_.arena_bytes = gauges_.arena_bytes_in_use = gauges_.connections = 0;
+      monitor_.arena_bytes = monitor_.arena_bytes_in_use = monitor_.connections = 0;
     });
   }
 
   [[nodiscard]] const std::string& address() const { return address_; }
-  [[nodiscard]] const Gauges& gauges() const { return gauges_; }
+  [[nodiscard]] const Monitor& monitor() const { return monitor_; }
   [[nodiscard]] bool forked() const { return process_ != getpid(); }
 
   Mailbox& mailbox() {
@@ -78,16 +87,11 @@ class Agent::Impl {
     return *mailbox_;
   }
 
-  /// The agent polls the marker: waiting on the GPU would make a cancel wait for that stream.
-  ContextPool::Lease mark(Device device, Stream stream) {
-    return contexts_.mark(device, stream, "a transfer");
-  }
-
   /// Each source in its one numeric spelling.
   [[nodiscard]] std::vector<std::string> resolve(const std::vector<std::string>& sources,
                                                  int receivers) const {
     require_within(receivers, 1, kMaxReceivers, "receivers");
-    require_within(std::ssize(sources), 1, kMaxReceivers, "the number of sources");
+    require_within(std::ssize(sources), 1, kMaxPeers, "the number of sources");
     std::vector<std::string> resolved;
     std::set<std::string> seen;
     for (const std::string& source : sources) {
@@ -116,8 +120,7 @@ class Agent::Impl {
   bool loopback_ = true;
   bool ipv6_ = false;
   std::string address_;
-  Gauges gauges_;
-  ContextPool contexts_;
+  Monitor monitor_;
   std::shared_ptr<Mailbox> mailbox_ = std::make_shared<Mailbox>();
   std::mutex closing_;
   std::thread thread_;
@@ -135,10 +138,17 @@ const std::string& Agent::address() const { return impl_->address(); }
 void Agent::close() noexcept { impl_->close(); }
 
 AgentStats Agent::stats() const {
-  const Gauges& gauges = impl_->gauges();
-  return {.arena_bytes = gauges.arena_bytes,
-          .arena_bytes_in_use = gauges.arena_bytes_in_use,
-          .connections = gauges.connections};
+  const Monitor& monitor = impl_->monitor();
+  return {.arena_bytes = monitor.arena_bytes,
+          .arena_bytes_in_use = monitor.arena_bytes_in_use,
+          .connections = monitor.connections,
+          .transfers = impl_->mailbox().open_transfers()};
+}
+
+std::string Agent::metrics() const { return impl_->monitor().exposition(address(), stats()); }
+
+bool Agent::drain(Seconds timeout) {
+  return impl_->mailbox().drain(Clock::now() + to_duration(timeout, "timeout"));
 }
 
 Handle Agent::send(const std::string& key, const Span& span, const SendOptions& options) {
@@ -146,9 +156,13 @@ Handle Agent::send(const std::string& key, const Span& span, const SendOptions& 
   const SpanPtr& data = Access::data(span);
   validate_key(key);
   require_offerable(*data);
-  event::Send send{
-      .key = key, .span = data, .exported = {}, .ttl = to_duration(options.ttl, "ttl")};
-  return mailbox.start(std::move(send), impl_->mark(data->cache->device, options.stream));
+  event::Send send{.key = key,
+                   .span = data,
+                   .exported = {},
+                   .ttl = to_duration(options.ttl, "ttl"),
+                   .ready = options.ready,
+                   .meta = options.meta};
+  return mailbox.start(std::move(send), options.stream);
 }
 
 Handle Agent::receive(const std::string& key, const Span& span,
@@ -161,7 +175,7 @@ Handle Agent::receive(const std::string& key, const Span& span,
                          .span = data,
                          .sources = impl_->resolve(sources, options.receivers),
                          .receivers = options.receivers};
-  return mailbox.start(std::move(receive), impl_->mark(data->cache->device, options.stream));
+  return mailbox.start(std::move(receive), options.stream);
 }
 
 void Agent::decline(const std::string& key, const std::vector<std::string>& sources,

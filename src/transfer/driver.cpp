@@ -1,6 +1,7 @@
 #include "transfer/driver.hpp"
 
 #include <pthread.h>
+#include <sys/prctl.h>
 
 #include <algorithm>
 #include <thread>
@@ -13,9 +14,9 @@ namespace {
 
 // A GPU rings no bell, so while it works the thread sleeps in short naps.
 constexpr Duration kGpuNap = std::chrono::microseconds(50);
-// UCX ends a closed link's operations by itself. This only bounds a shutdown if it should not.
+// A transport ends a closed link's operations by itself. This only bounds a shutdown if it should
+// not.
 constexpr Duration kLongestShutdown = std::chrono::seconds(5);
-constexpr std::uint32_t kSlots = kChunkSlots + kDirectSlots;
 
 std::uint64_t to_tag(OperationId operation) {
   return operation.slot + (operation.role == Role::sender ? 0 : kSlots);
@@ -33,23 +34,26 @@ const char* phase_of(const action::RunPlan& run) {
 
 }  // namespace
 
-Driver::Driver(const ProtocolOptions& options, const Address& listen, const UcxOptions& ucx,
-               Shared shared)
-    : shared_(shared),
-      share_caches_(options.path != Path::staged),
-      transport_(listen, ucx),
+Driver::Driver(const ProtocolOptions& options, std::unique_ptr<Transport> transport,
+               Mailbox& mailbox, Monitor& monitor)
+    : mailbox_(&mailbox),
+      monitor_(&monitor),
+      transport_(std::move(transport)),
+      exporter_(options.path != Path::staged),
+      mapper_(mailbox.doorbell()),
       protocol_(options),
-      executor_(std::in_place, *shared.contexts, shared.mailbox->doorbell(), kSlots),
+      executor_(std::in_place, contexts_, mailbox.doorbell(), kSlots),
       wire_traces_(std::size_t{2} * kSlots) {}
 
 void Driver::run() noexcept {
   pthread_setname_np(pthread_self(), "kvferry-agent");
+  prctl(PR_SET_TIMERSLACK, 1000UL);  // In ns. The default would double each nap.
   try {
     loop();
   } catch (const std::exception&) {
     abandon(current_error());
   }
-  transport_.shut_down();
+  transport_->shut_down();
 }
 
 void Driver::loop() {
@@ -60,7 +64,7 @@ void Driver::loop() {
       continue;
     }
     if (closed_at_ && open_.empty() &&
-        (transport_.drained() || Clock::now() > *closed_at_ + kLongestShutdown)) {
+        (transport_->drained() || Clock::now() > *closed_at_ + kLongestShutdown)) {
       return;
     }
     rest(last_activity);
@@ -68,18 +72,17 @@ void Driver::loop() {
 }
 
 bool Driver::step() {
-  bool active = shared_.mailbox->doorbell().answer();
+  bool active = mailbox_->doorbell().answer();
   if (active) {
-    shared_.mailbox->take(commands_);
+    mailbox_->take(commands_);
     for (Command& command : commands_) obey(std::move(command));
     commands_.clear();
   }
-  active |= transport_.poll(*this);
-  active |= poll_executor();
-  active |= poll_markers();
+  active |= transport_->poll(*this);
+  active |= poll_work();
   // After the transport, so that news that waited while this process was held up still counts.
   if (protocol_.deadline() <= Clock::now()) dispatch(event::Tick{});
-  shared_.gauges->connections = transport_.link_count();
+  monitor_->connections = transport_->link_count();
   return active;
 }
 
@@ -89,87 +92,75 @@ void Driver::rest(Time last_activity) {
     std::this_thread::yield();
     return;
   }
-  const std::optional<int> descriptor = transport_.prepare_to_sleep();
+  const std::optional<int> descriptor = transport_->prepare_to_sleep();
   if (!descriptor) return;
-  const bool napping = executor_->needs_polling() || !markers_.empty() || closed_at_;
-  shared_.mailbox->doorbell().sleep(
-      *descriptor,
-      std::min({protocol_.deadline(), transport_.deadline(), napping ? now + kGpuNap : kNever}));
+  const bool napping = executor_->needs_polling() || !gates_.empty() || closed_at_;
+  mailbox_->doorbell().sleep(*descriptor, std::min({protocol_.deadline(), transport_->deadline(),
+                                                    napping ? now + kGpuNap : kNever}));
 }
 
 /// After a failure that leaves the protocol's state in doubt, such as running out of memory.
 void Driver::abandon(const Error& error) {
-  shared_.mailbox->close();
-  transport_.shut_down();
+  mailbox_->close();
+  transport_->shut_down();
   executor_.reset();
   const Error reported(ErrorCode::system, concat("the agent has stopped: ", error.what()));
-  for (auto& [id, open] : open_) open.outcome->finish({}, reported);
-  std::vector<Command> unread;
-  shared_.mailbox->take(unread);
-  for (const auto* commands : {&commands_, &unread}) {
-    for (const Command& command : *commands) {
-      if (command.outcome) command.outcome->finish({}, reported);
-    }
-  }
+  monitor_->log(LogLevel::error, reported.what());
+  mailbox_->fail_all(reported);
 }
 
 void Driver::obey(Command command) {
-  const auto track = [&](TransferId id, const char* name, std::optional<std::string> key) {
-    open_[id] = {.outcome = std::move(command.outcome),
-                 .received_key = std::move(key),
-                 .trace = Trace(name)};
-    if (command.marker) markers_[id] = std::move(command.marker);
-  };
-  if (auto* send = std::get_if<event::Send>(&command.event)) {
-    track(send->id, "send", {});
-    send->exported = export_of(send->span->cache);
-  } else if (const auto* receive = std::get_if<event::Receive>(&command.event)) {
-    track(receive->id, "receive", receive->key);
-  } else if (std::holds_alternative<event::Close>(command.event)) {
-    closed_at_ = Clock::now();
-    transport_.stop_listening();
-  }
-  dispatch(std::move(command.event));
-}
-
-std::shared_ptr<const Export> Driver::export_of(const CachePtr& cache) {
-  if (const Exported* known = find_in(exports_, cache->id)) return known->exported;
-  std::erase_if(exports_, [](const auto& entry) { return entry.second.cache.expired(); });
-  auto exported = std::make_shared<Export>(
-      share_caches_ ? export_cache(cache) : withheld_cache("the source's path is \"staged\""));
-  exports_[cache->id] = {.cache = cache, .exported = exported};
-  return exported;
-}
-
-bool Driver::poll_markers() {
-  bool active = false;
-  for (auto marker = markers_.begin(); marker != markers_.end();) {
-    const TransferId id = marker->first;
-    Event news = event::StreamReached{id};
-    try {
-      if (!gpu::reached(marker->second->event())) {
-        ++marker;
-        continue;
-      }
-    } catch (const Error& error) {
-      news = event::Cancel{.id = id, .cause = error};
+  Event& event = command.event;
+  if (auto* send = std::get_if<event::Send>(&event)) {
+    begin(std::move(*send), std::move(command.marker));
+  } else if (auto* receive = std::get_if<event::Receive>(&event)) {
+    begin(std::move(*receive), std::move(command.marker));
+  } else if (const auto* ready = std::get_if<event::Ready>(&event);
+             ready != nullptr && (command.marker || gates_.holds(ready->id))) {
+    const TransferId id = ready->id;
+    if (open_.contains(id)) gates_.add(id, std::move(command.marker), std::move(event));
+  } else {
+    if (std::holds_alternative<event::Close>(event)) {
+      closed_at_ = Clock::now();
+      transport_->stop_listening();
     }
-    markers_.erase(marker);
-    dispatch(std::move(news));
-    marker = markers_.upper_bound(id);
-    active = true;
+    dispatch(std::move(event));
   }
-  return active;
 }
 
-bool Driver::poll_executor() {
+// A send that waits for its stream is offered at once, so that the receiver plans meanwhile.
+void Driver::begin(event::Send send, Marker marker) {
+  open_[send.id] = {.role = Role::sender, .trace = Trace("send")};
+  send.exported = exporter_.export_of(send.span->cache);
+  if (marker) {
+    const bool whole = std::exchange(send.ready, false);
+    gates_.add(send.id, std::move(marker),
+               event::Ready{.id = send.id, .more = whole ? Readiness::whole() : Readiness{}});
+  }
+  dispatch(std::move(send));
+}
+
+void Driver::begin(event::Receive receive, Marker marker) {
+  open_[receive.id] = {.role = Role::receiver, .trace = Trace("receive")};
+  receive.ready = !marker;
+  if (marker) gates_.add(receive.id, std::move(marker), event::StreamReached{receive.id});
+  dispatch(std::move(receive));
+}
+
+bool Driver::poll_work() {
   results_.clear();
   executor_->collect(results_);
   for (Executor::Result& result : results_) {
-    dispatch(
-        event::OperationEnded{.operation = from_tag(result.tag), .error = std::move(result.error)});
+    due_.emplace_back(event::OperationEnded{.operation = from_tag(result.tag),
+                                            .error = std::move(result.error),
+                                            .checksum = result.checksum});
   }
-  return !results_.empty();
+  gates_.collect(due_);
+  mapper_.collect(due_);
+  const bool active = !due_.empty();
+  for (Event& event : due_) dispatch(std::move(event));
+  due_.clear();
+  return active;
 }
 
 // An action that has its answer at once leaves it in answers_, so the protocol is never re-entered.
@@ -177,7 +168,7 @@ void Driver::dispatch(Event event) {
   answers_.push_back(std::move(event));
   for (std::size_t i = 0; i < answers_.size(); ++i) {  // NOLINT(modernize-loop-convert): it grows.
     std::vector<Action>& actions = protocol_.on(std::move(answers_[i]), Clock::now());
-    shared_.gauges->arena_bytes_in_use = protocol_.credits().in_use();
+    monitor_->arena_bytes_in_use = protocol_.credits().in_use();
     for (Action& action : actions) std::visit([this](auto& body) { perform(body); }, action);
     actions.clear();
   }
@@ -185,31 +176,22 @@ void Driver::dispatch(Event event) {
 }
 
 void Driver::perform(action::Connect& connect) {
-  transport_.connect(connect.link, Address::parse(connect.address, "a source"));
+  monitor_->log(LogLevel::info, "connecting to " + connect.address);
+  transport_->connect(connect.link, Address::parse(connect.address, "a source"));
 }
 
 void Driver::perform(action::Disconnect& disconnect) {
-  transport_.close(disconnect.link, disconnect.linger);
+  transport_->close(disconnect.link, disconnect.linger);
 }
 
 void Driver::perform(action::Say& say) {
   encode(say.message, encoded_);
-  transport_.send(say.link, encoded_);
+  transport_->send(say.link, encoded_);
 }
 
 void Driver::perform(action::FindRoute& find) {
-  event::RouteFound route{.link = find.link,
-                          .cache = find.cache,
-                          .reader = find.reader,
-                          .mapping = {},
-                          .obstacle = {},
-                          .carries_device_memory = transport_.carries_device_memory(find.link)};
-  try {
-    if (find.exported) route.mapping = import_cache(*find.described, *find.exported, find.reader);
-  } catch (const Error& error) {
-    route.obstacle = error.what();
-  }
-  answers_.emplace_back(std::move(route));
+  const bool carries_device_memory = transport_->carries_device_memory(find.link);
+  mapper_.start(std::move(find), carries_device_memory);
 }
 
 void Driver::perform(action::RunPlan& run) {
@@ -228,36 +210,45 @@ void Driver::perform(action::RunPlan& run) {
                     .packed = packed});
 }
 
+void Driver::perform(action::SumCells& sum) {
+  const Chunk whole = sum.plan->whole();
+  executor_->start({.tag = to_tag(sum.operation),
+                    .name = "checksum",
+                    .plan = std::move(sum.plan),
+                    .chunk = whole,
+                    .device = sum.device,
+                    .sum = true});
+}
+
 void Driver::perform(action::SendChunk& send) {
   wire_traces_[to_tag(send.operation)] = Trace("transmit");
-  transport_.send_chunk(send.link, send.tag, payload(send.region, send.region.bytes),
-                        to_tag(send.operation));
+  transport_->send_chunk(send.link, send.tag, payload(send.region, send.region.bytes),
+                         to_tag(send.operation));
 }
 
 void Driver::perform(action::ReadChunk& read) {
-  UcxTransport::Payload target;
+  Transport::Payload target;
   try {
     target = payload(read.region, read.region.bytes);
   } catch (const Error& error) {
-    transport_.drop_chunk(read.announcement);
+    transport_->drop_chunk(read.announcement);
     answers_.emplace_back(event::OperationEnded{.operation = read.operation, .error = error});
     return;
   }
   wire_traces_[to_tag(read.operation)] = Trace("read");
-  transport_.read_chunk(read.announcement, target, to_tag(read.operation));
+  transport_->read_chunk(read.announcement, target, to_tag(read.operation));
 }
 
-void Driver::perform(action::DropChunk& drop) { transport_.drop_chunk(drop.announcement); }
+void Driver::perform(action::DropChunk& drop) { transport_->drop_chunk(drop.announcement); }
 
 void Driver::perform(action::Finish& finish) {
-  const Open open = std::move(open_.extract(finish.id).mapped());
-  markers_.erase(finish.id);
-  if (open.received_key) shared_.mailbox->receive_ended(*open.received_key);
-  open.outcome->finish(std::move(finish.stats), std::move(finish.error));
+  gates_.forget(finish.id);
+  monitor_->record(open_.extract(finish.id).mapped().role, finish);
+  mailbox_->finish(std::move(finish));
 }
 
 /// Makes the region's arena on first use.
-UcxTransport::Payload Driver::payload(const Region& region, std::uint64_t bytes) {
+Transport::Payload Driver::payload(const Region& region, std::uint64_t bytes) {
   const Memory memory = region.memory;
   // UCX uses the thread's current GPU, so that must stay the arena's after this call.
   if (memory.kind == Memory::Kind::device) gpu::select(memory.gpu);
@@ -267,15 +258,14 @@ UcxTransport::Payload Driver::payload(const Region& region, std::uint64_t bytes)
     const std::uint64_t size = protocol_.credits().sizes(memory.kind).bytes;
     try {
       arena = &arenas_
-                   .try_emplace(memory, memory, size,
-                                [this](const Buffer& buffer) {
-                                  return transport_.ucx().register_memory(buffer);
-                                })
+                   .try_emplace(
+                       memory, memory, size,
+                       [this](const Buffer& buffer) { return transport_->register_memory(buffer); })
                    .first->second;
     } catch (const Error& error) {
       fail(error.code(), "no arena could be made; a smaller arena_bytes may help: ", error.what());
     }
-    shared_.gauges->arena_bytes += size;
+    monitor_->arena_bytes += size;
   }
   return {.data = arena->address(region, bytes),
           .bytes = bytes,
@@ -284,6 +274,7 @@ UcxTransport::Payload Driver::payload(const Region& region, std::uint64_t bytes)
 }
 
 void Driver::on_accept(LinkId link, std::string_view peer) {
+  monitor_->log(LogLevel::info, concat("a connection from ", peer, " has opened"));
   dispatch(event::LinkAccepted{.link = link, .peer = std::string(peer)});
 }
 
@@ -297,7 +288,7 @@ void Driver::on_message(LinkId link, std::string_view message) {
 }
 
 void Driver::on_chunk(LinkId link, ChunkTag tag, std::uint64_t bytes,
-                      UcxTransport::Announcement chunk) {
+                      Transport::Announcement chunk) {
   dispatch(event::ChunkAnnounced{.link = link, .tag = tag, .bytes = bytes, .announcement = chunk});
 }
 

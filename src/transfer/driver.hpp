@@ -1,6 +1,5 @@
 #pragma once
 
-#include <atomic>
 #include <cstdint>
 #include <map>
 #include <memory>
@@ -11,48 +10,30 @@
 
 #include "copy/executor.hpp"
 #include "staging/arena.hpp"
+#include "transfer/gates.hpp"
 #include "transfer/mailbox.hpp"
+#include "transfer/mapper.hpp"
+#include "transfer/monitor.hpp"
 #include "transfer/protocol.hpp"
-#include "transport/ucx_transport.hpp"
+#include "transport/exporter.hpp"
+#include "transport/transport.hpp"
 
 namespace kvferry::detail {
 
-/// What an agent holds, written by its thread and read by any.
-struct Gauges {
-  std::atomic<std::uint64_t> arena_bytes{0};
-  std::atomic<std::uint64_t> arena_bytes_in_use{0};
-  std::atomic<std::uint64_t> connections{0};
-};
-
 /// The body of an agent's thread: it feeds the protocol events and does its actions, and decides
 /// nothing itself.
-class Driver final : UcxTransport::Listener {
+class Driver final : Transport::Listener {
  public:
-  /// What it borrows from its agent.
-  struct Shared {
-    Mailbox* mailbox;
-    ContextPool* contexts;
-    Gauges* gauges;
-  };
-
-  Driver(const ProtocolOptions& options, const Address& listen, const UcxOptions& ucx,
-         Shared shared);
-
-  [[nodiscard]] const std::string& address() const { return transport_.address(); }
+  Driver(const ProtocolOptions& options, std::unique_ptr<Transport> transport, Mailbox& mailbox,
+         Monitor& monitor);
 
   /// Returns after the mailbox's Close, once all work has drained.
   void run() noexcept;
 
  private:
   struct Open {
-    std::shared_ptr<Outcome> outcome;
-    std::optional<std::string> received_key;
+    Role role = Role::sender;
     Trace trace;
-  };
-
-  struct Exported {
-    std::weak_ptr<const CacheData> cache;
-    std::shared_ptr<const Export> exported;
   };
 
   void loop();
@@ -60,9 +41,9 @@ class Driver final : UcxTransport::Listener {
   void rest(Time last_activity);
   void abandon(const Error& error);
   void obey(Command command);
-  bool poll_markers();
-  bool poll_executor();
-  std::shared_ptr<const Export> export_of(const CachePtr& cache);
+  void begin(event::Send send, Marker marker);
+  void begin(event::Receive receive, Marker marker);
+  bool poll_work();
 
   void dispatch(Event event);
   void perform(action::Connect& connect);
@@ -70,35 +51,40 @@ class Driver final : UcxTransport::Listener {
   void perform(action::Say& say);
   void perform(action::FindRoute& find);
   void perform(action::RunPlan& run);
+  void perform(action::SumCells& sum);
   void perform(action::SendChunk& send);
   void perform(action::ReadChunk& read);
   void perform(action::DropChunk& drop);
   void perform(action::Finish& finish);
-  UcxTransport::Payload payload(const Region& region, std::uint64_t bytes);
+  void perform(action::ReportLoss& loss) { monitor_->record(loss); }
+  Transport::Payload payload(const Region& region, std::uint64_t bytes);
 
   void on_accept(LinkId link, std::string_view peer) override;
   void on_loss(LinkId link, std::string_view reason) override;
   void on_message(LinkId link, std::string_view message) override;
   void on_chunk(LinkId link, ChunkTag tag, std::uint64_t bytes,
-                UcxTransport::Announcement chunk) override;
+                Transport::Announcement chunk) override;
   void on_complete(std::uint64_t operation, std::string_view failure) override;
 
-  Shared shared_;
-  bool share_caches_;
-  // In this order, so that work stops before its memory goes, and arenas go before UCX.
-  UcxTransport transport_;
+  Mailbox* mailbox_;
+  Monitor* monitor_;
+  // In this order, so that work stops before its memory goes, and arenas go before the transport.
+  ContextPool contexts_;
+  std::unique_ptr<Transport> transport_;
   std::map<Memory, Arena> arenas_;
+  Exporter exporter_;
+  Mapper mapper_;
   Protocol protocol_;
   std::optional<Executor> executor_;
 
   std::unordered_map<TransferId, Open> open_;
-  std::map<TransferId, ContextPool::Lease> markers_;
-  std::map<std::uint64_t, Exported> exports_;
+  Gates gates_;
   std::vector<Trace> wire_traces_;  ///< By operation.
   std::optional<Time> closed_at_;
 
   // Kept only for their capacity.
   std::vector<Command> commands_;
+  std::vector<Event> due_;
   std::vector<Event> answers_;
   std::vector<Executor::Result> results_;
   std::string encoded_;

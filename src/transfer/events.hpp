@@ -15,6 +15,7 @@
 #include "staging/credits.hpp"
 #include "transfer/messages.hpp"
 #include "transport/link.hpp"
+#include "transport/mapping.hpp"
 
 namespace kvferry::detail {
 
@@ -32,7 +33,8 @@ struct Send {
   SpanPtr span;
   std::shared_ptr<const Export> exported;
   Duration ttl{};
-  bool ready = true;  ///< Otherwise a StreamReached follows.
+  bool ready = true;  ///< Otherwise Ready events follow.
+  std::string meta{};
 };
 
 struct Receive {
@@ -41,7 +43,7 @@ struct Receive {
   SpanPtr span;
   std::vector<std::string> sources;
   int receivers = 1;
-  bool ready = true;
+  bool ready = true;  ///< Otherwise a StreamReached follows.
 };
 
 struct Decline {
@@ -50,7 +52,14 @@ struct Decline {
   int receivers = 1;
 };
 
-/// The caller's stream has finished the work that it had when the transfer was started.
+/// More of a send has been written.
+struct Ready {
+  TransferId id = 0;
+  Readiness more;
+  std::string meta{};
+};
+
+/// The caller's stream has finished the work that it had when the receive was started.
 struct StreamReached {
   TransferId id = 0;
 };
@@ -96,15 +105,17 @@ struct RouteFound {
   bool carries_device_memory = false;
 };
 
-/// The answer to RunPlan, SendChunk and ReadChunk: the memory is no longer touched.
+/// The answer to RunPlan, SumCells, SendChunk and ReadChunk: the memory is no longer touched. For
+/// a chunk it comes soon after the end of its link, at the latest.
 struct OperationEnded {
   OperationId operation;
   std::optional<Error> error;
+  std::uint64_t checksum = 0;
 };
 
 }  // namespace event
 
-using Event = std::variant<event::Tick, event::Send, event::Receive, event::Decline,
+using Event = std::variant<event::Tick, event::Send, event::Receive, event::Decline, event::Ready,
                            event::StreamReached, event::Cancel, event::Close, event::LinkAccepted,
                            event::LinkLost, event::MessageArrived, event::ChunkAnnounced,
                            event::RouteFound, event::OperationEnded>;
@@ -144,6 +155,13 @@ struct RunPlan {
   std::optional<Region> region;
 };
 
+/// The checksum of the cells of a gather or a scatter.
+struct SumCells {
+  OperationId operation;
+  std::shared_ptr<const Plan> plan;
+  Device device;
+};
+
 struct SendChunk {
   OperationId operation;
   LinkId link = 0;
@@ -166,12 +184,22 @@ struct Finish {
   TransferId id = 0;
   Stats stats;
   std::optional<Error> error;
+  std::string meta{};
+};
+
+/// For the log and the counters: a peer was lost or refused, or has said goodbye.
+struct ReportLoss {
+  Role role = Role::sender;  ///< This agent's.
+  std::string peer;
+  std::string reason;
+  bool orderly = false;
 };
 
 }  // namespace action
 
-using Action = std::variant<action::Connect, action::Disconnect, action::Say, action::FindRoute,
-                            action::RunPlan, action::SendChunk, action::ReadChunk,
-                            action::DropChunk, action::Finish>;
+using Action =
+    std::variant<action::Connect, action::Disconnect, action::Say, action::FindRoute,
+                 action::RunPlan, action::SendChunk, action::ReadChunk, action::DropChunk,
+                 action::SumCells, action::Finish, action::ReportLoss>;
 
 }  // namespace kvferry::detail

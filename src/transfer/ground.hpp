@@ -11,6 +11,7 @@
 
 #include "kvferry/agent.hpp"
 #include "transfer/events.hpp"
+#include "transfer/rota.hpp"
 
 namespace kvferry::detail {
 
@@ -19,12 +20,18 @@ struct ProtocolOptions {
   Path path = Path::automatic;
   std::uint64_t arena_bytes = 0;
   Duration timeout = std::chrono::seconds(30);
+  bool nixl = false;
+  bool checksum = false;
+  std::size_t most_peers = kMaxPeers;
+  std::size_t most_open = kMaxOpen;
 };
 
 /// The chunks that each role may have in flight.
 constexpr std::uint32_t kChunkSlots = 32;
-/// The direct copies that may run at once. Each can fill the GPU alone.
-constexpr std::uint32_t kDirectSlots = 4;
+/// The direct copies and checksums that each role may run at once. Each can fill the GPU alone.
+constexpr std::uint32_t kKernelSlots = 4;
+/// Those for chunks come first.
+constexpr std::uint32_t kSlots = kChunkSlots + kKernelSlots;
 
 /// The state that both halves work on.
 struct Ground {
@@ -69,24 +76,70 @@ struct Ground {
   Duration beat_interval = kLongest;
 };
 
-/// Watches over one link: that it is greeted, and that chunks on it keep arriving.
-struct LinkWatch {
-  bool greeted = false;
-  std::uint32_t chunks = 0;  ///< In the transport's hands.
-  Time since;                ///< It opened, got its first chunk, or finished its last.
+/// Watches over one link: that it is greeted, that its chunks keep arriving, and that the peer is
+/// heard from while a transfer is open on it.
+class LinkWatch {
+ public:
+  explicit LinkWatch(Time now = {}) : since_(now), heard_(now) {}
 
+  [[nodiscard]] bool greeted() const { return greeted_; }
+  void greet() { greeted_ = true; }
+
+  void transfer_started(Time now) {
+    if (!std::exchange(expecting_, true)) heard_ = now;
+  }
+  void hear(const Message& message, Time now) {
+    heard_ = now;
+    owes_beat_ |= !std::holds_alternative<message::Beat>(message);
+  }
   void chunk_started(Time now) {
-    if (chunks++ == 0) since = now;
+    if (chunks_++ == 0) since_ = now;
   }
   void chunk_ended(Time now) {
-    --chunks;
-    since = now;
+    --chunks_;
+    since_ = heard_ = now;
   }
-  [[nodiscard]] bool waiting() const { return !greeted || chunks > 0; }
 
-  [[nodiscard]] std::optional<Error> check(const Ground& ground) const {
-    if (!waiting() || !ground.stalled_since(since)) return std::nullopt;
-    return ground.stall(greeted ? "no chunk got through" : "the peer did not answer");
+  [[nodiscard]] bool waiting() const { return !greeted_ || chunks_ > 0; }
+
+  /// Once a tick. `busy`: a transfer is open on the link.
+  std::optional<Error> check(const Ground& ground, bool busy) {
+    expecting_ = busy;
+    if (waiting() && ground.stalled_since(since_))
+      return ground.stall(greeted_ ? "no chunk got through" : "the peer did not answer");
+    if (busy && ground.stalled_since(heard_)) return ground.stall("the peer gave no sign of life");
+    return std::nullopt;
+  }
+
+  /// After `check`. A peer whose transfers all end between two ticks needs beats too.
+  bool beat_due() { return (std::exchange(owes_beat_, false) || expecting_) && greeted_; }
+
+ private:
+  bool greeted_ = false;
+  bool expecting_ = false;
+  bool owes_beat_ = false;
+  std::uint32_t chunks_ = 0;  ///< In the transport's hands.
+  Time since_;                ///< It opened, got its first chunk, or finished its last.
+  Time heard_;
+};
+
+/// Chunks that one Pull asked for.
+struct Wave {
+  std::shared_ptr<const Plan> plan;
+  Memory memory;
+  std::uint64_t chunk_bytes = 0;
+  std::uint64_t first = 0;  ///< The number, within the flow, of its first chunk.
+
+  [[nodiscard]] std::uint64_t end() const {
+    return plan ? first + plan->chunk_count(chunk_bytes) : 0;
+  }
+  [[nodiscard]] Chunk chunk(std::uint64_t index) const {
+    return plan->chunk(index - first, chunk_bytes);
+  }
+  /// How to queue for its chunks from `index` on.
+  [[nodiscard]] Turn wish(std::uint64_t index, const Credits& credits) const {
+    const std::uint64_t left = plan->packed_bytes() - chunk(index).start;
+    return left <= credits.sizes(memory.kind).chunk_bytes ? Turn::nearly : Turn::more;
   }
 };
 
@@ -129,21 +182,15 @@ inline Memory staging_memory(Device device, bool through_device) {
           .gpu = device.index};
 }
 
-/// One transfer on one link.
-struct FlowId {
-  LinkId link = 0;
-  TransferId transfer = 0;
-
-  bool operator==(const FlowId&) const = default;
-};
-
-/// Flows that wait for a region. Each gets one and goes to the back, and nobody passes the one in
-/// front: so a large chunk is not starved. Turning allocates nothing once warm.
-class Turns {
+/// Flows that wait for a kernel slot, first come first served. Allocates nothing once warm.
+class KernelQueue {
  public:
   [[nodiscard]] bool empty() const { return flows_.empty(); }
-  [[nodiscard]] FlowId front() const { return flows_.front(); }
-  void pop() { flows_.pop_front(); }
+  FlowId pop() {
+    const FlowId first = flows_.front();
+    flows_.pop_front();
+    return first;
+  }
   void push(FlowId flow) { flows_.push_back(flow); }
 
  private:

@@ -1,13 +1,15 @@
 #pragma once
 
+#include <condition_variable>
 #include <memory>
 #include <mutex>
 #include <string>
+#include <unordered_map>
 #include <unordered_set>
 #include <vector>
 
-#include "runtime/context_pool.hpp"
 #include "runtime/doorbell.hpp"
+#include "runtime/marker.hpp"
 #include "runtime/outcome.hpp"
 #include "transfer/events.hpp"
 #include "transfer/recent_keys.hpp"
@@ -17,36 +19,53 @@ namespace kvferry::detail {
 /// A caller's request to an agent's thread.
 struct Command {
   Event event;
-  std::shared_ptr<Outcome> outcome{};  ///< For a send or a receive.
-  ContextPool::Lease marker{};         ///< Its event marks the point in the caller's stream.
+  /// The point in the caller's stream. The agent polls it: waiting for it on the GPU would make a
+  /// cancel wait for that stream.
+  Marker marker{};
 };
 
 /// Carries commands from callers to the agent's thread, and refuses at once what cannot work.
-/// Callers never wait for that thread. Handles keep this alive, so they may outlive their agent.
+/// Callers never wait for that thread. Handles may outlive it.
 class Mailbox : public std::enable_shared_from_this<Mailbox> {
  public:
-  Handle start(event::Send send, ContextPool::Lease marker);
-  Handle start(event::Receive receive, ContextPool::Lease marker);
+  Handle start(event::Send send, Stream stream);
+  Handle start(event::Receive receive, Stream stream);
   void decline(event::Decline decline);
+  /// Refuses new transfers, and tells whether the open ones have ended by the deadline.
+  bool drain(Time deadline);
   /// Close is the last command; later calls are refused.
   void close();
+  [[nodiscard]] std::size_t open_transfers();
 
   /// For the agent's thread. `commands` must be empty.
   void take(std::vector<Command>& commands);
-  void receive_ended(const std::string& key);
+  /// Completes the transfer's handle.
+  void finish(action::Finish finish);
+  /// The same for all that are open.
+  void fail_all(const Error& error);
   Doorbell& doorbell() { return doorbell_; }
 
  private:
-  template <typename Start>
-  Handle post_start(Start start, ContextPool::Lease marker);
+  struct Open {
+    std::shared_ptr<Outcome> outcome;
+    const std::string* received_key = nullptr;
+    SpanPtr unready{};     ///< For a send that takes `ready`,
+    Readiness declared{};  ///< and what those calls have said.
+  };
+
+  Open& open();
+  void ready(TransferId id, Device device, const ReadyOptions& options);
   void cancel(TransferId id, ErrorCode cause);
   void post(Command command);
-  void require_open() const;
+  void require_room(std::size_t open, const char* kind) const;
 
   std::mutex mutex_;
+  std::condition_variable emptied_;
   std::vector<Command> commands_;
+  bool draining_ = false;
   bool closed_ = false;
   TransferId last_id_ = 0;
+  std::unordered_map<TransferId, Open> open_;
   RecentKeys<bool> sent_;
   std::unordered_set<std::string> receiving_;
   Doorbell doorbell_;

@@ -1,6 +1,9 @@
 #include "transfer/messages.hpp"
 
+#include <iterator>
+
 #include "runtime/bytes.hpp"
+#include "transport/link.hpp"
 
 namespace kvferry::detail {
 namespace {
@@ -14,6 +17,9 @@ Message read_body(std::size_t type, Reader& reader) {
     auto body = reader.read<std::variant_alternative_t<Type, Message>>();
     if constexpr (requires { body.code; }) {
       require(body.code <= ErrorCode::system, "there is no such error code");
+    }
+    if constexpr (requires { body.meta; }) {
+      require_within(std::ssize(body.meta), 0, kMaxMetaBytes, "the length of meta");
     }
     return body;
   }
@@ -30,6 +36,8 @@ void encode(const Message& message, std::string& bytes) {
 }
 
 Message decode(std::string_view bytes) {
+  require(bytes.size() <= kMaxMessageBytes, "a message has ", bytes.size(), " B; the limit is ",
+          kMaxMessageBytes);
   Reader reader(bytes);
   const auto version = reader.read<std::uint16_t>();
   require_match(version == kProtocolVersion, "the two sides speak protocol versions ", version,

@@ -11,16 +11,16 @@
 
 #include "kvferry/error.hpp"
 #include "layout/election.hpp"
+#include "layout/readiness.hpp"
 #include "layout/span_data.hpp"
-#include "transport/mapping.hpp"
+#include "transfer/limits.hpp"
+#include "transport/export.hpp"
 
 namespace kvferry::detail {
 
 using TransferId = std::uint64_t;
 
 constexpr std::uint16_t kProtocolVersion = 1;
-constexpr std::int64_t kMaxKeyBytes = 1024;
-constexpr std::int64_t kMaxReceivers = 65536;
 
 namespace message {
 
@@ -29,6 +29,7 @@ namespace message {
 struct Hello {
   std::string secret;
   std::int64_t timeout_ms = 0;
+  bool nixl = false;  ///< Whether NIXL carries its chunks.
 };
 
 struct Ask {
@@ -42,7 +43,8 @@ struct Decline {
   std::int32_t receivers = 1;
 };
 
-/// The cells that this source was elected for, to be staged.
+/// A wave: cells that this source was elected for and has ready, to be staged. The next one follows
+/// the last Grant for this one, and the numbers of its chunks go on from there.
 struct Pull {
   TransferId transfer = 0;
   std::vector<Box> boxes;
@@ -59,6 +61,8 @@ struct Grant {
 struct Done {
   TransferId transfer = 0;
   std::uint64_t direct_bytes = 0;
+  std::vector<Box> checked{};  ///< All that it has read, if there is a checksum.
+  std::uint64_t checksum = 0;
 };
 
 /// The receiver needs nothing of this source.
@@ -89,6 +93,16 @@ struct Offer {
   SpanDescription span;
   std::uint64_t host_chunk_bytes = 0;  ///< The largest that its arenas take.
   std::uint64_t device_chunk_bytes = 0;
+  Readiness ready;
+  std::string meta;
+  bool checksum = false;  ///< The sender insists on one.
+};
+
+/// More of an offer has been written.
+struct Ready {
+  TransferId transfer = 0;
+  Readiness more;
+  std::string meta;  ///< Unless it is empty, it replaces the offer's.
 };
 
 /// The sender still held its blocks when Done arrived.
@@ -104,7 +118,8 @@ struct Abort {
   std::string reason;
 };
 
-/// The transfers whose next move is this side's: they queue or work, and have not stalled.
+/// This side is alive. It lists the transfers whose next move is this side's: they queue or work,
+/// and have not stalled.
 struct Beat {
   std::vector<TransferId> transfers;
 };
@@ -114,21 +129,25 @@ struct Goodbye {
   std::string reason;
 };
 
-auto fields(Like<Hello> auto& x) { return std::tie(x.secret, x.timeout_ms); }
+auto fields(Like<Hello> auto& x) { return std::tie(x.secret, x.timeout_ms, x.nixl); }
 auto fields(Like<Ask> auto& x) { return std::tie(x.transfer, x.key, x.receivers); }
 auto fields(Like<Decline> auto& x) { return std::tie(x.key, x.receivers); }
 auto fields(Like<Pull> auto& x) {
   return std::tie(x.transfer, x.boxes, x.chunk_bytes, x.through_device);
 }
 auto fields(Like<Grant> auto& x) { return std::tie(x.transfer); }
-auto fields(Like<Done> auto& x) { return std::tie(x.transfer, x.direct_bytes); }
+auto fields(Like<Done> auto& x) {
+  return std::tie(x.transfer, x.direct_bytes, x.checked, x.checksum);
+}
 auto fields(Like<Pass> auto& x) { return std::tie(x.transfer); }
 auto fields(Like<Welcome> auto& x) { return std::tie(x.timeout_ms); }
 auto fields(Like<Describe> auto& x) { return std::tie(x.cache, x.description, x.exported); }
 auto fields(Like<Forget> auto& x) { return std::tie(x.cache); }
 auto fields(Like<Offer> auto& x) {
-  return std::tie(x.transfer, x.cache, x.span, x.host_chunk_bytes, x.device_chunk_bytes);
+  return std::tie(x.transfer, x.cache, x.span, x.host_chunk_bytes, x.device_chunk_bytes, x.ready,
+                  x.meta, x.checksum);
 }
+auto fields(Like<Ready> auto& x) { return std::tie(x.transfer, x.more, x.meta); }
 auto fields(Like<Confirm> auto& x) { return std::tie(x.transfer); }
 auto fields(Like<Abort> auto& x) { return std::tie(x.transfer, x.code, x.reason); }
 auto fields(Like<Beat> auto& x) { return std::tie(x.transfers); }
@@ -137,10 +156,10 @@ auto fields(Like<Goodbye> auto& x) { return std::tie(x.code, x.reason); }
 }  // namespace message
 
 /// The position in this list is the type on the wire.
-using Message =
-    std::variant<message::Hello, message::Welcome, message::Goodbye, message::Beat, message::Abort,
-                 message::Ask, message::Decline, message::Describe, message::Forget, message::Offer,
-                 message::Pull, message::Grant, message::Done, message::Pass, message::Confirm>;
+using Message = std::variant<message::Hello, message::Welcome, message::Goodbye, message::Beat,
+                             message::Abort, message::Ask, message::Decline, message::Describe,
+                             message::Forget, message::Offer, message::Pull, message::Grant,
+                             message::Done, message::Pass, message::Confirm, message::Ready>;
 
 /// Replaces the contents of `bytes`.
 void encode(const Message& message, std::string& bytes);

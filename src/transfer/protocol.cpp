@@ -31,11 +31,6 @@ void Protocol::handle(event::Tick& /*tick*/) {
   ground_.next_tick = std::max(ground_.next_tick, ground_.now + kShortestTick);
 }
 
-void Protocol::handle(event::StreamReached& reached) {
-  sender_.stream_reached(reached.id);
-  receiver_.stream_reached(reached.id);
-}
-
 void Protocol::handle(event::Cancel& cancel) {
   sender_.cancel(cancel.id, cancel.cause);
   receiver_.cancel(cancel.id, cancel.cause);
@@ -65,7 +60,8 @@ void Protocol::handle(event::MessageArrived& arrived) {
   on_link(link, [&] {
     Message message = decode(arrived.bytes);
     if (const auto* goodbye = std::get_if<message::Goodbye>(&message)) {
-      drop(link, {goodbye->code, "the peer hung up: " + goodbye->reason});
+      drop(link, {goodbye->code, "the peer hung up: " + goodbye->reason},
+           goodbye->reason == closing().what());
       ground_.act(action::Disconnect{.link = link, .linger = false});
     } else if (is_inbound(link)) {
       sender_.hear(link, std::move(message));
@@ -90,9 +86,9 @@ void Protocol::handle(event::RouteFound& route) {
 
 void Protocol::handle(event::OperationEnded& ended) {
   if (ended.operation.role == Role::sender) {
-    sender_.operation_ended(ended.operation.slot, ended.error);
+    sender_.operation_ended(ended);
   } else {
-    receiver_.operation_ended(ended.operation.slot, ended.error);
+    receiver_.operation_ended(ended);
   }
 }
 
@@ -111,11 +107,11 @@ void Protocol::on_link(LinkId link, const Step& step) {
   }
 }
 
-void Protocol::drop(LinkId link, const Error& error) {
+void Protocol::drop(LinkId link, const Error& error, bool orderly) {
   if (is_inbound(link)) {
-    sender_.drop(link, error);
+    sender_.drop(link, error, orderly);
   } else {
-    receiver_.drop(link, error);
+    receiver_.drop(link, error, orderly);
   }
 }
 

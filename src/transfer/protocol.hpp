@@ -29,7 +29,8 @@ class Protocol {
   void handle(event::Send& send) { sender_.start(std::move(send)); }
   void handle(event::Receive& receive) { receiver_.start(std::move(receive)); }
   void handle(event::Decline& decline) { receiver_.decline(decline); }
-  void handle(event::StreamReached& reached);
+  void handle(event::Ready& ready) { sender_.make_ready(std::move(ready)); }
+  void handle(event::StreamReached& reached) { receiver_.stream_reached(reached.id); }
   void handle(event::Cancel& cancel);
   void handle(event::Close& close);
   void handle(event::LinkAccepted& accepted);
@@ -41,7 +42,7 @@ class Protocol {
 
   template <typename Step>
   void on_link(LinkId link, const Step& step);
-  void drop(LinkId link, const Error& error);
+  void drop(LinkId link, const Error& error, bool orderly = false);
 
   Ground ground_;
   Sender sender_{ground_};

@@ -1,8 +1,7 @@
 #include "transfer/receiver.hpp"
 
 #include <algorithm>
-#include <bit>
-#include <span>
+#include <set>
 
 namespace kvferry::detail {
 namespace {
@@ -10,13 +9,17 @@ namespace {
 // Waiting for every offer spreads the load, but a slow rank whose cells others hold too must not
 // hold up the request.
 constexpr Duration kPatience = std::chrono::milliseconds(100);
-// A peer that has stopped keeps its regions until the timeout. So one link leaves room for this
-// many of the largest chunks: two for other links, and one that only the sender may use.
-constexpr std::uint64_t kChunksLeftFree = 3;
 
 }  // namespace
 
 void Receiver::start(event::Receive receive) {
+  if (const auto error = check_peers(receive.sources)) {
+    ground_->act(action::Finish{
+        .id = receive.id,
+        .stats = {},
+        .error = Error(error->code(), concat("receive of '", receive.key, "': ", error->what()))});
+    return;
+  }
   Transfer& transfer = transfers_[receive.id];
   transfer.tally = Tally(ground_->now);
   transfer.flows.reserve(receive.sources.size());
@@ -25,6 +28,7 @@ void Receiver::start(event::Receive receive) {
     flow.link = link_to(address);
     flow.address = std::move(address);
     flow.heard = ground_->now;
+    links_.at(flow.link).watch.transfer_started(ground_->now);
     ground_->say(
         flow.link,
         message::Ask{.transfer = receive.id, .key = receive.key, .receivers = receive.receivers});
@@ -34,15 +38,20 @@ void Receiver::start(event::Receive receive) {
 
 void Receiver::decline(const event::Decline& decline) {
   for (const std::string& address : decline.sources) {
-    ground_->say(link_to(address),
-                 message::Decline{.key = decline.key, .receivers = decline.receivers});
+    if (const auto error = check_peers({address})) {
+      ground_->act(
+          action::ReportLoss{.role = Role::receiver, .peer = address, .reason = error->what()});
+    } else {
+      ground_->say(link_to(address),
+                   message::Decline{.key = decline.key, .receivers = decline.receivers});
+    }
   }
 }
 
 void Receiver::stream_reached(TransferId id) {
   if (Transfer* transfer = find_in(transfers_, id)) {
     transfer->receive.ready = true;
-    begin_moving(*transfer);
+    advance(*transfer);
   }
 }
 
@@ -58,19 +67,29 @@ void Receiver::cancel(TransferId id, const Error& cause) {
 void Receiver::close(const Error& cause) {
   for (const TransferId id : keys_of(transfers_)) cancel(id, cause);
   for (const LinkId link : keys_of(links_)) {
-    drop(link, cause);
+    drop(link, cause, true);
     ground_->hang_up(link, {ErrorCode::peer_lost, cause.what()});
   }
+}
+
+std::optional<Error> Receiver::check_peers(const std::vector<std::string>& sources) const {
+  std::size_t peers = links_.size();
+  for (const std::string& address : sources) peers += by_address_.contains(address) ? 0U : 1U;
+  if (peers <= ground_->options.most_peers) return std::nullopt;
+  return Error(ErrorCode::invalid_argument,
+               concat("this agent would read from ", peers, " peers; the limit is ",
+                      ground_->options.most_peers));
 }
 
 LinkId Receiver::link_to(const std::string& address) {
   if (const LinkId* known = find_in(by_address_, address)) return *known;
   const LinkId id = by_address_[address] = ++last_link_;
   links_[id].address = address;
-  links_[id].watch.since = ground_->now;
+  links_[id].watch = LinkWatch(ground_->now);
   ground_->act(action::Connect{.link = id, .address = address});
-  ground_->say(
-      id, message::Hello{.secret = ground_->options.secret, .timeout_ms = ground_->timeout_ms()});
+  ground_->say(id, message::Hello{.secret = ground_->options.secret,
+                                  .timeout_ms = ground_->timeout_ms(),
+                                  .nixl = ground_->options.nixl});
   return id;
 }
 
@@ -85,12 +104,12 @@ Receiver::Found Receiver::find(FlowId id) {
 void Receiver::hear(LinkId link, Message message) {
   Link* from = find_in(links_, link);
   if (from == nullptr) return;
-  from->heard = ground_->now;
-  require(from->watch.greeted != std::holds_alternative<message::Welcome>(message),
+  from->watch.hear(message, ground_->now);
+  require(from->watch.greeted() != std::holds_alternative<message::Welcome>(message),
           "a link starts with one greeting");
   std::visit(
       [&](auto& body) {
-        if constexpr (requires { on(link, *from, body); }) {
+        if constexpr (requires { this->on(link, *from, body); }) {
           on(link, *from, body);
         } else {
           detail::fail(ErrorCode::invalid_argument, "only a receiver may say that");
@@ -100,7 +119,7 @@ void Receiver::hear(LinkId link, Message message) {
 }
 
 void Receiver::on(LinkId /*id*/, Link& link, message::Welcome& welcome) {
-  link.watch.greeted = true;
+  link.watch.greet();
   ground_->keep_pace_with(welcome.timeout_ms);
 }
 
@@ -116,9 +135,26 @@ void Receiver::on(LinkId id, Link& /*link*/, message::Offer& offer) {
   const auto [transfer, flow] = find({.link = id, .transfer = offer.transfer});
   if (flow == nullptr) return;
   require(flow->stage == Flow::Stage::asked, "a key is offered twice");
+  validate(offer.ready);
   flow->stage = Flow::Stage::offered;
+  flow->heard = ground_->now;
+  flow->ready = std::move(offer.ready);
+  flow->meta = std::move(offer.meta);
+  flow->checksum = offer.checksum || ground_->options.checksum;
   flow->offer = std::move(offer);
   open_offer(*transfer, *flow);
+}
+
+void Receiver::on(LinkId id, Link& /*link*/, message::Ready& ready) {
+  const auto [transfer, flow] = find({.link = id, .transfer = ready.transfer});
+  if (flow == nullptr) return;
+  require(flow->stage != Flow::Stage::asked, "cells are ready before they are offered");
+  validate(ready.more);
+  flow->ready.merge(ready.more);
+  if (!ready.meta.empty()) flow->meta = std::move(ready.meta);
+  flow->news = true;
+  flow->heard = ground_->now;
+  advance(*transfer);
 }
 
 void Receiver::on(LinkId id, Link& /*link*/, message::Confirm& confirm) {
@@ -172,7 +208,7 @@ void Receiver::try_to_plan(Transfer& transfer) {
     ground_->tick_by(transfer.patience);
     return;
   }
-  Routes routes;
+  std::vector<Route> routes;
   try {
     routes = choose_routes(sources, *transfer.receive.span, *ground_);
   } catch (const Uncovered& error) {
@@ -184,198 +220,19 @@ void Receiver::try_to_plan(Transfer& transfer) {
     return;
   }
   transfer.planned = true;
-  transfer.direct = std::move(routes.direct);
-  auto route = routes.sources.begin();
+  auto route = routes.begin();
   for (Flow& flow : transfer.flows)
-    follow(transfer, flow, flow.source ? std::move(*route++) : Routes::Route{});
-  begin_moving(transfer);
-  settle(transfer);
+    follow(transfer, flow, flow.source ? std::move(*route++) : Route{});
+  advance(transfer);
 }
 
-void Receiver::follow(Transfer& transfer, Flow& flow, Routes::Route route) {
-  flow.bytes = route.share.bytes;
-  flow.staging = std::move(route.staging);
-  flow.stage = flow.bytes == 0 ? Flow::Stage::ended : Flow::Stage::moving;
-  transfer.tally.add_bytes(flow.staging ? "staged" : "direct", flow.bytes);
-  if (flow.bytes == 0) {
-    ground_->say(flow.link, message::Pass{transfer.receive.id});
-  } else if (flow.staging) {
-    transfer.tally.stats.reason = flow.source->obstacle;
-    ground_->say(flow.link, message::Pull{.transfer = transfer.receive.id,
-                                          .boxes = std::move(route.share.boxes),
-                                          .chunk_bytes = flow.staging->chunk_bytes,
-                                          .through_device =
-                                              flow.staging->memory.kind == Memory::Kind::device});
-  }
-}
-
-void Receiver::begin_moving(Transfer& transfer) {
-  if (!transfer.planned || !transfer.receive.ready || transfer.error) return;
-  transfer.tally.begin_moving(ground_->now);
-  if (transfer.direct) direct_turns_.push({.transfer = transfer.receive.id});
-  for (const Flow& flow : transfer.flows) {
-    if (!flow.staging) continue;
-    links_.at(flow.link).turns.push({.link = flow.link, .transfer = transfer.receive.id});
-    queue(flow.link);
-  }
-}
-
-void Receiver::queue(LinkId id) {
-  Link* link = find_in(links_, id);
-  if (link != nullptr && !link->turns.empty() && !std::exchange(link->has_turn, true))
-    turns_.push({.link = id});
-}
-
-bool Receiver::has_its_share(LinkId id) const {
-  std::uint32_t slots = 0;
-  double share = 0;
-  for (const Slot& slot : std::span(slots_).first<kChunkSlots>()) {
-    if (slot.stage == Slot::Stage::free || slot.flow.link != id) continue;
-    ++slots;
-    const ArenaSizes arena = ground_->credits.sizes(slot.region.memory.kind);
-    share += static_cast<double>(std::bit_ceil(slot.region.bytes)) /
-             static_cast<double>(arena.bytes - kChunksLeftFree * arena.chunk_bytes);
-  }
-  return slots >= kChunkSlots / 2 || share > 0.999;
-}
-
-void Receiver::pump() {
-  start_direct();
-  while (!turns_.empty()) {
-    const LinkId next = turns_.front().link;
-    Link* link = find_in(links_, next);
-    const bool served = link != nullptr && !has_its_share(next);
-    if (served) {
-      const FlowId id = link->turns.front();
-      const Found found = find(id);
-      if (found.flow != nullptr && !grant(id, found)) return;
-      link->turns.pop();
-      if (found.flow != nullptr && found.flow->granted < found.flow->staging->chunks)
-        link->turns.push(id);
-    }
-    turns_.pop();
-    if (link != nullptr) link->has_turn = false;
-    if (served) queue(next);
-  }
-}
-
-bool Receiver::grant(FlowId id, Found found) {
-  const auto slots = std::span(slots_).first<kChunkSlots>();
-  const auto slot = std::ranges::find(slots, Slot::Stage::free, &Slot::stage);
-  if (slot == slots.end()) return false;
-  Flow& flow = *found.flow;
-  const Staging& staging = *flow.staging;
-  const Chunk chunk = staging.scatter->chunk(flow.granted, staging.chunk_bytes);
-  const auto region = ground_->credits.take(Role::receiver, staging.memory, chunk.size());
-  if (!region) return false;
-  if (!flow.waits_for_peer()) flow.heard = ground_->now;
-  *slot = {.stage = Slot::Stage::granted, .flow = id, .index = flow.granted++, .region = *region};
-  found.transfer->tally.hold(region->bytes);
-  ground_->say(id.link, message::Grant{id.transfer});
-  return true;
-}
-
-void Receiver::start_direct() {
-  for (std::uint32_t slot = kChunkSlots; slot < slots_.size(); ++slot) {
-    while (slots_[slot].stage == Slot::Stage::free && !direct_turns_.empty()) {
-      const FlowId id = direct_turns_.front();
-      direct_turns_.pop();
-      Transfer* transfer = find_in(transfers_, id.transfer);
-      if (transfer == nullptr || transfer->error) continue;
-      slots_[slot].stage = Slot::Stage::copying;
-      slots_[slot].flow = id;
-      ++transfer->writers;
-      ++transfer->tally.stats.launches;
-      ground_->act(action::RunPlan{.operation = {.role = Role::receiver, .slot = slot},
-                                   .plan = transfer->direct,
-                                   .chunk = transfer->direct->whole(),
-                                   .device = transfer->receive.span->cache->device,
-                                   .region = {}});
-    }
-  }
-}
-
-bool Receiver::chunk_announced(const event::ChunkAnnounced& chunk) {
-  const FlowId id{.link = chunk.link, .transfer = chunk.tag.transfer};
-  Flow* flow = find(id).flow;
-  if (flow == nullptr) return false;
-  auto* slot = std::ranges::find_if(slots_, [&](const Slot& each) {
-    return each.stage == Slot::Stage::granted && each.flow == id && each.index == chunk.tag.index;
-  });
-  require(slot != slots_.end(), "a chunk was not granted");
-  require(chunk.bytes == slot->region.bytes, "a chunk has ", chunk.bytes, " B; its region has ",
-          slot->region.bytes, " B");
-  slot->stage = Slot::Stage::reading;
-  ++flow->announced;
-  links_.at(id.link).watch.chunk_started(ground_->now);
-  ground_->act(
-      action::ReadChunk{.operation = {.role = Role::receiver,
-                                      .slot = static_cast<std::uint32_t>(slot - slots_.begin())},
-                        .announcement = chunk.announcement,
-                        .region = slot->region});
-  return true;
-}
-
-void Receiver::operation_ended(std::uint32_t slot, const std::optional<Error>& error) {
-  if (slots_.at(slot).stage == Slot::Stage::reading) {
-    landed(slot, error);
-  } else {
-    written(slots_.at(slot), error);
-  }
-}
-
-void Receiver::landed(std::uint32_t index, const std::optional<Error>& error) {
-  Slot& slot = slots_.at(index);
-  if (Link* link = find_in(links_, slot.flow.link)) {
-    link->watch.chunk_ended(ground_->now);
-    link->heard = ground_->now;
-  }
-  const auto [transfer, flow] = find(slot.flow);
-  if (flow == nullptr || error) {
-    free_slot(slot);
-    if (flow != nullptr) fail(*transfer, flow, *error);
-    return;
-  }
-  const Staging& staging = *flow->staging;
-  slot.stage = Slot::Stage::scattering;
-  ++transfer->writers;
-  ++transfer->tally.stats.chunks;
-  ++transfer->tally.stats.launches;
-  ground_->act(action::RunPlan{.operation = {.role = Role::receiver, .slot = index},
-                               .plan = staging.scatter,
-                               .chunk = staging.scatter->chunk(slot.index, staging.chunk_bytes),
-                               .device = transfer->receive.span->cache->device,
-                               .region = slot.region});
-  flow->heard = ground_->now;
-  if (++flow->landed == staging.chunks) await_confirmation(*transfer, *flow);
-}
-
-void Receiver::written(Slot& slot, const std::optional<Error>& error) {
-  Transfer& transfer = transfers_.at(slot.flow.transfer);
-  const bool direct = slot.stage == Slot::Stage::copying;
-  free_slot(slot);
-  if (error) fail(transfer, nullptr, *error);
-  for (Flow& flow : transfer.flows) {
-    if (direct && flow.stage == Flow::Stage::moving && !flow.staging)
-      await_confirmation(transfer, flow);
-  }
-  --transfer.writers;
-  settle(transfer);
-}
-
-void Receiver::await_confirmation(const Transfer& transfer, Flow& flow) {
-  flow.stage = Flow::Stage::confirming;
-  flow.heard = ground_->now;
-  ground_->say(flow.link, message::Done{.transfer = transfer.receive.id,
-                                        .direct_bytes = flow.staging ? 0 : flow.bytes});
-}
-
-void Receiver::free_slot(Slot& slot) {
-  if (std::exchange(slot.stage, Slot::Stage::free) == Slot::Stage::copying) return;
-  ground_->credits.give_back(slot.region);
-  queue(slot.flow.link);
-  if (Transfer* transfer = find_in(transfers_, slot.flow.transfer))
-    transfer->tally.release(slot.region.bytes);
+void Receiver::follow(Transfer& transfer, Flow& flow, Route route) {
+  flow.route = std::move(route);
+  flow.untaken_bytes = flow.route.share.bytes;
+  flow.stage = flow.untaken_bytes == 0 ? Flow::Stage::ended : Flow::Stage::moving;
+  transfer.tally.add_bytes(flow.route.staging ? "staged" : "direct", flow.untaken_bytes);
+  if (flow.untaken_bytes == 0) ground_->say(flow.link, message::Pass{transfer.receive.id});
+  if (flow.route.staging) transfer.tally.stats.reason = flow.source->obstacle;
 }
 
 /// The transfer may be gone afterwards. Its reads are left to end by themselves: they touch only
@@ -401,16 +258,23 @@ void Receiver::fail(Transfer& transfer, const Flow* culprit, const Error& error)
 
 void Receiver::settle(Transfer& transfer) {
   const auto ended = [](const Flow& flow) { return flow.stage == Flow::Stage::ended; };
-  if (transfer.writers > 0 || !std::ranges::all_of(transfer.flows, ended)) return;
+  if (transfer.kernels > 0 || !std::ranges::all_of(transfer.flows, ended)) return;
   const TransferId id = transfer.receive.id;
-  ground_->act(action::Finish{
-      .id = id, .stats = transfer.tally.close(ground_->now), .error = std::move(transfer.error)});
+  const auto told =
+      std::ranges::find_if(transfer.flows, [](const Flow& flow) { return !flow.meta.empty(); });
+  std::string meta = transfer.error || told == transfer.flows.end() ? "" : std::move(told->meta);
+  ground_->act(action::Finish{.id = id,
+                              .stats = transfer.tally.close(ground_->now),
+                              .error = std::move(transfer.error),
+                              .meta = std::move(meta)});
   transfers_.erase(id);
 }
 
-void Receiver::drop(LinkId link, const Error& error) {
+void Receiver::drop(LinkId link, const Error& error, bool orderly) {
   const Link* lost = find_in(links_, link);
   if (lost == nullptr) return;
+  ground_->act(action::ReportLoss{
+      .role = Role::receiver, .peer = lost->address, .reason = error.what(), .orderly = orderly});
   by_address_.erase(lost->address);
   links_.erase(link);
   for (const TransferId id : keys_of(transfers_)) {
@@ -421,33 +285,30 @@ void Receiver::drop(LinkId link, const Error& error) {
   }
 }
 
+// Links come first: a silent peer fails its queued transfers too, or they would each take their
+// turn at timing out.
 bool Receiver::tick() {
+  std::set<LinkId> busy;
+  for (const auto& [id, transfer] : transfers_) {
+    for (const Flow& flow : transfer.flows) {
+      if (flow.stage != Flow::Stage::ended) busy.insert(flow.link);
+    }
+  }
   bool watching = false;
   for (const LinkId id : keys_of(links_)) {
-    watching |= links_.at(id).watch.waiting();
-    if (const auto error = check_link(id)) {
+    LinkWatch& watch = links_.at(id).watch;
+    watching |= watch.waiting();
+    if (const auto error = watch.check(*ground_, busy.contains(id))) {
       drop(id, *error);
       ground_->hang_up(id, *error);
     }
   }
   std::map<LinkId, message::Beat> beats;
   for (const TransferId id : keys_of(transfers_)) tick_transfer(transfers_.at(id), beats);
-  for (auto& [link, beat] : beats) ground_->say(link, std::move(beat));
+  for (auto& [id, link] : links_) {
+    if (link.watch.beat_due()) ground_->say(id, std::move(beats[id]));
+  }
   return watching || !transfers_.empty();
-}
-
-/// A peer that owes a chunk and says nothing at all fails its queued transfers too, or they would
-/// each take their turn at timing out.
-std::optional<Error> Receiver::check_link(LinkId id) const {
-  const Link& link = links_.at(id);
-  const auto overdue = [&](const Slot& slot) {
-    if (slot.stage != Slot::Stage::granted || slot.flow.link != id) return false;
-    const std::vector<Flow>& flows = transfers_.at(slot.flow.transfer).flows;
-    return ground_->stalled_since(std::ranges::find(flows, id, &Flow::link)->heard);
-  };
-  if (ground_->stalled_since(link.heard) && std::ranges::any_of(slots_, overdue))
-    return ground_->stall("the source made no progress");
-  return link.watch.check(*ground_);
 }
 
 void Receiver::tick_transfer(Transfer& transfer, std::map<LinkId, message::Beat>& beats) {

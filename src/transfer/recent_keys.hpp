@@ -14,7 +14,7 @@ class RecentKeys {
  public:
   static constexpr std::size_t kCapacity = 16384;
 
-  [[nodiscard]] const Value* find(const std::string& key) const {
+  Value* find(const std::string& key) {
     const auto found = values_.find(key);
     return found == values_.end() ? nullptr : &found->second;
   }

@@ -6,56 +6,54 @@
 namespace kvferry::detail {
 namespace {
 
-// A share is cut into at least this many chunks, so that gather, transport and scatter overlap,
+// A wave is cut into at least this many chunks, so that gather, transport and scatter overlap,
 // unless that would make them smaller than this part of the largest.
 constexpr std::uint64_t kWantedChunks = 4;
 constexpr std::uint64_t kSmallestPart = 8;
 
-Staging stage(const Source& source, const Share& share, const SpanData& destination,
-              const Credits& credits) {
-  const Device device = destination.cache->device;
+Staging stage(const Source& source, Device device, const Credits& credits) {
   const bool through_device =
       device.is_gpu() && source.span->cache->device.is_gpu() && source.carries_device_memory;
-  Staging staging;
-  staging.scatter = std::make_shared<Plan>(Plan::scatter(*source.span, share.boxes, destination));
-  staging.memory = staging_memory(device, through_device);
-  const std::uint64_t largest =
-      std::min(credits.sizes(staging.memory.kind).chunk_bytes,
-               through_device ? source.device_chunk_bytes : source.host_chunk_bytes);
-  staging.chunk_bytes =
-      std::clamp(std::bit_ceil(share.bytes / kWantedChunks), largest / kSmallestPart, largest);
-  staging.chunks = staging.scatter->chunk_count(staging.chunk_bytes);
-  return staging;
+  const Memory memory = staging_memory(device, through_device);
+  return {.memory = memory,
+          .largest_chunk_bytes =
+              std::min(credits.sizes(memory.kind).chunk_bytes,
+                       through_device ? source.device_chunk_bytes : source.host_chunk_bytes)};
 }
 
 }  // namespace
 
-Routes choose_routes(std::span<const Source* const> sources, const SpanData& destination,
-                     const Ground& ground) {
+std::vector<Route> choose_routes(std::span<const Source* const> sources,
+                                 const SpanData& destination, const Ground& ground) {
   std::vector<SpanPtr> spans;
   spans.reserve(sources.size());
   for (const Source* source : sources) spans.push_back(source->span);
-  std::vector<Share> direct = elect(spans, destination);
+  std::vector<Share> shares = elect(spans, destination);
 
-  Routes routes;
+  std::vector<Route> routes(sources.size());
   for (std::size_t i = 0; i < sources.size(); ++i) {
     const Source& source = *sources[i];
-    Routes::Route& route = routes.sources.emplace_back();
-    route.share.bytes = direct[i].bytes;
-    if (direct[i].bytes == 0) continue;
+    routes[i].share = std::move(shares[i]);
+    if (routes[i].share.bytes == 0) continue;
     if (source.obstacle.empty()) {
       require_apart(*source.span, destination);
       continue;
     }
     require_match(ground.options.path != Path::direct,
                   "path is \"direct\", but a source cannot be mapped: ", source.obstacle);
-    route.share = std::exchange(direct[i], {});
-    route.staging = stage(source, route.share, destination, ground.credits);
-  }
-  if (std::ranges::any_of(direct, &Share::bytes)) {
-    routes.direct = std::make_shared<Plan>(Plan::copy(spans, direct, destination));
+    routes[i].staging = stage(source, destination.cache->device, ground.credits);
   }
   return routes;
+}
+
+Wave plan_wave(const Staging& staging, const SpanData& source, const Share& cells,
+               const SpanData& destination, std::uint64_t first) {
+  const std::uint64_t largest = staging.largest_chunk_bytes;
+  return {.plan = std::make_shared<Plan>(Plan::scatter(source, cells.boxes, destination)),
+          .memory = staging.memory,
+          .chunk_bytes = std::clamp(std::bit_ceil(cells.bytes / kWantedChunks),
+                                    largest / kSmallestPart, largest),
+          .first = first};
 }
 
 }  // namespace kvferry::detail

@@ -21,26 +21,23 @@ struct Source {
   std::uint64_t device_chunk_bytes = 0;
 };
 
-/// How one source's share is staged.
+/// Through what one source's share is staged.
 struct Staging {
-  std::shared_ptr<const Plan> scatter;
   Memory memory;
-  std::uint64_t chunk_bytes = 0;
-  std::uint64_t chunks = 0;
+  std::uint64_t largest_chunk_bytes = 0;
 };
 
-struct Routes {
-  struct Route {
-    Share share;
-    std::optional<Staging> staging;  ///< Empty for a direct share, and for an empty one.
-  };
-
-  std::vector<Route> sources;
-  std::shared_ptr<const Plan> direct;  ///< All direct shares together, or null.
+struct Route {
+  Share share;
+  std::optional<Staging> staging;  ///< Empty for a direct share, and for an empty one.
 };
 
-/// Elects, and plans each share. Throws a mismatch where the sources do not fit the destination.
-Routes choose_routes(std::span<const Source* const> sources, const SpanData& destination,
-                     const Ground& ground);
+/// Elects, and returns a route for each source. Throws a mismatch where they do not fit.
+std::vector<Route> choose_routes(std::span<const Source* const> sources,
+                                 const SpanData& destination, const Ground& ground);
+
+/// The scatter of `cells`, whose chunks are numbered from `first`.
+Wave plan_wave(const Staging& staging, const SpanData& source, const Share& cells,
+               const SpanData& destination, std::uint64_t first);
 
 }  // namespace kvferry::detail

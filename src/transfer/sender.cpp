@@ -1,20 +1,9 @@
 #include "transfer/sender.hpp"
 
 #include <algorithm>
-#include <bit>
 #include <iterator>
 
 namespace kvferry::detail {
-namespace {
-
-// How long it is remembered that receivers are done with a key that has not been sent.
-constexpr Duration kUnsentLifetime = std::chrono::minutes(5);
-constexpr std::uint64_t kLeastChunkBytes = 64;
-// The chunks, of all readers together, that may be gathered before they are granted. A grant then
-// finds its chunk ready, and processes that share a GPU take fewer turns on it.
-constexpr std::ptrdiff_t kMostAhead = 3;
-
-}  // namespace
 
 void Sender::start(event::Send send) {
   const Entry* known = find_in(entries_, send.key);
@@ -29,17 +18,27 @@ void Sender::start(event::Send send) {
   entry.tally = Tally(ground_->now);
   entry.expires = ground_->now + send.ttl;
   ground_->tick_by(entry.expires);
+  if (send.ready) entry.ready = Readiness::whole();
+  entry.whole = !unready_layer(entry.ready, *send.span);
   sends_[send.id] = &entry;
   entry.send = std::move(send);
-  offer_to_waiting(entry);
+  for (const FlowId flow : entry.readers) offer(flow);
   settle(entry);
 }
 
-void Sender::stream_reached(TransferId id) {
-  if (Entry** entry = find_in(sends_, id)) {
-    (*entry)->send->ready = true;
-    offer_to_waiting(**entry);
+void Sender::make_ready(event::Ready ready) {
+  Entry** found = find_in(sends_, ready.id);
+  if (found == nullptr) return;
+  Entry& entry = **found;
+  entry.ready.merge(ready.more);
+  const bool was_whole = std::exchange(entry.whole, !unready_layer(entry.ready, *entry.send->span));
+  for (const FlowId flow : entry.readers) {
+    ground_->say(flow.link,
+                 message::Ready{.transfer = flow.transfer, .more = ready.more, .meta = ready.meta});
+    if (!was_whole) find(flow)->heard = ground_->now;
+    entry.tally.begin_moving(ground_->now);
   }
+  if (!ready.meta.empty()) entry.send->meta = std::move(ready.meta);
 }
 
 void Sender::cancel(TransferId id, const Error& cause) {
@@ -49,24 +48,31 @@ void Sender::cancel(TransferId id, const Error& cause) {
 void Sender::close(const Error& cause) {
   for (const TransferId id : keys_of(sends_)) cancel(id, cause);
   for (const LinkId link : keys_of(links_)) {
-    drop(link, cause);
+    drop(link, cause, true);
     ground_->hang_up(link, {ErrorCode::peer_lost, cause.what()});
   }
 }
 
 void Sender::accept(LinkId link, std::string peer) {
   links_[link].peer = std::move(peer);
-  links_[link].watch.since = ground_->now;
+  links_[link].watch = LinkWatch(ground_->now);
+  if (links_.size() <= ground_->options.most_peers) return;
+  const Error error(ErrorCode::invalid_argument,
+                    concat("the source serves ", ground_->options.most_peers,
+                           " peers already, which is the limit"));
+  drop(link, error);
+  ground_->hang_up(link, error);
 }
 
 void Sender::hear(LinkId link, Message message) {
   Link* from = find_in(links_, link);
   if (from == nullptr) return;
-  require(from->watch.greeted != std::holds_alternative<message::Hello>(message),
+  from->watch.hear(message, ground_->now);
+  require(from->watch.greeted() != std::holds_alternative<message::Hello>(message),
           "a link starts with one greeting");
   std::visit(
       [&](const auto& body) {
-        if constexpr (requires { on(link, *from, body); }) {
+        if constexpr (requires { this->on(link, *from, body); }) {
           on(link, *from, body);
         } else {
           fail(ErrorCode::invalid_argument, "only a sender may say that");
@@ -77,13 +83,17 @@ void Sender::hear(LinkId link, Message message) {
 
 void Sender::on(LinkId id, Link& link, const message::Hello& hello) {
   require_match(hello.secret == ground_->options.secret, "the two agents' secrets differ");
-  link.watch.greeted = true;
+  require_match(hello.nixl == ground_->options.nixl, "the ", hello.nixl ? "receiver" : "sender",
+                "'s transport is \"nixl\", and the other side's is not");
+  link.watch.greet();
   ground_->keep_pace_with(hello.timeout_ms);
   ground_->say(id, message::Welcome{ground_->timeout_ms()});
 }
 
 void Sender::on(LinkId id, Link& link, const message::Ask& ask) {
   require(ask.transfer > link.last_asked, "transfer ids must rise");
+  require(link.readers.size() < ground_->options.most_open, "it has more than ",
+          ground_->options.most_open, " receives open");
   link.last_asked = ask.transfer;
   Entry* entry = nullptr;
   try {
@@ -93,9 +103,10 @@ void Sender::on(LinkId id, Link& link, const message::Ask& ask) {
         id, message::Abort{.transfer = ask.transfer, .code = error.code(), .reason = error.what()});
     return;
   }
+  link.watch.transfer_started(ground_->now);
   link.readers[ask.transfer].entry = entry;
   entry->readers.push_back({.link = id, .transfer = ask.transfer});
-  if (entry->send && entry->send->ready) offer(entry->readers.back());
+  if (entry->send) offer(entry->readers.back());
 }
 
 void Sender::on(LinkId /*id*/, Link& /*link*/, const message::Decline& decline) {
@@ -105,50 +116,8 @@ void Sender::on(LinkId /*id*/, Link& /*link*/, const message::Decline& decline) 
   } catch (const Error&) {
     return;  // There is nothing left to free, and nobody waits for an answer.
   }
-  ++entry->finished;
+  ++entry->roll.finished;
   settle(*entry);
-}
-
-void Sender::on(LinkId /*id*/, Link& link, const message::Pull& pull) {
-  Reader* reader = find_in(link.readers, pull.transfer);
-  if (reader == nullptr) return;
-  require(reader->offered && !reader->plan, "a pull must follow an offer, once");
-  const SpanData& span = *reader->entry->send->span;
-  reader->bytes = require_within_span(pull.boxes, span);
-  reader->memory = staging_memory(span.cache->device, pull.through_device);
-  require(std::has_single_bit(pull.chunk_bytes) && pull.chunk_bytes >= kLeastChunkBytes &&
-              pull.chunk_bytes <= ground_->credits.sizes(reader->memory.kind).chunk_bytes,
-          "chunks of ", pull.chunk_bytes, " B do not fit the arena");
-  reader->chunk_bytes = pull.chunk_bytes;
-  reader->plan = std::make_shared<Plan>(Plan::gather(span, pull.boxes));
-  reader->heard = ground_->now;
-}
-
-void Sender::on(LinkId id, Link& link, const message::Grant& grant) {
-  Reader* reader = find_in(link.readers, grant.transfer);
-  if (reader == nullptr) return;
-  require(reader->plan && reader->granted < reader->plan->chunk_count(reader->chunk_bytes),
-          "a grant is for no chunk");
-  const FlowId flow{.link = id, .transfer = grant.transfer};
-  const std::uint64_t index = reader->granted++;
-  for (Slot& slot : slots_) {
-    if (slot.stage == Slot::Stage::gathered && slot.flow == flow && slot.index == index)
-      transmit(slot);
-  }
-  last_served_ = flow;
-  if (reader->started < reader->granted && !std::exchange(reader->has_turn, true))
-    turns_.push(flow);
-}
-
-// A reader that is still here has never been told to abort, so the blocks were held throughout.
-void Sender::on(LinkId id, Link& link, const message::Done& done) {
-  const Reader* reader = find_in(link.readers, done.transfer);
-  if (reader == nullptr) return;
-  require(reader->offered, "it is done with what was not offered");
-  ground_->say(id, message::Confirm{done.transfer});
-  reader->entry->tally.add_bytes("staged", reader->bytes);
-  reader->entry->tally.add_bytes("direct", done.direct_bytes);
-  release({.link = id, .transfer = done.transfer}, {});
 }
 
 void Sender::on(LinkId id, Link& /*link*/, const message::Pass& pass) {
@@ -175,7 +144,7 @@ Sender::Entry& Sender::entry_of(const std::string& key) {
   const auto [found, fresh] = entries_.try_emplace(key);
   if (fresh) {
     found->second.key = key;
-    found->second.expires = ground_->now + kUnsentLifetime;
+    if (Roll* early = unsent_.find(key)) found->second.roll = std::exchange(*early, {});
   }
   return found->second;
 }
@@ -189,41 +158,51 @@ Sender::Entry& Sender::admit(const std::string& key, int receivers) {
       late != nullptr && (known == nullptr || known->ending)) {
     throw Error(*late);
   }
+  require_match(known == nullptr || !known->ending, "its send has ended");
+  const Roll* roll = known == nullptr ? unsent_.find(key) : &known->roll;
+  if (roll != nullptr && roll->receivers != 0) {
+    require_match(receivers == roll->receivers, "receivers is ", receivers,
+                  ", but an earlier receiver of this key said ", roll->receivers);
+    require_match(roll->finished + (known == nullptr ? 0 : std::ssize(known->readers)) < receivers,
+                  "receivers is ", receivers, ", and that many have come already");
+  }
   Entry& entry = entry_of(key);
-  require_match(!entry.ending, "its send has ended");
-  if (entry.receivers == 0) entry.receivers = receivers;
-  require_match(receivers == entry.receivers, "receivers is ", receivers,
-                ", but an earlier receiver of this key said ", entry.receivers);
-  require_match(entry.finished + std::ssize(entry.readers) < receivers, "receivers is ", receivers,
-                ", and that many have come already");
+  entry.roll.receivers = receivers;
   return entry;
-}
-
-void Sender::offer_to_waiting(Entry& entry) {
-  if (!entry.send->ready) return;
-  for (const FlowId flow : entry.readers) offer(flow);
 }
 
 void Sender::offer(FlowId flow) {
   Link& link = links_.at(flow.link);
   Reader& reader = link.readers.at(flow.transfer);
-  const event::Send& send = *reader.entry->send;
+  Entry& entry = *reader.entry;
+  const event::Send& send = *entry.send;
   const CachePtr& cache = send.span->cache;
   if (link.described.emplace(cache->id, cache).second) {
     ground_->say(
         flow.link,
         message::Describe{.cache = cache->id, .description = *cache, .exported = *send.exported});
   }
-  ground_->say(flow.link,
-               message::Offer{
-                   .transfer = flow.transfer,
-                   .cache = cache->id,
-                   .span = *send.span,
-                   .host_chunk_bytes = ground_->credits.sizes(Memory::Kind::host).chunk_bytes,
-                   .device_chunk_bytes = ground_->credits.sizes(Memory::Kind::device).chunk_bytes});
-  reader.offered = true;
+  ground_->say(
+      flow.link,
+      message::Offer{.transfer = flow.transfer,
+                     .cache = cache->id,
+                     .span = *send.span,
+                     .host_chunk_bytes = ground_->credits.sizes(Memory::Kind::host).chunk_bytes,
+                     .device_chunk_bytes = ground_->credits.sizes(Memory::Kind::device).chunk_bytes,
+                     .ready = entry.ready,
+                     .meta = send.meta,
+                     .checksum = ground_->options.checksum});
   reader.heard = ground_->now;
-  reader.entry->tally.begin_moving(ground_->now);
+  if (!entry.ready.empty()) entry.tally.begin_moving(ground_->now);
+}
+
+// A reader that is still here has never been told to abort, so the blocks were held throughout.
+void Sender::confirm(FlowId flow, std::uint64_t direct_bytes) {
+  const Reader& reader = *find(flow);
+  ground_->say(flow.link, message::Confirm{flow.transfer});
+  reader.entry->tally.add_bytes("staged", reader.bytes);
+  reader.entry->tally.add_bytes("direct", direct_bytes);
+  release(flow, {});
 }
 
 void Sender::abort(FlowId flow, const Error& error) {
@@ -240,13 +219,13 @@ void Sender::release(FlowId flow, const std::optional<Error>& error) {
   if (reader == nullptr) return;
   const Link& link = links_.at(flow.link);
   Entry& entry = *reader->entry;
-  if (error && !entry.error) {
-    entry.error.emplace(error->code(),
-                        concat("send of '", entry.key, "' to ", link.peer, ": ", error->what()));
+  if (error && !entry.roll.error) {
+    entry.roll.error.emplace(
+        error->code(), concat("send of '", entry.key, "' to ", link.peer, ": ", error->what()));
   }
   forget(flow);
   std::erase(entry.readers, flow);
-  ++entry.finished;
+  ++entry.roll.finished;
   settle(entry);
 }
 
@@ -261,20 +240,24 @@ void Sender::forget(FlowId flow) {
 
 /// Finishes the send if its time has come. The entry may be gone afterwards.
 void Sender::settle(Entry& entry) {
+  Roll& roll = entry.roll;
   if (!entry.send) {
-    entry.expires = ground_->now + kUnsentLifetime;
+    if (!entry.readers.empty()) return;
+    unsent_.insert(entry.key, {});
+    *unsent_.find(entry.key) = std::move(roll);
+    entries_.erase(entries_.find(entry.key));
     return;
   }
-  if (!entry.ending && entry.receivers > 0 && entry.finished == entry.receivers) {
+  if (!entry.ending && roll.receivers > 0 && roll.finished == roll.receivers) {
     entry.ending = true;
     ended_.insert(entry.key, {ErrorCode::mismatch,
                               concat("keys are single-use, and this one's send has ended: its ",
-                                     entry.receivers, " receiver(s) came already")});
+                                     roll.receivers, " receiver(s) came already")});
   }
-  if (!entry.ending || entry.gathers > 0) return;
+  if (!entry.ending || entry.kernels > 0) return;
   ground_->act(action::Finish{.id = entry.send->id,
                               .stats = entry.tally.close(ground_->now),
-                              .error = std::move(entry.error)});
+                              .error = std::move(roll.error)});
   sends_.erase(entry.send->id);
   entries_.erase(entries_.find(entry.key));
 }
@@ -284,13 +267,15 @@ void Sender::end(Entry& entry, const Error& cause) {
   entry.ending = true;
   const Error told(cause.code(), concat("the sender gave up: ", cause.what()));
   ended_.insert(entry.key, told);
-  const std::string who = entry.receivers == 0 ? "no receiver had come"
-                                               : concat(entry.finished, " of ", entry.receivers,
-                                                        " receivers had finished");
-  if (!entry.error) {
-    entry.error.emplace(cause.code(),
-                        concat("send of '", entry.key, "': ", cause.what(), "; ", who));
-  }
+  Roll& roll = entry.roll;
+  std::string who = roll.receivers == 0
+                        ? "no receiver had come"
+                        : concat(roll.finished, " of ", roll.receivers, " receivers had finished");
+  if (!entry.readers.empty())
+    who += concat(", and ", links_.at(entry.readers.front().link).peer, " had not");
+  if (!roll.error)
+    roll.error.emplace(cause.code(),
+                       concat("send of '", entry.key, "': ", cause.what(), "; ", who));
   for (const FlowId flow : std::exchange(entry.readers, {})) {
     ground_->say(
         flow.link,
@@ -300,147 +285,41 @@ void Sender::end(Entry& entry, const Error& cause) {
   settle(entry);
 }
 
-void Sender::drop(LinkId link, const Error& error) {
+void Sender::drop(LinkId link, const Error& error, bool orderly) {
   const Link* lost = find_in(links_, link);
   if (lost == nullptr) return;
+  ground_->act(action::ReportLoss{
+      .role = Role::sender, .peer = lost->peer, .reason = error.what(), .orderly = orderly});
   for (const TransferId transfer : keys_of(lost->readers)) {
     release({.link = link, .transfer = transfer}, error);
   }
   links_.erase(link);
 }
 
-void Sender::pump() {
-  while (!turns_.empty()) {
-    const FlowId flow = turns_.front();
-    Reader* reader = find(flow);
-    if (reader != nullptr && !gather(flow, *reader)) return;
-    turns_.pop();
-    if (reader == nullptr) continue;
-    reader->has_turn = reader->started < reader->granted;
-    if (reader->has_turn) turns_.push(flow);
-  }
-  if (last_served_) gather_ahead(*last_served_);
-}
-
-void Sender::gather_ahead(FlowId flow) {
-  Reader* reader = find(flow);
-  if (reader == nullptr) return;
-  std::ptrdiff_t ahead = std::ranges::count_if(slots_, [this](const Slot& slot) {
-    const Reader* owner = slot.stage == Slot::Stage::free ? nullptr : find(slot.flow);
-    return owner != nullptr && slot.index >= owner->granted;
-  });
-  const std::uint64_t chunks = reader->plan->chunk_count(reader->chunk_bytes);
-  while (ahead < kMostAhead && reader->started < chunks && gather(flow, *reader)) ++ahead;
-}
-
-/// Starts the reader's next chunk, if there is room.
-bool Sender::gather(FlowId flow, Reader& reader) {
-  auto* slot = std::ranges::find(slots_, Slot::Stage::free, &Slot::stage);
-  if (slot == slots_.end()) return false;
-  const Chunk chunk = reader.plan->chunk(reader.started, reader.chunk_bytes);
-  Credits& credits = ground_->credits;
-  const auto region = reader.started < reader.granted
-                          ? credits.take(Role::sender, reader.memory, chunk.size())
-                          : credits.take_spare(reader.memory, chunk.size());
-  if (!region) return false;
-
-  Entry& entry = *reader.entry;
-  *slot = {.stage = Slot::Stage::gathering,
-           .flow = flow,
-           .index = reader.started++,
-           .region = *region,
-           .entry = &entry};
-  reader.held_bytes += region->bytes;
-  ++reader.operations;
-  entry.tally.hold(region->bytes);
-  ++entry.gathers;
-  ++entry.tally.stats.launches;
-  ground_->act(action::RunPlan{.operation = operation_of(*slot),
-                               .plan = reader.plan,
-                               .chunk = chunk,
-                               .device = entry.send->span->cache->device,
-                               .region = region});
-  return true;
-}
-
-void Sender::transmit(Slot& slot) {
-  Link& link = links_.at(slot.flow.link);
-  Reader& reader = link.readers.at(slot.flow.transfer);
-  slot.stage = Slot::Stage::sending;
-  link.watch.chunk_started(ground_->now);
-  ++reader.operations;
-  ++reader.entry->tally.stats.chunks;
-  ground_->act(action::SendChunk{.operation = operation_of(slot),
-                                 .link = slot.flow.link,
-                                 .tag = {.transfer = slot.flow.transfer, .index = slot.index},
-                                 .region = slot.region});
-}
-
-OperationId Sender::operation_of(const Slot& slot) const {
-  return {.role = Role::sender, .slot = static_cast<std::uint32_t>(&slot - slots_.data())};
-}
-
-void Sender::operation_ended(std::uint32_t slot, const std::optional<Error>& error) {
-  Slot& ended = slots_.at(slot);
-  if (Reader* reader = find(ended.flow)) {
-    --reader->operations;
-    reader->heard = ground_->now;
-  }
-  if (ended.stage == Slot::Stage::gathering) {
-    gathered(ended, error);
-    return;
-  }
-  if (Link* link = find_in(links_, ended.flow.link)) link->watch.chunk_ended(ground_->now);
-  free_slot(ended);
-  if (error) abort(ended.flow, *error);
-}
-
-void Sender::gathered(Slot& slot, const std::optional<Error>& error) {
-  Entry& entry = *std::exchange(slot.entry, nullptr);
-  if (error) end(entry, *error);
-  const Reader* reader = find(slot.flow);
-  if (reader == nullptr) {
-    free_slot(slot);
-  } else if (slot.index < reader->granted) {
-    transmit(slot);
-  } else {
-    slot.stage = Slot::Stage::gathered;
-  }
-  --entry.gathers;
-  settle(entry);
-}
-
-void Sender::free_slot(Slot& slot) {
-  slot.stage = Slot::Stage::free;
-  ground_->credits.give_back(slot.region);
-  if (Reader* reader = find(slot.flow)) {
-    reader->held_bytes -= slot.region.bytes;
-    reader->entry->tally.release(slot.region.bytes);
-  }
+void Sender::expire(Entry& entry) {
+  const std::optional<int> layer = unready_layer(entry.ready, *entry.send->span);
+  end(entry, {ErrorCode::timeout,
+              concat("the offer expired after its ttl of ", seconds(entry.send->ttl), " s",
+                     layer ? concat(", before layer ", *layer, " was ready") : "")});
 }
 
 bool Sender::tick() {
-  std::erase_if(entries_, [&](const auto& item) {
-    const Entry& entry = item.second;
-    return !entry.send && entry.readers.empty() && entry.expires <= ground_->now;
-  });
   for (const TransferId id : keys_of(sends_)) {
     Entry& entry = *sends_.at(id);
     if (entry.expires > ground_->now) {
       ground_->tick_by(entry.expires);
     } else {
-      end(entry, {ErrorCode::timeout,
-                  concat("the offer expired after its ttl of ", seconds(entry.send->ttl), " s")});
+      expire(entry);
     }
   }
   bool watching = false;
   for (const LinkId link : keys_of(links_)) watching |= tick_link(link);
-  return watching || !entries_.empty();
+  return watching;
 }
 
 bool Sender::tick_link(LinkId id) {
   Link& link = links_.at(id);
-  if (const auto error = link.watch.check(*ground_)) {
+  if (const auto error = link.watch.check(*ground_, !link.readers.empty())) {
     drop(id, *error);
     ground_->hang_up(id, *error);
     return false;
@@ -455,18 +334,18 @@ bool Sender::tick_link(LinkId id) {
       abort({.link = id, .transfer = transfer}, ground_->stall("the receiver made no progress"));
     }
   }
-  if (!beat.transfers.empty()) ground_->say(id, std::move(beat));
+  if (link.watch.beat_due()) ground_->say(id, std::move(beat));
   // A mapped cache's memory stays allocated until the peer lets go of it.
   std::erase_if(link.described, [&](const auto& cache) {
     const bool gone = cache.second.expired();
     if (gone) ground_->say(id, message::Forget{cache.first});
     return gone;
   });
-  return link.watch.waiting() || !link.described.empty();
+  return link.watch.waiting() || !link.readers.empty() || !link.described.empty();
 }
 
 bool Sender::idle() const {
-  return sends_.empty() && std::ranges::all_of(slots_, [](const Slot& slot) {
+  return entries_.empty() && std::ranges::all_of(slots_, [](const Slot& slot) {
            return slot.stage == Slot::Stage::free;
          });
 }

@@ -15,59 +15,67 @@
 namespace kvferry::detail {
 
 /// The half of the protocol that serves offers on inbound links. A handler of a message throws if
-/// the peer broke the protocol.
+/// the peer broke the protocol. sender.cpp has keys and links, and sender_work.cpp has all that
+/// reads a cache.
 class Sender {
  public:
   explicit Sender(Ground& ground) : ground_(&ground) {}
 
   void start(event::Send send);
-  void stream_reached(TransferId id);
+  void make_ready(event::Ready ready);
   void cancel(TransferId id, const Error& cause);
   void close(const Error& cause);
 
   void accept(LinkId link, std::string peer);
   void hear(LinkId link, Message message);
   /// Fails what the link carried. Closing it is up to the caller.
-  void drop(LinkId link, const Error& error);
-  void operation_ended(std::uint32_t slot, const std::optional<Error>& error);
+  void drop(LinkId link, const Error& error, bool orderly = false);
+  void operation_ended(const event::OperationEnded& ended);
 
-  /// Starts what gathers there is room for.
+  /// Starts what gathers and checksums there is room for.
   void pump();
   /// Returns whether it needs further ticks.
   bool tick();
   [[nodiscard]] bool idle() const;
 
  private:
-  /// All that is known of one key. Receivers may come, and even finish, before its send.
+  /// The receivers of one key so far.
+  struct Roll {
+    int receivers = 0;  ///< 0 until the first one says.
+    int finished = 0;
+    std::optional<Error> error;
+  };
+
+  /// A key that is on offer, or that receivers wait for.
   struct Entry {
     std::string key;
     std::optional<event::Send> send;
+    Readiness ready;
+    bool whole = false;  ///< All of it is ready.
     Time expires;
-    int receivers = 0;  ///< 0 until the first one says.
-    int finished = 0;
+    Roll roll;
     std::vector<FlowId> readers;
-    std::uint32_t gathers = 0;  ///< While one runs, the blocks cannot go back.
+    std::uint32_t kernels = 0;  ///< While one runs, the blocks cannot go back.
     bool ending = false;
-    std::optional<Error> error;
     Tally tally;
   };
 
   struct Reader {
     Entry* entry = nullptr;
-    bool offered = false;
     bool has_turn = false;
     Time heard;
-    std::shared_ptr<const Plan> plan;
-    Memory memory;
+    std::vector<Wave> waves;  ///< Those with chunks that are still to start.
     std::uint64_t bytes = 0;
-    std::uint64_t chunk_bytes = 0;
+    // Counts of chunks.
+    std::uint64_t pulled = 0;
     std::uint64_t granted = 0;
     std::uint64_t started = 0;
     std::uint64_t held_bytes = 0;
     std::uint32_t operations = 0;
+    std::optional<message::Done> done;  ///< While its checksum is taken.
 
     [[nodiscard]] bool waits_for_peer() const {
-      return offered && started >= granted && operations == 0;
+      return entry->whole && started >= granted && operations == 0 && !done;
     }
   };
 
@@ -80,12 +88,13 @@ class Sender {
   };
 
   struct Slot {
-    enum class Stage : std::uint8_t { free, gathering, gathered, sending };
+    enum class Stage : std::uint8_t { free, gathering, gathered, sending, summing };
     Stage stage = Stage::free;
     FlowId flow;
     std::uint64_t index = 0;
-    Region region;
-    Entry* entry = nullptr;  ///< While gathering.
+    Region region{};
+    bool granted = false;
+    Entry* entry = nullptr;  ///< While a kernel runs.
   };
 
   void on(LinkId id, Link& link, const message::Hello& hello);
@@ -101,28 +110,36 @@ class Sender {
   Reader* find(FlowId flow);
   Entry& entry_of(const std::string& key);
   Entry& admit(const std::string& key, int receivers);
-  void offer_to_waiting(Entry& entry);
   void offer(FlowId flow);
+  void confirm(FlowId flow, std::uint64_t direct_bytes);
   void abort(FlowId flow, const Error& error);
   void release(FlowId flow, const std::optional<Error>& error);
   void settle(Entry& entry);
   void end(Entry& entry, const Error& cause);
   void forget(FlowId flow);
+  void expire(Entry& entry);
+  bool tick_link(LinkId id);
+
+  static std::uint64_t require_on_offer(const std::vector<Box>& boxes, const Entry& entry);
+  Turn take_turn(FlowId flow);
   bool gather(FlowId flow, Reader& reader);
   void gather_ahead(FlowId flow);
   void transmit(Slot& slot);
+  void start_sums();
   [[nodiscard]] OperationId operation_of(const Slot& slot) const;
-  void gathered(Slot& slot, const std::optional<Error>& error);
+  void gathered(Slot& slot);
+  void summed(Slot& slot, std::uint64_t checksum);
   void free_slot(Slot& slot);
-  bool tick_link(LinkId id);
 
   Ground* ground_;
   std::unordered_map<std::string, Entry> entries_;
   std::map<TransferId, Entry*> sends_;
+  RecentKeys<Roll> unsent_;  ///< Receivers may come, and even finish, before the send.
   RecentKeys<Error> ended_;  ///< What to tell a receiver that comes too late.
   std::map<LinkId, Link> links_;
-  std::array<Slot, kChunkSlots> slots_;
-  Turns turns_;
+  std::array<Slot, kSlots> slots_;
+  Rota rota_;
+  KernelQueue sums_;
   std::optional<FlowId> last_served_;
 };
 

@@ -4,6 +4,8 @@
 
 #include <string>
 
+#include "transport/library.hpp"
+
 namespace kvferry::detail {
 
 #define KVFERRY_UCX_FUNCTIONS(X)    \
@@ -42,7 +44,7 @@ struct UcxApi {
   KVFERRY_UCX_FUNCTIONS(KVFERRY_DECLARE)
 #undef KVFERRY_DECLARE
 
-  void* library = nullptr;
+  Library library;
 
   /// `path` is AgentOptions::ucx_library. A process can hold only one UCX.
   static const UcxApi& load(const std::string& path);

@@ -213,7 +213,7 @@ void UcxTransport::send(LinkId link, std::string_view message) {
   if (message.size() > kMaxMessageBytes) {
     note(Report::Kind::loss, link,
          concat("a message of ", message.size(), " B is over the limit of ", kMaxMessageBytes));
-  } else if (endpoint(link) != nullptr && !lingering_.contains(link)) {
+  } else if (is_open(link)) {
     post(link, message);
   }
 }

@@ -10,91 +10,53 @@
 #include <unordered_map>
 #include <vector>
 
-#include "kvferry/error.hpp"
-#include "runtime/clock.hpp"
-#include "transport/address.hpp"
-#include "transport/link.hpp"
+#include "transport/transport.hpp"
 #include "transport/ucx_worker.hpp"
 
 namespace kvferry::detail {
 
-/// Links between processes, which carry ordered messages, and chunks that the receiver reads by
-/// rendezvous. For one thread at a time. Only the constructor throws for a failure of UCX; later
-/// ones come back through `poll`.
-class UcxTransport {
+/// Messages are UCX's active messages, and the receiver reads chunks by their rendezvous.
+class UcxTransport final : public Transport {
  public:
-  /// A chunk that a peer has ready. It must be passed to `read_chunk` or `drop_chunk`.
-  using Announcement = void*;
-
-  /// What `poll` reports to. Its methods may call the transport.
-  class Listener {
-   public:
-    Listener() = default;
-    virtual ~Listener() = default;
-    Listener(const Listener&) = delete;
-    Listener& operator=(const Listener&) = delete;
-    Listener(Listener&&) = delete;
-    Listener& operator=(Listener&&) = delete;
-
-    virtual void on_accept(LinkId link, std::string_view peer) = 0;
-    /// The link is gone; there is no need to close it.
-    virtual void on_loss(LinkId link, std::string_view reason) = 0;
-    virtual void on_message(LinkId link, std::string_view message) = 0;
-    virtual void on_chunk(LinkId link, ChunkTag tag, std::uint64_t bytes, Announcement chunk) = 0;
-    /// Once for each `send_chunk` and `read_chunk`, on a closed link too. Only now is the memory
-    /// free. `failure` is empty after success.
-    virtual void on_complete(std::uint64_t operation, std::string_view failure) = 0;
-  };
-
-  /// Registered memory.
-  struct Payload {
-    std::byte* data = nullptr;
-    std::uint64_t bytes = 0;
-    Memory memory;
-    void* registration = nullptr;
-  };
-
   UcxTransport(const Address& listen, const UcxOptions& options);
-  ~UcxTransport();
+  ~UcxTransport() override;
   UcxTransport(const UcxTransport&) = delete;
   UcxTransport& operator=(const UcxTransport&) = delete;
   UcxTransport(UcxTransport&&) = delete;
   UcxTransport& operator=(UcxTransport&&) = delete;
 
-  [[nodiscard]] const std::string& address() const { return address_; }
   [[nodiscard]] const UcxWorker& ucx() const { return ucx_; }
-  [[nodiscard]] std::size_t link_count() const { return links_.size(); }
-  /// No link is open, and no operation is under way.
-  [[nodiscard]] bool drained() const {
+  /// Null for a link that is gone.
+  [[nodiscard]] ucp_ep_h endpoint(LinkId link) const;
+  [[nodiscard]] bool is_open(LinkId link) const {
+    return endpoint(link) != nullptr && !lingering_.contains(link);
+  }
+
+  [[nodiscard]] const std::string& address() const override { return address_; }
+  [[nodiscard]] std::size_t link_count() const override { return links_.size(); }
+  [[nodiscard]] bool drained() const override {
     return links_.empty() && operations_.size() == spare_.size() && reports_.empty();
   }
 
-  /// Messages may be sent at once; they wait for the connection.
-  void connect(LinkId link, const Address& address);
-  /// Nothing more is reported of the link. With `linger`, what was sent gets a moment to arrive.
-  void close(LinkId link, bool linger);
-  /// Turns new peers away. The port stays bound for as long as the transport lives.
-  void stop_listening() { listening_ = false; }
-  /// Closes every link and waits for their operations, reporting nothing. Registered memory may
-  /// go afterwards.
-  void shut_down() noexcept;
+  void connect(LinkId link, const Address& address) override;
+  void close(LinkId link, bool linger) override;
+  void stop_listening() override { listening_ = false; }
+  void shut_down() noexcept override;
 
-  /// Null for a link that is gone.
-  [[nodiscard]] ucp_ep_h endpoint(LinkId link) const;
-  /// Whether chunks can travel between device memories without passing through the host.
-  [[nodiscard]] bool carries_device_memory(LinkId link) const;
+  std::shared_ptr<void> register_memory(const Buffer& buffer) override {
+    return ucx_.register_memory(buffer);
+  }
+  [[nodiscard]] bool carries_device_memory(LinkId link) const override;
 
-  void send(LinkId link, std::string_view message);
-  void send_chunk(LinkId link, ChunkTag tag, const Payload& payload, std::uint64_t operation);
-  void read_chunk(Announcement chunk, const Payload& payload, std::uint64_t operation);
-  void drop_chunk(Announcement chunk);
+  void send(LinkId link, std::string_view message) override;
+  void send_chunk(LinkId link, ChunkTag tag, const Payload& payload,
+                  std::uint64_t operation) override;
+  void read_chunk(Announcement chunk, const Payload& payload, std::uint64_t operation) override;
+  void drop_chunk(Announcement chunk) override;
 
-  /// Makes progress without blocking, and tells whether anything happened.
-  bool poll(Listener& listener);
-  /// A descriptor that becomes readable on news, or nothing if `poll` must run again first.
-  std::optional<int> prepare_to_sleep();
-  /// When `poll` must run again, even without news.
-  [[nodiscard]] Time deadline() const;
+  bool poll(Listener& listener) override;
+  std::optional<int> prepare_to_sleep() override;
+  [[nodiscard]] Time deadline() const override;
 
  private:
   struct Link {

@@ -1,6 +1,7 @@
 #include "transport/ucx_worker.hpp"
 
 #include "runtime/require.hpp"
+#include "transport/ucx_settings.hpp"
 
 namespace kvferry::detail {
 namespace {
@@ -15,18 +16,10 @@ ucp_context_h make_context(const UcxApi& api, const UcxOptions& options, bool ip
   };
   // The receiver posts every read. A put can still land after its receiver has closed the link.
   set("RNDV_SCHEME", "get_zcopy");
-  // Several times as fast as the defaults, and fixed because both sides must agree.
-  set("TCP_TX_SEG_SIZE", "1M");
-  set("TCP_RX_SEG_SIZE", "1M");
   set("SOCKADDR_TLS_PRIORITY", "tcp");
   set("TCP_CM_REUSEADDR", "y");
-  // UCX overruns a buffer if a connection's address family is not that of its TCP devices.
-  set("TCP_AF_PRIO", ipv6 ? "inet6" : "inet");
-  // Arenas are registered explicitly, so UCX has no need to watch the process's allocations.
-  set("MEMTYPE_CACHE", "n");
-  set("RCACHE_ENABLE", "n");
   if (options.tcp_only) set("TLS", "tcp");
-  if (options.loopback_only) set("NET_DEVICES", "lo");
+  for (const auto [name, value] : ucx_settings(options.loopback_only, ipv6)) set(name, value);
 
   ucp_params_t params{};
   params.field_mask = UCP_PARAM_FIELD_FEATURES | UCP_PARAM_FIELD_NAME;

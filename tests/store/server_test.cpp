@@ -1,9 +1,9 @@
 #include <thread>
 
-#include "store/socket.hpp"
 #include "store/wire.hpp"
 #include "support/checks.hpp"
 #include "support/pages.hpp"
+#include "transport/unix_socket.hpp"
 
 namespace kvferry::test {
 namespace {
@@ -55,7 +55,7 @@ TEST(Server, GarbledRequestsCostItNothing) {
       pack(Call::begin_put, selection) + pack_keys(keys_of(7, 2)),
       pack(Call::lookup, 1.0, std::vector{selection.spec}) + pack_keys(keys_of(7, 2)),
       pack(Call::begin_restore, selection, Hit{}), pack(Call::finish, std::uint64_t{1}, false)};
-  Socket socket = Socket::connect(address, kNever);
+  UnixSocket socket = UnixSocket::connect(address, kNever);
   socket.send(pack(Hello{}), kNever);
   socket.receive(kNever);
   Random random(0);
@@ -74,7 +74,7 @@ TEST(Server, GarbledRequestsCostItNothing) {
   put(store, rank, 1, 8);
   EXPECT_EQ(restore(store, rank, 1, 8), 8);
 
-  Socket newer = Socket::connect(address, kNever);
+  UnixSocket newer = UnixSocket::connect(address, kNever);
   newer.send(pack(Hello{.version = kWireVersion + 1}), kNever);
   EXPECT_NE(newer.receive(kNever).find("run one release in both"), std::string::npos);
 }

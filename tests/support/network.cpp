@@ -3,9 +3,9 @@
 #include <algorithm>
 #include <cstring>
 #include <iterator>
-#include <stdexcept>
 
 #include "copy/cpu/run_plan.hpp"
+#include "copy/cpu/sum_cells.hpp"
 
 namespace kvferry::test {
 namespace {
@@ -13,16 +13,14 @@ namespace {
 namespace action = detail::action;
 namespace event = detail::event;
 
-void insist(bool holds, const char* violation) {
-  if (!holds) throw std::logic_error(violation);
-}
-
 Error lost_chunk() { return {ErrorCode::peer_lost, "a chunk was lost"}; }
 
 }  // namespace
 
-Network::Node::Node(const detail::ProtocolOptions& chosen)
-    : protocol(chosen), arena(protocol.credits().sizes(detail::Memory::Kind::host).bytes) {}
+Network::Node::Node(detail::ProtocolOptions chosen)
+    : options(std::move(chosen)),
+      protocol(options),
+      arena(protocol->credits().sizes(detail::Memory::Kind::host).bytes) {}
 
 detail::ProtocolOptions Network::options() {
   return {.secret = "secret", .arena_bytes = detail::ArenaSizes::kLeastBytes, .timeout = kTimeout};
@@ -45,14 +43,12 @@ Transfer& Network::send(std::size_t node, const std::string& key, const Span& sp
                         detail::Duration ttl, bool ready) {
   Transfer& transfer = open(node);
   const detail::SpanPtr& data = detail::Access::data(span);
-  dispatch(
-      node,
-      event::Send{.id = transfer.id,
-                  .key = key,
-                  .span = data,
-                  .exported = std::make_shared<detail::Export>(detail::export_cache(data->cache)),
-                  .ttl = ttl,
-                  .ready = ready});
+  dispatch(node, event::Send{.id = transfer.id,
+                             .key = key,
+                             .span = data,
+                             .exported = exporter_.export_of(data->cache),
+                             .ttl = ttl,
+                             .ready = ready});
   return transfer;
 }
 
@@ -80,6 +76,39 @@ void Network::cancel(const Transfer& transfer) {
 
 void Network::make_ready(const Transfer& transfer) {
   dispatch(transfer.node, event::StreamReached{transfer.id});
+  make_ready(transfer, detail::Readiness::whole());
+}
+
+void Network::make_ready(const Transfer& sent, detail::Readiness more, std::string meta) {
+  dispatch(sent.node,
+           event::Ready{.id = sent.id, .more = std::move(more), .meta = std::move(meta)});
+}
+
+void Network::crash(std::size_t node, bool noticed) {
+  for (Parcel& parcel : parcels_) parcel.ended |= parcel.sender == node;
+  for (const End& end : detail::keys_of(peers_)) {
+    if (end.first != node) continue;
+    if (noticed) shut(end);
+    peers_.erase(end);
+  }
+  std::erase_if(steps_, [&](const Step& step) { return step.node == node; });
+  Node& own = nodes_.at(node);
+  own.up = false;
+  own.protocol.emplace(own.options);
+  own.busy.clear();
+  for (Transfer& transfer : transfers_) {
+    if (transfer.node != node || transfer.done) continue;
+    perform(node, action::Finish{.id = transfer.id,
+                                 .stats = {},
+                                 .error = Error(ErrorCode::system, "its process has ended")});
+  }
+}
+
+void Network::restart(std::size_t node) { nodes_.at(node).up = true; }
+
+void Network::mend() {
+  for (Node& node : nodes_) node.up = true;
+  failing_.clear();
 }
 
 void Network::close(std::size_t node) { dispatch(node, event::Close{}); }
@@ -133,6 +162,12 @@ void Network::advance(detail::Duration duration) {
   }
 }
 
+void Network::delay(detail::Duration duration) {
+  auto before = std::exchange(held_, [](const Step&) { return true; });
+  advance(duration);
+  held_ = std::move(before);
+}
+
 void Network::hold(Kind kind) {
   hold([kind](const Step& step) { return step.kind == kind; });
 }
@@ -160,11 +195,14 @@ std::string Network::leftovers() const {
 }
 
 void Network::dispatch(std::size_t node, detail::Event event) {
-  std::vector<detail::Action>& actions = nodes_.at(node).protocol.on(std::move(event), now_);
+  std::vector<detail::Action>& actions = nodes_.at(node).protocol->on(std::move(event), now_);
   for (const detail::Action& action : actions) {
     std::visit([&](const auto& body) { perform(node, body); }, action);
   }
   actions.clear();
+  std::uint64_t busy = 0;
+  for (const auto& [start, stop] : nodes_[node].busy) busy += stop - start;
+  insist(busy <= protocol(node).credits().in_use(), 4, "a region is free during its operation");
 }
 
 void Network::later(Kind kind, End end, std::function<void()> run) {
@@ -201,9 +239,9 @@ void Network::end_parcel(Parcel& parcel, const std::optional<Error>& error) {
 std::byte* Network::occupy(std::size_t node, const detail::Region& region) {
   Node& own = nodes_[node];
   const std::uint64_t end = region.offset + region.bytes;
-  insist(end <= own.arena.size(), "a region lies outside its arena");
+  insist(end <= own.arena.size(), 1, "a region lies outside its arena");
   for (const auto& [start, stop] : own.busy) {
-    insist(stop <= region.offset || end <= start, "a region is in two operations at once");
+    insist(stop <= region.offset || end <= start, 4, "a region is in two operations at once");
   }
   own.busy[region.offset] = end;
   return own.arena.data() + region.offset;
@@ -213,6 +251,10 @@ void Network::perform(std::size_t node, const action::Connect& connect) {
   const End near(node, connect.link);
   const End far(std::stoul(connect.address.substr(std::strlen("node"))), ++last_inbound_);
   peers_[near] = far;
+  if (!is_up(far.first)) {
+    tell(near, event::LinkLost{.link = near.second, .reason = "refused"});
+    return;
+  }
   peers_[far] = near;
   tell(far, event::LinkAccepted{.link = far.second, .peer = address(node)});
 }
@@ -249,7 +291,7 @@ void Network::perform(std::size_t node, const action::FindRoute& find) {
 
 void Network::perform(std::size_t node, const action::RunPlan& run) {
   std::byte* packed = run.region ? occupy(node, *run.region) : nullptr;
-  insist(!run.region || run.chunk.size() <= run.region->bytes, "a chunk overflows its region");
+  insist(!run.region || run.chunk.size() <= run.region->bytes, 1, "a chunk overflows its region");
   const Kind kind = run.operation.role == detail::Role::sender ? Kind::gather : Kind::write;
   later(kind, {node, 0}, [this, kind, node, run, packed] {
     std::optional<Error> error;
@@ -258,6 +300,19 @@ void Network::perform(std::size_t node, const action::RunPlan& run) {
     if (run.region) nodes_[node].busy.erase(run.region->offset);
     dispatch(node, event::OperationEnded{.operation = run.operation, .error = error});
   });
+}
+
+void Network::perform(std::size_t node, const action::SumCells& sum) {
+  later(Kind::sum, {node, 0}, [this, node, sum] {
+    dispatch(node, event::OperationEnded{
+                       .operation = sum.operation,
+                       .error = {},
+                       .checksum = detail::cpu::sum_cells(*sum.plan, sum.plan->whole())});
+  });
+}
+
+void Network::perform(std::size_t /*node*/, const action::ReportLoss& loss) {
+  losses_.push_back(loss);
 }
 
 void Network::perform(std::size_t node, const action::SendChunk& send) {
@@ -284,6 +339,7 @@ void Network::perform(std::size_t node, const action::ReadChunk& read) {
     Parcel& parcel = *static_cast<Parcel*>(read.announcement);
     std::memcpy(target, &nodes_[parcel.sender].arena[parcel.chunk.region.offset],
                 parcel.chunk.region.bytes);
+    if (std::exchange(damaging_, false)) target[random_.below(read.region.bytes)] ^= std::byte{4};
     const auto error = parcel.ended ? std::optional(lost_chunk()) : std::nullopt;
     end_parcel(parcel, {});
     nodes_[node].busy.erase(read.region.offset);
@@ -297,10 +353,11 @@ void Network::perform(std::size_t /*node*/, const action::DropChunk& drop) {
 
 void Network::perform(std::size_t node, const action::Finish& finish) {
   Transfer& transfer = transfers_.at(finish.id - 1);
-  insist(transfer.node == node && !transfer.done, "a transfer finishes twice");
+  insist(transfer.node == node && !transfer.done, 2, "a transfer finishes twice");
   transfer.done = true;
   transfer.stats = finish.stats;
   transfer.error = finish.error;
+  transfer.meta = finish.meta;
   if (transfer.on_finish) transfer.on_finish();
 }
 

@@ -7,14 +7,21 @@
 #include <map>
 #include <optional>
 #include <set>
+#include <stdexcept>
 #include <string>
 #include <utility>
 #include <vector>
 
 #include "support/random.hpp"
 #include "transfer/protocol.hpp"
+#include "transport/exporter.hpp"
 
 namespace kvferry::test {
+
+/// Throws unless one of the eight rules in docs/transfer.md holds.
+inline void insist(bool holds, int rule, std::string_view violation) {
+  if (!holds) throw std::logic_error(detail::concat("rule ", rule, " is broken: ", violation));
+}
 
 /// A send or a receive on a Network.
 struct Transfer {
@@ -23,6 +30,7 @@ struct Transfer {
   bool done = false;
   Stats stats{};
   std::optional<Error> error{};
+  std::string meta{};
   std::function<void()> on_finish{};  ///< Called at the moment that its blocks go back.
 };
 
@@ -30,10 +38,10 @@ struct Transfer {
 ///
 /// Whatever a driver would do later is a step, and steps run in a seeded random order; only the
 /// messages of one link keep theirs. Memory is touched as late as may be, when its operation ends.
-/// The test fails if a region is in two operations at once, or a transfer finishes twice.
+/// It throws if a region is free or in another operation during one, or a transfer finishes twice.
 class Network {
  public:
-  enum class Kind : std::uint8_t { message, route, gather, announce, read, sent, write };
+  enum class Kind : std::uint8_t { message, route, gather, announce, read, sent, write, sum };
 
   struct Step {
     Kind kind = Kind::message;
@@ -58,12 +66,24 @@ class Network {
                     const std::vector<std::size_t>& sources, int receivers = 1, bool ready = true);
   void decline(std::size_t node, const std::string& key, std::size_t source, int receivers = 1);
   void cancel(const Transfer& transfer);
+  /// Its stream has finished, and if it is a send, all of it is written.
   void make_ready(const Transfer& transfer);
+  void make_ready(const Transfer& sent, detail::Readiness more, std::string meta = {});
   void close(std::size_t node);
   /// Breaks the links of a node. Each end learns of it in its own time.
   void cut(std::size_t node);
+  /// Ends a node's process, and its transfers with it. Unless `noticed`, its peers are not told.
+  void crash(std::size_t node, bool noticed);
+  /// A new process at the same address.
+  void restart(std::size_t node);
+  [[nodiscard]] bool is_up(std::size_t node) const { return nodes_.at(node).up; }
+  /// Flips a bit in the next chunk that is read.
+  void damage_next_chunk() { damaging_ = true; }
   /// The next gather or write to end does nothing, and reports an error.
   void fail_next(Kind kernel) { failing_.insert(kernel); }
+
+  /// Restarts the nodes that are down, and takes back `fail_next`.
+  void mend();
 
   /// Runs one step, unless all are held.
   bool step();
@@ -71,10 +91,13 @@ class Network {
   void settle();
   /// Lets time pass, settling after each tick.
   void advance(detail::Duration duration);
+  /// Lets time pass while no step runs.
+  void delay(detail::Duration duration);
 
   /// While it says so, a step waits.
   void hold(std::function<bool(const Step&)> rule) { held_ = std::move(rule); }
   void hold(Kind kind);
+  void hold_nothing() { held_ = nullptr; }
   /// The node runs no steps and gets no ticks, like a process that was stopped.
   void freeze(std::size_t node) { frozen_.insert(node); }
   void thaw(std::size_t node) { frozen_.erase(node); }
@@ -85,8 +108,9 @@ class Network {
 
   [[nodiscard]] std::size_t pending(Kind kind) const;
   [[nodiscard]] const detail::Protocol& protocol(std::size_t node) const {
-    return nodes_.at(node).protocol;
+    return *nodes_.at(node).protocol;
   }
+  [[nodiscard]] const std::vector<detail::action::ReportLoss>& losses() const { return losses_; }
   /// Empty once every transfer has finished, no operation is under way and all arenas are whole.
   [[nodiscard]] std::string leftovers() const;
 
@@ -94,9 +118,11 @@ class Network {
   using End = std::pair<std::size_t, detail::LinkId>;
 
   struct Node {
-    explicit Node(const detail::ProtocolOptions& chosen);
+    explicit Node(detail::ProtocolOptions chosen);
 
-    detail::Protocol protocol;
+    detail::ProtocolOptions options;
+    std::optional<detail::Protocol> protocol;
+    bool up = true;
     std::vector<std::byte> arena;
     std::map<std::uint64_t, std::uint64_t> busy;  ///< The start and stop of regions in operations.
   };
@@ -120,6 +146,8 @@ class Network {
   void perform(std::size_t node, const detail::action::Say& say);
   void perform(std::size_t node, const detail::action::FindRoute& find);
   void perform(std::size_t node, const detail::action::RunPlan& run);
+  void perform(std::size_t node, const detail::action::SumCells& sum);
+  void perform(std::size_t node, const detail::action::ReportLoss& loss);
   void perform(std::size_t node, const detail::action::SendChunk& send);
   void perform(std::size_t node, const detail::action::ReadChunk& read);
   void perform(std::size_t node, const detail::action::DropChunk& drop);
@@ -135,6 +163,9 @@ class Network {
   detail::LinkId last_inbound_ = detail::kInbound;
   std::set<std::size_t> frozen_;
   std::set<Kind> failing_;
+  bool damaging_ = false;
+  detail::Exporter exporter_{true};
+  std::vector<detail::action::ReportLoss> losses_;
   std::function<bool(const Step&)> held_;
   std::function<void(std::string&)> tamper_;
 };

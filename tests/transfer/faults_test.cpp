@@ -1,6 +1,4 @@
-// The protocol under wrong messages, and under random schedules of cancels and failures.
-#include <deque>
-
+// The protocol under wrong messages. simulator/ has the random schedules of cancels and failures.
 #include "support/checks.hpp"
 #include "support/network.hpp"
 #include "support/rank.hpp"
@@ -151,6 +149,29 @@ TEST_F(WrongMessages, OnlyCellsOnOfferAreServed) {
       ErrorCode::peer_lost, {"more than is on offer"}));
 }
 
+TEST_F(WrongMessages, CellsThatAreNotReadyAreNotServed) {
+  Network network(2);
+  network.tamper(
+      rewrite<message::Offer>([](auto& offer) { offer.ready = detail::Readiness::whole(); }));
+  const Transfer& sent = network.send(kSender, "req", held_, 5s, false);
+  network.make_ready(sent, {.everywhere = kTokens.stop - 1});
+  const Transfer& got = network.receive(kReceiver, "req", target_, {kSender});
+  network.settle();
+  EXPECT_TRUE(is_error(got.error, ErrorCode::peer_lost, {"not ready"}));
+  EXPECT_EQ(sent.stats.launches, 0U);
+}
+
+TEST_F(WrongMessages, ThoseOverALimitAreRefused) {
+  EXPECT_TRUE(is_error(error_with(rewrite<message::Ask>([](auto& ask) { ask.key.resize(1025); })),
+                       ErrorCode::invalid_argument, {"key is 1025"}));
+  EXPECT_TRUE(
+      is_error(error_with(rewrite<message::Offer>([](auto& offer) { offer.meta.resize(65537); })),
+               ErrorCode::peer_lost, {"meta is 65537"}));
+  EXPECT_TRUE(is_error(
+      error_with(nth(0, [](std::string& bytes) { bytes.resize(detail::kMaxMessageBytes + 1); })),
+      ErrorCode::peer_lost, {"the limit is 67108864"}));
+}
+
 TEST_F(WrongMessages, AChunkMustFitItsRegion) {
   EXPECT_TRUE(
       is_error(error_with(rewrite<message::Pull>([](auto& pull) { pull.chunk_bytes <<= 8U; })),
@@ -164,122 +185,6 @@ TEST_F(WrongMessages, AnOfferIsCheckedLikeAUsersSpan) {
   const auto error = error_with(
       rewrite<message::Offer>([](auto& offer) { offer.span.tables.at(0).blocks.at(1) = 1000; }));
   EXPECT_TRUE(is_error(error, ErrorCode::peer_lost, {"block 1000"}));
-}
-
-/// Requests among three nodes in all directions, with mishaps at random moments.
-class Turmoil {
- public:
-  explicit Turmoil(std::uint64_t seed) : random_(seed), network_(0, seed) {
-    for (std::size_t node = 0; node < kNodes; ++node) {
-      detail::ProtocolOptions options = Network::options();
-      if (random_.one_in(4)) options.path = Path::direct;
-      network_.add(options);
-    }
-    for (int i = 0; i < 3; ++i) add_request(std::to_string(i));
-    random_.shuffle(starts_);
-  }
-
-  void run() {
-    for (const auto& start : starts_) {
-      transfers_.push_back(&start());
-      for (std::size_t steps = random_.below(40); steps > 0; --steps) {
-        network_.step();
-        if (random_.one_in(100)) mishap();
-      }
-    }
-    network_.advance(10s);
-  }
-
-  /// Returns how many receives succeeded.
-  [[nodiscard]] int check() const {
-    EXPECT_EQ(network_.leftovers(), "");
-    int successes = 0;
-    for (const Reader& reader : readers_) {
-      EXPECT_TRUE(reader.rank.read() == reader.at_finish) << "blocks were written after the end";
-      if (reader.transfer->error) continue;
-      EXPECT_EQ(reader.rank.difference(), "");
-      ++successes;
-    }
-    return successes;
-  }
-
- private:
-  static constexpr std::size_t kNodes = 3;
-
-  struct Reader {
-    Rank rank;
-    const Transfer* transfer = nullptr;
-    std::vector<std::byte> at_finish{};
-  };
-
-  static Transfer& at_end(Transfer& transfer, std::function<void()> call) {
-    transfer.on_finish = std::move(call);
-    if (transfer.done) transfer.on_finish();
-    return transfer;
-  }
-
-  void add_request(const std::string& key) {
-    const Request request{.tokens = range(0, random_.among({1, 5, 24}))};
-    const std::size_t first = random_.below(kNodes);
-    std::vector<std::size_t> sources = {first};
-    if (random_.one_in(2)) sources.push_back((first + 1) % kNodes);
-    for (const std::size_t node : sources) {
-      Rank& rank = holders_.emplace_back(bulky(random_.bits(), request.tokens.stop));
-      starts_.emplace_back([=, this, &rank]() -> Transfer& {
-        // The engine reuses the blocks as soon as it has them back.
-        return at_end(network_.send(node, key, rank.hold(request), random_.one_in(8) ? 200ms : 5s),
-                      [&rank, request] { rank.hold({.tokens = request.tokens, .content = 99}); });
-      });
-    }
-    const std::size_t receivers = 1 + random_.below(2);
-    for (std::size_t i = 0; i < receivers; ++i) {
-      Reader& reader =
-          readers_.emplace_back(Reader{.rank = Rank(bulky(random_.bits(), request.tokens.stop))});
-      starts_.emplace_back([=, this, &reader]() -> Transfer& {
-        Transfer& got = network_.receive((first + 2 + i) % kNodes, key, reader.rank.expect(request),
-                                         sources, static_cast<int>(receivers));
-        reader.transfer = &got;
-        return at_end(got, [&reader] { reader.at_finish = reader.rank.read(); });
-      });
-    }
-  }
-
-  void mishap() {
-    const std::size_t node = random_.below(kNodes);
-    switch (random_.below(5)) {
-      case 0:
-        network_.cut(node);
-        break;
-      case 1:
-        network_.freeze(node);
-        network_.advance(random_.one_in(2) ? 300ms : 2s);
-        network_.thaw(node);
-        break;
-      case 2:
-        network_.fail_next(random_.one_in(2) ? Network::Kind::gather : Network::Kind::write);
-        break;
-      default:
-        network_.cancel(*transfers_[random_.below(transfers_.size())]);
-    }
-  }
-
-  Random random_;
-  Network network_;
-  std::deque<Rank> holders_;
-  std::deque<Reader> readers_;
-  std::vector<std::function<Transfer&()>> starts_;
-  std::vector<const Transfer*> transfers_;
-};
-
-TEST(Interleavings, EveryTransferEndsOnceAndSuccessMeansRightBytes) {
-  int successes = 0;
-  for (std::uint64_t seed = 0; seed < 400 && !HasFailure(); ++seed) {
-    SCOPED_TRACE(seed);
-    Turmoil turmoil(seed);
-    turmoil.run();
-    successes += turmoil.check();
-  }
-  EXPECT_GT(successes, 400);
 }
 
 TEST(Interleavings, ACloseAtAnyPointEndsAllOfBothSides) {

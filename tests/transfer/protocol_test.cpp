@@ -1,55 +1,12 @@
 // The protocol between peers that mean well, one sequence of events at a time.
-#include "support/checks.hpp"
-#include "support/network.hpp"
-#include "support/rank.hpp"
+#include "transfer/three_nodes.hpp"
 
 namespace kvferry::test {
 namespace {
 
 using namespace std::chrono_literals;
-using Kind = Network::Kind;
 
-constexpr std::size_t kSender = 0;
-constexpr std::size_t kReceiver = 1;
-constexpr std::size_t kThird = 2;
-constexpr Range kTokens = range(0, 64);  // Twice the arena.
-
-testing::AssertionResult succeeded(const Transfer& transfer) {
-  return transfer.done ? no_error(transfer.error) : testing::AssertionFailure() << "it is not done";
-}
-
-class Protocol : public testing::Test {
- protected:
-  void TearDown() override {
-    network_.release();
-    EXPECT_EQ(network_.leftovers(), "");
-  }
-
-  Transfer& send(const std::string& key = "req", detail::Duration ttl = Network::kTtl) {
-    return network_.send(kSender, key, held_, ttl);
-  }
-
-  Transfer& receive(const std::string& key = "req", std::size_t node = kReceiver,
-                    int receivers = 1) {
-    return network_.receive(node, key, target_, {kSender}, receivers);
-  }
-
-  std::size_t add_direct_receiver() {
-    detail::ProtocolOptions options = Network::options();
-    options.path = Path::direct;
-    return network_.add(options);
-  }
-
-  void run_until(Kind kind) {
-    while (network_.pending(kind) == 0) ASSERT_TRUE(network_.step());
-  }
-
-  Rank source_{bulky(1)};
-  Rank destination_{bulky(2)};
-  Span held_ = source_.hold({.tokens = kTokens});
-  Span target_ = destination_.expect({.tokens = kTokens});
-  Network network_{3};
-};
+using Protocol = ThreeNodes;
 
 TEST_F(Protocol, ARequestLargerThanTheArenaStreamsThroughIt) {
   const Transfer& sent = send();
@@ -349,7 +306,7 @@ TEST_F(Protocol, AMismatchIsToldWithoutWaitingForAStraggler) {
   EXPECT_TRUE(is_error(got.error, ErrorCode::mismatch, {"'k'", "bfloat16"}));
 }
 
-TEST_F(Protocol, EachReceiverRenewsAKeyThatIsNotYetSent) {
+TEST_F(Protocol, ReceiversOfAKeyThatIsNotYetSentAreRemembered) {
   network_.decline(kReceiver, "req", kSender, 2);
   network_.advance(4min);
   network_.decline(kThird, "req", kSender, 2);
@@ -366,7 +323,7 @@ TEST_F(Protocol, AStoppedPeerHoldsUpNobodyElseAndFailsAllAtOnce) {
   }
   network_.settle();
   network_.freeze(kSender);
-  network_.hold([](const Network::Step&) { return false; });
+  network_.hold_nothing();
   network_.send(kThird, "other", held_);
   const Transfer& other = network_.receive(kReceiver, "other", target_, {kThird});
   network_.settle();

@@ -80,18 +80,20 @@ std::size_t PlanBatch::prepare(const Plan& plan, Chunk chunk, std::byte* packed)
   return (chunk.size() + kTaskBytes - 1) / kTaskBytes;
 }
 
-void PlanBatch::run(std::size_t task) noexcept {
+Chunk PlanBatch::part(std::size_t task) const {
   const std::uint64_t start = chunk_.start + task * kTaskBytes;
-  view_.for_each_piece(
-      {.start = start, .stop = std::min(chunk_.stop, start + kTaskBytes)},
-      [&](const Piece& piece, std::uint32_t from, std::uint32_t to) {
-        // Packed bytes are read again at once, so they should stay in the cache.
-        const bool bypass = bypass_cache_ && piece.destination.bases != 0;
-        std::ignore = Walk(view_, piece, kStretchBytes, bypass).each(from, to, [&](Strided runs) {
-          copy_strided(runs, bypass);
-          return true;
-        });
-      });
+  return {.start = start, .stop = std::min(chunk_.stop, start + kTaskBytes)};
+}
+
+void PlanBatch::run(std::size_t task) noexcept {
+  view_.for_each_piece(part(task), [&](const Piece& piece, std::uint32_t from, std::uint32_t to) {
+    // Packed bytes are read again at once, so they should stay in the cache.
+    const bool bypass = bypass_cache_ && piece.destination.bases != 0;
+    std::ignore = Walk(view_, piece, kStretchBytes, bypass).each(from, to, [&](Strided runs) {
+      copy_strided(runs, bypass);
+      return true;
+    });
+  });
   publish_stores();
 }
 

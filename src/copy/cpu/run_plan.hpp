@@ -16,6 +16,9 @@ class PlanBatch : public ThreadPool::Batch {
   std::size_t prepare(const Plan& plan, Chunk chunk, std::byte* packed);
   void run(std::size_t task) noexcept override;
 
+ protected:
+  [[nodiscard]] Chunk part(std::size_t task) const;
+
  private:
   PlanView view_;
   Chunk chunk_;

@@ -6,6 +6,7 @@
 #include "copy/cuda/plan_kernel.cuh"
 #include "copy/cuda/step_kernel.cuh"
 #include "copy/cuda/strip_kernel.cuh"
+#include "copy/cuda/sum_kernel.cuh"
 #include "runtime/cuda/check.hpp"
 #include "runtime/gpu.hpp"
 
@@ -51,6 +52,17 @@ void launch_plan(const Plan& plan, Chunk chunk, std::byte* packed, const std::by
     launch_inline<kMaxInlineImageBytes>(plan, view, chunk, blocks, stream);
   }
   check(cudaGetLastError(), "launch the copy kernel");
+}
+
+unsigned launch_sum(const Plan& plan, const std::byte* uploaded, std::uint64_t* parts,
+                    Stream stream) {
+  const std::uint64_t tiles = (plan.packed_bytes() + Shape::kBytes - 1) / Shape::kBytes;
+  const auto blocks = static_cast<unsigned>(std::min<std::uint64_t>(tiles, kMostSumParts));
+  PlanView view = plan.view();
+  view.image = uploaded;
+  sum_plan<Shape><<<blocks, Shape::kThreads, 0, native(stream)>>>(view, plan.whole(), parts);
+  check(cudaGetLastError(), "launch the checksum kernel");
+  return blocks;
 }
 
 void launch_steps(PlanView plan, std::span<Step> steps, std::uint32_t* zero, Signal signal,

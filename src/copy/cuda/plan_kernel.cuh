@@ -39,10 +39,12 @@ __device__ __forceinline__ void with_word(std::uint32_t bytes, const Use& use) {
   }
 }
 
-/// One warp moves the `Loads` x 32 words of a piece from byte `start`, as far as `stop`.
-template <typename Shape, typename Word>
-__device__ __forceinline__ void move_words(const PlanView& plan, const Piece& piece,
-                                           std::uint32_t start, std::uint32_t stop) {
+/// One warp loads the `Loads` x 32 words of a piece from byte `start`, as far as `stop`, and calls
+/// `use(destination, word)` for each. `orient` may swap a word's two addresses first.
+template <typename Shape, typename Word, typename Orient, typename Use>
+__device__ __forceinline__ void visit_words(const PlanView& plan, const Piece& piece,
+                                            std::uint32_t start, std::uint32_t stop,
+                                            const Orient& orient, const Use& use) {
   constexpr std::uint32_t kStep = kWarpSize * sizeof(Word);
   const std::uint32_t lane = threadIdx.x % kWarpSize;
   const std::uint32_t last = min(stop, start + Shape::kLoads * kStep) - sizeof(Word);
@@ -67,41 +69,63 @@ __device__ __forceinline__ void move_words(const PlanView& plan, const Piece& pi
                              .destination = __shfl_sync(~0U, mine.destination, owner)}
                : plan.locate(piece, line);
     const AddressPair delta = PlanView::within_row(piece, offset);
-    words[i] = __ldcg(reinterpret_cast<const Word*>(row.source + delta.source));
-    targets[i] = row.destination + delta.destination;
+    const AddressPair word = orient(AddressPair{
+        .source = row.source + delta.source, .destination = row.destination + delta.destination});
+    words[i] = __ldcg(reinterpret_cast<const Word*>(word.source));
+    targets[i] = word.destination;
   }
 #pragma unroll
   for (std::uint32_t i = 0; i < Shape::kLoads; ++i) {
-    if (start + i * kStep + lane * sizeof(Word) <= last) {
-      __stcg(reinterpret_cast<Word*>(targets[i]), words[i]);
-    }
+    if (start + i * kStep + lane * sizeof(Word) <= last) use(targets[i], words[i]);
   }
 }
 
 template <typename Shape, typename Word>
-__device__ __forceinline__ void move_piece(const PlanView& plan, const Piece& piece,
+__device__ __forceinline__ void move_words(const PlanView& plan, const Piece& piece,
                                            std::uint32_t start, std::uint32_t stop) {
+  visit_words<Shape, Word>(
+      plan, piece, start, stop, [](AddressPair word) { return word; },
+      [](std::uint64_t target, Word word) { __stcg(reinterpret_cast<Word*>(target), word); });
+}
+
+/// Deals bytes [start, stop) to the block's warps, and tells this one where each of its parts
+/// starts.
+template <typename Shape, typename Word, typename Visit>
+__device__ __forceinline__ void for_each_warp_start(std::uint32_t start, std::uint32_t stop,
+                                                    const Visit& visit) {
   constexpr std::uint32_t kWarpBytes = Shape::kLoads * kWarpSize * sizeof(Word);
   constexpr std::uint32_t kBlockBytes = Shape::kLoads * Shape::kThreads * sizeof(Word);
 #pragma unroll 1
   for (start += threadIdx.x / kWarpSize * kWarpBytes; start < stop; start += kBlockBytes) {
-    move_words<Shape, Word>(plan, piece, start, stop);
+    visit(start);
   }
 }
 
-template <typename Shape>
-__device__ __forceinline__ void move_tiles(const PlanView& plan, Chunk chunk) {
+/// Calls `visit(piece, start, stop, Word{})` for each piece in each of this block's tiles.
+template <typename Shape, typename Visit>
+__device__ __forceinline__ void for_each_tile(const PlanView& plan, Chunk chunk,
+                                              const Visit& visit) {
   const std::uint64_t step = std::uint64_t{gridDim.x} * Shape::kBytes;
   for (std::uint64_t tile = chunk.start + std::uint64_t{blockIdx.x} * Shape::kBytes;
        tile < chunk.stop; tile += step) {
     const std::uint64_t end = tile + Shape::kBytes;
     plan.for_each_piece({.start = tile, .stop = end < chunk.stop ? end : chunk.stop},
                         [&](const Piece& piece, std::uint32_t start, std::uint32_t stop) {
-                          with_word(piece.word_bytes, [&]<typename Word>(Word) {
-                            move_piece<Shape, Word>(plan, piece, start, stop);
-                          });
+                          with_word(piece.word_bytes,
+                                    [&](auto word) { visit(piece, start, stop, word); });
                         });
   }
+}
+
+template <typename Shape>
+__device__ __forceinline__ void move_tiles(const PlanView& plan, Chunk chunk) {
+  for_each_tile<Shape>(
+      plan, chunk,
+      [&]<typename Word>(const Piece& piece, std::uint32_t start, std::uint32_t stop, Word) {
+        for_each_warp_start<Shape, Word>(start, stop, [&](std::uint32_t own) {
+          move_words<Shape, Word>(plan, piece, own, stop);
+        });
+      });
 }
 
 template <std::size_t Bytes>

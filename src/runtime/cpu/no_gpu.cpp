@@ -51,6 +51,16 @@ Allocation allocation_of(std::uintptr_t) { absent(); }
 std::string export_allocation(Allocation) { absent(); }
 Allocation import_allocation(const std::string&) { absent(); }
 void close_import(Allocation, int) noexcept {}
+bool is_segment(std::uintptr_t) { absent(); }
+Descriptor export_segment(Allocation) { absent(); }
+SegmentRange::SegmentRange(std::size_t, int device) : device_(device) { absent(); }
+SegmentRange::~SegmentRange() = default;
+// NOLINTBEGIN(readability-convert-member-functions-to-static): only without CUDA.
+void SegmentRange::append(const Descriptor&, std::size_t) { absent(); }
+Allocation SegmentRange::open() const { absent(); }
+// NOLINTEND(readability-convert-member-functions-to-static)
+bool can_reach(int, int) { absent(); }
+void reach(int) { absent(); }
 std::uint64_t begin_range(const char*) noexcept { return 0; }
 void end_range(std::uint64_t) noexcept {}
 

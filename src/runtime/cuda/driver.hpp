@@ -16,4 +16,11 @@ Function* entry_point(const char* name, unsigned abi_version = 12000) {
   return reinterpret_cast<Function*>(function);
 }
 
+inline void check_driver(CUresult status, const char* doing) {
+  if (status == CUDA_SUCCESS) return;
+  const char* text = "unknown error";
+  entry_point<decltype(cuGetErrorString)>("cuGetErrorString")(status, &text);
+  fail(ErrorCode::system, "CUDA could not ", doing, ": ", text);
+}
+
 }  // namespace kvferry::detail::gpu

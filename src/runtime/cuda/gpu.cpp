@@ -28,8 +28,6 @@ struct Driver {
       entry_point<decltype(cuCtxGetCurrent)>("cuCtxGetCurrent");
   decltype(cuCtxSetCurrent)* set_context =
       entry_point<decltype(cuCtxSetCurrent)>("cuCtxSetCurrent");
-  decltype(cuMemGetAddressRange)* address_range =
-      entry_point<decltype(cuMemGetAddressRange)>("cuMemGetAddressRange");
 };
 
 const Driver& driver() {
@@ -181,46 +179,6 @@ double seconds_between(Event start, Event stop) {
   float milliseconds = 0;
   check(cudaEventElapsedTime(&milliseconds, native(start), native(stop)), "time two events");
   return milliseconds * 1e-3;
-}
-
-Allocation allocation_of(std::uintptr_t address) {
-  CUdeviceptr base = 0;
-  std::size_t bytes = 0;
-  if (driver().address_range(&base, &bytes, address) != CUDA_SUCCESS) {
-    fail(ErrorCode::system, "CUDA knows no allocation at 0x", std::hex, address);
-  }
-  return {.base = base, .bytes = bytes};
-}
-
-std::string export_allocation(Allocation allocation) {
-  cudaIpcMemHandle_t handle{};
-  check(cudaIpcGetMemHandle(&handle, reinterpret_cast<void*>(allocation.base)),
-        "export the memory (virtual-memory allocations, such as PyTorch's expandable segments, "
-        "have no IPC handle)");
-  return {handle.reserved, sizeof handle.reserved};
-}
-
-Allocation import_allocation(const std::string& handle) {
-  cudaIpcMemHandle_t native{};
-  require(handle.size() == sizeof native.reserved, "an IPC handle has ", handle.size(),
-          " B; expected ", sizeof native.reserved);
-  handle.copy(native.reserved, handle.size());
-  void* base = nullptr;
-  check(cudaIpcOpenMemHandle(&base, native, cudaIpcMemLazyEnablePeerAccess), "map the memory");
-  const auto address = reinterpret_cast<std::uintptr_t>(base);
-  try {
-    const Allocation whole = allocation_of(address);
-    return {.base = address, .bytes = whole.base + whole.bytes - address};
-  } catch (const Error&) {
-    cudaIpcCloseMemHandle(base);
-    throw;
-  }
-}
-
-// Only an agent's own thread closes imports, so there is no device to restore.
-void close_import(Allocation allocation, int device) noexcept {
-  cudaSetDevice(device);
-  cudaIpcCloseMemHandle(reinterpret_cast<void*>(allocation.base));
 }
 
 std::uint64_t begin_range(const char* name) noexcept {

@@ -8,10 +8,6 @@
 namespace kvferry::detail::gpu {
 namespace {
 
-void check_driver(CUresult status, const char* doing) {
-  if (status != CUDA_SUCCESS) fail(ErrorCode::system, "CUDA could not ", doing, ": error ", status);
-}
-
 CUdeviceptr device_address(const std::uint32_t* word) {
   return reinterpret_cast<CUdeviceptr>(word);
 }

@@ -10,13 +10,6 @@ namespace {
 
 #define KVFERRY_GREEN(name) entry_point<decltype(name)>(#name, CUDA_VERSION)
 
-void check_driver(CUresult status, const char* doing) {
-  if (status == CUDA_SUCCESS) return;
-  const char* text = "unknown error";
-  KVFERRY_GREEN(cuGetErrorString)(status, &text);
-  fail(ErrorCode::system, "CUDA could not ", doing, ": ", text);
-}
-
 struct GreenContext {
   GreenContext() = default;
   ~GreenContext() {

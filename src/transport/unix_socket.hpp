@@ -9,14 +9,21 @@
 #include "runtime/clock.hpp"
 #include "runtime/descriptor.hpp"
 
-namespace kvferry::detail::store {
+namespace kvferry::detail {
+
+/// An address that is no file, and so vanishes with its socket. It holds within one network
+/// namespace.
+struct AbstractName {
+  std::string text;
+};
 
 /// Its calls throw `peer_lost` or `timeout`, after which it is of no more use.
-class Socket {
+class UnixSocket {
  public:
   /// Throws unless the other end is this user's.
-  explicit Socket(Descriptor connected);
-  static Socket connect(const std::string& path, Time deadline);
+  explicit UnixSocket(Descriptor connected);
+  static UnixSocket connect(const std::string& path, Time deadline);
+  static UnixSocket connect(const AbstractName& name, Time deadline);
 
   /// A copy of `file` goes along, unless that is negative.
   void send(std::string_view message, Time deadline, int file = -1);
@@ -36,15 +43,16 @@ class Socket {
 };
 
 /// Listens at a path that only this user may open, and removes it at the end.
-class Listener {
+class UnixListener {
  public:
   /// Replaces a socket that a killed server left, and nothing else.
-  explicit Listener(std::string path);
-  ~Listener();
-  Listener(const Listener&) = delete;
-  Listener& operator=(const Listener&) = delete;
-  Listener(Listener&&) = delete;
-  Listener& operator=(Listener&&) = delete;
+  explicit UnixListener(std::string path);
+  explicit UnixListener(const AbstractName& name);
+  ~UnixListener();
+  UnixListener(const UnixListener&) = delete;
+  UnixListener& operator=(const UnixListener&) = delete;
+  UnixListener(UnixListener&&) = delete;
+  UnixListener& operator=(UnixListener&&) = delete;
 
   /// Waits for a connection. It is not valid after a failure, or `shut_down`.
   [[nodiscard]] Descriptor accept() const;
@@ -56,4 +64,4 @@ class Listener {
   ino_t inode_ = 0;
 };
 
-}  // namespace kvferry::detail::store
+}  // namespace kvferry::detail

@@ -1,4 +1,4 @@
-#include "store/socket.hpp"
+#include "transport/unix_socket.hpp"
 
 #include <poll.h>
 #include <sys/socket.h>
@@ -17,7 +17,7 @@
 #include "runtime/bytes.hpp"
 #include "runtime/cpu/thread_pool.hpp"
 
-namespace kvferry::detail::store {
+namespace kvferry::detail {
 namespace {
 
 constexpr std::uint32_t kMaxMessageBytes = 1U << 29U;
@@ -39,6 +39,12 @@ sockaddr_un address_of(const std::string& path) {
   return address;
 }
 
+sockaddr_un address_of(const AbstractName& name) {
+  sockaddr_un address = address_of("@" + name.text);
+  address.sun_path[0] = '\0';
+  return address;
+}
+
 Descriptor open_socket(int flags) {
   Descriptor opened(socket(AF_UNIX, SOCK_STREAM | SOCK_CLOEXEC | flags, 0));
   require_system(opened.valid(), "open a socket");
@@ -46,10 +52,24 @@ Descriptor open_socket(int flags) {
 }
 
 /// Returns 0, or why not.
-int try_connect(const Descriptor& socket, const std::string& path) {
-  const sockaddr_un address = address_of(path);
+int try_connect(const Descriptor& socket, const sockaddr_un& address) {
   const auto* generic = reinterpret_cast<const sockaddr*>(&address);
   return ::connect(socket.get(), generic, sizeof address) == 0 ? 0 : errno;
+}
+
+Descriptor connect_to(const sockaddr_un& address, Time deadline) {
+  Descriptor socket = open_socket(SOCK_NONBLOCK);
+  int cause = try_connect(socket, address);
+  for (; cause == EAGAIN && Clock::now() < deadline; cause = try_connect(socket, address)) {
+    std::this_thread::sleep_for(std::chrono::milliseconds(1));
+  }
+  if (cause != 0) fail(ErrorCode::peer_lost, std::generic_category().message(cause));
+  return socket;
+}
+
+bool listen_at(const Descriptor& socket, const sockaddr_un& address) {
+  return bind(socket.get(), reinterpret_cast<const sockaddr*>(&address), sizeof address) == 0 &&
+         listen(socket.get(), SOMAXCONN) == 0;
 }
 
 int milliseconds_until(Time deadline) {
@@ -61,7 +81,7 @@ int milliseconds_until(Time deadline) {
 
 }  // namespace
 
-Socket::Socket(Descriptor connected) : socket_(std::move(connected)) {
+UnixSocket::UnixSocket(Descriptor connected) : socket_(std::move(connected)) {
   ucred peer{};
   socklen_t size = sizeof peer;
   require_system(getsockopt(socket_.get(), SOL_SOCKET, SO_PEERCRED, &peer, &size) == 0,
@@ -73,17 +93,15 @@ Socket::Socket(Descriptor connected) : socket_(std::move(connected)) {
   process_ = Descriptor(static_cast<int>(syscall(SYS_pidfd_open, peer.pid, 0)));
 }
 
-Socket Socket::connect(const std::string& path, Time deadline) {
-  Descriptor socket = open_socket(SOCK_NONBLOCK);
-  int cause = try_connect(socket, path);
-  for (; cause == EAGAIN && Clock::now() < deadline; cause = try_connect(socket, path)) {
-    std::this_thread::sleep_for(std::chrono::milliseconds(1));
-  }
-  if (cause != 0) fail(ErrorCode::peer_lost, std::generic_category().message(cause));
-  return Socket(std::move(socket));
+UnixSocket UnixSocket::connect(const std::string& path, Time deadline) {
+  return UnixSocket(connect_to(address_of(path), deadline));
 }
 
-void Socket::await(short event, Time deadline) const {
+UnixSocket UnixSocket::connect(const AbstractName& name, Time deadline) {
+  return UnixSocket(connect_to(address_of(name), deadline));
+}
+
+void UnixSocket::await(short event, Time deadline) const {
   std::array<pollfd, 2> watched{{{.fd = socket_.get(), .events = event, .revents = 0},
                                  {.fd = process_.get(), .events = POLLIN, .revents = 0}}};
   poll(watched.data(), watched.size(), milliseconds_until(deadline));
@@ -92,7 +110,7 @@ void Socket::await(short event, Time deadline) const {
   if (Clock::now() >= deadline) fail(ErrorCode::timeout, "it did not answer in time");
 }
 
-void Socket::send(std::string_view message, Time deadline, int file) {
+void UnixSocket::send(std::string_view message, Time deadline, int file) {
   require_within(std::ssize(message), 0, kMaxMessageBytes, "the size of a message");
   std::string frame = to_bytes(static_cast<std::uint32_t>(message.size())).append(message);
   Control control;
@@ -121,7 +139,7 @@ void Socket::send(std::string_view message, Time deadline, int file) {
   }
 }
 
-void Socket::read(std::string& to, std::size_t bytes, Time deadline, Descriptor* file) {
+void UnixSocket::read(std::string& to, std::size_t bytes, Time deadline, Descriptor* file) {
   // An answer takes microseconds, and waking up for it would take longer.
   const Time spin_end = Clock::now() + spin_time();
   for (std::size_t have = 0; have < bytes;) {
@@ -150,7 +168,7 @@ void Socket::read(std::string& to, std::size_t bytes, Time deadline, Descriptor*
   }
 }
 
-std::string Socket::receive(Time deadline, Descriptor* file) {
+std::string UnixSocket::receive(Time deadline, Descriptor* file) {
   std::string length;
   read(length, sizeof(std::uint32_t), deadline, file);
   const auto bytes = from_bytes<std::uint32_t>(length);
@@ -160,43 +178,45 @@ std::string Socket::receive(Time deadline, Descriptor* file) {
   return message;
 }
 
-void Socket::shut_down() const { shutdown(socket_.get(), SHUT_RDWR); }
+void UnixSocket::shut_down() const { shutdown(socket_.get(), SHUT_RDWR); }
 
-void Socket::await_exit(Time deadline) const {
+void UnixSocket::await_exit(Time deadline) const {
   pollfd watched{.fd = process_.get(), .events = POLLIN, .revents = 0};
   while (watched.revents == 0 && Clock::now() < deadline) {
     poll(&watched, 1, milliseconds_until(deadline));
   }
 }
 
-Listener::Listener(std::string path) : path_(std::move(path)), socket_(open_socket(0)) {
+UnixListener::UnixListener(std::string path) : path_(std::move(path)), socket_(open_socket(0)) {
   const sockaddr_un address = address_of(path_);
   struct stat facts{};
   if (lstat(path_.c_str(), &facts) == 0) {
     require(S_ISSOCK(facts.st_mode), "the address is '", path_, "', which exists and is no socket");
-    require(try_connect(open_socket(SOCK_NONBLOCK), path_) == ECONNREFUSED, "the address '", path_,
-            "' is in use by another server");
+    require(try_connect(open_socket(SOCK_NONBLOCK), address) == ECONNREFUSED, "the address '",
+            path_, "' is in use by another server");
     unlink(path_.c_str());
   }
   // The file takes the socket's mode as it is made, so it is never open to others.
-  require_system(
-      fchmod(socket_.get(), 0600) == 0 &&
-          bind(socket_.get(), reinterpret_cast<const sockaddr*>(&address), sizeof address) == 0 &&
-          listen(socket_.get(), SOMAXCONN) == 0 && lstat(path_.c_str(), &facts) == 0,
-      "listen at '", path_, "'");
+  require_system(fchmod(socket_.get(), 0600) == 0 && listen_at(socket_, address) &&
+                     lstat(path_.c_str(), &facts) == 0,
+                 "listen at '", path_, "'");
   inode_ = facts.st_ino;
   path_ = std::filesystem::absolute(path_);
 }
 
-Listener::~Listener() {
+UnixListener::UnixListener(const AbstractName& name) : socket_(open_socket(0)) {
+  require_system(listen_at(socket_, address_of(name)), "listen at '@", name.text, "'");
+}
+
+UnixListener::~UnixListener() {
   struct stat facts{};
   if (lstat(path_.c_str(), &facts) == 0 && facts.st_ino == inode_) unlink(path_.c_str());
 }
 
-Descriptor Listener::accept() const {
+Descriptor UnixListener::accept() const {
   return Descriptor(accept4(socket_.get(), nullptr, nullptr, SOCK_CLOEXEC));
 }
 
-void Listener::shut_down() const { shutdown(socket_.get(), SHUT_RDWR); }
+void UnixListener::shut_down() const { shutdown(socket_.get(), SHUT_RDWR); }
 
-}  // namespace kvferry::detail::store
+}  // namespace kvferry::detail

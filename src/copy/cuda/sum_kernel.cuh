@@ -1,0 +1,57 @@
+// The kernel that takes the checksum of a plan's cells.
+#pragma once
+
+#include <cstdint>
+#include <cub/block/block_reduce.cuh>
+
+#include "copy/checksum.hpp"
+#include "copy/cuda/plan_kernel.cuh"
+
+namespace kvferry::detail::gpu {
+
+template <typename Word>
+__device__ __forceinline__ std::uint64_t sum_word(std::uint64_t position, Word word) {
+  if constexpr (sizeof(Word) == 16) {
+    return checksum::of_line(position, word.x, word.y, word.z, word.w);
+  } else if constexpr (sizeof(Word) == 8) {
+    return checksum::of_bytes(position, word.x) + checksum::of_bytes(position + 4, word.y);
+  } else {
+    return checksum::of_bytes(position, word);
+  }
+}
+
+/// This thread's part of bytes [start, stop) of a piece. The plan has no buffer behind its packed
+/// side, whose addresses are therefore positions.
+template <typename Shape, typename Word>
+__device__ __forceinline__ std::uint64_t sum_piece(const PlanView& plan, const Piece& piece,
+                                                   std::uint32_t start, std::uint32_t stop) {
+  const bool gather = piece.source.bases != 0;
+  std::uint64_t sum = 0;
+  for_each_warp_start<Shape, Word>(start, stop, [&](std::uint32_t own) {
+    visit_words<Shape, Word>(
+        plan, piece, own, stop,
+        [&](AddressPair word) {
+          return gather ? word
+                        : AddressPair{.source = word.destination, .destination = word.source};
+        },
+        [&](std::uint64_t position, Word word) { sum += sum_word(position, word); });
+  });
+  return sum;
+}
+
+/// Each block leaves its part of the sum in `parts`.
+template <typename Shape>
+__global__ void __launch_bounds__(Shape::kThreads)
+    sum_plan(PlanView plan, Chunk chunk, std::uint64_t* parts) {
+  __builtin_assume(__isGlobal(plan.image));
+  std::uint64_t sum = 0;
+  for_each_tile<Shape>(
+      plan, chunk,
+      [&]<typename Word>(const Piece& piece, std::uint32_t start, std::uint32_t stop, Word) {
+        sum += sum_piece<Shape, Word>(plan, piece, start, stop);
+      });
+  sum = cub::BlockReduce<std::uint64_t, Shape::kThreads>().Sum(sum);
+  if (threadIdx.x == 0) parts[blockIdx.x] = sum;
+}
+
+}  // namespace kvferry::detail::gpu

@@ -1,0 +1,49 @@
+// Which cells of a span prefill has written so far.
+#pragma once
+
+#include <cstdint>
+#include <optional>
+#include <vector>
+
+#include "layout/election.hpp"
+#include "layout/limits.hpp"
+
+namespace kvferry::detail {
+
+/// For each layer, the position up to which its tokens are written. It only grows. State counts as
+/// written once its layer has reached the span's stop.
+struct Readiness {
+  static constexpr std::int64_t kNothing = -1;
+
+  struct Mark {
+    int layer = 0;
+    std::int64_t stop = 0;
+  };
+
+  static Readiness whole() { return {.everywhere = kMaxTokens}; }
+
+  [[nodiscard]] bool empty() const { return everywhere == kNothing && marks.empty(); }
+  [[nodiscard]] std::int64_t at(int layer) const;
+  void merge(const Readiness& more);
+
+  std::int64_t everywhere = kNothing;
+  std::vector<Mark> marks{};  ///< Ascending by layer.
+};
+
+auto fields(Like<Readiness::Mark> auto& x) { return std::tie(x.layer, x.stop); }
+auto fields(Like<Readiness> auto& x) { return std::tie(x.everywhere, x.marks); }
+
+/// For one that came from a peer.
+void validate(const Readiness& ready);
+
+/// A layer of the span that is not written to its end.
+std::optional<int> unready_layer(const Readiness& ready, const SpanData& span);
+
+/// Whether all cells of `boxes`, which lie within `span`, are written.
+bool covers(const Readiness& ready, const std::vector<Box>& boxes, const SpanData& span);
+
+/// The cells of a share of `span` that are written at `now`, and were not `before`.
+Share newly_ready(const Share& share, const SpanData& span, const Readiness& before,
+                  const Readiness& now);
+
+}  // namespace kvferry::detail

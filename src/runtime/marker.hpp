@@ -1,0 +1,33 @@
+#pragma once
+
+#include <memory>
+
+#include "kvferry/device.hpp"
+#include "runtime/gpu.hpp"
+
+namespace kvferry::detail {
+
+/// A point in a caller's stream. Its event is pooled, since prefill may mark every layer.
+class Marker {
+ public:
+  /// Marks nothing, and so is reached.
+  Marker() = default;
+  /// The present point of the stream that work on `device` is ordered after. `work` names it,
+  /// should a graph be capturing.
+  Marker(Device device, Stream stream, const char* work);
+
+  /// Whether there was anything to wait for.
+  explicit operator bool() const { return event_ != nullptr; }
+  [[nodiscard]] gpu::Event event() const { return {event_.get()}; }
+  [[nodiscard]] bool reached() const { return event_ == nullptr || gpu::reached(event()); }
+
+ private:
+  struct GiveBack {
+    int device;
+    void operator()(void* event) const noexcept;
+  };
+
+  std::unique_ptr<void, GiveBack> event_;
+};
+
+}  // namespace kvferry::detail

@@ -1,0 +1,77 @@
+// A libFuzzer target for what a peer may say: the decoder alone, and then the protocol behind it.
+#include <cstddef>
+#include <cstdint>
+#include <string>
+#include <string_view>
+
+#include "support/network.hpp"
+#include "support/rank.hpp"
+
+namespace kvferry::test {
+namespace {
+
+/// Whatever decodes must encode to something that decodes to the same.
+void decode_alone(std::string_view input) {
+  std::string first;
+  try {
+    detail::encode(detail::decode(input), first);
+  } catch (const Error&) {
+    return;
+  }
+  std::string second;
+  detail::encode(detail::decode(first), second);
+  insist(first == second, 7, "a message changes on its way");
+}
+
+/// The first byte picks a message of a real transfer, and the second a path. Each further three
+/// are an offset in that message, and bits to flip there.
+void damage_a_transfer(std::string_view input) {
+  static Rank source({.planes = {{}, {.name = "state", .replicated = true, .state = true}}});
+  static Rank destination(
+      {.planes = {{}, {.name = "state", .replicated = true, .state = true}}, .seed = 1});
+  static const Request request{.tokens = range(0, 10)};
+  static const Span held = source.hold(request);
+  static const Span target = destination.expect(request);
+  const auto byte = [&](std::size_t at) {
+    return std::size_t{static_cast<std::uint8_t>(input[at])};
+  };
+
+  Network network(1);
+  detail::ProtocolOptions options = Network::options();
+  options.path = byte(1) % 2 == 0 ? Path::staged : Path::direct;
+  options.checksum = byte(1) / 2 % 2 == 0;
+  network.add(options);
+  network.tamper([&, skipped = byte(0) % 32](std::string& bytes) mutable {
+    if (skipped-- != 0) return;
+    for (std::size_t at = 2; at + 2 < input.size(); at += 3) {
+      char& hit = bytes[(byte(at) + 256 * byte(at + 1)) % bytes.size()];
+      hit = static_cast<char>(hit ^ input[at + 2]);
+    }
+  });
+  const Transfer& sent = network.send(0, "req", held, 2 * Network::kTimeout, false);
+  network.receive(1, "req", target, {0});
+  network.make_ready(sent, {.marks = {{.layer = 0, .stop = 5}}}, "meta");
+  network.advance(Network::kTimeout / 3);
+  network.make_ready(sent);
+  network.advance(4 * Network::kTimeout);
+  insist(network.leftovers().empty(), 7, "a damaged message leaves something behind");
+
+  // A sound transfer puts the span's own cells right, and nothing else may have changed.
+  Network sound(2);
+  sound.send(0, "req", held);
+  sound.receive(1, "req", target, {0});
+  sound.settle();
+  insist(source.difference().empty() && destination.difference().empty(), 1,
+         "a damaged message reaches outside the span");
+}
+
+}  // namespace
+}  // namespace kvferry::test
+
+// NOLINTNEXTLINE(readability-identifier-naming): libFuzzer's name.
+extern "C" int LLVMFuzzerTestOneInput(const std::uint8_t* data, std::size_t size) {
+  const std::string_view input(reinterpret_cast<const char*>(data), size);
+  kvferry::test::decode_alone(input);
+  if (size >= 2) kvferry::test::damage_a_transfer(input);
+  return 0;
+}
