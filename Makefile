@@ -48,7 +48,8 @@ format: .venv/lint.stamp
 clean:
 	rm -rf .venv build
 
-build/dev/build.ninja: .venv/build.stamp
+# The tests' group has NIXL, which CMake looks for.
+build/dev/build.ninja: .venv/build.stamp .venv/test.stamp
 	cmake -S . -B build/dev -G Ninja -DKVFERRY_DEVELOP=ON -DCMAKE_COMPILE_WARNING_AS_ERROR=$(STRICT)
 
 .venv/kvferry.stamp: .venv/build.stamp .venv/run.stamp $(NATIVE)

@@ -1,5 +1,6 @@
 # What `kvferry bench` compares kvferry with. Part of the Python extension, not of the library.
-add_library(kvferry_baselines STATIC host_fragments.cpp local.cpp pointer_list.cpp wire.cpp)
+add_library(kvferry_baselines STATIC
+  host_fragments.cpp local.cpp nixl_wire.cpp pointer_list.cpp wire.cpp)
 if(KVFERRY_HAS_CUDA)
   target_sources(kvferry_baselines PRIVATE
     cuda/gather_kernel.cu cuda/list_kernel.cu cuda/read_floor.cu)

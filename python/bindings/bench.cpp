@@ -8,6 +8,7 @@
 
 #include "baselines/host_fragments.hpp"
 #include "baselines/local.hpp"
+#include "baselines/nixl_wire.hpp"
 #include "baselines/read_floor.hpp"
 #include "baselines/wire.hpp"
 #include "bindings.hpp"
@@ -74,6 +75,14 @@ void bind_wire(nb::module_& module) {
       .def("fetch_fragments", &Wire::fetch_fragments, nb::keep_alive<1, 2>())
       .def("serve_listed", &Wire::serve_listed, nb::keep_alive<1, 2>())
       .def("fetch_listed", &Wire::fetch_listed, nb::keep_alive<1, 2>());
+  nb::class_<NixlWire>(module, "NixlWire")
+      .def(nb::init<const std::string&, bool>())
+      .def("expose", &NixlWire::expose, nb::keep_alive<1, 2>())
+      .def("metadata", [](const NixlWire& wire) { return to_python(wire.metadata()); })
+      .def("meet", [](NixlWire& wire, const nb::bytes& peer) { wire.meet(from_python(peer)); })
+      .def("read_contiguous", &NixlWire::read_contiguous)
+      .def("list_fragments", &NixlWire::list_fragments)
+      .def("read_fragments", &NixlWire::read_fragments);
 }
 
 void bind_host(nb::module_& module) {

@@ -1,10 +1,16 @@
 #include <nanobind/stl/optional.h>
+#include <nanobind/stl/pair.h>
 #include <nanobind/stl/string.h>
 #include <nanobind/stl/tuple.h>
 #include <nanobind/stl/vector.h>
+#include <poll.h>
+
+#include <cmath>
 
 #include "bindings.hpp"
 #include "kvferry/agent.hpp"
+#include "kvferry/completions.hpp"
+#include "log_queue.hpp"
 
 namespace kvferry::python {
 namespace {
@@ -20,6 +26,18 @@ void bind_handle(nb::module_& module) {
           "done_within",
           [](const Handle& handle, double time) { return handle.done_within(Seconds(time)); },
           WithoutGil())
+      .def("meta", [](const Handle& handle) { return to_python(handle.meta()); })
+      .def(
+          "ready",
+          [](const Handle& handle, std::optional<std::vector<int>> layers,
+             std::optional<std::pair<std::int64_t, std::int64_t>> tokens, std::uintptr_t stream,
+             const nb::bytes& meta) {
+            ReadyOptions options{
+                .layers = std::move(layers), .stream = to_stream(stream), .meta = from_python(meta)};
+            if (tokens) options.tokens = {.start = tokens->first, .stop = tokens->second};
+            handle.ready(options);
+          },
+          "layers"_a.none(), "tokens"_a.none(), "stream"_a, "meta"_a)
       .def("layer_done", &Handle::layer_done)
       .def(
           "wait_layer",
@@ -31,6 +49,38 @@ void bind_handle(nb::module_& module) {
       .def("conclude", [](const Handle& handle) { handle.wait(Seconds(0)); }, WithoutGil());
 }
 
+void bind_completions(nb::module_& module) {
+  nb::class_<Completions>(module, "Completions")
+      .def(nb::init<>())
+      .def("add", &Completions::add)
+      .def("take", [](const Completions& completions) { return completions.collect(); })
+      .def(
+          "wait",
+          [](const Completions& completions, double seconds) {
+            pollfd bell{.fd = completions.descriptor(), .events = POLLIN, .revents = 0};
+            const timespec patience{.tv_sec = 0, .tv_nsec = std::lround(seconds * 1e9)};
+            ppoll(&bell, 1, &patience, nullptr);
+          },
+          WithoutGil())
+      .def("descriptor", &Completions::descriptor);
+}
+
+void bind_log(nb::module_& module) {
+  nb::class_<LogQueue>(module, "LogQueue")
+      .def(nb::init<>())
+      .def("close", &LogQueue::close)
+      .def("take", [](LogQueue& queue) {
+        const LogQueue::Lines lines = [&] {
+          const GilRelease release;
+          return queue.take();
+        }();
+        nb::list taken;
+        for (const auto& [level, text] : lines)
+          taken.append(nb::make_tuple(static_cast<int>(level), to_python(text)));
+        return taken;
+      });
+}
+
 void bind_agent(nb::module_& module) {
   nb::enum_<Path>(module, "Path")
       .value("auto", Path::automatic)
@@ -39,7 +89,8 @@ void bind_agent(nb::module_& module) {
   nb::class_<Agent>(module, "Agent")
       .def("__init__",
            [](Agent* self, std::string listen, std::string secret, Path path, std::string transport,
-              std::uint64_t arena_bytes, double timeout, std::string ucx_library) {
+              std::uint64_t arena_bytes, double timeout, std::string ucx_library,
+ std::string nixl_library, bool checksum, LogQueue& log) {
              const GilRelease release;
              new (self) Agent({.listen = std::move(listen),
                                .secret = std::move(secret),
@@ -47,23 +98,28 @@ void bind_agent(nb::module_& module) {
                                .transport = std::move(transport),
                                .arena_bytes = arena_bytes,
                                .timeout = Seconds(timeout),
-                               .ucx_library = std::move(ucx_library)});
-           })
+                               .ucx_library = std::move(ucx_library),
+.nixl_library = std::move(nixl_library),
+.checksum = checksum,
+.log = [&log](LogLevel level, std::string_view text) { log.push(level, text); }});
+           }, nb::keep_alive<1, 11>())
       .def_prop_ro("address", &Agent::address)
       .def("stats",
            [](const Agent& agent) {
              const AgentStats stats = agent.stats();
-             return std::tuple(stats.arena_bytes, stats.arena_bytes_in_use, stats.connections);
+             return std::tuple(stats.arena_bytes, stats.arena_bytes_in_use, stats.connections, stats.transfers);
            })
+      .def("metrics", &Agent::metrics)
       .def(
           "send",
           [](Agent& agent, const std::string& key, const Span& span, std::optional<double> ttl,
-             std::uintptr_t stream) {
-            SendOptions options{.stream = to_stream(stream)};
+             std::uintptr_t stream, bool ready, const nb::bytes& meta) {
+            SendOptions options{.stream = to_stream(stream), .ready = ready, .meta = from_python(meta)};
             if (ttl) options.ttl = Seconds(*ttl);
+            const GilRelease release;
             return agent.send(key, span, options);
           },
-          "key"_a, "span"_a, "ttl"_a.none(), "stream"_a, WithoutGil())
+          "key"_a, "span"_a, "ttl"_a.none(), "stream"_a, "ready"_a, "meta"_a)
       .def(
           "receive",
           [](Agent& agent, const std::string& key, const Span& span,
@@ -73,6 +129,7 @@ void bind_agent(nb::module_& module) {
           },
           WithoutGil())
       .def("decline", &Agent::decline, WithoutGil())
+      .def("drain", [](Agent& agent, double time) { return agent.drain(Seconds(time)); }, WithoutGil())
       .def("close", &Agent::close, WithoutGil());
 }
 
@@ -80,6 +137,8 @@ void bind_agent(nb::module_& module) {
 
 void bind_transfer(nb::module_& module) {
   bind_handle(module);
+  bind_completions(module);
+  bind_log(module);
   bind_agent(module);
 }
 

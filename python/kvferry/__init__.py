@@ -2,6 +2,7 @@
 
 from ._agent import Agent, AgentStats
 from ._cache import Cache, Plane, Span
+from ._completions import Completions
 from ._copy import Plan, copy, plan
 from ._core import __version__, gpu_count
 from ._errors import Cancelled, Error, InvalidArgument, Mismatch, PeerLost, Timeout
@@ -21,6 +22,7 @@ __all__ = [
     "Cache",
     "CacheSpec",
     "Cancelled",
+    "Completions",
     "CopyPolicy",
     "Domains",
     "Error",

@@ -1,6 +1,8 @@
 from __future__ import annotations
 
+import math
 import os
+import time
 import weakref
 from collections.abc import Iterable
 from dataclasses import dataclass
@@ -10,7 +12,8 @@ from typing import Any, Literal
 
 from . import _checks, _core, _frameworks
 from ._cache import Span
-from ._handle import Handle
+from ._handle import SLICE_SECONDS, Handle
+from ._log import Relay
 
 
 @dataclass(frozen=True)
@@ -20,6 +23,8 @@ class AgentStats:
     arena_bytes: int
     arena_bytes_in_use: int
     connections: int
+    transfers: int
+    """Sends and receives that are open."""
 
 
 def packaged_ucx() -> str:
@@ -28,6 +33,25 @@ def packaged_ucx() -> str:
     if spec is None or spec.origin is None:
         return ""
     return str(Path(spec.origin).parent / "lib" / "libucp.so.0")
+
+
+def packaged_nixl() -> str:
+    """Likewise of the nixl wheel, which is not imported."""
+    for package in ("nixl_cu13", "nixl_cu12"):
+        spec = find_spec(package)
+        if spec is not None and spec.origin is not None:
+            folder = Path(spec.origin).parents[1] / f".{package}.mesonpy.libs"
+            return str(folder / "libnixl_capi.so")
+    return ""
+
+
+def _library(path: str | os.PathLike[str], name: str) -> str:
+    return _checks.text(os.fspath(path) if isinstance(path, os.PathLike) else path, name)
+
+
+def _close(native: _core.Agent, log: Relay) -> None:
+    native.close()
+    log.close()
 
 
 def _addresses(sources: str | Iterable[str]) -> list[str]:
@@ -45,12 +69,16 @@ class Agent:
     Args:
         listen: "host" or "host:port". Any address but loopback needs `secret`.
         secret: Must be equal on both sides. It keeps out mistakes, not attackers.
-        path: "auto" is direct from a source on the same GPU, and otherwise staged. With "direct"
-            a receive fails where it cannot be. With "staged" no peer may map this agent's caches.
-        transport: "ucx" lets UCX choose among all that it has; "tcp" holds it to TCP.
+        path: "auto" is direct from a source whose GPU memory can be mapped, and otherwise staged.
+            With "direct" a receive fails where it cannot be. With "staged" no peer may map this
+            agent's caches.
+        transport: "ucx" lets UCX choose among all that it has; "tcp" holds it to TCP; with
+            "nixl", which peers must use too, NIXL carries the chunks.
         arena_bytes: The size of each staging arena, which is made on first use.
         timeout: The seconds that a transfer may wait for its peer without progress.
+        checksum: Compares checksums of the cells on both sides of each of its transfers.
         ucx_library: A libucp.so to load in place of the libucx wheel's.
+        nixl_library: A libnixl_capi.so to load in place of the nixl wheel's.
     """
 
     def __init__(
@@ -59,17 +87,18 @@ class Agent:
         listen: str = "127.0.0.1",
         secret: str | None = None,
         path: Literal["auto", "direct", "staged"] = "auto",
-        transport: Literal["ucx", "tcp"] = "ucx",
+        transport: Literal["ucx", "tcp", "nixl"] = "ucx",
         arena_bytes: int | None = None,
         timeout: float = 30,
+        checksum: bool = False,
         ucx_library: str | os.PathLike[str] | None = None,
+        nixl_library: str | os.PathLike[str] | None = None,
     ) -> None:
         if _checks.text(path, "path") not in _core.Path.__members__:
             raise _checks.wrong("path", path, '"auto", "direct" or "staged"')
         if arena_bytes is not None and _checks.integer(arena_bytes, "arena_bytes") <= 0:
             raise _checks.wrong("arena_bytes", arena_bytes, "a positive size")
-        if isinstance(ucx_library, os.PathLike):
-            ucx_library = os.fspath(ucx_library)
+        lines = _core.LogQueue()
         self._native = _core.Agent(
             _checks.text(listen, "listen"),
             "" if secret is None else _checks.secret(secret),
@@ -77,10 +106,14 @@ class Agent:
             _checks.text(transport, "transport"),
             int(arena_bytes or 0),
             _checks.seconds(timeout, "timeout"),
-            _checks.text(packaged_ucx() if ucx_library is None else ucx_library, "ucx_library"),
+            _library(packaged_ucx() if ucx_library is None else ucx_library, "ucx_library"),
+            _library(packaged_nixl() if nixl_library is None else nixl_library, "nixl_library"),
+            _checks.instance(checksum, bool, "checksum"),
+            lines,
         )
+        self._log = Relay(lines, self.address)
         # Also at exit, while the interpreter can still take its arrays back.
-        weakref.finalize(self, self._native.close)
+        weakref.finalize(self, _close, self._native, self._log)
 
     @property
     def address(self) -> str:
@@ -91,17 +124,37 @@ class Agent:
     def stats(self) -> AgentStats:
         return AgentStats(*self._native.stats())
 
-    def send(self, key: str, span: Span, *, ttl: float | None = None, stream: Any = None) -> Handle:
+    def metrics(self) -> str:
+        """Its counters, histograms and gauges, in Prometheus's text format."""
+        return self._native.metrics()
+
+    def send(
+        self,
+        key: str,
+        span: Span,
+        *,
+        ttl: float | None = None,
+        stream: Any = None,
+        ready: bool = True,
+        meta: bytes | None = None,
+    ) -> Handle:
         """Offers `span` under a key that is used once.
 
         It ends when all receivers are done with it, or after `ttl` seconds (300 by default).
-        Nothing is read before the work now on `stream` has finished.
+        Nothing is read before the work now on `stream` has finished, nor, without `ready`, before
+        a `Handle.ready` that names it. The receivers find `meta` on their handles.
         """
         handle = _stream(stream, span)
         lifetime = None if ttl is None else _checks.seconds(ttl, "ttl")
-        return Handle(
-            self._native.send(_checks.text(key, "key"), span._native, lifetime, handle), self
+        native = self._native.send(
+            _checks.text(key, "key"),
+            span._native,
+            lifetime,
+            handle,
+            _checks.instance(ready, bool, "ready"),
+            _checks.meta(meta),
         )
+        return Handle(native, self, span._cache._current_stream)
 
     def receive(
         self,
@@ -129,9 +182,22 @@ class Agent:
         count = _checks.integer(receivers, "receivers", bits=32)
         self._native.decline(_checks.text(key, "key"), _addresses(sources), count)
 
+    def drain(self, timeout: float | None = None) -> bool:
+        """Refuses new sends and receives from now on, and waits for the open ones to end.
+
+        Returns whether they have within `timeout`. It cancels nothing; `close` does.
+        """
+        left = math.inf if timeout is None else _checks.seconds(timeout, "timeout")
+        deadline = time.monotonic() + left
+        while not self._native.drain(max(0, min(left, SLICE_SECONDS))):
+            if (left := deadline - time.monotonic()) <= 0:
+                return False
+        return True
+
     def close(self) -> None:
         """Cancels what is open, and returns once nothing touches a cache or an arena."""
-        self._native.close()
+        _close(self._native, self._log)
+        self._log.flush()
 
     def __enter__(self) -> Agent:
         return self

@@ -8,7 +8,6 @@ from . import _checks, _core, _frameworks
 from ._spec import CacheSpec, Heads, PlaneSpec
 
 _UNSHARDED = (0, 1, 1)
-_LAYER_IDS = 1 << 16
 
 
 def _group_name(group: object) -> str:
@@ -141,20 +140,13 @@ class Cache:
             planes: Only these planes.
             layers: Only these layers. Ids that this cache lacks are ignored.
         """
-        if not isinstance(tokens, range):
-            tokens = range(_checks.integer(tokens, "tokens"))
-        if tokens.step != 1:
-            raise _checks.wrong("tokens", tokens, "a range with step 1")
-        names = ids = None
+        tokens = _checks.tokens(tokens)
+        names = None
         if planes is not None:
             names = [
                 _checks.text(p, "a plane's name") for p in _checks.listed(planes, str, "planes")
             ]
-        if layers is not None:
-            if isinstance(layers, range):
-                layers = layers[: _LAYER_IDS + 1]  # Enough to be refused, without listing the rest.
-            layers = _checks.items(layers, "layers", "a range or list of layer ids")
-            ids = [_checks.integer(layer, "a layer id", bits=32) for layer in layers]
+        ids = None if layers is None else _checks.layers(layers)
         tables = (
             {
                 _group_name(group): _frameworks.import_table(table, f"group {group!r}'s table")
@@ -163,8 +155,7 @@ class Cache:
             if isinstance(blocks, Mapping)
             else _frameworks.import_table(blocks, "blocks")
         )
-        start, stop = (_checks.integer(end, "tokens") for end in (tokens.start, tokens.stop))
-        return Span(self, self._native.span(tables, start, stop, names, ids), tokens)
+        return Span(self, self._native.span(tables, tokens.start, tokens.stop, names, ids), tokens)
 
     def __repr__(self) -> str:
         device = "cpu" if self._gpu is None else f"cuda:{self._gpu}"

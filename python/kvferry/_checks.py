@@ -11,6 +11,8 @@ from ._errors import InvalidArgument
 
 T = TypeVar("T")
 
+_LAYER_IDS = 1 << 16
+
 
 def wrong(name: str, value: object, expected: str) -> InvalidArgument:
     try:
@@ -71,6 +73,30 @@ def secret(value: object) -> str:
     raise InvalidArgument(
         f"secret is an unusable {type(value).__name__}; expected a str without NUL or surrogates"
     )
+
+
+def meta(value: Any) -> bytes:
+    if value is None:
+        return b""
+    if not isinstance(value, bytes | bytearray | memoryview):
+        raise wrong("meta", value, "bytes")
+    return bytes(value)
+
+
+def tokens(value: Any) -> range:
+    """A count, or a range."""
+    if not isinstance(value, range):
+        return range(integer(value, "tokens"))
+    if value.step != 1:
+        raise wrong("tokens", value, "a range with step 1")
+    return range(integer(value.start, "tokens"), integer(value.stop, "tokens"))
+
+
+def layers(value: Any) -> list[int]:
+    if isinstance(value, range):
+        value = value[: _LAYER_IDS + 1]  # Enough to be refused, without listing the rest.
+    ids = items(value, "layers", "a range or list of layer ids")
+    return [integer(layer, "a layer id", bits=32) for layer in ids]
 
 
 def instance(value: object, kind: type[T], name: str) -> T:

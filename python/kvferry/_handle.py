@@ -1,5 +1,6 @@
 import math
 import time
+from collections.abc import Generator, Iterable
 from dataclasses import dataclass
 from typing import Any
 
@@ -7,7 +8,7 @@ from . import _checks, _core, _frameworks
 from ._errors import Error
 
 # A wait comes back to Python this often, so that signals are handled.
-_SLICE_SECONDS = 0.1
+SLICE_SECONDS = 0.1
 
 
 @dataclass(slots=True)
@@ -71,6 +72,37 @@ class Handle:
         """Zeros until it is done."""
         return Stats(*self._native.stats())
 
+    @property
+    def meta(self) -> bytes:
+        """What came along with a receive that has succeeded; otherwise empty."""
+        return self._native.meta()
+
+    def ready(
+        self,
+        *,
+        layers: int | Iterable[int] | None = None,
+        tokens: int | range | None = None,
+        stream: Any = None,
+        meta: bytes | None = None,
+    ) -> None:
+        """For a send that was started with `ready=False`: lets receivers read more of it.
+
+        Args:
+            layers: One global id or several; all by default. Those that the span lacks are ignored.
+            tokens: A count from position 0, or a range that leaves no gap; all by default.
+            stream: The cells are ready once the work now on it has finished.
+            meta: Replaces the send's.
+        """
+        ids = ends = None
+        if layers is not None:
+            lone = not isinstance(layers, Iterable) or getattr(layers, "ndim", None) == 0
+            ids = _checks.layers([layers] if lone else layers)
+        if tokens is not None:
+            positions = _checks.tokens(tokens)
+            ends = (positions.start, positions.stop)
+        handle = _frameworks.stream_handle(stream, self._current_stream)
+        self._native.ready(ids, ends, handle, _checks.meta(meta))
+
     def cancel(self) -> None:
         """Only asks: the blocks are in use until it is done."""
         self._native.cancel()
@@ -81,13 +113,21 @@ class Handle:
         try:
             left = math.inf if timeout is None else _checks.seconds(timeout, "timeout")
             deadline = time.monotonic() + left
-            while left > 0 and not native.done_within(min(left, _SLICE_SECONDS)):
+            while left > 0 and not native.done_within(min(left, SLICE_SECONDS)):
                 left = deadline - time.monotonic()
         except BaseException:
             native.cancel()
             native.done_within(math.inf)
             raise
         native.conclude()
+
+    def __await__(self) -> Generator[Any, None, None]:
+        """`wait` for asyncio. Cancelling the task cancels the work, and drains it first."""
+        if not self.done():
+            from ._awaiting import until_done  # Importing asyncio takes longer than all the rest.
+
+            yield from until_done(self._native).__await__()
+        self._native.conclude()
 
     def layer_done(self, layer: int) -> bool:
         """Whether all planes of this layer and of those before it are in place.
@@ -103,7 +143,7 @@ class Handle:
         """
         number = _checks.integer(layer, "layer", bits=32)
         handle = _frameworks.stream_handle(stream, self._current_stream)
-        while not self._native.wait_layer(number, handle, _SLICE_SECONDS):
+        while not self._native.wait_layer(number, handle, SLICE_SECONDS):
             pass
 
     def __repr__(self) -> str:

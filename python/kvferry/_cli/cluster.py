@@ -38,6 +38,11 @@ class Move:
         return ranks_of("decode", self.model, self.decode, self.tokens)
 
     @property
+    def bytes(self) -> int:
+        """Of the first decode rank."""
+        return Rank(self.destinations[0], None).span.bytes
+
+    @property
     def name(self) -> str:
         return f"{self.model.name} {self.prefill.text} → {self.decode.text}"
 
@@ -102,7 +107,7 @@ class Cluster:
         require_room(sources + destinations, device)
         self.prefill = [Remote(rank.name, worker, rank, device) for rank in sources]
         self.decode = [Remote(rank.name, worker, rank, device) for rank in destinations]
-        self._addresses: list[str] = []
+        self.addresses: list[str] = []
         self._keys = (f"request-{number}" for number in count())
 
     def __enter__(self) -> Cluster:
@@ -116,7 +121,7 @@ class Cluster:
 
     def open(self, **options: Any) -> None:
         """Gives every rank a new agent."""
-        self._addresses = call_all(self.prefill + self.decode, "open", options)[: len(self.prefill)]
+        self.addresses = call_all(self.prefill + self.decode, "open", options)[: len(self.prefill)]
 
     def clear(self) -> None:
         call_all(self.decode, "clear")
@@ -129,7 +134,7 @@ class Cluster:
         key = next(self._keys)
         call_all(self.prefill, "send", key)
         results = [
-            rank.call("receive", key, self._addresses, len(self.decode)) for rank in self.decode
+            rank.call("receive", key, self.addresses, len(self.decode)) for rank in self.decode
         ]
         call_all(self.prefill, "await_send")
         return results

@@ -6,7 +6,7 @@ from pathlib import Path
 from .. import _core
 from .models import PRESETS
 
-SUITES = ("copy", "planning", "transfer", "scaling", "designs", "topk", "host", "store")
+SUITES = ("copy", "planning", "transfer", "scaling", "designs", "load", "latency", "nixl", "topk", "host", "store")
 
 
 def _add_device(parser: argparse.ArgumentParser) -> None:
@@ -87,7 +87,7 @@ def make_parser() -> argparse.ArgumentParser:
         "demo", parents=[move, run], help="move a request between processes, and check every byte"
     )
     demo.add_argument("--path", choices=("auto", "direct", "staged"), default="auto")
-    demo.add_argument("--transport", choices=("ucx", "tcp"), default="ucx")
+    demo.add_argument("--transport", choices=("ucx", "tcp", "nixl"), default="ucx")
     commands.add_parser("plan", parents=[move], help="show who sends what to whom")
     bench = commands.add_parser(
         "bench", parents=[move, run], help="measure against plain copies and other designs"

@@ -37,7 +37,8 @@ class Remote:
         theirs.close()
 
     @property
-    def pid(self) -> int | None:
+    def pid(self) -> int:
+        assert self._process.pid is not None
         return self._process.pid
 
     def start(self, method: str, *arguments: Any) -> None:

@@ -8,7 +8,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from .. import _core
-from .._cache import Cache, Plane
+from .._cache import Cache, Plane, Span
 from .._errors import Error
 from .geometry import Geometry, Section, Slab
 from .models import ITEM_BYTES
@@ -30,9 +30,12 @@ class Rank:
             for section in slab.sections:
                 arrays.setdefault(section, {})[slab.layer] = self._array(slab, section)
         planes = [_plane(section, layers) for section, layers in arrays.items()]
-        cache = Cache(planes, model=geometry.model.name, token_shard=geometry.token_shard)
-        tables = {_group(section): geometry.table(section.plane) for section in arrays}
-        self.span = cache.span(tables, geometry.tokens)
+        self._cache = Cache(planes, model=geometry.model.name, token_shard=geometry.token_shard)
+        self._tables = {_group(section): geometry.table(section.plane) for section in arrays}
+        self.span = self.part(range(geometry.tokens))
+
+    def part(self, tokens: range) -> Span:
+        return self._cache.span(self._tables, tokens)
 
     def fill(self) -> None:
         """Writes the request, as prefill would."""

@@ -5,7 +5,6 @@ from functools import partial
 
 from ..._errors import InvalidArgument
 from ..outputs import Outputs
-from ..rank import Rank
 from .results import Result, Setup, Step, Tables
 
 
@@ -18,7 +17,7 @@ def _one_table(
 def bench(names: Iterable[str], setup: Setup, outputs: Outputs) -> None:
     # Late, because each rank's process imports this package too.
     from .. import output
-    from . import designs, host, local, report, store, topk, transfers
+    from . import designs, host, latency, load, local, nixl, report, store, topk, transfers
 
     simple = {
         "copy": local.copy_suite,
@@ -26,14 +25,17 @@ def bench(names: Iterable[str], setup: Setup, outputs: Outputs) -> None:
         "transfer": transfers.transfer_suite,
         "scaling": transfers.scaling_suite,
         "designs": designs.designs_suite,
+        "nixl": nixl.nixl_suite,
     }
     suites: dict[str, Callable[[Setup, Step], Tables]] = {
         **{name: partial(_one_table, name, suite) for name, suite in simple.items()},
+        "load": load.load_tables,
+        "latency": latency.latency_tables,
         "topk": topk.topk_tables,
         "host": host.host_tables,
         "store": store.store_tables,
     }
-    if Rank(setup.move.destinations[0], None).span.bytes == 0:
+    if setup.move.bytes == 0:
         raise InvalidArgument(
             "the first decode rank holds nothing of the request; use more --tokens"
         )

@@ -6,7 +6,6 @@ from typing import Any
 
 from ..cluster import Cluster
 from ..geometry import Geometry, Section, Slab
-from ..rank import Rank
 from .local import elected_sources
 from .peers import BaselineWorker, Pair
 from .results import Result, Setup, Step
@@ -58,7 +57,7 @@ def designs_suite(setup: Setup, step: Step) -> Iterator[Result]:
     if len(sources) != 1:
         step("designs: left out, since they need a decode rank that has just one source")
         return
-    size = Rank(destination, None).span.bytes
+    size = setup.move.bytes
     plain = PlainCopy(size, setup.device).seconds()
 
     def result(name: str, seconds: float, operations: int) -> Result:

@@ -11,6 +11,8 @@ from .results import Result, Tables
 _WITH_SPEED_RATIO = (
     "copy",
     "transfer",
+    "load",
+    "nixl",
     "topk cpu",
     "host to GPU",
     "host from GPU",
@@ -35,6 +37,8 @@ def print_suite(name: str, results: list[Result]) -> None:
             "size": output.size(result.bytes),
             "time": output.duration(result.seconds),
         }
+        if not any(each.bytes for each in results):
+            del row["size"]
         if result.baseline_seconds is not None:
             ratio = result.seconds / result.baseline_seconds
             row["speed"] = output.speed(result.bytes, result.seconds)

@@ -18,6 +18,10 @@ class Setup:
     device: str
     arena_bytes: int | None
 
+    @property
+    def paths(self) -> tuple[str, ...]:
+        return ("direct", "staged") if self.device == "cuda" else ("staged",)
+
     def moves(self, *usual: tuple[str, str, str]) -> list[Move]:
         if not self.standard:
             return [self.move]

@@ -6,7 +6,6 @@ from statistics import median
 
 from ..._handle import Stats
 from ..cluster import Cluster, Move, free_host_bytes
-from ..rank import Rank
 from .peers import BaselineWorker, Pair
 from .results import Result, Setup, Step
 from .timing import PlainCopy
@@ -40,13 +39,13 @@ def _result(
 
 def _transfers(move: Move, setup: Setup, device: str, step: Step) -> Iterator[Result]:
     destination = move.destinations[0]
-    size = Rank(destination, None).span.bytes
+    size = move.bytes
     memory = "GPU" if device == "cuda" else "host"
     with Cluster(move.sources, [destination], device, BaselineWorker) as cluster:
         step(f"transfer: {move.name}, {memory} memory")
         cluster.fill()
         plain = PlainCopy(size, device).seconds()
-        for path in ("direct", "staged") if device == "cuda" else ("staged",):
+        for path in replace(setup, device=device).paths:
             yield _result(
                 f"{move.name}, {path}, {memory}", timed(cluster, setup, path), "plain copy", plain
             )
@@ -73,7 +72,7 @@ def scaling_suite(setup: Setup, step: Step) -> Iterator[Result]:
         step(f"scaling: {move.tokens:,} tokens")
         with Cluster(move.sources, move.destinations[:1], setup.device) as cluster:
             cluster.fill()
-            for path in ("direct", "staged") if setup.device == "cuda" else ("staged",):
+            for path in setup.paths:
                 seconds, stats = timed(cluster, setup, path)
                 yield Result(
                     f"{move.name}, {path}, {move.tokens:,} tokens",

@@ -1,0 +1,49 @@
+"""Handles in asyncio. Each event loop watches one descriptor for all of them."""
+
+from __future__ import annotations
+
+import asyncio
+from contextlib import suppress
+from itertools import count
+from weakref import WeakValueDictionary
+
+from . import _core
+
+
+class _Watch:
+    """Only its loop keeps it alive, so it goes when that is closed."""
+
+    def __init__(self, loop: asyncio.AbstractEventLoop) -> None:
+        self._loop = loop
+        self._native = _core.Completions()
+        self._numbers = count()
+        self._futures: dict[int, asyncio.Future[None]] = {}
+        loop.add_reader(self._native.descriptor(), self._wake)
+
+    def future(self, handle: _core.Handle) -> asyncio.Future[None]:
+        number = next(self._numbers)
+        self._native.add(handle, number)
+        return self._futures.setdefault(number, self._loop.create_future())
+
+    def _wake(self) -> None:
+        for number in self._native.take():
+            future = self._futures.pop(number)
+            if not future.done():
+                future.set_result(None)
+
+
+_watches: WeakValueDictionary[int, _Watch] = WeakValueDictionary()
+
+
+async def until_done(handle: _core.Handle) -> None:
+    """If the task is cancelled, so is the work, and it is drained first."""
+    loop = asyncio.get_running_loop()
+    watch = _watches.get(id(loop)) or _watches.setdefault(id(loop), _Watch(loop))
+    try:
+        await watch.future(handle)
+    except asyncio.CancelledError:
+        handle.cancel()
+        while not handle.done():
+            with suppress(asyncio.CancelledError):
+                await watch.future(handle)
+        raise

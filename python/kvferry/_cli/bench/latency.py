@@ -1,0 +1,118 @@
+"""How soon things happen: a last layer, one block, news of a killed peer. And what idling costs."""
+
+import os
+import signal
+import time
+from collections.abc import Iterator
+from dataclasses import replace
+from statistics import median
+
+from ..._agent import packaged_nixl
+from ..._errors import Error, PeerLost
+from ..cluster import Cluster, Move, Worker
+from ..processes import call_all
+from .local import elected_sources
+from .results import Result, Setup, Step, Tables
+from .transfers import timed
+
+_BLOCK_CASES = (("minimax-m3", "dep2", "tep2"), ("llama-3-70b", "tp4", "tp8"))
+_IDLE_SECONDS = 2
+
+
+class LatencyWorker(Worker):
+    """Its times are on the clock that all processes share."""
+
+    def prefill(self, key: str, layers: int, start: float, layer_seconds: float) -> float:
+        """Makes that many layers ready, one after another. Returns when it made the last."""
+        self.sent = self.agent.send(key, self.span, ready=False)
+        for layer in range(layers):
+            time.sleep(max(0, start + (layer + 1) * layer_seconds - time.monotonic()))
+            last = time.monotonic()
+            self.sent.ready(layers=layer)
+        return last
+
+    def receive_until(self, key: str, sources: list[str], lost: bool) -> float:
+        handle = self.agent.receive(key, self.span, sources)
+        try:
+            handle.wait()
+        except PeerLost:
+            if not lost:
+                raise
+        ended = time.monotonic()
+        if lost and handle.error is None:
+            raise Error("a receive from a killed peer has succeeded")
+        return ended
+
+    def idle(self) -> float:
+        time.sleep(0.1)
+        start = time.process_time()
+        time.sleep(_IDLE_SECONDS)
+        return time.process_time() - start
+
+
+def _last_layer(cluster: Cluster, setup: Setup, path: str) -> Result:
+    whole, stats = timed(cluster, setup, path)
+    layers = setup.move.model.layers
+    pace, delays = max(1e-3, 2 * whole / layers), []
+    cluster.clear()
+    for number in range(15):
+        key = f"by layer {number}"
+        cluster.decode[0].start("receive_until", key, cluster.addresses, False)
+        last = max(call_all(cluster.prefill, "prefill", key, layers, time.monotonic(), pace))
+        delays.append(cluster.decode[0].finish() - last)
+        call_all(cluster.prefill, "await_send")
+    cluster.check()
+    return Result(
+        f"{setup.move.name}, {path}",
+        stats.bytes // layers,
+        median(delays),
+        "two layers and 300 µs",
+        2 * whole / layers + 300e-6,
+    )
+
+
+def _killed(cluster: Cluster, move: Move, name: str) -> Result:
+    """Half the layers have moved, and the sender has no kernel running."""
+    cluster.decode[0].start("receive_until", "killed", cluster.addresses, True)
+    call_all(cluster.prefill, "prefill", "killed", move.model.layers // 2 or 1, 0, 0)
+    time.sleep(0.5)
+    start = time.monotonic()
+    for rank in cluster.prefill:
+        os.kill(rank.pid, signal.SIGKILL)
+    return Result(name, move.bytes, cluster.decode[0].finish() - start)
+
+
+def latency_tables(setup: Setup, step: Step) -> Tables:
+    tables: Tables = {"last layer": [], "one block": [], "idle": [], "killed peer": []}
+    move = setup.move
+    ways = [(path, "ucx") for path in setup.paths] + [("staged", "nixl")] * bool(packaged_nixl())
+    for path, transport in ways:
+        name = f"{path}, {transport}"
+        step(f"latency: {name}")
+        with Cluster(move.sources, move.destinations[:1], setup.device, LatencyWorker) as cluster:
+            cluster.fill()
+            if transport == "ucx":
+                tables["last layer"].append(_last_layer(cluster, setup, path))
+            else:
+                cluster.open(path=path, transport=transport, arena_bytes=setup.arena_bytes)
+                cluster.transfer()
+            busiest = max(call_all(cluster.prefill + cluster.decode, "idle"))
+            share = {"% of a core": 100 * busiest / _IDLE_SECONDS}
+            tables["idle"].append(Result(name, 0, busiest, details=dict(share)))
+            if move.model.layers > 1:
+                tables["killed peer"].append(_killed(cluster, move, name))
+    tables["one block"] = list(_blocks(setup, step))
+    return tables
+
+
+def _blocks(setup: Setup, step: Step) -> Iterator[Result]:
+    for device in dict.fromkeys((setup.device, "cpu")):
+        for long in setup.moves(*_BLOCK_CASES):
+            move = replace(long, tokens=long.destinations[0].block_tokens)
+            memory = "GPU" if device == "cuda" else "host"
+            step(f"latency: one block of {move.name}, {memory} memory")
+            with Cluster(elected_sources(move), move.destinations[:1], device) as cluster:
+                cluster.fill()
+                for path in replace(setup, device=device).paths:
+                    seconds, stats = timed(cluster, setup, path)
+                    yield Result(f"{move.name}, {path}, {memory}", stats.bytes, seconds)

@@ -1,0 +1,140 @@
+"""Many requests at once, and many ranks at once."""
+
+import time
+from collections.abc import Iterator
+from dataclasses import replace
+from itertools import count
+from pathlib import Path
+from statistics import median
+
+import numpy as np
+
+from ..._completions import Completions
+from ..cluster import Cluster, Move, Worker, free_host_bytes
+from ..layouts import parse_layout
+from ..models import PRESETS
+from ..processes import call_all
+from .results import Result, Setup, Step, Tables
+
+_REQUESTS = 64
+_SMALL_SAMPLES = 200
+_SMALL_IN_A_ROUND = 50
+
+Requests = dict[str, range]
+
+
+class LoadWorker(Worker):
+    def offer(self, requests: Requests) -> None:
+        self.offers = [self.agent.send(key, self.part(tokens)) for key, tokens in requests.items()]
+
+    def await_offers(self) -> None:
+        for handle in self.offers:
+            handle.wait()
+
+    def receive_all(
+        self, large: Requests, small: Requests, sources: list[str]
+    ) -> tuple[float, list[float]]:
+        """The seconds for all of `large`, and for each of `small` that starts in that time."""
+        spans = {key: self.part(tokens) for key, tokens in (large | small).items()}
+        completions, latencies, waiting = Completions(), [], list(small)
+        start = time.perf_counter()
+        for key in large:
+            completions.add(self.agent.receive(key, spans[key], sources))
+        while len(completions):
+            if waiting:
+                key, begun = waiting.pop(), time.perf_counter()
+                self.agent.receive(key, spans[key], sources).wait()
+                latencies.append(time.perf_counter() - begun)
+            for _, handle in completions.collect(0 if waiting else None):
+                handle.wait()
+        seconds = time.perf_counter() - start
+        for key in waiting:
+            self.agent.decline(key, sources)
+        return seconds, latencies
+
+    def holdings(self) -> tuple[int, int, int]:
+        """Connections, arena bytes, and the resident bytes that are the process's own."""
+        status = dict(line.split(":") for line in Path("/proc/self/status").read_text().splitlines())
+        stats = self.agent.stats
+        return stats.connections, stats.arena_bytes, int(status["RssAnon"].split()[0]) << 10
+
+
+def _at_once(cluster: Cluster, each: int, block: int, name: str, size: int) -> Result:
+    numbers, stop = count(), _REQUESTS * each
+
+    def run(large: list[range], small: int = 0) -> tuple[float, list[float]]:
+        keys = {f"{name} {next(numbers)}": tokens for tokens in large}
+        extra = {f"{name} {next(numbers)}": range(stop, stop + block) for _ in range(small)}
+        call_all(cluster.prefill, "offer", keys | extra)
+        result = cluster.decode[0].call("receive_all", keys, extra, cluster.addresses)
+        call_all(cluster.prefill, "await_offers")
+        return result  # type: ignore[no-any-return]
+
+    parts = [range(start, start + each) for start in range(0, stop, each)]
+    slow = min(run(parts)[0] for _ in range(2)) > 0.1
+    rounds = [(run([range(stop)])[0], run(parts)[0]) for _ in range(3 if slow else 15)]
+    one, many = map(median, zip(*rounds, strict=True))
+    cluster.clear()
+    latencies: list[float] = []
+    while len(latencies) < _SMALL_SAMPLES:
+        latencies += run(parts, _SMALL_IN_A_ROUND)[1]
+    cluster.check()
+    details: dict[str, int | float | str] = {
+        "a block's median seconds": median(latencies),
+        "its p99 seconds": float(np.percentile(latencies, 99)),
+    }
+    return Result(name, size, many, "one request", one, details)
+
+
+def _requests(setup: Setup, step: Step) -> Iterator[Result]:
+    move = setup.move
+    block = move.destinations[0].block_tokens
+    each = max(1, move.tokens // 8)
+    needed = 8 * sum(rank.size for rank in (*move.sources, move.destinations[0]))
+    if setup.device == "cpu" and needed > free_host_bytes() // 2:
+        each = max(1, each // 8)
+    size = replace(move, tokens=_REQUESTS * each).bytes
+    move = replace(move, tokens=_REQUESTS * each + block)
+    with Cluster(move.sources, move.destinations[:1], setup.device, LoadWorker) as cluster:
+        cluster.fill()
+        for path in setup.paths:
+            name = f"{_REQUESTS} requests of {each:,} tokens, {path}"
+            step(f"load: {name}")
+            cluster.open(path=path, arena_bytes=setup.arena_bytes)
+            yield _at_once(cluster, each, block, name, size)
+
+
+def _ranks(setup: Setup, step: Step) -> Iterator[Result]:
+    move = setup.move
+    if setup.standard:
+        layouts = (parse_layout("tp8,pp2"), parse_layout("pp4,cp4,hnd"))
+        move = Move(PRESETS["llama-3-70b"], *layouts, move.tokens)
+    sources, destinations = move.sources, move.destinations
+    name = f"{len(sources)} senders to {len(destinations)} receivers, {move.name}"
+    step(f"load: {name}")
+    with Cluster(sources, destinations, "cpu", LoadWorker) as cluster:
+        everyone = cluster.prefill + cluster.decode
+        cluster.fill()
+        cluster.clear()
+        cluster.open(arena_bytes=setup.arena_bytes)
+        before = call_all(everyone, "holdings")
+        times = []
+        for key in ("cold", "warm"):
+            call_all(cluster.prefill, "send", key)
+            start = time.perf_counter()
+            received = call_all(cluster.decode, "receive", key, cluster.addresses, len(destinations))
+            times.append(time.perf_counter() - start)
+            call_all(cluster.prefill, "await_send")
+        after = call_all(everyone, "holdings")
+        cluster.check()
+    details: dict[str, int | float | str] = {
+        "with connecting seconds": times[0],
+        "connections": sum(held[0] for held in after) // 2,
+        "an agent's arena bytes": max(held[1] for held in after),
+        "a process's growth bytes": max(b[2] - a[2] for a, b in zip(before, after, strict=True)),
+    }
+    yield Result(name, sum(stats.bytes for _, stats in received), times[1], details=details)
+
+
+def load_tables(setup: Setup, step: Step) -> Tables:
+    return {"load": list(_requests(setup, step)), "ranks": list(_ranks(setup, step))}

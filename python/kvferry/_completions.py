@@ -1,0 +1,46 @@
+from __future__ import annotations
+
+import math
+import time
+from itertools import count
+from typing import Any
+
+from . import _checks, _core
+from ._handle import SLICE_SECONDS, Handle
+
+
+class Completions:
+    """Tells which of many handles are done, at a cost that follows only those. Thread-safe."""
+
+    def __init__(self) -> None:
+        self._native = _core.Completions()
+        self._numbers = count()
+        self._watched: dict[int, tuple[Any, Handle]] = {}
+
+    def add(self, handle: Handle, tag: Any = None) -> None:
+        """`collect` returns `(tag, handle)` once, when it is done. It may be done already."""
+        native, number = _checks.instance(handle, Handle, "handle")._native, next(self._numbers)
+        self._watched[number] = (tag, handle)
+        try:
+            self._native.add(native, number)
+        except BaseException:
+            del self._watched[number]
+            raise
+
+    def collect(self, timeout: float | None = 0) -> list[tuple[Any, Handle]]:
+        """Those that are done, oldest first. It waits up to `timeout` for the first."""
+        left = math.inf if timeout is None else _checks.seconds(timeout, "timeout")
+        deadline = time.monotonic() + left
+        # Waiting is apart from taking, so that an interrupted wait loses nothing.
+        while not (numbers := self._native.take()) and left > 0:
+            self._native.wait(min(left, SLICE_SECONDS))
+            left = deadline - time.monotonic()
+        return [self._watched.pop(number) for number in numbers]
+
+    def fileno(self) -> int:
+        """For `select` or an event loop: readable while `collect` has something."""
+        return self._native.descriptor()
+
+    def __len__(self) -> int:
+        """How many were added and not yet collected."""
+        return len(self._watched)

@@ -1,0 +1,36 @@
+"""Passes an agent's log on to the logger "kvferry"."""
+
+import logging
+import os
+import threading
+
+from . import _core
+
+_LEVELS = (logging.INFO, logging.WARNING, logging.ERROR)
+# A handler may be stuck, or waiting for the very thread that closes the agent.
+_FLUSH_SECONDS = 1
+
+_logger = logging.getLogger("kvferry")
+_logger.addHandler(logging.NullHandler())
+
+
+class Relay:
+    def __init__(self, queue: _core.LogQueue, address: str) -> None:
+        self._queue, self._address, self._process = queue, address, os.getpid()
+        self._thread = threading.Thread(target=self._run, name="kvferry-log", daemon=True)
+        self._thread.start()
+
+    def close(self) -> None:
+        if os.getpid() == self._process:
+            self._queue.close()
+
+    def flush(self) -> None:
+        """After `close`."""
+        if self._thread is not threading.current_thread():
+            self._thread.join(_FLUSH_SECONDS)
+
+    def _run(self) -> None:
+        while lines := self._queue.take():
+            for level, text in lines:
+                line = text.decode(errors="replace")
+                _logger.log(_LEVELS[level], "agent %s: %s", self._address, line)
