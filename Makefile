@@ -8,7 +8,7 @@ NATIVE := CMakeLists.txt $(shell find cmake include src bench/baselines python/b
 export PATH := $(CURDIR)/$(BIN):$(PATH)
 export CMAKE_BUILD_PARALLEL_LEVEL ?= $(shell nproc)
 
-.PHONY: demo bench test test-cpp test-python sanitize lint format clean
+.PHONY: demo bench test test-cpp test-python sanitize simulate fuzz lint format clean
 
 demo: .venv/kvferry.stamp
 	$(BIN)/kvferry demo
@@ -34,9 +34,22 @@ sanitize: .venv/build.stamp
 	cmake --build build/asan
 	ctest --test-dir build/asan --output-on-failure --timeout 300
 	$(SANITIZED) -B build/tsan -DKVFERRY_SANITIZE=thread
-	cmake --build build/tsan --target kvferry_emulated_tests kvferry_store_tests
-	build/tsan/tests/kvferry_store_tests --gtest_brief=1
+	cmake --build build/tsan --target kvferry_emulated_tests kvferry_threaded_tests
+	build/tsan/tests/kvferry_threaded_tests --gtest_brief=1
 	build/tsan/tests/kvferry_emulated_tests --gtest_brief=1
+
+SCHEDULES ?= 1000000
+simulate: build/dev/build.ninja
+	cmake --build build/dev --target simulator
+	build/dev/tests/transfer/simulator/simulator $(SCHEDULES)
+
+CLANG ?= clang++-19
+FUZZ_SECONDS ?= 30
+fuzz: .venv/build.stamp
+	$(SANITIZED) -B build/fuzz -DCMAKE_CXX_COMPILER=$(CLANG) -DKVFERRY_SANITIZE=fuzzer-no-link,address
+	cmake --build build/fuzz --target fuzzer
+	mkdir -p build/fuzz/corpus
+	cd build/fuzz && tests/fuzzer -max_total_time=$(FUZZ_SECONDS) -verbosity=0 -print_final_stats=1 corpus
 
 lint: .venv/build.stamp .venv/run.stamp .venv/lint.stamp
 	scripts/lint.sh

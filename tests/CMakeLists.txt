@@ -43,6 +43,7 @@ add_executable(kvferry_tests
   transfer/overlap_test.cpp
   transfer/protocol_test.cpp
   transfer/sharing_test.cpp
+  transfer/threads_test.cpp
   store/index_test.cpp
   store/server_test.cpp
   store/store_test.cpp
@@ -65,10 +66,10 @@ if(NOT KVFERRY_SANITIZE OR KVFERRY_SANITIZE STREQUAL "thread")
   gtest_discover_tests(kvferry_emulated_tests DISCOVERY_MODE PRE_TEST NO_PRETTY_TYPES)
 endif()
 if(KVFERRY_SANITIZE STREQUAL "thread")
-  add_executable(kvferry_store_tests support/checks.cpp support/rank.cpp support/scenario.cpp
-    store/server_test.cpp store/store_test.cpp store/tier_test.cpp)
-  target_include_directories(kvferry_store_tests PRIVATE .)
-  target_link_libraries(kvferry_store_tests PRIVATE kvferry_core GTest::gtest_main)
+  add_executable(kvferry_threaded_tests support/checks.cpp
+    store/server_test.cpp store/store_test.cpp store/tier_test.cpp
+    transfer/agent_test.cpp transfer/threads_test.cpp)
+  target_link_libraries(kvferry_threaded_tests PRIVATE kvferry_ranks GTest::gtest_main)
   target_sources(kvferry_emulated_tests PRIVATE topk/emulator/races_test.cpp)
   set_source_files_properties(topk/emulator/fibers.cpp PROPERTIES
     COMPILE_OPTIONS -fno-sanitize=thread COMPILE_DEFINITIONS KVFERRY_CHECK_RACES)

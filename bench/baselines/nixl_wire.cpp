@@ -11,8 +11,9 @@ NixlWire::NixlWire(const std::string& library, bool serves)
     : agent_({.library = library, .serves = serves}) {}
 
 void NixlWire::expose(const Buffer& buffer) {
-  agent_.register_memory(buffer.memory(), {.address = reinterpret_cast<std::uintptr_t>(buffer.data()),
-                                           .bytes = buffer.size()});
+  agent_.register_memory(
+      buffer.memory(),
+      {.address = reinterpret_cast<std::uintptr_t>(buffer.data()), .bytes = buffer.size()});
 }
 
 void NixlWire::read_contiguous(const Buffer& to, std::uintptr_t from, std::uint64_t bytes,
@@ -21,7 +22,8 @@ void NixlWire::read_contiguous(const Buffer& to, std::uintptr_t from, std::uint6
   Pieces origins;
   for (std::uint64_t offset = 0; offset < bytes; offset += chunk_bytes) {
     const std::uint64_t size = std::min(chunk_bytes, bytes - offset);
-    targets.push_back({.address = reinterpret_cast<std::uintptr_t>(to.data()) + offset, .bytes = size});
+    targets.push_back(
+        {.address = reinterpret_cast<std::uintptr_t>(to.data()) + offset, .bytes = size});
     origins.push_back({.address = from + offset, .bytes = size});
   }
   read(to.memory(), targets, origins);

@@ -19,7 +19,9 @@ namespace nb = nanobind;
 inline Stream to_stream(std::uintptr_t handle) { return {reinterpret_cast<void*>(handle)}; }
 
 inline std::string from_python(const nb::bytes& bytes) { return {bytes.c_str(), bytes.size()}; }
-inline nb::bytes to_python(const std::string& bytes) { return nb::bytes(bytes.data(), bytes.size()); }
+inline nb::bytes to_python(const std::string& bytes) {
+  return nb::bytes(bytes.data(), bytes.size());
+}
 
 /// In the order of kvferry.Stats' fields.
 inline auto to_tuple(Stats stats) {

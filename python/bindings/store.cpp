@@ -19,8 +19,6 @@ using namespace nb::literals;
 using Tokens = nb::ndarray<const std::int64_t, nb::ndim<1>, nb::c_contig, nb::device::cpu>;
 using HitTuple = std::tuple<std::int64_t, std::uint64_t, std::uint64_t>;
 
-std::string to_string(const nb::bytes& bytes) { return {bytes.c_str(), bytes.size()}; }
-
 PageKeys to_keys(const nb::list& list) {
   PageKeys keys;
   for (const nb::handle key : list) {
@@ -33,8 +31,8 @@ PageKeys to_keys(const nb::list& list) {
 
 nb::list make_keys(const Tokens& tokens, std::int64_t page_tokens, const nb::bytes& salt,
                    const std::map<std::int64_t, nb::bytes>& extra) {
-  KeyOptions options{.salt = to_string(salt)};
-  for (const auto& [position, bytes] : extra) options.extra[position] = to_string(bytes);
+  KeyOptions options{.salt = from_python(salt)};
+  for (const auto& [position, bytes] : extra) options.extra[position] = from_python(bytes);
   PageKeys keys;
   {
     const GilRelease release;
@@ -86,7 +84,7 @@ void bind_options(nb::module_& module) {
                           const nb::bytes& disk_path, std::int64_t disk_bytes, double put_timeout) {
         new (self) StoreOptions{.page_tokens = page_tokens,
                                 .host_bytes = host_bytes,
-                                .disk_path = to_string(disk_path),
+                                .disk_path = from_python(disk_path),
                                 .disk_bytes = disk_bytes,
                                 .put_timeout = Seconds(put_timeout)};
       });
@@ -105,7 +103,7 @@ void bind_client(nb::module_& module) {
       .def(nb::init<const StoreOptions&, const ClientOptions&>(), WithoutGil())
       .def_static("connect",
                   [](const nb::bytes& address, const ClientOptions& options) {
-                    const std::string path = to_string(address);
+                    const std::string path = from_python(address);
                     const GilRelease release;
                     return Store::connect(path, options);
                   })
@@ -153,7 +151,7 @@ void bind_server(nb::module_& module) {
   nb::class_<Server>(module, "StoreServer")
       .def("__init__",
            [](Server* self, const nb::bytes& address, const StoreOptions& options) {
-             new (self) Server{std::make_shared<StoreServer>(to_string(address), options)};
+             new (self) Server{std::make_shared<StoreServer>(from_python(address), options)};
            })
       .def("stats",
            [](const Server& server) {

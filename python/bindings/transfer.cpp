@@ -32,8 +32,9 @@ void bind_handle(nb::module_& module) {
           [](const Handle& handle, std::optional<std::vector<int>> layers,
              std::optional<std::pair<std::int64_t, std::int64_t>> tokens, std::uintptr_t stream,
              const nb::bytes& meta) {
-            ReadyOptions options{
-                .layers = std::move(layers), .stream = to_stream(stream), .meta = from_python(meta)};
+            ReadyOptions options{.layers = std::move(layers),
+                                 .stream = to_stream(stream),
+                                 .meta = from_python(meta)};
             if (tokens) options.tokens = {.start = tokens->first, .stop = tokens->second};
             handle.ready(options);
           },
@@ -87,34 +88,39 @@ void bind_agent(nb::module_& module) {
       .value("direct", Path::direct)
       .value("staged", Path::staged);
   nb::class_<Agent>(module, "Agent")
-      .def("__init__",
-           [](Agent* self, std::string listen, std::string secret, Path path, std::string transport,
-              std::uint64_t arena_bytes, double timeout, std::string ucx_library,
- std::string nixl_library, bool checksum, LogQueue& log) {
-             const GilRelease release;
-             new (self) Agent({.listen = std::move(listen),
-                               .secret = std::move(secret),
-                               .path = path,
-                               .transport = std::move(transport),
-                               .arena_bytes = arena_bytes,
-                               .timeout = Seconds(timeout),
-                               .ucx_library = std::move(ucx_library),
-.nixl_library = std::move(nixl_library),
-.checksum = checksum,
-.log = [&log](LogLevel level, std::string_view text) { log.push(level, text); }});
-           }, nb::keep_alive<1, 11>())
+      .def(
+          "__init__",
+          [](Agent* self, std::string listen, std::string secret, Path path, std::string transport,
+             std::uint64_t arena_bytes, double timeout, std::string ucx_library,
+             std::string nixl_library, bool checksum, LogQueue& log) {
+            const GilRelease release;
+            new (self) Agent(
+                {.listen = std::move(listen),
+                 .secret = std::move(secret),
+                 .path = path,
+                 .transport = std::move(transport),
+                 .arena_bytes = arena_bytes,
+                 .timeout = Seconds(timeout),
+                 .ucx_library = std::move(ucx_library),
+                 .nixl_library = std::move(nixl_library),
+                 .checksum = checksum,
+                 .log = [&log](LogLevel level, std::string_view text) { log.push(level, text); }});
+          },
+          nb::keep_alive<1, 11>())
       .def_prop_ro("address", &Agent::address)
       .def("stats",
            [](const Agent& agent) {
              const AgentStats stats = agent.stats();
-             return std::tuple(stats.arena_bytes, stats.arena_bytes_in_use, stats.connections, stats.transfers);
+             return std::tuple(stats.arena_bytes, stats.arena_bytes_in_use, stats.connections,
+                               stats.transfers);
            })
       .def("metrics", &Agent::metrics)
       .def(
           "send",
           [](Agent& agent, const std::string& key, const Span& span, std::optional<double> ttl,
              std::uintptr_t stream, bool ready, const nb::bytes& meta) {
-            SendOptions options{.stream = to_stream(stream), .ready = ready, .meta = from_python(meta)};
+            SendOptions options{
+                .stream = to_stream(stream), .ready = ready, .meta = from_python(meta)};
             if (ttl) options.ttl = Seconds(*ttl);
             const GilRelease release;
             return agent.send(key, span, options);
@@ -129,7 +135,9 @@ void bind_agent(nb::module_& module) {
           },
           WithoutGil())
       .def("decline", &Agent::decline, WithoutGil())
-      .def("drain", [](Agent& agent, double time) { return agent.drain(Seconds(time)); }, WithoutGil())
+      .def(
+          "drain", [](Agent& agent, double time) { return agent.drain(Seconds(time)); },
+          WithoutGil())
       .def("close", &Agent::close, WithoutGil());
 }
 

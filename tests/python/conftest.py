@@ -1,5 +1,3 @@
-from contextlib import ExitStack
-
 import pytest
 from hypothesis import HealthCheck, settings
 from peer import Peer
@@ -28,16 +26,22 @@ def receiver():
 
 @pytest.fixture(scope="session")
 def processes():
-    with ExitStack() as stack:
-        yield [stack.enter_context(Peer()) for _ in range(2)]
+    started = [Peer(), Peer()]
+    yield started
+    for peer in started:
+        peer.kill()
 
 
 @pytest.fixture
 def peers(processes):
     """Two other processes. Tests share them, since importing PyTorch takes seconds."""
     yield processes
-    for peer in processes:
-        peer.close()
+    for index, peer in enumerate(processes):
+        if peer.process.is_alive():
+            peer.resume()
+            peer.close()
+        else:
+            processes[index] = Peer()
 
 
 @pytest.fixture

@@ -17,7 +17,8 @@ def busy_stream():
         yield stream
 
 
-def assign(destination, source):
+def assign(destination, source, only_layer=None):
     """Enqueues a copy of one rank's GPU memory over another's, without waiting."""
-    for (*_, to), (*_, origin) in zip(destination.arrays(), source.arrays(), strict=True):
-        to.copy_(origin, non_blocking=True)
+    for (_, layer, to), (*_, origin) in zip(destination.arrays(), source.arrays(), strict=True):
+        if only_layer in (None, layer):
+            to.copy_(origin, non_blocking=True)

@@ -169,14 +169,20 @@ class Rank:
             flat[:] = image if isinstance(flat, np.ndarray) else _allocate(image, "cpu")
         return self
 
-    def check(self, request=0, only=lambda name, layer: True):
-        """The request's cells are right, and every other byte is still filler."""
+    def differences(self, request=0, only=lambda name, layer: True):
+        """Where the request's cells are wrong, or another byte is no longer filler."""
+        found = []
         for place, layer, flat in self.arrays():
             name = place.shape.name
             expected = place.image(layer, request) if only(name, layer) else place.blank()
             actual = flat if isinstance(flat, np.ndarray) else flat.cpu().numpy()
-            wrong = np.flatnonzero(actual != expected)
-            assert wrong.size == 0, f"{name}, layer {layer}: wrong items at {wrong}"
+            if (wrong := np.flatnonzero(actual != expected)).size:
+                found.append(f"{name}, layer {layer}: wrong items at {wrong}")
+        return found
+
+    def check(self, request=0, only=lambda name, layer: True):
+        found = self.differences(request, only)
+        assert not found, found
 
     def check_untouched(self):
         self.check(only=lambda name, layer: False)

@@ -2,9 +2,12 @@
 
 import multiprocessing
 import os
+import signal
 from contextlib import suppress
+from pathlib import Path
 
 from oracle import Rank
+from support import eventually
 
 import kvferry as kv
 
@@ -17,7 +20,8 @@ class Worker:
         self.handles = {}
 
     def open(self, **options):
-        self.close()
+        if self.agent is not None:
+            self.agent.close()
         self.agent = kv.Agent(**options)
         return self.agent.address
 
@@ -39,6 +43,25 @@ class Worker:
 
     def receive(self, key, sources, **options):
         self.handles[key] = self.agent.receive(key, self.rank.span, sources, **options)
+
+    def ready(self, key, **options):
+        self.handles[key].ready(**options)
+
+    def cancel(self, key):
+        self.handles[key].cancel()
+
+    def meta(self, key):
+        self.handles[key].wait(60)
+        return self.handles[key].meta
+
+    def stats(self):
+        return self.agent.stats
+
+    def fill(self, request):
+        self.rank.fill(request)
+
+    def await_first_layer(self):
+        eventually(lambda: not self.rank.differences(only=lambda _, layer: layer == 0))
 
     def wait(self, key):
         handle = self.handles.pop(key)
@@ -79,12 +102,28 @@ class Peer:
 
         def call(*arguments, **options):
             self._pipe.send((method, arguments, options))
-            result, error = self._pipe.recv()
-            if error is not None:
-                raise error
-            return result
+            return self.finish()
 
         return call
+
+    def start(self, function, *arguments):
+        """`run`, whose result `finish` returns."""
+        self._pipe.send(("run", (function, *arguments), {}))
+
+    def finish(self):
+        result, error = self._pipe.recv()
+        if error is not None:
+            raise error
+        return result
+
+    def stop(self):
+        """Returns once every thread has stopped."""
+        os.kill(self.process.pid, signal.SIGSTOP)
+        threads = Path(f"/proc/{self.process.pid}/task")
+        eventually(lambda: all("(stopped)" in f.read_text() for f in threads.glob("*/status")))
+
+    def resume(self):
+        os.kill(self.process.pid, signal.SIGCONT)
 
     def kill(self):
         self.process.kill()

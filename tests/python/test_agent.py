@@ -152,3 +152,35 @@ def test_threads_share_agents():
         with ThreadPoolExecutor(4) as pool:
             list(pool.map(move, range(24)))
         eventually(lambda: receiver.stats.arena_bytes_in_use == 0)
+
+
+def test_meta_of_the_largest_size_arrives_whole(sender, receiver):
+    meta = bytes(range(256)) * 256
+    sender.send("key", Rank().span, meta=memoryview(meta))
+    received = receiver.receive("key", Rank().span, sender.address)
+    received.wait(30)
+    assert received.meta == meta
+
+
+def test_a_refused_ready_loses_nothing(sender, receiver):
+    source, destination = Rank().fill(), Rank()
+    sent = sender.send("key", source.span, ready=False)
+    received = receiver.receive("key", destination.span, sender.address)
+    sent.ready(tokens=10)
+    with pytest.raises(kv.InvalidArgument, match="layer 0 is ready only up to 10"):
+        sent.ready(tokens=range(11, 100))
+    with pytest.raises(kv.InvalidArgument, match="ready"):
+        received.ready()
+    sent.ready(tokens=range(10, 100))
+    received.wait(30)
+    destination.check()
+
+
+def test_one_transfer_over_the_limit_is_refused_at_once(sender):
+    span = Rank().span
+    handles = [sender.send(str(number), span) for number in range(16_384)]
+    with pytest.raises(kv.InvalidArgument, match="16384 sends open"):
+        sender.send("more", span)
+    with pytest.raises(kv.Timeout):
+        handles[0].wait(0)
+    assert not sender.send("more", span).done()

@@ -42,7 +42,23 @@ def shard(token_shard):
     return kv.Cache([plane()], token_shard=token_shard)
 
 
+def ready(**options):
+    with kv.Agent() as own:
+        own.send("key", span(), ready=False).ready(**options)
+
+
 CASES = [
+    (lambda: send(meta="text"), "'text'"),
+    (lambda: send(meta=bytes(65537)), "65537"),
+    (lambda: send(ready=0), "ready"),
+    (lambda: ready(layers=-1), "-1"),
+    (lambda: ready(layers=1.5), "1.5"),
+    (lambda: ready(layers=range(1 << 40)), "layer"),
+    (lambda: ready(tokens=-1), "-1"),
+    (lambda: ready(tokens=range(0, 8, 2)), "step 1"),
+    (lambda: kv.Agent(checksum="yes"), "'yes'"),
+    (lambda: kv.Completions().add("handle"), "'handle'"),
+    (lambda: kv.Completions().collect(-1), "-1"),
     (lambda: kv.Heads(3, 2, 4), "[3, 2)"),
     (lambda: kv.Heads(0, 2.0, 4), "2.0"),
     (lambda: kv.Heads(0, True, 4), "True"),

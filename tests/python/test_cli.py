@@ -8,6 +8,7 @@ import pytest
 from support import run_python
 
 import kvferry as kv
+from kvferry._agent import packaged_nixl
 from kvferry._cli import cluster
 from kvferry._cli.layouts import parse_layout
 from kvferry._cli.models import PRESETS
@@ -133,6 +134,14 @@ def test_bench_writes_tables_json_and_a_plot(cli, small_model):
     for results in suites.values():
         assert results and all(result["case"] in out for result in results)
     assert files[3].read_bytes().startswith(b"\x89PNG")
+
+
+def test_bench_load_latency_and_nixl(cli, small_model):
+    options = ["--model", small_model, "--decode", "tp1", "--tokens", 64, "--device", "cpu"]
+    suites = json.loads(cli("bench", "load", "latency", "nixl", *options, "--json"))["suites"]
+    nixl = suites.pop("nixl")
+    assert list(suites) == ["load", "ranks", "last layer", "one block", "idle", "killed peer"]
+    assert all(suites.values()) and len(nixl) == (2 if packaged_nixl() else 0)
 
 
 def test_bench_topk_on_the_cpu(cli):

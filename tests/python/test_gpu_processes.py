@@ -113,9 +113,38 @@ def test_a_second_cache_after_the_first_is_dropped(peers, receiver):
         peers[0].run(release_memory)
 
 
-def test_expandable_segments_are_staged_with_a_reason(receiver):
+def hold_in_segments(worker, request):
+    """One of its arrays reaches over several of PyTorch's segments of 20 MiB."""
+    worker.run(release_memory)
+    worker.hold(replace(LARGE, tokens=range(6000), seed=request), "cuda", request)
+    assert any(segment["is_expandable"] for segment in torch.cuda.memory_snapshot())
+
+
+def test_expandable_segments_are_read_directly(receiver):
     with Peer(PYTORCH_CUDA_ALLOC_CONF="expandable_segments:True") as peer:
-        address = peer.open()
-        peer.hold(LARGE, "cuda", request=0)
-        stats = pull(receiver, peer, address, "key")
-    assert stats.path == "staged" and stats.reason
+        address = peer.open(checksum=True)
+        for request in range(2):
+            peer.run(hold_in_segments, request)
+            layout = replace(HALF, tokens=range(6000))
+            stats = pull(receiver, peer, address, f"key {request}", layout, request=request)
+            assert stats.path == "direct", stats.reason
+
+
+@pytest.mark.parametrize("path", ["direct", "staged"])
+def test_each_ready_is_ordered_on_its_stream(peers, path):
+    late, source, peer = Rank(memory="cuda").fill(), Rank(memory="cuda"), peers[0]
+    peer.open(path=path)
+    peer.hold(Layout(order=HND), "cuda")
+    with kv.Agent(path=path, checksum=True) as sender:
+        sender.send("warm", source.span)
+        peer.receive("warm", sender.address)
+        peer.wait("warm")
+        sent = sender.send("key", source.span, ready=False)
+        peer.receive("key", sender.address)
+        for layer in source.layout.layers:
+            with busy_stream():
+                assign(source, late, layer)
+                sent.ready(layers=layer)
+        assert peer.wait("key").path == path
+        sent.wait(60)
+    peer.check()

@@ -1,19 +1,15 @@
 """Transfers of host memory between real processes."""
 
-import os
-import signal
-
 import pytest
 from oracle import HND, Layout, Rank, Shape
-from peer import Peer
-from support import eventually
+from support import TRANSPORTS
 
 import kvferry as kv
 
 LARGE = Layout((Shape("k", dims=(512,)),), range(1000))
 
 
-@pytest.mark.parametrize("transport", ["ucx", "tcp"])
+@pytest.mark.parametrize("transport", TRANSPORTS)
 def test_fan_out(peers, transport):
     with kv.Agent(transport=transport) as sender:
         sent = sender.send("key", Rank().fill().span)
@@ -69,25 +65,3 @@ def test_the_direct_path_is_not_silently_given_up(peers):
     peers[0].send("key")
     with kv.Agent(path="direct") as receiver, pytest.raises(kv.Error, match="cannot be mapped"):
         receiver.receive("key", Rank().span, address).wait(30)
-
-
-def test_a_killed_sender_fails_the_receive_and_is_welcome_back(receiver):
-    def move(peer, key, layout, request):
-        destination = Rank()
-        peer.hold(layout, request=request)
-        peer.send(key)
-        receiver.receive(key, destination.span, address).wait(30)
-        destination.check(request)
-
-    with Peer() as first, Peer() as second:
-        address = first.open()
-        move(first, "before", Layout(), 1)
-        first.send("lost")
-        os.kill(first.process.pid, signal.SIGSTOP)
-        received = receiver.receive("lost", Rank().span, address)
-        first.kill()
-        with pytest.raises(kv.PeerLost, match=address):
-            received.wait(20)
-        assert second.open(listen=address) == address
-        move(second, "after", Layout(order=HND, block_rows=5), 2)
-        eventually(lambda: receiver.stats.arena_bytes_in_use == 0)

@@ -91,6 +91,13 @@ TEST_P(Agents, RandomLayoutsDirectMatchTheOracle) {
   check_random_transfers(30000, rounds(150), device(), device(), direct());
 }
 
+TEST_P(Agents, RandomLayoutsHaveEqualChecksumsOnBothPaths) {
+  for (AgentOptions options : {staged(), direct()}) {
+    options.checksum = true;
+    check_random_transfers(60000, rounds(50), device(), device(), options);
+  }
+}
+
 TEST_P(Agents, StatsTellThePathThatWasChosen) {
   Rank source(bulky(1), device());
   Rank destination(bulky(2), device());

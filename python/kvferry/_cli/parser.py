@@ -6,7 +6,19 @@ from pathlib import Path
 from .. import _core
 from .models import PRESETS
 
-SUITES = ("copy", "planning", "transfer", "scaling", "designs", "load", "latency", "nixl", "topk", "host", "store")
+SUITES = (
+    "copy",
+    "planning",
+    "transfer",
+    "scaling",
+    "designs",
+    "load",
+    "latency",
+    "nixl",
+    "topk",
+    "host",
+    "store",
+)
 
 
 def _add_device(parser: argparse.ArgumentParser) -> None:

@@ -71,10 +71,10 @@ class Schedule {
     add_request(sources, receivers, random_.among({1, 5, 24}), false);
   }
 
-  /// Every node reads from both others, and all start to grant at the same moment.
+  /// Every node reads from all three, which fills its arena, and all start to grant at once.
   void add_crowd() {
     for (std::size_t from = 0; from < kNodes; ++from) {
-      for (const std::size_t hop : {1U, 2U}) add_request({from}, {(from + hop) % kNodes}, 24, true);
+      for (std::size_t to = 0; to < kNodes; ++to) add_request({from}, {to}, 24, true);
     }
   }
 

@@ -54,7 +54,9 @@ class LoadWorker(Worker):
 
     def holdings(self) -> tuple[int, int, int]:
         """Connections, arena bytes, and the resident bytes that are the process's own."""
-        status = dict(line.split(":") for line in Path("/proc/self/status").read_text().splitlines())
+        status = dict(
+            line.split(":") for line in Path("/proc/self/status").read_text().splitlines()
+        )
         stats = self.agent.stats
         return stats.connections, stats.arena_bytes, int(status["RssAnon"].split()[0]) << 10
 
@@ -122,7 +124,9 @@ def _ranks(setup: Setup, step: Step) -> Iterator[Result]:
         for key in ("cold", "warm"):
             call_all(cluster.prefill, "send", key)
             start = time.perf_counter()
-            received = call_all(cluster.decode, "receive", key, cluster.addresses, len(destinations))
+            received = call_all(
+                cluster.decode, "receive", key, cluster.addresses, len(destinations)
+            )
             times.append(time.perf_counter() - start)
             call_all(cluster.prefill, "await_send")
         after = call_all(everyone, "holdings")

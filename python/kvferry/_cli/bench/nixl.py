@@ -63,7 +63,9 @@ def _results(source: Geometry, setup: Setup, device: str, step: Step) -> Iterato
         yield result("kvferry, staged", seconds, stats.chunks)
         step(f"nixl: {memory} memory, a descriptor for each fragment")
         cluster.clear()
-        yield result("a descriptor for each fragment", *reader.call("read_fragments", source, cache))
+        yield result(
+            "a descriptor for each fragment", *reader.call("read_fragments", source, cache)
+        )
         cluster.check()
 
 

@@ -1,0 +1,289 @@
+"""What must hold between real processes, on every transport and path."""
+
+import ipaddress
+import itertools
+import time
+from pathlib import Path
+
+import pytest
+from oracle import Rank
+from peer import Peer
+from support import eventually
+from ways import DESTINATION, ON_THE_HOST, SOURCE, WAYS, await_rest, begin
+
+import kvferry as kv
+
+every_way = pytest.mark.parametrize("way", WAYS)
+# A process on a GPU must not be signalled while it may have a kernel running.
+on_the_host = pytest.mark.parametrize("way", ON_THE_HOST)
+either_side = pytest.mark.parametrize("victim", [0, 1], ids=["sender", "receiver"])
+
+_DELIVERY_SECONDS = 0.1
+
+
+def strand(sender, receiver, key, victim=0):
+    """After `begin`: leaves one side stopped, and the other trying to move the rest."""
+    receiver.stop()
+    sender.ready(key)
+    if victim == 0:
+        time.sleep(_DELIVERY_SECONDS)
+        sender.stop()
+        receiver.resume()
+        time.sleep(_DELIVERY_SECONDS)
+
+
+def endings(worker):
+    handles = [worker.handles.pop(key) for key in list(worker.handles)]
+    eventually(lambda: all(handle.done() for handle in handles))
+    return {type(handle.error) for handle in handles}
+
+
+@every_way
+def test_layers_and_tokens_move_as_they_become_ready(peers, way):
+    sender, receiver = peers
+    address = way.join(*peers, checksum=True)
+    begin(*peers, address, "key", meta=b"early")
+    sender.ready("key", tokens=77)
+    sender.ready("key", layers=[2, 1], tokens=range(77, 599))
+    assert receiver.stats().transfers == 1
+    sender.ready("key", meta=b"first token")
+    assert receiver.meta("key") == b"first token"
+    receiver.check()
+    assert receiver.wait("key").path == sender.wait("key").path == way.path
+
+
+@every_way
+def test_a_checksum_finds_blocks_that_changed_in_mid_transfer(peers, way):
+    sender, receiver = peers
+    address = way.join(*peers, checksum=True)
+    begin(*peers, address, "key")
+    sender.fill(1)
+    sender.ready("key")
+    for peer in peers:
+        with pytest.raises(kv.Mismatch, match=r"'key'.*checksum"):
+            peer.wait("key")
+    way.move(*peers, address, "next", 2)
+
+
+def receive_from_itself(worker, memory, request):
+    source = Rank(SOURCE, memory).fill(request)
+    sent = worker.agent.send("own", source.span)
+    worker.agent.receive("own", worker.rank.span, worker.agent.address).wait(60)
+    sent.wait(60)
+
+
+@every_way
+def test_late_chunks_of_a_cancelled_receive_leave_the_next_request_intact(peers, way):
+    sender, receiver = peers
+    address = way.join(*peers)
+    begin(*peers, address, "old")
+    strand(*peers, "old")
+    receiver.cancel("old")
+    with pytest.raises(kv.Cancelled, match=f"'old' from {address}"):
+        receiver.wait("old")
+    receiver.run(receive_from_itself, way.memory, 1)
+    sender.resume()
+    sender.run(endings)
+    for peer in peers:
+        await_rest(peer)
+    receiver.check(1)
+
+
+@every_way
+def test_a_read_after_the_offer_has_expired_fails(peers, way):
+    sender, receiver = peers
+    address = way.join(*peers)
+    way.move(*peers, address, "warm", 0)
+    receiver.hold(DESTINATION, way.memory)
+    begin(*peers, address, "key", ttl=1.5)
+    receiver.stop()
+    sender.ready("key")
+    with pytest.raises(kv.Timeout, match=r"'key'.*ttl"):
+        sender.wait("key")
+    sender.fill(1)
+    receiver.resume()
+    with pytest.raises(kv.Timeout, match=f"'key' from {address}.*ttl"):
+        receiver.wait("key")
+
+
+def start_and_cancel(worker, address, keys):
+    """Returns each key's endings."""
+    agent, span, completions = worker.agent, worker.rank.span, kv.Completions()
+    for key in keys:
+        handle = agent.receive(key, span, address) if address else agent.send(key, span)
+        completions.add(handle, key)
+        if int(key) % 8 == 0:
+            time.sleep(0)
+        handle.cancel()
+    ended = []
+    while len(completions):
+        ended += [(key, type(handle.error)) for key, handle in completions.collect(None)]
+    return ended + completions.collect()
+
+
+@every_way
+def test_both_sides_cancel_at_once_ten_thousand_times(peers, way):
+    address = way.join(*peers)
+    way.move(*peers, address, "warm", 0)
+    for first in range(0, 10_000, 20):
+        keys = [str(number) for number in range(first, first + 20)]
+        for peer, source in zip(peers, (None, address), strict=True):
+            peer.start(start_and_cancel, source, keys)
+        for ended in [peer.finish() for peer in peers]:
+            assert sorted(key for key, _ in ended) == sorted(keys)
+            assert {kind for _, kind in ended} <= {kv.Cancelled, type(None)}
+    way.move(*peers, address, "next", 1)
+
+
+@every_way
+def test_a_key_that_is_never_sent(peers, way):
+    address = way.join(*peers, timeout=0.5)
+    peers[1].receive("never", address)
+    with pytest.raises(kv.Timeout, match=f"'never' from {address}"):
+        peers[1].wait("never")
+
+
+def small_span(rank):
+    return rank.cache.span(rank.tables, 10)
+
+
+def offer_a_burst(worker, count):
+    worker.send("large")
+    for number in range(count):
+        worker.agent.send(str(number), small_span(worker.rank))
+
+
+def take_a_burst(worker, address, count):
+    """Keeps 500 small requests open until a large one is done. Returns how many that took."""
+    numbers, completions, span = iter(range(count)), kv.Completions(), small_span(worker.rank)
+
+    def top_up():
+        for number in itertools.islice(numbers, 500 - len(completions)):
+            completions.add(worker.agent.receive(str(number), span, address))
+
+    top_up()
+    large, ended = worker.agent.receive("large", worker.rank.span, address), 0
+    while len(completions):
+        for _, handle in completions.collect(None):
+            handle.wait()
+            ended += 1
+        if not large.done():
+            top_up()
+    large.wait()
+    return ended
+
+
+@every_way
+def test_a_burst_through_a_small_arena_starves_no_large_request(peers, way):
+    address = way.join(*peers, arena_bytes=1 << 20, timeout=2)
+    peers[0].run(offer_a_burst, 10_000)
+    assert 500 <= peers[1].run(take_a_burst, address, 10_000) < 10_000
+    peers[1].check()
+
+
+def restart(peers, way, victim, address):
+    peers[victim] = Peer()
+    peers[victim].hold((SOURCE, DESTINATION)[victim], way.memory)
+    way.open(peers[victim], **({} if victim else {"listen": address}))
+
+
+@every_way
+@either_side
+def test_a_killed_peer_is_an_error_and_is_welcome_back(peers, way, victim):
+    address = way.join(*peers, timeout=300)
+    begin(*peers, address, "key")
+    strand(*peers, "key", victim)
+    peers[victim].kill()
+    with pytest.raises(kv.PeerLost, match=r"'key' (from|to) 127\.0\.0\.1:"):
+        peers[1 - victim].wait("key")
+    restart(peers, way, victim, address)
+    way.move(*peers, address, "next", 1)
+
+
+@every_way
+@either_side
+def test_a_stopped_peer_is_a_timeout_and_is_welcome_back(peers, way, victim):
+    address = way.join(*peers)
+    way.move(*peers, address, "warm", 0)  # A GPU's first transfer could outlast the timeout.
+    address = way.join(*peers, timeout=1.5)
+    begin(*peers, address, "key")
+    strand(*peers, "key", victim)
+    with pytest.raises(kv.Timeout, match=r"'key' (from|to) 127\.0\.0\.1:"):
+        peers[1 - victim].wait("key")
+    await_rest(peers[1 - victim])
+    peers[victim].resume()
+    peers[victim].run(endings)
+    way.move(*peers, address, "next", 1)
+
+
+def receive_again_and_again(worker, address, name):
+    for number in range(100):
+        worker.receive(f"{name} {number}", address)
+
+
+def send_again_and_again(worker, name):
+    """The last is never ready, so that one is open whenever a signal comes."""
+    for number in range(100):
+        worker.send(f"{name} {number}", ready=number < 99)
+
+
+@on_the_host
+@either_side
+@pytest.mark.parametrize("killed", [True, False], ids=["killed", "stopped"])
+def test_a_signal_while_chunks_are_in_flight(peers, way, victim, killed):
+    address = way.join(*peers, timeout=1.5, arena_bytes=8 << 20)
+    peers[0].run(send_again_and_again, "key")
+    peers[1].run(receive_again_and_again, address, "key")
+    eventually(lambda: (stats := peers[1].stats()).arena_bytes_in_use or stats.transfers == 1)
+    peers[victim].kill() if killed else peers[victim].stop()
+    assert peers[1 - victim].run(endings) - {type(None)} == {kv.PeerLost if killed else kv.Timeout}
+    await_rest(peers[1 - victim])
+    if killed:
+        restart(peers, way, victim, address)
+    else:
+        peers[victim].resume()
+        peers[victim].run(endings)
+    way.move(*peers, address, "next", 1)
+
+
+def drain(worker, timeout):
+    return worker.agent.drain(timeout)
+
+
+@every_way
+def test_a_sender_that_drains_still_serves_its_offers(peers, way):
+    sender, receiver = peers
+    address = way.join(*peers)
+    sender.send("key")
+    assert not sender.run(drain, 0.01)
+    with pytest.raises(kv.InvalidArgument, match="draining"):
+        sender.send("late")
+    receiver.receive("key", address)
+    assert sender.run(drain, 60)
+    sender.close()
+    receiver.wait("key")
+    receiver.check()
+
+
+def listening_addresses(_):
+    own = {link.resolve().name for link in Path("/proc/self/fd").iterdir()}
+    rows = [
+        line.split()
+        for table in Path("/proc/self/net").glob("tcp*")
+        for line in table.read_text().splitlines()[1:]
+    ]
+    words = [row[1].split(":")[0] for row in rows if row[3] == "0A" and f"socket:[{row[9]}]" in own]
+    return [
+        ipaddress.ip_address(
+            b"".join(bytes.fromhex(w[i : i + 8])[::-1] for i in range(0, len(w), 8))
+        )
+        for w in words
+    ]
+
+
+@on_the_host
+def test_nothing_listens_off_loopback(peers, way):
+    way.move(*peers, way.join(*peers), "key", 0)
+    for peer in peers:
+        addresses = peer.run(listening_addresses)
+        assert addresses and all(address.is_loopback for address in addresses)

@@ -1,0 +1,97 @@
+"""Two hosts as network namespaces, which only a cable between them joins."""
+
+import ctypes
+import shutil
+import subprocess
+import time
+
+import pytest
+from peer import Peer
+from ways import DESTINATION, ON_THE_HOST, SOURCE, await_rest, begin
+
+import kvferry as kv
+
+_NEW_MOUNTS_AND_NETWORK = 0x00020000 | 0x40000000
+_HOSTS = ("192.0.2.1", "192.0.2.2")
+
+
+def command(_, line):
+    subprocess.run(line.split(), check=True, capture_output=True)
+
+
+def isolate(worker):
+    if ctypes.CDLL(None).unshare(_NEW_MOUNTS_AND_NETWORK) != 0:
+        raise PermissionError
+    command(worker, "mount --make-rprivate /")
+    command(worker, "mount -t sysfs sysfs /sys")  # UCX finds its devices there.
+    command(worker, "ip link set lo up")
+
+
+@pytest.fixture
+def hosts():
+    # Or else UCX would see that they share a kernel, and go around the cable.
+    with Peer(UCX_TLS="tcp") as first, Peer(UCX_TLS="tcp") as second:
+        try:
+            for peer in (first, second):
+                peer.run(isolate)
+            first.run(command, f"ip link add cable type veth peer cable netns {second.process.pid}")
+        except (OSError, subprocess.CalledProcessError):
+            missing = "" if shutil.which("ip") else "there is no ip command, so "
+            pytest.skip(f"{missing}network namespaces cannot be made here")
+        for peer, host in zip((first, second), _HOSTS, strict=True):
+            peer.run(command, f"ip address add {host}/24 dev cable")
+            peer.run(command, "ip link set cable up")
+        yield first, second
+
+
+def partition(hosts):
+    """Packets go to a card that does not exist, so neither side hears of their loss."""
+    for peer, other in zip(hosts, reversed(_HOSTS), strict=True):
+        peer.run(command, f"ip neighbour replace {other} lladdr 02:00:00:00:00:99 dev cable")
+
+
+def heal(hosts):
+    for peer, other in zip(hosts, reversed(_HOSTS), strict=True):
+        peer.run(command, f"ip neighbour delete {other} dev cable")
+
+
+def join(hosts, way, timeout):
+    hosts[0].hold(SOURCE, request=0)
+    hosts[1].hold(DESTINATION)
+    addresses = [
+        way.open(peer, listen=host, secret="s", timeout=timeout, checksum=True)
+        for peer, host in zip(hosts, _HOSTS, strict=True)
+    ]
+    return addresses[0]
+
+
+@pytest.mark.parametrize("way", ON_THE_HOST)
+def test_a_transfer_outlives_a_short_partition(hosts, way):
+    sender, receiver = hosts
+    begin(*hosts, join(hosts, way, 30), "key")
+    sender.ready("key", layers=1)
+    partition(hosts)
+    sender.ready("key")
+    time.sleep(0.5)
+    assert receiver.stats().transfers == 1
+    heal(hosts)
+    assert receiver.wait("key").bytes == sender.wait("key").bytes
+    receiver.check()
+
+
+@pytest.mark.parametrize("way", ON_THE_HOST)
+def test_a_long_partition_times_out_on_both_sides_and_heals(hosts, way):
+    address = join(hosts, way, 1.5)
+    begin(*hosts, address, "key")
+    hosts[0].ready("key", layers=1)
+    partition(hosts)
+    hosts[0].ready("key")
+    for peer, other in zip(hosts, reversed(_HOSTS), strict=True):
+        with pytest.raises(kv.Timeout, match=f"'key' (from|to) {other}:"):
+            peer.wait("key")
+        await_rest(peer)
+    hosts[1].receive("meanwhile", address)
+    with pytest.raises((kv.Timeout, kv.PeerLost), match=address):
+        hosts[1].wait("meanwhile")
+    heal(hosts)
+    way.move(*hosts, address, "next", 1)

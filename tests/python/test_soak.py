@@ -1,0 +1,106 @@
+"""Many transfers with random cancels, between real processes."""
+
+import ctypes
+import gc
+import random
+import time
+from pathlib import Path
+
+import numpy as np
+import pytest
+from support import needs_nixl
+from ways import await_rest
+
+import kvferry as kv
+
+_AT_ONCE = 50
+_BLOCKS = 3
+# An agent remembers the last 16,384 keys, so its memory grows until then.
+_WARM_UP = 17_000
+
+
+def words(number):
+    """A request's blocks. No two requests, or words of one, are alike."""
+    flat = np.arange(_BLOCKS * 4 * 2 * 64, dtype=np.uint64) + (number << 32)
+    return flat.reshape(_BLOCKS, 4, 2, 64)
+
+
+def prepare(worker, axes):
+    array = np.zeros((_AT_ONCE * _BLOCKS, *((4, 2) if axes == "token head" else (2, 4)), 64), "u8")
+    plane = kv.Plane("k", [array], axes=f"block {axes} dim", heads=kv.Heads(0, 2, 2))
+    worker.cache = kv.Cache([plane])
+    worker.view = array if axes == "token head" else array.swapaxes(1, 2)
+
+
+def one_round(worker, address, first):
+    """Sends, or with an address receives. Returns how many succeeded.
+
+    Blocks are overwritten the moment that they come back, as an engine would.
+    """
+    choose, completions = random.Random(first + bool(address)), kv.Completions()
+    doomed, succeeded = [], 0
+    for slot in range(_AT_ONCE):
+        blocks, key = slice(slot * _BLOCKS, (slot + 1) * _BLOCKS), str(first + slot)
+        span = worker.cache.span(range(blocks.start, blocks.stop), 4 * _BLOCKS)
+        if address:
+            handle = worker.agent.receive(key, span, address)
+        else:
+            worker.view[blocks] = words(first + slot)
+            handle = worker.agent.send(key, span)
+        completions.add(handle, (blocks, first + slot))
+        if choose.random() < 0.15:
+            doomed.append(handle)
+        if doomed and choose.random() < 0.1:
+            doomed.pop().cancel()
+    while len(completions):
+        if doomed:
+            doomed.pop(0).cancel()
+        for (blocks, number), handle in completions.collect(None):
+            assert isinstance(handle.error, kv.Cancelled | None), handle.error
+            if handle.error is None:
+                succeeded += 1
+                assert np.array_equal(worker.view[blocks], words(number))
+            worker.view[blocks] = 0
+    assert not worker.view.any(), "blocks were written after they had come back"
+    return succeeded
+
+
+class _MallocInfo(ctypes.Structure):
+    _fields_ = [(f"field{index}", ctypes.c_size_t) for index in range(10)]
+
+
+def holdings(worker):
+    """Bytes from malloc that are in use, descriptors, and the agent's own count."""
+    time.sleep(0.1)
+    gc.collect()
+    mallinfo = ctypes.CDLL(None).mallinfo2
+    mallinfo.restype = _MallocInfo
+    info = mallinfo()
+    return info.field4 + info.field7, len(list(Path("/proc/self/fd").iterdir())), worker.agent.stats
+
+
+@pytest.mark.parametrize(
+    ("transport", "count"),
+    [("ucx", 100_000), ("tcp", 20_000), pytest.param("nixl", 20_000, marks=needs_nixl)],
+)
+def test_no_wrong_byte_and_no_leak(peers, transport, count):
+    address, _ = (peer.open(transport=transport, arena_bytes=64 << 10) for peer in peers)
+    peers[0].run(prepare, "token head")
+    peers[1].run(prepare, "head token")
+
+    def run(numbers):
+        succeeded = 0
+        for first in numbers[::_AT_ONCE]:
+            peers[0].start(one_round, None, first)
+            peers[1].start(one_round, address, first)
+            succeeded += [peer.finish() for peer in peers][1]
+        assert 0.5 * len(numbers) < succeeded < 0.95 * len(numbers)
+        for peer in peers:
+            await_rest(peer)
+        return [peer.run(holdings) for peer in peers]
+
+    before = run(range(_WARM_UP))
+    after = run(range(_WARM_UP, _WARM_UP + count))
+    for (old_bytes, *old), (new_bytes, *new) in zip(before, after, strict=True):
+        assert new == old
+        assert new_bytes - old_bytes < 256 << 10
