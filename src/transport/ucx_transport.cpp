@@ -85,6 +85,7 @@ ucs_status_t UcxTransport::open(LinkId link, ucp_ep_params_t params) {
     }
   };
   ucp_ep_h created = nullptr;
+  stirred_ = true;
   const ucs_status_t status = api_->ucp_ep_create(ucx_.worker(), &params, &created);
   links_[link].endpoint = status == UCS_OK ? created : nullptr;
   if (status == UCS_OK) by_endpoint_[created] = link;
@@ -168,6 +169,7 @@ UcxTransport::Operation& UcxTransport::begin(LinkId link,
     spare_.reserve(operations_.capacity() + 1);
     spare_.push_back(operations_.emplace_back(std::make_unique<Operation>()).get());
   }
+  stirred_ = true;
   Operation& operation = *spare_.back();
   spare_.pop_back();
   operation.owner = this;
@@ -257,6 +259,7 @@ void UcxTransport::read_chunk(Announcement chunk, const Payload& payload, std::u
 }
 
 void UcxTransport::drop_chunk(Announcement chunk) {
+  stirred_ = true;
   api_->ucp_am_data_release(ucx_.worker(), chunk);
 }
 
@@ -344,6 +347,7 @@ void UcxTransport::deliver(const Report& report, std::string_view texts, Listene
 }
 
 bool UcxTransport::poll(Listener& listener) {
+  stirred_ = false;
   const bool progressed = api_->ucp_worker_progress(ucx_.worker()) != 0;
   while (!lingering_.empty() && deadline() <= Clock::now()) {
     destroy(
@@ -359,7 +363,8 @@ bool UcxTransport::poll(Listener& listener) {
 }
 
 std::optional<int> UcxTransport::prepare_to_sleep() {
-  if (!reports_.empty() || api_->ucp_worker_arm(ucx_.worker()) != UCS_OK) return std::nullopt;
+  if (stirred_ || !reports_.empty() || api_->ucp_worker_arm(ucx_.worker()) != UCS_OK)
+    return std::nullopt;
   return descriptor_;
 }
 

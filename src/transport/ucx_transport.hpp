@@ -120,6 +120,8 @@ class UcxTransport final : public Transport {
   std::string delivering_texts_;
   std::string address_;
   bool listening_ = true;
+  /// UCX was called since its last progress. It may have put work off, which would wake nobody.
+  bool stirred_ = false;
   // Last, so that it goes first: destroying a worker can still run callbacks.
   UcxWorker ucx_;
   const UcxApi* api_;

@@ -61,7 +61,11 @@ class Worker:
         self.rank.fill(request)
 
     def await_first_layer(self):
-        eventually(lambda: not self.rank.differences(only=lambda _, layer: layer == 0))
+        def arrived():
+            assert not (errors := [h.error for h in self.handles.values() if h.error]), errors
+            return not self.rank.differences(only=lambda _, layer: layer == 0)
+
+        eventually(arrived)
 
     def wait(self, key):
         handle = self.handles.pop(key)

@@ -58,7 +58,7 @@ CASES = [
     (lambda: ready(tokens=range(0, 8, 2)), "step 1"),
     (lambda: kv.Agent(checksum="yes"), "'yes'"),
     (lambda: kv.Completions().add("handle"), "'handle'"),
-    (lambda: kv.Completions().collect(-1), "-1"),
+    (lambda: kv.Completions().collect("soon"), "'soon'"),
     (lambda: kv.Heads(3, 2, 4), "[3, 2)"),
     (lambda: kv.Heads(0, 2.0, 4), "2.0"),
     (lambda: kv.Heads(0, True, 4), "True"),

@@ -33,9 +33,9 @@ def test_each_handle_is_collected_once_in_the_order_of_ending(sender):
     assert completions.collect(None) == [("b", handles["b"])]
 
 
-def test_a_handle_that_is_done_already():
-    completions, handle = kv.Completions(), kv.copy(Rank().span, Rank().span)
-    handle.wait()
+def test_a_handle_that_is_done_already(sender):
+    completions, handle = kv.Completions(), sender.send("key", Rank().span)
+    sender.close()
     completions.add(handle)
     assert completions.collect() == [(None, handle)]
 

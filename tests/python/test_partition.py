@@ -4,9 +4,11 @@ import ctypes
 import shutil
 import subprocess
 import time
+from pathlib import Path
 
 import pytest
 from peer import Peer
+from support import eventually
 from ways import DESTINATION, ON_THE_HOST, SOURCE, await_rest, begin
 
 import kvferry as kv
@@ -27,6 +29,10 @@ def isolate(worker):
     command(worker, "ip link set lo up")
 
 
+def await_carrier(_):
+    eventually(lambda: Path("/sys/class/net/cable/operstate").read_text() == "up\n")
+
+
 @pytest.fixture
 def hosts():
     # Or else UCX would see that they share a kernel, and go around the cable.
@@ -41,6 +47,8 @@ def hosts():
         for peer, host in zip((first, second), _HOSTS, strict=True):
             peer.run(command, f"ip address add {host}/24 dev cable")
             peer.run(command, "ip link set cable up")
+        for peer in (first, second):
+            peer.run(await_carrier)
         yield first, second
 
 
