@@ -3,8 +3,6 @@
 
 #include <algorithm>
 #include <cstdint>
-#include <deque>
-#include <memory_resource>
 #include <string>
 #include <utility>
 #include <vector>
@@ -136,10 +134,8 @@ struct Wave {
   [[nodiscard]] Chunk chunk(std::uint64_t index) const {
     return plan->chunk(index - first, chunk_bytes);
   }
-  /// How to queue for its chunks from `index` on.
-  [[nodiscard]] Turn wish(std::uint64_t index, const Credits& credits) const {
-    const std::uint64_t left = plan->packed_bytes() - chunk(index).start;
-    return left <= credits.sizes(memory.kind).chunk_bytes ? Turn::nearly : Turn::more;
+  [[nodiscard]] std::uint64_t bytes_from(std::uint64_t index) const {
+    return plan->packed_bytes() - chunk(index).start;
   }
 };
 
@@ -181,22 +177,6 @@ inline Memory staging_memory(Device device, bool through_device) {
   return {.kind = through_device ? Memory::Kind::device : Memory::Kind::pinned,
           .gpu = device.index};
 }
-
-/// Flows that wait for a kernel slot, first come first served. Allocates nothing once warm.
-class KernelQueue {
- public:
-  [[nodiscard]] bool empty() const { return flows_.empty(); }
-  FlowId pop() {
-    const FlowId first = flows_.front();
-    flows_.pop_front();
-    return first;
-  }
-  void push(FlowId flow) { flows_.push_back(flow); }
-
- private:
-  std::pmr::unsynchronized_pool_resource memory_;
-  std::pmr::deque<FlowId> flows_{&memory_};
-};
 
 /// The value at `key`, or null.
 template <typename Map>

@@ -132,7 +132,7 @@ class Receiver {
   void advance(Transfer& transfer);
   bool pull(Transfer& transfer, Flow& flow);
   Turn take_turn(FlowId id);
-  void start_kernels();
+  Turn start_kernel(FlowId id);
   void copy_direct(Transfer& transfer, Slot& slot);
   void sum(Transfer& transfer, const Flow& flow, Slot& slot);
   [[nodiscard]] OperationId operation_of(const Slot& slot) const;
@@ -149,7 +149,7 @@ class Receiver {
   LinkId last_link_ = 0;
   std::array<Slot, kSlots> slots_;
   Rota rota_;
-  KernelQueue kernels_;  ///< A flow for its checksum; with no link, a transfer's direct copy.
+  Rota kernels_;  ///< A flow for its checksum; with no link, a transfer's direct copy.
 };
 
 }  // namespace kvferry::detail

@@ -22,7 +22,8 @@ void Receiver::advance(Transfer& transfer) {
   for (Flow& flow : transfer.flows) {
     if (!transfer.receive.ready || flow.stage != Flow::Stage::moving || !flow.news) continue;
     if (flow.direct()) {
-      if (!std::exchange(transfer.copying, true)) kernels_.push({.transfer = id});
+      if (!std::exchange(transfer.copying, true))
+        kernels_.push({.transfer = id}, transfer.receive.span->bytes);
     } else if (!flow.has_turn) {
       try {
         flow.has_turn = pull(transfer, flow);
@@ -31,8 +32,7 @@ void Receiver::advance(Transfer& transfer) {
         return;
       }
       if (!flow.has_turn) continue;
-      rota_.push({.link = flow.link, .transfer = id},
-                 flow.wave.wish(flow.granted, ground_->credits));
+      rota_.push({.link = flow.link, .transfer = id}, flow.wave.bytes_from(flow.granted));
     }
   }
   settle(transfer);
@@ -54,27 +54,26 @@ bool Receiver::pull(Transfer& transfer, Flow& flow) {
 }
 
 void Receiver::pump() {
-  start_kernels();
+  kernels_.run([this](FlowId id) { return start_kernel(id); });
   rota_.run([this](FlowId id) { return take_turn(id); });
 }
 
 /// Grants a region for the flow's next chunk, if there is room.
 Turn Receiver::take_turn(FlowId id) {
   const auto [transfer, flow] = find(id);
-  if (flow == nullptr) return Turn::finished;
+  if (flow == nullptr) return {};
   Credits& credits = ground_->credits;
   const Region wanted{.memory = flow->wave.memory, .bytes = flow->wave.chunk(flow->granted).size()};
   if (over_share(
           std::span<const Slot>(slots_).first<kChunkSlots>(),
           [&](const Slot& slot) { return slot.flow.link == id.link; }, wanted,
           credits.room(Role::receiver, wanted.memory))) {
-    return Turn::over_share;
+    return {.hitch = Turn::Hitch::over_share};
   }
-  const auto slots = std::span(slots_).first<kChunkSlots>();
-  const auto slot = std::ranges::find(slots, Slot::Stage::free, &Slot::stage);
-  if (slot == slots.end()) return Turn::no_room;
-  const auto region = credits.take(Role::receiver, wanted.memory, wanted.bytes);
-  if (!region) return Turn::no_room;
+  Slot* slot = first_free(std::span(slots_).first<kChunkSlots>());
+  const auto region =
+      slot == nullptr ? std::nullopt : credits.take(Role::receiver, wanted.memory, wanted.bytes);
+  if (!region) return {.hitch = Turn::Hitch::no_room};
 
   if (!flow->waits_for_peer()) flow->heard = ground_->now;
   *slot = {.stage = Slot::Stage::granted,
@@ -88,28 +87,27 @@ Turn Receiver::take_turn(FlowId id) {
     flow->has_turn = flow->granted < flow->wave.end() || pull(*transfer, *flow);
   } catch (const Error& error) {
     fail(*transfer, flow, error);
-    return Turn::finished;
+    return {};
   }
-  return flow->has_turn ? flow->wave.wish(flow->granted, credits) : Turn::finished;
+  return {.bytes_left = flow->has_turn ? flow->wave.bytes_from(flow->granted) : 0};
 }
 
-void Receiver::start_kernels() {
-  for (Slot& slot : std::span(slots_).last<kKernelSlots>()) {
-    while (slot.stage == Slot::Stage::free && !kernels_.empty()) {
-      slot.flow = kernels_.pop();
-      Transfer* transfer = find_in(transfers_, slot.flow.transfer);
-      if (transfer == nullptr || transfer->error) continue;
-      try {
-        if (slot.flow.link == 0) {
-          copy_direct(*transfer, slot);
-        } else {
-          sum(*transfer, *find(slot.flow).flow, slot);
-        }
-      } catch (const Error& error) {
-        fail(*transfer, nullptr, error);
-      }
+Turn Receiver::start_kernel(FlowId id) {
+  Transfer* transfer = find_in(transfers_, id.transfer);
+  if (transfer == nullptr || transfer->error) return {};
+  Slot* slot = first_free(std::span(slots_).last<kKernelSlots>());
+  if (slot == nullptr) return {.hitch = Turn::Hitch::no_room};
+  slot->flow = id;
+  try {
+    if (id.link == 0) {
+      copy_direct(*transfer, *slot);
+    } else {
+      sum(*transfer, *find(id).flow, *slot);
     }
+  } catch (const Error& error) {
+    fail(*transfer, nullptr, error);
   }
+  return {};
 }
 
 /// One launch for what all mapped sources have ready.
@@ -234,7 +232,7 @@ void Receiver::finish_reading(const Transfer& transfer, Flow& flow) {
   if (flow.untaken_bytes > 0 || flow.landed < flow.wave.end()) return;
   if (flow.checksum) {
     flow.stage = Flow::Stage::checking;
-    kernels_.push({.link = flow.link, .transfer = transfer.receive.id});
+    kernels_.push({.link = flow.link, .transfer = transfer.receive.id}, flow.route.share.bytes);
   } else {
     await_confirmation(transfer, flow, 0);
   }

@@ -1,4 +1,4 @@
-// Who gets the next region of an arena.
+// Who gets the next region of an arena, or the next kernel.
 #pragma once
 
 #include <algorithm>
@@ -7,8 +7,10 @@
 #include <cstddef>
 #include <cstdint>
 #include <list>
+#include <map>
 #include <memory_resource>
 #include <span>
+#include <utility>
 
 #include "staging/credits.hpp"
 #include "transfer/messages.hpp"
@@ -25,24 +27,26 @@ struct FlowId {
 };
 
 /// What came of a flow's turn.
-enum class Turn : std::uint8_t {
-  no_room,     ///< It keeps its turn, and nobody passes it: so a large chunk is not starved.
-  over_share,  ///< Its link keeps its place, and the others go on.
-  more,        ///< It wants further regions.
-  nearly,      ///< Likewise, but for no more bytes than the largest chunk has.
-  finished,
+struct Turn {
+  enum class Hitch : std::uint8_t {
+    none,
+    no_room,     ///< It keeps its turn, and nobody passes it: so a large chunk is not starved.
+    over_share,  ///< Its link keeps its place, and the others go on.
+  };
+  Hitch hitch = Hitch::none;
+  std::uint64_t bytes_left = 0;  ///< Without a hitch: unless it is 0, the flow queues again.
 };
 
-/// Links take turns, and so do a link's flows. Those that are nearly through get every other turn
-/// of their link, so that a small request does not wait for all the large ones. Allocates nothing
-/// once warm.
+/// Links take turns, and so do a link's flows. Every other turn of a link goes to its flow with the
+/// fewest bytes left, so that a small request does not wait for all the large ones. Allocates
+/// nothing once warm.
 class Rota {
  public:
-  /// `wish` is `more` or `nearly`.
-  void push(FlowId flow, Turn wish) {
+  /// The flow must not be queued already.
+  void push(FlowId flow, std::uint64_t bytes_left) {
     auto line = std::ranges::find(lines_, flow.link, &Line::link);
     if (line == lines_.end()) line = lines_.emplace(line, flow.link, &memory_);
-    line->queue(wish).push_back(flow.transfer);
+    line->push({bytes_left, flow.transfer});
   }
 
   /// Calls `Turn serve(FlowId)` for as long as anyone can be served. That must not call `push`.
@@ -50,19 +54,17 @@ class Rota {
   template <typename Serve>
   bool run(const Serve& serve) {
     for (auto line = lines_.begin(); line != lines_.end();) {
-      if (line->queue(line->next).empty()) line->alternate();
-      Queue& queue = line->queue(line->next);
-      const TransferId transfer = queue.front();
-      const Turn turn = serve(FlowId{.link = line->link, .transfer = transfer});
-      if (turn == Turn::no_room) return false;
-      if (turn == Turn::over_share) {
+      const Waiting next = line->shortest_next ? line->by_size.begin()->first : line->round.front();
+      const Turn turn = serve(FlowId{.link = line->link, .transfer = next.second});
+      if (turn.hitch == Turn::Hitch::no_room) return false;
+      if (turn.hitch == Turn::Hitch::over_share) {
         ++line;
         continue;
       }
-      queue.pop_front();
-      line->alternate();
-      if (turn != Turn::finished) line->queue(turn).push_back(transfer);
-      if (line->large.empty() && line->small.empty()) {
+      line->round.erase(line->by_size.extract(next).mapped());
+      line->shortest_next = !line->shortest_next;
+      if (turn.bytes_left > 0) line->push({turn.bytes_left, next.second});
+      if (line->round.empty()) {
         lines_.erase(line);
       } else {
         lines_.splice(lines_.end(), lines_, line);
@@ -73,23 +75,29 @@ class Rota {
   }
 
  private:
-  using Queue = std::pmr::list<TransferId>;
+  using Waiting = std::pair<std::uint64_t, TransferId>;  ///< With its bytes left first.
 
   struct Line {
-    Line(LinkId id, std::pmr::memory_resource* memory) : link(id), large(memory), small(memory) {}
+    Line(LinkId id, std::pmr::memory_resource* memory) : link(id), round(memory), by_size(memory) {}
 
-    Queue& queue(Turn wish) { return wish == Turn::nearly ? small : large; }
-    void alternate() { next = next == Turn::nearly ? Turn::more : Turn::nearly; }
+    void push(Waiting waiting) { by_size.emplace(waiting, round.insert(round.end(), waiting)); }
 
     LinkId link;
-    Queue large;
-    Queue small;
-    Turn next = Turn::nearly;
+    std::pmr::list<Waiting> round;
+    std::pmr::map<Waiting, std::pmr::list<Waiting>::iterator> by_size;
+    bool shortest_next = true;
   };
 
   std::pmr::unsynchronized_pool_resource memory_;
   std::pmr::list<Line> lines_{&memory_};
 };
+
+/// The first of `slots` that is free, or null.
+template <typename Slot, std::size_t Count>
+Slot* first_free(std::span<Slot, Count> slots) {
+  const auto found = std::ranges::find(slots, Slot::Stage::free, &Slot::stage);
+  return found == slots.end() ? nullptr : &*found;
+}
 
 /// A peer that has stopped keeps its regions until the timeout. So a link gets one more only if it
 /// holds no more than twice what would then be left, of the slots and of the arena.

@@ -125,7 +125,7 @@ class Sender {
   bool gather(FlowId flow, Reader& reader);
   void gather_ahead(FlowId flow);
   void transmit(Slot& slot);
-  void start_sums();
+  Turn start_sum(FlowId flow);
   [[nodiscard]] OperationId operation_of(const Slot& slot) const;
   void gathered(Slot& slot);
   void summed(Slot& slot, std::uint64_t checksum);
@@ -139,7 +139,7 @@ class Sender {
   std::map<LinkId, Link> links_;
   std::array<Slot, kSlots> slots_;
   Rota rota_;
-  KernelQueue sums_;
+  Rota sums_;
   std::optional<FlowId> last_served_;
 };
 

@@ -57,7 +57,7 @@ void Sender::on(LinkId id, Link& link, const message::Grant& grant) {
   }
   last_served_ = flow;
   if (reader->started < reader->granted && !std::exchange(reader->has_turn, true))
-    rota_.push(flow, reader->waves.front().wish(reader->started, ground_->credits));
+    rota_.push(flow, reader->waves.front().bytes_from(reader->started));
 }
 
 void Sender::on(LinkId id, Link& link, const message::Done& done) {
@@ -70,13 +70,12 @@ void Sender::on(LinkId id, Link& link, const message::Done& done) {
     confirm(flow, done.direct_bytes);
     return;
   }
-  require_on_offer(done.checked, *reader->entry);
+  sums_.push(flow, require_on_offer(done.checked, *reader->entry));
   reader->done = done;
-  sums_.push(flow);
 }
 
 void Sender::pump() {
-  start_sums();
+  sums_.run([this](FlowId flow) { return start_sum(flow); });
   const bool room = rota_.run([this](FlowId flow) { return take_turn(flow); });
   if (room && last_served_) gather_ahead(*last_served_);
 }
@@ -85,19 +84,18 @@ void Sender::pump() {
 // very chunks that they would keep out.
 Turn Sender::take_turn(FlowId flow) {
   Reader* reader = find(flow);
-  if (reader == nullptr) return Turn::finished;
+  if (reader == nullptr) return {};
   const Wave& wave = reader->waves.front();
   if (over_share(
           std::span<const Slot>(slots_).first<kChunkSlots>(),
           [&](const Slot& slot) { return slot.granted && slot.flow.link == flow.link; },
           {.memory = wave.memory, .bytes = wave.chunk(reader->started).size()},
           ground_->credits.room(Role::sender, wave.memory))) {
-    return Turn::over_share;
+    return {.hitch = Turn::Hitch::over_share};
   }
-  if (!gather(flow, *reader)) return Turn::no_room;
+  if (!gather(flow, *reader)) return {.hitch = Turn::Hitch::no_room};
   reader->has_turn = reader->started < reader->granted;
-  return reader->has_turn ? reader->waves.front().wish(reader->started, ground_->credits)
-                          : Turn::finished;
+  return {.bytes_left = reader->has_turn ? reader->waves.front().bytes_from(reader->started) : 0};
 }
 
 void Sender::gather_ahead(FlowId flow) {
@@ -111,9 +109,8 @@ void Sender::gather_ahead(FlowId flow) {
 
 /// Starts the reader's next chunk, if there is room.
 bool Sender::gather(FlowId flow, Reader& reader) {
-  const auto slots = std::span(slots_).first<kChunkSlots>();
-  const auto slot = std::ranges::find(slots, Slot::Stage::free, &Slot::stage);
-  if (slot == slots.end()) return false;
+  Slot* slot = first_free(std::span(slots_).first<kChunkSlots>());
+  if (slot == nullptr) return false;
   const Wave& wave = reader.waves.front();
   const Chunk chunk = wave.chunk(reader.started);
   const bool granted = reader.started < reader.granted;
@@ -156,29 +153,27 @@ void Sender::transmit(Slot& slot) {
                                  .region = slot.region});
 }
 
-void Sender::start_sums() {
-  for (Slot& slot : std::span(slots_).last<kKernelSlots>()) {
-    while (slot.stage == Slot::Stage::free && !sums_.empty()) {
-      const FlowId flow = sums_.pop();
-      Reader* reader = find(flow);
-      if (reader == nullptr) continue;
-      Entry& entry = *reader->entry;
-      const SpanData& span = *entry.send->span;
-      std::shared_ptr<const Plan> plan;
-      try {
-        plan = std::make_shared<Plan>(Plan::gather(span, reader->done->checked));
-      } catch (const Error& error) {
-        abort(flow, error);
-        continue;
-      }
-      slot = {.stage = Slot::Stage::summing, .flow = flow, .entry = &entry};
-      ++reader->operations;
-      ++entry.kernels;
-      ++entry.tally.stats.launches;
-      ground_->act(action::SumCells{
-          .operation = operation_of(slot), .plan = std::move(plan), .device = span.cache->device});
-    }
+Turn Sender::start_sum(FlowId flow) {
+  Reader* reader = find(flow);
+  if (reader == nullptr) return {};
+  Slot* slot = first_free(std::span(slots_).last<kKernelSlots>());
+  if (slot == nullptr) return {.hitch = Turn::Hitch::no_room};
+  Entry& entry = *reader->entry;
+  const SpanData& span = *entry.send->span;
+  std::shared_ptr<const Plan> plan;
+  try {
+    plan = std::make_shared<Plan>(Plan::gather(span, reader->done->checked));
+  } catch (const Error& error) {
+    abort(flow, error);
+    return {};
   }
+  *slot = {.stage = Slot::Stage::summing, .flow = flow, .entry = &entry};
+  ++reader->operations;
+  ++entry.kernels;
+  ++entry.tally.stats.launches;
+  ground_->act(action::SumCells{
+      .operation = operation_of(*slot), .plan = std::move(plan), .device = span.cache->device});
+  return {};
 }
 
 OperationId Sender::operation_of(const Slot& slot) const {

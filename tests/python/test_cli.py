@@ -141,7 +141,7 @@ def test_bench_load_latency_and_nixl(cli, small_model):
     suites = json.loads(cli("bench", "load", "latency", "nixl", *options, "--json"))["suites"]
     nixl = suites.pop("nixl")
     assert list(suites) == ["load", "ranks", "last layer", "one block", "idle", "killed peer"]
-    assert all(suites.values()) and len(nixl) == (2 if packaged_nixl() else 0)
+    assert all(suites.values()) and len(nixl) == (4 if packaged_nixl() else 0)
 
 
 def test_bench_topk_on_the_cpu(cli):

@@ -82,13 +82,14 @@ TEST_F(Protocol, BlocksGoBackOnlyOnceNoKernelTouchesThem) {
 TEST_F(Protocol, ARegionIsNotReusedUntilItsReadEnds) {
   send();
   const Transfer& got = receive();
+  network_.hold(Kind::read);
+  network_.settle();
   // It takes several peers to fill the arena.
   for (int more = 0; more < 3; ++more) {
     const std::size_t peer = network_.add(Network::options());
     network_.send(peer, "other", held_);
     network_.receive(kReceiver, "other", target_, {peer});
   }
-  network_.hold(Kind::read);
   network_.settle();
   const std::uint64_t in_use = network_.protocol(kReceiver).credits().in_use();
   ASSERT_GT(in_use, 0U);

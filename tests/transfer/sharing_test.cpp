@@ -23,12 +23,30 @@ TEST_F(Sharing, ASmallRequestDoesNotWaitForARoundOfLargeOnes) {
   network_.tamper([&](const std::string& bytes) {
     grants += std::holds_alternative<detail::message::Grant>(detail::decode(bytes)) ? 1 : 0;
   });
-  const Request small{.tokens = range(0, 2)};
+  const Request small{.tokens = range(0, 12)};  // Several chunks.
   network_.send(kSender, "small", source_.span(small));
   const Transfer& got = network_.receive(kReceiver, "small", destination_.span(small), {kSender});
   while (!got.done) ASSERT_TRUE(network_.step());
   network_.tamper({});
   EXPECT_LT(grants, 32);
+}
+
+TEST_F(Sharing, ASmallDirectCopyDoesNotWaitForAllLargeOnes) {
+  const std::size_t node = add_direct_receiver();
+  std::vector<const Transfer*> large;
+  network_.hold(Kind::write);
+  for (int i = 0; i < 64; ++i) {
+    send(std::to_string(i));
+    large.push_back(&receive(std::to_string(i), node));
+  }
+  network_.settle();
+  const Request small{.tokens = range(0, 2)};
+  network_.send(kSender, "small", source_.span(small));
+  const Transfer& got = network_.receive(node, "small", destination_.span(small), {kSender});
+  network_.settle();
+  network_.hold_nothing();
+  while (!got.done) ASSERT_TRUE(network_.step());
+  EXPECT_LT(std::ranges::count(large, true, &Transfer::done), 32);
 }
 
 TEST_F(Sharing, APeerWithOneRequestGetsAsMuchAsOneWithMany) {

@@ -1,5 +1,6 @@
 """A staged transfer on NIXL, against NIXL by itself."""
 
+import os
 import time
 from collections.abc import Iterator
 from statistics import median
@@ -8,6 +9,7 @@ from ... import _core
 from ..._agent import packaged_nixl
 from ..cluster import Cluster, Worker
 from ..geometry import Geometry
+from ..processes import call_all
 from ..rank import Rank
 from .local import elected_sources
 from .results import Result, Setup, Step
@@ -16,6 +18,10 @@ from .transfers import timed
 
 
 class NixlWorker(Worker):
+    def hold_to_tcp(self) -> None:
+        """Before either UCX starts. NIXL has no other way to choose."""
+        os.environ["UCX_TLS"] = "tcp,cuda_copy"
+
     def expose(self, serves: bool, size: int, device: str) -> tuple[bytes, int, int]:
         self.wire = _core.NixlWire(packaged_nixl(), serves)
         self.flat = noise_buffer(size, device)
@@ -39,17 +45,21 @@ class NixlWorker(Worker):
         return time.perf_counter() - start, count
 
 
-def _results(source: Geometry, setup: Setup, device: str, step: Step) -> Iterator[Result]:
-    destination = setup.move.destinations[0]
+def _results(
+    source: Geometry, setup: Setup, device: str, tcp: bool, step: Step
+) -> Iterator[Result]:
     size = setup.move.bytes
-    memory = "GPU" if device == "cuda" else "host"
-    with Cluster([source], [destination], device, NixlWorker) as cluster:
-        step(f"nixl: {memory} memory")
+    way = ("GPU" if device == "cuda" else "host") + (", TCP" if tcp else "")
+    with Cluster([source], setup.move.destinations[:1], device, NixlWorker) as cluster:
+        step(f"nixl: {way}")
+        if tcp:
+            call_all(cluster.prefill + cluster.decode, "hold_to_tcp")
         cluster.fill()
         seconds, stats = timed(cluster, setup, "staged", "nixl")
         reader = cluster.decode[0]
-        metadata, flat, cache = cluster.prefill[0].call("expose", True, size, device)
-        reader.call("expose", False, size, device)
+        flat_device = "cpu" if tcp else device  # That is the faster over TCP.
+        metadata, flat, cache = cluster.prefill[0].call("expose", True, size, flat_device)
+        reader.call("expose", False, size, flat_device)
         reader.call("meet", metadata)
         contiguous = min(
             median([reader.call("read_contiguous", flat, size, chunk) for _ in range(6)][1:])
@@ -58,14 +68,14 @@ def _results(source: Geometry, setup: Setup, device: str, step: Step) -> Iterato
 
         def result(name: str, taken: float, descriptors: int) -> Result:
             details = {"descriptors": descriptors}
-            return Result(f"{name}, {memory}", size, taken, "contiguous NIXL", contiguous, details)
+            return Result(f"{way}: {name}", size, taken, "contiguous NIXL", contiguous, details)
 
         yield result("kvferry, staged", seconds, stats.chunks)
-        step(f"nixl: {memory} memory, a descriptor for each fragment")
+        if tcp and device == "cuda":
+            return  # Each fragment would need a copy of its own to the host.
+        step(f"nixl: {way}, a descriptor for each fragment")
         cluster.clear()
-        yield result(
-            "a descriptor for each fragment", *reader.call("read_fragments", source, cache)
-        )
+        yield result("a descriptor a fragment", *reader.call("read_fragments", source, cache))
         cluster.check()
 
 
@@ -74,5 +84,6 @@ def nixl_suite(setup: Setup, step: Step) -> Iterator[Result]:
     if not packaged_nixl() or len(sources) != 1:
         step("nixl: left out; it needs kvferry[nixl], and a decode rank that has just one source")
         return
-    for device in dict.fromkeys((setup.device, "cpu")):
-        yield from _results(sources[0], setup, device, step)
+    for tcp in (True, False):
+        for device in dict.fromkeys((setup.device, "cpu")):
+            yield from _results(sources[0], setup, device, tcp, step)
