@@ -1,4 +1,4 @@
-// Stated in docs/transfer.md. That of a message's size is the transport's.
+// Stated in docs/failures.md. That of a message's size is the transport's.
 #pragma once
 
 #include <cstddef>

@@ -1,4 +1,4 @@
-// What agents say to each other; docs/transfer.md tells the sequence. A transfer is named by the
+// What agents say to each other; docs/protocol.md tells the sequence. A transfer is named by the
 // receiver's id for it, which rises from one Ask to the next.
 #pragma once
 
