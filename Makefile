@@ -29,13 +29,14 @@ test-python: .venv/kvferry.stamp .venv/test.stamp
 SANITIZED := cmake -S . -G Ninja -DKVFERRY_DEVELOP=ON -DKVFERRY_CUDA=OFF -DCMAKE_BUILD_TYPE=Debug \
   -DCMAKE_CXX_FLAGS_DEBUG="-O1 -g1 -D_GLIBCXX_ASSERTIONS" -DCMAKE_EXPORT_COMPILE_COMMANDS=ON
 
+# UCX's hooks in the C library would crash ThreadSanitizer when a thread ends.
 sanitize: .venv/build.stamp
 	$(SANITIZED) -B build/asan -DKVFERRY_SANITIZE=address,undefined
 	cmake --build build/asan
 	ctest --test-dir build/asan --output-on-failure --timeout 300
 	$(SANITIZED) -B build/tsan -DKVFERRY_SANITIZE=thread
 	cmake --build build/tsan --target kvferry_emulated_tests kvferry_threaded_tests
-	build/tsan/tests/kvferry_threaded_tests --gtest_brief=1
+	UCX_MEM_MMAP_HOOK_MODE=none build/tsan/tests/kvferry_threaded_tests --gtest_brief=1
 	build/tsan/tests/kvferry_emulated_tests --gtest_brief=1
 
 SCHEDULES ?= 1000000

@@ -35,6 +35,7 @@ set(sources
   staging/credits.cpp
   transport/address.cpp
   transport/exporter.cpp
+  transport/forks.cpp
   transport/identity.cpp
   transport/lender.cpp
   transport/mapping.cpp

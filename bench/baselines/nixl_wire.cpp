@@ -26,33 +26,37 @@ void NixlWire::read_contiguous(const Buffer& to, std::uintptr_t from, std::uint6
         {.address = reinterpret_cast<std::uintptr_t>(to.data()) + offset, .bytes = size});
     origins.push_back({.address = from + offset, .bytes = size});
   }
-  read(to.memory(), targets, origins);
+  run(prepare(to.memory(), targets, origins));
 }
 
 std::size_t NixlWire::list_fragments(const Span& source, const Span& destination,
-                                     const Buffer& stand_in, std::uintptr_t from) {
+                                     const Buffer& stand_in, std::uintptr_t from,
+                                     const Buffer& cache) {
   const std::span sources(&Access::data(source), 1);
   const SpanData& target = *Access::data(destination);
   PointerList list(false);
   list.build(Plan::copy(sources, elect(sources, target), target), nullptr);
   const auto origin = reinterpret_cast<std::uintptr_t>(stand_in.data());
-  to_.clear();
-  from_.clear();
+  Pieces targets;
+  Pieces origins;
   for (const Fragment& fragment : list.fragments()) {
-    to_.push_back({.address = fragment.to, .bytes = fragment.bytes});
-    from_.push_back({.address = from + (fragment.from - origin) % (std::uint64_t{1} << 48U),
-                     .bytes = fragment.bytes});
+    targets.push_back({.address = fragment.to, .bytes = fragment.bytes});
+    origins.push_back({.address = from + (fragment.from - origin) % (std::uint64_t{1} << 48U),
+                       .bytes = fragment.bytes});
   }
-  return to_.size();
+  fragments_ = prepare(cache.memory(), targets, origins);
+  return targets.size();
 }
 
-void NixlWire::read_fragments(const Buffer& cache) { read(cache.memory(), to_, from_); }
-
-void NixlWire::read(Memory memory, const Pieces& to, const Pieces& from) {
+NixlAgent::Read NixlWire::prepare(Memory memory, const Pieces& to, const Pieces& from) {
   if (memory.kind == Memory::Kind::device) gpu::select(memory.gpu);
-  const NixlAgent::Read request =
-      agent_.start_read({.memory = memory, .list = to}, {.memory = memory, .list = from}, peer_);
-  while (!agent_.finished(request)) {
+  return agent_.prepare_read({.memory = memory, .list = to}, {.memory = memory, .list = from},
+                             peer_);
+}
+
+void NixlWire::run(const NixlAgent::Read& read) {
+  agent_.start(read);
+  while (!agent_.finished(read)) {
   }
 }
 

@@ -24,22 +24,22 @@ class NixlWire {
   void read_contiguous(const Buffer& to, std::uintptr_t from, std::uint64_t bytes,
                        std::uint64_t chunk_bytes);
 
-  /// Lists a descriptor for each fragment, and returns how many. The source is described over
-  /// `stand_in`, a buffer whose offsets, modulo 2^48, are those of the peer's cache at `from`.
+  /// Prepares a read into `cache` with a descriptor for each fragment, and returns how many. The
+  /// source is described over `stand_in`, a buffer whose offsets, modulo 2^48, are those of the
+  /// peer's cache at `from`.
   std::size_t list_fragments(const Span& source, const Span& destination, const Buffer& stand_in,
-                             std::uintptr_t from);
-  /// Reads the listed fragments into `cache`, in one request.
-  void read_fragments(const Buffer& cache);
+                             std::uintptr_t from, const Buffer& cache);
+  void read_fragments() { run(fragments_); }
 
  private:
   using Pieces = std::vector<NixlAgent::Pieces::Piece>;
 
-  void read(Memory memory, const Pieces& to, const Pieces& from);
+  NixlAgent::Read prepare(Memory memory, const Pieces& to, const Pieces& from);
+  void run(const NixlAgent::Read& read);
 
   NixlAgent agent_;
   std::string peer_;
-  Pieces to_;
-  Pieces from_;
+  NixlAgent::Read fragments_;
 };
 
 }  // namespace kvferry::baselines

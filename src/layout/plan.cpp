@@ -119,8 +119,8 @@ class PlanBuilder {
       std::uint64_t bits = kWidestWord;
       bits |= static_cast<std::uint64_t>(
           merge_axes(piece, spec, box.heads.size(), source.strides(), destination.strides()));
-      bits |= place(piece.source, source, layers, box.heads.start);
-      bits |= place(piece.destination, destination, layers, box.heads.start);
+      bits |= place(piece.source, source, layers, box);
+      bits |= place(piece.destination, destination, layers, box);
       piece.word_bytes = static_cast<std::uint32_t>(bits & (~bits + 1));
       for (std::int64_t first = 0; first < box.rows.count; first += most_rows) {
         const std::int64_t rows = std::min(most_rows, box.rows.count - first);
@@ -139,7 +139,9 @@ class PlanBuilder {
   Plan finish() {
     const std::size_t bases_start = pieces_.size() * sizeof(Piece);
     const std::size_t tables_start = bases_start + bases_.size() * sizeof(std::uint64_t);
-    const std::size_t size = tables_start + table_entries_ * sizeof(std::uint32_t);
+    std::size_t size = tables_start;
+    for (UsedTable& table : tables_)
+      table.offset = std::exchange(size, size + table.blocks().size_bytes());
     require(size <= std::numeric_limits<std::uint32_t>::max(), "the plan would take ", size,
             " B; the limit is 4 GiB");
     for (Piece& piece : pieces_) {
@@ -147,8 +149,9 @@ class PlanBuilder {
         if (side->bases == 0) continue;
         side->bases =
             static_cast<std::uint32_t>(bases_start + (side->bases - 1) * sizeof(std::uint64_t));
-        side->table =
-            static_cast<std::uint32_t>(tables_start + side->table * sizeof(std::uint32_t));
+        const UsedTable& table = tables_[side->table];
+        side->table = static_cast<std::uint32_t>(table.offset);
+        side->first_entry += static_cast<std::uint32_t>(table.entries.start);
       }
     }
     Plan plan;
@@ -161,13 +164,26 @@ class PlanBuilder {
     };
     append(pieces_);
     append(bases_);
-    for (const Table* table : tables_) append(table->blocks);
+    for (const UsedTable& table : tables_) append(table.blocks());
     order_steps(plan);
     return plan;
   }
 
  private:
   using LayerStep = std::pair<int, Step>;
+
+  /// A plan has only the entries that it needs, since a wave may be a sliver of its request.
+  struct UsedTable {
+    const Table* whole = nullptr;
+    Range entries;           ///< As indices of its blocks.
+    std::size_t offset = 0;  ///< In the image.
+
+    [[nodiscard]] std::span<const std::uint32_t> blocks() const {
+      return std::span(whole->blocks)
+          .subspan(static_cast<std::size_t>(entries.start),
+                   static_cast<std::size_t>(entries.size()));
+    }
+  };
 
   /// For the piece that comes next.
   void add_steps(std::span<const int> layers, std::uint32_t layer_bytes) {
@@ -203,7 +219,7 @@ class PlanBuilder {
 
   /// Fills in a side, and returns the bits set in any of its bases and strides. Until `finish`,
   /// `bases` is an index from 1 and `table` an index from 0.
-  std::uint64_t place(Side& side, End end, std::span<const int> layers, std::int64_t first_head) {
+  std::uint64_t place(Side& side, End end, std::span<const int> layers, const Box& box) {
     if (end.span == nullptr) return 0;
     const PlaneSpec& spec = end.span->spec(end.plane);
     const Strides& strides = *end.strides();
@@ -222,12 +238,15 @@ class PlanBuilder {
     side.deal_run = static_cast<std::uint32_t>(deal.run);
     side.deal_offset = static_cast<std::uint32_t>(deal.rank * deal.run);
     side.first_entry = spec.state ? 0 : static_cast<std::uint32_t>(table.first_entry);
-    side.table = offset_of(table);
+    const auto entry_of = [&](std::int64_t index) {
+      return deal.before(box.rows.at(index)) / (blocks * rows) - side.first_entry;
+    };
+    side.table = use(table, {.start = entry_of(0), .stop = entry_of(box.rows.count - 1) + 1});
 
     const std::size_t start = bases_.size();
     std::uint64_t bits = stride_bits(side);
     const auto head_offset =
-        static_cast<std::uint64_t>((first_head - spec.heads.start) * strides.head);
+        static_cast<std::uint64_t>((box.heads.start - spec.heads.start) * strides.head);
     for (const int id : layers) {
       end.seek(id);
       bits |= bases_.emplace_back(end.span->cache->bases[end.plane][end.layer] + head_offset);
@@ -250,13 +269,14 @@ class PlanBuilder {
     return earlier;
   }
 
-  std::uint32_t offset_of(const Table& table) {
+  /// Returns its index in `tables_`.
+  std::uint32_t use(const Table& table, Range entries) {
     const auto [known, fresh] =
-        offsets_.try_emplace(&table, static_cast<std::uint32_t>(table_entries_));
-    if (fresh) {
-      tables_.push_back(&table);
-      table_entries_ += table.blocks.size();
-    }
+        indices_.try_emplace(&table, static_cast<std::uint32_t>(tables_.size()));
+    if (fresh) tables_.push_back({.whole = &table, .entries = entries});
+    Range& used = tables_[known->second].entries;
+    used = {.start = std::min(used.start, entries.start),
+            .stop = std::max(used.stop, entries.stop)};
     return known->second;
   }
 
@@ -265,9 +285,8 @@ class PlanBuilder {
   std::vector<Piece> pieces_;
   std::vector<std::uint64_t> bases_;
   std::unordered_map<std::uint64_t, std::size_t> starts_;  ///< In `bases_`, by the first base.
-  std::vector<const Table*> tables_;
-  std::map<const Table*, std::uint32_t> offsets_;
-  std::size_t table_entries_ = 0;
+  std::vector<UsedTable> tables_;
+  std::map<const Table*, std::uint32_t> indices_;  ///< In `tables_`.
   std::uint64_t packed_bytes_ = 0;
 };
 

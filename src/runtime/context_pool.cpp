@@ -3,17 +3,13 @@
 #include <algorithm>
 #include <bit>
 #include <iterator>
+#include <utility>
 
 namespace kvferry::detail {
 namespace {
 
 // A caller that enqueues faster than the GPU runs is made to wait once this many are pending.
 constexpr std::size_t kMostPending = 64;
-
-std::byte* at_least(Buffer& buffer, Memory memory, std::size_t bytes) {
-  if (buffer.size() < bytes) buffer = Buffer(memory, std::bit_ceil(bytes));
-  return buffer.data();
-}
 
 }  // namespace
 
@@ -30,6 +26,14 @@ Context::Context(int device) : device_(device), stream_(gpu::create_stream()) {
 Context::~Context() {
   gpu::destroy(event_);
   gpu::destroy(stream_);
+}
+
+// Freeing would wait for all work on the GPU, such as a prefill. Sizes double, so all that a buffer
+// has outgrown take less than it does.
+std::byte* Context::at_least(Buffer& buffer, Memory memory, std::size_t bytes) {
+  if (buffer.size() < bytes)
+    outgrown_.push_back(std::exchange(buffer, Buffer(memory, std::bit_ceil(bytes))));
+  return buffer.data();
 }
 
 std::byte* Context::scratch(std::size_t bytes) {

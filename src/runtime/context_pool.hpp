@@ -32,11 +32,14 @@ class Context {
  private:
   friend class ContextPool;
 
+  std::byte* at_least(Buffer& buffer, Memory memory, std::size_t bytes);
+
   int device_;
   Stream stream_;
   gpu::Event event_;
   Buffer scratch_;
   Buffer pinned_;
+  std::vector<Buffer> outgrown_;
 };
 
 /// Lends contexts. One that comes back is lent again only after its event, so a borrower records

@@ -8,6 +8,7 @@
 #include <thread>
 
 #include "transfer/driver.hpp"
+#include "transport/forks.hpp"
 #include "transport/nixl_transport.hpp"
 
 namespace kvferry {
@@ -66,6 +67,7 @@ class Agent::Impl {
     require(loopback_ || !options.secret.empty(), "listen is '", options.listen,
             "', which is not loopback and so needs a secret");
     const ProtocolOptions checked = protocol_options(options);
+    require_unforked();
     const gpu::BesideCaptures while_starting;
     std::unique_ptr<Transport> transport = make_transport(options, listen);
     address_ = transport->address();
@@ -83,7 +85,7 @@ class Agent::Impl {
   [[nodiscard]] bool forked() const { return process_ != getpid(); }
 
   Mailbox& mailbox() {
-    require(!forked(), "an agent cannot be used after a fork; make one in the child");
+    require(!forked(), "an agent cannot be used after a fork");
     return *mailbox_;
   }
 

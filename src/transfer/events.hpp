@@ -101,7 +101,8 @@ struct RouteFound {
   std::uint64_t cache = 0;
   Device reader;
   Mapping mapping;
-  std::string obstacle;  ///< Why there is no mapping, or empty.
+  std::string obstacle;    ///< Why there is no mapping, or empty.
+  bool transient = false;  ///< The obstacle is a failure that may pass.
   bool carries_device_memory = false;
 };
 

@@ -35,7 +35,7 @@ constexpr std::uint32_t kSlots = kChunkSlots + kKernelSlots;
 struct Ground {
   explicit Ground(ProtocolOptions chosen)
       : options(std::move(chosen)), credits(options.arena_bytes) {
-    keep_pace_with(timeout_ms());
+    reset_pace();
   }
 
   void say(LinkId link, Message message) {
@@ -59,7 +59,12 @@ struct Ground {
   [[nodiscard]] std::int64_t timeout_ms() const {
     return std::chrono::ceil<std::chrono::milliseconds>(options.timeout).count();
   }
-  /// Beats must come several times within the shortest timeout on either side of any link.
+  /// Beats must come several times within the shortest timeout on either side of any link. Each
+  /// tick starts afresh, so that a hasty peer that has gone costs nothing.
+  void reset_pace() {
+    beat_interval = kLongest;
+    keep_pace_with(timeout_ms());
+  }
   void keep_pace_with(std::int64_t milliseconds) {
     const auto quarter =
         std::chrono::milliseconds(std::clamp<std::int64_t>(milliseconds / 4, 2, 1000));
@@ -81,7 +86,10 @@ class LinkWatch {
   explicit LinkWatch(Time now = {}) : since_(now), heard_(now) {}
 
   [[nodiscard]] bool greeted() const { return greeted_; }
-  void greet() { greeted_ = true; }
+  void greet(Ground& ground, std::int64_t timeout_ms) {
+    greeted_ = true;
+    ground.keep_pace_with(peer_timeout_ms_ = timeout_ms);
+  }
 
   void transfer_started(Time now) {
     if (!std::exchange(expecting_, true)) heard_ = now;
@@ -101,7 +109,8 @@ class LinkWatch {
   [[nodiscard]] bool waiting() const { return !greeted_ || chunks_ > 0; }
 
   /// Once a tick. `busy`: a transfer is open on the link.
-  std::optional<Error> check(const Ground& ground, bool busy) {
+  std::optional<Error> check(Ground& ground, bool busy) {
+    if (greeted_) ground.keep_pace_with(peer_timeout_ms_);
     expecting_ = busy;
     if (waiting() && ground.stalled_since(since_))
       return ground.stall(greeted_ ? "no chunk got through" : "the peer did not answer");
@@ -114,6 +123,7 @@ class LinkWatch {
 
  private:
   bool greeted_ = false;
+  std::int64_t peer_timeout_ms_ = 0;
   bool expecting_ = false;
   bool owes_beat_ = false;
   std::uint32_t chunks_ = 0;  ///< In the transport's hands.

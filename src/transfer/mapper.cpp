@@ -4,6 +4,7 @@
 #include <utility>
 
 #include "runtime/gpu.hpp"
+#include "runtime/require.hpp"
 
 namespace kvferry::detail {
 
@@ -19,8 +20,10 @@ void Mapper::start(action::FindRoute find, bool carries_device_memory) {
     try {
       if (find.exported)
         job.route.mapping = import_cache(*find.described, *find.exported, find.reader);
-    } catch (const std::exception& error) {
+    } catch (const std::exception&) {
+      const Error error = current_error();
       job.route.obstacle = error.what();
+      job.route.transient = error.code() != ErrorCode::invalid_argument;
     }
     job.done = true;
     doorbell->ring();

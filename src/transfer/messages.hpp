@@ -105,7 +105,7 @@ struct Ready {
   std::string meta;  ///< Unless it is empty, it replaces the offer's.
 };
 
-/// The sender still held its blocks when Done arrived.
+/// The sender still held its blocks after Done had arrived, and all of them are ready.
 struct Confirm {
   TransferId transfer = 0;
 };

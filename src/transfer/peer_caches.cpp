@@ -6,6 +6,8 @@
 namespace kvferry::detail {
 namespace {
 
+constexpr Duration kRetryAfter = std::chrono::seconds(5);
+
 bool is_chunk_size(std::uint64_t bytes) {
   return std::has_single_bit(bytes) &&
          bytes >= ArenaSizes::choose(Memory::Kind::host, ArenaSizes::kLeastBytes).chunk_bytes;
@@ -30,8 +32,13 @@ void PeerCaches::learn(message::Describe describe) {
   known.exported = std::make_shared<Export>(std::move(describe.exported));
 }
 
-void PeerCaches::remember(event::RouteFound route) {
-  if (Known* known = find_in(caches_, route.cache)) known->routes.push_back(std::move(route));
+void PeerCaches::remember(event::RouteFound route, Time now) {
+  Known* known = find_in(caches_, route.cache);
+  if (known == nullptr) return;
+  const auto approach = std::ranges::find(known->approaches, route.reader, &Approach::reader);
+  if (approach == known->approaches.end()) return;
+  if (route.transient) approach->expires = now + kRetryAfter;
+  approach->route = std::move(route);
 }
 
 std::optional<Source> PeerCaches::open(LinkId link, const message::Offer& offer, Device reader,
@@ -41,18 +48,20 @@ std::optional<Source> PeerCaches::open(LinkId link, const message::Offer& offer,
   require(is_chunk_size(offer.host_chunk_bytes) && is_chunk_size(offer.device_chunk_bytes),
           "an offer has no valid size of chunks");
   const char* policy = policy_against_mapping(ground.options.path, known->described->device);
-  const auto route = std::ranges::find(known->routes, reader, &event::RouteFound::reader);
-  if (route == known->routes.end()) {
-    if (std::ranges::count(known->asked, reader) == 0) {
-      known->asked.push_back(reader);
-      ground.act(action::FindRoute{.link = link,
-                                   .cache = offer.cache,
-                                   .reader = reader,
-                                   .described = known->described,
-                                   .exported = policy == nullptr ? known->exported : nullptr});
-    }
+  std::erase_if(known->approaches,
+                [&](const Approach& each) { return each.expires <= ground.now; });
+  const auto approach = std::ranges::find(known->approaches, reader, &Approach::reader);
+  if (approach == known->approaches.end()) {
+    known->approaches.push_back({.reader = reader});
+    ground.act(action::FindRoute{.link = link,
+                                 .cache = offer.cache,
+                                 .reader = reader,
+                                 .described = known->described,
+                                 .exported = policy == nullptr ? known->exported : nullptr});
     return std::nullopt;
   }
+  const std::optional<event::RouteFound>& route = approach->route;
+  if (!route) return std::nullopt;
   const CachePtr mapped = route->mapping.cache.lock();
   std::string obstacle = policy == nullptr ? route->obstacle : policy;
   if (!mapped && obstacle.empty()) obstacle = "the source's cache is gone";

@@ -15,19 +15,26 @@ class PeerCaches {
  public:
   void learn(message::Describe describe);
   void forget(std::uint64_t cache) { caches_.erase(cache); }
-  void remember(event::RouteFound route);
+  void remember(event::RouteFound route, Time now);
 
   /// The offer as a source for a cache on `reader`. Returns nothing while the route is unknown,
-  /// and then asks for it, once. Throws if the offer is malformed.
+  /// and then asks for it, once; after a transient obstacle, again a while later.
+  /// Throws if the offer is malformed.
   std::optional<Source> open(LinkId link, const message::Offer& offer, Device reader,
                              Ground& ground);
 
  private:
+  /// How one reader gets at a cache.
+  struct Approach {
+    Device reader;
+    std::optional<event::RouteFound> route{};
+    Time expires = kNever;
+  };
+
   struct Known {
     CachePtr described;
     std::shared_ptr<const Export> exported;
-    std::vector<Device> asked;
-    std::vector<event::RouteFound> routes;
+    std::vector<Approach> approaches;
   };
 
   std::map<std::uint64_t, Known> caches_;

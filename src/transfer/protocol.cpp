@@ -25,6 +25,7 @@ std::vector<Action>& Protocol::on(Event event, Time now) {
 
 void Protocol::handle(event::Tick& /*tick*/) {
   ground_.next_tick = kNever;
+  ground_.reset_pace();
   const bool sending = sender_.tick();
   const bool receiving = receiver_.tick();
   if (sending || receiving) ground_.tick_by(ground_.now + ground_.beat_interval);

@@ -119,8 +119,7 @@ void Receiver::hear(LinkId link, Message message) {
 }
 
 void Receiver::on(LinkId /*id*/, Link& link, message::Welcome& welcome) {
-  link.watch.greet();
-  ground_->keep_pace_with(welcome.timeout_ms);
+  link.watch.greet(*ground_, welcome.timeout_ms);
 }
 
 void Receiver::on(LinkId /*id*/, Link& link, message::Describe& describe) {
@@ -182,7 +181,7 @@ void Receiver::route_found(event::RouteFound route) {
   const LinkId id = route.link;
   Link* link = find_in(links_, id);
   if (link == nullptr) return;
-  link->caches.remember(std::move(route));
+  link->caches.remember(std::move(route), ground_->now);
   for (const TransferId waiting : keys_of(transfers_)) {
     const auto [transfer, flow] = find({.link = id, .transfer = waiting});
     if (flow != nullptr && flow->offer) open_offer(*transfer, *flow);
@@ -229,10 +228,16 @@ void Receiver::try_to_plan(Transfer& transfer) {
 void Receiver::follow(Transfer& transfer, Flow& flow, Route route) {
   flow.route = std::move(route);
   flow.untaken_bytes = flow.route.share.bytes;
-  flow.stage = flow.untaken_bytes == 0 ? Flow::Stage::ended : Flow::Stage::moving;
+  flow.stage = Flow::Stage::moving;
   transfer.tally.add_bytes(flow.route.staging ? "staged" : "direct", flow.untaken_bytes);
-  if (flow.untaken_bytes == 0) ground_->say(flow.link, message::Pass{transfer.receive.id});
   if (flow.route.staging) transfer.tally.stats.reason = flow.source->obstacle;
+  if (flow.untaken_bytes > 0) return;
+  if (flow.source && unready_layer(flow.ready, *flow.source->span)) {
+    await_confirmation(transfer, flow, 0);  // Its meta may be yet to come.
+  } else {
+    flow.stage = Flow::Stage::ended;
+    ground_->say(flow.link, message::Pass{transfer.receive.id});
+  }
 }
 
 /// The transfer may be gone afterwards. Its reads are left to end by themselves: they touch only

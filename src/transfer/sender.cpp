@@ -39,6 +39,8 @@ void Sender::make_ready(event::Ready ready) {
     entry.tally.begin_moving(ground_->now);
   }
   if (!ready.meta.empty()) entry.send->meta = std::move(ready.meta);
+  if (was_whole || !entry.whole) return;
+  for (const FlowId flow : std::vector(entry.readers)) answer_done(flow);
 }
 
 void Sender::cancel(TransferId id, const Error& cause) {
@@ -85,8 +87,7 @@ void Sender::on(LinkId id, Link& link, const message::Hello& hello) {
   require_match(hello.secret == ground_->options.secret, "the two agents' secrets differ");
   require_match(hello.nixl == ground_->options.nixl, "the ", hello.nixl ? "receiver" : "sender",
                 "'s transport is \"nixl\", and the other side's is not");
-  link.watch.greet();
-  ground_->keep_pace_with(hello.timeout_ms);
+  link.watch.greet(*ground_, hello.timeout_ms);
   ground_->say(id, message::Welcome{ground_->timeout_ms()});
 }
 
@@ -97,7 +98,7 @@ void Sender::on(LinkId id, Link& link, const message::Ask& ask) {
   link.last_asked = ask.transfer;
   Entry* entry = nullptr;
   try {
-    entry = &admit(ask.key, ask.receivers);
+    entry = &admit(id, ask.key, ask.receivers);
   } catch (const Error& error) {
     ground_->say(
         id, message::Abort{.transfer = ask.transfer, .code = error.code(), .reason = error.what()});
@@ -109,10 +110,10 @@ void Sender::on(LinkId id, Link& link, const message::Ask& ask) {
   if (entry->send) offer(entry->readers.back());
 }
 
-void Sender::on(LinkId /*id*/, Link& /*link*/, const message::Decline& decline) {
+void Sender::on(LinkId id, Link& /*link*/, const message::Decline& decline) {
   Entry* entry = nullptr;
   try {
-    entry = &admit(decline.key, decline.receivers);
+    entry = &admit(id, decline.key, decline.receivers);
   } catch (const Error&) {
     return;  // There is nothing left to free, and nobody waits for an answer.
   }
@@ -150,7 +151,7 @@ Sender::Entry& Sender::entry_of(const std::string& key) {
 }
 
 /// The entry that one more receiver may join, or an error for that receiver.
-Sender::Entry& Sender::admit(const std::string& key, int receivers) {
+Sender::Entry& Sender::admit(LinkId link, const std::string& key, int receivers) {
   require_within(std::ssize(key), 1, kMaxKeyBytes, "the length of the key");
   require_within(receivers, 1, kMaxReceivers, "receivers");
   const Entry* known = find_in(entries_, key);
@@ -161,6 +162,8 @@ Sender::Entry& Sender::admit(const std::string& key, int receivers) {
   require_match(known == nullptr || !known->ending, "its send has ended");
   const Roll* roll = known == nullptr ? unsent_.find(key) : &known->roll;
   if (roll != nullptr && roll->receivers != 0) {
+    require_match(std::ranges::count(roll->links, link) == 0,
+                  "keys are single-use, and this agent has received or declined this one already");
     require_match(receivers == roll->receivers, "receivers is ", receivers,
                   ", but an earlier receiver of this key said ", roll->receivers);
     require_match(roll->finished + (known == nullptr ? 0 : std::ssize(known->readers)) < receivers,
@@ -168,6 +171,7 @@ Sender::Entry& Sender::admit(const std::string& key, int receivers) {
   }
   Entry& entry = entry_of(key);
   entry.roll.receivers = receivers;
+  entry.roll.links.push_back(link);
   return entry;
 }
 

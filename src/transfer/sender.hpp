@@ -43,6 +43,7 @@ class Sender {
   struct Roll {
     int receivers = 0;  ///< 0 until the first one says.
     int finished = 0;
+    std::vector<LinkId> links;  ///< Each counts once.
     std::optional<Error> error;
   };
 
@@ -66,13 +67,14 @@ class Sender {
     Time heard;
     std::vector<Wave> waves;  ///< Those with chunks that are still to start.
     std::uint64_t bytes = 0;
+    std::uint64_t checked_bytes = 0;
     // Counts of chunks.
     std::uint64_t pulled = 0;
     std::uint64_t granted = 0;
     std::uint64_t started = 0;
     std::uint64_t held_bytes = 0;
     std::uint32_t operations = 0;
-    std::optional<message::Done> done;  ///< While its checksum is taken.
+    std::optional<message::Done> done;  ///< Until all is ready, and its checksum is taken.
 
     [[nodiscard]] bool waits_for_peer() const {
       return entry->whole && started >= granted && operations == 0 && !done;
@@ -109,7 +111,7 @@ class Sender {
 
   Reader* find(FlowId flow);
   Entry& entry_of(const std::string& key);
-  Entry& admit(const std::string& key, int receivers);
+  Entry& admit(LinkId link, const std::string& key, int receivers);
   void offer(FlowId flow);
   void confirm(FlowId flow, std::uint64_t direct_bytes);
   void abort(FlowId flow, const Error& error);
@@ -125,6 +127,7 @@ class Sender {
   bool gather(FlowId flow, Reader& reader);
   void gather_ahead(FlowId flow);
   void transmit(Slot& slot);
+  void answer_done(FlowId flow);
   Turn start_sum(FlowId flow);
   [[nodiscard]] OperationId operation_of(const Slot& slot) const;
   void gathered(Slot& slot);

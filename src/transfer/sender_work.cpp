@@ -64,14 +64,24 @@ void Sender::on(LinkId id, Link& link, const message::Done& done) {
   Reader* reader = find_in(link.readers, done.transfer);
   if (reader == nullptr) return;
   require(reader->entry->send && !reader->done, "it is done with what is not on offer");
-  const FlowId flow{.link = id, .transfer = done.transfer};
-  if (done.checked.empty()) {
-    require(!ground_->options.checksum, "it has left out the checksum");
-    confirm(flow, done.direct_bytes);
-    return;
-  }
-  sums_.push(flow, require_on_offer(done.checked, *reader->entry));
+  require(!ground_->options.checksum || !done.checked.empty() ||
+              (reader->bytes == 0 && done.direct_bytes == 0),
+          "it has left out the checksum");
+  reader->checked_bytes = require_on_offer(done.checked, *reader->entry);
   reader->done = done;
+  if (reader->entry->whole) answer_done({.link = id, .transfer = done.transfer});
+}
+
+/// Only once all is ready: the last `ready` may bring `meta`, and a sender cannot know which cells
+/// a receiver ends with.
+void Sender::answer_done(FlowId flow) {
+  const Reader* reader = find(flow);
+  if (reader == nullptr || !reader->done) return;
+  if (reader->done->checked.empty()) {
+    confirm(flow, reader->done->direct_bytes);
+  } else {
+    sums_.push(flow, reader->checked_bytes);
+  }
 }
 
 void Sender::pump() {

@@ -106,7 +106,7 @@ std::string Address::text() const {
 }
 
 Address Address::advertised() const {
-  if (host() != "0.0.0.0" && host() != "::") return *this;
+  if (!wildcard()) return *this;
   ifaddrs* found = nullptr;
   getifaddrs(&found);
   const std::unique_ptr<ifaddrs, decltype(&freeifaddrs)> list(found, freeifaddrs);

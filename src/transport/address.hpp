@@ -22,6 +22,7 @@ class Address {
   [[nodiscard]] int port() const;
   [[nodiscard]] bool ipv6() const { return storage_.ss_family == AF_INET6; }
   [[nodiscard]] bool loopback() const;
+  [[nodiscard]] bool wildcard() const { return host() == "0.0.0.0" || host() == "::"; }
   /// Numeric, and accepted by `parse`.
   [[nodiscard]] std::string text() const;
   /// Itself, or for a wildcard the first address of this host that others could reach.

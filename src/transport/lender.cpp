@@ -71,13 +71,13 @@ Descriptor borrow(const std::string& lender, std::uint64_t cache, std::uint64_t 
     socket.send(to_bytes(Request{.cache = cache, .segment = segment}), deadline);
     refusal = socket.receive(deadline, &file);
   } catch (const Error& error) {
-    fail(error.code(),
+    fail(ErrorCode::system,
          "virtual-memory allocations are shared only within one user and network namespace, and "
          "the source's could not be had: ",
          error.what());
   }
-  require(refusal.empty(), refusal);
-  require(file.valid(), "this process can open no more files");
+  if (!refusal.empty()) fail(ErrorCode::system, refusal);
+  if (!file.valid()) fail(ErrorCode::system, "this process can open no more files");
   return file;
 }
 

@@ -91,17 +91,20 @@ NixlAgent::Owned NixlAgent::describe(const Pieces& pieces) const {
   return list;
 }
 
-NixlAgent::Read NixlAgent::start_read(const Pieces& to, const Pieces& from,
-                                      const std::string& peer) {
+NixlAgent::Read NixlAgent::prepare_read(const Pieces& to, const Pieces& from,
+                                        const std::string& peer) {
   NixlApi::Object made = nullptr;
   NixlApi::check(api_->create_xfer_req(agent_.get(), NixlApi::kRead, describe(to).get(),
                                        describe(from).get(), peer.c_str(), &made, nullptr),
                  "prepare a read");
-  Read read(made, [api = api_, agent = agent_.get()](NixlApi::Object request) {
-    api->release_xfer_req(agent, request);
-    api->destroy_xfer_req(request);
-  });
-  NixlApi::check(api_->post_xfer_req(agent_.get(), made, nullptr), "start a read");
+  return {made, [api = api_, agent = agent_.get()](NixlApi::Object request) {
+            api->release_xfer_req(agent, request);
+            api->destroy_xfer_req(request);
+          }};
+}
+
+NixlAgent::Read NixlAgent::start(Read read) {
+  NixlApi::check(api_->post_xfer_req(agent_.get(), read.get(), nullptr), "start a read");
   return read;
 }
 

@@ -46,7 +46,9 @@ class NixlAgent {
   std::string meet(std::string_view metadata);
   void forget(const std::string& peer) noexcept;
 
-  Read start_read(const Pieces& to, const Pieces& from, const std::string& peer);
+  Read prepare_read(const Pieces& to, const Pieces& from, const std::string& peer);
+  /// Returns `read`.
+  Read start(Read read);
   /// Makes progress. Throws if the read has ended in failure.
   bool finished(const Read& read);
 

@@ -50,10 +50,10 @@ void NixlReads::start(Request request, Memory to_memory, Piece to, Memory from_m
     if (!peer.current) peer.name = agent().meet(peer.metadata);
     peer.current = true;
     const Piece source{.address = from, .bytes = to.bytes};
-    reads_.push_back(
-        {.request = request,
-         .read = agent().start_read({.memory = to_memory, .list = {&to, 1}},
-                                    {.memory = from_memory, .list = {&source, 1}}, peer.name)});
+    reads_.push_back({.request = request,
+                      .read = agent().start(agent().prepare_read(
+                          {.memory = to_memory, .list = {&to, 1}},
+                          {.memory = from_memory, .list = {&source, 1}}, peer.name))});
   } catch (const Error& error) {
     failed_.push_back({.request = request, .failure = error.what()});
   }

@@ -7,6 +7,7 @@
 #include <utility>
 
 #include "runtime/require.hpp"
+#include "transport/forks.hpp"
 
 namespace kvferry::detail {
 namespace {
@@ -42,6 +43,7 @@ UcxTransport::UcxTransport(const Address& listen, const UcxOptions& options)
   bound.field_mask = UCP_LISTENER_ATTR_FIELD_SOCKADDR;
   api_->ucp_listener_query(listener_, &bound);
   address_ = Address(bound.sockaddr).advertised().text();
+  withheld_ = withhold_from_children(Address(bound.sockaddr));
 }
 
 // A socket that UCX has accepted, but whose request has yet to arrive, points to the listener until
@@ -97,6 +99,7 @@ void UcxTransport::connect(LinkId link, const Address& address) {
   params.field_mask = UCP_EP_PARAM_FIELD_FLAGS | UCP_EP_PARAM_FIELD_SOCK_ADDR;
   params.flags = UCP_EP_PARAMS_FLAGS_CLIENT_SERVER;
   params.sockaddr = {.addr = address.native(), .addrlen = address.size()};
+  links_[link].withheld = withhold_from_children(address);
   const ucs_status_t status = open(link, params);
   if (status != UCS_OK) note(Report::Kind::loss, link, api_->ucs_status_string(status));
 }

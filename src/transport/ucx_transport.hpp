@@ -64,6 +64,7 @@ class UcxTransport final : public Transport {
     std::uint64_t sent = 0;
     std::uint64_t delivered = 0;
     std::map<std::uint64_t, std::string> early;  ///< Messages that overtook an earlier one.
+    std::shared_ptr<void> withheld;
   };
 
   /// What must stay in place until UCX has finished with it.
@@ -119,6 +120,7 @@ class UcxTransport final : public Transport {
   std::string texts_;
   std::string delivering_texts_;
   std::string address_;
+  std::shared_ptr<void> withheld_;
   bool listening_ = true;
   /// UCX was called since its last progress. It may have put work off, which would wake nobody.
   bool stirred_ = false;

@@ -98,6 +98,17 @@ def test_decline_counts_as_one_receiver(sender, receiver):
     destination.check()
 
 
+def test_an_agent_counts_once_however_often_it_comes(sender, receiver):
+    sent = sender.send("key", Rank().span)
+    receiver.receive("key", Rank().span, sender.address, receivers=2).wait(30)
+    receiver.decline("key", sender.address, receivers=2)
+    with pytest.raises(kv.Mismatch, match="already"):
+        receiver.receive("key", Rank().span, sender.address, receivers=2).wait(30)
+    with kv.Agent() as other:
+        other.receive("key", Rank().span, sender.address, receivers=2).wait(30)
+    sent.wait(30)
+
+
 def test_an_expired_offer_cannot_be_read(sender, receiver):
     destination = Rank()
     sent = sender.send("key", Rank().fill().span, ttl=0.05)

@@ -2,6 +2,8 @@
 
 import ipaddress
 import itertools
+import os
+import signal
 import time
 from pathlib import Path
 
@@ -214,6 +216,29 @@ def test_a_stopped_peer_is_a_timeout_and_is_welcome_back(peers, way, victim):
     peers[victim].resume()
     peers[victim].run(endings)
     way.move(*peers, address, "next", 1)
+
+
+def fork_a_sleeper(_):
+    if (child := os.fork()) == 0:
+        time.sleep(120)
+        os._exit(0)
+    return child
+
+
+@on_the_host
+@either_side
+def test_a_forked_child_hides_no_death_and_keeps_no_port(peers, way, victim):
+    address = way.join(*peers, timeout=300)
+    begin(*peers, address, "key")
+    child = peers[victim].run(fork_a_sleeper)
+    try:
+        peers[victim].kill()
+        with pytest.raises(kv.PeerLost):
+            peers[1 - victim].wait("key")
+        restart(peers, way, victim, address)
+        way.move(*peers, address, "next", 1)
+    finally:
+        os.kill(child, signal.SIGKILL)
 
 
 def receive_again_and_again(worker, address, name):

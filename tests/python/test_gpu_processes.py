@@ -7,7 +7,7 @@ import torch
 from gpu_support import assign, busy_stream
 from oracle import HND, Layout, Rank, Shape
 from peer import Peer
-from support import needs_gpu
+from support import TRANSPORTS, needs_gpu, needs_nixl
 
 import kvferry as kv
 
@@ -47,7 +47,16 @@ def test_direct_fan_in_of_tensors_that_share_an_allocation(peers, receiver):
     assert (received.stats.path, received.stats.launches) == ("direct", 1)
 
 
-@pytest.mark.parametrize("transport", ["ucx", "tcp"])
+@pytest.mark.parametrize("transport", ["ucx", pytest.param("nixl", marks=needs_nixl)])
+def test_staged_chunks_stay_in_device_memory(peers, transport):
+    address = peers[0].open(path="staged", transport=transport)
+    peers[0].hold(LARGE, "cuda", request=0)
+    with kv.Agent(path="staged", transport=transport) as receiver:
+        pull(receiver, peers[0], address, "key")
+        assert receiver.stats.arena_bytes == 1 << 30
+
+
+@pytest.mark.parametrize("transport", TRANSPORTS)
 def test_staged(peers, transport):
     options = {"path": "staged", "transport": transport, "arena_bytes": 4 << 20}
     address = peers[0].open(**options)

@@ -100,6 +100,20 @@ def test_a_forked_child_cannot_wait_for_its_parents_work():
     assert "after a fork" in run_python("-c", FORKED_WAIT).stdout
 
 
+FORKED_AGENT = """
+import os
+import kvferry as kv
+agent = kv.Agent()
+if os.fork() == 0:
+    kv.Agent()
+os.wait()
+"""
+
+
+def test_a_child_forked_beside_an_agent_is_told_that_it_can_make_none():
+    assert "forked while an agent was open" in run_python("-c", FORKED_AGENT).stderr
+
+
 OPEN_AGENTS = """
 import threading
 import kvferry as kv

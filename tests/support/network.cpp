@@ -280,7 +280,9 @@ void Network::perform(std::size_t node, const action::FindRoute& find) {
     event::RouteFound route;
     route.link = find.link;
     route.cache = find.cache;
+    route.transient = failing_.erase(Kind::route) > 0;
     try {
+      detail::require(!route.transient, "the mapping failed");
       if (find.exported) route.mapping = import_cache(*find.described, *find.exported, find.reader);
     } catch (const Error& error) {
       route.obstacle = error.what();

@@ -52,14 +52,35 @@ TEST_F(Overlap, ASlowReceiverTakesManyLayersInOneLaunch) {
   EXPECT_EQ(destination_.difference(), "");
 }
 
-TEST_F(Overlap, AReceiverOfEarlyLayersDoesNotWaitForLaterOnes) {
+TEST_F(Overlap, TheLastMetaReachesAReceiverOfEarlyLayersOrOfNothing) {
   const Transfer& sent = network_.send(kSender, "req", held_, Network::kTtl, false);
   const Span early = destination_.span({.tokens = kTokens, .options = {.layers = {{0}}}});
-  const Transfer& got = network_.receive(kReceiver, "req", early, {kSender});
+  const Span nothing = destination_.span({.tokens = range(0, 0)});
+  const std::size_t checking = add([](auto& options) { options.checksum = true; });
+  const std::array got = {&network_.receive(kReceiver, "req", early, {kSender}, 3),
+                          &network_.receive(checking, "req", early, {kSender}, 3),
+                          &network_.receive(kThird, "req", nothing, {kSender}, 3)};
   network_.make_ready(sent, layer_up_to(0, kTokens.stop));
+  network_.advance(3 * Network::kTimeout);
+  network_.make_ready(sent, layer_up_to(1, kTokens.stop), "first token");
   network_.settle();
-  EXPECT_TRUE(succeeded(got));
+  for (const Transfer* each : got) {
+    EXPECT_TRUE(succeeded(*each));
+    EXPECT_EQ(each->meta, "first token");
+  }
   EXPECT_TRUE(succeeded(sent));
+}
+
+TEST_F(Overlap, AWavesPlanDoesNotGrowWithItsRequest) {
+  const auto plan_bytes = [](std::int64_t tokens) {
+    const Rank rank({.tokens = tokens});
+    const Span span = rank.span({.tokens = range(0, tokens)});
+    const detail::Box last{.layers = {0},
+                           .heads = range(0, 2),
+                           .rows = {.first = tokens - 8, .count = 8, .run = 8, .period = 8}};
+    return detail::Plan::gather(*detail::Access::data(span), {last}).image().size();
+  };
+  EXPECT_EQ(plan_bytes(4096), plan_bytes(16));
 }
 
 TEST_F(Overlap, AnOfferThatExpiresNamesALayerThatWasNeverReady) {

@@ -154,6 +154,36 @@ TEST_F(Sharing, APeerThatAsksForTooMuchAtOnceLosesItsLink) {
   EXPECT_TRUE(is_error(third.error, ErrorCode::peer_lost, {"more than 2 receives"}));
 }
 
+TEST_F(Sharing, AHastyPeerThatHasGoneLeavesNoHasteBehind) {
+  const std::size_t hasty = add([](auto& options) { options.timeout = 20ms; });
+  send();
+  receive("req", hasty);
+  network_.settle();
+  network_.close(hasty);
+  const Transfer& sent = network_.send(kSender, "slow", held_, Network::kTtl, false);
+  receive("slow");
+  network_.advance(Network::kTimeout);
+  int beats = 0;
+  network_.tamper([&](const std::string& /*bytes*/) { ++beats; });
+  network_.advance(Network::kTimeout);
+  network_.tamper({});
+  EXPECT_LE(beats, 10);
+  network_.make_ready(sent);
+}
+
+TEST_F(Sharing, AMappingThatFailedIsTriedAgain) {
+  const std::size_t node = add_direct_receiver();
+  network_.fail_next(Kind::route);
+  send("first");
+  const Transfer& first = receive("first", node);
+  network_.advance(6s);
+  EXPECT_TRUE(is_error(first.error, ErrorCode::mismatch, {"the mapping failed"}));
+  send("second");
+  const Transfer& second = receive("second", node);
+  network_.settle();
+  EXPECT_TRUE(succeeded(second));
+}
+
 TEST_F(Sharing, OnlyOneSideOnNixlIsAMismatch) {
   const Transfer& got = receive("req", add([](auto& options) { options.nixl = true; }));
   network_.settle();

@@ -32,9 +32,9 @@ TEST(Lender, SaysWhyNot) {
   {
     const detail::Lender lender(supply);
     name = lender.name();
-    EXPECT_TRUE(refused([&] { borrow(name, 8, 0); }, {"no cache 8"}));
+    EXPECT_TRUE(is_error(error_of([&] { borrow(name, 8, 0); }), ErrorCode::system, {"no cache 8"}));
   }
-  EXPECT_TRUE(is_error(error_of([&] { borrow(name, 7, 0); }), ErrorCode::peer_lost, {"namespace"}));
+  EXPECT_TRUE(is_error(error_of([&] { borrow(name, 7, 0); }), ErrorCode::system, {"namespace"}));
   EXPECT_TRUE(refused([&] { borrow("another-program", 7, 0); }, {"no socket of kvferry's"}));
 }
 

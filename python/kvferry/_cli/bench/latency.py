@@ -5,12 +5,16 @@ import signal
 import time
 from collections.abc import Iterator
 from dataclasses import replace
+from functools import cached_property
 from statistics import median
 
 from ..._agent import packaged_nixl
+from ..._cache import Span
+from ..._copy import copy
 from ..._errors import Error, PeerLost
 from ..cluster import Cluster, Move, Worker
 from ..processes import call_all
+from ..rank import Rank
 from .local import elected_sources
 from .results import Result, Setup, Step, Tables
 from .transfers import timed
@@ -22,12 +26,24 @@ _IDLE_SECONDS = 2
 class LatencyWorker(Worker):
     """Its times are on the clock that all processes share."""
 
-    def prefill(self, key: str, layers: int, start: float, layer_seconds: float) -> float:
-        """Makes that many layers ready, one after another. Returns when it made the last."""
+    @cached_property
+    def scratch(self) -> tuple[Span, Span]:
+        tiny = replace(self.geometry, tokens=1)
+        return Rank(tiny, "cuda").span, Rank(tiny, "cuda").span
+
+    def prefill(
+        self, key: str, layers: int, start: float, layer_seconds: float, kernels: bool = False
+    ) -> float:
+        """Makes that many layers ready, one after another. Returns when it began the last.
+
+        With `kernels`, each comes behind a tiny one, so its stream is busy and the GPU its own.
+        """
         self.sent = self.agent.send(key, self.span, ready=False)
         for layer in range(layers):
             time.sleep(max(0, start + (layer + 1) * layer_seconds - time.monotonic()))
             last = time.monotonic()
+            if kernels:
+                copy(*self.scratch)
             self.sent.ready(layers=layer)
         return last
 
@@ -50,25 +66,29 @@ class LatencyWorker(Worker):
         return time.process_time() - start
 
 
-def _last_layer(cluster: Cluster, setup: Setup, path: str) -> Result:
+def _last_layer(cluster: Cluster, setup: Setup, path: str) -> Iterator[Result]:
     whole, stats = timed(cluster, setup, path)
     layers = setup.move.model.layers
-    pace, delays = max(1e-3, 2 * whole / layers), []
-    cluster.clear()
-    for number in range(15):
-        key = f"by layer {number}"
-        cluster.decode[0].start("receive_until", key, cluster.addresses, False)
-        last = max(call_all(cluster.prefill, "prefill", key, layers, time.monotonic(), pace))
-        delays.append(cluster.decode[0].finish() - last)
-        call_all(cluster.prefill, "await_send")
-    cluster.check()
-    return Result(
-        f"{setup.move.name}, {path}",
-        stats.bytes // layers,
-        median(delays),
-        "two layers and 300 µs",
-        2 * whole / layers + 300e-6,
-    )
+    pace = max(1e-3, 2 * whole / layers)
+    for kernels in (False, True)[: 1 + (setup.device == "cuda")]:
+        delays = []
+        cluster.clear()
+        for number in range(15):
+            key = f"by layer {kernels} {number}"
+            cluster.decode[0].start("receive_until", key, cluster.addresses, False)
+            begun = call_all(
+                cluster.prefill, "prefill", key, layers, time.monotonic(), pace, kernels
+            )
+            delays.append(cluster.decode[0].finish() - max(begun))
+            call_all(cluster.prefill, "await_send")
+        cluster.check()
+        yield Result(
+            f"{setup.move.name}, {path}" + (", behind a kernel" if kernels else ""),
+            stats.bytes // layers,
+            median(delays),
+            "two layers and 300 µs",
+            2 * whole / layers + 300e-6,
+        )
 
 
 def _killed(cluster: Cluster, move: Move, name: str) -> Result:
@@ -92,7 +112,7 @@ def latency_tables(setup: Setup, step: Step) -> Tables:
         with Cluster(move.sources, move.destinations[:1], setup.device, LatencyWorker) as cluster:
             cluster.fill()
             if transport == "ucx":
-                tables["last layer"].append(_last_layer(cluster, setup, path))
+                tables["last layer"] += _last_layer(cluster, setup, path)
             else:
                 cluster.open(path=path, transport=transport, arena_bytes=setup.arena_bytes)
                 cluster.transfer()

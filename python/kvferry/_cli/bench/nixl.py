@@ -38,10 +38,14 @@ class NixlWorker(Worker):
         return time.perf_counter() - start
 
     def read_fragments(self, source: Geometry, address: int) -> tuple[float, int]:
+        """Neither opening the peer's memory nor listing the descriptors is timed."""
         peer = Rank(source, None)
-        count = self.wire.list_fragments(peer.span._native, self.span._native, peer.buffer, address)
+        self.wire.read_contiguous(self.buffer, address, 1, 1)
+        self.clear()
+        spans = (peer.span._native, self.span._native)
+        count = self.wire.list_fragments(*spans, peer.buffer, address, self.buffer)
         start = time.perf_counter()
-        self.wire.read_fragments(self.buffer)
+        self.wire.read_fragments()
         return time.perf_counter() - start, count
 
 
@@ -74,7 +78,6 @@ def _results(
         if tcp and device == "cuda":
             return  # Each fragment would need a copy of its own to the host.
         step(f"nixl: {way}, a descriptor for each fragment")
-        cluster.clear()
         yield result("a descriptor a fragment", *reader.call("read_fragments", source, cache))
         cluster.check()
 
