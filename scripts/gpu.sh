@@ -4,9 +4,9 @@
 #   scripts/gpu.sh [STEP...]      steps: build test sanitize bench (default: all, in that order)
 #
 # The machine needs nvcc, CMake, Ninja, and a python3 with nanobind, NumPy, rich, pytest, pytest-timeout,
-# Hypothesis, matplotlib, PyTorch and transformers. GoogleTest, libucx-cu13 and the optional FlashInfer
-# come from offline/ if scripts/pack-offline.sh has filled it, and otherwise from the machine. FlashInfer
-# also needs nvidia-ml-py, requests and tqdm. Two tests skip without xxhash and prometheus-client.
+# Hypothesis, matplotlib, PyTorch and transformers. GoogleTest, libucx-cu13 and the optional NIXL and
+# FlashInfer come from offline/ if scripts/pack-offline.sh has filled it, and otherwise from the machine.
+# FlashInfer also needs nvidia-ml-py, requests and tqdm. Three tests skip without xxhash and prometheus-client.
 # Results go to $RESULTS (default: build/gpu/results).
 # $CUDAARCHS names the architectures to build for (default: the machine's GPU).
 set -euo pipefail
@@ -20,7 +20,7 @@ mkdir -p "$results" "$build/site"
 step_build() {
   local googletest=
   if [ -d offline ]; then
-    tar --extract --file offline/site.tar.gz --directory "$build/site"
+    tar --extract --file offline/site.tar.xz --directory "$build/site"
     googletest=$build/site/googletest
   fi
   cmake -S . -B "$build" -G Ninja -DKVFERRY_CUDA=ON -DKVFERRY_DEVELOP=ON -DKVFERRY_PYTHON=ON \

@@ -1,5 +1,5 @@
 #!/usr/bin/env bash
-# Packs UCX, GoogleTest and FlashInfer into offline/, for scripts/gpu.sh on a machine with no network.
+# Packs UCX, NIXL, GoogleTest and FlashInfer into offline/, for scripts/gpu.sh on a machine with no network.
 #
 #   scripts/pack-offline.sh [PYTHON [ARCH]]      that machine's Python and GPU (default: 3.12 9.0a)
 #
@@ -16,6 +16,7 @@ if [[ $# -gt 2 || ! $python =~ ^3\.[0-9]+$ || ! $arch =~ ^[0-9]+\.[0-9][af]?$ ]]
   exit 2
 fi
 ucx=$(grep -om1 'libucx-cu13[^"]*' pyproject.toml)
+nixl=$(grep -om1 'nixl-cu13[^"]*' pyproject.toml)
 tvm_ffi=apache-tvm-ffi==0.1.16
 work=$(mktemp -d)
 trap 'rm -rf "$work"' EXIT
@@ -35,6 +36,17 @@ rm -r "$site"/libucx/{bin,share} "$site"/libucx*.libs/libgomp*
 find "$site/libucx/lib" -type f \( ! -name '*.so.0' -o -name '*perftest*' \) -delete
 (cd "$work" && apt-get download -qq googletest && dpkg-deb --extract googletest_*.deb deb)
 mv "$work/deb/usr/src/googletest" "$site/"
+
+echo "== NIXL, with only what its UCX back end needs on one host"
+pack "$work/nixl" "$nixl"
+(
+  cd "$work/nixl"
+  kept=(.nixl_cu13.mesonpy.libs/{libnixl_capi.so,plugins/libplugin_UCX.so}
+    nixl_cu13.libs/ucx/libuc{t_cuda,m_cuda,t_cma}.so*)
+  cp --parents --target-directory "$site" "${kept[@]}" nixl_cu13/__init__.py
+  ldd "${kept[@]}" | grep -o '=> /.*nixl_cu13.* ' | cut -c 4- | sed 's/ $//' |
+    xargs -d '\n' realpath --relative-to . | sort -u | xargs cp --parents --target-directory "$site"
+)
 
 echo "== FlashInfer, whose top-k module takes minutes to compile"
 # The CuTe DSL, which one of its top-k kernels needs, is too large to take along.
@@ -57,6 +69,6 @@ find "$peer" \( -name '*.cu' -o -name '*.cuh' \) -delete
 mv "$peer"/*flashinfer* "$site/"
 
 mkdir -p offline
-tar --create --gzip --owner 0 --group 0 --file "$work/site.tar.gz" --directory "$site" .
-mv "$work/site.tar.gz" offline/
-du -h offline/site.tar.gz
+tar --create --xz --owner 0 --group 0 --file "$work/site.tar.xz" --directory "$site" .
+mv "$work/site.tar.xz" offline/
+du -h offline/site.tar.xz
