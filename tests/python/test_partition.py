@@ -36,7 +36,8 @@ def await_carrier(_):
 @pytest.fixture
 def hosts():
     # Or else UCX would see that they share a kernel, and go around the cable.
-    with Peer(UCX_TLS="tcp") as first, Peer(UCX_TLS="tcp") as second:
+    only = "tcp,cuda_copy" if kv.gpu_count() else "tcp"
+    with Peer(UCX_TLS=only) as first, Peer(UCX_TLS=only) as second:
         try:
             for peer in (first, second):
                 peer.run(isolate)

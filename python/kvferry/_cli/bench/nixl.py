@@ -18,9 +18,9 @@ from .transfers import timed
 
 
 class NixlWorker(Worker):
-    def hold_to_tcp(self, device: str) -> None:
-        """Before either UCX starts. NIXL has no other way to choose."""
-        os.environ["UCX_TLS"] = "tcp,cuda_copy" if device == "cuda" else "tcp"
+    def hold_to_tcp(self) -> None:
+        """Before either UCX starts. Where there is a GPU, NIXL insists on a way to reach it."""
+        os.environ["UCX_TLS"] = "tcp,cuda_copy" if _core.gpu_count() else "tcp"
 
     def expose(self, serves: bool, size: int, device: str) -> tuple[bytes, int, int]:
         self.wire = _core.NixlWire(packaged_nixl(), serves)
@@ -57,7 +57,7 @@ def _results(
     with Cluster([source], setup.move.destinations[:1], device, NixlWorker) as cluster:
         step(f"nixl: {way}")
         if tcp:
-            call_all(cluster.prefill + cluster.decode, "hold_to_tcp", device)
+            call_all(cluster.prefill + cluster.decode, "hold_to_tcp")
         cluster.fill()
         seconds, stats = timed(cluster, setup, "staged", "nixl")
         reader = cluster.decode[0]
