@@ -50,7 +50,7 @@ fuzz: .venv/build.stamp
 	$(SANITIZED) -B build/fuzz -DCMAKE_CXX_COMPILER=$(CLANG) -DKVFERRY_SANITIZE=fuzzer-no-link,address
 	cmake --build build/fuzz --target fuzzer
 	mkdir -p build/fuzz/corpus
-	cd build/fuzz && tests/fuzzer -max_total_time=$(FUZZ_SECONDS) -verbosity=0 -print_final_stats=1 corpus
+	cd build/fuzz && tests/fuzzer -max_total_time=$(FUZZ_SECONDS) -verbosity=0 -print_funcs=0 -print_final_stats=1 corpus
 
 lint: .venv/build.stamp .venv/run.stamp .venv/lint.stamp
 	scripts/lint.sh

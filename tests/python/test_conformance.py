@@ -56,7 +56,7 @@ def test_layers_and_tokens_move_as_they_become_ready(peers, way):
 
 @every_way
 def test_a_checksum_finds_blocks_that_changed_in_mid_transfer(peers, way):
-    sender, receiver = peers
+    sender = peers[0]
     address = way.join(*peers, checksum=True)
     begin(*peers, address, "key")
     sender.fill(1)

@@ -3,6 +3,7 @@
 #include <cstdint>
 #include <string>
 #include <string_view>
+#include <vector>
 
 #include "support/network.hpp"
 #include "support/rank.hpp"
@@ -26,9 +27,15 @@ void decode_alone(std::string_view input) {
 /// The first byte picks a message of a real transfer, and the second a path. Each further three
 /// are an offset in that message, and bits to flip there.
 void damage_a_transfer(std::string_view input) {
-  static Rank source({.planes = {{}, {.name = "state", .replicated = true, .state = true}}});
-  static Rank destination(
-      {.planes = {{}, {.name = "state", .replicated = true, .state = true}}, .seed = 1});
+  static const std::vector<PlaneShape> planes = {{},
+                                                 {.name = "state",
+                                                  .axes = "block dim",
+                                                  .rows = 1,
+                                                  .replicated = true,
+                                                  .state = true,
+                                                  .group = "state"}};
+  static Rank source({.planes = planes});
+  static Rank destination({.planes = planes, .seed = 1});
   static const Request request{.tokens = range(0, 10)};
   static const Span held = source.hold(request);
   static const Span target = destination.expect(request);

@@ -71,7 +71,7 @@ def _results(
         )
 
         def result(name: str, taken: float, descriptors: int) -> Result:
-            details = {"descriptors": descriptors}
+            details: dict[str, int | float | str] = {"descriptors": descriptors}
             return Result(f"{way}: {name}", size, taken, "contiguous NIXL", contiguous, details)
 
         yield result("kvferry, staged", seconds, stats.chunks)
