@@ -61,6 +61,17 @@ bool Tiering::shrink_to(std::uint64_t bytes, const Page* newest) {
   return true;
 }
 
+/// If `alone`, no other write can take the room that this makes.
+Tier::Record Tiering::erase_and_write(Lock& lock, std::string_view label,
+                                      std::span<const std::byte> data, bool alone) {
+  const std::vector<std::uint64_t> ids = std::exchange(forgotten_, {});
+  const Unlocked meanwhile(lock);
+  const auto exclusive = alone ? std::unique_lock(writing_) : std::unique_lock<std::shared_mutex>();
+  const auto shared = alone ? std::shared_lock<std::shared_mutex>() : std::shared_lock(writing_);
+  for (const std::uint64_t id : ids) tier_->erase(id);
+  return tier_->write(label, data);
+}
+
 bool Tiering::save(Lock& lock, Page& page, Part& part) {
   StoreStats& stats = ledger_->stats;
   const std::string label = label_of(page, part);
@@ -70,12 +81,7 @@ bool Tiering::save(Lock& lock, Page& page, Part& part) {
   std::uint64_t room = capacity_;
   for (int attempt = 0; attempt < 2 && bytes <= room && shrink_to(room - bytes, &page); ++attempt) {
     stats.disk_bytes_in_use += bytes;
-    erase_forgotten(lock);
-    Tier::Record written;
-    {
-      const Unlocked meanwhile(lock);
-      written = tier_->write(label, data);
-    }
+    const Tier::Record written = erase_and_write(lock, label, data, attempt > 0);
     if (written.status == Status::ok) {
       part.record = written.id;
       part.record_bytes = bytes;

@@ -3,7 +3,9 @@
 #include <cstdint>
 #include <memory>
 #include <mutex>
+#include <shared_mutex>
 #include <span>
+#include <string_view>
 #include <thread>
 #include <vector>
 
@@ -45,6 +47,8 @@ class Tiering {
   bool save(Lock& lock, Page& page, Part& part);
   bool shrink_to(std::uint64_t bytes, const Page* newest);
   void erase_forgotten(Lock& lock);
+  Tier::Record erase_and_write(Lock& lock, std::string_view label, std::span<const std::byte> data,
+                               bool alone);
   std::size_t load(Lock& lock, std::span<Page* const> prefix, std::span<const Need> needs);
   void read(std::vector<Load>& loads);
   void count_failure(Tier::Status status);
@@ -54,6 +58,7 @@ class Tiering {
   std::uint64_t capacity_;
   std::vector<std::uint64_t> forgotten_;
   std::vector<const Page*> saving_;
+  std::shared_mutex writing_;  ///< Never held together with the ledger's lock.
   bool promoting_ = false;
   bool stopping_ = false;
   std::thread saver_;

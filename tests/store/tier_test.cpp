@@ -188,8 +188,11 @@ TEST_F(Disk, AnyChangedByteIsACountedMiss) {
 /// A disk that holds only so many records, and fails one call in `odds`.
 class PoorDisk final : public Tier {
  public:
-  PoorDisk(const std::string& path, int most, std::uint64_t odds)
-      : disk_(open_disk_tier(path, kPageTokens)), free_(most), odds_(odds) {}
+  PoorDisk(const std::string& path, int most, std::uint64_t odds, detail::Duration after_erase = {})
+      : disk_(open_disk_tier(path, kPageTokens)),
+        free_(most),
+        odds_(odds),
+        after_erase_(after_erase) {}
 
   [[nodiscard]] std::uint64_t footprint(std::uint64_t label, std::uint64_t data) const override {
     return disk_->footprint(label, data);
@@ -209,6 +212,7 @@ class PoorDisk final : public Tier {
   void erase(std::uint64_t id) override {
     disk_->erase(id);
     ++free_;
+    std::this_thread::sleep_for(after_erase_);
   }
 
  private:
@@ -217,6 +221,7 @@ class PoorDisk final : public Tier {
   std::unique_ptr<Tier> disk_;
   std::atomic<int> free_;
   std::uint64_t odds_;
+  detail::Duration after_erase_;
   std::atomic<std::uint64_t> calls_{0};
 };
 
@@ -245,14 +250,17 @@ struct Client {
   Lane lane{"test"};
 };
 
+// The pause lets `flush` and the store's own thread each see the room that the other has made.
 TEST_F(Disk, AFullDiskStillTakesNewPagesForOld) {
-  Client client(std::make_shared<Keeper>(room_for(2, 1000),
-                                         std::make_unique<PoorDisk>(folder.path(), 6, ~0ULL)));
+  Client client(std::make_shared<Keeper>(
+      room_for(2, 1000),
+      std::make_unique<PoorDisk>(folder.path(), 6, ~0ULL, std::chrono::milliseconds(5))));
   for (std::uint64_t request = 0; request < 10; ++request) {
     client.put(source.hold(pages_of(request, 2)), keys_of(request, 2)).wait();
     while (client.session.flush(2) > 0) {
     }
   }
+  EXPECT_EQ(client.session.stats().demoted_bytes, 20U * kPageBytes);
   EXPECT_EQ(client.restore(destination, 0, 2), 0);
   EXPECT_EQ(client.restore(destination, 8, 2), 2);
   EXPECT_GT(client.session.stats().disk_errors, 0U);
