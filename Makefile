@@ -27,7 +27,7 @@ test-python: .venv/kvferry.stamp .venv/test.stamp
 
 # Without CUDA, so that this also proves the build that has no nvcc.
 SANITIZED := cmake -S . -G Ninja -DKVFERRY_DEVELOP=ON -DKVFERRY_CUDA=OFF -DCMAKE_BUILD_TYPE=Debug \
-  -DCMAKE_CXX_FLAGS_DEBUG="-O1 -g1 -D_GLIBCXX_ASSERTIONS" -DCMAKE_EXPORT_COMPILE_COMMANDS=ON
+  -DCMAKE_CXX_FLAGS_DEBUG="-Og -g1 -D_GLIBCXX_ASSERTIONS" -DCMAKE_EXPORT_COMPILE_COMMANDS=ON
 
 # UCX's hooks in the C library would crash ThreadSanitizer when a thread ends.
 sanitize: .venv/build.stamp
@@ -36,8 +36,8 @@ sanitize: .venv/build.stamp
 	ctest --test-dir build/asan --output-on-failure --timeout 300
 	$(SANITIZED) -B build/tsan -DKVFERRY_SANITIZE=thread
 	cmake --build build/tsan --target kvferry_emulated_tests kvferry_threaded_tests
-	UCX_MEM_MMAP_HOOK_MODE=none build/tsan/tests/kvferry_threaded_tests --gtest_brief=1
-	build/tsan/tests/kvferry_emulated_tests --gtest_brief=1
+	printf '%s\n' build/tsan/tests/kvferry_threaded_tests build/tsan/tests/kvferry_emulated_tests \
+	  | xargs -P 2 -I{} env UCX_MEM_MMAP_HOOK_MODE=none {} --gtest_brief=1
 
 SCHEDULES ?= 1000000
 simulate: build/dev/build.ninja
@@ -66,9 +66,11 @@ clean:
 build/dev/build.ninja: .venv/build.stamp .venv/test.stamp
 	cmake -S . -B build/dev -G Ninja -DKVFERRY_DEVELOP=ON -DCMAKE_COMPILE_WARNING_AS_ERROR=$(STRICT)
 
+# With the flags of build/dev, so that ccache compiles the library once for both.
 .venv/kvferry.stamp: .venv/build.stamp .venv/run.stamp $(NATIVE)
 	@echo "Building kvferry; the first time takes a few minutes."
-	$(PIP) --no-build-isolation --no-deps --config-settings build-dir=build/python --editable .
+	$(PIP) --no-build-isolation --no-deps --config-settings build-dir=build/python \
+	  --config-settings cmake.define.CMAKE_COMPILE_WARNING_AS_ERROR=$(STRICT) --editable .
 	@touch $@
 
 # One for each dependency group in pyproject.toml.
