@@ -44,6 +44,7 @@ set(sources
   transport/nixl_reads.cpp
   transport/nixl_transport.cpp
   transport/ucx_api.cpp
+  transport/ucx_settings.cpp
   transport/ucx_transport.cpp
   transport/ucx_worker.cpp
   transport/unix_socket.cpp
@@ -106,9 +107,13 @@ endif()
 # Everything, private parts included: for the shared library, the Python extension and the tests.
 add_library(kvferry_core STATIC ${sources})
 kvferry_warnings(kvferry_core)
+kvferry_unity_by_folder(kvferry_core)
 target_include_directories(kvferry_core PUBLIC "${PROJECT_SOURCE_DIR}/include" .)
 target_include_directories(kvferry_core SYSTEM PUBLIC "${KVFERRY_UCX_INCLUDE_DIR}")
 target_link_libraries(kvferry_core PUBLIC Threads::Threads ${CMAKE_DL_LIBS})
+# The simulator's planted faults take the place of these objects.
+set_source_files_properties(staging/credits.cpp transfer/receiver.cpp transfer/receiver_work.cpp
+  PROPERTIES SKIP_UNITY_BUILD_INCLUSION ON)
 set_source_files_properties(transport/ucx_api.cpp PROPERTIES
   COMPILE_DEFINITIONS "KVFERRY_UCX_LIBRARY=\"${KVFERRY_UCX_LIBRARY}\"")
 set_source_files_properties(transport/nixl_api.cpp PROPERTIES

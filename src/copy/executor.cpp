@@ -10,12 +10,6 @@
 #include "runtime/require.hpp"
 
 namespace kvferry::detail {
-namespace {
-
-// Handing over less than this takes longer than copying it.
-constexpr std::uint64_t kInlineBytes = 128U << 10U;
-
-}  // namespace
 
 Executor::Executor(ContextPool& contexts, Doorbell& doorbell, std::size_t depth)
     : contexts_(&contexts), doorbell_(&doorbell), depth_(depth) {
@@ -69,7 +63,8 @@ void Executor::start(Work work) {
 void Executor::start_on_cpu(Job& job) {
   const Work& work = job.work;
   const std::size_t tasks = job.prepare(*work.plan, work.chunk, work.packed);
-  if (work.chunk.size() <= kInlineBytes) {
+  // Handing over a single task takes longer than running it.
+  if (tasks <= 1) {
     job.run(0);
     job.done.store(true);
     return;

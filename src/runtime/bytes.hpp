@@ -100,7 +100,8 @@ class Reader {
     return value;
   }
 
-  void finish() const { require(in_.empty(), "the data has ", in_.size(), " B too many"); }
+  [[nodiscard]] bool at_end() const { return in_.empty(); }
+  void finish() const { require(at_end(), "the data has ", in_.size(), " B too many"); }
 
  private:
   std::string_view take(std::size_t count) {

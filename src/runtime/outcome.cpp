@@ -20,6 +20,12 @@ void Outcome::finish(Stats stats, std::optional<Error> error, std::string meta) 
   for (const auto& notify : std::exchange(to_notify_, {})) notify();
 }
 
+void Outcome::rouse() {
+  const std::scoped_lock lock(mutex_);
+  ++rousings_;
+  finished_.notify_all();
+}
+
 void Outcome::when_done(std::function<void()> notify) {
   if (!done()) {
     require_own_process();
@@ -39,11 +45,15 @@ void Outcome::require_own_process() const {
 bool Outcome::wait_until(Time deadline) {
   if (done()) return true;
   require_own_process();
-  const Time spin_end = std::min(deadline, Clock::now() + spin_);
-  while (!done() && Clock::now() < spin_end) std::this_thread::yield();
-  if (done()) return true;
-  std::unique_lock lock(mutex_);
-  return finished_.wait_until(lock, deadline, [this] { return done(); });
+  while (true) {
+    const Time spin_end = std::min(deadline, Clock::now() + spin_);
+    while (!done() && Clock::now() < spin_end) std::this_thread::yield();
+    if (done()) return true;
+    std::unique_lock lock(mutex_);
+    const std::uint64_t seen = rousings_;
+    finished_.wait_until(lock, deadline, [&] { return done() || rousings_ != seen; });
+    if (Clock::now() >= deadline) return done();
+  }
 }
 
 void Outcome::cancel(ErrorCode cause) const {

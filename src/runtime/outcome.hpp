@@ -4,6 +4,7 @@
 
 #include <atomic>
 #include <condition_variable>
+#include <cstdint>
 #include <functional>
 #include <memory>
 #include <mutex>
@@ -30,6 +31,8 @@ class Outcome {
   /// Makes it a send that takes `Handle::ready`. Call before it is shared.
   void on_ready(std::function<void(const ReadyOptions&)> ready) { ready_ = std::move(ready); }
   void finish(Stats stats, std::optional<Error> error, std::string meta = {});
+  /// Makes threads that sleep on it poll again for a while: the end is near, and waking is slow.
+  void rouse();
   /// Calls `notify` once it is done: now, or on the thread that finishes it.
   void when_done(std::function<void()> notify);
 
@@ -56,6 +59,7 @@ class Outcome {
   std::mutex mutex_;
   std::condition_variable finished_;
   std::atomic<bool> done_{false};
+  std::uint64_t rousings_ = 0;
   Stats stats_;
   std::optional<Error> error_;
   std::string meta_;

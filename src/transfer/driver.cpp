@@ -83,7 +83,17 @@ bool Driver::step() {
   // After the transport, so that news that waited while this process was held up still counts.
   if (protocol_.deadline() <= Clock::now()) dispatch(event::Tick{});
   monitor_->connections = transport_->link_count();
+  tell_callers();
   return active;
+}
+
+// Peers come first: a process may exit as soon as its send has ended.
+void Driver::tell_callers() {
+  transport_->flush();
+  for (const TransferId id : to_rouse_) mailbox_->rouse(id);
+  to_rouse_.clear();
+  for (action::Finish& finish : to_finish_) mailbox_->finish(std::move(finish));
+  to_finish_.clear();
 }
 
 void Driver::rest(Time last_activity) {
@@ -244,7 +254,7 @@ void Driver::perform(action::DropChunk& drop) { transport_->drop_chunk(drop.anno
 void Driver::perform(action::Finish& finish) {
   gates_.forget(finish.id);
   monitor_->record(open_.extract(finish.id).mapped().role, finish);
-  mailbox_->finish(std::move(finish));
+  to_finish_.push_back(std::move(finish));
 }
 
 /// Makes the region's arena on first use.

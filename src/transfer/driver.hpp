@@ -44,6 +44,7 @@ class Driver final : Transport::Listener {
   void begin(event::Send send, Marker marker);
   void begin(event::Receive receive, Marker marker);
   bool poll_work();
+  void tell_callers();
 
   void dispatch(Event event);
   void perform(action::Connect& connect);
@@ -55,6 +56,7 @@ class Driver final : Transport::Listener {
   void perform(action::SendChunk& send);
   void perform(action::ReadChunk& read);
   void perform(action::DropChunk& drop);
+  void perform(action::Rouse& rouse) { to_rouse_.push_back(rouse.id); }
   void perform(action::Finish& finish);
   void perform(action::ReportLoss& loss) { monitor_->record(loss); }
   Transport::Payload payload(const Region& region, std::uint64_t bytes);
@@ -80,6 +82,8 @@ class Driver final : Transport::Listener {
   std::unordered_map<TransferId, Open> open_;
   Gates gates_;
   std::vector<Trace> wire_traces_;  ///< By operation.
+  std::vector<TransferId> to_rouse_;
+  std::vector<action::Finish> to_finish_;
   std::optional<Time> closed_at_;
 
   // Kept only for their capacity.

@@ -180,6 +180,11 @@ struct DropChunk {
   void* announcement = nullptr;
 };
 
+/// The transfer is about to end, so a thread that sleeps on it had better wake now.
+struct Rouse {
+  TransferId id = 0;
+};
+
 /// Exactly once for each Send and Receive, when nothing touches its blocks any more.
 struct Finish {
   TransferId id = 0;
@@ -201,6 +206,6 @@ struct ReportLoss {
 using Action =
     std::variant<action::Connect, action::Disconnect, action::Say, action::FindRoute,
                  action::RunPlan, action::SendChunk, action::ReadChunk, action::DropChunk,
-                 action::SumCells, action::Finish, action::ReportLoss>;
+                 action::SumCells, action::Rouse, action::Finish, action::ReportLoss>;
 
 }  // namespace kvferry::detail

@@ -127,6 +127,11 @@ void Mailbox::take(std::vector<Command>& commands) {
   std::swap(commands, commands_);
 }
 
+void Mailbox::rouse(TransferId id) {
+  const std::scoped_lock lock(mutex_);
+  open_.at(id).outcome->rouse();
+}
+
 // Under one lock, so that whoever sees either the handle or the mailbox change sees both.
 void Mailbox::finish(action::Finish finish) {
   Open ended;  // Outlives the lock, since it may hold the last reference to a cache.

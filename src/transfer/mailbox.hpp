@@ -39,6 +39,7 @@ class Mailbox : public std::enable_shared_from_this<Mailbox> {
 
   /// For the agent's thread. `commands` must be empty.
   void take(std::vector<Command>& commands);
+  void rouse(TransferId id);
   /// Completes the transfer's handle.
   void finish(action::Finish finish);
   /// The same for all that are open.

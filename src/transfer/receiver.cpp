@@ -153,6 +153,8 @@ void Receiver::on(LinkId id, Link& /*link*/, message::Ready& ready) {
   if (!ready.meta.empty()) flow->meta = std::move(ready.meta);
   flow->news = true;
   flow->heard = ground_->now;
+  if (flow->source && !unready_layer(flow->ready, *flow->source->span))
+    ground_->act(action::Rouse{ready.transfer});
   advance(*transfer);
 }
 

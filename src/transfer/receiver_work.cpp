@@ -43,7 +43,7 @@ bool Receiver::pull(Transfer& transfer, Flow& flow) {
   Share cells = flow.take();
   if (cells.bytes == 0) return false;
   flow.wave = plan_wave(*flow.route.staging, *flow.source->span, cells, *transfer.receive.span,
-                        flow.granted);
+                        flow.granted, ground_->credits.in_use() > 0);
   transfer.tally.begin_moving(ground_->now);
   ground_->say(flow.link,
                message::Pull{.transfer = transfer.receive.id,

@@ -47,12 +47,14 @@ std::vector<Route> choose_routes(std::span<const Source* const> sources,
 }
 
 Wave plan_wave(const Staging& staging, const SpanData& source, const Share& cells,
-               const SpanData& destination, std::uint64_t first) {
+               const SpanData& destination, std::uint64_t first, bool busy) {
   const std::uint64_t largest = staging.largest_chunk_bytes;
+  // Beside other waves it overlaps with them. Then few chunks are best, if they fill their regions.
+  const std::uint64_t wanted =
+      busy ? std::bit_floor(cells.bytes) : std::bit_ceil(cells.bytes / kWantedChunks);
   return {.plan = std::make_shared<Plan>(Plan::scatter(source, cells.boxes, destination)),
           .memory = staging.memory,
-          .chunk_bytes = std::clamp(std::bit_ceil(cells.bytes / kWantedChunks),
-                                    largest / kSmallestPart, largest),
+          .chunk_bytes = std::clamp(wanted, largest / kSmallestPart, largest),
           .first = first};
 }
 

@@ -36,8 +36,9 @@ struct Route {
 std::vector<Route> choose_routes(std::span<const Source* const> sources,
                                  const SpanData& destination, const Ground& ground);
 
-/// The scatter of `cells`, whose chunks are numbered from `first`.
+/// The scatter of `cells`, whose chunks are numbered from `first`. `busy`: other chunks are under
+/// way.
 Wave plan_wave(const Staging& staging, const SpanData& source, const Share& cells,
-               const SpanData& destination, std::uint64_t first);
+               const SpanData& destination, std::uint64_t first, bool busy);
 
 }  // namespace kvferry::detail

@@ -32,6 +32,7 @@ class NixlTransport final : public Transport, Transport::Listener {
   [[nodiscard]] bool carries_device_memory(LinkId link) const override;
 
   void send(LinkId link, std::string_view message) override { links_.send(link, message); }
+  void flush() override { links_.flush(); }
   void send_chunk(LinkId link, ChunkTag tag, const Payload& payload,
                   std::uint64_t operation) override;
   void read_chunk(Announcement chunk, const Payload& payload, std::uint64_t operation) override;

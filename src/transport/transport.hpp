@@ -77,7 +77,9 @@ class Transport {
   /// Whether chunks can travel between device memories without passing through the host.
   [[nodiscard]] virtual bool carries_device_memory(LinkId link) const = 0;
 
+  /// The message may wait for others to travel with, until the next `flush` or `poll`.
   virtual void send(LinkId link, std::string_view message) = 0;
+  virtual void flush() = 0;
   virtual void send_chunk(LinkId link, ChunkTag tag, const Payload& payload,
                           std::uint64_t operation) = 0;
   virtual void read_chunk(Announcement chunk, const Payload& payload, std::uint64_t operation) = 0;

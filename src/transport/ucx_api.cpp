@@ -7,7 +7,7 @@
 namespace kvferry::detail {
 namespace {
 
-constexpr unsigned kOldestMinor = 15;
+constexpr unsigned kOldestMinor = 16;  // Before it, UCX cannot be kept from puts.
 
 UcxApi open(const std::string& path) {
   UcxApi api;

@@ -6,6 +6,7 @@
 #include <span>
 #include <utility>
 
+#include "runtime/bytes.hpp"
 #include "runtime/require.hpp"
 #include "transport/forks.hpp"
 
@@ -15,7 +16,13 @@ namespace {
 constexpr unsigned kMessageId = 1;
 constexpr unsigned kChunkId = 2;
 constexpr Duration kLinger = std::chrono::seconds(1);
-constexpr std::size_t kMostEarlyMessages = 1024;
+constexpr std::size_t kMostEarlyBundles = 1024;
+// Over TCP each bundle costs a system call on either side, but a long one makes its first message
+// late.
+constexpr std::size_t kMostBundled = 8;
+constexpr std::size_t kFullBundleBytes = 64U << 10U;
+constexpr std::size_t kMostBundleBytes =
+    kFullBundleBytes + sizeof(std::uint32_t) + kMaxMessageBytes;
 
 // An empty message asks the peer to close. It follows all others in order, whereas UCX tells of a
 // closed connection on a socket of its own, which can overtake them.
@@ -128,7 +135,9 @@ void UcxTransport::close(LinkId link, bool linger) {
   if (!linger || endpoint(link) == nullptr) {
     destroy(link);
   } else if (lingering_.emplace(link, Clock::now() + kLinger).second) {
-    post(link, kEndOfLink);
+    Link& closing = links_.at(link);
+    Writer(closing.bundle).put(kEndOfLink);
+    post(link, closing);
   }
 }
 
@@ -214,25 +223,38 @@ void UcxTransport::complete(Operation& operation, ucs_status_t status) {
   spare_.push_back(&operation);
 }
 
-void UcxTransport::send(LinkId link, std::string_view message) {
+void UcxTransport::send(LinkId id, std::string_view message) {
   if (message.size() > kMaxMessageBytes) {
-    note(Report::Kind::loss, link,
+    note(Report::Kind::loss, id,
          concat("a message of ", message.size(), " B is over the limit of ", kMaxMessageBytes));
-  } else if (is_open(link)) {
-    post(link, message);
+    return;
   }
+  if (!is_open(id)) return;
+  Link& link = links_.at(id);
+  if (link.bundle.empty()) unflushed_.push_back(id);
+  Writer(link.bundle).put(message);
+  if (++link.bundled == kMostBundled || link.bundle.size() >= kFullBundleBytes) post(id, link);
 }
 
-void UcxTransport::post(LinkId id, std::string_view message) {
-  Link& link = links_.at(id);
+void UcxTransport::flush() {
+  for (const LinkId id : unflushed_) {
+    const auto link = links_.find(id);
+    if (link != links_.end() && !link->second.bundle.empty()) post(id, link->second);
+  }
+  unflushed_.clear();
+}
+
+void UcxTransport::post(LinkId id, Link& link) {
   Operation& operation = begin(id, {});
   operation.sequence = link.sent++;
-  operation.message = message;
+  std::swap(operation.bundle, link.bundle);
+  link.bundle.clear();
+  link.bundled = 0;
   ucp_request_param_t params = parameters(operation, nullptr);
   params.flags = UCP_AM_SEND_FLAG_REPLY | UCP_AM_SEND_FLAG_EAGER;
   track(operation, api_->ucp_am_send_nbx(link.endpoint, kMessageId, &operation.sequence,
-                                         sizeof operation.sequence, operation.message.data(),
-                                         operation.message.size(), &params));
+                                         sizeof operation.sequence, operation.bundle.data(),
+                                         operation.bundle.size(), &params));
 }
 
 void UcxTransport::send_chunk(LinkId link, ChunkTag tag, const Payload& payload,
@@ -279,28 +301,37 @@ ucs_status_t UcxTransport::message_arrived(void* self, const void* header, std::
   const std::optional<LinkId> link = transport.link_of(*param);
   if (!link) return UCS_OK;
   std::uint64_t sequence = 0;
-  if (header_bytes != sizeof sequence || bytes > kMaxMessageBytes ||
+  if (header_bytes != sizeof sequence || bytes > kMostBundleBytes ||
       (param->recv_attr & UCP_AM_RECV_ATTR_FLAG_RNDV) != 0) {
     transport.note(Report::Kind::loss, *link, "the peer sent a malformed message");
     return UCS_OK;
   }
   std::memcpy(&sequence, header, sizeof sequence);
-  transport.take_message(*link, sequence, {static_cast<const char*>(data), bytes});
+  transport.take_bundle(*link, sequence, {static_cast<const char*>(data), bytes});
   return UCS_OK;
 }
 
 // UCX does not promise to keep active messages in order.
-void UcxTransport::take_message(LinkId id, std::uint64_t sequence, std::string_view message) {
+void UcxTransport::take_bundle(LinkId id, std::uint64_t sequence, std::string_view bundle) {
   Link& link = links_.at(id);
-  if (sequence - link.delivered > kMostEarlyMessages) {
+  if (sequence - link.delivered > kMostEarlyBundles) {
     note(Report::Kind::loss, id, "the peer's messages are out of order");
   } else if (sequence != link.delivered) {
-    link.early.emplace(sequence, message);
+    link.early.emplace(sequence, bundle);
   } else {
-    note(Report::Kind::message, id, message);
-    while (auto next = link.early.extract(++link.delivered)) {
-      note(Report::Kind::message, id, next.mapped());
-    }
+    unpack(id, bundle);
+    while (auto next = link.early.extract(++link.delivered)) unpack(id, next.mapped());
+  }
+}
+
+void UcxTransport::unpack(LinkId id, std::string_view bundle) {
+  try {
+    Reader reader(bundle);
+    for (std::size_t i = 0; i < kMostBundled && !reader.at_end(); ++i)
+      note(Report::Kind::message, id, reader.read<std::string_view>());
+    reader.finish();
+  } catch (const Error&) {
+    note(Report::Kind::loss, id, "the peer sent a malformed message");
   }
 }
 
@@ -350,6 +381,7 @@ void UcxTransport::deliver(const Report& report, std::string_view texts, Listene
 }
 
 bool UcxTransport::poll(Listener& listener) {
+  flush();
   stirred_ = false;
   const bool progressed = api_->ucp_worker_progress(ucx_.worker()) != 0;
   while (!lingering_.empty() && deadline() <= Clock::now()) {
@@ -366,6 +398,7 @@ bool UcxTransport::poll(Listener& listener) {
 }
 
 std::optional<int> UcxTransport::prepare_to_sleep() {
+  flush();
   if (stirred_ || !reports_.empty() || api_->ucp_worker_arm(ucx_.worker()) != UCS_OK)
     return std::nullopt;
   return descriptor_;

@@ -15,7 +15,8 @@
 
 namespace kvferry::detail {
 
-/// Messages are UCX's active messages, and the receiver reads chunks by their rendezvous.
+/// Messages travel in bundles, each one of UCX's active messages, and the receiver reads chunks by
+/// their rendezvous.
 class UcxTransport final : public Transport {
  public:
   UcxTransport(const Address& listen, const UcxOptions& options);
@@ -49,6 +50,7 @@ class UcxTransport final : public Transport {
   [[nodiscard]] bool carries_device_memory(LinkId link) const override;
 
   void send(LinkId link, std::string_view message) override;
+  void flush() override;
   void send_chunk(LinkId link, ChunkTag tag, const Payload& payload,
                   std::uint64_t operation) override;
   void read_chunk(Announcement chunk, const Payload& payload, std::uint64_t operation) override;
@@ -63,7 +65,9 @@ class UcxTransport final : public Transport {
     ucp_ep_h endpoint = nullptr;
     std::uint64_t sent = 0;
     std::uint64_t delivered = 0;
-    std::map<std::uint64_t, std::string> early;  ///< Messages that overtook an earlier one.
+    std::map<std::uint64_t, std::string> early;  ///< Bundles that overtook an earlier one.
+    std::string bundle;                          ///< Not yet sent: messages, each after its length.
+    std::size_t bundled = 0;
     std::shared_ptr<void> withheld;
   };
 
@@ -74,7 +78,7 @@ class UcxTransport final : public Transport {
     LinkId link = 0;
     std::uint64_t sequence = 0;
     ChunkTag tag;
-    std::string message;
+    std::string bundle;
   };
 
   /// UCX's callbacks only take notes, since they may not close endpoints.
@@ -90,7 +94,7 @@ class UcxTransport final : public Transport {
 
   ucs_status_t open(LinkId link, ucp_ep_params_t params);
   void destroy(LinkId link);
-  void post(LinkId id, std::string_view message);
+  void post(LinkId id, Link& link);
   Operation& begin(LinkId link, std::optional<std::uint64_t> reported_as);
   static ucp_request_param_t parameters(Operation& operation, const Payload* payload);
   void track(Operation& operation, ucs_status_ptr_t request);
@@ -101,7 +105,8 @@ class UcxTransport final : public Transport {
 
   void set_handler(unsigned id, ucp_am_recv_callback_t handler);
   void accept(ucp_conn_request_h request);
-  void take_message(LinkId id, std::uint64_t sequence, std::string_view message);
+  void take_bundle(LinkId id, std::uint64_t sequence, std::string_view bundle);
+  void unpack(LinkId id, std::string_view bundle);
   static ucs_status_t message_arrived(void* self, const void* header, std::size_t header_bytes,
                                       void* data, std::size_t bytes,
                                       const ucp_am_recv_param_t* param);
@@ -112,6 +117,7 @@ class UcxTransport final : public Transport {
   std::unordered_map<LinkId, Link> links_;
   std::unordered_map<ucp_ep_h, LinkId> by_endpoint_;
   std::map<LinkId, Time> lingering_;
+  std::vector<LinkId> unflushed_;
   LinkId last_inbound_ = kInbound;
   std::vector<std::unique_ptr<Operation>> operations_;
   std::vector<Operation*> spare_;

@@ -14,12 +14,14 @@ ucp_context_h make_context(const UcxApi& api, const UcxOptions& options, bool ip
   const auto set = [&](const char* name, const char* value) {
     api.check(api.ucp_config_modify(raw, name, value), concat("set ", name));
   };
-  // The receiver posts every read. A put can still land after its receiver has closed the link.
+  // The receiver posts every read: a put can still land after its receiver has closed the link. The
+  // scheme alone is only a wish, and UCX puts where it cannot get.
   set("RNDV_SCHEME", "get_zcopy");
+  set("PROTOS", "^rndv/put/*");
   set("SOCKADDR_TLS_PRIORITY", "tcp");
   set("TCP_CM_REUSEADDR", "y");
-  if (options.tcp_only) set("TLS", "tcp");
-  for (const auto [name, value] : ucx_settings(options.loopback_only, ipv6)) set(name, value);
+  for (const auto [name, value] : ucx_settings(options.loopback_only, ipv6, options.tcp_only))
+    set(name, value);
 
   ucp_params_t params{};
   params.field_mask = UCP_PARAM_FIELD_FEATURES | UCP_PARAM_FIELD_NAME;

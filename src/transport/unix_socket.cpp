@@ -20,7 +20,7 @@
 namespace kvferry::detail {
 namespace {
 
-constexpr std::uint32_t kMaxMessageBytes = 1U << 29U;
+constexpr std::uint32_t kMaxFrameBytes = 1U << 29U;
 // Memory is taken as the bytes arrive, not as a length promises them.
 constexpr std::size_t kReadBytes = 1U << 20U;
 
@@ -111,7 +111,7 @@ void UnixSocket::await(short event, Time deadline) const {
 }
 
 void UnixSocket::send(std::string_view message, Time deadline, int file) {
-  require_within(std::ssize(message), 0, kMaxMessageBytes, "the size of a message");
+  require_within(std::ssize(message), 0, kMaxFrameBytes, "the size of a message");
   std::string frame = to_bytes(static_cast<std::uint32_t>(message.size())).append(message);
   Control control;
   for (std::size_t sent = 0; sent < frame.size();) {
@@ -172,7 +172,7 @@ std::string UnixSocket::receive(Time deadline, Descriptor* file) {
   std::string length;
   read(length, sizeof(std::uint32_t), deadline, file);
   const auto bytes = from_bytes<std::uint32_t>(length);
-  if (bytes > kMaxMessageBytes) fail(ErrorCode::peer_lost, "it does not speak kvferry's protocol");
+  if (bytes > kMaxFrameBytes) fail(ErrorCode::peer_lost, "it does not speak kvferry's protocol");
   std::string message;
   read(message, bytes, deadline, nullptr);
   return message;

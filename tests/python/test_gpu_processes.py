@@ -1,5 +1,6 @@
 """Transfers of GPU memory between real processes."""
 
+import re
 from dataclasses import replace
 
 import pytest
@@ -54,6 +55,23 @@ def test_staged_chunks_stay_in_device_memory(peers, transport):
     with kv.Agent(path="staged", transport=transport) as receiver:
         pull(receiver, peers[0], address, "key")
         assert receiver.stats.arena_bytes == 1 << 30
+
+
+def test_the_receiver_reads_device_chunks_and_the_sender_never_writes_them(tmp_path):
+    told = {"UCX_PROTO_INFO": "y", "UCX_LOG_FILE": str(tmp_path / "%p.log")}
+    with Peer(**told) as sender, Peer(**told) as receiver:
+        address = sender.open(path="staged")
+        receiver.open(path="staged")
+        sender.hold(LARGE, "cuda", request=0)
+        receiver.hold(HALF, "cuda")
+        sender.send("key")
+        receiver.receive("key", address)
+        receiver.wait("key")
+        for peer in (receiver, sender):
+            peer.close()
+    protocols = "".join(log.read_text() for log in tmp_path.iterdir())
+    assert re.search(r"read from remote +\| cuda_ipc", protocols)
+    assert "write to remote" not in protocols
 
 
 @pytest.mark.parametrize("transport", TRANSPORTS)

@@ -7,6 +7,7 @@
 #include "runtime/context_pool.hpp"
 #include "runtime/cpu/thread_pool.hpp"
 #include "runtime/doorbell.hpp"
+#include "runtime/outcome.hpp"
 #include "support/checks.hpp"
 
 namespace kvferry::test {
@@ -92,6 +93,21 @@ TEST_F(ContextPoolGpu, AWarmPoolLendsWithoutAllocating) {
     EXPECT_NE(first->stream().handle, second->stream().handle);
   }
   EXPECT_EQ(detail::allocation_count(), before);
+}
+
+TEST(Outcome, RousingEndsNoWait) {
+  using namespace std::chrono_literals;
+  detail::Outcome outcome([](ErrorCode) {}, 10us);
+  std::atomic<bool> expired{false};
+  const std::jthread worker([&] {
+    while (!expired) outcome.rouse();
+    outcome.finish({}, std::nullopt);
+  });
+  const detail::Time deadline = detail::Clock::now() + 20ms;
+  EXPECT_FALSE(outcome.wait_until(deadline));
+  EXPECT_GE(detail::Clock::now(), deadline);
+  expired = true;
+  EXPECT_TRUE(outcome.wait_until(detail::kNever));
 }
 
 }  // namespace

@@ -12,9 +12,12 @@
 
 #include "kvferry/device.hpp"
 #include "kvferry/error.hpp"
+#include "kvferry/handle.hpp"
 #include "layout/spec.hpp"
 
 namespace kvferry::test {
+
+constexpr Seconds kPatience{60};  // Only ever reached by a test that fails.
 
 using Words = std::vector<std::string_view>;
 

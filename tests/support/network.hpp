@@ -147,6 +147,7 @@ class Network {
   void perform(std::size_t node, const detail::action::FindRoute& find);
   void perform(std::size_t node, const detail::action::RunPlan& run);
   void perform(std::size_t node, const detail::action::SumCells& sum);
+  static void perform(std::size_t /*node*/, const detail::action::Rouse& /*rouse*/) {}
   void perform(std::size_t node, const detail::action::ReportLoss& loss);
   void perform(std::size_t node, const detail::action::SendChunk& send);
   void perform(std::size_t node, const detail::action::ReadChunk& read);

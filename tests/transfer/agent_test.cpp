@@ -11,7 +11,6 @@
 namespace kvferry::test {
 namespace {
 
-constexpr Seconds kPatience{60};  // Only ever reached by a test that fails.
 constexpr std::uint64_t kSmallArena = 64U << 10U;
 constexpr Range kTokens = range(0, 64);
 

@@ -12,7 +12,7 @@ namespace message = detail::message;
 constexpr std::size_t kSender = 0;
 constexpr std::size_t kReceiver = 1;
 constexpr std::size_t kBystander = 2;
-constexpr Range kTokens = range(0, 8);
+constexpr Range kFewTokens = range(0, 8);
 
 /// Changes the messages of one type.
 template <typename Body>
@@ -61,8 +61,8 @@ class WrongMessages : public testing::Test {
 
   Rank source_{bulky(1, 16)};
   Rank destination_{bulky(2, 16)};
-  Span held_ = source_.hold({.tokens = kTokens});
-  Span target_ = destination_.expect({.tokens = kTokens});
+  Span held_ = source_.hold({.tokens = kFewTokens});
+  Span target_ = destination_.expect({.tokens = kFewTokens});
 };
 
 TEST_F(WrongMessages, AWrongSecretIsRefusedWithoutBeingRepeated) {
@@ -154,7 +154,7 @@ TEST_F(WrongMessages, CellsThatAreNotReadyAreNotServed) {
   network.tamper(
       rewrite<message::Offer>([](auto& offer) { offer.ready = detail::Readiness::whole(); }));
   const Transfer& sent = network.send(kSender, "req", held_, 5s, false);
-  network.make_ready(sent, {.everywhere = kTokens.stop - 1});
+  network.make_ready(sent, {.everywhere = kFewTokens.stop - 1});
   const Transfer& got = network.receive(kReceiver, "req", target_, {kSender});
   network.settle();
   EXPECT_TRUE(is_error(got.error, ErrorCode::peer_lost, {"not ready"}));
@@ -190,11 +190,11 @@ TEST_F(WrongMessages, AnOfferIsCheckedLikeAUsersSpan) {
 TEST(Interleavings, ACloseAtAnyPointEndsAllOfBothSides) {
   Rank source(bulky(1));
   const Rank destination(bulky(2));
-  const Span held = source.hold({.tokens = kTokens});
+  const Span held = source.hold({.tokens = kFewTokens});
   for (std::uint64_t seed = 0; seed < 200; ++seed) {
     Network network(2, seed);
     network.send(kSender, "req", held, 1s);
-    network.receive(kReceiver, "req", destination.span({.tokens = kTokens}), {kSender});
+    network.receive(kReceiver, "req", destination.span({.tokens = kFewTokens}), {kSender});
     for (std::uint64_t steps = seed / 4; steps > 0; --steps) network.step();
     network.close(seed % 2);
     network.settle();

@@ -11,8 +11,7 @@
 namespace kvferry::test {
 namespace {
 
-constexpr Seconds kPatience{60};  // Only ever reached by a test that fails.
-constexpr std::int64_t kTokens = 24;
+constexpr std::int64_t kTokenCount = 24;
 constexpr std::uint64_t kThreads = 3;
 constexpr std::uint64_t kRounds = 100;
 
@@ -20,9 +19,9 @@ constexpr std::uint64_t kRounds = 100;
 void serve(Agent& sender, Agent& receiver, std::uint64_t seed, const Completions& completions) {
   Random random(seed);
   for (std::uint64_t round = 0; round < kRounds; ++round) {
-    Rank source(bulky(1, kTokens));
-    Rank destination(bulky(2, kTokens));
-    const Request request{.tokens = range(0, kTokens), .content = seed * kRounds + round};
+    Rank source(bulky(1, kTokenCount));
+    Rank destination(bulky(2, kTokenCount));
+    const Request request{.tokens = range(0, kTokenCount), .content = seed * kRounds + round};
     const std::string key = std::to_string(request.content);
     const Handle got = receiver.receive(key, destination.expect(request), {sender.address()});
     const Handle sent = sender.send(key, source.hold(request), {.ready = false});
@@ -70,8 +69,8 @@ TEST(AgentThreads, ShareTwoAgentsAndOneQueueOfCompletions) {
 }
 
 TEST(AgentThreads, CloseRacesWithEveryCall) {
-  const Rank rank(bulky(1, kTokens));
-  const Span span = rank.span({.tokens = range(0, kTokens)});
+  const Rank rank(bulky(1, kTokenCount));
+  const Span span = rank.span({.tokens = range(0, kTokenCount)});
   for (int round = 0; round < 10; ++round) {
     Agent agent({.transport = "tcp"});
     std::atomic<int> started = 0;

@@ -70,6 +70,25 @@ TEST_F(Transport, MessagesOfAnySizeArriveInOrderBeforeALingeringClose) {
   EXPECT_TRUE(server_.messages == sent);
 }
 
+TEST_F(Transport, AFlushedMessageArrivesThoughItsSenderNeverPollsAgain) {
+  connect();
+  client_.transport.send(kLink, "first");
+  while (server_.messages.empty() && client_.lost == 0) {
+    for (Peer* each : {&client_, &server_}) each->transport.poll(*each);
+  }
+  for (int i = 0; i < 100; ++i) {  // The connection's own last steps.
+    std::this_thread::sleep_for(1ms);
+    for (Peer* each : {&client_, &server_}) each->transport.poll(*each);
+  }
+  for (int i = 0; i < 20; ++i) client_.transport.send(kLink, std::to_string(i));
+  client_.transport.flush();
+  const detail::Time deadline = detail::Clock::now() + 60s;
+  while (server_.messages.size() < 21 && detail::Clock::now() < deadline)
+    server_.transport.poll(server_);
+  ASSERT_EQ(server_.messages.size(), 21U);
+  EXPECT_EQ(server_.messages.back(), "19");
+}
+
 // UCX accepts the socket on a thread of its own, and the request follows once the client polls.
 TEST_F(Transport, APeerThatIsHalfConnectedWhenListeningStopsIsTurnedAway) {
   connect();

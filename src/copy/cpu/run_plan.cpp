@@ -15,8 +15,6 @@ namespace {
 constexpr std::uint64_t kTaskBytes = 1U << 20U;
 // A move larger than this would only push everything else out of the processor's caches.
 constexpr std::uint64_t kBypassBytes = 8U << 20U;
-// Rows are copied head by head, so a stretch must stay in the cache from one head to the next.
-constexpr std::uint32_t kStretchBytes = 64U << 10U;
 
 /// The steps of a plan, cut into tasks. They start in order, and may end in any.
 class StepBatch final : public ThreadPool::Batch {
@@ -89,7 +87,7 @@ void PlanBatch::run(std::size_t task) noexcept {
   view_.for_each_piece(part(task), [&](const Piece& piece, std::uint32_t from, std::uint32_t to) {
     // Packed bytes are read again at once, so they should stay in the cache.
     const bool bypass = bypass_cache_ && piece.destination.bases != 0;
-    std::ignore = Walk(view_, piece, kStretchBytes, bypass).each(from, to, [&](Strided runs) {
+    std::ignore = Walk(view_, piece, Walk::kStretchBytes, bypass).each(from, to, [&](Strided runs) {
       copy_strided(runs, bypass);
       return true;
     });

@@ -11,6 +11,9 @@ namespace kvferry::detail::cpu {
 /// Goes through a piece on the host, as runs that are evenly spaced on both sides.
 class Walk {
  public:
+  /// Few enough rows to stay in the cache from one head to the next.
+  static constexpr std::uint32_t kStretchBytes = 64U << 10U;
+
   /// It takes rows of up to `stretch_bytes` at a time, head by head.
   Walk(const PlanView& plan, const Piece& piece, std::uint32_t stretch_bytes, bool look_ahead)
       : plan_(&plan),
