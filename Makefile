@@ -2,6 +2,8 @@
 PYTHON ?= python3
 # Whether warnings are errors. They are in CI, but a newer compiler must not stop a user.
 STRICT ?= OFF
+# Whether a folder is compiled as one file: faster from scratch, slower after an edit.
+UNITY ?= OFF
 BIN := .venv/bin
 PIP := $(BIN)/python -m pip install --quiet
 NATIVE := CMakeLists.txt $(shell find cmake include src bench/baselines python/bindings -type f) python/CMakeLists.txt
@@ -20,20 +22,20 @@ test: test-cpp test-python
 
 test-cpp: build/dev/build.ninja
 	cmake --build build/dev
-	ctest --test-dir build/dev --output-on-failure --timeout 300
+	ctest --test-dir build/dev -j 2 --output-on-failure --timeout 300
 
 test-python: .venv/kvferry.stamp .venv/test.stamp
 	$(BIN)/python -m pytest
 
 # Without CUDA, so that this also proves the build that has no nvcc.
 SANITIZED := cmake -S . -G Ninja -DKVFERRY_DEVELOP=ON -DKVFERRY_CUDA=OFF -DCMAKE_BUILD_TYPE=Debug \
-  -DCMAKE_CXX_FLAGS_DEBUG="-Og -g1 -D_GLIBCXX_ASSERTIONS" -DCMAKE_EXPORT_COMPILE_COMMANDS=ON
+  -DCMAKE_CXX_FLAGS_DEBUG="-Og -g1 -D_GLIBCXX_ASSERTIONS" -DCMAKE_UNITY_BUILD=ON
 
 # UCX's hooks in the C library would crash ThreadSanitizer when a thread ends.
 sanitize: .venv/build.stamp
 	$(SANITIZED) -B build/asan -DKVFERRY_SANITIZE=address,undefined
 	cmake --build build/asan
-	ctest --test-dir build/asan --output-on-failure --timeout 300
+	ctest --test-dir build/asan -j 2 --output-on-failure --timeout 300
 	$(SANITIZED) -B build/tsan -DKVFERRY_SANITIZE=thread
 	cmake --build build/tsan --target kvferry_emulated_tests kvferry_threaded_tests
 	printf '%s\n' build/tsan/tests/kvferry_threaded_tests build/tsan/tests/kvferry_emulated_tests \
@@ -64,12 +66,14 @@ clean:
 
 # The tests' group has NIXL, which CMake looks for.
 build/dev/build.ninja: .venv/build.stamp .venv/test.stamp
-	cmake -S . -B build/dev -G Ninja -DKVFERRY_DEVELOP=ON -DCMAKE_COMPILE_WARNING_AS_ERROR=$(STRICT)
+	cmake -S . -B build/dev -G Ninja -DKVFERRY_DEVELOP=ON -DCMAKE_COMPILE_WARNING_AS_ERROR=$(STRICT) \
+	  -DCMAKE_UNITY_BUILD=$(UNITY)
 
 # With the flags of build/dev, so that ccache compiles the library once for both.
 .venv/kvferry.stamp: .venv/build.stamp .venv/run.stamp $(NATIVE)
 	@echo "Building kvferry; the first time takes a few minutes."
 	$(PIP) --no-build-isolation --no-deps --config-settings build-dir=build/python \
+	  --config-settings cmake.define.CMAKE_UNITY_BUILD=$(UNITY) \
 	  --config-settings cmake.define.CMAKE_COMPILE_WARNING_AS_ERROR=$(STRICT) --editable .
 	@touch $@
 

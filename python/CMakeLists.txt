@@ -16,6 +16,7 @@ nanobind_add_module(_core NB_SUPPRESS_WARNINGS NOMINSIZE
   bindings/topk.cpp
   bindings/transfer.cpp)
 kvferry_warnings(_core)
+kvferry_unity_by_folder(_core)
 target_link_libraries(_core PRIVATE kvferry_baselines kvferry_core)
 target_compile_definitions(_core PRIVATE KVFERRY_VERSION="${PROJECT_VERSION}")
 # The host program has a CUDA runtime of its own, and the two must not meet.

@@ -8,9 +8,10 @@ ruff format --check
 ruff check
 mypy
 
-# Flags are given here, not taken from a build, so that both back ends' files are checked.
+# Flags are given here, not taken from a build, so that both back ends' files are checked. The
+# analyzer's deep mode would take as long again as all else.
 package() { python -c "import $1; print($1.__path__[0])"; }
-flags=(-std=c++20 -Iinclude -Isrc -Ibench -Itests
+flags=(-Xclang -analyzer-config -Xclang mode=shallow -std=c++20 -Iinclude -Isrc -Ibench -Itests
   -DKVFERRY_VERSION='""' -DKVFERRY_UCX_LIBRARY='""' -DKVFERRY_NIXL_LIBRARY='""'
   -isystem "$(package libucx)/include" -isystem "$(package nanobind)/include"
   -isystem "$(python -c 'import sysconfig; print(sysconfig.get_path("include"))')")

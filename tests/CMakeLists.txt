@@ -1,6 +1,7 @@
 # Caches with an oracle, and protocols joined in memory. It needs no GoogleTest.
 add_library(kvferry_ranks STATIC support/network.cpp support/rank.cpp support/scenario.cpp)
 kvferry_warnings(kvferry_ranks)
+kvferry_unity_by_folder(kvferry_ranks)
 target_include_directories(kvferry_ranks PUBLIC .)
 target_link_libraries(kvferry_ranks PUBLIC kvferry_core)
 
@@ -51,6 +52,7 @@ add_executable(kvferry_tests
   topk/route_test.cpp
   topk/topk_test.cpp)
 kvferry_warnings(kvferry_tests)
+kvferry_unity_by_folder(kvferry_tests)
 target_link_libraries(kvferry_tests PRIVATE kvferry_ranks GTest::gtest_main)
 
 # Tests that need a GPU have "Gpu" in their names, and skip themselves without one.
@@ -60,6 +62,7 @@ gtest_discover_tests(kvferry_tests DISCOVERY_MODE PRE_TEST NO_PRETTY_VALUES PROP
 if(NOT KVFERRY_SANITIZE OR KVFERRY_SANITIZE STREQUAL "thread")
   add_executable(kvferry_emulated_tests
     support/scores.cpp topk/emulator/fibers.cpp topk/emulator/kernel_test.cpp)
+  set_target_properties(kvferry_emulated_tests PROPERTIES UNITY_BUILD OFF)
   target_include_directories(kvferry_emulated_tests PRIVATE topk/emulator .)
   target_compile_options(kvferry_emulated_tests PRIVATE -O1 -fno-strict-aliasing)
   target_link_libraries(kvferry_emulated_tests PRIVATE kvferry_core GTest::gtest_main)
@@ -69,6 +72,7 @@ if(KVFERRY_SANITIZE STREQUAL "thread")
   add_executable(kvferry_threaded_tests support/checks.cpp
     store/server_test.cpp store/store_test.cpp store/tier_test.cpp
     transfer/agent_test.cpp transfer/threads_test.cpp)
+  kvferry_unity_by_folder(kvferry_threaded_tests)
   target_link_libraries(kvferry_threaded_tests PRIVATE kvferry_ranks GTest::gtest_main)
   target_sources(kvferry_emulated_tests PRIVATE topk/emulator/races_test.cpp)
   set_source_files_properties(topk/emulator/fibers.cpp PROPERTIES

@@ -16,6 +16,8 @@ namespace kvferry::python {
 
 namespace nb = nanobind;
 
+using Triple = std::tuple<std::int64_t, std::int64_t, std::int64_t>;
+
 inline Stream to_stream(std::uintptr_t handle) { return {reinterpret_cast<void*>(handle)}; }
 
 inline std::string from_python(const nb::bytes& bytes) { return {bytes.c_str(), bytes.size()}; }

@@ -13,7 +13,6 @@ namespace kvferry::python {
 namespace {
 
 using namespace nb::literals;
-using Triple = std::tuple<std::int64_t, std::int64_t, std::int64_t>;
 using Table = nb::ndarray<const std::int64_t, nb::ndim<1>, nb::c_contig, nb::device::cpu>;
 using Names = std::optional<std::vector<std::string>>;
 using Layers = std::optional<std::vector<int>>;

@@ -50,7 +50,6 @@ std::vector<std::uint64_t> to_list(const StoreStats& stats) {
 }
 
 void bind_spec(nb::module_& module) {
-  using Triple = std::tuple<std::int64_t, std::int64_t, std::int64_t>;
   nb::class_<CacheSpec>(module, "CacheSpec")
       .def("__init__",
            [](CacheSpec* self, std::string model, const Triple& shard) {
