@@ -125,7 +125,7 @@ class Sender {
   static std::uint64_t require_on_offer(const std::vector<Box>& boxes, const Entry& entry);
   Turn take_turn(FlowId flow);
   bool gather(FlowId flow, Reader& reader);
-  void gather_ahead(FlowId flow);
+  void gather_ahead(FlowId from);
   void transmit(Slot& slot);
   void answer_done(FlowId flow);
   Turn start_sum(FlowId flow);

@@ -9,9 +9,11 @@ namespace kvferry::detail {
 namespace {
 
 constexpr std::uint64_t kLeastChunkBytes = 64;
-// The chunks, of all readers together, that may be gathered before they are granted. A grant then
-// finds its chunk ready, and processes that share a GPU take fewer turns on it.
-constexpr std::ptrdiff_t kMostAhead = 3;
+// What may be gathered before it is granted, of all readers together: so many chunks, with the
+// bytes of so many of the largest. A grant then finds its chunk ready, and processes that share a
+// GPU take fewer turns on it.
+constexpr std::uint32_t kMostAhead = 10;
+constexpr std::uint64_t kMostLargestAhead = 3;
 
 }  // namespace
 
@@ -108,13 +110,30 @@ Turn Sender::take_turn(FlowId flow) {
   return {.bytes_left = reader->has_turn ? reader->waves.front().bytes_from(reader->started) : 0};
 }
 
-void Sender::gather_ahead(FlowId flow) {
-  Reader* reader = find(flow);
-  if (reader == nullptr || reader->has_turn) return;
-  std::ptrdiff_t ahead = std::ranges::count_if(
-      std::span(slots_).first<kChunkSlots>(),
-      [](const Slot& slot) { return slot.stage != Slot::Stage::free && !slot.granted; });
-  while (ahead < kMostAhead && reader->started < reader->pulled && gather(flow, *reader)) ++ahead;
+// A receiver comes to its transfers in the order that it began them.
+void Sender::gather_ahead(FlowId from) {
+  Link* link = find_in(links_, from.link);
+  if (link == nullptr) return;
+  std::uint32_t chunks = 0;
+  std::uint64_t bytes = 0;
+  for (const Slot& slot : std::span(slots_).first<kChunkSlots>()) {
+    if (slot.stage == Slot::Stage::free || slot.granted) continue;
+    ++chunks;
+    bytes += slot.region.bytes;
+  }
+  auto next = link->readers.lower_bound(from.transfer);
+  for (std::uint32_t seen = 0; seen < kChunkSlots && next != link->readers.end(); ++seen, ++next) {
+    auto& [transfer, reader] = *next;
+    while (!reader.has_turn && reader.started < reader.pulled) {
+      const Wave& wave = reader.waves.front();
+      bytes += wave.chunk(reader.started).size();
+      if (++chunks > kMostAhead ||
+          bytes > kMostLargestAhead * ground_->credits.sizes(wave.memory.kind).chunk_bytes ||
+          !gather({.link = from.link, .transfer = transfer}, reader)) {
+        return;
+      }
+    }
+  }
 }
 
 /// Starts the reader's next chunk, if there is room.

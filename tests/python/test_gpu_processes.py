@@ -1,5 +1,6 @@
 """Transfers of GPU memory between real processes."""
 
+import ctypes
 import re
 from dataclasses import replace
 
@@ -57,6 +58,10 @@ def test_staged_chunks_stay_in_device_memory(peers, transport):
         assert receiver.stats.arena_bytes == 1 << 30
 
 
+def flush_files(_):
+    ctypes.CDLL(None).fflush(None)
+
+
 def test_the_receiver_reads_device_chunks_and_the_sender_never_writes_them(tmp_path):
     told = {"UCX_PROTO_INFO": "y", "UCX_LOG_FILE": str(tmp_path / "%p.log")}
     with Peer(**told) as sender, Peer(**told) as receiver:
@@ -68,7 +73,7 @@ def test_the_receiver_reads_device_chunks_and_the_sender_never_writes_them(tmp_p
         receiver.receive("key", address)
         receiver.wait("key")
         for peer in (receiver, sender):
-            peer.close()
+            peer.run(flush_files)
     protocols = "".join(log.read_text() for log in tmp_path.iterdir())
     assert re.search(r"read from remote +\| cuda_ipc", protocols)
     assert "write to remote" not in protocols
