@@ -144,9 +144,7 @@ struct Wave {
   [[nodiscard]] Chunk chunk(std::uint64_t index) const {
     return plan->chunk(index - first, chunk_bytes);
   }
-  [[nodiscard]] std::uint64_t bytes_from(std::uint64_t index) const {
-    return plan->packed_bytes() - chunk(index).start;
-  }
+  [[nodiscard]] std::uint64_t bytes() const { return plan->packed_bytes(); }
 };
 
 /// Gathers a transfer's Stats.

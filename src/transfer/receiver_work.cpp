@@ -32,7 +32,7 @@ void Receiver::advance(Transfer& transfer) {
         return;
       }
       if (!flow.has_turn) continue;
-      rota_.push({.link = flow.link, .transfer = id}, flow.wave.bytes_from(flow.granted));
+      rota_.push({.link = flow.link, .transfer = id}, flow.wave.bytes());
     }
   }
   settle(transfer);
@@ -89,7 +89,7 @@ Turn Receiver::take_turn(FlowId id) {
     fail(*transfer, flow, error);
     return {};
   }
-  return {.bytes_left = flow->has_turn ? flow->wave.bytes_from(flow->granted) : 0};
+  return {.bytes = flow->has_turn ? flow->wave.bytes() : 0};
 }
 
 Turn Receiver::start_kernel(FlowId id) {

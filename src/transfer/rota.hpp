@@ -34,19 +34,23 @@ struct Turn {
     over_share,  ///< Its link keeps its place, and the others go on.
   };
   Hitch hitch = Hitch::none;
-  std::uint64_t bytes_left = 0;  ///< Without a hitch: unless it is 0, the flow queues again.
+  std::uint64_t bytes = 0;  ///< Without a hitch: the size that the flow queues again with, or 0.
 };
 
-/// Links take turns, and so do a link's flows. Every other turn of a link goes to its flow with the
-/// fewest bytes left, so that a small request does not wait for all the large ones. Allocates
-/// nothing once warm.
+/// Links take turns, and so do a link's flows. Every other turn of a link goes to its smallest
+/// flow, so that a small request does not wait for all the large ones. What is left of a flow does
+/// not count, or their last chunks would all pass it. Allocates nothing once warm.
 class Rota {
  public:
   /// The flow must not be queued already.
-  void push(FlowId flow, std::uint64_t bytes_left) {
+  void push(FlowId flow, std::uint64_t bytes) {
     auto line = std::ranges::find(lines_, flow.link, &Line::link);
     if (line == lines_.end()) line = lines_.emplace(line, flow.link, &memory_);
-    line->push({bytes_left, flow.transfer});
+    line->push({bytes, flow.transfer});
+  }
+
+  [[nodiscard]] bool holds(LinkId link) const {
+    return std::ranges::find(lines_, link, &Line::link) != lines_.end();
   }
 
   /// Calls `Turn serve(FlowId)` for as long as anyone can be served. That must not call `push`.
@@ -63,7 +67,7 @@ class Rota {
       }
       line->round.erase(line->by_size.extract(next).mapped());
       line->shortest_next = !line->shortest_next;
-      if (turn.bytes_left > 0) line->push({turn.bytes_left, next.second});
+      if (turn.bytes > 0) line->push({turn.bytes, next.second});
       if (line->round.empty()) {
         lines_.erase(line);
       } else {
@@ -75,7 +79,7 @@ class Rota {
   }
 
  private:
-  using Waiting = std::pair<std::uint64_t, TransferId>;  ///< With its bytes left first.
+  using Waiting = std::pair<std::uint64_t, TransferId>;  ///< With its size first.
 
   struct Line {
     Line(LinkId id, std::pmr::memory_resource* memory) : link(id), round(memory), by_size(memory) {}

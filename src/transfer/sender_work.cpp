@@ -59,7 +59,7 @@ void Sender::on(LinkId id, Link& link, const message::Grant& grant) {
   }
   last_served_ = flow;
   if (reader->started < reader->granted && !std::exchange(reader->has_turn, true))
-    rota_.push(flow, reader->waves.front().bytes_from(reader->started));
+    rota_.push(flow, reader->waves.front().bytes());
 }
 
 void Sender::on(LinkId id, Link& link, const message::Done& done) {
@@ -89,7 +89,8 @@ void Sender::answer_done(FlowId flow) {
 void Sender::pump() {
   sums_.run([this](FlowId flow) { return start_sum(flow); });
   const bool room = rota_.run([this](FlowId flow) { return take_turn(flow); });
-  if (room && last_served_) gather_ahead(*last_served_);
+  // Otherwise chunks that are gathered ahead would keep taking the room that a granted one needs.
+  if (room && last_served_ && !rota_.holds(last_served_->link)) gather_ahead(*last_served_);
 }
 
 // Chunks that were gathered ahead do not count toward a share: their grants may be waiting for the
@@ -107,7 +108,7 @@ Turn Sender::take_turn(FlowId flow) {
   }
   if (!gather(flow, *reader)) return {.hitch = Turn::Hitch::no_room};
   reader->has_turn = reader->started < reader->granted;
-  return {.bytes_left = reader->has_turn ? reader->waves.front().bytes_from(reader->started) : 0};
+  return {.bytes = reader->has_turn ? reader->waves.front().bytes() : 0};
 }
 
 // A receiver comes to its transfers in the order that it began them.
@@ -124,7 +125,7 @@ void Sender::gather_ahead(FlowId from) {
   auto next = link->readers.lower_bound(from.transfer);
   for (std::uint32_t seen = 0; seen < kChunkSlots && next != link->readers.end(); ++seen, ++next) {
     auto& [transfer, reader] = *next;
-    while (!reader.has_turn && reader.started < reader.pulled) {
+    while (reader.started < reader.pulled) {
       const Wave& wave = reader.waves.front();
       bytes += wave.chunk(reader.started).size();
       if (++chunks > kMostAhead ||

@@ -11,6 +11,9 @@ constexpr Duration kNap = std::chrono::microseconds(20);
 // Most orphans end by themselves within this time: their peer has died, or only hung up.
 constexpr Duration kOrphanGrace = std::chrono::milliseconds(200);
 constexpr Duration kOrphanNap = std::chrono::milliseconds(1);
+// Over TCP the running reads of a link all end together. Others must be waiting by then, or the
+// wire idles while those are scattered.
+constexpr std::uint64_t kMostRunningHostBytes = 12U << 20U;
 
 }  // namespace
 
@@ -43,6 +46,27 @@ void NixlReads::forget(LinkId link) {
 
 void NixlReads::start(Request request, Memory to_memory, Piece to, Memory from_memory,
                       std::uintptr_t from) {
+  wanted_.push_back({.request = request,
+                     .to_memory = to_memory,
+                     .to = to,
+                     .from_memory = from_memory,
+                     .from = from});
+  post_wanted();
+}
+
+void NixlReads::post_wanted() {
+  wanted_.remove_if([this](const Wanted& wanted) {
+    const LinkId link = wanted.request.link;
+    std::uint64_t running = 0;
+    for (const Running& each : reads_) running += each.request.link == link ? each.host_bytes : 0;
+    if (running >= kMostRunningHostBytes && peers_.contains(link)) return false;
+    post(wanted);
+    return true;
+  });
+}
+
+void NixlReads::post(const Wanted& wanted) {
+  const auto& [request, to_memory, to, from_memory, from] = wanted;
   try {
     const auto found = peers_.find(request.link);
     require(found != peers_.end(), "the peer has not described its memory");
@@ -51,6 +75,7 @@ void NixlReads::start(Request request, Memory to_memory, Piece to, Memory from_m
     peer.current = true;
     const Piece source{.address = from, .bytes = to.bytes};
     reads_.push_back({.request = request,
+                      .host_bytes = to_memory.kind == Memory::Kind::device ? 0 : to.bytes,
                       .read = agent().start(agent().prepare_read(
                           {.memory = to_memory, .list = {&to, 1}},
                           {.memory = from_memory, .list = {&source, 1}}, peer.name))});
@@ -75,6 +100,7 @@ void NixlReads::collect(std::vector<Ended>& ended) {
     }
     return true;
   });
+  post_wanted();
   if (!reads_.empty() && Clock::now() >= last_orphaned_ + kOrphanGrace && !has_live_reads()) {
     for (const Running& orphan : reads_)
       ended.push_back({.request = orphan.request, .failure = "its link was closed"});

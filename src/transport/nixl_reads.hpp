@@ -56,12 +56,23 @@ class NixlReads {
     bool current = false;
   };
 
+  struct Wanted {
+    Request request;
+    Memory to_memory;
+    Piece to;
+    Memory from_memory;
+    std::uintptr_t from = 0;
+  };
+
   struct Running {
     Request request;
+    std::uint64_t host_bytes = 0;
     NixlAgent::Read read;
   };
 
   NixlAgent& agent();
+  void post_wanted();
+  void post(const Wanted& wanted);
   [[nodiscard]] bool has_live_reads() const;
   void forget_unused();
 
@@ -70,6 +81,7 @@ class NixlReads {
   std::map<LinkId, Peer> peers_;
   std::vector<std::string> unused_;  ///< Peers that the agent knows, and whose link has gone.
   std::optional<NixlAgent> agent_;
+  std::list<Wanted> wanted_;  ///< Each waits for running reads of its link.
   std::list<Running> reads_;
   std::vector<Ended> failed_;
   Time last_orphaned_;

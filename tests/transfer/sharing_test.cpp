@@ -31,6 +31,32 @@ TEST_F(Sharing, ASmallRequestDoesNotWaitForARoundOfLargeOnes) {
   EXPECT_LT(grants, 32);
 }
 
+TEST_F(Sharing, ASmallRequestIsPassedNeitherByLastChunksNorByThoseGatheredAhead) {
+  int keys = 0;
+  const auto begin = [&](std::int64_t tokens) {
+    const Request request{.tokens = range(0, tokens)};
+    const std::string key = std::to_string(keys++);
+    network_.send(kSender, key, source_.span(request));
+    return &network_.receive(kReceiver, key, destination_.span(request), {kSender});
+  };
+  // The wire is the slowest part, so the sender is always as far ahead as it may be.
+  const auto land_one = [&] {
+    network_.hold(Kind::read);
+    network_.settle();
+    network_.hold_nothing();
+    network_.step();
+  };
+  for (std::int64_t tokens = 2; tokens <= 9; ++tokens) {
+    std::vector<const Transfer*> others;
+    while (others.size() < 64) others.push_back(begin(tokens));
+    while (!others[4]->done) land_one();
+    const Transfer* small = begin(1);
+    while (!small->done) land_one();
+    EXPECT_LT(std::ranges::count(others, true, &Transfer::done), 32) << tokens << " tokens";
+    network_.settle();
+  }
+}
+
 TEST_F(Sharing, ASmallDirectCopyDoesNotWaitForAllLargeOnes) {
   const std::size_t node = add_direct_receiver();
   std::vector<const Transfer*> large;
