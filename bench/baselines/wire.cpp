@@ -127,6 +127,7 @@ void Wire::serve_listed(const Buffer& staging, const Span& source, const Span& d
 
 void Wire::fetch_listed(const Buffer& staging, const Span& source, const Span& destination) {
   transport_.send(link_, "go");
+  transport_.flush();
   const Plan plan = Plan::scatter(*Access::data(source), elect_one(source, destination).boxes,
                                   *Access::data(destination));
   list_for(staging).build(plan, staging.data());
@@ -190,6 +191,7 @@ void Wire::serve_fragments(const Buffer& cache, const Span& source, const Span& 
   poll_until([this] { return unfinished_ == 0; });
   UCX_FUNCTION(ucp_rkey_destroy)(key);
   transport_.send(link_, std::to_string(list.fragments().size()));
+  transport_.flush();
 }
 
 }  // namespace kvferry::baselines
