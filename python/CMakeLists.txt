@@ -12,6 +12,8 @@ nanobind_add_module(_core NB_SUPPRESS_WARNINGS NOMINSIZE
   bindings/copy.cpp
   bindings/layout.cpp
   bindings/module.cpp
+  bindings/operands.cpp
+  bindings/sparse.cpp
   bindings/store.cpp
   bindings/topk.cpp
   bindings/transfer.cpp)

@@ -18,7 +18,7 @@ flags=(-Xclang -analyzer-config -Xclang mode=shallow -std=c++20 -Iinclude -Isrc 
 tidy() { xargs -0 -r -P "$(nproc)" -I{} clang-tidy --quiet {} -- "${flags[@]}" "$@"; }
 
 git ls-files -z '*.cpp' ':!*/cuda/*' ':!*/emulator/*' | tidy
-git ls-files -z '*/emulator/*.cpp' | tidy -iquote tests/topk/emulator -Itests/topk/emulator
+git ls-files -z '*/emulator/*.cpp' | tidy -iquote tests/emulator -Itests/emulator
 if command -v nvcc >/dev/null; then
   cuda=$(dirname "$(dirname "$(readlink -f "$(command -v nvcc)")")")
   git ls-files -z '*/cuda/*.cpp' | tidy -isystem "$cuda/include"

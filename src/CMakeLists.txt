@@ -1,4 +1,5 @@
 set(sources
+  runtime/area.cpp
   runtime/buffer.cpp
   runtime/completions.cpp
   runtime/context_pool.cpp
@@ -15,6 +16,7 @@ set(sources
   layout/readiness.cpp
   layout/span_data.cpp
   layout/spec.cpp
+  layout/strides.cpp
   layout/summary.cpp
   copy/buffer_map.cpp
   copy/copy.cpp
@@ -96,12 +98,17 @@ set(sources
   topk/partitions.cpp
   topk/problem.cpp
   topk/route.cpp
-  topk/topk.cpp)
+  topk/topk.cpp
+  sparse/cpu/backend.cpp
+  sparse/hot_cache.cpp
+  sparse/hot_rows.cpp
+  sparse/pairing.cpp)
 if(KVFERRY_HAS_CUDA)
   list(APPEND sources runtime/cuda/gpu.cpp runtime/cuda/host_memory.cpp runtime/cuda/partition.cpp
-    runtime/cuda/sharing.cpp copy/cuda/launch.cu topk/cuda/launch.cu)
+    runtime/cuda/sharing.cpp copy/cuda/launch.cu topk/cuda/launch.cu sparse/cuda/launch.cu)
 else()
-  list(APPEND sources runtime/cpu/no_gpu.cpp copy/cpu/no_launch.cpp topk/cpu/no_launch.cpp)
+  list(APPEND sources runtime/cpu/no_gpu.cpp copy/cpu/no_launch.cpp topk/cpu/no_launch.cpp
+    sparse/cpu/no_launch.cpp)
 endif()
 
 # Everything, private parts included: for the shared library, the Python extension and the tests.

@@ -25,6 +25,7 @@ include(GoogleTest)
 
 add_executable(kvferry_tests
   support/checks.cpp
+  support/decoding.cpp
   support/scores.cpp
   runtime/runtime_test.cpp
   layout/plan_test.cpp
@@ -50,7 +51,8 @@ add_executable(kvferry_tests
   store/store_test.cpp
   store/tier_test.cpp
   topk/route_test.cpp
-  topk/topk_test.cpp)
+  topk/topk_test.cpp
+  sparse/hot_cache_test.cpp)
 kvferry_warnings(kvferry_tests)
 kvferry_unity_by_folder(kvferry_tests)
 target_link_libraries(kvferry_tests PRIVATE kvferry_ranks GTest::gtest_main)
@@ -61,9 +63,10 @@ gtest_discover_tests(kvferry_tests DISCOVERY_MODE PRE_TEST NO_PRETTY_VALUES PROP
 # Its headers stand in for CUDA's, so it is a program of its own. ASan cannot follow its fibers.
 if(NOT KVFERRY_SANITIZE OR KVFERRY_SANITIZE STREQUAL "thread")
   add_executable(kvferry_emulated_tests
-    support/scores.cpp topk/emulator/fibers.cpp topk/emulator/kernel_test.cpp)
+    support/scores.cpp emulator/fibers.cpp support/decoding.cpp emulator/sparse_test.cpp
+    emulator/topk_test.cpp)
   set_target_properties(kvferry_emulated_tests PROPERTIES UNITY_BUILD OFF)
-  target_include_directories(kvferry_emulated_tests PRIVATE topk/emulator .)
+  target_include_directories(kvferry_emulated_tests PRIVATE emulator .)
   target_compile_options(kvferry_emulated_tests PRIVATE -O1 -fno-strict-aliasing)
   target_link_libraries(kvferry_emulated_tests PRIVATE kvferry_core GTest::gtest_main)
   gtest_discover_tests(kvferry_emulated_tests DISCOVERY_MODE PRE_TEST NO_PRETTY_TYPES)
@@ -74,7 +77,7 @@ if(KVFERRY_SANITIZE STREQUAL "thread")
     transfer/agent_test.cpp transfer/threads_test.cpp)
   kvferry_unity_by_folder(kvferry_threaded_tests)
   target_link_libraries(kvferry_threaded_tests PRIVATE kvferry_ranks GTest::gtest_main)
-  target_sources(kvferry_emulated_tests PRIVATE topk/emulator/races_test.cpp)
-  set_source_files_properties(topk/emulator/fibers.cpp PROPERTIES
+  target_sources(kvferry_emulated_tests PRIVATE emulator/races_test.cpp)
+  set_source_files_properties(emulator/fibers.cpp PROPERTIES
     COMPILE_OPTIONS -fno-sanitize=thread COMPILE_DEFINITIONS KVFERRY_CHECK_RACES)
 endif()

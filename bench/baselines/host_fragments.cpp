@@ -23,7 +23,7 @@ HostFragments::HostFragments(std::span<const std::uint64_t> sources,
 
 void HostFragments::kernel() const {
   const auto* lists = reinterpret_cast<void* const*>(lists_.data());
-  launch_gather_kernel(lists, lists + from_.size(), from_.size(), sizes_[0], stream_);
+  launch_gather_kernel(lists, lists + from_.size(), from_.size(), sizes_[0], 1024, stream_);
 }
 
 void HostFragments::batch(std::size_t count) {

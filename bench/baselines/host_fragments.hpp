@@ -32,8 +32,8 @@ class HostFragments {
   Stream stream_;
 };
 
-/// cuda/gather_kernel.cu: 16-byte loads, four in flight in each of a block's 1,024 threads.
+/// cuda/gather_kernel.cu: a block on every SM, and 16-byte loads, four in flight in each thread.
 void launch_gather_kernel(void* const* from, void* const* to, std::size_t count, std::size_t bytes,
-                          Stream stream);
+                          unsigned threads, Stream stream);
 
 }  // namespace kvferry::baselines

@@ -91,6 +91,8 @@ class KVFERRY_API Cache {
                           const SpanOptions& options = {}) const;
 
  private:
+  friend struct detail::Access;
+
   std::shared_ptr<const detail::CacheData> data_;
 };
 

@@ -7,6 +7,7 @@
 #include "kvferry/copy.hpp"
 #include "kvferry/domains.hpp"
 #include "kvferry/error.hpp"
+#include "kvferry/hot_cache.hpp"
 #include "kvferry/plan.hpp"
 #include "kvferry/segments.hpp"
 #include "kvferry/store.hpp"

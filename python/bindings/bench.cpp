@@ -116,6 +116,11 @@ void bind_bench(nb::module_& module) {
   module.def("read_floor", [](std::uintptr_t data, std::size_t bytes, std::uintptr_t stream) {
     read_floor(reinterpret_cast<const void*>(data), bytes, to_stream(stream));
   });
+  module.def("gather_rows", [](std::uintptr_t from, std::uintptr_t to, std::size_t count,
+                               std::size_t bytes, unsigned threads, std::uintptr_t stream) {
+    launch_gather_kernel(reinterpret_cast<void* const*>(from), reinterpret_cast<void* const*>(to),
+                         count, bytes, threads, to_stream(stream));
+  });
   module.def("topk_without_overlap", [](std::uintptr_t data, std::int64_t rows, std::int64_t width,
                                         std::int64_t k, std::uintptr_t out, std::uintptr_t stream) {
     topk_without_overlap(

@@ -67,6 +67,7 @@ void bind_copy(nb::module_& module);
 void bind_transfer(nb::module_& module);
 void bind_store(nb::module_& module);
 void bind_topk(nb::module_& module);
+void bind_sparse(nb::module_& module);
 void bind_bench(nb::module_& module);
 
 }  // namespace kvferry::python

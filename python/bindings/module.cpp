@@ -45,5 +45,6 @@ NB_MODULE(_core, module) {  // NOLINT: the macro's own code.
   bind_transfer(module);
   bind_store(module);
   bind_topk(module);
+  bind_sparse(module);
   bind_bench(module);
 }

@@ -5,25 +5,14 @@
 
 #include <algorithm>
 #include <array>
-#include <optional>
 
-#include "borrowed.hpp"
+#include "operands.hpp"
 #include "runtime/require.hpp"
 
 namespace kvferry::python {
 namespace {
 
 using detail::require;
-
-std::int64_t to_integer(nb::handle value, const char* name) {
-  if (PyLong_CheckExact(value.ptr())) {
-    int overflow = 0;
-    const std::int64_t number = PyLong_AsLongLongAndOverflow(value.ptr(), &overflow);
-    if (overflow == 0) return number;
-  }
-  return nb::cast<std::int64_t>(
-      nb::module_::import_("kvferry._checks").attr("integer")(value, name));
-}
 
 Scores to_scores(const Borrowed& array) {
   constexpr std::array<std::string_view, 3> kNames{"float32", "bfloat16", "float16"};
@@ -38,36 +27,6 @@ Scores to_scores(const Borrowed& array) {
           .device = array.device};
 }
 
-void require_beside(const Borrowed& array, const char* name, const Scores& scores) {
-  require(array.device == scores.device, name, " is on ", array.device, ", but scores is on ",
-          scores.device);
-}
-
-Integers to_integers(std::optional<Borrowed>& keeper, nb::handle value, const char* name, int axes,
-                     const Scores& scores) {
-  if (value.is_none()) return {};
-  const Borrowed& array = keeper.emplace(value, name, axes);
-  require(array.dtype.name == "int32" || array.dtype.name == "int64", name, " is ",
-          array.dtype.name, "; expected int32 or int64");
-  require_beside(array, name, scores);
-  Integers integers;
-  integers.data = array.data;
-  integers.item_bytes = static_cast<int>(array.dtype.bytes);
-  integers.rows = array.rows;
-  integers.columns = array.columns;
-  integers.row_stride = array.row_stride;
-  return integers;
-}
-
-void require_result(const Borrowed& out, const Scores& scores, std::int64_t k) {
-  require(out.dtype.name == "int32", "out is ", out.dtype.name, "; expected int32");
-  require(out.rows == scores.rows && out.columns == k, "out has shape [", out.rows, ", ",
-          out.columns, "]; expected [", scores.rows, ", ", k, "]");
-  require(!out.read_only, "out is read-only");
-  require(out.row_stride != 0, "the rows of out overlap");
-  require_beside(out, "out", scores);
-}
-
 /// `allocate(scores, gpu, rows, k, stream)` makes the result if `out` is None.
 nb::object select(nb::handle scores_array, nb::handle k_value, nb::handle lengths,
                   nb::handle next_n, nb::handle compress_ratio, nb::handle starts, nb::handle ends,
@@ -77,14 +36,14 @@ nb::object select(nb::handle scores_array, nb::handle k_value, nb::handle length
   const Scores scores = to_scores(input);
   const std::int64_t k = to_integer(k_value, "k");
   detail::require_within(k, 1, kMaxTopk, "k");
-  std::array<std::optional<Borrowed>, 4> keepers;
+  Operands operands(scores.device, "scores");
   TopkOptions options{
-      .lengths = to_integers(keepers[0], lengths, "lengths", 1, scores),
+      .lengths = operands.integers(lengths, "lengths", 1),
       .next_n = to_integer(next_n, "next_n"),
       .compress_ratio = to_integer(compress_ratio, "compress_ratio"),
-      .starts = to_integers(keepers[1], starts, "starts", 1, scores),
-      .ends = to_integers(keepers[2], ends, "ends", 1, scores),
-      .block_table = to_integers(keepers[3], block_table, "block_table", 2, scores),
+      .starts = operands.integers(starts, "starts", 1),
+      .ends = operands.integers(ends, "ends", 1),
+      .block_table = operands.integers(block_table, "block_table", 2),
       .block_tokens = block_tokens.is_none() ? 0 : to_integer(block_tokens, "block_tokens"),
       .deterministic = deterministic,
       .domains = domains,
@@ -95,8 +54,7 @@ nb::object select(nb::handle scores_array, nb::handle k_value, nb::handle length
     out = allocate(scores_array, scores.device.is_gpu() ? scores.device.index : -1, scores.rows, k,
                    stream);
   }
-  const Borrowed result(out, "out", 2);
-  require_result(result, scores, k);
+  const Borrowed& result = operands.result(out, scores.rows, k);
   options.out_stride = result.row_stride;
   {
     const GilRelease release;

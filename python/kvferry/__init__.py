@@ -7,6 +7,7 @@ from ._copy import Plan, copy, plan
 from ._core import __version__, gpu_count
 from ._errors import Cancelled, Error, InvalidArgument, Mismatch, PeerLost, Timeout
 from ._handle import Handle, Stats
+from ._hot_cache import HotCache, HotStats
 from ._keys import page_keys
 from ._policy import CopyPolicy
 from ._segments import Buffers, copy_segments
@@ -29,6 +30,8 @@ __all__ = [
     "Handle",
     "Heads",
     "Hit",
+    "HotCache",
+    "HotStats",
     "InvalidArgument",
     "Mismatch",
     "PeerLost",

@@ -54,15 +54,15 @@ def empty_indices(like: Any, gpu: int, rows: int, columns: int, stream: int | No
         own = torch.cuda.ExternalStream(stream, like.device) if stream else None
         with torch.cuda.stream(own or torch.cuda.default_stream(like.device)):
             return like.new_empty((rows, columns), dtype=torch.int32)
-    if isinstance(like, np.ndarray):
+    if isinstance(like, np.ndarray | list | tuple):
         return np.empty((rows, columns), np.int32)
     cupy = sys.modules.get("cupy")
     if cupy is not None and isinstance(like, cupy.ndarray):
         with like.device, nullcontext() if stream is None else cupy.cuda.ExternalStream(stream):
             return cupy.empty((rows, columns), np.int32)
     raise InvalidArgument(
-        f"scores is a {type(like).__name__}; pass out=, since kvferry can make a result only for "
-        "NumPy, PyTorch and CuPy"
+        f"the input is a {type(like).__name__}; pass out=, since kvferry can make a result only "
+        "for NumPy, PyTorch and CuPy"
     )
 
 

@@ -64,24 +64,6 @@ void bounce(const Runner& gather, const Runner& scatter, int gpu_index, Stats& s
   stats.staging_bytes = kBounceBytes;
 }
 
-/// Whether a GPU can reach all layers of the span, at the host's addresses.
-bool is_pinned(const SpanData& span) {
-  PinnedMemory pinned;
-  for (std::size_t plane = 0; plane < span.planes.size(); ++plane) {
-    const std::vector<int>& ids = span.spec(plane).layers;
-    for (std::size_t layer = 0; layer < ids.size(); ++layer) {
-      if (!std::ranges::binary_search(span.planes[plane].layers, ids[layer])) continue;
-      const Range reach = footprint(span.spec(plane), span.cache->layouts[plane], layer);
-      const std::uintptr_t base = span.cache->bases[plane][layer];
-      if (!pinned.covers_in_place(base + static_cast<std::uintptr_t>(reach.start),
-                                  base + static_cast<std::uintptr_t>(reach.stop))) {
-        return false;
-      }
-    }
-  }
-  return true;
-}
-
 /// Moves, and empties, the shares of sources on other devices than the destination's.
 void move_between_devices(const std::vector<SpanPtr>& sources, std::vector<Share>& shares,
                           const SpanData& destination, HostRoute route, Stats& stats) {
@@ -95,7 +77,7 @@ void move_between_devices(const std::vector<SpanPtr>& sources, std::vector<Share
     require(!gpu::capturing(route.stream), "a graph cannot capture a copy from ", origin, " to ",
             target);
     const bool with_host = !origin.is_gpu() || (origin == own && !target.is_gpu());
-    if (with_host && is_pinned(origin.is_gpu() ? destination : *sources[i])) {
+    if (with_host && PinnedMemory().covers(origin.is_gpu() ? destination : *sources[i])) {
       pinned[i] = std::exchange(shares[i], {});
       continue;
     }

@@ -6,6 +6,7 @@
 #include <utility>
 
 #include "copy/cpu/sum_cells.hpp"
+#include "copy/host_plan.hpp"
 #include "copy/launch.hpp"
 #include "runtime/require.hpp"
 
@@ -85,7 +86,16 @@ void Executor::start_on_gpu(Job& job) {
   }
   job.context = contexts_->acquire(device);
   const Stream stream = work.packed == nullptr ? job.context->stream() : lane_of(work);
-  gpu::launch_plan(*work.plan, work.chunk, work.packed, image_on_gpu(work, stream), device, stream);
+  if (work.to_host) {
+    Stats unused;
+    enqueue_host_plan(
+        *work.plan,
+        {.gpu = device, .direction = Direction::to_host, .stream = stream, .policy = {}}, {},
+        unused);
+  } else {
+    gpu::launch_plan(*work.plan, work.chunk, work.packed, image_on_gpu(work, stream), device,
+                     stream);
+  }
   gpu::record(job.context->event(), stream);
 }
 

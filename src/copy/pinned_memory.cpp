@@ -25,6 +25,34 @@ bool PinnedMemory::covers_in_place(std::uintptr_t start, std::uintptr_t stop) {
   return true;
 }
 
+bool PinnedMemory::covers(const CacheData& cache, std::size_t plane, std::size_t layer) {
+  const Range reach = footprint(cache.spec.planes[plane], cache.layouts[plane], layer);
+  const std::uintptr_t base = cache.bases[plane][layer];
+  return covers_in_place(base + static_cast<std::uintptr_t>(reach.start),
+                         base + static_cast<std::uintptr_t>(reach.stop));
+}
+
+bool PinnedMemory::covers(const SpanData& span) {
+  for (std::size_t plane = 0; plane < span.planes.size(); ++plane) {
+    const std::vector<int>& ids = span.spec(plane).layers;
+    for (std::size_t layer = 0; layer < ids.size(); ++layer) {
+      if (std::ranges::binary_search(span.planes[plane].layers, ids[layer]) &&
+          !covers(*span.cache, plane, layer)) {
+        return false;
+      }
+    }
+  }
+  return true;
+}
+
+std::optional<int> gpu_that_pinned(const SpanData& span) {
+  if (span.cache->device.is_gpu() || gpu_count() == 0) return std::nullopt;
+  const std::optional<int> device = gpu::pinned_through(span.cache->bases.front().front());
+  if (!device) return std::nullopt;
+  const gpu::DeviceScope scope(*device);
+  return PinnedMemory().covers(span) ? device : std::nullopt;
+}
+
 SegmentList PinnedMemory::resolve(SegmentList& segments, Direction direction) {
   const auto host = direction == Direction::to_gpu ? &Segment::source : &Segment::destination;
   SegmentList pageable;

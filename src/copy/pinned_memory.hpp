@@ -2,9 +2,11 @@
 
 #include <cstdint>
 #include <map>
+#include <optional>
 
 #include "copy/policy.hpp"
 #include "copy/segment.hpp"
+#include "layout/span_data.hpp"
 #include "runtime/gpu.hpp"
 
 namespace kvferry::detail {
@@ -15,6 +17,8 @@ class PinnedMemory {
  public:
   /// Whether all of the range is pinned, at the same addresses for the GPU as for the host.
   bool covers_in_place(std::uintptr_t start, std::uintptr_t stop);
+  bool covers(const CacheData& cache, std::size_t plane, std::size_t layer);
+  bool covers(const SpanData& span);
   /// The same, by a single registration.
   bool covers_at_once(std::uintptr_t start, std::uintptr_t stop) {
     return covers_in_place(start, start + 1) && last_.stop >= stop;
@@ -30,5 +34,9 @@ class PinnedMemory {
   std::map<std::uintptr_t, gpu::Pinned> by_stop_;
   gpu::Pinned last_;
 };
+
+/// The GPU through which all of a span in host memory is pinned in place, if any. It starts no GPU
+/// that the process does not use already.
+std::optional<int> gpu_that_pinned(const SpanData& span);
 
 }  // namespace kvferry::detail

@@ -10,15 +10,13 @@
 #include <utility>
 
 #include "layout/limits.hpp"
+#include "layout/strides.hpp"
 #include "runtime/require.hpp"
 
 namespace kvferry::detail {
 namespace {
 
-static_assert(kMaxAxes == kMaxDims + 1);
-
 constexpr std::uint64_t kBoxAlignment = 64;
-constexpr std::uint64_t kWidestWord = 16;
 constexpr std::int64_t kShortRowBytes = 64;
 
 /// One side of a box: a plane of a span, or the packed order if `span` is null.
@@ -42,53 +40,6 @@ struct End {
 End same_plane_in(const SpanData& destination, const PlaneSpec& plane) {
   return {.span = &destination,
           .plane = static_cast<std::size_t>(find_plane(destination.cache->spec, plane.name))};
-}
-
-/// Sets the piece's axes to those within a row, less any that are contiguous on both sides.
-/// Returns the bytes of the run that is left innermost.
-std::int64_t merge_axes(Piece& piece, const PlaneSpec& spec, std::int64_t heads,
-                        const Strides* source, const Strides* destination) {
-  struct Axis {
-    std::int64_t extent, source, destination, packed;
-  };
-  std::array<Axis, kMaxAxes + 1> axes{};  // Innermost first, from the bytes of an element.
-  axes[0] = {.extent = spec.dtype.bytes, .source = 1, .destination = 1, .packed = 1};
-  std::size_t last = 0;
-  for (std::size_t dim = spec.row_shape.size() + 1; dim-- > 0;) {
-    Axis& inner = axes[last];
-    const std::int64_t packed = inner.extent * inner.packed;
-    const auto stride = [&](const Strides* side) {
-      if (side == nullptr) return packed;
-      return dim == 0 ? side->head : side->dims[dim - 1];
-    };
-    const Axis outer{.extent = dim == 0 ? heads : spec.row_shape[dim - 1],
-                     .source = stride(source),
-                     .destination = stride(destination),
-                     .packed = packed};
-    if (outer.extent == 1) continue;
-    if (outer.source == inner.extent * inner.source &&
-        outer.destination == inner.extent * inner.destination) {
-      inner.extent *= outer.extent;
-    } else {
-      axes[++last] = outer;
-    }
-  }
-  piece.axes = static_cast<std::uint32_t>(last);
-  for (std::size_t i = 0; i < last; ++i) {
-    piece.axis_bytes[i] = Divider::by(axes[last - i].packed);
-    piece.source.axis_strides[i] = axes[last - i].source;
-    piece.destination.axis_strides[i] = axes[last - i].destination;
-  }
-  return axes[0].extent;
-}
-
-/// The bits that any of a side's strides has set.
-std::uint64_t stride_bits(const Side& side) {
-  auto bits = static_cast<std::uint64_t>(side.entry_stride) |
-              static_cast<std::uint64_t>(side.block_stride) |
-              static_cast<std::uint64_t>(side.row_stride);
-  for (const std::int64_t stride : side.axis_strides) bits |= static_cast<std::uint64_t>(stride);
-  return bits;
 }
 
 }  // namespace
@@ -116,12 +67,11 @@ class PlanBuilder {
       piece.first_row = static_cast<std::uint32_t>(box.rows.first);
       piece.period = static_cast<std::uint32_t>(box.rows.period);
       piece.run = Divider::by(box.rows.run);
-      std::uint64_t bits = kWidestWord;
-      bits |= static_cast<std::uint64_t>(
+      auto bits = static_cast<std::uint64_t>(
           merge_axes(piece, spec, box.heads.size(), source.strides(), destination.strides()));
       bits |= place(piece.source, source, layers, box);
       bits |= place(piece.destination, destination, layers, box);
-      piece.word_bytes = static_cast<std::uint32_t>(bits & (~bits + 1));
+      piece.word_bytes = widest_word(bits);
       for (std::int64_t first = 0; first < box.rows.count; first += most_rows) {
         const std::int64_t rows = std::min(most_rows, box.rows.count - first);
         piece.first_index = static_cast<std::uint32_t>(first);

@@ -63,6 +63,7 @@ void require_apart(const SpanData& source, const SpanData& destination);
 /// Crosses between the public types and what they hold.
 struct Access {
   static Span wrap(SpanPtr data) { return Span(std::move(data)); }
+  static const CachePtr& data(const Cache& cache) { return cache.data_; }
   static const SpanPtr& data(const Span& span) { return span.data_; }
   static std::vector<SpanPtr> data(std::span<const Span> spans) {
     std::vector<SpanPtr> all;

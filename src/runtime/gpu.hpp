@@ -74,6 +74,8 @@ struct Pinned {
 };
 
 std::optional<Pinned> pinned_around(std::uintptr_t address);
+/// The device through which host memory was pinned, if it was. Needs no scope.
+std::optional<int> pinned_through(std::uintptr_t address);
 /// Copies in any order. The lists are only read during the call. Not on the default stream.
 void copy_batch(void** to, void** from, std::size_t* sizes, std::size_t count, Stream stream);
 /// `word` is in pinned memory. The wait is for `value` or a later one, as the word wraps around.

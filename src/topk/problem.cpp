@@ -4,65 +4,15 @@
 #include <cstdlib>
 #include <limits>
 
+#include "runtime/area.hpp"
 #include "runtime/require.hpp"
 
 namespace kvferry::detail::topk {
 namespace {
 
-constexpr std::int64_t kMaxStride = std::int64_t{1} << 34;
 constexpr std::int64_t kMaxInt32 = std::numeric_limits<std::int32_t>::max();
 
-/// Where a matrix lies.
-struct Area {
-  const void* data;
-  std::int64_t item_bytes;
-  std::int64_t rows;
-  std::int64_t columns;
-  std::int64_t row_stride;
-
-  [[nodiscard]] bool empty() const { return rows == 0 || columns == 0; }
-  [[nodiscard]] std::int64_t origin() const { return reinterpret_cast<std::intptr_t>(data); }
-  [[nodiscard]] std::int64_t pitch() const { return row_stride * item_bytes; }
-  [[nodiscard]] std::int64_t start() const { return origin() + std::min(0L, (rows - 1) * pitch()); }
-  [[nodiscard]] std::int64_t stop() const {
-    return origin() + std::max(0L, (rows - 1) * pitch()) + columns * item_bytes;
-  }
-};
-
-void validate(const Area& area, const char* name) {
-  if (area.empty()) return;
-  require_within(area.row_stride, -kMaxStride, kMaxStride, "the row stride of ", name);
-  require(area.data != nullptr, name, " is null");
-  require(area.origin() % area.item_bytes == 0, name, " is not aligned to its ", area.item_bytes,
-          " B elements");
-}
-
-/// Matrices that are columns of one larger matrix are told apart; other interleavings are not.
-void require_apart(const Area& input, const char* name, const Area& out) {
-  if (input.empty() || input.stop() <= out.start() || out.stop() <= input.start()) return;
-  const std::int64_t pitch = out.pitch();
-  const std::int64_t gap = ((out.origin() - input.origin()) % pitch + pitch) % pitch;
-  require(input.pitch() == pitch && gap >= input.columns * input.item_bytes &&
-              gap + out.columns * out.item_bytes <= pitch,
-          "out overlaps ", name);
-}
-
-void validate(const Integers& array, const char* name, std::int64_t rows, const char* unit,
-              const Area& out) {
-  if (array.item_bytes == 0) return;
-  require(array.item_bytes == 4 || array.item_bytes == 8, name, " has elements of ",
-          array.item_bytes, " B; expected 4 or 8");
-  require(array.rows == rows, "the length of ", name, " is ", array.rows, "; expected ", rows,
-          ", one for each ", unit);
-  require_within(array.columns, 0, kMaxWidth, "the width of ", name);
-  const Area area{.data = array.data,
-                  .item_bytes = array.item_bytes,
-                  .rows = rows,
-                  .columns = array.columns,
-                  .row_stride = array.row_stride};
-  validate(area, name);
-  require_apart(area, name, out);
-}
+using detail::validate;
 
 void validate(const TopkOptions& options, const Scores& scores, const Area& out) {
   const bool decode = options.lengths.item_bytes != 0;

@@ -5,6 +5,7 @@
 
 #include "kvferry/topk.hpp"
 #include "runtime/divider.hpp"
+#include "runtime/integers.hpp"
 
 namespace kvferry::detail::topk {
 
@@ -51,12 +52,12 @@ struct Problem {
       const std::uint32_t request = next_n.split(row);
       const std::int64_t later = next_n.value - 1 - row;  // Rows of its request that follow it.
       const std::int64_t most = std::int64_t{width} * compress_ratio.value;
-      const std::int64_t tokens = clamp(read(lengths, request), later, most + later) - later;
+      const std::int64_t tokens = clamp(element(lengths, request), later, most + later) - later;
       own.count = compress_ratio.quotient(static_cast<std::uint32_t>(tokens));
     } else if (starts.item_bytes != 0) {
-      const std::int64_t start = clamp(read(starts, row), 0, width);
+      const std::int64_t start = clamp(element(starts, row), 0, width);
       own.offset += start;
-      own.count = static_cast<std::uint32_t>(clamp(read(ends, row), start, width) - start);
+      own.count = static_cast<std::uint32_t>(clamp(element(ends, row), start, width) - start);
     }
     return own;
   }
@@ -68,23 +69,9 @@ struct Problem {
     const std::uint32_t entry = block_tokens.split(index);
     if (std::int64_t{entry} >= block_table.columns) return -1;
     const std::int64_t block =
-        clamp(read(block_table, next_n.quotient(row), entry), -1, std::int64_t{1} << 31);
+        clamp(element(block_table, next_n.quotient(row), entry), -1, std::int64_t{1} << 31);
     const std::int64_t slot = block * block_tokens.value + index;
     return slot < 0 || slot > INT32_MAX ? -1 : static_cast<std::int32_t>(slot);
-  }
-
- private:
-  static KVFERRY_HOST_DEVICE std::int64_t clamp(std::int64_t value, std::int64_t least,
-                                                std::int64_t most) {
-    if (value < least) return least;
-    return value < most ? value : most;
-  }
-
-  static KVFERRY_HOST_DEVICE std::int64_t read(const Integers& array, std::uint32_t row,
-                                               std::uint32_t column = 0) {
-    const std::int64_t at = row * array.row_stride + column;
-    return array.item_bytes == 4 ? static_cast<const std::int32_t*>(array.data)[at]
-                                 : static_cast<const std::int64_t*>(array.data)[at];
   }
 };
 

@@ -7,6 +7,7 @@
 #include <thread>
 #include <utility>
 
+#include "copy/pinned_memory.hpp"
 #include "runtime/cpu/thread_pool.hpp"
 
 namespace kvferry::detail {
@@ -39,7 +40,8 @@ Driver::Driver(const ProtocolOptions& options, std::unique_ptr<Transport> transp
     : mailbox_(&mailbox),
       monitor_(&monitor),
       transport_(std::move(transport)),
-      exporter_(options.path != Path::staged),
+      maps_(options.path != Path::staged),
+      exporter_(maps_),
       mapper_(mailbox.doorbell()),
       protocol_(options),
       executor_(std::in_place, contexts_, mailbox.doorbell(), kSlots),
@@ -153,6 +155,7 @@ void Driver::begin(event::Send send, Marker marker) {
 void Driver::begin(event::Receive receive, Marker marker) {
   open_[receive.id] = {.role = Role::receiver, .trace = Trace("receive")};
   receive.ready = !marker;
+  if (maps_) receive.pinned_through = gpu_that_pinned(*receive.span);
   if (marker) gates_.add(receive.id, std::move(marker), event::StreamReached{receive.id});
   dispatch(std::move(receive));
 }
@@ -217,7 +220,8 @@ void Driver::perform(action::RunPlan& run) {
                     .plan = std::move(run.plan),
                     .chunk = run.chunk,
                     .device = run.device,
-                    .packed = packed});
+                    .packed = packed,
+                    .to_host = run.to_host});
 }
 
 void Driver::perform(action::SumCells& sum) {

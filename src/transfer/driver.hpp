@@ -74,6 +74,7 @@ class Driver final : Transport::Listener {
   ContextPool contexts_;
   std::unique_ptr<Transport> transport_;
   std::map<Memory, Arena> arenas_;
+  bool maps_;
   Exporter exporter_;
   Mapper mapper_;
   Protocol protocol_;

@@ -44,6 +44,13 @@ struct Receive {
   std::vector<std::string> sources;
   int receivers = 1;
   bool ready = true;  ///< Otherwise a StreamReached follows.
+  /// For a span in host memory: a GPU that can write it, and so copy from GPUs directly.
+  std::optional<int> pinned_through{};
+
+  /// What runs a direct copy from a cache on `source`.
+  [[nodiscard]] Device reader(Device source) const {
+    return pinned_through && source.is_gpu() ? Device::gpu(*pinned_through) : span->cache->device;
+  }
 };
 
 struct Decline {
@@ -154,6 +161,7 @@ struct RunPlan {
   Chunk chunk;
   Device device;
   std::optional<Region> region;
+  bool to_host = false;  ///< A direct copy that a GPU makes into pinned memory.
 };
 
 /// The checksum of the cells of a gather or a scatter.

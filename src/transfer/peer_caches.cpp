@@ -41,12 +41,13 @@ void PeerCaches::remember(event::RouteFound route, Time now) {
   approach->route = std::move(route);
 }
 
-std::optional<Source> PeerCaches::open(LinkId link, const message::Offer& offer, Device reader,
-                                       Ground& ground) {
+std::optional<Source> PeerCaches::open(LinkId link, const message::Offer& offer,
+                                       const event::Receive& receive, Ground& ground) {
   Known* known = find_in(caches_, offer.cache);
   require(known != nullptr, "an offer is of an unknown cache");
   require(is_chunk_size(offer.host_chunk_bytes) && is_chunk_size(offer.device_chunk_bytes),
           "an offer has no valid size of chunks");
+  const Device reader = receive.reader(known->described->device);
   const char* policy = policy_against_mapping(ground.options.path, known->described->device);
   std::erase_if(known->approaches,
                 [&](const Approach& each) { return each.expires <= ground.now; });

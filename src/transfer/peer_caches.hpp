@@ -17,11 +17,11 @@ class PeerCaches {
   void forget(std::uint64_t cache) { caches_.erase(cache); }
   void remember(event::RouteFound route, Time now);
 
-  /// The offer as a source for a cache on `reader`. Returns nothing while the route is unknown,
+  /// The offer as a source for `receive`. Returns nothing while the route is unknown,
   /// and then asks for it, once; after a transient obstacle, again a while later.
   /// Throws if the offer is malformed.
-  std::optional<Source> open(LinkId link, const message::Offer& offer, Device reader,
-                             Ground& ground);
+  std::optional<Source> open(LinkId link, const message::Offer& offer,
+                             const event::Receive& receive, Ground& ground);
 
  private:
   /// How one reader gets at a cache.

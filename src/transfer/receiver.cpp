@@ -191,8 +191,8 @@ void Receiver::route_found(event::RouteFound route) {
 }
 
 void Receiver::open_offer(Transfer& transfer, Flow& flow) {
-  const Device reader = transfer.receive.span->cache->device;
-  flow.source = links_.at(flow.link).caches.open(flow.link, *flow.offer, reader, *ground_);
+  flow.source =
+      links_.at(flow.link).caches.open(flow.link, *flow.offer, transfer.receive, *ground_);
   if (!flow.source) return;
   flow.offer.reset();
   transfer.patience = std::min(transfer.patience, ground_->now + kPatience);

@@ -124,6 +124,7 @@ void Receiver::copy_direct(Transfer& transfer, Slot& slot) {
   if (shares.empty()) return;
   const SpanData& destination = *transfer.receive.span;
   const auto plan = std::make_shared<Plan>(Plan::copy(sources, shares, destination));
+  const Device reader = transfer.receive.reader(sources.front()->cache->device);
   slot.stage = Slot::Stage::copying;
   ++transfer.kernels;
   ++transfer.tally.stats.launches;
@@ -131,8 +132,9 @@ void Receiver::copy_direct(Transfer& transfer, Slot& slot) {
   ground_->act(action::RunPlan{.operation = operation_of(slot),
                                .plan = plan,
                                .chunk = plan->whole(),
-                               .device = destination.cache->device,
-                               .region = {}});
+                               .device = reader,
+                               .region = {},
+                               .to_host = reader != destination.cache->device});
 }
 
 void Receiver::sum(Transfer& transfer, const Flow& flow, Slot& slot) {

@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <bit>
+#include <utility>
 
 namespace kvferry::detail {
 namespace {
@@ -31,12 +32,16 @@ std::vector<Route> choose_routes(std::span<const Source* const> sources,
   std::vector<Share> shares = elect(spans, destination);
 
   std::vector<Route> routes(sources.size());
+  std::optional<bool> from_gpus;
   for (std::size_t i = 0; i < sources.size(); ++i) {
     const Source& source = *sources[i];
     routes[i].share = std::move(shares[i]);
     if (routes[i].share.bytes == 0) continue;
     if (source.obstacle.empty()) {
       require_apart(*source.span, destination);
+      const bool on_gpu = source.span->cache->device.is_gpu();
+      require_match(std::exchange(from_gpus, on_gpu).value_or(on_gpu) == on_gpu,
+                    "path is \"direct\", but some sources are on a GPU and others are not");
       continue;
     }
     require_match(ground.options.path != Path::direct,

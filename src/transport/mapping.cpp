@@ -88,7 +88,7 @@ Mapping import_cache(const CacheData& described, const Export& exported, Device 
     if (local->device == reader) return {.cache = local, .owner = nullptr};
   }
   require(exported.obstacle.empty(), exported.obstacle);
-  require(reader.is_gpu(), "the destination's cache is in host memory");
+  require(reader.is_gpu(), "the destination's cache is in host memory that is not pinned");
   require_reachable(exported, reader);
   // Segments are mapped anew even within a process, so that their owner's mapping stays as it is.
   if (local && exported.lender.empty()) {

@@ -49,7 +49,7 @@ class UcxTransport final : public Transport {
   }
   [[nodiscard]] bool carries_device_memory(LinkId link) const override;
 
-  void send(LinkId link, std::string_view message) override;
+  void send(LinkId id, std::string_view message) override;
   void flush() override;
   void send_chunk(LinkId link, ChunkTag tag, const Payload& payload,
                   std::uint64_t operation) override;

@@ -148,6 +148,13 @@ def test_bench_topk_on_the_cpu(cli):
     assert cli("bench", "topk", "--device", "cpu").count("numpy.argpartition") == 4
 
 
+def test_bench_sparse_hits_as_often_as_exact_lru(cli):
+    results = json.loads(cli("bench", "sparse", "--device", "cpu", "--json"))["suites"]
+    for details in (result["details"] for result in results["sparse hits"]):
+        assert details["% hits"] == pytest.approx(details["% by exact LRU"], abs=1)
+        assert details["context over its memory"] >= 25
+
+
 def test_bench_prints_nothing_but_json_if_asked():
     result = run_python("-m", "kvferry", "bench", "planning", "--tokens", 64, "--json")
     assert result.returncode == 0, result.stderr

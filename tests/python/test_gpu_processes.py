@@ -38,6 +38,16 @@ def test_direct_is_one_launch(peers, receiver):
         assert (stats.path, stats.launches, stats.staging_bytes) == ("direct", 1, 0), stats.reason
 
 
+@pytest.mark.parametrize(("memory", "path"), [("pinned", "direct"), ("numpy", "staged")])
+def test_host_memory_is_filled_directly_if_it_is_pinned(peers, receiver, memory, path):
+    address = peers[0].open()
+    peers[0].hold(LARGE, "cuda", request=0)
+    for layout in (HALF, LARGE):
+        stats = pull(receiver, peers[0], address, str(layout.seed), layout, memory)
+        assert stats.path == path, stats.reason
+        assert ("not pinned" in stats.reason) == (path == "staged")
+
+
 def test_direct_fan_in_of_tensors_that_share_an_allocation(peers, receiver):
     destination, addresses = Rank(Layout(order=HND), "cuda"), [peer.open() for peer in peers]
     for rank, peer in enumerate(peers):

@@ -9,7 +9,7 @@ namespace {
 
 }  // namespace
 
-void launch_gather_kernel(void* const*, void* const*, std::size_t, std::size_t, Stream) {
+void launch_gather_kernel(void* const*, void* const*, std::size_t, std::size_t, unsigned, Stream) {
   absent();
 }
 void launch_list_kernel(const Fragment*, std::size_t) { absent(); }

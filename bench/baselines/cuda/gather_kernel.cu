@@ -8,23 +8,23 @@
 namespace kvferry::baselines {
 namespace {
 
-constexpr unsigned kThreads = 1024;
+constexpr unsigned kMostThreads = 1024;
 constexpr unsigned kLoads = 4;
 
-__global__ void __launch_bounds__(kThreads)
+__global__ void __launch_bounds__(kMostThreads)
     gather(void* const* from, void* const* to, unsigned words, Divider each) {
-  for (unsigned start = blockIdx.x * kThreads * kLoads + threadIdx.x; start < words;
-       start += gridDim.x * kThreads * kLoads) {
+  for (unsigned start = blockIdx.x * blockDim.x * kLoads + threadIdx.x; start < words;
+       start += gridDim.x * blockDim.x * kLoads) {
     uint4 held[kLoads];  // NOLINT(*-avoid-c-arrays): std::array's members are not device functions.
 #pragma unroll
     for (unsigned i = 0; i < kLoads; ++i) {
-      unsigned word = min(start + i * kThreads, words - 1);
+      unsigned word = min(start + i * blockDim.x, words - 1);
       const unsigned fragment = each.split(word);
       held[i] = static_cast<const uint4*>(from[fragment])[word];
     }
 #pragma unroll
     for (unsigned i = 0; i < kLoads; ++i) {
-      unsigned word = start + i * kThreads;
+      unsigned word = start + i * blockDim.x;
       if (word >= words) break;
       const unsigned fragment = each.split(word);
       static_cast<uint4*>(to[fragment])[word] = held[i];
@@ -35,11 +35,11 @@ __global__ void __launch_bounds__(kThreads)
 }  // namespace
 
 void launch_gather_kernel(void* const* from, void* const* to, std::size_t count, std::size_t bytes,
-                          Stream stream) {
+                          unsigned threads, Stream stream) {
   const std::size_t each = bytes / sizeof(uint4);
   const auto blocks = static_cast<unsigned>(gpu::properties(0).sm_count);
-  gather<<<blocks, kThreads, 0, gpu::native(stream)>>>(
-      from, to, static_cast<unsigned>(count * each), Divider::by(static_cast<std::int64_t>(each)));
+  gather<<<blocks, threads, 0, gpu::native(stream)>>>(from, to, static_cast<unsigned>(count * each),
+                                                      Divider::by(static_cast<std::int64_t>(each)));
   gpu::check(cudaGetLastError(), "launch the gather kernel");
 }
 

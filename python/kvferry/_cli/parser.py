@@ -16,6 +16,7 @@ SUITES = (
     "latency",
     "nixl",
     "topk",
+    "sparse",
     "host",
     "store",
 )

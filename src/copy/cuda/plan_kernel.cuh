@@ -6,13 +6,12 @@
 #include <cstddef>
 #include <cstdint>
 
+#include "copy/cuda/words.cuh"
 #include "layout/piece.hpp"
 
 namespace kvferry::detail::gpu {
 
 // NOLINTBEGIN(*-avoid-c-arrays): std::array's members are not device functions.
-
-constexpr std::uint32_t kWarpSize = 32;
 
 /// A thread block moves one tile at a time; each thread has `Loads` words in flight.
 template <std::uint32_t Threads, std::uint32_t Loads, std::uint32_t MinBlocks>
@@ -22,22 +21,6 @@ struct TileShape {
   static constexpr std::uint32_t kMinBlocks = MinBlocks;
   static constexpr std::uint32_t kBytes = sizeof(uint4) * Threads * Loads;
 };
-
-/// Calls `use` with a value of the type that is `bytes` wide.
-template <typename Use>
-__device__ __forceinline__ void with_word(std::uint32_t bytes, const Use& use) {
-  if (bytes == 16) {
-    use(uint4{});
-  } else if (bytes == 8) {
-    use(uint2{});
-  } else if (bytes == 4) {
-    use(std::uint32_t{});
-  } else if (bytes == 2) {
-    use(std::uint16_t{});
-  } else {
-    use(std::uint8_t{});
-  }
-}
 
 /// One warp loads the `Loads` x 32 words of a piece from byte `start`, as far as `stop`, and calls
 /// `use(destination, word)` for each. `orient` may swap a word's two addresses first.

@@ -30,6 +30,7 @@ void copy_async(void*, const void*, std::size_t, Stream) { absent(); }
 void pin(void*, std::size_t) { absent(); }
 void unpin(void*) noexcept {}
 std::optional<Pinned> pinned_around(std::uintptr_t) { absent(); }
+std::optional<int> pinned_through(std::uintptr_t) { return std::nullopt; }
 void copy_batch(void**, void**, std::size_t*, std::size_t, Stream) { absent(); }
 void write_word(Stream, std::uint32_t*, std::uint32_t) { absent(); }
 void wait_for_word(Stream, const std::uint32_t*, std::uint32_t) { absent(); }

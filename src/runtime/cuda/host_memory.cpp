@@ -12,6 +12,14 @@ CUdeviceptr device_address(const std::uint32_t* word) {
   return reinterpret_cast<CUdeviceptr>(word);
 }
 
+template <std::size_t Count>
+CUresult look_up(std::array<CUpointer_attribute, Count> names, std::array<void*, Count> values,
+                 std::uintptr_t address) {
+  static auto* const query =
+      entry_point<decltype(cuPointerGetAttributes)>("cuPointerGetAttributes");
+  return query(Count, names.data(), values.data(), address);
+}
+
 }  // namespace
 
 void pin(void* memory, std::size_t bytes) {
@@ -24,18 +32,26 @@ void unpin(void* memory) noexcept {
 }
 
 std::optional<Pinned> pinned_around(std::uintptr_t address) {
-  static auto* const query =
-      entry_point<decltype(cuPointerGetAttributes)>("cuPointerGetAttributes");
-  std::array names{CU_POINTER_ATTRIBUTE_MEMORY_TYPE, CU_POINTER_ATTRIBUTE_RANGE_START_ADDR,
-                   CU_POINTER_ATTRIBUTE_RANGE_SIZE, CU_POINTER_ATTRIBUTE_DEVICE_POINTER};
+  const std::array names{CU_POINTER_ATTRIBUTE_MEMORY_TYPE, CU_POINTER_ATTRIBUTE_RANGE_START_ADDR,
+                         CU_POINTER_ATTRIBUTE_RANGE_SIZE, CU_POINTER_ATTRIBUTE_DEVICE_POINTER};
   unsigned type = 0;
   CUdeviceptr start = 0;
   std::size_t bytes = 0;
   CUdeviceptr mapped = 0;
-  std::array<void*, names.size()> values{&type, &start, &bytes, &mapped};
-  check_driver(query(names.size(), names.data(), values.data(), address), "look up an address");
+  const std::array<void*, names.size()> values{&type, &start, &bytes, &mapped};
+  check_driver(look_up(names, values, address), "look up an address");
   if (type != CU_MEMORYTYPE_HOST || mapped == 0 || address - start >= bytes) return std::nullopt;
   return Pinned{.start = start, .stop = start + bytes, .shift = mapped - address};
+}
+
+std::optional<int> pinned_through(std::uintptr_t address) {
+  unsigned type = 0;
+  int device = -1;
+  const CUresult status =
+      look_up<2>({CU_POINTER_ATTRIBUTE_MEMORY_TYPE, CU_POINTER_ATTRIBUTE_DEVICE_ORDINAL},
+                 {&type, &device}, address);
+  if (status != CUDA_SUCCESS || type != CU_MEMORYTYPE_HOST || device < 0) return std::nullopt;
+  return device;
 }
 
 void copy_batch(void** to, void** from, std::size_t* sizes, std::size_t count, Stream stream) {

@@ -17,7 +17,7 @@ def _one_table(
 def bench(names: Iterable[str], setup: Setup, outputs: Outputs) -> None:
     # Late, because each rank's process imports this package too.
     from .. import output
-    from . import designs, host, latency, load, local, nixl, report, store, topk, transfers
+    from . import designs, host, latency, load, local, nixl, report, sparse, store, topk, transfers
 
     simple = {
         "copy": local.copy_suite,
@@ -32,6 +32,7 @@ def bench(names: Iterable[str], setup: Setup, outputs: Outputs) -> None:
         "load": load.load_tables,
         "latency": latency.latency_tables,
         "topk": topk.topk_tables,
+        "sparse": sparse.sparse_tables,
         "host": host.host_tables,
         "store": store.store_tables,
     }

@@ -11,7 +11,7 @@ from ... import _core
 _MOST_CALLS = 32
 _POOL_BYTES = 2 << 30
 _FLUSH_BYTES = 256 << 20
-_REPLAYS = 7
+REPLAYS = 7
 
 
 def read_floor(array: Any) -> None:
@@ -31,8 +31,13 @@ class GraphTimer:
         calls = min(_MOST_CALLS, _POOL_BYTES // size)
         return self._pool[: calls * size].view(dtype).view(calls, rows, width)
 
-    def seconds(self, call: Callable[[Any], object], inputs: Sequence[Any]) -> float:
-        """The median replay of a call on each input, over the calls."""
+    def seconds(
+        self,
+        call: Callable[[Any], object],
+        inputs: Sequence[Any],
+        prepare: Callable[[int], object] = int,
+    ) -> float:
+        """The median replay of a call on each input, over the calls. `prepare` precedes each."""
         graph, (start, stop), times = torch.cuda.CUDAGraph(), self._events, []
         torch.cuda.synchronize()
         with torch.cuda.stream(self._stream):
@@ -41,7 +46,8 @@ class GraphTimer:
             for each in inputs:
                 call(each)
             graph.capture_end()
-            for _ in range(_REPLAYS):
+            for replay in range(REPLAYS):
+                prepare(replay)
                 read_floor(self._flush)
                 start.record()
                 graph.replay()

@@ -1,4 +1,4 @@
-// As much of CUDA as the top-k kernels use, on the emulator's fibers.
+// As much of CUDA as the kernels of top-k and the hot cache use, on the emulator's fibers.
 #pragma once
 
 #include <algorithm>
@@ -47,6 +47,16 @@ inline void* __cluster_map_shared_rank(void* own, unsigned rank) {
 }
 
 inline void __syncthreads() { emulator::sync_block(); }
+inline int __syncthreads_or(int holds) {
+  static std::atomic<int> any{0};  // Only for one block at a time.
+  __syncthreads();
+  any.fetch_or(holds, std::memory_order_relaxed);
+  __syncthreads();
+  const int result = any.load(std::memory_order_relaxed);
+  __syncthreads();
+  any.store(0, std::memory_order_relaxed);
+  return result;
+}
 inline void __cluster_barrier_arrive() { emulator::arrive_at_cluster(true); }
 inline void __cluster_barrier_arrive_relaxed() { emulator::arrive_at_cluster(false); }
 inline void __cluster_barrier_wait() { emulator::wait_for_cluster(); }
@@ -67,8 +77,18 @@ inline unsigned __reduce_add_sync(unsigned, unsigned value) {
   return std::reduce(all.begin(), all.end());
 }
 
-inline unsigned atomicAdd(unsigned* word, unsigned amount) {
+inline unsigned __ballot_sync(unsigned, int holds) {
+  const unsigned own = holds == 0 ? 0 : 1U << threadIdx.x % 32;
+  return __reduce_add_sync(~0U, own);
+}
+
+template <typename Word>
+Word atomicAdd(Word* word, std::type_identity_t<Word> amount) {
   return std::atomic_ref(*word).fetch_add(amount, std::memory_order_relaxed);
+}
+inline unsigned atomicCAS(unsigned* word, unsigned expected, unsigned value) {
+  std::atomic_ref(*word).compare_exchange_strong(expected, value, std::memory_order_relaxed);
+  return expected;
 }
 
 template <typename T>
@@ -81,6 +101,16 @@ T __ldcs(const T* address) {
   return __ldg(address);
 }
 
+template <typename T>
+T __ldcg(const T* address) {
+  return __ldg(address);
+}
+template <typename T>
+void __stcg(T* address, T value) {
+  *address = value;
+}
+
+inline unsigned __popc(unsigned bits) { return static_cast<unsigned>(std::popcount(bits)); }
 inline float __uint_as_float(unsigned bits) { return std::bit_cast<float>(bits); }
 inline unsigned __float_as_uint(float value) { return std::bit_cast<unsigned>(value); }
 inline float __saturatef(float value) { return value > 0 ? min(value, 1.0F) : 0; }

@@ -1,0 +1,94 @@
+"""The sparse-fetch suite. Its shapes are its own, whatever the model."""
+
+import time
+from collections import OrderedDict
+from collections.abc import Callable, Iterator
+from importlib.util import find_spec
+from itertools import pairwise
+from typing import Any
+
+import numpy as np
+
+from ..._cache import Cache, Plane
+from ..._hot_cache import HotCache
+from ..._topk import topk
+from .results import Result, Setup, Step, Tables
+
+K, SLOTS, ROW_BYTES, TOKENS, BLOCK_TOKENS = 2048, 4096, 656, 131072, 64
+LASTING = 0.25
+"""The share of a score's variance that stays from step to step."""
+
+_STEPS = 100
+
+
+def latents(layers: list[Any]) -> Cache:
+    return Cache([Plane("latent", layers, axes="block token dim", replicated=True)])
+
+
+def _selections(correlation: float) -> list[Any]:
+    """Each step's winners, of scores that partly last and partly drift."""
+    random = np.random.default_rng(0)
+    lasting, drifting = random.standard_normal((2, 1, TOKENS), "f4")
+    selections = []
+    for _ in range(_STEPS):
+        drifting *= correlation
+        drifting += (1 - correlation**2) ** 0.5 * random.standard_normal(TOKENS, "f4")
+        selections.append(topk(LASTING**0.5 * lasting + (1 - LASTING) ** 0.5 * drifting, K))
+    return selections
+
+
+def _exact_hit_rate(selections: list[list[int]]) -> float:
+    """A step's present rows are used before its missing ones evict any."""
+    present: OrderedDict[int, None] = OrderedDict()
+    hits = 0
+    for rows in selections:
+        hits += sum(row in present for row in rows)
+        for row in sorted(rows, key=lambda row: row not in present):
+            present[row] = None
+            present.move_to_end(row)
+        while len(present) > SLOTS:
+            present.popitem(last=False)
+    return hits / (K * len(selections))
+
+
+def _hit_rates(host: Any, place: Callable[[Any], Any], step: Step) -> Iterator[Result]:
+    step("sparse: hit rates")
+    blocks = TOKENS // BLOCK_TOKENS
+    batch = {"lengths": place(np.array([TOKENS])), "block_table": place(np.arange(blocks)[None])}
+    for correlation in (0.05, 0.8, 0.88, 0.95, 0.99):
+        selections = _selections(correlation)
+        slots = place(np.zeros((1, SLOTS, ROW_BYTES), np.uint8))
+        hot = HotCache(latents([host]), latents([slots]), slots=SLOTS, k=K)
+        placed = [place(indices) for indices in selections]
+        start = time.perf_counter()
+        for indices in placed:
+            hot.fetch(0, indices, **batch)
+        stats = hot.stats()
+        seconds = (time.perf_counter() - start) / _STEPS
+        rows = [indices[0].tolist() for indices in selections]
+        overlap = np.mean([len(set(a) & set(b)) / K for a, b in pairwise(rows)])
+        details: dict[str, int | float | str] = {
+            "% hits": 100 * stats.hit_rate,
+            "% by exact LRU": 100 * _exact_hit_rate(rows),
+            "context over its memory": TOKENS
+            * ROW_BYTES
+            / (slots.nbytes + stats.bookkeeping_bytes),
+        }
+        size = stats.misses * ROW_BYTES // _STEPS
+        yield Result(f"{overlap:.0%} win again", size, seconds, details=details)
+
+
+def sparse_tables(setup: Setup, step: Step) -> Tables:
+    if setup.device == "cuda" and find_spec("torch") is not None:
+        from . import sparse_gpu as gpu
+
+        bench = gpu.Bench()
+        return {
+            "sparse": list(bench.fetches(step)),
+            "sparse step": list(bench.steps(step)),
+            "sparse hits": list(_hit_rates(bench.host, gpu.place, step)),
+        }
+    if setup.device == "cuda":
+        step("sparse: the GPU is left out; its benchmarks need torch")
+    host = np.ones((TOKENS // BLOCK_TOKENS, BLOCK_TOKENS, ROW_BYTES), np.uint8)
+    return {"sparse hits": list(_hit_rates(host, np.asarray, step))}

@@ -1,0 +1,159 @@
+"""Sparse fetch: the rows that top-k selects, of a cache in host memory."""
+
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass
+from numbers import Integral
+from typing import Any, TypeVar
+
+from . import _checks, _core, _frameworks
+from ._cache import Cache
+from ._errors import InvalidArgument
+
+Array = TypeVar("Array")
+
+
+@dataclass(frozen=True)
+class HotStats:
+    """Counts since a hot cache was made. A row counts once for each request and fetch."""
+
+    hits: int
+    misses: int
+    out_of_range: int
+    """Indices, new rows and seats that were left out."""
+    bookkeeping_bytes: int
+    """What it has allocated on the hot cache's device."""
+
+    @property
+    def hit_rate(self) -> float:
+        return self.hits / max(1, self.hits + self.misses)
+
+
+class HotCache:
+    """Keeps the rows that sparse attention selects, of a cache in host memory, in a small one.
+
+    On a GPU its calls return at once, and a graph can capture all but `stats`. Keep it for as long
+    as any graph that uses it.
+
+    Args:
+        host: The whole cache. Pinned, if `hot` is on a GPU.
+        hot: The planes and layers to keep rows of, with `slots` rows for each request.
+        slots: The rows that a request keeps in each layer.
+        k: The most indices in a row of a selection.
+        next_n: The most rows of a selection for each request.
+        shared: Lists of layers that have one selection.
+    """
+
+    def __init__(
+        self,
+        host: Cache,
+        hot: Cache,
+        *,
+        slots: int,
+        k: int,
+        next_n: int = 1,
+        shared: Iterable[Iterable[int]] = (),
+        stream: Any = None,
+    ) -> None:
+        self._hot = _checks.instance(hot, Cache, "hot")
+        self._native = _core.HotCache(
+            _checks.instance(host, Cache, "host")._native,
+            hot._native,
+            _checks.integer(slots, "slots"),
+            _checks.integer(k, "k"),
+            _checks.integer(next_n, "next_n"),
+            [_checks.layers(ids) for ids in _checks.items(shared, "shared", "lists of layer ids")],
+            self._stream(stream),
+        )
+        self._planes: dict[int, list[str]] = {}
+        for plane in hot.spec.planes:
+            for layer in plane.layers:
+                self._planes.setdefault(layer, []).append(plane.name)
+
+    @property
+    def seats(self) -> int:
+        """How many requests it holds. Seat `s` has the `slots` rows of `hot` from `s * slots`."""
+        return self._native.seats
+
+    def fetch(
+        self,
+        layer: int,
+        indices: Array,
+        *,
+        lengths: Any,
+        block_table: Any,
+        seats: Any = None,
+        out: Array | None = None,
+        stream: Any = None,
+    ) -> Array:
+        """Makes the selected rows present, and returns their rows in `hot`, as int32.
+
+        Args:
+            indices: `[requests * next_n, k]`, as `topk` gives them without a block table. The
+                result is -1 for -1, and for any that is out of range.
+            lengths: Each request's tokens, the step's own included; 0 for padding.
+            block_table: `[requests, blocks]`, of the host cache.
+            seats: Each request's seat; by default 0, 1, 2, ... -1 is padding.
+            out: Takes the result. It may be `indices`.
+        """
+        handle = self._stream(stream)
+        gpu = -1 if self._hot._gpu is None else self._hot._gpu
+
+        def allocate(rows: int, columns: int) -> Any:
+            own = None if stream is None else handle
+            return _frameworks.empty_indices(indices, gpu, rows, columns, own)
+
+        number = _checks.integer(layer, "layer", bits=32)
+        batch = (lengths, block_table, seats, handle)
+        result: Array = self._native.fetch(number, indices, batch, out, allocate)
+        return result
+
+    def write(
+        self,
+        layer: int,
+        rows: Any,
+        *,
+        lengths: Any,
+        block_table: Any,
+        seats: Any = None,
+        stream: Any = None,
+    ) -> None:
+        """Writes each request's last tokens to the host, and to their slots if they have any.
+
+        `rows` is `[requests * tokens, ...]`, or for a layer of several planes a mapping from name
+        to such an array. The rest is as for `fetch`.
+        """
+        number = _checks.integer(layer, "layer", bits=32)
+        if not isinstance(rows, Mapping):
+            names = self._planes.get(number, [""])
+            if len(names) > 1:
+                raise InvalidArgument(
+                    f"layer {number} has the planes {names}; expected rows to map each to its array"
+                )
+            rows = {names[0]: rows}
+        arrays = {
+            _checks.text(name, "a plane's name"): _frameworks.borrow_array(array, "rows")
+            for name, array in rows.items()
+        }
+        self._native.write(number, arrays, (lengths, block_table, seats, self._stream(stream)))
+
+    def invalidate(self, seats: Any, start: Any = None, *, stream: Any = None) -> None:
+        """Forgets seats' rows in all layers, from token `start` on, or else all of them.
+
+        Both are integers, or both vectors on the hot cache's device, where seat -1 is padding.
+        """
+        handle = self._stream(stream)
+        if not isinstance(seats, Integral):
+            self._native.invalidate_seats(seats, start, handle)
+            return
+        token = 0 if start is None else _checks.integer(start, "start")
+        self._native.invalidate_seat(_checks.integer(seats, "the seat"), token, handle)
+
+    def stats(self, *, stream: Any = None) -> HotStats:
+        """Waits for the stream."""
+        return HotStats(*self._native.stats(self._stream(stream)))
+
+    def _stream(self, stream: Any) -> int:
+        return _frameworks.stream_handle(stream, self._hot._current_stream)
+
+    def __repr__(self) -> str:
+        return f"<kvferry.HotCache of {self.seats} seats in {self._hot!r}>"

@@ -1,0 +1,37 @@
+// Checks of the matrices that a caller passes.
+#pragma once
+
+#include <algorithm>
+#include <cstdint>
+
+#include "kvferry/integers.hpp"
+
+namespace kvferry::detail {
+
+constexpr std::int64_t kMaxStride = std::int64_t{1} << 34;
+
+/// Where a matrix lies.
+struct Area {
+  const void* data;
+  std::int64_t item_bytes;
+  std::int64_t rows;
+  std::int64_t columns;
+  std::int64_t row_stride;
+
+  [[nodiscard]] bool empty() const { return rows == 0 || columns == 0; }
+  [[nodiscard]] std::int64_t origin() const { return reinterpret_cast<std::intptr_t>(data); }
+  [[nodiscard]] std::int64_t pitch() const { return row_stride * item_bytes; }
+  [[nodiscard]] std::int64_t start() const { return origin() + std::min(0L, (rows - 1) * pitch()); }
+  [[nodiscard]] std::int64_t stop() const {
+    return origin() + std::max(0L, (rows - 1) * pitch()) + columns * item_bytes;
+  }
+};
+
+void validate(const Area& area, const char* name);
+/// Matrices that are columns of one larger matrix are told apart; other interleavings are not.
+void require_apart(const Area& input, const char* name, const Area& out);
+/// Unless it is absent: it has a row for each of `rows` `unit`s, and lies apart from `out`.
+void validate(const Integers& array, const char* name, std::int64_t rows, const char* unit,
+              const Area& out);
+
+}  // namespace kvferry::detail

@@ -1,0 +1,236 @@
+#include "sparse/backend.hpp"
+
+#include <algorithm>
+#include <atomic>
+#include <cstring>
+#include <span>
+#include <unordered_set>
+#include <vector>
+
+#include "runtime/cpu/thread_pool.hpp"
+
+namespace kvferry::detail::sparse {
+namespace {
+
+// Less than this is done sooner than it is handed to other threads.
+constexpr std::uint64_t kTaskBytes = 512U << 10U;
+constexpr std::uint32_t kTaskIndices = 16384;
+constexpr std::size_t kRowsAhead = 4;
+
+void add(Counters::Count& counter, std::uint64_t amount) { std::atomic_ref(counter) += amount; }
+
+/// Each request's seat, or kNone if it cannot have it.
+std::vector<std::uint32_t> take_seats(const Step& step) {
+  std::vector<std::uint32_t> seats(step.requests, kNone);
+  std::unordered_set<std::int64_t> taken;
+  for (std::uint32_t request = 0; request < step.requests; ++request) {
+    const std::int64_t seat = step.seat(request);
+    if (step.exists(seat) && step.occupies(request, seat) && taken.insert(seat).second)
+      seats[request] = static_cast<std::uint32_t>(seat);
+  }
+  return seats;
+}
+
+/// Calls `copy(offset, delta, bytes)` for each run of a row.
+template <typename Copy>
+void for_each_run(const Piece& piece, const Copy& copy) {
+  const std::uint32_t bytes = piece.run_bytes();
+  for (std::uint32_t offset = 0; offset < piece.row_bytes.value; offset += bytes)
+    copy(offset, PlanView::within_row(piece, offset), bytes);
+}
+
+void* at(std::uint64_t address) { return reinterpret_cast<void*>(address); }
+
+/// Resolves requests, one after another.
+class Resolver {
+ public:
+  explicit Resolver(const Fetch& fetch)
+      : fetch_(&fetch), probes_(fetch.probes), entries_(fetch.wanted()) {}
+
+  /// Returns its misses.
+  std::span<const Miss> run(std::uint32_t request, std::uint32_t seat) {
+    const Fetch& fetch = *fetch_;
+    list_wanted(request, seat != kNone);
+    const std::span<const Miss> misses =
+        seat == kNone ? std::span<const Miss>() : give_slots(request, seat);
+    std::uint64_t lost = 0;
+    for (std::uint32_t place = 0; place < fetch.wanted(); ++place) {
+      const std::uint32_t slot = entries_[place] == kNone ? kNone : table_[entries_[place]].slot;
+      lost += slot == kNone && fetch.index(request, place) != -1 ? 1U : 0U;
+      fetch.result(request, place) =
+          slot == kNone ? -1 : static_cast<std::int32_t>(seat * fetch.slots + slot);
+    }
+    add(fetch.counters->out_of_range, lost);
+    return misses;
+  }
+
+ private:
+  struct Entry {
+    std::uint32_t row;
+    std::uint32_t slot;
+  };
+
+  /// The entry that has the row, or else a free one.
+  [[nodiscard]] std::uint32_t probe(std::uint32_t row) const {
+    std::uint32_t entry = probes_.first(row);
+    while (table_[entry].row != row && table_[entry].row != kNone) entry = probes_.next(entry);
+    return entry;
+  }
+
+  void list_wanted(std::uint32_t request, bool seated) {
+    const Fetch& fetch = *fetch_;
+    const std::uint32_t rows =
+        seated ? fetch.resolution.rows_of(element(fetch.lengths, request)) : 0;
+    table_.assign(probes_.size(), {.row = kNone, .slot = kNone});
+    distinct_.clear();
+    for (std::uint32_t place = 0; place < fetch.wanted(); ++place) {
+      const auto index = static_cast<std::uint64_t>(fetch.index(request, place));
+      entries_[place] = kNone;
+      if (index >= rows) continue;
+      const std::uint32_t entry = entries_[place] = probe(static_cast<std::uint32_t>(index));
+      if (table_[entry].row == kNone) distinct_.push_back(entry);
+      table_[entry].row = static_cast<std::uint32_t>(index);
+    }
+  }
+
+  std::span<const Miss> give_slots(std::uint32_t request, std::uint32_t seat) {
+    const Fetch& fetch = *fetch_;
+    const Seat lists = fetch.lists(fetch.resolution, seat);
+    const std::span order(lists.order, fetch.pitch());
+    free_.clear();
+    cold_.clear();
+    used_.clear();
+    for (const std::uint16_t slot : order) {
+      const std::uint32_t row = lists.rows[slot];
+      if (row == kNone) {
+        (slot < fetch.slots ? free_ : used_).push_back(slot);
+      } else if (Entry& wanted = table_[probe(row)]; wanted.row == kNone) {
+        cold_.push_back(slot);
+      } else {
+        wanted.slot = used_.emplace_back(slot);
+      }
+    }
+    free_.insert(free_.end(), cold_.begin(), cold_.end());
+    add(fetch.counters->hits, fetch.slots - free_.size());
+
+    Miss* misses = fetch.resolution.misses + std::size_t{request} * fetch.wanted();
+    std::size_t count = 0;
+    for (const std::uint32_t entry : distinct_) {
+      Entry& wanted = table_[entry];
+      if (wanted.slot != kNone) continue;
+      const std::uint32_t host_row =
+          fetch.resolution.host_row(fetch.block_table, request, wanted.row);
+      if (host_row == kNone) continue;
+      wanted.slot = used_.emplace_back(free_[count]);
+      lists.rows[wanted.slot] = wanted.row;
+      misses[count++] = {.host_row = host_row, .hot_row = seat * fetch.slots + wanted.slot};
+    }
+    add(fetch.counters->misses, count);
+    std::ranges::copy(used_, std::ranges::copy(std::span(free_).subspan(count), order.begin()).out);
+    return {misses, count};
+  }
+
+  const Fetch* fetch_;
+  Probes probes_;
+  std::vector<Entry> table_;
+  std::vector<std::uint32_t> entries_;  ///< For each index.
+  std::vector<std::uint32_t> distinct_;
+  std::vector<std::uint16_t> free_;  ///< The empty slots, and then the cold ones too.
+  std::vector<std::uint16_t> cold_;
+  std::vector<std::uint16_t> used_;
+};
+
+void gather(const Target& target, std::span<const Miss> misses) {
+  for (std::size_t i = 0; i < misses.size(); ++i) {
+    if (i + kRowsAhead < misses.size())
+      __builtin_prefetch(at(target.locate(misses[i + kRowsAhead]).source));
+    const AddressPair row = target.locate(misses[i]);
+    for_each_run(target.piece, [&](std::uint32_t, AddressPair delta, std::uint32_t bytes) {
+      std::memcpy(at(row.destination + delta.destination), at(row.source + delta.source), bytes);
+    });
+  }
+}
+
+void fetch_on_cpu(const Fetch& fetch, Device /*device*/, Stream /*stream*/) {
+  const std::vector<std::uint32_t> seats = take_seats(fetch);
+  std::vector<std::span<const Miss>> found(fetch.requests);
+  const std::uint32_t each = std::max(1U, kTaskIndices / (fetch.wanted() + fetch.slots));
+  for_each_task((fetch.requests + each - 1) / each, [&](std::size_t task) {
+    Resolver resolver(fetch);
+    const auto first = static_cast<std::uint32_t>(task) * each;
+    for (std::uint32_t request = first; request < std::min(fetch.requests, first + each); ++request)
+      found[request] = resolver.run(request, seats[request]);
+  });
+
+  std::vector<Miss> misses;
+  for (const std::span<const Miss> own : found) misses.insert(misses.end(), own.begin(), own.end());
+  const std::span targets(fetch.resolution.targets, fetch.resolution.target_count);
+  std::uint64_t row_bytes = 0;
+  for (const Target& target : targets) row_bytes += target.piece.row_bytes.value;
+  const std::size_t rows = 1 + kTaskBytes / std::max<std::uint64_t>(1, row_bytes);
+  for_each_task((misses.size() + rows - 1) / rows, [&](std::size_t task) {
+    const std::span<const Miss> rest = std::span(misses).subspan(task * rows);
+    for (const Target& target : targets) gather(target, rest.first(std::min(rows, rest.size())));
+  });
+}
+
+/// `hot_row` may be kNone.
+void write_row(const Write& write, std::uint32_t line, Miss rows) {
+  for (const NewRows& plane : std::span(write.planes).first(write.plane_count)) {
+    const AddressPair row = plane.target->locate(rows);
+    const std::byte* from = plane.data + line * plane.stride;
+    for_each_run(plane.target->piece,
+                 [&](std::uint32_t offset, AddressPair delta, std::uint32_t bytes) {
+                   std::memmove(at(row.source + delta.source), from + offset, bytes);
+                   if (rows.hot_row != kNone)
+                     std::memmove(at(row.destination + delta.destination), from + offset, bytes);
+                 });
+  }
+}
+
+void write_on_cpu(const Write& write, Device /*device*/, Stream /*stream*/) {
+  const std::vector<std::uint32_t> seats = take_seats(write);
+  for (std::uint32_t line = 0; line < write.requests * write.next_n.value; ++line) {
+    std::uint32_t token = line;
+    const std::uint32_t request = write.next_n.split(token);
+    const std::uint32_t row = write.row(request, token);
+    if (row == kNone || write.seat(request) == -1) continue;
+    const std::uint32_t host_row = write.resolution.host_row(write.block_table, request, row);
+    const std::uint32_t seat = seats[request];
+    if (host_row == kNone || seat == kNone) {
+      add(write.counters->out_of_range, 1);
+      continue;
+    }
+    const std::span rows(write.lists(write.resolution, seat).rows, write.slots);
+    const auto slot = static_cast<std::uint32_t>(std::ranges::find(rows, row) - rows.begin());
+    write_row(
+        write, line,
+        {.host_row = host_row, .hot_row = slot == write.slots ? kNone : seat * write.slots + slot});
+  }
+}
+
+void invalidate_on_cpu(const Invalidation& call, Device /*device*/, Stream /*stream*/) {
+  for (std::uint32_t request = 0; request < call.requests; ++request) {
+    const std::int64_t seat = call.seat(request);
+    if (!call.exists(seat)) {
+      add(call.counters->out_of_range, seat == -1 ? 0 : 1);
+      continue;
+    }
+    for (const Resolution& resolution : std::span(call.resolutions, call.resolution_count)) {
+      const std::uint32_t kept = call.rows_kept(resolution, request);
+      const Seat lists = call.lists(resolution, seat);
+      for (std::uint32_t i = 0; i < call.pitch(); ++i) Invalidation::apply(lists, i, kept);
+    }
+  }
+}
+
+}  // namespace
+
+Backend cpu_backend(std::uint32_t wanted) {
+  return {.fetch = fetch_on_cpu,
+          .write = write_on_cpu,
+          .invalidate = invalidate_on_cpu,
+          .probes = Probes::for_rows(wanted, 4)};
+}
+
+}  // namespace kvferry::detail::sparse

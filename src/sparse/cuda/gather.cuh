@@ -1,0 +1,132 @@
+// Brings the missing rows of all requests from the host. Warps all over the GPU take a row each,
+// and go through host memory zone by zone.
+#pragma once
+
+#include "sparse/cuda/block.cuh"
+#include "topk/cuda/ptx.cuh"
+
+namespace kvferry::detail::sparse {
+
+// NOLINTBEGIN(*-avoid-c-arrays): std::array's members are not device functions.
+
+constexpr std::uint32_t kGatherThreads = 256;
+constexpr std::uint32_t kGatherWarps = kGatherThreads / kWarpSize;
+
+struct GatherShared {
+  Target target;
+  std::uint32_t warp_misses[kGatherWarps];
+  std::uint32_t stops[kMaxCells];  ///< For each cell, the misses in it and in all before it.
+  std::uint16_t ends[kMaxCells];   ///< And where they end in its request's list.
+};
+
+/// By one warp.
+template <typename Word>
+__device__ __forceinline__ void fetch_row(const Piece& piece, AddressPair row) {
+  constexpr std::uint32_t kLoads = 4;
+  constexpr std::uint32_t kStep = kWarpSize * sizeof(Word);
+  const std::uint32_t bytes = piece.row_bytes.value;
+  // The link carries lines of 128 B, and one that two loads share would be asked for twice.
+  const std::uint32_t lead = piece.axes == 0 ? static_cast<std::uint32_t>(row.source % 128) : 0;
+  for (std::uint32_t start = 0; start < lead + bytes; start += kLoads * kStep) {
+    const std::uint32_t first =
+        start + threadIdx.x % kWarpSize * std::uint32_t{sizeof(Word)} - lead;
+    Word words[kLoads];
+    std::uint64_t targets[kLoads];
+#pragma unroll
+    for (std::uint32_t i = 0; i < kLoads; ++i) {
+      if (first + i * kStep >= bytes) continue;  // Also before the row, by wrapping around.
+      const AddressPair delta = PlanView::within_row(piece, first + i * kStep);
+      words[i] = __ldcg(reinterpret_cast<const Word*>(row.source + delta.source));
+      targets[i] = row.destination + delta.destination;
+    }
+#pragma unroll
+    for (std::uint32_t i = 0; i < kLoads; ++i) {
+      if (first + i * kStep < bytes) __stcg(reinterpret_cast<Word*>(targets[i]), words[i]);
+    }
+  }
+}
+
+/// Fills `stops` and `ends`, and returns all misses.
+__device__ __forceinline__ std::uint32_t sum_cells(const Fetch& fetch, GatherShared& shared) {
+  const std::uint32_t cells = fetch.zones * fetch.requests;
+  // Every load is issued before the first is used.
+  Cell loaded[kMaxCells / kGatherThreads] = {};
+#pragma unroll
+  for (std::uint32_t i = 0; i < kMaxCells / kGatherThreads; ++i) {
+    if (i * kGatherThreads + threadIdx.x < cells)
+      loaded[i] = fetch.resolution.cells[i * kGatherThreads + threadIdx.x];
+  }
+  bool any = false;
+#pragma unroll
+  for (std::uint32_t i = 0; i < kMaxCells / kGatherThreads; ++i) {
+    if (i * kGatherThreads >= cells) break;
+    any |= loaded[i].count != 0;
+    shared.stops[i * kGatherThreads + threadIdx.x] = loaded[i].count;
+    shared.ends[i * kGatherThreads + threadIdx.x] =
+        static_cast<std::uint16_t>(loaded[i].first + loaded[i].count);
+  }
+  if (__syncthreads_or(static_cast<int>(any)) == 0) return 0;
+  const std::uint32_t each = (cells + kGatherThreads - 1) / kGatherThreads;
+  const std::uint32_t start = min(cells, threadIdx.x * each);
+  const std::uint32_t stop = min(cells, start + each);
+  std::uint32_t own = 0;
+  for (std::uint32_t i = start; i < stop; ++i) own += shared.stops[i];
+  std::uint32_t sum = topk::warp_scan(own);
+  if (threadIdx.x % kWarpSize == kWarpSize - 1) shared.warp_misses[threadIdx.x / kWarpSize] = sum;
+  __syncthreads();
+  std::uint32_t all = 0;
+  sum -= own;
+#pragma unroll
+  for (std::uint32_t warp = 0; warp < kGatherWarps; ++warp) {
+    if (warp < threadIdx.x / kWarpSize) sum += shared.warp_misses[warp];
+    all += shared.warp_misses[warp];
+  }
+  for (std::uint32_t i = start; i < stop; ++i) shared.stops[i] = sum += shared.stops[i];
+  __syncthreads();
+  return all;
+}
+
+/// The miss of that number, in the order zone, request.
+__device__ __forceinline__ Miss find_miss(const Fetch& fetch, const GatherShared& shared,
+                                          std::uint32_t number) {
+  std::uint32_t cell = 0;
+  for (std::uint32_t high = fetch.zones * fetch.requests - 1; cell < high;) {
+    const std::uint32_t middle = (cell + high) / 2;
+    if (shared.stops[middle] > number) {
+      high = middle;
+    } else {
+      cell = middle + 1;
+    }
+  }
+  const std::size_t list = std::size_t{cell % fetch.requests} * fetch.wanted();
+  return fetch.resolution.misses[list + shared.ends[cell] - (shared.stops[cell] - number)];
+}
+
+/// The grid has `blocks` blocks for each target.
+__device__ __forceinline__ void gather_misses(const Fetch& fetch, std::uint32_t blocks,
+                                              GatherShared& shared) {
+  let_next_kernel_start();
+  if (threadIdx.x < sizeof(Target) / 8) {
+    reinterpret_cast<std::uint64_t*>(&shared.target)[threadIdx.x] =
+        reinterpret_cast<const std::uint64_t*>(fetch.resolution.targets +
+                                               blockIdx.x / blocks)[threadIdx.x];
+  }
+  await_earlier_kernels();
+  const std::uint32_t misses = sum_cells(fetch, shared);
+  const std::uint32_t warps = blocks * kGatherWarps;
+  std::uint32_t number = threadIdx.x / kWarpSize * blocks + blockIdx.x % blocks;
+  if (number >= misses) return;
+  Miss next = find_miss(fetch, shared, number);
+  gpu::with_word(shared.target.piece.word_bytes, [&]<typename Word>(Word) {
+    while (number < misses) {
+      const AddressPair row = shared.target.locate(next);
+      number += warps;
+      if (number < misses) next = find_miss(fetch, shared, number);
+      fetch_row<Word>(shared.target.piece, row);
+    }
+  });
+}
+
+// NOLINTEND(*-avoid-c-arrays)
+
+}  // namespace kvferry::detail::sparse

@@ -1,0 +1,141 @@
+#include <algorithm>
+#include <array>
+#include <bit>
+#include <utility>
+
+#include "runtime/cuda/check.hpp"
+#include "runtime/gpu.hpp"
+#include "sparse/backend.hpp"
+#include "sparse/cuda/gather.cuh"
+#include "sparse/cuda/resolve.cuh"
+#include "sparse/cuda/update.cuh"
+
+namespace kvferry::detail::sparse {
+namespace {
+
+using gpu::check;
+
+// Their rows in flight fill the link. A large batch reads from so much memory that more would only
+// compete for address translation.
+constexpr std::uint32_t kGatherBlocks = 64;
+constexpr std::uint32_t kLargeBatch = 16;
+constexpr std::uint32_t kLargeBatchBlocks = 40;
+constexpr std::uint64_t kMostForgettingBlocks = 1U << 16U;
+
+// NOLINTBEGIN(*-avoid-c-arrays): shared memory is declared so.
+
+template <std::uint32_t Quads>
+__global__ void __launch_bounds__(kResolveThreads)
+    resolve_rows(const __grid_constant__ Fetch fetch) {
+  extern __shared__ uint4 resolver_memory[];
+  RequestResolver<Quads>(fetch, reinterpret_cast<std::byte*>(resolver_memory)).run();
+}
+
+__global__ void __launch_bounds__(kGatherThreads)
+    gather_rows(const __grid_constant__ Fetch fetch, std::uint32_t blocks) {
+  __shared__ uint4 memory[(sizeof(GatherShared) + 15) / 16];
+  gather_misses(fetch, blocks, *reinterpret_cast<GatherShared*>(memory));
+}
+
+// NOLINTEND(*-avoid-c-arrays)
+
+__global__ void __launch_bounds__(kUpdateThreads) write_rows(const __grid_constant__ Write write) {
+  __shared__ std::uint32_t hot_row;
+  write_through(write, hot_row);
+}
+
+__global__ void __launch_bounds__(kUpdateThreads)
+    invalidate_rows(const __grid_constant__ Invalidation call) {
+  forget_rows(call, gridDim.x);
+}
+
+/// Each for twice the slots of the one before.
+const std::array kResolvers{resolve_rows<1>, resolve_rows<2>, resolve_rows<4>};
+static_assert(16 * kResolveThreads == kMaxSlots);
+
+struct Grid {
+  std::uint32_t blocks;
+  std::uint32_t threads;
+  std::size_t shared_bytes = 0;
+};
+
+/// With `Overlap`, it may start while the kernel before it runs.
+template <bool Overlap, typename... Parameters, typename... Arguments>
+void launch(void (*kernel)(Parameters...), Grid grid, Stream stream,
+            const Arguments&... arguments) {
+  cudaLaunchAttribute overlap{};
+  overlap.id = cudaLaunchAttributeProgrammaticStreamSerialization;
+  overlap.val.programmaticStreamSerializationAllowed = 1;
+  const cudaLaunchConfig_t config{.gridDim = grid.blocks,
+                                  .blockDim = grid.threads,
+                                  .dynamicSmemBytes = grid.shared_bytes,
+                                  .stream = gpu::native(stream),
+                                  .attrs = &overlap,
+                                  .numAttrs = Overlap ? 1 : 0};
+  check(cudaLaunchKernelEx(&config, kernel, arguments...), "launch a hot cache's kernel");
+}
+
+template <bool Overlap>
+void fetch_on_gpu(const Fetch& fetch, Device device, Stream stream) {
+  const gpu::DeviceScope scope(device.index);
+  launch<Overlap>(kResolvers.at(std::bit_width((fetch.slots - 1) / (4 * kResolveThreads))),
+                  {.blocks = fetch.requests,
+                   .threads = kResolveThreads,
+                   .shared_bytes = resolve_shared_bytes(fetch.probes, fetch.slots, fetch.wanted())},
+                  stream, fetch);
+  const std::uint32_t targets = fetch.resolution.target_count;
+  const std::uint32_t all = fetch.requests < kLargeBatch ? kGatherBlocks : kLargeBatchBlocks;
+  const std::uint32_t blocks = all / std::min(targets, 4U);
+  launch<Overlap>(gather_rows, {.blocks = blocks * targets, .threads = kGatherThreads}, stream,
+                  fetch, blocks);
+}
+
+template <bool Overlap>
+void write_on_gpu(const Write& write, Device device, Stream stream) {
+  const gpu::DeviceScope scope(device.index);
+  const std::uint32_t blocks = write.requests * write.next_n.value * write.plane_count;
+  launch<Overlap>(write_rows, {.blocks = blocks, .threads = kUpdateThreads}, stream, write);
+}
+
+template <bool Overlap>
+void invalidate_on_gpu(const Invalidation& call, Device device, Stream stream) {
+  const gpu::DeviceScope scope(device.index);
+  const auto blocks = static_cast<std::uint32_t>(
+      std::min(std::uint64_t{call.requests} * call.resolution_count, kMostForgettingBlocks));
+  launch<Overlap>(invalidate_rows, {.blocks = blocks, .threads = kUpdateThreads}, stream, call);
+}
+
+template <bool Overlap>
+Backend backend(Probes probes) {
+  return {.fetch = fetch_on_gpu<Overlap>,
+          .write = write_on_gpu<Overlap>,
+          .invalidate = invalidate_on_gpu<Overlap>,
+          .probes = probes};
+}
+
+}  // namespace
+
+Backend gpu_backend(int device, std::uint32_t slots, std::uint32_t wanted) {
+  const gpu::BesideCaptures scope;
+  int most = 0;
+  check(cudaDeviceGetAttribute(&most, cudaDevAttrMaxSharedMemoryPerBlockOptin, device),
+        "query GPU ", device);
+  // A warp probes for as long as its unluckiest lane, so a table is best nearly empty.
+  Probes probes = Probes::for_rows(wanted, 8);
+  if (std::cmp_greater(resolve_shared_bytes(probes, slots, wanted), most) &&
+      probes.size() >= 4 * wanted)
+    --probes.bits;
+  const std::size_t needed = resolve_shared_bytes(probes, slots, wanted);
+  require(std::cmp_less_equal(needed, most), slots, " slots and k * next_n = ", wanted, " take ",
+          needed, " B of shared memory, and this GPU has ", most, " B; make either smaller");
+  for (const auto kernel : kResolvers) {
+    check(cudaFuncSetAttribute(kernel, cudaFuncAttributeMaxDynamicSharedMemorySize, most),
+          "load the hot cache's kernels");
+  }
+  cudaFuncAttributes built{};
+  check(cudaFuncGetAttributes(&built, gather_rows), "load the hot cache's kernels");
+  check(cudaFuncGetAttributes(&built, write_rows), "load the hot cache's kernels");
+  return built.ptxVersion >= 90 ? backend<true>(probes) : backend<false>(probes);
+}
+
+}  // namespace kvferry::detail::sparse

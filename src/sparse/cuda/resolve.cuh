@@ -1,0 +1,348 @@
+// Gives one request's wanted rows their slots, and lists those that are missing. One block does it,
+// so its time is the number of its instructions.
+#pragma once
+
+#include "sparse/cuda/block.cuh"
+#include "topk/cuda/ptx.cuh"
+
+namespace kvferry::detail::sparse {
+
+// NOLINTBEGIN(*-avoid-c-arrays): std::array's members are not device functions.
+
+constexpr std::uint32_t kResolveThreads = 1024;
+
+struct alignas(16) ResolveCounts {
+  std::uint32_t warp_kinds[kWarpSize];  ///< Empty slots, and from bit 16 on cold ones.
+  std::uint32_t zone_misses[kMaxZones];
+  std::uint32_t zone_next[kMaxZones];
+  std::uint32_t misses;
+  std::uint32_t rows;  ///< Of the request.
+};
+
+inline std::size_t resolve_shared_bytes(Probes probes, std::uint32_t slots, std::uint32_t wanted) {
+  return sizeof(ResolveCounts) + 6 * std::size_t{probes.size()} + 3 * (std::size_t{slots} + 3) +
+         2 * std::size_t{wanted};
+}
+
+/// Each thread has `Quads` times four of the seat's slots, and as many places of its order.
+template <std::uint32_t Quads>
+class RequestResolver {
+ public:
+  __device__ __forceinline__ RequestResolver(const Fetch& fetch, std::byte* shared)
+      : fetch_(fetch),
+        probes_(fetch.probes),
+        counts_(*reinterpret_cast<ResolveCounts*>(shared)),
+        rows_(reinterpret_cast<std::uint32_t*>(&counts_ + 1)),
+        slots_(reinterpret_cast<std::uint16_t*>(rows_ + probes_.size())),
+        ranked_(slots_ + probes_.size()),
+        kinds_(reinterpret_cast<std::uint8_t*>(ranked_ + fetch.pitch())),
+        entries_(reinterpret_cast<std::uint16_t*>(kinds_ + fetch.pitch())) {}
+
+  __device__ __forceinline__ void run() {
+    prefetch();
+    clear();
+    __syncthreads();
+    await_earlier_kernels();
+    let_next_kernel_start();
+
+    // The wanted rows go into a table, while the seat's lists are on their way.
+    const std::int64_t seat = fetch_.seat(request());
+    const bool exists = fetch_.exists(seat);
+    if (exists) load_lists(seat);
+    const bool padding = !note_length();
+    list_wanted();
+    const bool unserved = padding || sees_occupied(fetch_, request(), seat, kResolveThreads);
+    if (__syncthreads_or(static_cast<int>(unserved)) != 0 || !exists) {
+      write_results();
+      write_cells();
+      return;
+    }
+    first_row_ = static_cast<std::uint32_t>(seat) * fetch_.slots;
+
+    // Each slot's row is looked up: the slot is empty, cold or hit.
+    find_kinds();
+    __syncthreads();
+
+    // The slots are ranked by those kinds, and within each as they were.
+    count_kinds();
+    const bool missing = __syncthreads_or(static_cast<int>(sees_missing())) != 0;
+    rank_slots();
+    __syncthreads();
+
+    // Missing rows take the first slots, which then go last.
+    if (missing) {
+      take_slots();
+      __syncthreads();
+    }
+    const std::uint32_t misses = counts_.misses;
+    write_results();
+    write_cells();
+    store_order(misses);
+    if (misses == 0) return;
+
+    // The misses are listed zone by zone.
+    __syncthreads();
+    list_misses();
+  }
+
+ private:
+  static constexpr std::uint32_t kNoSlot = 0xFFFF;
+  // In `entries_`, an entry of the table has this bit for the one index that stands for its row.
+  static constexpr std::uint32_t kOwner = 0x8000;
+  static constexpr std::uint32_t kPadding = 0x7FFE;
+  static constexpr std::uint32_t kOutOfRange = 0x7FFF;
+  static_assert(kMaxWanted < 1U << Probes::kMostBits && 1U << Probes::kMostBits <= kPadding);
+  static constexpr std::uint32_t kHit = 0;
+  static constexpr std::uint32_t kEmpty = 1;
+  static constexpr std::uint32_t kCold = 2;
+
+  static __device__ __forceinline__ std::uint32_t request() { return blockIdx.x; }
+  static __device__ __forceinline__ std::uint32_t lane() { return threadIdx.x % kWarpSize; }
+  static __device__ __forceinline__ std::uint32_t warp() { return threadIdx.x / kWarpSize; }
+
+  /// Calls `visit(quad, first)` with the first of each four slots, or places, of this thread.
+  template <typename Visit>
+  __device__ __forceinline__ void for_each_quad(const Visit& visit) const {
+#pragma unroll
+    for (std::uint32_t quad = 0; quad < Quads; ++quad) {
+      const std::uint32_t first = 4 * (threadIdx.x * Quads + quad);
+      if (first < fetch_.slots) visit(quad, first);
+    }
+  }
+
+  /// Calls `visit(slot, kind)` for this thread's part of the order.
+  template <typename Visit>
+  __device__ __forceinline__ void for_each_in_order(const Visit& visit) const {
+    for_each_quad([&](std::uint32_t quad, std::uint32_t) {
+      const uint2 four = order_[quad];
+      const std::uint32_t slots[] = {four.x & 0xFFFFU, four.x >> 16U, four.y & 0xFFFFU,
+                                     four.y >> 16U};
+#pragma unroll
+      for (const std::uint32_t slot : slots) visit(slot, std::uint32_t{kinds_[slot]});
+    });
+  }
+
+  template <typename Visit>
+  __device__ __forceinline__ void for_each_place(const Visit& visit) const {
+#pragma unroll 1
+    for (std::uint32_t place = threadIdx.x; place < fetch_.wanted(); place += kResolveThreads)
+      visit(place);
+  }
+
+  /// The seat may be yet to change, so this is only a guess.
+  __device__ __forceinline__ void prefetch() const {
+    const std::int64_t seat = fetch_.seat(request());
+    if (!fetch_.exists(seat)) return;
+    const Seat lists = fetch_.lists(fetch_.resolution, seat);
+    for_each_quad([&](std::uint32_t, std::uint32_t first) {
+      topk::prefetch_to_l2(lists.rows + first);
+      topk::prefetch_to_l2(lists.order + first);
+    });
+  }
+
+  __device__ __forceinline__ void clear() {
+    // The table's rows and slots, together.
+    for (std::uint32_t i = threadIdx.x; i < probes_.size() * 6 / 16; i += kResolveThreads)
+      reinterpret_cast<uint4*>(rows_)[i] = make_uint4(kNone, kNone, kNone, kNone);
+    if (threadIdx.x < kMaxZones) counts_.zone_misses[threadIdx.x] = 0;
+    if (threadIdx.x == 0) counts_.misses = 0;
+  }
+
+  __device__ __forceinline__ void load_lists(std::int64_t seat) {
+    lists_ = fetch_.lists(fetch_.resolution, seat);
+    for_each_quad([&](std::uint32_t quad, std::uint32_t first) {
+      held_[quad] = *reinterpret_cast<const uint4*>(lists_.rows + first);
+      order_[quad] = *reinterpret_cast<const uint2*>(lists_.order + first);
+    });
+  }
+
+  __device__ __forceinline__ void list_wanted() {
+    if (!fetch_.dense) {
+      for_each_place([&](std::uint32_t place) {
+        insert(place,
+               static_cast<std::int32_t>(clamp(fetch_.index(request(), place), -2, INT32_MAX)));
+      });
+      return;
+    }
+    const std::int32_t* indices = static_cast<const std::int32_t*>(fetch_.indices.data) +
+                                  request() * fetch_.next_n.value * fetch_.indices.row_stride;
+#pragma unroll 1
+    for (std::uint32_t place = threadIdx.x; place < fetch_.wanted(); place += 2 * kResolveThreads) {
+      const std::uint32_t other = place + kResolveThreads;
+      const std::int32_t first = indices[place];
+      const std::int32_t second = indices[min(other, fetch_.wanted() - 1)];
+      insert(place, first);
+      if (other < fetch_.wanted()) insert(other, second);
+    }
+  }
+
+  /// A row past the request's end goes in too, and never gets a slot.
+  __device__ __forceinline__ void insert(std::uint32_t place, std::int32_t index) {
+    std::uint32_t entry = index == -1 ? kPadding : kOutOfRange;
+    if (index >= 0) {
+      const auto row = static_cast<std::uint32_t>(index);
+      entry = probes_.first(row);
+      std::uint32_t found = 0;
+#pragma unroll 1
+      while ((found = atomicCAS(&rows_[entry], kNone, row)) != kNone && found != row)
+        entry = probes_.next(entry);
+      if (found == kNone) entry |= kOwner;
+    }
+    entries_[place] = static_cast<std::uint16_t>(entry);
+  }
+
+  /// Returns false on one thread if the request is padding.
+  __device__ __forceinline__ bool note_length() {
+    if (threadIdx.x != 0) return true;
+    const std::int64_t length = element(fetch_.lengths, request());
+    counts_.rows = fetch_.resolution.rows_of(length);
+    return length > 0;
+  }
+
+  __device__ __forceinline__ std::uint32_t look_up(std::uint32_t slot, std::uint32_t row,
+                                                   std::uint32_t rows) {
+    std::uint32_t entry = probes_.first(row);
+    std::uint32_t found = 0;
+#pragma unroll 1
+    while ((found = rows_[entry]) != kNone && found != row) entry = probes_.next(entry);
+    if (found >= rows) return row == kNone ? kEmpty : kCold;
+    slots_[entry] = static_cast<std::uint16_t>(slot);
+    return kHit;
+  }
+
+  __device__ __forceinline__ void find_kinds() {
+    const std::uint32_t rows = counts_.rows;
+    for_each_quad([&](std::uint32_t quad, std::uint32_t first) {
+      const uint4 four = held_[quad];
+      std::uint32_t kinds = look_up(first, four.x, rows) | look_up(first + 1, four.y, rows) << 8U |
+                            look_up(first + 2, four.z, rows) << 16U |
+                            look_up(first + 3, four.w, rows) << 24U;
+      // Slots that only fill up the lists count as hit.
+      if (first + 4 > fetch_.slots) kinds &= (1U << 8 * (fetch_.slots - first)) - 1;
+      *reinterpret_cast<std::uint32_t*>(kinds_ + first) = kinds;
+    });
+  }
+
+  __device__ __forceinline__ void count_kinds() {
+    std::uint32_t own = 0;
+    for_each_in_order([&](std::uint32_t, std::uint32_t kind) { own += kind * 0x8001U & 0x10001U; });
+    const std::uint32_t sum = topk::warp_scan(own);
+    if (lane() == kWarpSize - 1) counts_.warp_kinds[warp()] = sum;
+    kinds_before_ = sum - own;
+  }
+
+  __device__ __forceinline__ void rank_slots() {
+    const std::uint32_t of_warp = counts_.warp_kinds[lane()];
+    const std::uint32_t all = __reduce_add_sync(~0U, of_warp);
+    const std::uint32_t before =
+        kinds_before_ + __reduce_add_sync(~0U, lane() < warp() ? of_warp : 0);
+    const std::uint32_t free = (all & 0xFFFFU) + (all >> 16U);
+    if (threadIdx.x == 0) count(fetch_.counters->hits, fetch_.slots - free);
+    std::uint32_t empty = before & 0xFFFFU;
+    std::uint32_t cold = (all & 0xFFFFU) + (before >> 16U);
+    std::uint32_t hit = free + 4 * Quads * threadIdx.x - empty - (before >> 16U);
+    for_each_in_order([&](std::uint32_t slot, std::uint32_t kind) {
+      const std::uint32_t if_free = kind == kEmpty ? empty : cold;
+      ranked_[kind == kHit ? hit : if_free] = static_cast<std::uint16_t>(slot);
+      empty += kind & kEmpty;
+      cold += kind / kCold;
+      hit += kind == kHit ? 1 : 0;
+    });
+  }
+
+  [[nodiscard]] __device__ __forceinline__ bool is_missing(std::uint32_t entry) const {
+    return entry >= kOwner && slots_[entry - kOwner] == kNoSlot;
+  }
+
+  [[nodiscard]] __device__ __forceinline__ bool sees_missing() const {
+    bool missing = false;
+    for_each_place([&](std::uint32_t place) { missing |= is_missing(entries_[place]); });
+    return missing;
+  }
+
+  /// Afterwards only the misses' owners are marked, and their entries hold host rows.
+  __device__ __forceinline__ void take_slots() {
+    for_each_place([&](std::uint32_t place) {
+      const std::uint32_t entry = entries_[place] & ~kOwner;
+      const std::uint32_t host_row =
+          is_missing(entries_[place]) && rows_[entry] < counts_.rows
+              ? fetch_.resolution.host_row(fetch_.block_table, request(), rows_[entry])
+              : kNone;
+      if (host_row == kNone) {
+        entries_[place] = static_cast<std::uint16_t>(entry);
+        return;
+      }
+      const std::uint16_t slot = slots_[entry] = ranked_[atomicAdd(&counts_.misses, 1U)];
+      lists_.rows[slot] = rows_[entry];
+      rows_[entry] = host_row;
+      atomicAdd(&counts_.zone_misses[fetch_.zone_rows.quotient(host_row)], 1U);
+    });
+  }
+
+  __device__ __forceinline__ void write_results() const {
+    std::uint32_t lost = 0;
+    const auto result = [&](std::uint32_t place) {
+      const std::uint32_t entry = entries_[place] & ~kOwner;
+      const std::uint32_t slot = entry < kPadding ? slots_[entry] : kNoSlot;
+      lost += slot == kNoSlot && entry != kPadding ? 1 : 0;
+      return slot == kNoSlot ? -1 : static_cast<std::int32_t>(first_row_ + slot);
+    };
+    if (fetch_.dense) {
+      std::int32_t* out = fetch_.out + request() * fetch_.next_n.value * fetch_.out_stride;
+      for_each_place([&](std::uint32_t place) { out[place] = result(place); });
+    } else {
+      for_each_place([&](std::uint32_t place) { fetch_.result(request(), place) = result(place); });
+    }
+    count(fetch_.counters->out_of_range, lost);
+  }
+
+  __device__ __forceinline__ void write_cells() {
+    if (warp() != 0) return;
+    const std::uint32_t misses = counts_.zone_misses[lane()];
+    const std::uint32_t first = counts_.zone_next[lane()] = topk::warp_scan(misses) - misses;
+    if (lane() == kWarpSize - 1) count(fetch_.counters->misses, first + misses);
+    if (lane() >= fetch_.zones) return;
+    fetch_.resolution.cells[lane() * fetch_.requests + request()] = {
+        .first = static_cast<std::uint16_t>(first), .count = static_cast<std::uint16_t>(misses)};
+  }
+
+  __device__ __forceinline__ void store_order(std::uint32_t misses) {
+    // Of a place and that less the pitch, the smaller is the one that has not wrapped around.
+    const auto slot = [&](std::uint32_t place) -> std::uint32_t {
+      return ranked_[min(place + misses, place + misses - fetch_.pitch())];
+    };
+    for_each_quad([&](std::uint32_t, std::uint32_t first) {
+      *reinterpret_cast<uint2*>(lists_.order + first) = make_uint2(
+          slot(first) | slot(first + 1) << 16U, slot(first + 2) | slot(first + 3) << 16U);
+    });
+  }
+
+  __device__ __forceinline__ void list_misses() {
+    Miss* misses = fetch_.resolution.misses + std::size_t{request()} * fetch_.wanted();
+    for_each_place([&](std::uint32_t place) {
+      if (entries_[place] < kOwner) return;
+      const std::uint32_t entry = entries_[place] - kOwner;
+      const std::uint32_t zone = fetch_.zone_rows.quotient(rows_[entry]);
+      misses[atomicAdd(&counts_.zone_next[zone], 1U)] = {.host_row = rows_[entry],
+                                                         .hot_row = first_row_ + slots_[entry]};
+    });
+  }
+
+  const Fetch& fetch_;
+  Probes probes_;
+  ResolveCounts& counts_;
+  std::uint32_t* rows_;  ///< The table of wanted rows, with the next.
+  std::uint16_t* slots_;
+  std::uint16_t* ranked_;
+  std::uint8_t* kinds_;     ///< For each slot.
+  std::uint16_t* entries_;  ///< For each index.
+  Seat lists_{};
+  uint4 held_[Quads] = {};
+  uint2 order_[Quads] = {};
+  std::uint32_t first_row_ = 0;
+  std::uint32_t kinds_before_ = 0;  ///< In its warp.
+};
+
+// NOLINTEND(*-avoid-c-arrays)
+
+}  // namespace kvferry::detail::sparse

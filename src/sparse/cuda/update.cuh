@@ -1,0 +1,78 @@
+// New tokens, and invalidation.
+#pragma once
+
+#include "sparse/cuda/block.cuh"
+
+namespace kvferry::detail::sparse {
+
+constexpr std::uint32_t kUpdateThreads = 256;
+
+/// `hot_row` may be kNone.
+template <typename Word>
+__device__ __forceinline__ void write_words(const NewRows& plane, std::uint32_t line, Miss rows) {
+  const Piece& piece = plane.target->piece;
+  const AddressPair row = plane.target->locate(rows);
+  for (std::uint32_t offset = threadIdx.x * std::uint32_t{sizeof(Word)};
+       offset < piece.row_bytes.value; offset += kUpdateThreads * std::uint32_t{sizeof(Word)}) {
+    const Word word = *reinterpret_cast<const Word*>(plane.data + line * plane.stride + offset);
+    const AddressPair delta = PlanView::within_row(piece, offset);
+    *reinterpret_cast<Word*>(row.source + delta.source) = word;
+    if (rows.hot_row != kNone) *reinterpret_cast<Word*>(row.destination + delta.destination) = word;
+  }
+}
+
+/// The grid has a block for each new row of each plane. `hot_row` is in shared memory.
+__device__ __forceinline__ void write_through(const Write& write, std::uint32_t& hot_row) {
+  if (threadIdx.x == 0) hot_row = kNone;
+  __syncthreads();
+  await_earlier_kernels();
+  let_next_kernel_start();
+  const std::uint32_t line = blockIdx.x / write.plane_count;
+  const std::uint32_t plane = blockIdx.x % write.plane_count;
+  std::uint32_t token = line;
+  const std::uint32_t request = write.next_n.split(token);
+  const std::int64_t seat = write.seat(request);
+  const std::uint32_t row = write.row(request, token);
+  if (row == kNone || seat == -1) return;
+
+  const std::uint32_t host_row = write.resolution.host_row(write.block_table, request, row);
+  if (write.exists(seat)) {
+    const std::uint32_t* rows = write.lists(write.resolution, seat).rows;
+    std::uint32_t slot = kNone;
+#pragma unroll 8
+    for (std::uint32_t i = threadIdx.x; i < write.slots; i += kUpdateThreads) {
+      if (rows[i] == row) slot = i;
+    }
+    if (slot != kNone) hot_row = static_cast<std::uint32_t>(seat) * write.slots + slot;
+  }
+  const bool taken = sees_occupied(write, request, seat, kUpdateThreads);
+  if (__syncthreads_or(static_cast<int>(taken)) != 0 || !write.exists(seat) || host_row == kNone) {
+    if (threadIdx.x == 0 && plane == 0) count(write.counters->out_of_range, 1);
+    return;
+  }
+  gpu::with_word(write.planes[plane].word_bytes, [&]<typename Word>(Word) {
+    write_words<Word>(write.planes[plane], line, {.host_row = host_row, .hot_row = hot_row});
+  });
+}
+
+/// The grid has `blocks` blocks, which take one request of one resolution at a time.
+__device__ __forceinline__ void forget_rows(const Invalidation& call, std::uint32_t blocks) {
+  await_earlier_kernels();
+  const std::uint64_t tasks = std::uint64_t{call.requests} * call.resolution_count;
+  for (std::uint64_t task = blockIdx.x; task < tasks; task += blocks) {
+    const auto request = static_cast<std::uint32_t>(task % call.requests);
+    const std::int64_t seat = call.seat(request);
+    if (!call.exists(seat)) {
+      if (threadIdx.x == 0 && task == request && seat != -1) count(call.counters->out_of_range, 1);
+      continue;
+    }
+    const Resolution& resolution = call.resolutions[task / call.requests];
+    const std::uint32_t kept = call.rows_kept(resolution, request);
+    const Seat lists = call.lists(resolution, seat);
+#pragma unroll 4
+    for (std::uint32_t i = threadIdx.x; i < call.pitch(); i += kUpdateThreads)
+      Invalidation::apply(lists, i, kept);
+  }
+}
+
+}  // namespace kvferry::detail::sparse

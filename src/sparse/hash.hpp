@@ -1,0 +1,32 @@
+#pragma once
+
+#include <algorithm>
+#include <bit>
+#include <cstdint>
+
+#include "runtime/divider.hpp"
+
+namespace kvferry::detail::sparse {
+
+/// The order in which a row probes a table of a request's wanted rows, kept by open addressing.
+struct Probes {
+  std::uint32_t bits;
+
+  static constexpr std::uint32_t kMostBits = 14;
+
+  /// With `spread` entries for each row, as far as the largest table has them.
+  static Probes for_rows(std::uint32_t rows, std::uint32_t spread) {
+    return {
+        std::clamp(static_cast<std::uint32_t>(std::bit_width(rows * spread - 1)), 3U, kMostBits)};
+  }
+
+  [[nodiscard]] KVFERRY_HOST_DEVICE std::uint32_t size() const { return 1U << bits; }
+  [[nodiscard]] KVFERRY_HOST_DEVICE std::uint32_t first(std::uint32_t row) const {
+    return row * 0x9E3779B1U >> (32 - bits);
+  }
+  [[nodiscard]] KVFERRY_HOST_DEVICE std::uint32_t next(std::uint32_t entry) const {
+    return (entry + 1) & (size() - 1);
+  }
+};
+
+}  // namespace kvferry::detail::sparse

@@ -1,0 +1,293 @@
+#include "sparse/hot_rows.hpp"
+
+#include <algorithm>
+#include <cstdlib>
+#include <utility>
+
+#include "copy/pinned_memory.hpp"
+#include "layout/strides.hpp"
+#include "runtime/gpu.hpp"
+#include "runtime/require.hpp"
+
+namespace kvferry::detail::sparse {
+namespace {
+
+constexpr std::int64_t kMaxNewRows = std::int64_t{1} << 26;
+constexpr Area kNoOutput{
+    .data = nullptr, .item_bytes = 4, .rows = 0, .columns = 0, .row_stride = 0};
+
+/// Deals out one allocation. With no origin it only measures.
+class Carver {
+ public:
+  explicit Carver(std::byte* origin) : origin_(reinterpret_cast<std::uintptr_t>(origin)) {}
+
+  template <typename T>
+  T* take(std::size_t count) {
+    const std::size_t start = std::exchange(used_, used_ + (count * sizeof(T) + 255) / 256 * 256);
+    return reinterpret_cast<T*>(origin_ + start);
+  }
+  [[nodiscard]] std::size_t used() const { return used_; }
+
+ private:
+  std::uintptr_t origin_;
+  std::size_t used_ = 0;
+};
+
+void choose_zones(Fetch& fetch, const Target& target, std::uint64_t zone_bytes) {
+  const Side& host = target.piece.source;
+  const std::uint64_t rows =
+      std::uint64_t{fetch.resolution.entries} * fetch.resolution.rows_per_entry.value;
+  const std::uint64_t bytes =
+      rows / host.rows_per_block.value * static_cast<std::uint64_t>(std::abs(host.block_stride));
+  fetch.zones = static_cast<std::uint32_t>(std::clamp<std::uint64_t>(
+      bytes / zone_bytes, 1, std::min(kMaxZones, kMaxCells / fetch.requests)));
+  fetch.zone_rows = Divider::by(static_cast<std::int64_t>(
+      std::max<std::uint64_t>(1, (rows + fetch.zones - 1) / fetch.zones)));
+}
+
+}  // namespace
+
+HotRows::HotRows(CachePtr host, CachePtr hot, const HotCacheOptions& options, const Tuning& tuning)
+    : host_(std::move(host)),
+      hot_(std::move(hot)),
+      pairing_(*host_, *hot_, options),
+      wanted_(static_cast<std::uint32_t>(options.k * options.next_n)),
+      backend_(tuning.backend.value_or(cpu_backend(wanted_))),
+      zone_bytes_(tuning.zone_bytes) {
+  seating_.slots = static_cast<std::uint32_t>(options.slots);
+  seating_.seat_count = pairing_.seats;
+  const Device device = hot_->device;
+  std::optional<gpu::DeviceScope> scope;
+  if (device.is_gpu()) {
+    scope.emplace(device.index);
+    require(!gpu::capturing(options.stream), "a graph cannot capture the making of a HotCache");
+    require_pinned();
+    backend_ = gpu_backend(device.index, seating_.slots, wanted_);
+  }
+  allocate();
+  invalidate({.start = 0, .stop = seats()}, 0, options.stream);
+  if (device.is_gpu()) gpu::synchronize(options.stream);
+}
+
+void HotRows::require_pinned() const {
+  PinnedMemory pinned;
+  for (const auto& [id, layer] : pairing_.layers) {
+    for (const Pairing::Part& part : layer.parts) {
+      require(pinned.covers(*host_, part.host_plane, part.host_layer), "plane '",
+              host_->spec.planes[part.host_plane].name, "': ", hot_->device, " cannot read layer ",
+              id, " of the host cache; allocate all of it pinned, as with torch.empty(..., ",
+              "pin_memory=True) or cudaHostAlloc, or pin it with cudaHostRegister");
+    }
+  }
+}
+
+void HotRows::allocate() {
+  const std::size_t batch = std::min(seats(), kMaxBatch);
+  Resolution* resolutions = nullptr;
+  Target* targets = nullptr;
+  const auto carve = [&](std::byte* origin) {
+    Carver carver(origin);
+    seating_.counters = carver.take<Counters>(1);
+    resolutions_ = resolutions = carver.take<Resolution>(pairing_.resolutions.size());
+    targets_ = targets = carver.take<Target>(pairing_.targets.size());
+    std::size_t first_target = 0;
+    for (Resolution& resolution : pairing_.resolutions) {
+      const std::size_t slots = std::size_t{seats()} * seating_.pitch();
+      resolution.seats = {.rows = carver.take<std::uint32_t>(slots),
+                          .order = carver.take<std::uint16_t>(slots)};
+      resolution.misses = carver.take<Miss>(batch * wanted_);
+      resolution.cells = carver.take<Cell>(std::min<std::size_t>(batch * kMaxZones, kMaxCells));
+      resolution.targets = reinterpret_cast<const Target*>(
+          reinterpret_cast<std::uintptr_t>(targets) + first_target * sizeof(Target));
+      first_target += resolution.target_count;
+    }
+    return carver.used();
+  };
+  const Device device = hot_->device;
+  memory_ = Buffer(Memory::of(device), carve(nullptr));
+  carve(memory_.data());
+  const Counters zeros{};
+  copy_and_wait(seating_.counters, &zeros, sizeof zeros, device);
+  copy_and_wait(resolutions, pairing_.resolutions.data(),
+                pairing_.resolutions.size() * sizeof(Resolution), device);
+  copy_and_wait(targets, pairing_.targets.data(), pairing_.targets.size() * sizeof(Target), device);
+}
+
+template <typename Call>
+void HotRows::run(void (*function)(const Call&, Device, Stream), const Call& call, Stream stream) {
+  const std::scoped_lock lock(mutex_);
+  function(call, hot_->device, stream);
+}
+
+const Pairing::Layer& HotRows::find(int layer) const {
+  const auto found = pairing_.layers.find(layer);
+  require(found != pairing_.layers.end(), "the hot cache has no layer ", layer);
+  return found->second;
+}
+
+std::int64_t HotRows::describe(Step& step, const Pairing::Layer& layer, const Batch& batch,
+                               std::int64_t rows, const char* name, const Area& out) const {
+  require(batch.lengths.item_bytes != 0 && batch.block_table.item_bytes != 0,
+          "a batch needs lengths and a block_table");
+  const std::int64_t requests = batch.lengths.rows;
+  require(requests >= 0 && requests <= seats(), "the batch has ", requests,
+          " requests, padding included, and the hot cache has room for ", seats());
+  require_within(requests, 0, kMaxBatch, "the number of requests in a batch");
+  validate(batch.lengths, "lengths", requests, "request", out);
+  validate(batch.block_table, "block_table", requests, "request", out);
+  validate(batch.seats, "seats", requests, "request", out);
+  require(batch.lengths.columns == 1 && batch.seats.columns == 1, "lengths and seats are vectors");
+  require_within(rows, 0, kMaxNewRows, "the number of rows in ", name);
+  require(requests == 0 ? rows == 0 : rows % requests == 0, name, " has ", rows,
+          " rows; expected equally many for each of the ", requests, " requests");
+  static_cast<Seating&>(step) = seating_;
+  step.requests = static_cast<std::uint32_t>(requests);
+  step.seats = batch.seats;
+  step.resolution = pairing_.resolutions[layer.resolution];
+  step.lengths = batch.lengths;
+  step.block_table = batch.block_table;
+  if (rows > 0) step.next_n = Divider::by(rows / requests);
+  return rows == 0 ? 0 : rows / requests;
+}
+
+void HotRows::fetch(int layer, const Integers& indices, const Batch& batch, std::int32_t* out,
+                    std::int64_t out_stride) {
+  const Pairing::Layer& own = find(layer);
+  require(own.leader == layer, "layer ", layer, " shares the selection of layer ", own.leader,
+          ", whose fetch has brought its rows too; use the slots from that");
+  require(indices.item_bytes != 0, "indices is absent");
+  const Area result{.data = out,
+                    .item_bytes = sizeof *out,
+                    .rows = indices.rows,
+                    .columns = indices.columns,
+                    .row_stride = out_stride == 0 ? indices.columns : out_stride};
+  validate(result, "out");
+  require(result.rows <= 1 || std::abs(result.row_stride) >= result.columns,
+          "the rows of out overlap");
+  const bool in_place =
+      indices.data == out && indices.item_bytes == 4 && indices.row_stride == result.row_stride;
+  validate(indices, "indices", indices.rows, "row", in_place ? kNoOutput : result);
+
+  Fetch call;
+  const std::int64_t next_n = describe(call, own, batch, indices.rows, "indices", result);
+  require(next_n * indices.columns <= wanted_, "indices has ", next_n, " x ", indices.columns,
+          " for each request, but the hot cache was made for k * next_n = ", wanted_);
+  if (result.empty()) return;
+  call.indices = indices;
+  call.k = Divider::by(indices.columns);
+  call.out = out;
+  call.out_stride = result.row_stride;
+  call.dense = indices.item_bytes == 4 && (next_n == 1 || (indices.row_stride == indices.columns &&
+                                                           result.row_stride == indices.columns));
+  call.probes = backend_.probes;
+  choose_zones(call, pairing_.targets[own.parts.front().target], zone_bytes_);
+  run(backend_.fetch, call, batch.stream);
+}
+
+NewRows HotRows::describe(const Pairing::Part& part, const Array& array) const {
+  const PlaneSpec& spec = host_->spec.planes[part.host_plane];
+  const Piece& piece = pairing_.targets[part.target].piece;
+  require(host_->unwritable[part.host_plane].empty(),
+          "the host cache cannot be written: ", host_->unwritable[part.host_plane]);
+  require(array.device == hot_->device, "the new rows are on ", array.device,
+          ", but the hot cache is on ", hot_->device);
+  require(array.dtype == spec.dtype, "the new rows are ", array.dtype.name, "; expected ",
+          spec.dtype.name);
+  require(array.strides.empty() || array.strides.size() == array.shape.size(), "the new rows have ",
+          array.strides.size(), " strides for ", array.shape.size(), " axes");
+  const std::int64_t wanted = piece.row_bytes.value / spec.dtype.bytes;
+  std::int64_t items = 1;
+  for (std::size_t axis = array.shape.size(); axis-- > 1;) {
+    require(array.strides.empty() || array.shape[axis] <= 1 || array.shape[0] == 0 ||
+                array.strides[axis] == items,
+            "each new row must be contiguous, in the order head, dim");
+    items = std::min(wanted + 1, items * clamp(array.shape[axis], 0, wanted + 1));
+  }
+  require(items == wanted, "the new rows have shape ", Shape{&array.shape},
+          "; expected [rows, ...] with ", wanted, " elements in a row");
+  const Area area{
+      .data = array.data,
+      .item_bytes = 1,
+      .rows = array.shape[0],
+      .columns = piece.row_bytes.value,
+      .row_stride = (array.strides.empty() ? items : array.strides[0]) * spec.dtype.bytes};
+  validate(area, "the new rows");
+  return {
+      .target = targets_ + part.target,
+      .data = static_cast<const std::byte*>(array.data),
+      .stride = area.row_stride,
+      .word_bytes = widest_word(piece.word_bytes | reinterpret_cast<std::uintptr_t>(array.data) |
+                                static_cast<std::uint64_t>(area.row_stride))};
+}
+
+void HotRows::write(int layer, const std::map<std::string, Array>& rows, const Batch& batch) {
+  const Pairing::Layer& own = find(layer);
+  Write call;
+  std::optional<std::int64_t> count;
+  for (const Pairing::Part& part : own.parts) {
+    const std::string& name = host_->spec.planes[part.host_plane].name;
+    const auto found = rows.find(name);
+    require(found != rows.end(), "rows lacks plane '", name, "' of layer ", layer);
+    const Array& array = found->second;
+    about_plane(name, [&] {
+      require(!array.shape.empty(), "the new rows have no axes");
+      require(count.value_or(array.shape[0]) == array.shape[0], "it has ", array.shape[0],
+              " new rows, and the plane before it ", count.value_or(0));
+      call.planes[call.plane_count++] = describe(part, array);
+    });
+    count = array.shape[0];
+  }
+  require(rows.size() == own.parts.size(), "rows has ", rows.size(),
+          " planes, and the hot cache has ", own.parts.size(), " in layer ", layer);
+  if (describe(call, own, batch, *count, "rows", kNoOutput) > 0)
+    run(backend_.write, call, batch.stream);
+}
+
+Invalidation HotRows::invalidation(std::int64_t requests) const {
+  Invalidation call;
+  static_cast<Seating&>(call) = seating_;
+  call.requests = static_cast<std::uint32_t>(requests);
+  call.resolutions = resolutions_;
+  call.resolution_count = static_cast<std::uint32_t>(pairing_.resolutions.size());
+  return call;
+}
+
+void HotRows::invalidate(Range seats, std::int64_t start, Stream stream) {
+  require(start >= 0, "start is ", start, "; expected a token position from 0");
+  Invalidation call = invalidation(seats.size());
+  call.first_seat = static_cast<std::uint32_t>(seats.start);
+  call.start = start;
+  run(backend_.invalidate, call, stream);
+}
+
+void HotRows::invalidate(const Integers& seats, const Integers& starts, Stream stream) {
+  require(seats.item_bytes != 0, "seats is absent");
+  require_within(seats.rows, 0, kMaxNewRows, "the length of seats");
+  validate(seats, "seats", seats.rows, "request", kNoOutput);
+  validate(starts, "start", seats.rows, "seat", kNoOutput);
+  require(seats.columns == 1 && starts.columns == 1, "seats and start are vectors");
+  Invalidation call = invalidation(seats.rows);
+  call.seats = seats;
+  call.starts = starts;
+  if (seats.rows > 0) run(backend_.invalidate, call, stream);
+}
+
+HotStats HotRows::stats(Stream stream) {
+  const Device device = hot_->device;
+  Counters counters{};
+  if (device.is_gpu()) {
+    const gpu::DeviceScope scope(device.index);
+    require(!gpu::capturing(stream), "a graph cannot capture the reading of stats");
+    gpu::copy_async(&counters, seating_.counters, sizeof counters, stream);
+    gpu::synchronize(stream);
+  } else {
+    const std::scoped_lock lock(mutex_);
+    counters = *seating_.counters;
+  }
+  return {.hits = counters.hits,
+          .misses = counters.misses,
+          .out_of_range = counters.out_of_range,
+          .bookkeeping_bytes = memory_.size()};
+}
+
+}  // namespace kvferry::detail::sparse

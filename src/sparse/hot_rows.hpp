@@ -1,0 +1,62 @@
+#pragma once
+
+#include <cstdint>
+#include <map>
+#include <mutex>
+#include <optional>
+#include <string>
+
+#include "kvferry/hot_cache.hpp"
+#include "runtime/area.hpp"
+#include "runtime/buffer.hpp"
+#include "sparse/backend.hpp"
+#include "sparse/pairing.hpp"
+
+namespace kvferry::detail::sparse {
+
+struct Tuning {
+  std::optional<Backend> backend{};  ///< By default that of the hot cache's device.
+  /// Small reads of host memory are bound by address translation, unless they stay within this.
+  std::uint64_t zone_bytes = 256U << 20U;
+};
+
+/// What stands behind a HotCache: it owns the bookkeeping, and checks calls for a back end to run.
+class HotRows {
+ public:
+  HotRows(CachePtr host, CachePtr hot, const HotCacheOptions& options, const Tuning& tuning = {});
+
+  [[nodiscard]] std::uint32_t seats() const { return pairing_.seats; }
+
+  void fetch(int layer, const Integers& indices, const Batch& batch, std::int32_t* out,
+             std::int64_t out_stride);
+  void write(int layer, const std::map<std::string, Array>& rows, const Batch& batch);
+  void invalidate(Range seats, std::int64_t start, Stream stream);
+  void invalidate(const Integers& seats, const Integers& starts, Stream stream);
+  HotStats stats(Stream stream);
+
+ private:
+  void require_pinned() const;
+  void allocate();
+  [[nodiscard]] const Pairing::Layer& find(int layer) const;
+  /// Returns the rows that each request has of `rows`, which `name` has.
+  std::int64_t describe(Step& step, const Pairing::Layer& layer, const Batch& batch,
+                        std::int64_t rows, const char* name, const Area& out) const;
+  [[nodiscard]] NewRows describe(const Pairing::Part& part, const Array& array) const;
+  [[nodiscard]] Invalidation invalidation(std::int64_t requests) const;
+  template <typename Call>
+  void run(void (*function)(const Call&, Device, Stream), const Call& call, Stream stream);
+
+  CachePtr host_;
+  CachePtr hot_;
+  Pairing pairing_;
+  std::uint32_t wanted_;
+  Seating seating_;
+  Backend backend_;
+  std::uint64_t zone_bytes_;
+  Buffer memory_;
+  const Resolution* resolutions_ = nullptr;  ///< On the device, as are the next.
+  const Target* targets_ = nullptr;
+  std::mutex mutex_;
+};
+
+}  // namespace kvferry::detail::sparse

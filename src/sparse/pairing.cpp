@@ -1,0 +1,192 @@
+#include "sparse/pairing.hpp"
+
+#include <algorithm>
+#include <limits>
+#include <set>
+
+#include "layout/rows.hpp"
+#include "layout/strides.hpp"
+#include "runtime/require.hpp"
+
+namespace kvferry::detail::sparse {
+namespace {
+
+constexpr std::int64_t kMaxCacheRows = std::numeric_limits<std::int32_t>::max();
+constexpr std::size_t kMaxSharing = 4096;
+
+/// One plane of one layer of a cache.
+struct Place {
+  const CacheData* cache;
+  std::size_t plane;
+  std::size_t layer;
+
+  [[nodiscard]] const PlaneSpec& spec() const { return cache->spec.planes[plane]; }
+  [[nodiscard]] const PlaneLayout& layout() const { return cache->layouts[plane]; }
+  [[nodiscard]] const Strides& strides() const {
+    return layout().strides[layout().strides_of[layer]];
+  }
+  [[nodiscard]] std::uintptr_t base() const { return cache->bases[plane][layer]; }
+  [[nodiscard]] std::int64_t rows() const { return layout().blocks * layout().rows_per_block; }
+
+  /// Returns the bits that bound the size of a word.
+  std::uint64_t describe(Side& side) const {
+    side.block_stride = strides().block;
+    side.row_stride = strides().row;
+    side.rows_per_block = Divider::by(layout().rows_per_block);
+    return stride_bits(side) | base();
+  }
+};
+
+struct Pair {
+  Place host;
+  Place hot;
+};
+
+void validate(const HotCacheOptions& options) {
+  require_within(options.k, 1, kMaxWanted, "k");
+  require_within(options.next_n, 1, kMaxWanted, "next_n");
+  const std::int64_t wanted = options.k * options.next_n;
+  require_within(wanted, 1, kMaxWanted, "k * next_n");
+  require(options.slots >= wanted, "slots is ", options.slots,
+          ", but a step may select k * next_n = ", wanted,
+          " rows of a request; give it that many slots at least, and better twice as many");
+  require_within(options.slots, 1, kMaxSlots, "slots");
+}
+
+/// The host's plane of that name.
+std::size_t match(const CacheData& host, const CacheData& hot, std::size_t plane) {
+  PlaneSpec spec = hot.spec.planes[plane];
+  const int found = find_plane(host.spec, spec.name);
+  require_match(found >= 0, "the hot cache has plane '", spec.name,
+                "', and the host cache has not");
+  const PlaneSpec& whole = host.spec.planes[static_cast<std::size_t>(found)];
+  require(!whole.state && !spec.state, "plane '", spec.name,
+          "' is state, which has no rows to select");
+  require(hot.unwritable[plane].empty(), "the hot cache's plane '", spec.name,
+          "' cannot be written: ", hot.unwritable[plane]);
+  spec.tokens_per_row = whole.tokens_per_row;  // A slot holds a row, of however many tokens.
+  require_compatible(whole, spec);
+  require_match(whole.heads == spec.heads, "plane '", spec.name, "': the host cache has heads ",
+                Range{.start = whole.heads.start, .stop = whole.heads.stop}, " and the hot cache ",
+                Range{.start = spec.heads.start, .stop = spec.heads.stop});
+  return static_cast<std::size_t>(found);
+}
+
+std::map<int, std::vector<Pair>> pair_up(const CacheData& host, const CacheData& hot) {
+  require(!host.device.is_gpu(), "the host cache is on ", host.device, "; expected host memory");
+  require(!hot.aliased, "some of the hot cache's arrays are the same memory");
+  std::map<int, std::vector<Pair>> pairs;
+  for (std::size_t plane = 0; plane < hot.layouts.size(); ++plane) {
+    const std::size_t host_plane = match(host, hot, plane);
+    const std::vector<int>& held = host.spec.planes[host_plane].layers;
+    const PlaneSpec& spec = hot.spec.planes[plane];
+    for (std::size_t layer = 0; layer < spec.layers.size(); ++layer) {
+      const int id = spec.layers[layer];
+      const auto found = std::ranges::lower_bound(held, id);
+      require_match(found != held.end() && *found == id, "plane '", spec.name,
+                    "': the hot cache has layer ", id, ", and the host cache has not");
+      const Pair pair{.host = {.cache = &host,
+                               .plane = host_plane,
+                               .layer = static_cast<std::size_t>(found - held.begin())},
+                      .hot = {.cache = &hot, .plane = plane, .layer = layer}};
+      require(pair.host.base() != pair.hot.base(), "plane '", spec.name, "': layer ", id,
+              " is the same memory in both caches");
+      pairs[id].push_back(pair);
+      require_within(std::ssize(pairs[id]), 1, kMaxLayerPlanes, "the number of planes in layer ",
+                     id);
+    }
+  }
+  return pairs;
+}
+
+/// Every layer, in a list with those that share its selection. The lowest comes first.
+std::vector<std::set<int>> sharing(const std::map<int, std::vector<Pair>>& pairs,
+                                   const std::vector<std::vector<int>>& shared) {
+  std::vector<std::set<int>> lists;
+  std::set<int> listed;
+  for (const std::vector<int>& ids : shared) {
+    require_within(std::ssize(ids), 0, kMaxSharing, "the number of layers that share a selection");
+    for (const int id : ids) {
+      require(pairs.contains(id), "shared has layer ", id, ", and the hot cache has not");
+      require(listed.insert(id).second, "shared has layer ", id, " twice");
+    }
+    if (!ids.empty()) lists.emplace_back(ids.begin(), ids.end());
+  }
+  for (const auto& [id, own] : pairs) {
+    if (!listed.contains(id)) lists.push_back({id});
+  }
+  return lists;
+}
+
+Target make_target(const Pair& pair) {
+  const PlaneSpec& spec = pair.host.spec();
+  const std::int64_t heads = spec.heads.stop - spec.heads.start;
+  Target target{.piece = {}, .bases = {.source = pair.host.base(), .destination = pair.hot.base()}};
+  Piece& piece = target.piece;
+  piece.row_bytes = Divider::by(heads * cell_bytes(spec));
+  const std::int64_t run =
+      merge_axes(piece, spec, heads, &pair.host.strides(), &pair.hot.strides());
+  piece.word_bytes =
+      widest_word(static_cast<std::uint64_t>(run) | pair.host.describe(piece.source) |
+                  pair.hot.describe(piece.destination));
+  return target;
+}
+
+Resolution make_resolution(const Place& host) {
+  const PlaneSpec& spec = host.spec();
+  const Deal deal = Deal::of(host.cache->spec.token_shard, spec);
+  Resolution resolution;
+  resolution.entries = kNone;
+  resolution.rows_per_entry = Divider::by(spec.block_tokens / spec.tokens_per_row);
+  resolution.tokens_per_row = Divider::by(spec.tokens_per_row);
+  resolution.period = Divider::by(deal.period());
+  resolution.run = static_cast<std::uint32_t>(deal.run);
+  resolution.offset = static_cast<std::uint32_t>(deal.rank * deal.run);
+  return resolution;
+}
+
+void join(Resolution& resolution, const Place& first, const Place& host) {
+  const auto require_same = [&](const char* what, const auto& one, const auto& other) {
+    require(one == other, "planes '", first.spec().name, "' and '", host.spec().name,
+            "' would have one selection, but their ", what, " is ", one, " and ", other,
+            "; give each a HotCache of its own");
+  };
+  require_same("tokens_per_row", first.spec().tokens_per_row, host.spec().tokens_per_row);
+  require_same("block_tokens", first.spec().block_tokens, host.spec().block_tokens);
+  require_same("group", first.spec().group, host.spec().group);
+  require_within(host.rows(), 1, kMaxCacheRows, "the number of rows in the host cache's plane '",
+                 host.spec().name, "'");
+  resolution.entries =
+      std::min(resolution.entries,
+               static_cast<std::uint32_t>(host.rows() / resolution.rows_per_entry.value));
+  ++resolution.target_count;
+}
+
+}  // namespace
+
+Pairing::Pairing(const CacheData& host, const CacheData& hot, const HotCacheOptions& options) {
+  validate(options);
+  const std::map<int, std::vector<Pair>> pairs = pair_up(host, hot);
+  std::int64_t hot_rows = kMaxCacheRows;
+  for (const std::set<int>& ids : sharing(pairs, options.shared)) {
+    const Place& first = pairs.at(*ids.begin()).front().host;
+    Resolution& resolution = resolutions.emplace_back(make_resolution(first));
+    for (const int id : ids) {
+      Layer& layer =
+          layers[id] = {.resolution = resolutions.size() - 1, .leader = *ids.begin(), .parts = {}};
+      for (const Pair& pair : pairs.at(id)) {
+        join(resolution, first, pair.host);
+        layer.parts.push_back({.host_plane = pair.host.plane,
+                               .host_layer = pair.host.layer,
+                               .target = targets.size()});
+        targets.push_back(make_target(pair));
+        hot_rows = std::min(hot_rows, pair.hot.rows());
+      }
+    }
+  }
+  require(hot_rows >= options.slots, "the hot cache's arrays have ", hot_rows,
+          " rows; expected slots = ", options.slots, " for each request");
+  seats = static_cast<std::uint32_t>(hot_rows / options.slots);
+}
+
+}  // namespace kvferry::detail::sparse

@@ -1,0 +1,205 @@
+// What a hot cache's calls ask for, and their index arithmetic: the same code on the CPU and the
+// GPU.
+#pragma once
+
+#include <cstddef>
+#include <cstdint>
+
+#include "layout/piece.hpp"
+#include "runtime/integers.hpp"
+#include "sparse/hash.hpp"
+
+namespace kvferry::detail::sparse {
+
+// Stated in docs/sparse.md. One thread block resolves a request, in registers and shared memory.
+constexpr std::uint32_t kMaxSlots = 16384;
+constexpr std::uint32_t kMaxWanted = 12288;
+constexpr std::uint32_t kMaxBatch = 4096;
+constexpr std::uint32_t kMaxLayerPlanes = 8;
+/// Misses are read by zones of host memory, each request's part of one zone being a cell.
+constexpr std::uint32_t kMaxZones = 32;
+constexpr std::uint32_t kMaxCells = kMaxBatch;
+
+constexpr std::uint32_t kNone = ~0U;
+
+/// One request's slots in one resolution. Both lists are filled up to a multiple of four with slots
+/// that are never given out.
+struct Seat {
+  std::uint32_t* rows;   ///< For each slot, the request's row that it holds, or kNone.
+  std::uint16_t* order;  ///< The slots, from the least recently used on.
+};
+
+struct alignas(8) Miss {
+  std::uint32_t host_row;
+  std::uint32_t hot_row;
+};
+
+/// Where among a request's misses those of one zone are.
+struct alignas(4) Cell {
+  std::uint16_t first;
+  std::uint16_t count;
+};
+
+struct Counters {
+  using Count = unsigned long long;  // As CUDA's atomics have it.
+  Count hits;
+  Count misses;
+  Count out_of_range;
+};
+
+/// One plane of one layer, in both caches. Its piece describes a row, with the host as the source.
+struct Target {
+  Piece piece;
+  AddressPair bases;
+
+  [[nodiscard]] KVFERRY_HOST_DEVICE AddressPair locate(Miss rows) const {
+    return {.source = bases.source + offset(piece.source, rows.host_row),
+            .destination = bases.destination + offset(piece.destination, rows.hot_row)};
+  }
+
+ private:
+  static KVFERRY_HOST_DEVICE std::uint64_t offset(const Side& side, std::uint32_t row) {
+    const std::uint64_t block = side.rows_per_block.split(row);
+    return block * static_cast<std::uint64_t>(side.block_stride) +
+           row * static_cast<std::uint64_t>(side.row_stride);
+  }
+};
+
+/// Layers that have one selection, and so their rows in the same slots.
+struct Resolution {
+  Seat seats{};            ///< The first; the others follow in both lists.
+  Miss* misses = nullptr;  ///< Of the last fetch: [request, wanted]
+  Cell* cells = nullptr;   ///< Likewise: [zone, request]
+  const Target* targets = nullptr;
+  std::uint32_t target_count = 0;
+  std::uint32_t entries = 0;  ///< A block table's ids lie below this.
+  Divider rows_per_entry;
+  Divider tokens_per_row;
+  // This rank holds `run` rows of each `period`, from `offset` on.
+  Divider period;
+  std::uint32_t run = 1;
+  std::uint32_t offset = 0;
+
+  /// How many rows the host cache has of so many tokens.
+  [[nodiscard]] KVFERRY_HOST_DEVICE std::uint32_t rows_of(std::int64_t tokens) const {
+    std::uint32_t row =
+        tokens_per_row.quotient(static_cast<std::uint32_t>(clamp(tokens, 0, INT32_MAX)));
+    const std::uint32_t round = period.split(row);
+    return round * run + static_cast<std::uint32_t>(clamp(std::int64_t{row} - offset, 0, run));
+  }
+
+  /// Where a request's row lies among all of the host's, or kNone.
+  [[nodiscard]] KVFERRY_HOST_DEVICE std::uint32_t host_row(const Integers& table,
+                                                           std::uint32_t request,
+                                                           std::uint32_t row) const {
+    const std::uint32_t entry = rows_per_entry.split(row);
+    if (std::int64_t{entry} >= table.columns) return kNone;
+    const auto id = static_cast<std::uint64_t>(element(table, request, entry));
+    return id < entries ? static_cast<std::uint32_t>(id) * rows_per_entry.value + row : kNone;
+  }
+};
+
+/// What all calls have.
+struct Seating {
+  Counters* counters = nullptr;
+  std::uint32_t slots = 0;
+  std::uint32_t seat_count = 0;
+  std::uint32_t requests = 0;
+  Integers seats;  ///< If absent, they count up from `first_seat`.
+  std::uint32_t first_seat = 0;
+
+  [[nodiscard]] KVFERRY_HOST_DEVICE std::int64_t seat(std::uint32_t request) const {
+    return seats.item_bytes == 0 ? first_seat + request : element(seats, request);
+  }
+  [[nodiscard]] KVFERRY_HOST_DEVICE bool exists(std::int64_t number) const {
+    return static_cast<std::uint64_t>(number) < seat_count;
+  }
+  /// The length of a seat's lists.
+  [[nodiscard]] KVFERRY_HOST_DEVICE std::uint32_t pitch() const { return (slots + 3) & ~3U; }
+  [[nodiscard]] KVFERRY_HOST_DEVICE Seat lists(const Resolution& resolution,
+                                               std::int64_t number) const {
+    const std::uint64_t first = std::uint64_t{static_cast<std::uint32_t>(number)} * pitch();
+    return {.rows = resolution.seats.rows + first, .order = resolution.seats.order + first};
+  }
+};
+
+/// What a fetch and a write have.
+struct Step : Seating {
+  Resolution resolution;
+  Integers lengths;
+  Integers block_table;
+  Divider next_n;
+
+  /// Of two requests in one seat only the first is served, or each would evict the other's rows.
+  [[nodiscard]] KVFERRY_HOST_DEVICE bool occupies(std::uint32_t request,
+                                                  std::int64_t number) const {
+    return seat(request) == number && element(lengths, request) > 0;
+  }
+};
+
+struct Fetch : Step {
+  Integers indices;
+  Divider k;
+  std::int32_t* out = nullptr;
+  std::int64_t out_stride = 0;
+  bool dense = false;  ///< A request's indices are one run of int32, and so are its results.
+  Probes probes{};
+  std::uint32_t zones = 1;
+  Divider zone_rows;
+
+  [[nodiscard]] KVFERRY_HOST_DEVICE std::uint32_t wanted() const { return next_n.value * k.value; }
+
+  /// `place` counts through a request's `wanted()` indices.
+  [[nodiscard]] KVFERRY_HOST_DEVICE std::int64_t index(std::uint32_t request,
+                                                       std::uint32_t place) const {
+    const std::uint32_t row = request * next_n.value + k.split(place);
+    return element(indices, row, place);
+  }
+  [[nodiscard]] KVFERRY_HOST_DEVICE std::int32_t& result(std::uint32_t request,
+                                                         std::uint32_t place) const {
+    const std::uint32_t row = request * next_n.value + k.split(place);
+    return out[row * out_stride + place];
+  }
+};
+
+/// One plane's new rows, each packed.
+struct NewRows {
+  const Target* target = nullptr;
+  const std::byte* data = nullptr;
+  std::int64_t stride = 0;
+  std::uint32_t word_bytes = 1;
+};
+
+struct Write : Step {
+  NewRows planes[kMaxLayerPlanes];  // NOLINT(*-avoid-c-arrays): std::array is not for the device.
+  std::uint32_t plane_count = 0;
+
+  /// The row that a request's new token completes on this rank, or kNone.
+  [[nodiscard]] KVFERRY_HOST_DEVICE std::uint32_t row(std::uint32_t request,
+                                                      std::uint32_t token) const {
+    const std::int64_t position =
+        clamp(element(lengths, request), 0, INT32_MAX) - next_n.value + token;
+    const std::uint32_t before = resolution.rows_of(position);
+    return resolution.rows_of(position + 1) > before ? before : kNone;
+  }
+};
+
+struct Invalidation : Seating {
+  const Resolution* resolutions = nullptr;
+  std::uint32_t resolution_count = 0;
+  Integers starts;
+  std::int64_t start = 0;  ///< If `starts` is absent.
+
+  [[nodiscard]] KVFERRY_HOST_DEVICE std::uint32_t rows_kept(const Resolution& resolution,
+                                                            std::uint32_t request) const {
+    return resolution.rows_of(starts.item_bytes == 0 ? start : element(starts, request));
+  }
+
+  /// Where nothing is kept it reads nothing, and so also sets up a new seat.
+  static KVFERRY_HOST_DEVICE void apply(Seat seat, std::uint32_t slot, std::uint32_t kept) {
+    if (kept == 0) seat.order[slot] = static_cast<std::uint16_t>(slot);
+    if (kept == 0 || seat.rows[slot] >= kept) seat.rows[slot] = kNone;
+  }
+};
+
+}  // namespace kvferry::detail::sparse

@@ -1,0 +1,72 @@
+// The hot cache's kernels, on the CPU.
+#include <gtest/gtest.h>
+
+#include "support/decoding.hpp"
+
+// After the headers that the library shares, which must stay as they are there.
+#define __CUDA_ARCH__ 900  // NOLINT
+#include "sparse/cuda/gather.cuh"
+#include "sparse/cuda/resolve.cuh"
+#include "sparse/cuda/update.cuh"
+
+namespace kvferry::test {
+namespace {
+
+using namespace detail::sparse;
+
+constexpr std::uint32_t kFewBlocks = 2;
+
+template <typename Thread>
+void run_grid(std::uint32_t blocks, std::uint32_t threads, std::size_t shared_bytes,
+              const Thread& thread) {
+  const std::span<const std::byte> anywhere(static_cast<const std::byte*>(nullptr), 1ULL << 56U);
+  for (std::uint32_t block = 0; block < blocks; ++block) {
+    emulator::run(
+        {.number = block, .threads = threads, .shared_bytes = shared_bytes, .readable = anywhere},
+        [&] { thread(emulator::shared(0)); });
+  }
+}
+
+void fetch(const Fetch& call, Device /*device*/, Stream /*stream*/) {
+  run_grid(call.requests, kResolveThreads,
+           resolve_shared_bytes(call.probes, call.slots, call.wanted()),
+           [&](std::byte* shared) { RequestResolver<2>(call, shared).run(); });
+  run_grid(kFewBlocks * call.resolution.target_count, kGatherThreads, sizeof(GatherShared),
+           [&](std::byte* shared) {
+             gather_misses(call, kFewBlocks, *reinterpret_cast<GatherShared*>(shared));
+           });
+}
+
+void write(const Write& call, Device /*device*/, Stream /*stream*/) {
+  run_grid(
+      call.requests * call.next_n.value * call.plane_count, kUpdateThreads, 4,
+      [&](std::byte* shared) { write_through(call, *reinterpret_cast<std::uint32_t*>(shared)); });
+}
+
+void invalidate(const Invalidation& call, Device /*device*/, Stream /*stream*/) {
+  run_grid(kFewBlocks, kUpdateThreads, 0, [&](std::byte*) { forget_rows(call, kFewBlocks); });
+}
+
+std::string fault(const DecodingCase& shape) {
+  return decoding_fault(
+      shape, Device::cpu(),
+      Backend{.fetch = fetch,
+              .write = write,
+              .invalidate = invalidate,
+              .probes = Probes::for_rows(static_cast<std::uint32_t>(shape.k * shape.next_n), 2)});
+}
+
+TEST(EmulatedHotCache, RandomStepsMatchTheOracle) {
+  for (std::uint64_t seed = 0; seed < 6; ++seed) {
+    DecodingCase shape = random_decoding_case(seed);
+    shape.steps = 5;
+    EXPECT_EQ(fault(shape), "");
+  }
+}
+
+TEST(EmulatedHotCache, AThreadHasSeveralSlotsAndIndices) {
+  EXPECT_EQ(fault({.seed = 1, .slots = 5001, .k = 1300, .next_n = 2, .seats = 1, .steps = 6}), "");
+}
+
+}  // namespace
+}  // namespace kvferry::test

@@ -1,0 +1,475 @@
+#include "support/decoding.hpp"
+
+#include <algorithm>
+#include <cstring>
+#include <map>
+#include <numeric>
+#include <set>
+#include <stdexcept>
+#include <vector>
+
+#include "layout/span_data.hpp"
+#include "runtime/gpu.hpp"
+#include "runtime/require.hpp"
+#include "support/random.hpp"
+
+namespace kvferry::test {
+namespace {
+
+using detail::Buffer;
+using detail::Memory;
+using Bytes = std::vector<std::byte>;
+using Numbers = std::vector<std::int64_t>;
+
+constexpr int kLayers = 3;
+
+template <typename... Parts>
+void expect(bool holds, const Parts&... parts) {
+  if (!holds) throw std::logic_error(detail::concat(parts...));
+}
+
+template <typename T>
+T& nth(std::vector<T>& items, std::int64_t index) {
+  return items.at(static_cast<std::size_t>(index));
+}
+
+void randomize(std::span<std::byte> bytes, Random& random) {
+  for (std::size_t at = 0; at < bytes.size(); at += 8) {
+    const std::uint64_t bits = random.bits();
+    std::memcpy(&bytes[at], &bits, std::min<std::size_t>(8, bytes.size() - at));
+  }
+}
+
+struct RowShape {
+  std::string name;
+  std::int64_t item, heads, dim;
+
+  [[nodiscard]] std::int64_t cell() const { return item * dim; }
+  [[nodiscard]] DType dtype() const { return {.name = "void", .bytes = item}; }
+};
+
+/// A cache at random strides, and what its memory should hold.
+class Mirrored {
+ public:
+  Mirrored(const std::vector<RowShape>& shapes, std::int64_t rows, Memory memory, Random& random)
+      : shapes_(&shapes) {
+    std::int64_t end = 0;
+    for (const RowShape& shape : shapes) {
+      Strides& own = strides_.emplace_back();
+      own.rows = random.among({1, 2, 4});
+      own.blocks = (rows + own.rows - 1) / own.rows;
+      const bool heads_outside = random.one_in(2);
+      const std::int64_t inner = shape.dim + random.among({0, 0, 0, 1, 16});
+      own.row = heads_outside ? inner : inner * shape.heads;
+      own.head = heads_outside ? inner * own.rows : inner;
+      own.block = inner * shape.heads * own.rows;
+      own.layer_bytes = own.block * own.blocks * shape.item;
+      own.start = (end + 15) / 16 * 16 + random.among({0, 0, 16, 1}) * shape.item;
+      end = own.start + kLayers * own.layer_bytes;
+    }
+    expected_.resize(static_cast<std::size_t>(end));
+    randomize(expected_, random);
+    memory_ = Buffer(memory, expected_.size());
+    device_ = memory.kind == Memory::Kind::device ? Device::gpu() : Device::cpu();
+    upload();
+  }
+
+  /// `like` has the fields that all planes share.
+  [[nodiscard]] detail::CachePtr describe(const Plane& like, TokenShard shard) const {
+    std::vector<Plane> planes;
+    for (const RowShape& shape : *shapes_) {
+      const Strides& own = strides_[planes.size()];
+      Plane& plane = planes.emplace_back(like);
+      plane.name = shape.name;
+      for (int layer = 0; layer < kLayers; ++layer) {
+        plane.layers[layer] = {.data = memory_.data() + own.start + layer * own.layer_bytes,
+                               .dtype = shape.dtype(),
+                               .shape = {own.blocks, own.rows, shape.heads, shape.dim},
+                               .strides = {own.block, own.row, own.head, 1},
+                               .device = device_};
+      }
+    }
+    return detail::Access::data(Cache(planes, {.model = "", .token_shard = shard}));
+  }
+
+  std::span<std::byte> cell(std::size_t plane, int layer, std::int64_t row, std::int64_t head) {
+    const Strides& own = strides_[plane];
+    const RowShape& shape = (*shapes_)[plane];
+    const std::int64_t items =
+        row / own.rows * own.block + row % own.rows * own.row + head * own.head;
+    return {&nth(expected_, own.start + layer * own.layer_bytes + items * shape.item),
+            static_cast<std::size_t>(shape.cell())};
+  }
+
+  void upload() {
+    detail::copy_and_wait(memory_.data(), expected_.data(), expected_.size(), device_);
+  }
+
+  [[nodiscard]] bool as_expected() const {
+    Bytes actual(expected_.size());
+    detail::copy_and_wait(actual.data(), memory_.data(), actual.size(), device_);
+    return std::memcmp(actual.data(), expected_.data(), actual.size()) == 0;
+  }
+
+ private:
+  struct Strides {
+    std::int64_t blocks, rows, block, row, head, start, layer_bytes;
+  };
+
+  const std::vector<RowShape>* shapes_;
+  std::vector<Strides> strides_;
+  Bytes expected_;
+  Buffer memory_;
+  Device device_;
+};
+
+class Decoding {
+ public:
+  Decoding(const DecodingCase& shape, Device device, std::optional<detail::sparse::Backend> backend)
+      : shape_(shape),
+        device_(device),
+        random_(shape.seed),
+        tokens_per_row_(random_.among({1, 1, 4})),
+        entry_rows_(random_.among({4, 8, 12})),
+        columns_((3 * shape.slots + entry_rows_ - 1) / entry_rows_),
+        shard_(random_.one_in(4) ? TokenShard{.rank = 1, .size = 3, .run = 2 * tokens_per_row_}
+                                 : TokenShard{}),
+        shapes_(choose_shapes()),
+        host_(shapes_, shape.seats * columns_ * entry_rows_,
+              {.kind = device.is_gpu() ? Memory::Kind::pinned : Memory::Kind::host}, random_),
+        hot_(shapes_, shape.seats * shape.slots, Memory::of(device), random_),
+        sharing_(random_.one_in(2) ? std::vector<std::vector<int>>{{0, 2}, {1}}
+                                   : std::vector<std::vector<int>>{{0}, {1}, {2}}),
+        rows_(host_.describe({.replicated = true,
+                              .tokens_per_row = tokens_per_row_,
+                              .block_tokens = entry_rows_ * tokens_per_row_},
+                             shard_),
+              hot_.describe({.replicated = true}, {}),
+              {.slots = shape.slots, .k = shape.k, .next_n = shape.next_n, .shared = sharing_},
+              {.backend = backend, .zone_bytes = random_.one_in(3) ? 1U << 30U : 512U}),
+        table_(static_cast<std::size_t>(shape.seats * columns_)),
+        lengths_(static_cast<std::size_t>(shape.seats)) {
+    std::iota(table_.begin(), table_.end(), 0);
+    random_.shuffle(table_);
+    for (std::int64_t token = 0; std::ssize(completing_) < columns_ * entry_rows_ + 4; ++token) {
+      if ((token + 1) % tokens_per_row_ == 0 && token / shard_.run % shard_.size == shard_.rank)
+        completing_.push_back(token);
+    }
+    for (std::int64_t seat = 0; seat < shape.seats; ++seat) {
+      if (random_.one_in(3))
+        nth(table_, seat * columns_ + random_.between(0, columns_ - 1)) =
+            random_.among({-1, 1LL << 30U});
+      nth(lengths_, seat) = random_.between(0, completing_.back());
+    }
+  }
+
+  void step() {
+    inputs_.clear();
+    choose_batch();
+    for (const std::vector<int>& layers : sharing_) {
+      // A layer that shares a selection has its new rows only after the fetch.
+      write(layers[0]);
+      fetch(layers);
+      for (const int layer : std::span(layers).subspan(1)) write(layer);
+    }
+    const std::int64_t seat = random_.between(0, shape_.seats - 1);
+    if (random_.one_in(3)) nth(lengths_, seat) -= std::min(nth(lengths_, seat), next_n_);
+    if (random_.one_in(4)) replace(seat);
+  }
+
+ private:
+  /// What a slot holds.
+  struct Held {
+    std::int64_t row = -1;
+    int used = 0;
+  };
+
+  std::vector<RowShape> choose_shapes() {
+    std::vector<RowShape> shapes;
+    const bool small = shape_.slots * shape_.seats > 1000;
+    for (std::int64_t i = random_.between(1, small ? 1 : 3); i > 0; --i) {
+      shapes.push_back(
+          {.name = detail::concat("plane", i),
+           .item = random_.among({1, 2, 4}),
+           .heads = random_.among({1, 1, 2}),
+           .dim = small ? random_.among({3, 16}) : random_.among({1, 7, 16, 164, 656})});
+    }
+    return shapes;
+  }
+
+  /// A copy on the device, which lives until the next step.
+  void* place(std::span<const std::byte> bytes) {
+    const Buffer& buffer = inputs_.emplace_back(Memory::of(device_), bytes.size());
+    detail::copy_and_wait(buffer.data(), bytes.data(), bytes.size(), device_);
+    return buffer.data();
+  }
+
+  Integers place(const Numbers& numbers, std::int64_t columns = 1) {
+    const std::int64_t rows = std::ssize(numbers) / columns;
+    if (random_.one_in(3))
+      return {static_cast<std::int64_t*>(place(std::as_bytes(std::span(numbers)))), rows, columns};
+    const std::vector<std::int32_t> narrow(numbers.begin(), numbers.end());
+    return {static_cast<std::int32_t*>(place(std::as_bytes(std::span(narrow)))), rows, columns};
+  }
+
+  [[nodiscard]] bool exists(std::int64_t seat) const { return seat >= 0 && seat < shape_.seats; }
+  [[nodiscard]] std::int64_t rows_of(std::int64_t tokens) const {
+    return std::ranges::lower_bound(completing_, tokens) - completing_.begin();
+  }
+
+  /// Or -1.
+  std::int64_t host_row(std::int64_t seat, std::int64_t row) {
+    if (row / entry_rows_ >= columns_) return -1;
+    const std::int64_t id = nth(table_, seat * columns_ + row / entry_rows_);
+    return id < 0 || id >= std::ssize(table_) ? -1 : id * entry_rows_ + row % entry_rows_;
+  }
+
+  std::vector<Held>& slots(int layer, std::int64_t seat) {
+    const auto has = [&](const auto& layers) { return std::ranges::count(layers, layer) > 0; };
+    std::vector<Held>& own = held_[{std::ranges::find_if(sharing_, has)->front(), seat}];
+    own.resize(static_cast<std::size_t>(shape_.slots));
+    return own;
+  }
+
+  template <typename Visit>
+  void for_each_cell(const Visit& visit) const {
+    for (std::size_t plane = 0; plane < shapes_.size(); ++plane) {
+      for (std::int64_t head = 0; head < shapes_[plane].heads; ++head) visit(plane, head);
+    }
+  }
+
+  void choose_batch() {
+    next_n_ = random_.one_in(4) ? random_.between(1, shape_.next_n) : shape_.next_n;
+    seats_.resize(static_cast<std::size_t>(shape_.seats));
+    std::iota(seats_.begin(), seats_.end(), 0);
+    const bool named = !random_.one_in(4);
+    if (named) random_.shuffle(seats_);
+    seats_.resize(static_cast<std::size_t>(random_.between(shape_.seats / 2 + 1, shape_.seats)));
+    batch_lengths_.clear();
+    served_.clear();
+    Numbers table;
+    std::set<std::int64_t> taken;
+    for (std::int64_t& seat : seats_) {
+      if (named && random_.one_in(8)) seat = random_.among({-1, -7, shape_.seats, seats_[0]});
+      const bool padding = random_.one_in(10);
+      const bool served =
+          served_.emplace_back(exists(seat) && !padding && taken.insert(seat).second) != 0;
+      const std::int64_t own = exists(seat) ? seat : 0;
+      if (served) nth(lengths_, own) = std::min(nth(lengths_, own) + next_n_, completing_.back());
+      batch_lengths_.push_back(padding ? random_.among({0, -3}) : nth(lengths_, own));
+      table.insert(table.end(), table_.begin() + own * columns_,
+                   table_.begin() + (own + 1) * columns_);
+    }
+    batch_ = {.lengths = place(batch_lengths_),
+              .block_table = place(table, columns_),
+              .seats = named ? place(seats_) : Integers{}};
+  }
+
+  void write(int layer) {
+    const std::int64_t lines = std::ssize(seats_) * next_n_;
+    std::map<std::string, Array> arrays;
+    std::vector<Bytes> fresh;
+    Numbers strides;
+    for (const RowShape& shape : shapes_) {
+      const std::int64_t stride = shape.heads * shape.dim + random_.among({0, 0, 1});
+      randomize(fresh.emplace_back(lines * stride * shape.item), random_);
+      strides.push_back(stride * shape.item);
+      arrays[shape.name] = {.data = place(fresh.back()),
+                            .dtype = shape.dtype(),
+                            .shape = {lines, shape.heads, shape.dim},
+                            .strides = {stride, shape.dim, 1},
+                            .device = device_};
+    }
+    rows_.write(layer, arrays, batch_);
+    for (std::int64_t line = 0; line < lines; ++line) {
+      const std::int64_t request = line / next_n_;
+      const std::int64_t token = nth(batch_lengths_, request) - next_n_ + line % next_n_;
+      const std::int64_t seat = nth(seats_, request);
+      if (!std::ranges::binary_search(completing_, token) || seat == -1) continue;
+      const std::int64_t row = rows_of(token);
+      if (nth(served_, request) == 0 || host_row(seat, row) < 0) {
+        ++counts_.out_of_range;
+        continue;
+      }
+      const std::vector<Held>& own = slots(layer, seat);
+      const std::int64_t slot = std::ranges::find(own, row, &Held::row) - own.begin();
+      for_each_cell([&](std::size_t plane, std::int64_t head) {
+        const std::span<std::byte> to = host_.cell(plane, layer, host_row(seat, row), head);
+        std::memcpy(to.data(), &nth(fresh[plane], line * strides[plane] + head * std::ssize(to)),
+                    to.size());
+        if (slot < shape_.slots)
+          std::ranges::copy(to, hot_.cell(plane, layer, seat * shape_.slots + slot, head).begin());
+      });
+    }
+    check("a write");
+  }
+
+  /// Often of the same few rows, so that there are duplicates and hits.
+  Numbers choose_indices(std::int64_t k) {
+    Numbers indices;
+    for (const std::int64_t length : batch_lengths_) {
+      const std::int64_t rows = rows_of(length);
+      const std::int64_t reach = random_.among({k / 2 + 1, shape_.slots, rows + 1});
+      const bool all_distinct = random_.one_in(4);
+      for (std::int64_t i = 0; i < next_n_ * k; ++i) {
+        if (all_distinct) {
+          indices.push_back(rows - 1 - (i + reach) % std::max<std::int64_t>(1, rows));
+        } else if (random_.one_in(10)) {
+          indices.push_back(random_.among({-1, -1, -2, rows, INT32_MAX, INT32_MIN}));
+        } else {
+          indices.push_back(rows - random_.between(1, reach));
+        }
+      }
+    }
+    return indices;
+  }
+
+  void fetch(const std::vector<int>& layers) {
+    const std::int64_t k = random_.one_in(4) ? random_.between(1, shape_.k) : shape_.k;
+    const Numbers indices = choose_indices(k);
+    const Integers placed = place(indices, k);
+    std::vector<std::int32_t> results(indices.size(), 77);
+    auto* out = static_cast<std::int32_t*>(placed.item_bytes == 4 && random_.one_in(2)
+                                               ? const_cast<void*>(placed.data)
+                                               : place(std::as_bytes(std::span(results))));
+    rows_.fetch(layers[0], placed, batch_, out, 0);
+    detail::copy_and_wait(results.data(), out, results.size() * sizeof *out, device_);
+    ++clock_;
+    for (std::int64_t request = 0; request < std::ssize(seats_); ++request) {
+      const std::int64_t seat = nth(seats_, request);
+      const std::int64_t rows =
+          nth(served_, request) != 0 ? rows_of(nth(batch_lengths_, request)) : 0;
+      std::map<std::int64_t, std::int64_t> slot_of;
+      for (std::int64_t i = request * next_n_ * k; i < (request + 1) * next_n_ * k; ++i) {
+        const std::int64_t row = indices[static_cast<std::size_t>(i)];
+        if (row < 0 || row >= rows || host_row(seat, row) < 0) {
+          expect(nth(results, i) == -1, "index ", row, " has slot ", nth(results, i));
+          counts_.out_of_range += row == -1 ? 0 : 1;
+          continue;
+        }
+        const std::int64_t slot = nth(results, i) - seat * shape_.slots;
+        expect(slot >= 0 && slot < shape_.slots, "row ", row, " is not in its seat");
+        expect(slot_of.emplace(row, slot).first->second == slot, "row ", row, " has two slots");
+      }
+      if (!slot_of.empty()) take_slots(layers, seat, slot_of);
+    }
+    check("a fetch");
+  }
+
+  void take_slots(const std::vector<int>& layers, std::int64_t seat,
+                  const std::map<std::int64_t, std::int64_t>& slot_of) {
+    std::vector<Held>& own = slots(layers[0], seat);
+    for (std::int64_t slot = 0; slot < shape_.slots; ++slot) {
+      const auto wanted = slot_of.find(nth(own, slot).row);
+      expect(wanted == slot_of.end() || wanted->second == slot, "a present row has moved");
+    }
+    int newest_victim = 0;
+    for (const auto& [row, slot] : slot_of) {
+      const Held before = std::exchange(nth(own, slot), {.row = row, .used = clock_});
+      expect(before.used != clock_, "two rows have slot ", slot);
+      ++(before.row == row ? counts_.hits : counts_.misses);
+      if (before.row == row) continue;
+      newest_victim = std::max(newest_victim, before.used);
+      const std::int64_t from = host_row(seat, row);
+      const std::int64_t to = seat * shape_.slots + slot;
+      for (const int layer : layers) {
+        for_each_cell([&](std::size_t plane, std::int64_t head) {
+          std::ranges::copy(host_.cell(plane, layer, from, head),
+                            hot_.cell(plane, layer, to, head).begin());
+        });
+      }
+    }
+    expect(std::ranges::min(own, {}, &Held::used).used >= newest_victim,
+           "a row was evicted before an older one, or while a slot was empty");
+  }
+
+  /// Changes a request's rows behind the cache's back, as a transfer would.
+  void replace(std::int64_t seat) {
+    const std::int64_t start = random_.one_in(2) ? 0 : random_.between(0, nth(lengths_, seat));
+    for (int layer = 0; layer < kLayers; ++layer) {
+      for (std::int64_t row = rows_of(start); row < columns_ * entry_rows_; ++row) {
+        if (host_row(seat, row) < 0) continue;
+        for_each_cell([&](std::size_t plane, std::int64_t head) {
+          randomize(host_.cell(plane, layer, host_row(seat, row), head), random_);
+        });
+      }
+      for (Held& held : slots(layer, seat)) {
+        if (held.row >= rows_of(start)) held = {};
+      }
+    }
+    host_.upload();
+    nth(lengths_, seat) = random_.between(start, completing_.back());
+    if (random_.one_in(2)) {
+      rows_.invalidate({.start = seat, .stop = seat + 1}, start, {});
+    } else {
+      const Integers starts = start == 0 ? Integers{} : place({0, start, 0});
+      rows_.invalidate(place({-1, seat, shape_.seats}), starts, {});
+      ++counts_.out_of_range;
+    }
+    check("an invalidation");
+  }
+
+  void check(const char* call) {
+    const HotStats stats = rows_.stats({});
+    expect(stats.hits == counts_.hits && stats.misses == counts_.misses &&
+               stats.out_of_range == counts_.out_of_range,
+           "after ", call, " the counters are ", stats.hits, ", ", stats.misses, " and ",
+           stats.out_of_range, "; expected ", counts_.hits, ", ", counts_.misses, " and ",
+           counts_.out_of_range);
+    expect(host_.as_expected(), "after ", call, " the host cache has wrong bytes");
+    expect(hot_.as_expected(), "after ", call, " the hot cache has wrong bytes");
+  }
+
+  DecodingCase shape_;
+  Device device_;
+  Random random_;
+  std::int64_t tokens_per_row_;
+  std::int64_t entry_rows_;
+  std::int64_t columns_;
+  TokenShard shard_;
+  std::vector<RowShape> shapes_;
+  Mirrored host_;
+  Mirrored hot_;
+  std::vector<std::vector<int>> sharing_;
+  detail::sparse::HotRows rows_;
+
+  Numbers completing_;  ///< For each row of this rank, the last of its tokens.
+  Numbers table_;
+  Numbers lengths_;
+  std::map<std::pair<int, std::int64_t>, std::vector<Held>> held_;
+  HotStats counts_;
+  int clock_ = 0;
+
+  std::int64_t next_n_ = 1;
+  Numbers seats_;
+  Numbers batch_lengths_;
+  std::vector<int> served_;
+  Batch batch_;
+  std::vector<Buffer> inputs_;
+};
+
+}  // namespace
+
+DecodingCase random_decoding_case(std::uint64_t seed) {
+  Random random(~seed);
+  DecodingCase shape{
+      .seed = seed, .k = random.among({1, 5, 16, 33}), .next_n = random.between(1, 3)};
+  shape.slots = std::max<std::int64_t>(4, shape.k * shape.next_n + random.among({0, 0, 3, 40}));
+  shape.seats = random.between(1, 4);
+  return shape;
+}
+
+std::string decoding_fault(const DecodingCase& shape, Device device,
+                           std::optional<detail::sparse::Backend> backend) {
+  Decoding decoding(shape, device, backend);
+  for (int step = 0; step < shape.steps; ++step) {
+    try {
+      decoding.step();
+    } catch (const std::logic_error& fault) {
+      return detail::concat("seed ", shape.seed, ", step ", step, ": ", fault.what());
+    }
+  }
+  return "";
+}
+
+}  // namespace kvferry::test
