@@ -20,7 +20,8 @@ struct Device {
   bool operator==(const Device&) const = default;
 };
 
-/// A GPU stream that the caller owns: `Stream{cuda_stream}`. The default is the default stream.
+/// A GPU stream that the caller owns: `Stream{cuda_stream}`. The default is the default stream;
+/// but work on host memory alone then waits for none, and has to name `cudaStreamLegacy` for that.
 struct Stream {
   void* handle = nullptr;
 };

@@ -62,7 +62,7 @@ class KVFERRY_API HotCache {
              std::int64_t out_stride = 0) const;
 
   /// Writes each request's last tokens to the host, and to their slots if they have any. `rows` has
-  /// an array of `[requests * tokens, ...]` for each of the layer's planes.
+  /// an array of `[requests * next_n, ...]` for each of the layer's planes.
   void write(int layer, const std::map<std::string, Array>& rows, const Batch& batch) const;
 
   /// Forgets a seat's rows from token `start` on, in all layers.

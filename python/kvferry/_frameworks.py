@@ -16,6 +16,7 @@ CurrentStream = Callable[[], int]
 Allocator = Callable[[Any, int, int, int, int | None], Any]
 
 _DLPACK_CUDA = 2
+_DEFAULT_STREAM = 1  # cudaStreamLegacy
 
 
 def import_array(array: Any, name: str) -> _core.Array:
@@ -33,9 +34,11 @@ def import_array(array: Any, name: str) -> _core.Array:
 
 def borrow_array(array: Any, name: str) -> _core.Array:
     """For one call, which orders its own work: so no stream is synchronised, or capture broken."""
-    if isinstance(array, list | tuple) and name not in ("scores", "out"):
+    if isinstance(array, list | tuple) and name not in ("scores", "out", "rows"):
         with suppress(ValueError):
             return import_array(np.asarray(array, None if array else np.int64), name)
+    if isinstance(array, int | np.integer) and name in ("lengths", "seats", "start"):
+        raise _checks.wrong(name, array, "a vector, with one for each request")
     with suppress(Exception):  # import_array says what is wrong.
         if array.__dlpack_device__()[0] == _DLPACK_CUDA:
             return _core.import_array(array.__dlpack__(stream=-1))
@@ -116,6 +119,11 @@ def import_table(blocks: Any, name: str) -> NDArray[np.int64]:
     return import_integers(blocks, name, "integer block ids")
 
 
+def no_stream() -> int:
+    """The current stream of host memory."""
+    return 0
+
+
 def current_stream_of(array: object, gpu: int | None) -> CurrentStream:
     """Returns what finds the current stream of the array's framework."""
     torch, cupy = sys.modules.get("torch"), sys.modules.get("cupy")
@@ -127,7 +135,7 @@ def current_stream_of(array: object, gpu: int | None) -> CurrentStream:
         return lambda: int(torch.cuda.current_stream(gpu).cuda_stream)
     if gpu is not None and cupy is not None and isinstance(array, cupy.ndarray):
         return lambda: int(cupy.cuda.get_current_stream(gpu).ptr)
-    return lambda: 0
+    return no_stream if gpu is None else int
 
 
 def current_gpu_and_stream() -> tuple[int, int]:
@@ -148,4 +156,6 @@ def stream_handle(stream: Any, current: CurrentStream) -> int:
         handle = handle.__cuda_stream__()[1]
     if type(handle) is not int or not 0 <= handle < 1 << 64:
         raise _checks.wrong("stream", stream, "a CUDA stream, or its handle as an integer")
+    if handle == 0 and current is no_stream and _core.gpu_count():
+        return _DEFAULT_STREAM  # For host memory, 0 would mean that nothing is to be waited for.
     return handle

@@ -54,6 +54,9 @@ class HotCache:
         shared: Iterable[Iterable[int]] = (),
         stream: Any = None,
     ) -> None:
+        lists = _checks.items(shared, "shared", "lists of layer ids")
+        if not all(isinstance(ids, Iterable) for ids in lists):
+            raise _checks.wrong("shared", lists, "lists of layer ids, such as [[0, 1]]")
         self._hot = _checks.instance(hot, Cache, "hot")
         self._native = _core.HotCache(
             _checks.instance(host, Cache, "host")._native,
@@ -61,7 +64,7 @@ class HotCache:
             _checks.integer(slots, "slots"),
             _checks.integer(k, "k"),
             _checks.integer(next_n, "next_n"),
-            [_checks.layers(ids) for ids in _checks.items(shared, "shared", "lists of layer ids")],
+            [_checks.layers(ids) for ids in lists],
             self._stream(stream),
         )
         self._planes: dict[int, list[str]] = {}
@@ -93,7 +96,7 @@ class HotCache:
             lengths: Each request's tokens, the step's own included; 0 for padding.
             block_table: `[requests, blocks]`, of the host cache.
             seats: Each request's seat; by default 0, 1, 2, ... -1 is padding.
-            out: Takes the result. It may be `indices`.
+            out: Takes the result. It may be `indices`, if those are int32.
         """
         handle = self._stream(stream)
         gpu = -1 if self._hot._gpu is None else self._hot._gpu
@@ -119,7 +122,7 @@ class HotCache:
     ) -> None:
         """Writes each request's last tokens to the host, and to their slots if they have any.
 
-        `rows` is `[requests * tokens, ...]`, or for a layer of several planes a mapping from name
+        `rows` is `[requests * next_n, ...]`, or for a layer of several planes a mapping from name
         to such an array. The rest is as for `fetch`.
         """
         number = _checks.integer(layer, "layer", bits=32)
@@ -142,7 +145,7 @@ class HotCache:
         Both are integers, or both vectors on the hot cache's device, where seat -1 is padding.
         """
         handle = self._stream(stream)
-        if not isinstance(seats, Integral):
+        if not isinstance(seats, Integral) and getattr(seats, "ndim", None) != 0:
             self._native.invalidate_seats(seats, start, handle)
             return
         token = 0 if start is None else _checks.integer(start, "start")

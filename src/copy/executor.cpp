@@ -88,10 +88,14 @@ void Executor::start_on_gpu(Job& job) {
   const Stream stream = work.packed == nullptr ? job.context->stream() : lane_of(work);
   if (work.to_host) {
     Stats unused;
-    enqueue_host_plan(
-        *work.plan,
-        {.gpu = device, .direction = Direction::to_host, .stream = stream, .policy = {}}, {},
-        unused);
+    try {
+      enqueue_host_plan(
+          *work.plan,
+          {.gpu = device, .direction = Direction::to_host, .stream = stream, .policy = {}}, {},
+          unused);
+    } catch (const std::exception&) {
+      job.error = current_error();  // It has not ended before what was enqueued has.
+    }
   } else {
     gpu::launch_plan(*work.plan, work.chunk, work.packed, image_on_gpu(work, stream), device,
                      stream);

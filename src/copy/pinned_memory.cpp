@@ -47,10 +47,14 @@ bool PinnedMemory::covers(const SpanData& span) {
 
 std::optional<int> gpu_that_pinned(const SpanData& span) {
   if (span.cache->device.is_gpu() || gpu_count() == 0) return std::nullopt;
-  const std::optional<int> device = gpu::pinned_through(span.cache->bases.front().front());
-  if (!device) return std::nullopt;
-  const gpu::DeviceScope scope(*device);
-  return PinnedMemory().covers(span) ? device : std::nullopt;
+  try {
+    const std::optional<int> device = gpu::pinned_through(span.cache->bases.front().front());
+    if (!device) return std::nullopt;
+    const gpu::DeviceScope scope(*device);
+    return PinnedMemory().covers(span) ? device : std::nullopt;
+  } catch (const Error&) {
+    return std::nullopt;  // A GPU that has failed cannot write it.
+  }
 }
 
 SegmentList PinnedMemory::resolve(SegmentList& segments, Direction direction) {

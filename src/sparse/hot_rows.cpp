@@ -45,12 +45,33 @@ void choose_zones(Fetch& fetch, const Target& target, std::uint64_t zone_bytes) 
       std::max<std::uint64_t>(1, (rows + fetch.zones - 1) / fetch.zones)));
 }
 
+/// Neighbouring axes of a row may be merged. Returns its elements.
+std::int64_t require_row_shape(const Array& array, const PlaneSpec& spec) {
+  std::vector<std::int64_t> whole = spec.row_shape;
+  whole.insert(whole.begin(), spec.heads.stop - spec.heads.start);
+  std::vector<std::int64_t> inner{1};  // The elements of its last axis, its last two, and so on.
+  for (std::size_t axis = whole.size(); axis-- > 0;) inner.push_back(inner.back() * whole[axis]);
+  std::int64_t items = 1;
+  bool fits = true;
+  for (std::size_t axis = array.shape.size(); fits && axis-- > 1;) {
+    require(array.strides.empty() || array.shape[axis] <= 1 || array.shape[0] == 0 ||
+                array.strides[axis] == items,
+            "each new row must be contiguous, in the order head, dim");
+    items *= clamp(array.shape[axis], 0, inner.back() + 1);
+    fits = std::ranges::binary_search(inner, items);
+  }
+  require(fits && items == inner.back(), "the new rows have shape ", Shape{&array.shape},
+          "; expected each to be ", Shape{&whole}, ", or that flattened");
+  return items;
+}
+
 }  // namespace
 
 HotRows::HotRows(CachePtr host, CachePtr hot, const HotCacheOptions& options, const Tuning& tuning)
     : host_(std::move(host)),
       hot_(std::move(hot)),
       pairing_(*host_, *hot_, options),
+      next_n_(options.next_n),
       wanted_(static_cast<std::uint32_t>(options.k * options.next_n)),
       backend_(tuning.backend.value_or(cpu_backend(wanted_))),
       zone_bytes_(tuning.zone_bytes) {
@@ -130,7 +151,7 @@ std::int64_t HotRows::describe(Step& step, const Pairing::Layer& layer, const Ba
   require(batch.lengths.item_bytes != 0 && batch.block_table.item_bytes != 0,
           "a batch needs lengths and a block_table");
   const std::int64_t requests = batch.lengths.rows;
-  require(requests >= 0 && requests <= seats(), "the batch has ", requests,
+  require(requests >= 0 && std::cmp_less_equal(requests, seats()), "the batch has ", requests,
           " requests, padding included, and the hot cache has room for ", seats());
   require_within(requests, 0, kMaxBatch, "the number of requests in a batch");
   validate(batch.lengths, "lengths", requests, "request", out);
@@ -195,16 +216,7 @@ NewRows HotRows::describe(const Pairing::Part& part, const Array& array) const {
           spec.dtype.name);
   require(array.strides.empty() || array.strides.size() == array.shape.size(), "the new rows have ",
           array.strides.size(), " strides for ", array.shape.size(), " axes");
-  const std::int64_t wanted = piece.row_bytes.value / spec.dtype.bytes;
-  std::int64_t items = 1;
-  for (std::size_t axis = array.shape.size(); axis-- > 1;) {
-    require(array.strides.empty() || array.shape[axis] <= 1 || array.shape[0] == 0 ||
-                array.strides[axis] == items,
-            "each new row must be contiguous, in the order head, dim");
-    items = std::min(wanted + 1, items * clamp(array.shape[axis], 0, wanted + 1));
-  }
-  require(items == wanted, "the new rows have shape ", Shape{&array.shape},
-          "; expected [rows, ...] with ", wanted, " elements in a row");
+  const std::int64_t items = require_row_shape(array, spec);
   const Area area{
       .data = array.data,
       .item_bytes = 1,
@@ -239,8 +251,10 @@ void HotRows::write(int layer, const std::map<std::string, Array>& rows, const B
   }
   require(rows.size() == own.parts.size(), "rows has ", rows.size(),
           " planes, and the hot cache has ", own.parts.size(), " in layer ", layer);
-  if (describe(call, own, batch, *count, "rows", kNoOutput) > 0)
-    run(backend_.write, call, batch.stream);
+  const std::int64_t tokens = describe(call, own, batch, *count, "rows", kNoOutput);
+  require(tokens <= next_n_, "rows has ", tokens,
+          " tokens of each request, but the hot cache was made for next_n = ", next_n_);
+  if (tokens > 0) run(backend_.write, call, batch.stream);
 }
 
 Invalidation HotRows::invalidation(std::int64_t requests) const {

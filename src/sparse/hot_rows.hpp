@@ -49,6 +49,7 @@ class HotRows {
   CachePtr host_;
   CachePtr hot_;
   Pairing pairing_;
+  std::int64_t next_n_;
   std::uint32_t wanted_;
   Seating seating_;
   Backend backend_;

@@ -28,6 +28,12 @@ struct Place {
   [[nodiscard]] std::uintptr_t base() const { return cache->bases[plane][layer]; }
   [[nodiscard]] std::int64_t rows() const { return layout().blocks * layout().rows_per_block; }
 
+  [[nodiscard]] Range extent() const {
+    const Range bytes = footprint(spec(), layout(), layer);
+    const auto origin = static_cast<std::int64_t>(base());
+    return {.start = origin + bytes.start, .stop = origin + bytes.stop};
+  }
+
   /// Returns the bits that bound the size of a word.
   std::uint64_t describe(Side& side) const {
     side.block_stride = strides().block;
@@ -65,7 +71,12 @@ std::size_t match(const CacheData& host, const CacheData& hot, std::size_t plane
   require(hot.unwritable[plane].empty(), "the hot cache's plane '", spec.name,
           "' cannot be written: ", hot.unwritable[plane]);
   spec.tokens_per_row = whole.tokens_per_row;  // A slot holds a row, of however many tokens.
-  require_compatible(whole, spec);
+  try {
+    require_compatible(whole, spec);
+  } catch (const Error& error) {
+    fail(error.code(),
+         "the host cache is the source, and the hot one the destination: ", error.what());
+  }
   require_match(whole.heads == spec.heads, "plane '", spec.name, "': the host cache has heads ",
                 Range{.start = whole.heads.start, .stop = whole.heads.stop}, " and the hot cache ",
                 Range{.start = spec.heads.start, .stop = spec.heads.stop});
@@ -74,6 +85,9 @@ std::size_t match(const CacheData& host, const CacheData& hot, std::size_t plane
 
 std::map<int, std::vector<Pair>> pair_up(const CacheData& host, const CacheData& hot) {
   require(!host.device.is_gpu(), "the host cache is on ", host.device, "; expected host memory");
+  require_match(hot.spec.model.empty() || hot.spec.model == host.spec.model,
+                "the host cache is of model '", host.spec.model, "', and the hot cache of '",
+                hot.spec.model, "'");
   require(!hot.aliased, "some of the hot cache's arrays are the same memory");
   std::map<int, std::vector<Pair>> pairs;
   for (std::size_t plane = 0; plane < hot.layouts.size(); ++plane) {
@@ -89,8 +103,9 @@ std::map<int, std::vector<Pair>> pair_up(const CacheData& host, const CacheData&
                                .plane = host_plane,
                                .layer = static_cast<std::size_t>(found - held.begin())},
                       .hot = {.cache = &hot, .plane = plane, .layer = layer}};
-      require(pair.host.base() != pair.hot.base(), "plane '", spec.name, "': layer ", id,
-              " is the same memory in both caches");
+      require(pair.host.extent().stop <= pair.hot.extent().start ||
+                  pair.hot.extent().stop <= pair.host.extent().start,
+              "plane '", spec.name, "': layer ", id, " is the same memory in both caches");
       pairs[id].push_back(pair);
       require_within(std::ssize(pairs[id]), 1, kMaxLayerPlanes, "the number of planes in layer ",
                      id);

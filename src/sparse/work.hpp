@@ -112,7 +112,7 @@ struct Seating {
     return seats.item_bytes == 0 ? first_seat + request : element(seats, request);
   }
   [[nodiscard]] KVFERRY_HOST_DEVICE bool exists(std::int64_t number) const {
-    return static_cast<std::uint64_t>(number) < seat_count;
+    return number >= 0 && number < std::int64_t{seat_count};
   }
   /// The length of a seat's lists.
   [[nodiscard]] KVFERRY_HOST_DEVICE std::uint32_t pitch() const { return (slots + 3) & ~3U; }
@@ -129,6 +129,10 @@ struct Step : Seating {
   Integers lengths;
   Integers block_table;
   Divider next_n;
+
+  [[nodiscard]] KVFERRY_HOST_DEVICE bool is_padding(std::uint32_t request) const {
+    return seat(request) == -1 || element(lengths, request) <= 0;
+  }
 
   /// Of two requests in one seat only the first is served, or each would evict the other's rows.
   [[nodiscard]] KVFERRY_HOST_DEVICE bool occupies(std::uint32_t request,
@@ -148,6 +152,10 @@ struct Fetch : Step {
   Divider zone_rows;
 
   [[nodiscard]] KVFERRY_HOST_DEVICE std::uint32_t wanted() const { return next_n.value * k.value; }
+
+  [[nodiscard]] KVFERRY_HOST_DEVICE std::int64_t first_row(std::uint32_t request) const {
+    return std::int64_t{request} * next_n.value;
+  }
 
   /// `place` counts through a request's `wanted()` indices.
   [[nodiscard]] KVFERRY_HOST_DEVICE std::int64_t index(std::uint32_t request,

@@ -69,7 +69,7 @@ void NixlReads::post(const Wanted& wanted) {
   const auto& [request, to_memory, to, from_memory, from] = wanted;
   try {
     const auto found = peers_.find(request.link);
-    require(found != peers_.end(), "the peer has not described its memory");
+    require(found != peers_.end(), "its link was closed, or the peer has not described its memory");
     Peer& peer = found->second;
     if (!peer.current) peer.name = agent().meet(peer.metadata);
     peer.current = true;

@@ -152,7 +152,7 @@ def test_bench_sparse_hits_as_often_as_exact_lru(cli):
     results = json.loads(cli("bench", "sparse", "--device", "cpu", "--json"))["suites"]
     for details in (result["details"] for result in results["sparse hits"]):
         assert details["% hits"] == pytest.approx(details["% by exact LRU"], abs=1)
-        assert details["context over its memory"] >= 25
+        assert details["context, times its memory"] >= 25
 
 
 def test_bench_prints_nothing_but_json_if_asked():

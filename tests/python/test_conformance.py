@@ -7,10 +7,11 @@ import signal
 import time
 from pathlib import Path
 
+import numpy as np
 import pytest
 from oracle import Rank
 from peer import Peer
-from support import eventually
+from support import eventually, needs_nixl
 from ways import DESTINATION, ON_THE_HOST, SOURCE, WAYS, await_rest, begin
 
 import kvferry as kv
@@ -312,3 +313,24 @@ def test_nothing_listens_off_loopback(peers, way):
     for peer in peers:
         addresses = peer.run(listening_addresses)
         assert addresses and all(address.is_loopback for address in addresses)
+
+
+@needs_nixl
+def test_nixl_reads_that_wait_their_turn_end_with_their_link():
+    """The usual arena grants more chunks than NIXL is given at once."""
+    arrays = np.ones((2, 1, 64, 1 << 20), np.uint8)
+    source, target = (
+        kv.Cache([kv.Plane("k", list(own), axes="block dim", replicated=True)]).span(range(64), 64)
+        for own in arrays
+    )
+    with kv.Agent(transport="nixl") as receiver:
+        for attempt in range(3):
+            arrays[1] = 0
+            with kv.Agent(transport="nixl") as sender:
+                sender.send(str(attempt), source)
+                received = receiver.receive(str(attempt), target, sender.address)
+                while not arrays[1, 0, 8 * attempt, 0] and not received.done():
+                    time.sleep(0)
+            eventually(received.done)
+            assert received.error is not None or arrays[1].all()
+            eventually(lambda: receiver.stats.arena_bytes_in_use == 0)

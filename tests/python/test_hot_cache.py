@@ -15,10 +15,8 @@ DEVICES = ["cpu", pytest.param("cuda", marks=needs_gpu)]
 
 
 def describe(planes, **options):
-    return kv.Cache(
-        kv.Plane(name, list(layers), axes="block token dim", replicated=True, **options)
-        for name, layers in planes.items()
-    )
+    options |= {"axes": "block token dim", "replicated": True}
+    return kv.Cache([kv.Plane(n, list(a), **options) for n, a in planes.items()], model="test")
 
 
 class Decode:
@@ -156,22 +154,37 @@ def test_calls_follow_the_current_stream():
     decode.check(0, wanted, slots)
 
 
+@needs_gpu
+@pytest.mark.parametrize("reader", ["copy", "send", "put"])
+def test_the_default_stream_orders_readers_of_the_host_cache(reader):
+    decode = Decode("cuda")
+    fresh = {name: torch.ones_like(array[0, 0, :SEATS]) for name, array in decode.slots.items()}
+    copied = {name: torch.zeros(a.shape, dtype=a.dtype) for name, a in decode.host.items()}
+    source = decode.cache.span(decode.table[0], 60)
+    target, stream = describe(copied).span(range(15), 60), torch.cuda.default_stream()
+    keys = kv.page_keys(range(60), page_tokens=60)
+    with kv.Agent() as agent, kv.Store(page_tokens=60, host_bytes=1 << 20) as store:
+        torch.cuda._sleep(400_000_000)
+        decode.hot.write(0, fresh, **decode.batch)
+        if reader == "copy":
+            kv.copy(source, target, stream=stream)
+        elif reader == "send":
+            agent.send("key", source, stream=stream)
+            agent.receive("key", target, agent.address).wait(60)
+        else:
+            store.put(source, keys, stream=stream).wait(60)
+            with store.lookup(decode.cache.spec, keys) as hit:
+                store.restore(hit, target).wait(60)
+    assert (copied["latent"][0, 14, 3] == 1).all()
+
+
 @pytest.mark.parametrize("device", DEVICES)
 def test_a_restore_lands_in_the_host_cache(device):
     decode = Decode(device)
     indices = decode.indices()
     decode.hot.fetch(0, indices, **decode.batch)
     earlier = {name: array.flip(1) for name, array in decode.host.items()}
-    source, target = (
-        kv.Cache(
-            [
-                kv.Plane(n, list(a), axes="block token dim", replicated=True)
-                for n, a in each.items()
-            ],
-            model="m",
-        )
-        for each in (earlier, decode.host)
-    )
+    source, target = describe(earlier), decode.cache
     keys = kv.page_keys(range(60), page_tokens=20)
     if device == "cuda":
         torch.cuda.synchronize()
@@ -216,7 +229,7 @@ def test_a_compressed_plane_in_numpy():
         assert host[0, 2].tolist() == [[8, 9] if length == 11 else [-12, -12], [10, 11]]
     got = hot.fetch(0, [[2, 3, 0]], lengths=[12], block_table=table)
     assert got[0, 1] == -1 and slots[0, 0, got[0, ::2]].tolist() == [[-12, -12], [20, 21]]
-    hot.invalidate(0, start=11)
+    hot.invalidate(torch.tensor(0), start=11)
     hot.fetch(0, [[2, 0]], lengths=[12], block_table=table)
     assert hot.stats() == kv.HotStats(1, 3, 1, hot.stats().bookkeeping_bytes)
 
@@ -257,7 +270,30 @@ def test_an_empty_batch():
         (lambda d: d.hot.invalidate(0, start=[1]), "start is"),
         (lambda d: d.hot.invalidate([0, 1], start=[1]), "length of start is 1"),
         (lambda d: kv.HotCache(d.cache, d.slots, slots=8, k=8), "hot is"),
-        (lambda d: Decode("cpu", shared=[0, 1]), "is 0; expected a range or list"),
+        (lambda d: Decode("cpu", shared=[0, 1]), r"such as \[\[0, 1"),
+        (lambda d: d.hot.fetch(0, [[0]], lengths=9, block_table=[[0]]), "lengths is 9.*a vector"),
+        (
+            lambda d: d.hot.write(0, {n: a[0, 0, :9] for n, a in d.slots.items()}, **d.batch),
+            "3 tokens.*next_n = 2",
+        ),
+        (
+            lambda d: d.hot.write(
+                0, {"latent": d.slots["latent"][0, 0, :6].view(6, 8, 9)}, **d.batch
+            ),
+            r"shape \[6, 8, 9\]; expected each to be \[1, 72\]",
+        ),
+        (
+            lambda d: d.hot.write(
+                0, {n: tuple(a[0, 0, :6]) for n, a in d.slots.items()}, **d.batch
+            ),
+            "rows is",
+        ),
+        (
+            lambda d: kv.HotCache(
+                d.cache, describe({"scale": d.host["scale"][:, 1:]}), slots=8, k=8
+            ),
+            "same memory",
+        ),
     ],
 )
 def test_bad_arguments(call, words):

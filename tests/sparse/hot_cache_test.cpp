@@ -42,8 +42,9 @@ class SmallHotCache : public testing::Test {
     Plane plane{.name = "latent", .axes = "block dim", .replicated = true};
     const std::int64_t rows = std::ssize(memory) / 2;
     for (const int layer : {0, 1}) {
-      plane.layers[layer] = {
-          .data = memory.data() + layer * rows, .dtype = {"int32", 4}, .shape = {rows, 1}};
+      plane.layers[layer] = {.data = memory.data() + layer * rows,
+                             .dtype = {.name = "int32", .bytes = 4},
+                             .shape = {rows, 1}};
     }
     change(plane);
     return Cache({plane});
@@ -78,7 +79,9 @@ TEST_F(SmallHotCache, FetchesWritesAndForgets) {
 
   std::int32_t fresh = 7;
   length_ = 6;
-  cache.write(1, {{"latent", {.data = &fresh, .dtype = {"int32", 4}, .shape = {1, 1}}}}, batch());
+  cache.write(
+      1, {{"latent", {.data = &fresh, .dtype = {.name = "int32", .bytes = 4}, .shape = {1, 1}}}},
+      batch());
   EXPECT_EQ(host_[64 + 58], 7);
   EXPECT_EQ(hot_[16], 7);
 
@@ -91,7 +94,7 @@ TEST_F(SmallHotCache, FetchesWritesAndForgets) {
 }
 
 TEST_F(SmallHotCache, WhatCannotWorkIsRefusedAtConstruction) {
-  const auto with = [&](HotCacheOptions chosen) {
+  const auto with = [&](const HotCacheOptions& chosen) {
     return [this, chosen] { HotCache(over(host_), over(hot_), chosen); };
   };
   EXPECT_TRUE(refused(with({.slots = 7, .k = 4, .next_n = 2}), {"slots is 7", "= 8", "at least"}));
@@ -125,7 +128,7 @@ TEST_F(SmallHotCache, ABadCallIsRefusedAndChangesNothing) {
   EXPECT_TRUE(refused(fetch(0, {indices_.data(), 2, 2}, out_.data()), {"2 x 2", "= 2"}));
   EXPECT_TRUE(refused(fetch(0, {indices_.data(), 1, 2}, &indices_[1]), {"overlaps indices"}));
   EXPECT_TRUE(refused(fetch(0, {indices_.data(), 1, 2}, table_.data()), {"overlaps block_table"}));
-  const Array wide{.data = out_.data(), .dtype = {"int32", 4}, .shape = {1, 2}};
+  const Array wide{.data = out_.data(), .dtype = {.name = "int32", .bytes = 4}, .shape = {1, 2}};
   EXPECT_TRUE(refused([&] { cache.write(0, {{"latent", wide}}, batch()); }, {"latent", "[1, 2]"}));
   EXPECT_TRUE(refused([&] { cache.write(0, {}, batch()); }, {"lacks plane 'latent'"}));
   EXPECT_TRUE(refused([&] { cache.invalidate(2); }, {"seat is 2", "0 to 1"}));

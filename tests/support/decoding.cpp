@@ -280,19 +280,23 @@ class Decoding {
                             .strides = {stride, shape.dim, 1},
                             .device = device_};
     }
-    rows_.write(layer, arrays, batch_);
+    Batch batch = batch_;
+    const bool lost = random_.one_in(8);  // For once, the table has no blocks.
+    if (lost) batch.block_table = place(Numbers(seats_.size(), -1));
+    rows_.write(layer, arrays, batch);
     for (std::int64_t line = 0; line < lines; ++line) {
       const std::int64_t request = line / next_n_;
       const std::int64_t token = nth(batch_lengths_, request) - next_n_ + line % next_n_;
       const std::int64_t seat = nth(seats_, request);
       if (!std::ranges::binary_search(completing_, token) || seat == -1) continue;
       const std::int64_t row = rows_of(token);
-      if (nth(served_, request) == 0 || host_row(seat, row) < 0) {
+      std::vector<Held>& own = slots(layer, seat);
+      const std::int64_t slot = std::ranges::find(own, row, &Held::row) - own.begin();
+      if (nth(served_, request) == 0 || lost || host_row(seat, row) < 0) {
         ++counts_.out_of_range;
+        if (nth(served_, request) != 0 && slot < shape_.slots) nth(own, slot) = {};
         continue;
       }
-      const std::vector<Held>& own = slots(layer, seat);
-      const std::int64_t slot = std::ranges::find(own, row, &Held::row) - own.begin();
       for_each_cell([&](std::size_t plane, std::int64_t head) {
         const std::span<std::byte> to = host_.cell(plane, layer, host_row(seat, row), head);
         std::memcpy(to.data(), &nth(fresh[plane], line * strides[plane] + head * std::ssize(to)),
@@ -339,12 +343,13 @@ class Decoding {
       const std::int64_t seat = nth(seats_, request);
       const std::int64_t rows =
           nth(served_, request) != 0 ? rows_of(nth(batch_lengths_, request)) : 0;
+      const bool padding = seat == -1 || nth(batch_lengths_, request) <= 0;
       std::map<std::int64_t, std::int64_t> slot_of;
       for (std::int64_t i = request * next_n_ * k; i < (request + 1) * next_n_ * k; ++i) {
         const std::int64_t row = indices[static_cast<std::size_t>(i)];
         if (row < 0 || row >= rows || host_row(seat, row) < 0) {
           expect(nth(results, i) == -1, "index ", row, " has slot ", nth(results, i));
-          counts_.out_of_range += row == -1 ? 0 : 1;
+          counts_.out_of_range += row == -1 || padding ? 0 : 1;
           continue;
         }
         const std::int64_t slot = nth(results, i) - seat * shape_.slots;

@@ -60,7 +60,7 @@ class Resolver {
       fetch.result(request, place) =
           slot == kNone ? -1 : static_cast<std::int32_t>(seat * fetch.slots + slot);
     }
-    add(fetch.counters->out_of_range, lost);
+    if (!fetch.is_padding(request)) add(fetch.counters->out_of_range, lost);
     return misses;
   }
 
@@ -197,12 +197,15 @@ void write_on_cpu(const Write& write, Device /*device*/, Stream /*stream*/) {
     if (row == kNone || write.seat(request) == -1) continue;
     const std::uint32_t host_row = write.resolution.host_row(write.block_table, request, row);
     const std::uint32_t seat = seats[request];
-    if (host_row == kNone || seat == kNone) {
-      add(write.counters->out_of_range, 1);
-      continue;
-    }
+    if (host_row == kNone || seat == kNone) add(write.counters->out_of_range, 1);
+    if (seat == kNone) continue;
     const std::span rows(write.lists(write.resolution, seat).rows, write.slots);
     const auto slot = static_cast<std::uint32_t>(std::ranges::find(rows, row) - rows.begin());
+    if (host_row == kNone) {
+      // Or its slot would go on holding the token that was there before.
+      if (slot < write.slots) rows[slot] = kNone;
+      continue;
+    }
     write_row(
         write, line,
         {.host_row = host_row, .hot_row = slot == write.slots ? kNone : seat * write.slots + slot});

@@ -50,7 +50,7 @@ __global__ void __launch_bounds__(kUpdateThreads)
 }
 
 /// Each for twice the slots of the one before.
-const std::array kResolvers{resolve_rows<1>, resolve_rows<2>, resolve_rows<4>};
+constexpr std::array kResolvers{resolve_rows<1>, resolve_rows<2>, resolve_rows<4>};
 static_assert(16 * kResolveThreads == kMaxSlots);
 
 struct Grid {

@@ -165,7 +165,7 @@ class RequestResolver {
       return;
     }
     const std::int32_t* indices = static_cast<const std::int32_t*>(fetch_.indices.data) +
-                                  request() * fetch_.next_n.value * fetch_.indices.row_stride;
+                                  fetch_.first_row(request()) * fetch_.indices.row_stride;
 #pragma unroll 1
     for (std::uint32_t place = threadIdx.x; place < fetch_.wanted(); place += 2 * kResolveThreads) {
       const std::uint32_t other = place + kResolveThreads;
@@ -288,12 +288,12 @@ class RequestResolver {
       return slot == kNoSlot ? -1 : static_cast<std::int32_t>(first_row_ + slot);
     };
     if (fetch_.dense) {
-      std::int32_t* out = fetch_.out + request() * fetch_.next_n.value * fetch_.out_stride;
+      std::int32_t* out = fetch_.out + fetch_.first_row(request()) * fetch_.out_stride;
       for_each_place([&](std::uint32_t place) { out[place] = result(place); });
     } else {
       for_each_place([&](std::uint32_t place) { fetch_.result(request(), place) = result(place); });
     }
-    count(fetch_.counters->out_of_range, lost);
+    if (lost != 0 && !fetch_.is_padding(request())) count(fetch_.counters->out_of_range, lost);
   }
 
   __device__ __forceinline__ void write_cells() {

@@ -46,8 +46,13 @@ __device__ __forceinline__ void write_through(const Write& write, std::uint32_t&
     if (slot != kNone) hot_row = static_cast<std::uint32_t>(seat) * write.slots + slot;
   }
   const bool taken = sees_occupied(write, request, seat, kUpdateThreads);
-  if (__syncthreads_or(static_cast<int>(taken)) != 0 || !write.exists(seat) || host_row == kNone) {
-    if (threadIdx.x == 0 && plane == 0) count(write.counters->out_of_range, 1);
+  const bool seated = __syncthreads_or(static_cast<int>(taken)) == 0 && write.exists(seat);
+  if (!seated || host_row == kNone) {
+    if (threadIdx.x != 0 || plane != 0) return;
+    count(write.counters->out_of_range, 1);
+    // Or its slot would go on holding the token that was there before.
+    if (seated && hot_row != kNone)
+      write.lists(write.resolution, seat).rows[hot_row % write.slots] = kNone;
     return;
   }
   gpu::with_word(write.planes[plane].word_bytes, [&]<typename Word>(Word) {

@@ -70,12 +70,12 @@ def _hit_rates(host: Any, place: Callable[[Any], Any], step: Step) -> Iterator[R
         details: dict[str, int | float | str] = {
             "% hits": 100 * stats.hit_rate,
             "% by exact LRU": 100 * _exact_hit_rate(rows),
-            "context over its memory": TOKENS
+            "context, times its memory": TOKENS
             * ROW_BYTES
             / (slots.nbytes + stats.bookkeeping_bytes),
         }
         size = stats.misses * ROW_BYTES // _STEPS
-        yield Result(f"{overlap:.0%} win again", size, seconds, details=details)
+        yield Result(f"{overlap:.0%} of rows selected again", size, seconds, details=details)
 
 
 def sparse_tables(setup: Setup, step: Step) -> Tables:
@@ -88,7 +88,6 @@ def sparse_tables(setup: Setup, step: Step) -> Tables:
             "sparse step": list(bench.steps(step)),
             "sparse hits": list(_hit_rates(bench.host, gpu.place, step)),
         }
-    if setup.device == "cuda":
-        step("sparse: the GPU is left out; its benchmarks need torch")
+    step("sparse: only hit rates; the other tables need a GPU and torch")
     host = np.ones((TOKENS // BLOCK_TOKENS, BLOCK_TOKENS, ROW_BYTES), np.uint8)
     return {"sparse hits": list(_hit_rates(host, np.asarray, step))}

@@ -28,12 +28,13 @@ def place(array: Any) -> Any:
 
 
 class _Decode:
-    """Requests in a hot cache of several layers, which all read one host array."""
+    """Requests in a hot cache of several layers, each with its own table of one host array."""
 
     def __init__(self, host: Any, requests: int, shuffled: bool) -> None:
         self.requests = requests
-        ids = (torch.randperm if shuffled else torch.arange)(len(host), device="cuda")
-        self.table = ids[: requests * _BLOCKS].view(requests, _BLOCKS).int()
+        order = torch.randperm if shuffled else torch.arange
+        ids = torch.stack([order(len(host), device="cuda") for _ in _LAYERS])
+        self.table = ids[:, : requests * _BLOCKS].view(-1, requests, _BLOCKS).int()
         self.lengths = self.table.new_full((requests,), TOKENS)
         shape = (len(_LAYERS), requests * SLOTS // BLOCK_TOKENS, BLOCK_TOKENS, ROW_BYTES)
         self.slots = torch.zeros(shape, dtype=torch.uint8, device="cuda")
@@ -42,11 +43,12 @@ class _Decode:
         self.indices, self.out = self.table.new_zeros((2, len(_LAYERS), requests, K))
 
     def fetch(self, layer: int) -> None:
-        batch = {"lengths": self.lengths, "block_table": self.table}
+        batch = {"lengths": self.lengths, "block_table": self.table[layer]}
         self.hot.fetch(layer, self.indices[layer], out=self.out[layer], **batch)
 
     def host_rows(self, indices: Any) -> Any:
-        table = self.table.expand(*indices.shape[:-1], -1).long()
+        """Of [layers, requests, k], from the first layer on."""
+        table = self.table[: len(indices)].long()
         return (
             table.gather(-1, indices.long() // BLOCK_TOKENS) * BLOCK_TOKENS + indices % BLOCK_TOKENS
         )
@@ -87,7 +89,7 @@ class _TorchCache:
         self.slot_of.scatter_(1, indices, slots)
         self.row_of.scatter_(1, slots, indices)
         self.used.scatter_(1, slots, self.clock)
-        rows = self.decode.host_rows(indices)[where].cpu()
+        rows = self.decode.host_rows(indices[None])[0][where].cpu()
         staged = torch.index_select(self.host, 0, rows, out=self.staged[: len(rows)])
         self.slots[taken] = staged.cuda(non_blocking=True)
         return slots
@@ -140,17 +142,31 @@ class Bench:
             raise Error("a fetch has not missed the rows that it was meant to")
         return seconds, missing
 
+    def _between_kernels(self, decode: _Decode) -> float:
+        """What the last fetch, again, adds to a chain of kernels that overlap with none."""
+        tiny = decode.lengths.clone()
+
+        def both(layer: int) -> None:
+            tiny.neg_()
+            decode.fetch(layer)
+
+        return self.timer.seconds(both, _LAYERS) - self.timer.seconds(
+            lambda _: tiny.neg_(), _LAYERS
+        )
+
     def fetches(self, step: Step) -> Iterator[Result]:
         for requests, shuffled in [*((each, True) for each in _REQUESTS), (_REQUESTS[-1], False)]:
             name = f"{requests} requests" + ("" if shuffled else ", blocks in order")
             step(f"sparse: {name}")
             decode = _Decode(self.host, requests, shuffled)
             no_miss, _ = self._fetch(decode, 0)
+            in_between = self._between_kernels(decode)
             for share in (0.05, 0.2, 1):
                 seconds, missing = self._fetch(decode, share)
                 plain = self._plain_gather(decode, missing)
                 details: dict[str, int | float | str] = {
                     "no miss seconds": no_miss,
+                    "no miss, between kernels seconds": in_between,
                     "less that, over the baseline": (seconds - no_miss) / plain,
                 }
                 size = missing[0][0].numel() * ROW_BYTES
