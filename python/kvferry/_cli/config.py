@@ -1,4 +1,4 @@
-"""Reads a cache's shape from a Hugging Face config.json."""
+"""Reads a Hugging Face config.json."""
 
 import json
 import os
@@ -7,10 +7,10 @@ from typing import Any
 
 from .. import _checks
 from .._errors import InvalidArgument
-from .models import ITEM_BYTES, PRESETS, Model, PlaneShape, attention, indexer
+from .families import planes_of
+from .models import PRESETS, Model
 
 MAX_CONFIG_BYTES = 16 << 20
-_MAX_COUNT = 65536
 
 
 def load_model(name: str) -> Model:
@@ -30,7 +30,7 @@ def load_model(name: str) -> Model:
         ) from None
     try:
         # A file's name may be any bytes, and a model's must be text.
-        return Model(os.fsencode(name).decode(errors="replace"), _planes(_parse(data)))
+        return Model(os.fsencode(name).decode(errors="replace"), planes_of(_parse(data)))
     except InvalidArgument as error:
         raise InvalidArgument(f"{path}: {error}") from None
 
@@ -47,53 +47,6 @@ def _parse(data: bytes) -> dict[str, Any]:
         raise _checks.wrong("its content", config, "a JSON object")
     nested = config.get("text_config")
     if isinstance(nested, dict):
-        outer = {name: config.get(name) for name in ("dtype", "torch_dtype")}
-        return outer | {name: value for name, value in nested.items() if value is not None}
+        inherited = ("model_type", "dtype", "torch_dtype")
+        return nested | {name: nested.get(name) or config.get(name) for name in inherited}
     return config
-
-
-def _optional_count(config: dict[str, Any], *names: str) -> int | None:
-    for name in names:
-        value = config.get(name)
-        if value is None:
-            continue
-        if type(value) not in (int, float) or not 1 <= value <= _MAX_COUNT or value != int(value):
-            raise _checks.wrong(name, value, f"a whole number from 1 to {_MAX_COUNT}")
-        return int(value)
-    return None
-
-
-def _count(config: dict[str, Any], *names: str) -> int:
-    value = _optional_count(config, *names)
-    if value is None:
-        raise InvalidArgument(f"it has no {names[0]}")
-    return value
-
-
-def _head_dim(config: dict[str, Any], heads: int) -> int:
-    if stated := _optional_count(config, "head_dim"):
-        return stated
-    hidden = _count(config, "hidden_size", "n_embd")
-    if hidden % heads:
-        raise InvalidArgument(
-            f"it has no head_dim, and hidden_size {hidden} is no multiple of {heads} heads"
-        )
-    return hidden // heads
-
-
-def _planes(config: dict[str, Any]) -> tuple[PlaneShape, ...]:
-    dtype = config.get("dtype") or config.get("torch_dtype") or "bfloat16"
-    if not isinstance(dtype, str) or dtype not in ITEM_BYTES:
-        raise _checks.wrong("dtype", dtype, " or ".join(ITEM_BYTES))
-    layers = _count(config, "num_hidden_layers", "n_layer", "num_layers")
-    if rank := _optional_count(config, "kv_lora_rank"):
-        latent = PlaneShape(
-            "latent", range(layers), rank + _count(config, "qk_rope_head_dim"), dtype=dtype
-        )
-        index_dim = _optional_count(config, "index_head_dim")
-        return (latent, *(indexer(range(layers), index_dim) if index_dim else ()))
-    heads = _count(config, "num_attention_heads", "n_head")
-    kv_heads = _optional_count(config, "num_key_value_heads") or (
-        1 if config.get("multi_query") else heads
-    )
-    return attention(layers, kv_heads, _head_dim(config, heads), dtype)

@@ -1,5 +1,6 @@
 """The shapes of models' caches."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 ITEM_BYTES = {"float32": 4, "bfloat16": 2, "float16": 2, "float8_e4m3fn": 1, "uint8": 1}
@@ -8,7 +9,7 @@ ITEM_BYTES = {"float32": 4, "bfloat16": 2, "float16": 2, "float8_e4m3fn": 1, "ui
 @dataclass(frozen=True)
 class PlaneShape:
     name: str
-    layers: range
+    layers: Sequence[int]
     dim: int
     heads: int | None = None
     """None for a replicated plane."""
@@ -52,7 +53,7 @@ def _v4_latent(
     )
 
 
-def _state(name: str, layers: range, dim: int, heads: int | None, dtype: str) -> PlaneShape:
+def state(name: str, layers: Sequence[int], dim: int, heads: int | None, dtype: str) -> PlaneShape:
     return PlaneShape(name, layers, dim, heads, dtype, state=True)
 
 
@@ -72,17 +73,17 @@ _MODELS = (
             *indexer(range(1, 61, 2), tokens_per_row=4),
             *_v4_latent("c128", range(0, 61, 2), ratio=128),
             *_v4_latent("window", range(61), window=128),
-            _state("compressor", range(61), 16384, None, "float32"),
+            state("compressor", range(61), 16384, None, "float32"),
         ),
         256,
     ),
     Model(
         "gated-deltanet",
         (
-            _state("ssm", range(48), 128 * 128, 48, "float32"),
-            _state("conv_q", range(48), 3 * 128, 16, "bfloat16"),
-            _state("conv_k", range(48), 3 * 128, 16, "bfloat16"),
-            _state("conv_v", range(48), 3 * 128, 48, "bfloat16"),
+            state("ssm", range(48), 128 * 128, 48, "float32"),
+            state("conv_q", range(48), 3 * 128, 16, "bfloat16"),
+            state("conv_k", range(48), 3 * 128, 16, "bfloat16"),
+            state("conv_v", range(48), 3 * 128, 48, "bfloat16"),
         ),
     ),
 )
