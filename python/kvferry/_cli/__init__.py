@@ -67,6 +67,12 @@ def _bench(arguments: argparse.Namespace) -> None:
     bench(arguments.suites or SUITES, setup, Outputs(arguments.json, arguments.plot))
 
 
+def _doctor(arguments: argparse.Namespace) -> None:
+    from .doctor import doctor
+
+    doctor(arguments.ucx_library)
+
+
 def _serve(arguments: argparse.Namespace) -> None:
     from .serve import serve
 
@@ -96,7 +102,14 @@ def _replay(arguments: argparse.Namespace) -> None:
     replay(requests, arguments.capacity, page_bytes, _device(arguments.device), outputs)
 
 
-_COMMANDS = {"plan": _plan, "demo": _demo, "bench": _bench, "serve": _serve, "replay": _replay}
+_COMMANDS = {
+    "plan": _plan,
+    "demo": _demo,
+    "bench": _bench,
+    "doctor": _doctor,
+    "serve": _serve,
+    "replay": _replay,
+}
 
 
 def main(argv: Sequence[str] | None = None) -> int:

@@ -109,6 +109,10 @@ def make_parser() -> argparse.ArgumentParser:
         "suites", nargs="*", metavar="SUITE", help=f"any of {', '.join(SUITES)} (default: all)"
     )
     _add_outputs(bench, "bench")
+    doctor = commands.add_parser("doctor", help="check what this machine offers, and what it lacks")
+    doctor.add_argument(
+        "--ucx-library", metavar="FILE", help="a libucp.so to check in place of the wheel's"
+    )
     _add_serve(commands.add_parser("serve", help="run one store for this host's ranks and engines"))
     _add_replay(commands.add_parser("replay", help="run a request trace through a store"))
     return parser

@@ -1,0 +1,70 @@
+"""kvferry doctor"""
+
+import re
+
+import pytest
+
+import kvferry as kv
+from kvferry._agent import packaged_nixl
+from kvferry._cli import findings, main
+from kvferry._cli.doctor import group_limit
+from kvferry._cli.findings import Driver, Ucx
+
+WHEEL, WITH_VERBS = (Ucx("/lib/libucp.so.0", "1.22.0", verbs) for verbs in (False, True))
+
+
+def test_it_reports_this_machine(cli):
+    out = cli("doctor")
+    assert re.search(r"ok +UCX: 1\.\d+.*libucp.*moved a cache", out)
+    assert ("ok    NIXL" in out) == bool(packaged_nixl())
+    assert ("ok    IPC" in out) == ("ok    GPUs" in out) == (kv.gpu_count() > 0)
+    assert all(
+        f" {topic}: " in out for topic in ("driver", "RDMA", "locked memory", "pinned memory")
+    )
+
+
+def test_a_ucx_that_does_not_load_fails_it_but_the_rest_is_told(capsys, tmp_path):
+    assert main(["doctor", "--ucx-library", str(tmp_path / "[bold]absent.so")]) == 1
+    out = capsys.readouterr().out
+    assert re.search(r"FAIL +UCX: .*\[bold\]absent.so", out) and "pinned memory" in out
+
+
+@pytest.mark.parametrize(
+    ("finding", "remedy"),
+    [
+        (findings.gpus(None, 0)[-1], "--gpus all"),
+        (findings.gpus(Driver(12040, ("A100",)), 0)[-1], "12.8"),
+        (findings.gpus(Driver(13000, ()), 0)[-1], "CUDA_VISIBLE_DEVICES"),
+        (findings.gpus(Driver(13000, ("H100",)), 0)[-1], "nvcc"),
+        (findings.gpus(Driver(13000, ("H100",)), 1)[-1], None),
+        (findings.ipc("it could not be mapped"), "--ipc=host"),
+        (findings.rdma([], WITH_VERBS), "/dev/infiniband"),
+        (findings.rdma(["mlx5_0"], WHEEL), "verbs"),
+        (findings.rdma(["mlx5_0"], WITH_VERBS), None),
+        (findings.nixl("it could not be loaded"), "kvferry[nixl]"),
+        (findings.locked_memory(8 << 20, ["mlx5_0"]), "ulimit -l"),
+        (findings.locked_memory(8 << 20, []), None),
+        (findings.locked_memory(None, ["mlx5_0"]), None),
+        (findings.pinned_memory(64 << 30, 8 << 30), "memory limit"),
+        (findings.pinned_memory(64 << 30, 1 << 62), None),
+    ],
+)
+def test_each_lack_has_a_consequence_and_a_remedy(finding, remedy):
+    assert bool(finding.consequence) == bool(finding.remedy) == (remedy is not None)
+    assert (remedy or "") in finding.remedy
+
+
+@pytest.mark.parametrize(
+    ("line", "files", "limit"),
+    [
+        ("0::/a/b", {"a/b/memory.max": "max", "a/memory.max": "4096", "memory.max": "8192"}, 4096),
+        ("0::/", {"memory.max": "max"}, None),
+        ("4:memory:/docker/x", {"memory/memory.limit_in_bytes": "1024"}, 1024),
+    ],
+)
+def test_the_least_limit_of_a_cgroup_counts(tmp_path, line, files, limit):
+    texts = {f"sys/fs/cgroup/{name}": text for name, text in files.items()}
+    for name, text in (texts | {"proc/self/cgroup": line}).items():
+        (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
+        (tmp_path / name).write_text(text + "\n")
+    assert group_limit(tmp_path) == limit
