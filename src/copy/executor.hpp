@@ -35,9 +35,8 @@ class Executor {
     Chunk chunk;
     Device device;
     std::byte* packed = nullptr;
-    bool to_host =
-        false;         ///< A whole plan from the GPU to pinned memory: it takes few SMs, if any.
-    bool sum = false;  ///< Only takes the checksum of the cells of a whole gather or scatter.
+    bool to_host = false;  ///< A whole plan into pinned memory, on few SMs or by DMA.
+    bool sum = false;      ///< Only takes the checksum of a whole gather or scatter.
   };
 
   struct Result {
