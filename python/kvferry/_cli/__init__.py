@@ -13,7 +13,7 @@ from .config import load_model
 from .layouts import parse_layout
 from .outputs import Outputs
 from .parser import SUITES, make_parser
-from .sizes import parse_size
+from .._sizes import parse_size
 
 _MAX_TOKENS = 1 << 24
 

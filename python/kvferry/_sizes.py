@@ -3,7 +3,7 @@
 import re
 from fractions import Fraction
 
-from .._errors import InvalidArgument
+from ._errors import InvalidArgument
 
 
 def parse_size(text: str, option: str) -> int:

@@ -1,0 +1,159 @@
+"""The scheduler's side of transfers: prefill offers a request, and decode takes the offer."""
+
+import secrets
+from collections import defaultdict
+from collections.abc import Sequence
+from typing import Any
+
+from vllm.config import VllmConfig
+from vllm.logger import init_logger
+from vllm.v1.request import Request, RequestStatus
+
+from .._errors import Mismatch
+from ._groups import Groups, forgets
+from ._identity import prompt_digest
+from ._messages import Decline, Orders, Rank, Receive, Send, Sources
+from ._offer import Offer
+from ._options import Options
+
+logger = init_logger("vllm.kvferry")
+
+_REMEMBERED_KEYS = 16384
+_COMPLETED = (RequestStatus.FINISHED_LENGTH_CAPPED, RequestStatus.FINISHED_STOPPED)
+
+
+def _asks(request: Request, flag: str) -> bool:
+    params = request.kv_transfer_params
+    return isinstance(params, dict) and bool(params.get(flag))
+
+
+class Prefill:
+    def __init__(
+        self, config: VllmConfig, options: Options, groups: Groups, ranks: Sequence[Rank]
+    ) -> None:
+        self._config, self._options, self._groups = config, options, groups
+        self._sections = sorted({section for rank in ranks for section in rank.specs})
+        self._sources: Sources = defaultdict(list)
+        for rank in ranks:
+            for section in rank.specs:
+                self._sources[section.name].append(rank.address)
+        self._tokens: dict[str, int] = {}  # How many each request will offer.
+        self._sends: list[Send] = []
+
+    def admit(self, request: Request) -> None:
+        config, layout = self._config, self._groups.layout
+        if not _asks(request, "do_remote_decode") or request.skip_reading_external_kv:
+            return
+        if not config.kv_transfer_config.is_kv_producer:
+            logger.warning_once("kvferry offers no prefill, since kv_role is kv_consumer")
+            return
+        # Decode computes at least the last token, for its logits.
+        tokens = request.num_prompt_tokens - max(1, config.num_reprefillable_tokens)
+        if tokens <= 0:
+            return
+        self._tokens[request.request_id] = tokens
+        if any(map(forgets, layout.kv_cache_groups)):
+            self._stop_at(request, tokens)
+
+    def _stop_at(self, request: Request, tokens: int) -> None:
+        """State cannot be wound back, nor a window's freed block be had again."""
+        if request.prompt_token_ids is not None:
+            request.prompt_token_ids = request.prompt_token_ids[:tokens]
+        if request.prompt_embeds is not None:
+            request.prompt_embeds = request.prompt_embeds[:tokens]
+        del request._all_token_ids[tokens:]
+        request.num_prompt_tokens, request.max_tokens = tokens, 1
+        request.truncate_block_hashes(
+            self._groups.layout.hash_block_size, self._config.num_hash_lookahead_tokens
+        )
+
+    def finish(self, request: Request, tables: Sequence[Sequence[int]]) -> dict[str, Any] | None:
+        """The `kv_transfer_params` for decode, if the blocks are now on offer."""
+        tokens = self._tokens.pop(request.request_id, None)
+        if tokens is None or request.status not in _COMPLETED:
+            return None
+        computed = request.num_computed_tokens
+        exact = any(map(forgets, self._groups.layout.kv_cache_groups))
+        if computed < tokens or (exact and computed != tokens):
+            return None
+        key = secrets.token_hex(16)
+        places = self._groups.held(self._sections, tables, range(tokens))
+        self._sends.append(Send(request.request_id, key, places))
+        offer = Offer(key, tokens, prompt_digest(request, tokens), dict(self._sources))
+        return {
+            "do_remote_prefill": True,
+            "do_remote_decode": False,
+            "remote_engine_id": self._config.kv_transfer_config.engine_id,
+            "remote_request_id": request.request_id,
+            "kvferry": offer.write(self._options.secret),
+        }
+
+    def order(self, orders: Orders) -> None:
+        orders.sends, self._sends = self._sends, []
+
+
+class Decode:
+    def __init__(self, options: Options, groups: Groups, ranks: Sequence[Rank]) -> None:
+        self._options, self._groups = options, groups
+        self._sections = sorted({section for rank in ranks for section in rank.specs})
+        self._offers: dict[str, Offer] = {}  # By request, until each is taken or declined.
+        self._loading: set[str] = set()
+        # An offer serves one request, but parallel samples all bring the same.
+        self._takers: dict[str, str] = {}
+        self._behind: dict[str, str] = {}
+        self._receives: list[Receive] = []
+        self._declines: list[Decline] = []
+
+    def admit(self, request: Request) -> None:
+        if not _asks(request, "do_remote_prefill"):
+            return
+        name = request.request_id
+        try:
+            offer = Offer.read(request.kv_transfer_params.get("kvferry"), self._options.secret)
+        except Mismatch as error:
+            logger.warning("kvferry leaves request %s to be computed here: %s", name, error)
+            return
+        if offer.key in self._takers:
+            self._behind[name] = self._takers[offer.key]
+            return
+        self._takers[offer.key] = name
+        if len(self._takers) > _REMEMBERED_KEYS:
+            del self._takers[next(iter(self._takers))]
+        self._offers[name] = offer
+        too_long = offer.tokens >= request.num_tokens
+        if too_long or offer.prompt != prompt_digest(request, offer.tokens):
+            logger.warning(
+                "kvferry leaves request %s to be computed here: prefill had another prompt, "
+                "adapter or cache salt",
+                name,
+            )
+            self.decline(name)
+
+    def offered_tokens(self, name: str) -> int:
+        return self._offers[name].tokens if name in self._offers else 0
+
+    def must_wait(self, name: str) -> bool:
+        """For the request that takes its offer, whose blocks the prefix cache will then have."""
+        taker = self._behind.get(name)
+        return taker != name and (taker in self._offers or taker in self._loading)
+
+    def receive(self, name: str, tables: Sequence[Sequence[int]], tokens: range) -> None:
+        offer = self._offers.pop(name)
+        places = self._groups.needed(self._sections, tables, tokens)
+        self._receives.append(Receive(name, offer.key, offer.sources, places))
+        self._loading.add(name)
+
+    def decline(self, name: str) -> None:
+        if (offer := self._offers.pop(name, None)) is not None:
+            self._declines.append(Decline(offer.key, offer.sources))
+
+    def loaded(self, name: str) -> None:
+        self._loading.discard(name)
+
+    def finish(self, name: str) -> None:
+        self.decline(name)
+        self._behind.pop(name, None)
+
+    def order(self, orders: Orders) -> None:
+        orders.receives, self._receives = self._receives, []
+        orders.declines, self._declines = self._declines, []
