@@ -93,7 +93,6 @@ class KVFerryConnector(KVConnectorBase_V1, SupportsHMA):
         config = self._vllm_config
         model = model_identity(config, self._options.model)
         caches = describe(config, self._kv_cache_config, kv_caches, model)
-        self.shutdown()  # vLLM may profile with a small cache first.
         self._worker = Worker(self._options, caches, config.parallel_config.world_size)
 
     def get_handshake_metadata(self) -> Rank:

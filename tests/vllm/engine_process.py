@@ -1,0 +1,118 @@
+"""A real vLLM engine that takes a step only when told to, so that a test can act between steps."""
+
+import time
+import traceback
+from dataclasses import dataclass
+
+from vllm import LLM, SamplingParams
+from vllm.lora.request import LoRARequest
+
+PATIENCE_SECONDS = 120
+
+
+@dataclass
+class Answer:
+    samples: list[list[int]]
+    logprobs: list[float]
+    """Of the first sample's tokens."""
+    reason: str
+    cached: int
+    """The prompt's tokens that were not computed."""
+    params: dict | None
+
+    @property
+    def tokens(self):
+        return self.samples[0]
+
+
+class SteppedEngine:
+    def __init__(self, arguments):
+        self._llm = LLM(**arguments)
+        self._engine = self._llm.llm_engine
+        self._scheduler = self._engine.engine_core.engine_core.scheduler
+        self._outputs = {}
+
+    def add(self, name, prompt, length, params=None, salt=None, adapter=None, **sampling):
+        sampling = SamplingParams(
+            **{"temperature": 0, **sampling},
+            max_tokens=length,
+            ignore_eos=True,
+            logprobs=0,
+            detokenize=False,
+            extra_args=params and {"kv_transfer_params": params},
+        )
+        prompt = {"prompt_token_ids": prompt, **({"cache_salt": salt} if salt else {})}
+        self._engine.add_request(name, prompt, sampling, lora_request=adapter and LoRARequest(*adapter))
+
+    def abort(self, name):
+        self._engine.abort_request([name])
+
+    def step(self, times=1):
+        for _ in range(times):
+            for output in self._engine.step():
+                if (earlier := self._outputs.setdefault(output.request_id, output)) is not output:
+                    earlier.add(output, aggregate=False)
+                    earlier.kv_transfer_params = output.kv_transfer_params
+
+    def _step_until(self, condition):
+        deadline = time.monotonic() + PATIENCE_SECONDS
+        while not condition():
+            assert time.monotonic() < deadline, "the engine makes no progress"
+            self.step()
+
+    def answer(self, name):
+        self._step_until(lambda: name in self._outputs and self._outputs[name].finished)
+        self.step()  # In which a prefill is offered.
+        output = self._outputs.pop(name)
+        first = output.outputs[0]
+        return Answer(
+            [list(sample.token_ids) for sample in output.outputs],
+            [step[t].logprob for t, step in zip(first.token_ids, first.logprobs or [], strict=True)],
+            first.finish_reason,
+            output.num_cached_tokens,
+            output.kv_transfer_params,
+        )
+
+    def settle(self):
+        """Steps until nothing is under way, and returns how many blocks are then still held."""
+        self._step_until(lambda: not self._scheduler.has_requests())
+        return self.held_blocks()
+
+    def held_blocks(self):
+        pool = self._scheduler.kv_cache_manager.block_pool
+        return pool.num_gpu_blocks - 1 - pool.get_num_free_blocks()
+
+    def statuses(self):
+        return sorted(request.status.name for request in self._scheduler.requests.values())
+
+    def forget(self, store_too=False):
+        """Empties vLLM's own prefix cache."""
+        self.settle()
+        assert self._engine.reset_prefix_cache(reset_connector=store_too)
+
+    def counters(self):
+        """Those of /metrics, such as `kvferry_bytes receive` and `num_preemptions`."""
+        return {
+            f"{metric.name.removeprefix('vllm:')} {metric.labels.get('move', '')}".strip(): metric.value
+            for metric in self._llm.get_metrics()
+            if hasattr(metric, "value")
+        }
+
+    def close(self):
+        self._engine.engine_core.shutdown()
+
+
+def serve(connection, arguments):
+    def reply(work):
+        try:
+            result = work()
+        except Exception:
+            connection.send((None, traceback.format_exc()))
+            return None
+        connection.send((None if isinstance(result, SteppedEngine) else result, None))
+        return result
+
+    engine, method = reply(lambda: SteppedEngine(arguments)), None
+    while engine is not None and method != "close":
+        method, args, kwargs = connection.recv()
+        reply(lambda: getattr(engine, method)(*args, **kwargs))  # noqa: B023

@@ -1,0 +1,113 @@
+"""Starts engines, each in its own process, and runs requests through them as a proxy would."""
+
+import multiprocessing
+import uuid
+from collections import Counter
+from contextlib import suppress
+
+import psutil
+
+FOR_DECODE = {"do_remote_decode": True}
+
+# Importing vLLM takes longer than starting an engine, so all are forks of one process that has.
+_processes = multiprocessing.get_context("forkserver")
+_processes.set_forkserver_preload(["engine_process"])
+
+
+class EngineError(Exception):
+    pass
+
+
+def connector(role="kv_both", policy="recompute", **options):
+    return {
+        "kv_connector": "KVFerryConnector",
+        "kv_connector_module_path": "kvferry.vllm",
+        "kv_role": role,
+        "kv_load_failure_policy": policy,
+        "kv_connector_extra_config": options,
+    }
+
+
+def _serve(connection, arguments):
+    from engine_process import serve
+
+    serve(connection, arguments)
+
+
+class Engine:
+    """Has the methods of SteppedEngine too. It starts in the background."""
+
+    def __init__(self, model, transfer=None, **arguments):
+        defaults = {
+            "dtype": "float32",
+            "block_size": 32,
+            "max_model_len": 512,
+            "max_num_batched_tokens": 128,
+            "max_num_seqs": 4,
+            "kv_cache_memory_bytes": 64 << 20,
+            "gpu_memory_utilization": 0.05,
+            "enforce_eager": True,
+            "skip_tokenizer_init": True,
+            "disable_log_stats": False,
+        }
+        arguments = {**defaults, **arguments, "model": str(model), "kv_transfer_config": transfer}
+        self._connection, theirs = _processes.Pipe()
+        self.process = _processes.Process(target=_serve, args=(theirs, arguments))
+        self.process.start()
+        theirs.close()
+        self._started = False
+        self._counted = Counter()
+
+    def _reply(self):
+        result, error = self._connection.recv()
+        if error is not None:
+            raise EngineError(error)
+        return result
+
+    def started(self):
+        if not self._started:
+            self._reply()
+            self._started = True
+        return self
+
+    def __getattr__(self, method):
+        def call(*args, **kwargs):
+            self.started()._connection.send((method, args, kwargs))
+            return self._reply()
+
+        return call
+
+    def submit(self, prompt, length, **request):
+        name = uuid.uuid4().hex
+        self.add(name, prompt, length, **request)
+        return name
+
+    def generate(self, prompt, length, **request):
+        return self.answer(self.submit(prompt, length, **request))
+
+    def prefill(self, prompt, **request):
+        """The `kv_transfer_params` for decode."""
+        return self.generate(prompt, 1, params=FOR_DECODE, **request).params
+
+    def counted(self):
+        """By how much each counter has grown since the last call. No block may be held then."""
+        assert self.settle() == 0
+        before, self._counted = self._counted, Counter(self.counters())
+        return self._counted - before
+
+    def kill(self):
+        with suppress(psutil.NoSuchProcess):
+            process = psutil.Process(self.process.pid)
+            for victim in [*process.children(recursive=True), process]:
+                victim.kill()
+        self.process.join()
+
+    def __enter__(self):
+        return self
+
+    def __exit__(self, kind, *_):
+        try:
+            if kind is None and self._started and self.process.is_alive():
+                self.close()
+        finally:
+            self.kill()
