@@ -16,8 +16,6 @@ class Answer:
     logprobs: list[float]
     """Of the first sample's tokens."""
     reason: str
-    cached: int
-    """The prompt's tokens that were not computed."""
     params: dict | None
 
     @property
@@ -69,7 +67,6 @@ class SteppedEngine:
             [list(sample.token_ids) for sample in output.outputs],
             [step[t].logprob for t, step in zip(first.token_ids, first.logprobs or [], strict=True)],
             first.finish_reason,
-            output.num_cached_tokens,
             output.kv_transfer_params,
         )
 

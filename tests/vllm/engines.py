@@ -1,13 +1,20 @@
 """Starts engines, each in its own process, and runs requests through them as a proxy would."""
 
 import multiprocessing
+import subprocess
+import sys
+import time
 import uuid
 from collections import Counter
-from contextlib import suppress
+from contextlib import contextmanager, suppress
 
 import psutil
 
+import kvferry as kv
+
 FOR_DECODE = {"do_remote_decode": True}
+LOADED = "external_prefix_cache_hits"
+"""vLLM's own count of the tokens that came through the connector."""
 
 # Importing vLLM takes longer than starting an engine, so all are forks of one process that has.
 _processes = multiprocessing.get_context("forkserver")
@@ -26,6 +33,49 @@ def connector(role="kv_both", policy="recompute", **options):
         "kv_load_failure_policy": policy,
         "kv_connector_extra_config": options,
     }
+
+
+@contextmanager
+def stopped(pid):
+    process = psutil.Process(pid)
+    process.suspend()
+    try:
+        yield
+    finally:
+        process.resume()
+
+
+def kill_tree(pid):
+    with suppress(psutil.NoSuchProcess):
+        root = psutil.Process(pid)
+        for process in [*root.children(recursive=True), root]:
+            with suppress(psutil.NoSuchProcess):
+                process.kill()
+
+
+@contextmanager
+def running(*arguments, ready, **options):
+    """A Python program, from when `ready()` no longer raises."""
+    with subprocess.Popen([sys.executable, *map(str, arguments)], **options) as process:
+        try:
+            deadline = time.monotonic() + 240
+            while True:
+                try:
+                    ready()
+                    break
+                except (OSError, kv.PeerLost):
+                    assert process.poll() is None and time.monotonic() < deadline
+                    time.sleep(0.1)
+            yield process
+        finally:
+            kill_tree(process.pid)
+
+
+def served_store(address):
+    options = ("--host-bytes", "64MiB", "--page-tokens", 32)
+    return running(
+        "-m", "kvferry", "serve", address, *options, ready=lambda: kv.Store.connect(address).close()
+    )
 
 
 def _serve(connection, arguments):
@@ -47,6 +97,8 @@ class Engine:
             "kv_cache_memory_bytes": 64 << 20,
             "gpu_memory_utilization": 0.05,
             "enforce_eager": True,
+            # The CPU's own rotary kernel is wrong for latent attention, with no connector too.
+            "compilation_config": {"custom_ops": ["none"]},
             "skip_tokenizer_init": True,
             "disable_log_stats": False,
         }
@@ -96,10 +148,8 @@ class Engine:
         return self._counted - before
 
     def kill(self):
-        with suppress(psutil.NoSuchProcess):
-            process = psutil.Process(self.process.pid)
-            for victim in [*process.children(recursive=True), process]:
-                victim.kill()
+        if self.process.is_alive():
+            kill_tree(self.process.pid)
         self.process.join()
 
     def __enter__(self):

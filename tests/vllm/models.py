@@ -1,5 +1,7 @@
 """Tiny models of each kind of cache, and transformers as the oracle of what they generate."""
 
+import copy
+import json
 import random
 from dataclasses import dataclass
 from pathlib import Path
@@ -7,8 +9,10 @@ from pathlib import Path
 import pytest
 import torch
 import transformers
+from safetensors.torch import save_file
 
 VOCABULARY = 256
+TOKEN_BYTES = 2 * 2 * 2 * 32 * 4  # Of the dense model: layers, K and V, heads, dims, float32.
 _COMMON = {
     "vocab_size": VOCABULARY,
     "hidden_size": 128,
@@ -26,10 +30,39 @@ KINDS = {
         "gemma3_text",
         {"head_dim": 32, "sliding_window": 48, "layer_types": ["sliding_attention", "full_attention"]},
     ),
+    "latent": (
+        "deepseek_v3",
+        {"num_key_value_heads": 4, "first_k_dense_replace": 2, "q_lora_rank": 64},
+    ),
+    "mamba2": (
+        "granitemoehybrid",
+        {
+            "layer_types": ["mamba", "attention"],
+            "num_local_experts": 0,
+            "shared_intermediate_size": 128,
+            "attention_multiplier": 0.18,
+            "mamba_n_heads": 8,
+            "mamba_d_head": 32,
+            "mamba_d_state": 16,
+            "mamba_n_groups": 2,
+            "mamba_chunk_size": 32,
+        },
+    ),
+    "deltanet": (
+        "qwen3_5_text",
+        {
+            "head_dim": 32,
+            "layer_types": ["linear_attention", "full_attention"],
+            "linear_num_key_heads": 2,
+            "linear_num_value_heads": 4,
+            "linear_key_head_dim": 128,
+            "linear_value_head_dim": 128,
+        },
+    ),
 }
 
 
-def prompt(seed, length):
+def random_tokens(seed, length):
     return random.Random(seed).choices(range(3, VOCABULARY), k=length)
 
 
@@ -46,6 +79,21 @@ class Model:
         reference = transformers.AutoModelForCausalLM.from_config(config).eval()
         reference.save_pretrained(folder)
         return Model(folder, reference)
+
+    def adapted(self, folder):
+        """Saves a LoRA adapter that changes the first layer's values, and returns its oracle."""
+        name, rank = "model.layers.0.self_attn.v_proj", 8
+        reference = copy.deepcopy(self.reference)
+        weight = reference.get_submodule(name).weight.data
+        # Exact in 16 bits, in which vLLM keeps them.
+        up = torch.randint(-2, 3, (weight.shape[0], rank)) / 8
+        down = torch.randint(-2, 3, (rank, weight.shape[1])) / 8
+        weight += up @ down
+        key = f"base_model.model.{name}.lora_{{}}.weight"
+        save_file({key.format("A"): down, key.format("B"): up}, folder / "adapter_model.safetensors")
+        config = {"r": rank, "lora_alpha": rank, "target_modules": ["v_proj"]}
+        (folder / "adapter_config.json").write_text(json.dumps(config))
+        return Model(self.path, reference)
 
     def check(self, prompt, answer, tolerance=2e-3):
         """That each token was the likeliest, and as likely as the engine says."""

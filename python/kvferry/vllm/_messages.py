@@ -73,7 +73,8 @@ class Decline:
 @dataclass(frozen=True)
 class Restore:
     request: str
-    hit: Hit
+    hit: Hit | None
+    """None if its lease is gone, and the restore must fail."""
     places: list[Place]
 
 

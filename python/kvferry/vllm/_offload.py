@@ -34,7 +34,6 @@ class _Tracked:
     """The tokens that have been put, or found."""
     lookup: Future[Hit] | None = None
     looked_up_at: float = 0
-    restoring: bool = False
     may_restore: bool = True
 
 
@@ -67,6 +66,7 @@ class Offload:
         self._salt = b""
         self._tracked: dict[str, _Tracked] = {}
         self._restores: list[Restore] = []
+        self._restoring: dict[str, Future[Hit] | None] = {}  # These outlast an abort.
         self._puts: dict[int, _OpenPut] = {}
         self._numbers = count()
 
@@ -100,11 +100,13 @@ class Offload:
             return 0
 
     def restore(self, name: str, tables: Sequence[Sequence[int]], tokens: range) -> None:
-        tracked = self._tracked[name]
-        assert tracked.lookup is not None
+        """vLLM may call this steps after the match, when the store has been lost or reset."""
+        lookup = None
+        if (tracked := self._tracked.get(name)) is not None:
+            lookup, tracked.lookup = tracked.lookup, None
+        self._restoring[name] = lookup
         places = self._groups.needed(self._sections, tables, tokens)
-        self._restores.append(Restore(name, tracked.lookup.result(), places))
-        tracked.restoring = True
+        self._restores.append(Restore(name, lookup and lookup.result(), places))
 
     def pass_over(self, name: str) -> None:
         """The request goes on without a restore."""
@@ -112,12 +114,14 @@ class Offload:
             self._release(tracked)
 
     def loaded(self, name: str, failed: bool) -> None:
-        tracked = self._tracked.get(name)
-        if tracked is not None and tracked.restoring:
-            if not failed and tracked.lookup is not None:
-                tracked.stored = max(tracked.stored, tracked.lookup.result().tokens)
-            tracked.restoring, tracked.may_restore = False, not failed
-            self._release(tracked)
+        if name not in self._restoring:
+            return
+        lookup = self._restoring.pop(name)
+        if (tracked := self._tracked.get(name)) is not None:
+            tracked.may_restore = not failed
+            if not failed and lookup is not None:
+                tracked.stored = max(tracked.stored, lookup.result().tokens)
+        self._end_lease(lookup)
 
     def finish(self, name: str) -> None:
         if (tracked := self._tracked.pop(name, None)) is not None:
@@ -196,7 +200,10 @@ class Offload:
         return any(block.ref_cnt == 1 for put in self._puts.values() for block in put.blocks)
 
     def _release(self, tracked: _Tracked) -> None:
-        lookup, tracked.lookup = tracked.lookup, None
+        self._end_lease(tracked.lookup)
+        tracked.lookup = None
+
+    def _end_lease(self, lookup: Future[Hit] | None) -> None:
         if lookup is not None and not lookup.cancel() and self._link.is_up():
             self._link.call(lambda _: lookup.result().release())
 

@@ -148,7 +148,9 @@ class Worker:
             with suppress(Error):  # The offer then lasts until it expires.
                 self._agent.decline(f"{key}/{section}", addresses, receivers=self._ranks)
 
-    def _restore(self, hit: Hit, _: Section, span: Span) -> Handle:
+    def _restore(self, hit: Hit | None, _: Section, span: Span) -> Handle:
+        if hit is None:
+            raise Cancelled("the store was lost or reset after the lookup")
         return self._connected().restore(hit, span)
 
     def _put(self, keys: list[bytes], _: Section, span: Span) -> Handle:

@@ -1,0 +1,69 @@
+"""Each kind of cache, between engines that lay it out differently."""
+
+import pytest
+from engines import LOADED, Engine, connector, served_store
+
+TP2, PP2 = {"tensor_parallel_size": 2}, {"pipeline_parallel_size": 2}
+# With blocks of 16, the CPU's attention packs them in its own way.
+PACKED = {"block_size": 16}
+# The CPU's state kernels can keep a state only at the end of a step.
+STATES = {"block_size": 128, "max_num_batched_tokens": 128, "enable_prefix_caching": True}
+DELTA = {"dtype": "bfloat16", "block_size": 128, "enable_prefix_caching": False}
+
+
+@pytest.mark.parametrize(
+    ("kind", "first", "second"),
+    [
+        pytest.param("dense", TP2, PP2 | {"block_size": 64}, id="tensor-pipeline"),
+        pytest.param("one-head", TP2, {}, id="duplicated-head"),
+        pytest.param("dense", TP2 | PACKED, PACKED, id="packed"),
+        pytest.param("window", {}, {"block_size": 64}, id="window"),
+        pytest.param("latent", {}, {}, id="latent"),
+        pytest.param("mamba2", TP2 | STATES, STATES, id="mamba2"),
+    ],
+)
+def test_transfer_and_store_work_both_ways(models, tokens, address, kind, first, second):
+    model, transfer = models(kind), connector(store=str(address))
+    with (
+        served_store(address),
+        Engine(model.path, transfer, **first) as one,
+        Engine(model.path, transfer, **second) as other,
+    ):
+        for seed, (source, destination) in enumerate([(one, other), (other, one)]):
+            prompt = tokens(270, seed)
+            model.check(prompt, destination.generate(prompt, 3, params=source.prefill(prompt)))
+            assert source.counted()["kvferry_failures send"] == 0
+            counted = destination.counted()
+            assert (counted[LOADED], counted["kvferry_failures receive"]) == (269, 0)
+
+            destination.forget()
+            model.check(prompt, destination.generate(prompt, 3))
+            counted = destination.counted()
+            assert (counted[LOADED], counted["kvferry_failures restore"]) == (256, 0)
+
+            # Decode now has a part of the next turn.
+            prompt = prompt[:260] + tokens(90, seed + 2)
+            model.check(prompt, destination.generate(prompt, 3, params=source.prefill(prompt)))
+            counted = destination.counted()
+            assert counted["prefix_cache_hits"] + counted[LOADED] == 349
+            assert counted["kvferry_failures receive"] == source.counted()["kvferry_failures send"] == 0
+
+
+def test_gated_deltanet_is_resharded(models, tokens):
+    model = models("deltanet")
+    with (
+        Engine(model.path, connector(), **DELTA, **TP2) as prefill,
+        Engine(model.path, connector(), **DELTA) as decode,
+    ):
+        prompt = tokens(150)
+        model.check(prompt, decode.generate(prompt, 4, params=prefill.prefill(prompt)), 0.08)
+        counted = decode.counted()
+        assert (counted[LOADED], counted["kvferry_failures receive"]) == (149, 0)
+
+
+def test_packed_blocks_are_not_read_as_rows(dense, tokens):
+    with Engine(dense.path, connector(), **PACKED) as prefill, Engine(dense.path, connector()) as decode:
+        prompt = tokens(100)
+        dense.check(prompt, decode.generate(prompt, 3, params=prefill.prefill(prompt)))
+        assert decode.counted()["kvferry_failures receive"] == 1
+        assert prefill.counted()["kvferry_bytes send"] == 0

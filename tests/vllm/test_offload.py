@@ -1,0 +1,150 @@
+"""Prefixes come back from a store, embedded or served."""
+
+import time
+
+import pytest
+from engines import LOADED, Engine, connector, served_store, stopped
+from models import TOKEN_BYTES
+
+import kvferry as kv
+
+EMBEDDED = {"host_bytes": "64MiB", "page_tokens": 32}
+
+
+@pytest.fixture(scope="module")
+def shared_engine(dense):
+    with Engine(dense.path, connector(**EMBEDDED), block_size=64) as engine:
+        yield engine
+
+
+@pytest.fixture
+def engine(shared_engine):
+    yield shared_engine
+    shared_engine.counted()  # No test may leave a block held.
+
+
+def restored(engine, model, prompt, tolerance=2e-3, **request):
+    """How many tokens the store gives for a right answer, when vLLM itself has none."""
+    engine.forget()
+    engine.counted()
+    model.check(prompt, engine.generate(prompt, 3, **request), tolerance)
+    return engine.counted()[LOADED]
+
+
+def eventually(condition):
+    deadline = time.monotonic() + 60
+    while not condition():
+        assert time.monotonic() < deadline
+        time.sleep(0.05)
+
+
+@pytest.mark.parametrize(("length", "whole"), [(20, 0), (33, 32), (128, 96), (300, 288)])
+def test_all_pages_before_the_last_token_are_restored(dense, engine, tokens, length, whole):
+    prompt = tokens(length)
+    assert restored(engine, dense, prompt) == 0
+    engine.forget()
+    dense.check(prompt, engine.generate(prompt, 3))
+    counted = engine.counted()
+    assert counted[LOADED] == whole
+    assert counted["kvferry_bytes restore"] == whole * TOKEN_BYTES
+    assert counted["kvferry_bytes put"] == 0
+
+
+def test_the_next_turn_finds_generated_tokens(dense, engine, tokens):
+    first = tokens(60)
+    second = first + engine.generate(first, 8).tokens + tokens(30, seed=1)
+    assert restored(engine, dense, second) == 64
+
+
+def test_only_what_vllm_lacks_is_restored(dense, engine, tokens):
+    prompt = tokens(200)
+    engine.generate(prompt, 1)
+    engine.forget()
+    engine.generate(prompt[:70], 1)
+    engine.counted()
+    dense.check(prompt, engine.generate(prompt, 3))
+    counted = engine.counted()
+    assert (counted["prefix_cache_hits"], counted[LOADED]) == (64, 128)
+    assert counted["kvferry_bytes restore"] == 128 * TOKEN_BYTES
+
+
+def test_salts_keep_tenants_apart(dense, engine, tokens):
+    found = [restored(engine, dense, tokens(70), salt=salt) for salt in ("a", "b", None, "a", None)]
+    assert found == [0, 0, 0, 64, 64]
+
+
+def test_a_reset_leaves_old_pages_unused(dense, engine, tokens):
+    engine.generate(tokens(70), 1)
+    engine.forget(store_too=True)
+    assert [restored(engine, dense, tokens(70)) for _ in range(2)] == [0, 64]
+
+
+def test_what_an_aborted_prefill_computed_is_kept(dense, engine, tokens):
+    name = engine.submit(tokens(300), 1)
+    engine.step()
+    engine.abort(name)
+    assert restored(engine, dense, tokens(300)) == 128
+
+
+def test_a_request_may_limit_what_is_stored(dense, engine, tokens):
+    engine.generate(tokens(200), 1, params={"max_offload_tokens": 70})
+    assert restored(engine, dense, tokens(200)) == 64
+
+
+def test_adapters_are_kept_apart(dense, tokens, tmp_path):
+    adapted, adapter = dense.adapted(tmp_path), ("tuned", 1, str(tmp_path))
+    with Engine(dense.path, connector(**EMBEDDED), dtype="float16", enable_lora=True) as engine:
+        for expected in (0, 64):
+            assert restored(engine, dense, tokens(70), 0.03) == expected
+            assert restored(engine, adapted, tokens(70), 0.03, adapter=adapter) == expected
+        params = engine.prefill(tokens(70, seed=1))
+        adapted.check(
+            tokens(70, seed=1),
+            engine.generate(tokens(70, seed=1), 3, params=params, adapter=adapter),
+            0.03,
+        )
+        assert engine.counted()["kvferry_moves receive"] == 0
+
+
+def test_a_preempted_request_comes_back_from_the_store(dense, tokens):
+    small = {"num_gpu_blocks_override": 5, "max_model_len": 128, "enable_prefix_caching": False}
+    with Engine(dense.path, connector(**EMBEDDED), **small) as engine:
+        prompts = [tokens(60, seed) for seed in range(2)]
+        names = [engine.submit(prompt, 10) for prompt in prompts]
+        for prompt, name in zip(prompts, names, strict=True):
+            dense.check(prompt, engine.answer(name))
+        counted = engine.counted()
+        assert counted["num_preemptions"] > 0
+        assert counted["kvferry_bytes restore"] >= 32 * TOKEN_BYTES
+
+
+def test_the_disk_outlasts_the_engine(dense, tokens, tmp_path):
+    transfer = connector(**EMBEDDED, disk_path=str(tmp_path), disk_bytes="1GB")
+    for expected in (0, 96):
+        with Engine(dense.path, transfer) as engine:
+            assert restored(engine, dense, tokens(100)) == expected
+
+
+def test_a_served_store_may_stall_die_and_come_back(dense, tokens, address):
+    prompt = tokens(100)
+    with served_store(address) as server, Engine(dense.path, connector(store=str(address))) as engine:
+        assert [restored(engine, dense, prompt) for _ in range(2)] == [0, 96]
+
+        engine.forget()
+        with stopped(server.pid):  # Other requests go on, and an abort leaves no lease.
+            waiting = engine.submit(prompt, 3)
+            dense.check(tokens(20), engine.generate(tokens(20), 2))
+            assert engine.statuses() == ["WAITING"]
+            engine.abort(waiting)
+        loading = engine.submit(prompt, 3)
+        eventually(lambda: engine.step() or engine.statuses() != ["WAITING"])
+        engine.abort(loading)
+        assert engine.settle() == 0
+        with kv.Store.connect(address) as store:
+            eventually(lambda: store.stats.leases == 0)
+
+        server.kill()
+        server.wait()
+        assert restored(engine, dense, prompt) == 0
+        with served_store(address):
+            eventually(lambda: restored(engine, dense, prompt) == 96)
