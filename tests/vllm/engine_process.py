@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from vllm import LLM, SamplingParams
 from vllm.lora.request import LoRARequest
 
-PATIENCE_SECONDS = 120
+PATIENCE_SECONDS = 60
 
 
 @dataclass
@@ -55,7 +55,7 @@ class SteppedEngine:
     def _step_until(self, condition):
         deadline = time.monotonic() + PATIENCE_SECONDS
         while not condition():
-            assert time.monotonic() < deadline, "the engine makes no progress"
+            assert time.monotonic() < deadline, f"no progress: {self.statuses()}"
             self.step()
 
     def answer(self, name):

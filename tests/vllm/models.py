@@ -26,6 +26,8 @@ _COMMON = {
 KINDS = {
     "dense": ("llama", {}),
     "one-head": ("llama", {"num_key_value_heads": 1}),
+    # The CPU's attention packs blocks of such heads in its own way.
+    "packed": ("llama", {"head_dim": 48}),
     "window": (
         "gemma3_text",
         {"head_dim": 32, "sliding_window": 48, "layer_types": ["sliding_attention", "full_attention"]},

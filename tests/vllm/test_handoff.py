@@ -78,7 +78,7 @@ def test_a_prefix_that_prefill_has_is_offered_too(dense, prefill, decode, tokens
 def test_parallel_samples_share_one_transfer(prefill, decode, tokens):
     prompt = tokens(150)
     params = prefill.prefill(prompt)
-    answer = decode.generate(prompt, 2, params=params, n=3, temperature=1, top_k=1)
+    answer = decode.generate(prompt, 2, params=params, n=3, temperature=0.01, seed=0)
     received = decode.counted()
     assert (received["kvferry_moves receive"], received["kvferry_failures receive"]) == (1, 0)
     assert received["prefix_cache_hits"] == 2 * 128

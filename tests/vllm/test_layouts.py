@@ -4,8 +4,6 @@ import pytest
 from engines import LOADED, Engine, connector, served_store
 
 TP2, PP2 = {"tensor_parallel_size": 2}, {"pipeline_parallel_size": 2}
-# With blocks of 16, the CPU's attention packs them in its own way.
-PACKED = {"block_size": 16}
 # The CPU's state kernels can keep a state only at the end of a step.
 STATES = {"block_size": 128, "max_num_batched_tokens": 128, "enable_prefix_caching": True}
 DELTA = {"dtype": "bfloat16", "block_size": 128, "enable_prefix_caching": False}
@@ -16,7 +14,7 @@ DELTA = {"dtype": "bfloat16", "block_size": 128, "enable_prefix_caching": False}
     [
         pytest.param("dense", TP2, PP2 | {"block_size": 64}, id="tensor-pipeline"),
         pytest.param("one-head", TP2, {}, id="duplicated-head"),
-        pytest.param("dense", TP2 | PACKED, PACKED, id="packed"),
+        pytest.param("packed", TP2, {}, id="packed"),
         pytest.param("window", {}, {"block_size": 64}, id="window"),
         pytest.param("latent", {}, {}, id="latent"),
         pytest.param("mamba2", TP2 | STATES, STATES, id="mamba2"),
@@ -61,9 +59,10 @@ def test_gated_deltanet_is_resharded(models, tokens):
         assert (counted[LOADED], counted["kvferry_failures receive"]) == (149, 0)
 
 
-def test_packed_blocks_are_not_read_as_rows(dense, tokens):
-    with Engine(dense.path, connector(), **PACKED) as prefill, Engine(dense.path, connector()) as decode:
+def test_packed_blocks_of_another_size_are_refused(models, tokens):
+    model = models("packed")
+    with Engine(model.path, connector()) as prefill, Engine(model.path, connector(), block_size=64) as decode:
         prompt = tokens(100)
-        dense.check(prompt, decode.generate(prompt, 3, params=prefill.prefill(prompt)))
+        model.check(prompt, decode.generate(prompt, 3, params=prefill.prefill(prompt)))
         assert decode.counted()["kvferry_failures receive"] == 1
         assert prefill.counted()["kvferry_bytes send"] == 0
