@@ -7,16 +7,24 @@ UNITY ?= OFF
 BIN := .venv/bin
 PIP := $(BIN)/python -m pip install --quiet
 NATIVE := CMakeLists.txt $(shell find cmake include src bench/baselines python/bindings -type f) python/CMakeLists.txt
+# With the flags of build/dev, so that ccache compiles the library once for both.
+PACKAGE := --no-build-isolation --no-deps --config-settings build-dir=build/python \
+  --config-settings cmake.define.CMAKE_UNITY_BUILD=$(UNITY) \
+  --config-settings cmake.define.CMAKE_COMPILE_WARNING_AS_ERROR=$(STRICT)
 export PATH := $(CURDIR)/$(BIN):$(PATH)
 export CMAKE_BUILD_PARALLEL_LEVEL ?= $(shell nproc)
 
-.PHONY: demo bench test test-cpp test-python sanitize simulate fuzz lint format clean
+.PHONY: demo bench wheel test test-cpp test-python test-vllm sanitize simulate fuzz lint format clean
 
 demo: .venv/kvferry.stamp
 	$(BIN)/kvferry demo
 
 bench: .venv/kvferry.stamp
 	$(BIN)/kvferry bench
+
+wheel: .venv/build.stamp
+	rm -f dist/*.whl
+	$(BIN)/python -m pip wheel --quiet $(PACKAGE) --wheel-dir dist .
 
 test: test-cpp test-python
 
@@ -26,6 +34,19 @@ test-cpp: build/dev/build.ninja
 
 test-python: .venv/kvferry.stamp .venv/test.stamp
 	$(BIN)/python -m pytest
+
+# Real engines, on the CPU.
+VLLM := build/vllm
+test-vllm: $(VLLM)/ready wheel
+	$(VLLM)/bin/python -m pip install --quiet --no-warn-conflicts dist/*.whl
+	$(VLLM)/bin/python -m pip install --quiet --no-deps --force-reinstall dist/*.whl
+	env -u PYTHONDONTWRITEBYTECODE VLLM_TARGET_DEVICE=cpu CUDA_VISIBLE_DEVICES= TRITON_INTERPRET=1 \
+	  VLLM_CPU_OMP_THREADS_BIND=nobind OMP_NUM_THREADS=1 \
+	  $(VLLM)/bin/python -m pytest tests/vllm $(PYTEST_FLAGS)
+
+$(VLLM)/ready: scripts/vllm-env.sh
+	PYTHON=$(PYTHON) scripts/vllm-env.sh $(VLLM)
+	@touch $@
 
 # Without CUDA, so that this also proves the build that has no nvcc.
 SANITIZED := cmake -S . -G Ninja -DKVFERRY_DEVELOP=ON -DKVFERRY_CUDA=OFF -DCMAKE_BUILD_TYPE=Debug \
@@ -62,19 +83,16 @@ format: .venv/lint.stamp
 	ruff format
 
 clean:
-	rm -rf .venv build
+	rm -rf .venv build dist
 
 # The tests' group has NIXL, which CMake looks for.
 build/dev/build.ninja: .venv/build.stamp .venv/test.stamp
 	cmake -S . -B build/dev -G Ninja -DKVFERRY_DEVELOP=ON -DCMAKE_COMPILE_WARNING_AS_ERROR=$(STRICT) \
 	  -DCMAKE_UNITY_BUILD=$(UNITY)
 
-# With the flags of build/dev, so that ccache compiles the library once for both.
 .venv/kvferry.stamp: .venv/build.stamp .venv/run.stamp $(NATIVE)
 	@echo "Building kvferry; the first time takes a few minutes."
-	$(PIP) --no-build-isolation --no-deps --config-settings build-dir=build/python \
-	  --config-settings cmake.define.CMAKE_UNITY_BUILD=$(UNITY) \
-	  --config-settings cmake.define.CMAKE_COMPILE_WARNING_AS_ERROR=$(STRICT) --editable .
+	$(PIP) $(PACKAGE) --editable .
 	@touch $@
 
 # One for each dependency group in pyproject.toml.

@@ -1,9 +1,21 @@
+import os
+import sys
 from functools import cache
 from pathlib import Path
 from tempfile import TemporaryDirectory
 
 import pytest
 from models import Model, random_tokens
+
+# Engines stay on loopback and report to nobody. Each runs in the process that steps it, which is a
+# fork of one that finds this folder only through the environment.
+os.environ |= {
+    "VLLM_HOST_IP": "127.0.0.1",
+    "GLOO_SOCKET_IFNAME": "lo",
+    "VLLM_NO_USAGE_STATS": "1",
+    "VLLM_ENABLE_V1_MULTIPROCESSING": "0",
+    "PYTHONPATH": os.pathsep.join([str(Path(__file__).parent), *sys.path]),
+}
 
 
 @pytest.fixture(scope="session")

@@ -40,7 +40,9 @@ class SteppedEngine:
             extra_args=params and {"kv_transfer_params": params},
         )
         prompt = {"prompt_token_ids": prompt, **({"cache_salt": salt} if salt else {})}
-        self._engine.add_request(name, prompt, sampling, lora_request=adapter and LoRARequest(*adapter))
+        self._engine.add_request(
+            name, prompt, sampling, lora_request=adapter and LoRARequest(*adapter)
+        )
 
     def abort(self, name):
         self._engine.abort_request([name])
@@ -65,7 +67,10 @@ class SteppedEngine:
         first = output.outputs[0]
         return Answer(
             [list(sample.token_ids) for sample in output.outputs],
-            [step[t].logprob for t, step in zip(first.token_ids, first.logprobs or [], strict=True)],
+            [
+                step[t].logprob
+                for t, step in zip(first.token_ids, first.logprobs or [], strict=True)
+            ],
             first.finish_reason,
             output.kv_transfer_params,
         )

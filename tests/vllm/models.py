@@ -30,7 +30,11 @@ KINDS = {
     "packed": ("llama", {"head_dim": 48}),
     "window": (
         "gemma3_text",
-        {"head_dim": 32, "sliding_window": 48, "layer_types": ["sliding_attention", "full_attention"]},
+        {
+            "head_dim": 32,
+            "sliding_window": 48,
+            "layer_types": ["sliding_attention", "full_attention"],
+        },
     ),
     "latent": (
         "deepseek_v3",
@@ -92,7 +96,9 @@ class Model:
         down = torch.randint(-2, 3, (rank, weight.shape[1])) / 8
         weight += up @ down
         key = f"base_model.model.{name}.lora_{{}}.weight"
-        save_file({key.format("A"): down, key.format("B"): up}, folder / "adapter_model.safetensors")
+        save_file(
+            {key.format("A"): down, key.format("B"): up}, folder / "adapter_model.safetensors"
+        )
         config = {"r": rank, "lora_alpha": rank, "target_modules": ["v_proj"]}
         (folder / "adapter_config.json").write_text(json.dumps(config))
         return Model(self.path, reference)

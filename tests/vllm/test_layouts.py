@@ -44,7 +44,11 @@ def test_transfer_and_store_work_both_ways(models, tokens, address, kind, first,
             model.check(prompt, destination.generate(prompt, 3, params=source.prefill(prompt)))
             counted = destination.counted()
             assert counted["prefix_cache_hits"] + counted[LOADED] == 349
-            assert counted["kvferry_failures receive"] == source.counted()["kvferry_failures send"] == 0
+            assert (
+                counted["kvferry_failures receive"]
+                == source.counted()["kvferry_failures send"]
+                == 0
+            )
 
 
 def test_gated_deltanet_is_resharded(models, tokens):
@@ -61,7 +65,10 @@ def test_gated_deltanet_is_resharded(models, tokens):
 
 def test_packed_blocks_of_another_size_are_refused(models, tokens):
     model = models("packed")
-    with Engine(model.path, connector()) as prefill, Engine(model.path, connector(), block_size=64) as decode:
+    with (
+        Engine(model.path, connector()) as prefill,
+        Engine(model.path, connector(), block_size=64) as decode,
+    ):
         prompt = tokens(100)
         model.check(prompt, decode.generate(prompt, 3, params=prefill.prefill(prompt)))
         assert decode.counted()["kvferry_failures receive"] == 1

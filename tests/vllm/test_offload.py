@@ -127,7 +127,10 @@ def test_the_disk_outlasts_the_engine(dense, tokens, tmp_path):
 
 def test_a_served_store_may_stall_die_and_come_back(dense, tokens, address):
     prompt = tokens(100)
-    with served_store(address) as server, Engine(dense.path, connector(store=str(address))) as engine:
+    with (
+        served_store(address) as server,
+        Engine(dense.path, connector(store=str(address))) as engine,
+    ):
         assert [restored(engine, dense, prompt) for _ in range(2)] == [0, 96]
 
         engine.forget()

@@ -1,0 +1,34 @@
+"""Keys are on users' disks, so they must stay as docs/store-format.md has them."""
+
+from vllm import SamplingParams
+from vllm.lora.request import LoRARequest
+from vllm.v1.request import Request
+
+import kvferry as kv
+from kvferry.vllm._identity import PageKeys
+
+
+def keys(tokens, lookahead=0, **context):
+    request = Request("a", tokens, SamplingParams(), None, **context)
+    made = PageKeys(request, 2, lookahead, b"")
+    made.up_to(2)  # They are made as a request grows.
+    return made.up_to(4)
+
+
+def documented(*pages):
+    chain = [b""]
+    for tokens, extra in pages:
+        chain += kv.page_keys(tokens, 2, salt=chain[-1], extra=extra)
+    return chain[1:]
+
+
+def test_plain_keys():
+    assert keys([1, 2, 3, 4, 5]) == documented(([1, 2], "(None, [])"), ([3, 4], "(None, [])"))
+
+
+def test_keys_with_an_adapter_a_salt_and_a_draft():
+    context = {"lora_request": LoRARequest("tuned", 1, "/é"), "cache_salt": "tenant"}
+    assert keys([1, 2, 3, 4, 5], 1, **context) == documented(
+        ([1, 2], r"((('lora', 'tuned', '/\xe9'), ('cache_salt', 'tenant')), [3])"),
+        ([3, 4], r"((('lora', 'tuned', '/\xe9'),), [5])"),
+    )
