@@ -95,9 +95,9 @@ class SteppedEngine:
     def counters(self):
         """Those of /metrics, such as `kvferry_bytes receive` and `num_preemptions`."""
         return {
-            f"{metric.name.removeprefix('vllm:')} {metric.labels.get('move', '')}".strip(): metric.value
-            for metric in self._llm.get_metrics()
-            if hasattr(metric, "value")
+            f"{m.name.removeprefix('vllm:')} {m.labels.get('move', '')}".strip(): m.value
+            for m in self._llm.get_metrics()
+            if hasattr(m, "value")
         }
 
     def close(self):

@@ -7,13 +7,13 @@ from collections.abc import Sequence
 
 from .. import _core
 from .._errors import Error, InvalidArgument
+from .._sizes import parse_size
 from .._store import store_options
 from .cluster import Move
 from .config import load_model
 from .layouts import parse_layout
 from .outputs import Outputs
 from .parser import SUITES, make_parser
-from .._sizes import parse_size
 
 _MAX_TOKENS = 1 << 24
 

@@ -1,4 +1,4 @@
-"""What makes one cache the same as another: the model, and a request's tokens with their context."""
+"""What makes two caches the same: the model, and a request's tokens with their context."""
 
 import hashlib
 import json

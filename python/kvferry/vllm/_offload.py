@@ -106,7 +106,7 @@ class Offload:
             lookup, tracked.lookup = tracked.lookup, None
         self._restoring[name] = lookup
         places = self._groups.needed(self._sections, tables, tokens)
-        self._restores.append(Restore(name, lookup and lookup.result(), places))
+        self._restores.append(Restore(name, None if lookup is None else lookup.result(), places))
 
     def pass_over(self, name: str) -> None:
         """The request goes on without a restore."""
