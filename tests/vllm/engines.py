@@ -1,6 +1,7 @@
 """Starts engines, each in its own process, and runs requests through them as a proxy would."""
 
 import multiprocessing
+import os
 import subprocess
 import sys
 import time
@@ -9,9 +10,14 @@ from collections import Counter
 from contextlib import contextmanager, suppress
 
 import psutil
+import pytest
+from vllm.platforms import current_platform
 
 import kvferry as kv
 
+ON_GPU = current_platform.is_cuda()
+# The GPU's attention has no float32.
+DTYPE, TOLERANCE = ("float16", 0.03) if ON_GPU else ("float32", 2e-3)
 FOR_DECODE = {"do_remote_decode": True}
 LOADED = "external_prefix_cache_hits"
 """vLLM's own count of the tokens that came through the connector."""
@@ -78,7 +84,8 @@ def served_store(address):
     )
 
 
-def _serve(connection, arguments):
+def _serve(connection, arguments, environment):
+    os.environ.update(environment)
     from engine_process import serve
 
     serve(connection, arguments)
@@ -87,15 +94,15 @@ def _serve(connection, arguments):
 class Engine:
     """Has the methods of SteppedEngine too. It starts in the background."""
 
-    def __init__(self, model, transfer=None, **arguments):
+    def __init__(self, model, transfer=None, environment=(), **arguments):
         defaults = {
-            "dtype": "float32",
+            "dtype": DTYPE,
             "block_size": 32,
             "max_model_len": 512,
             "max_num_batched_tokens": 128,
             "max_num_seqs": 4,
             "kv_cache_memory_bytes": 64 << 20,
-            "gpu_memory_utilization": 0.05,
+            "gpu_memory_utilization": 0.02,
             "enforce_eager": True,
             # The CPU's own rotary kernel is wrong for latent attention, with no connector too.
             "compilation_config": {"custom_ops": ["none"]},
@@ -104,7 +111,7 @@ class Engine:
         }
         arguments = {**defaults, **arguments, "model": str(model), "kv_transfer_config": transfer}
         self._connection, theirs = _processes.Pipe()
-        self.process = _processes.Process(target=_serve, args=(theirs, arguments))
+        self.process = _processes.Process(target=_serve, args=(theirs, arguments, environment))
         self.process.start()
         theirs.close()
         self._started = False
@@ -140,6 +147,12 @@ class Engine:
     def prefill(self, prompt, **request):
         """The `kv_transfer_params` for decode."""
         return self.generate(prompt, 1, params=FOR_DECODE, **request).params
+
+    def check(self, prompt, answer):
+        """As an oracle, where transformers has no such cache."""
+        expected = self.generate(prompt, len(answer.tokens))
+        assert answer.tokens == expected.tokens
+        assert answer.logprobs == pytest.approx(expected.logprobs, abs=TOLERANCE)
 
     def counted(self):
         """By how much each counter has grown since the last call. No block may be held then."""

@@ -3,16 +3,19 @@
 import copy
 import json
 import random
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 import pytest
 import torch
 import transformers
+from engines import DTYPE, TOLERANCE
 from safetensors.torch import save_file
 
 VOCABULARY = 256
-TOKEN_BYTES = 2 * 2 * 2 * 32 * 4  # Of the dense model: layers, K and V, heads, dims, float32.
+TOKEN_BYTES = (
+    2 * 2 * 2 * 32 * getattr(torch, DTYPE).itemsize
+)  # Dense: layers, K and V, heads, dims.
 _COMMON = {
     "vocab_size": VOCABULARY,
     "hidden_size": 128,
@@ -76,6 +79,7 @@ def random_tokens(seed, length):
 class Model:
     path: Path | str
     reference: torch.nn.Module
+    tolerance: float = TOLERANCE
 
     @staticmethod
     def make(kind, folder):
@@ -101,14 +105,17 @@ class Model:
         )
         config = {"r": rank, "lora_alpha": rank, "target_modules": ["v_proj"]}
         (folder / "adapter_config.json").write_text(json.dumps(config))
-        return Model(self.path, reference)
+        return replace(self, reference=reference)
 
-    def check(self, prompt, answer, tolerance=2e-3):
+    def within(self, tolerance):
+        return replace(self, tolerance=tolerance)
+
+    def check(self, prompt, answer):
         """That each token was the likeliest, and as likely as the engine says."""
         assert answer.reason == "length"
         with torch.no_grad():
             logits = self.reference(torch.tensor([prompt + answer.tokens]), use_cache=False).logits
         best = logits[0, len(prompt) - 1 : -1].log_softmax(-1)
         chosen = best[range(len(answer.tokens)), answer.tokens].tolist()
-        assert answer.logprobs == pytest.approx(chosen, abs=tolerance)
-        assert chosen == pytest.approx(best.max(-1).values.tolist(), abs=tolerance)
+        assert answer.logprobs == pytest.approx(chosen, abs=self.tolerance)
+        assert chosen == pytest.approx(best.max(-1).values.tolist(), abs=self.tolerance)

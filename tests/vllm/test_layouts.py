@@ -1,7 +1,10 @@
-"""Each kind of cache, between engines that lay it out differently."""
+"""Each kind of cache on the CPU, between engines that lay it out differently."""
 
 import pytest
-from engines import LOADED, Engine, connector, served_store
+from engines import ON_GPU, Engine, connector, served_store
+from round_trips import hands_off, share_caches
+
+pytestmark = pytest.mark.skipif(ON_GPU, reason="these are the CPU's back ends and ranks")
 
 TP2, PP2 = {"tensor_parallel_size": 2}, {"pipeline_parallel_size": 2}
 # The CPU's state kernels can keep a state only at the end of a step.
@@ -27,28 +30,7 @@ def test_transfer_and_store_work_both_ways(models, tokens, address, kind, first,
         Engine(model.path, transfer, **first) as one,
         Engine(model.path, transfer, **second) as other,
     ):
-        for seed, (source, destination) in enumerate([(one, other), (other, one)]):
-            prompt = tokens(270, seed)
-            model.check(prompt, destination.generate(prompt, 3, params=source.prefill(prompt)))
-            assert source.counted()["kvferry_failures send"] == 0
-            counted = destination.counted()
-            assert (counted[LOADED], counted["kvferry_failures receive"]) == (269, 0)
-
-            destination.forget()
-            model.check(prompt, destination.generate(prompt, 3))
-            counted = destination.counted()
-            assert (counted[LOADED], counted["kvferry_failures restore"]) == (256, 0)
-
-            # Decode now has a part of the next turn.
-            prompt = prompt[:260] + tokens(90, seed + 2)
-            model.check(prompt, destination.generate(prompt, 3, params=source.prefill(prompt)))
-            counted = destination.counted()
-            assert counted["prefix_cache_hits"] + counted[LOADED] == 349
-            assert (
-                counted["kvferry_failures receive"]
-                == source.counted()["kvferry_failures send"]
-                == 0
-            )
+        share_caches(model, one, other, tokens)
 
 
 def test_gated_deltanet_is_resharded(models, tokens):
@@ -57,10 +39,7 @@ def test_gated_deltanet_is_resharded(models, tokens):
         Engine(model.path, connector(), **DELTA, **TP2) as prefill,
         Engine(model.path, connector(), **DELTA) as decode,
     ):
-        prompt = tokens(150)
-        model.check(prompt, decode.generate(prompt, 4, params=prefill.prefill(prompt)), 0.08)
-        counted = decode.counted()
-        assert (counted[LOADED], counted["kvferry_failures receive"]) == (149, 0)
+        hands_off(model.within(0.08), prefill, decode, tokens(150))
 
 
 def test_packed_blocks_of_another_size_are_refused(models, tokens):

@@ -23,11 +23,11 @@ def engine(shared_engine):
     shared_engine.counted()  # No test may leave a block held.
 
 
-def restored(engine, model, prompt, tolerance=2e-3, **request):
+def restored(engine, model, prompt, **request):
     """How many tokens the store gives for a right answer, when vLLM itself has none."""
     engine.forget()
     engine.counted()
-    model.check(prompt, engine.generate(prompt, 3, **request), tolerance)
+    model.check(prompt, engine.generate(prompt, 3, **request))
     return engine.counted()[LOADED]
 
 
@@ -92,17 +92,16 @@ def test_a_request_may_limit_what_is_stored(dense, engine, tokens):
 
 
 def test_adapters_are_kept_apart(dense, tokens, tmp_path):
+    dense = dense.within(0.03)
     adapted, adapter = dense.adapted(tmp_path), ("tuned", 1, str(tmp_path))
     with Engine(dense.path, connector(**EMBEDDED), dtype="float16", enable_lora=True) as engine:
         for expected in (0, 64):
-            assert restored(engine, dense, tokens(70), 0.03) == expected
-            assert restored(engine, adapted, tokens(70), 0.03, adapter=adapter) == expected
-        params = engine.prefill(tokens(70, seed=1))
-        adapted.check(
-            tokens(70, seed=1),
-            engine.generate(tokens(70, seed=1), 3, params=params, adapter=adapter),
-            0.03,
-        )
+            assert restored(engine, dense, tokens(70)) == expected
+            assert restored(engine, adapted, tokens(70), adapter=adapter) == expected
+
+        prompt = tokens(70, seed=1)  # Nor is an offer taken for another adapter.
+        params = engine.prefill(prompt)
+        adapted.check(prompt, engine.generate(prompt, 3, params=params, adapter=adapter))
         assert engine.counted()["kvferry_moves receive"] == 0
 
 

@@ -9,7 +9,8 @@ from pathlib import Path
 
 import pytest
 import requests
-from engines import Engine, running
+import torch
+from engines import DTYPE, Engine, running
 from prometheus_client.parser import text_string_to_metric_families
 from transformers import AutoTokenizer
 
@@ -42,7 +43,7 @@ def get(port, path):
 def serve(port, transfer, *flags):
     return running(
         *("-m", "vllm.entrypoints.cli.main", "serve", MODEL, "--kv-transfer-config", transfer),
-        *("--host", "127.0.0.1", "--port", port, "--dtype", "float32", "--enforce-eager"),
+        *("--host", "127.0.0.1", "--port", port, "--dtype", DTYPE, "--enforce-eager"),
         *("--kv-cache-memory-bytes", 256 << 20, "--gpu-memory-utilization", 0.05, *flags),
         ready=lambda: get(port, "health"),
         env=os.environ | {"VLLM_ENABLE_V1_MULTIPROCESSING": "1"},
@@ -85,7 +86,7 @@ def test_prefill_and_decode_behind_the_proxy(alone):
         assert complete(proxy) == expected
         assert counter(decode, "external_prefix_cache_hits") == length - 1
         assert counter(decode, "kvferry_failures", "receive") == 0
-        moved = (length - 1) * 6 * 2 * 768 * 4
+        moved = (length - 1) * 6 * 2 * 768 * getattr(torch, DTYPE).itemsize
         assert counter(decode, "kvferry_bytes", "receive") == moved
         assert counter(prefill, "kvferry_bytes", "send") == moved
 

@@ -1,0 +1,26 @@
+"""What must hold between any two engines of one model."""
+
+from engines import LOADED
+
+
+def hands_off(oracle, source, destination, prompt):
+    oracle.check(prompt, destination.generate(prompt, 3, params=source.prefill(prompt)))
+    sent, received = source.counted(), destination.counted()
+    assert sent["kvferry_failures send"] == received["kvferry_failures receive"] == 0
+    assert received[LOADED] > 0
+    assert received["prefix_cache_hits"] + received[LOADED] == len(prompt) - 1
+
+
+def share_caches(oracle, one, other, tokens):
+    """Both ways, by transfer and through the store that both use."""
+    for seed, (source, destination) in enumerate([(one, other), (other, one)]):
+        prompt = tokens(270, seed)
+        hands_off(oracle, source, destination, prompt)
+
+        destination.forget()
+        oracle.check(prompt, destination.generate(prompt, 3))
+        counted = destination.counted()
+        assert (counted[LOADED], counted["kvferry_failures restore"]) == (256, 0)
+
+        # Decode now has a part of the next turn.
+        hands_off(oracle, source, destination, prompt[:260] + tokens(90, seed + 2))

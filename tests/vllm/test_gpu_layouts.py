@@ -1,0 +1,63 @@
+"""The GPU's attention back ends, where vLLM is installed for a GPU. The engines share one."""
+
+import pytest
+from engines import ON_GPU, Engine, connector, served_store
+from round_trips import hands_off, share_caches
+
+pytestmark = pytest.mark.skipif(not ON_GPU, reason="vLLM has no GPU")
+
+FLASH, TRITON = {"attention_backend": "FLASH_ATTN"}, {"attention_backend": "TRITON_ATTN"}
+LARGE, STATES = {"block_size": 64}, {"block_size": 128, "enable_prefix_caching": True}
+GRAPHS = {
+    "enforce_eager": False,
+    "compilation_config": {"mode": 0, "cudagraph_mode": "FULL_DECODE_ONLY"},
+}
+DRAFTS = {"speculative_config": {"method": "ngram", "num_speculative_tokens": 2}}
+
+
+def layout(name):
+    return {"environment": {"VLLM_KV_CACHE_LAYOUT": name}}
+
+
+@pytest.mark.parametrize(
+    ("kind", "first", "second", "path"),
+    [
+        pytest.param("dense", FLASH, FLASH | LARGE | GRAPHS, "direct", id="graphs"),
+        pytest.param("dense", FLASH | layout("BLHNC"), TRITON | LARGE, "direct", id="back-ends"),
+        pytest.param("dense", FLASH | layout("HND"), FLASH | DRAFTS, "staged", id="staged-drafts"),
+        pytest.param("window", FLASH, FLASH | LARGE, "direct", id="window"),
+        pytest.param("latent", {}, LARGE, "direct", id="latent"),
+        pytest.param("mamba2", STATES, STATES | {"block_size": 256}, "direct", id="mamba2"),
+    ],
+)
+def test_transfer_and_store_work_both_ways(models, tokens, address, kind, first, second, path):
+    model, transfer = models(kind), connector(store=str(address), path=path)
+    with (
+        served_store(address),
+        Engine(model.path, transfer, **first) as one,
+        Engine(model.path, transfer, **second) as other,
+    ):
+        share_caches(model, one, other, tokens)
+
+
+def test_gated_deltanet(models, tokens):
+    model, options = models("deltanet"), {"dtype": "bfloat16", "gdn_prefill_backend": "triton"}
+    with (
+        Engine(model.path, connector(), **options) as prefill,
+        Engine(model.path, connector(), **options) as decode,
+    ):
+        hands_off(model.within(0.08), prefill, decode, tokens(150))
+
+
+@pytest.mark.parametrize(
+    ("encoding", "second"), [("fp8", LARGE), ("int8_per_token_head", {})], ids=["rows", "packed"]
+)
+def test_quantised_caches(dense, tokens, address, encoding, second):
+    transfer, options = connector(store=str(address)), TRITON | {"kv_cache_dtype": encoding}
+    with (
+        served_store(address),
+        Engine(dense.path, transfer, **options) as one,
+        Engine(dense.path, transfer, **options | second) as other,
+        Engine(dense.path, **options) as alone,
+    ):
+        share_caches(alone, one, other, tokens)
