@@ -5,7 +5,10 @@ from pathlib import Path
 from tempfile import TemporaryDirectory
 
 import pytest
-from models import Model, random_tokens
+
+pytest.register_assert_rewrite("engines", "models", "round_trips")
+
+from models import Model, random_tokens  # noqa: E402
 
 # Engines stay on loopback and report to nobody. Each runs in the process that steps it, which is a
 # fork of one that finds this folder only through the environment.

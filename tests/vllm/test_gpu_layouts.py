@@ -1,7 +1,7 @@
 """The GPU's attention back ends, where vLLM is installed for a GPU. The engines share one."""
 
 import pytest
-from engines import ON_GPU, Engine, connector, served_store
+from engines import DRAFTS, ON_GPU, Engine, connector, served_store
 from round_trips import hands_off, share_caches
 
 pytestmark = pytest.mark.skipif(not ON_GPU, reason="vLLM has no GPU")
@@ -12,7 +12,7 @@ GRAPHS = {
     "enforce_eager": False,
     "compilation_config": {"mode": 0, "cudagraph_mode": "FULL_DECODE_ONLY"},
 }
-DRAFTS = {"speculative_config": {"method": "ngram", "num_speculative_tokens": 2}}
+BF16 = {"dtype": "bfloat16"}
 
 
 def layout(name):
@@ -25,13 +25,15 @@ def layout(name):
         pytest.param("dense", FLASH, FLASH | LARGE | GRAPHS, "direct", id="graphs"),
         pytest.param("dense", FLASH | layout("BLHNC"), TRITON | LARGE, "direct", id="back-ends"),
         pytest.param("dense", FLASH | layout("HND"), FLASH | DRAFTS, "staged", id="staged-drafts"),
-        pytest.param("window", FLASH, FLASH | LARGE, "direct", id="window"),
+        pytest.param("window", FLASH | BF16, FLASH | BF16 | LARGE, "direct", id="window"),
         pytest.param("latent", {}, LARGE, "direct", id="latent"),
         pytest.param("mamba2", STATES, STATES | {"block_size": 256}, "direct", id="mamba2"),
     ],
 )
 def test_transfer_and_store_work_both_ways(models, tokens, address, kind, first, second, path):
     model, transfer = models(kind), connector(store=str(address), path=path)
+    if "dtype" in first:
+        model = model.within(0.08)
     with (
         served_store(address),
         Engine(model.path, transfer, **first) as one,
@@ -41,7 +43,7 @@ def test_transfer_and_store_work_both_ways(models, tokens, address, kind, first,
 
 
 def test_gated_deltanet(models, tokens):
-    model, options = models("deltanet"), {"dtype": "bfloat16", "gdn_prefill_backend": "triton"}
+    model, options = models("deltanet"), BF16 | {"gdn_prefill_backend": "triton"}
     with (
         Engine(model.path, connector(), **options) as prefill,
         Engine(model.path, connector(), **options) as decode,

@@ -1,7 +1,7 @@
 """Each kind of cache on the CPU, between engines that lay it out differently."""
 
 import pytest
-from engines import ON_GPU, Engine, connector, served_store
+from engines import DRAFTS, ON_GPU, Engine, connector, served_store
 from round_trips import hands_off, share_caches
 
 pytestmark = pytest.mark.skipif(ON_GPU, reason="these are the CPU's back ends and ranks")
@@ -18,6 +18,7 @@ DELTA = {"dtype": "bfloat16", "block_size": 128, "enable_prefix_caching": False}
         pytest.param("dense", TP2, PP2 | {"block_size": 64}, id="tensor-pipeline"),
         pytest.param("one-head", TP2, {}, id="duplicated-head"),
         pytest.param("packed", TP2, {}, id="packed"),
+        pytest.param("dense", {}, DRAFTS, id="drafts"),
         pytest.param("window", {}, {"block_size": 64}, id="window"),
         pytest.param("latent", {}, {}, id="latent"),
         pytest.param("mamba2", TP2 | STATES, STATES, id="mamba2"),

@@ -23,6 +23,8 @@ def model_identity(config: VllmConfig, name: str | None) -> str:
     rope = json.dumps(getattr(model.hf_text_config, "rope_parameters", None), sort_keys=True)
     overrides = model.hf_overrides if isinstance(model.hf_overrides, dict) else None
     draft = speculation and speculation.draft_model_config
+    if draft is model:  # Drafts that need no model, such as n-grams, leave the cache as it is.
+        draft = None
     traits = {
         "dtype": str(model.dtype).removeprefix("torch."),
         "quantization": model.quantization,

@@ -149,7 +149,7 @@ class Layer:
         return View("block", array.unsqueeze(1), axes, heads, _text(traits), unit)
 
     def _recurrent(self) -> list[View]:
-        spec, pages = self.spec, self.tensor.flatten(1)
+        spec, pages = self.spec, self.tensor.view(len(self.tensor), -1)
         dim_first = is_conv_state_dim_first()
         kind = _text([spec.mamba_type.name, self.tensor.device.type])
         known = spec.mamba_type.name in ("MAMBA2", "GDN_ATTN") and len(spec.shapes) == 2
