@@ -12,6 +12,13 @@ find_package(Threads REQUIRED)
 
 set(KVFERRY_HAS_CUDA OFF)
 if(KVFERRY_CUDA)
+  # CMake itself would miss a toolkit that is installed but not on the PATH.
+  if(NOT DEFINED CMAKE_CUDA_COMPILER AND NOT DEFINED ENV{CUDACXX})
+    find_program(nvcc nvcc PATHS "$ENV{CUDA_HOME}/bin" "$ENV{CUDA_PATH}/bin" /usr/local/cuda/bin NO_CACHE)
+    if(nvcc)
+      set(ENV{CUDACXX} "${nvcc}")
+    endif()
+  endif()
   include(CheckLanguage)
   check_language(CUDA)
   if(CMAKE_CUDA_COMPILER)

@@ -1,0 +1,15 @@
+#!/usr/bin/env bash
+# Installs a package in a new virtual environment outside the checkout, and runs the demo there.
+#
+#   scripts/try-package.sh PYTHON PACKAGE      a wheel's or sdist's absolute path, or a git URL
+set -euo pipefail
+python=${1:?expected a Python} package=${2:?expected a package}
+
+work=$(mktemp -d)
+trap 'rm -rf "$work"' EXIT
+"$python" -m venv "$work/venv"
+cd "$work"
+unset PYTHONPATH
+venv/bin/pip install --quiet --no-cache-dir "$package"
+venv/bin/kvferry demo
+venv/bin/kvferry doctor
