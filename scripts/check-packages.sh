@@ -25,10 +25,8 @@ for python; do
     rm -f "$work"/*.whl
     $nvcc "$python" -m pip wheel --quiet --no-cache-dir --no-deps --wheel-dir "$work" "$sdist"
     for package in "$work"/*.whl "$sdist" "git+file://$work/source"; do
-      $nvcc scripts/try-package.sh "$python" "$package" >"$work/log" 2>&1 || { cat "$work/log"; exit 1; }
-      built=with
-      if grep -q 'built without CUDA' "$work/log"; then built=without; fi
-      [ $built = $nvcc ] || { echo "$package was built $built CUDA"; exit 1; }
+      $nvcc scripts/try-package.sh "$python" "$package" >"$work/log" 2>&1 &&
+        grep -qx "It was built $nvcc CUDA." "$work/log" || { cat "$work/log"; exit 1; }
       echo "ok: $("$python" --version), $nvcc nvcc, ${package##*/}"
     done
   done

@@ -13,3 +13,8 @@ unset PYTHONPATH
 venv/bin/pip install --quiet --no-cache-dir "$package"
 venv/bin/kvferry demo
 venv/bin/kvferry doctor
+if grep -q nv_fatbin venv/lib/*/site-packages/kvferry/_core*.so; then
+  echo "It was built with CUDA."
+else
+  echo "It was built without CUDA."
+fi

@@ -1,20 +1,29 @@
-"""The manual's Python examples run, and print what it says they print."""
+"""The manual's Python examples print what it says they print, and its links lead somewhere."""
 
 import re
-from pathlib import Path
 
 import pytest
-
-ROOT = Path(__file__).parents[2]
-EXAMPLE = re.compile(r"```python\n(.*?)```(?:\n\n```text\n(.*?)```)?", re.DOTALL)
-EXAMPLES = [
-    pytest.param(code, printed, id=page.name)
-    for page in [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
-    for code, printed in EXAMPLE.findall(page.read_text(encoding="utf-8"))
-]
+from manual import PAGES, examples
 
 
-@pytest.mark.parametrize(("code", "printed"), EXAMPLES)
+@pytest.mark.parametrize(
+    ("code", "printed"),
+    [pytest.param(*example, id=page.name) for page in PAGES for example in examples(page)],
+)
 def test_example_runs(code, printed, capsys):
     exec(code, {})
     assert capsys.readouterr().out == printed
+
+
+def anchors(page):
+    headings = re.findall(r"^#+ (.*)", page.read_text(encoding="utf-8"), re.MULTILINE)
+    return {re.sub(r"[^\w -]", "", heading.lower()).replace(" ", "-") for heading in headings}
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def test_links_lead_somewhere(page):
+    prose = re.sub(r"```.*?```", "", page.read_text(encoding="utf-8"), flags=re.DOTALL)
+    for name, anchor in re.findall(r"\]\((?!https:)([^)#]*)#?([^)]*)\)", prose):
+        target = page.parent / name if name else page
+        assert target.exists(), name
+        assert not anchor or anchor in anchors(target), f"{name}#{anchor}"
