@@ -6,6 +6,7 @@ from round_trips import hands_off, share_caches
 
 pytestmark = pytest.mark.skipif(ON_GPU, reason="these are the CPU's back ends and ranks")
 
+slow = pytest.mark.slow
 TP2, PP2 = {"tensor_parallel_size": 2}, {"pipeline_parallel_size": 2}
 # The CPU's state kernels can keep a state only at the end of a step.
 STATES = {"block_size": 128, "max_num_batched_tokens": 128, "enable_prefix_caching": True}
@@ -15,13 +16,14 @@ DELTA = {"dtype": "bfloat16", "block_size": 128, "enable_prefix_caching": False}
 @pytest.mark.parametrize(
     ("kind", "first", "second"),
     [
-        pytest.param("dense", TP2, PP2 | {"block_size": 64}, id="tensor-pipeline"),
-        pytest.param("one-head", TP2, {}, id="duplicated-head"),
-        pytest.param("packed", TP2, {}, id="packed"),
+        pytest.param("dense", TP2, PP2 | {"block_size": 64}, id="tensor-pipeline", marks=slow),
+        pytest.param("one-head", TP2, {}, id="duplicated-head", marks=slow),
+        pytest.param("packed", TP2, {}, id="packed", marks=slow),
         pytest.param("dense", {}, DRAFTS, id="drafts"),
         pytest.param("window", {}, {"block_size": 64}, id="window"),
         pytest.param("latent", {}, {}, id="latent"),
-        pytest.param("mamba2", TP2 | STATES, STATES, id="mamba2"),
+        pytest.param("mamba2", TP2 | STATES, STATES, id="mamba2-tensor", marks=slow),
+        pytest.param("mamba2", STATES, STATES, id="mamba2"),
     ],
 )
 def test_transfer_and_store_work_both_ways(models, tokens, address, kind, first, second):
@@ -34,6 +36,7 @@ def test_transfer_and_store_work_both_ways(models, tokens, address, kind, first,
         share_caches(model, one, other, tokens)
 
 
+@slow
 def test_gated_deltanet_is_resharded(models, tokens):
     model = models("deltanet")
     with (

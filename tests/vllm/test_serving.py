@@ -91,6 +91,7 @@ def test_prefill_and_decode_behind_the_proxy(alone):
         assert counter(prefill, "kvferry_bytes", "send") == moved
 
 
+@pytest.mark.slow
 def test_offload(alone):
     port = free_port()
     with serve(port, OFFLOAD, "--no-enable-prefix-caching"):
