@@ -13,7 +13,7 @@ trap 'rm -rf "$work"' EXIT
 git clone --quiet . "$work/source"
 python3 -m venv "$work/tools"
 "$work/tools/bin/pip" install --quiet build
-"$work/tools/bin/python" -m build --sdist --outdir "$work" "$work/source" >/dev/null
+"$work/tools/bin/python" -m build --sdist --outdir "$work" "$work/source" >"$work/log" 2>&1 || { cat "$work/log"; exit 1; }
 sdist=$(echo "$work"/*.tar.gz)
 toolkit=$(dirname "$(dirname "$(readlink -f "$(command -v nvcc)")")")
 
