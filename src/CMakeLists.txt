@@ -30,7 +30,7 @@ set(sources
   copy/link_copy.cpp
   copy/pinned_memory.cpp
   copy/policy.cpp
-  copy/segment_engines.cpp
+  copy/segment_methods.cpp
   copy/upload.cpp
   staging/arena.cpp
   staging/buddy.cpp

@@ -60,10 +60,10 @@ struct ReceiveOptions {
 
 /// What an agent holds at this moment.
 struct AgentStats {
-  std::uint64_t arena_bytes = 0;
+  std::uint64_t arena_bytes = 0;  ///< Of all its arenas together.
   std::uint64_t arena_bytes_in_use = 0;
   std::uint64_t connections = 0;
-  std::uint64_t transfers = 0;  ///< Sends and receives that are open.
+  std::uint64_t open_transfers = 0;
 };
 
 /// One rank's end of transfers, with a thread of its own. Thread-safe.

@@ -10,7 +10,7 @@
 
 namespace kvferry {
 
-enum class Engine : std::uint8_t {
+enum class CopyMethod : std::uint8_t {
   automatic,  ///< DMA for one fragment or for large ones, otherwise the kernel.
   kernel,     ///< One launch that reads or writes host memory itself.
   dma,        ///< One batch for the GPU's copy engines, which takes no SM.
@@ -18,7 +18,7 @@ enum class Engine : std::uint8_t {
 
 /// How bytes move between pinned host memory and a GPU. `kvferry bench host` measures the sizes.
 struct CopyPolicy {
-  Engine engine = Engine::automatic;
+  CopyMethod method = CopyMethod::automatic;
   /// The mean size of fragments from which DMA is chosen, for each direction.
   std::int64_t dma_bytes_to_gpu = 48 << 10;
   std::int64_t dma_bytes_to_host = 128 << 10;

@@ -20,15 +20,16 @@ std::span<const std::uint64_t> to_span(const Numbers& numbers) {
 }  // namespace
 
 void bind_copy(nb::module_& module) {
-  nb::enum_<Engine>(module, "Engine")
-      .value("auto", Engine::automatic)
-      .value("kernel", Engine::kernel)
-      .value("dma", Engine::dma);
+  nb::enum_<CopyMethod>(module, "CopyMethod")
+      .value("auto", CopyMethod::automatic)
+      .value("kernel", CopyMethod::kernel)
+      .value("dma", CopyMethod::dma);
   nb::class_<CopyPolicy>(module, "CopyPolicy")
       .def(nb::init<>())
       .def("__init__",
-           [](CopyPolicy* self, Engine engine, std::int64_t to_gpu, std::int64_t to_host, int sms) {
-             detail::validate(*new (self) CopyPolicy{.engine = engine,
+           [](CopyPolicy* self, CopyMethod method, std::int64_t to_gpu, std::int64_t to_host,
+              int sms) {
+             detail::validate(*new (self) CopyPolicy{.method = method,
                                                      .dma_bytes_to_gpu = to_gpu,
                                                      .dma_bytes_to_host = to_host,
                                                      .max_sms = sms});

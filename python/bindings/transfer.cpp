@@ -112,20 +112,21 @@ void bind_agent(nb::module_& module) {
            [](const Agent& agent) {
              const AgentStats stats = agent.stats();
              return std::tuple(stats.arena_bytes, stats.arena_bytes_in_use, stats.connections,
-                               stats.transfers);
+                               stats.open_transfers);
            })
       .def("metrics", &Agent::metrics)
       .def(
           "send",
-          [](Agent& agent, const std::string& key, const Span& span, std::optional<double> ttl,
+          [](Agent& agent, const std::string& key, const Span& span, double ttl,
              std::uintptr_t stream, bool ready, const nb::bytes& meta) {
-            SendOptions options{
-                .stream = to_stream(stream), .ready = ready, .meta = from_python(meta)};
-            if (ttl) options.ttl = Seconds(*ttl);
+            const SendOptions options{.ttl = Seconds(ttl),
+                                      .stream = to_stream(stream),
+                                      .ready = ready,
+                                      .meta = from_python(meta)};
             const GilRelease release;
             return agent.send(key, span, options);
           },
-          "key"_a, "span"_a, "ttl"_a.none(), "stream"_a, "ready"_a, "meta"_a)
+          "key"_a, "span"_a, "ttl"_a, "stream"_a, "ready"_a, "meta"_a)
       .def(
           "receive",
           [](Agent& agent, const std::string& key, const Span& span,

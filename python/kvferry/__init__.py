@@ -3,7 +3,7 @@
 from ._agent import Agent, AgentStats
 from ._cache import Cache, Plane, Span
 from ._completions import Completions
-from ._copy import Plan, copy, plan
+from ._copy import PlanSummary, copy, plan
 from ._core import __version__, gpu_count
 from ._errors import Cancelled, Error, InvalidArgument, Mismatch, PeerLost, Timeout
 from ._handle import Handle, Stats
@@ -35,7 +35,7 @@ __all__ = [
     "InvalidArgument",
     "Mismatch",
     "PeerLost",
-    "Plan",
+    "PlanSummary",
     "Plane",
     "PlaneSpec",
     "Span",

@@ -16,15 +16,15 @@ from ._handle import SLICE_SECONDS, Handle
 from ._log import Relay
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, match_args=False)
 class AgentStats:
     """What an agent holds at one moment."""
 
     arena_bytes: int
+    """Of all its arenas together."""
     arena_bytes_in_use: int
     connections: int
-    transfers: int
-    """Sends and receives that are open."""
+    open_transfers: int
 
 
 def packaged_ucx() -> str:
@@ -133,23 +133,22 @@ class Agent:
         key: str,
         span: Span,
         *,
-        ttl: float | None = None,
+        ttl: float = 300,
         stream: Any = None,
         ready: bool = True,
         meta: bytes | None = None,
     ) -> Handle:
         """Offers `span` under a key that is used once.
 
-        It ends when all receivers are done with it, or after `ttl` seconds (300 by default).
+        It ends when all receivers are done with it, or after `ttl` seconds.
         Nothing is read before the work now on `stream` has finished, nor, without `ready`, before
         a `Handle.ready` that names it. The receivers find `meta` on their handles.
         """
         handle = _stream(stream, span)
-        lifetime = None if ttl is None else _checks.seconds(ttl, "ttl")
         native = self._native.send(
             _checks.text(key, "key"),
             span._native,
-            lifetime,
+            _checks.seconds(ttl, "ttl"),
             handle,
             _checks.instance(ready, bool, "ready"),
             _checks.meta(meta),

@@ -8,8 +8,8 @@ from ._handle import Stats
 from ._policy import CopyPolicy, native_policy
 
 
-@dataclass(frozen=True)
-class Plan:
+@dataclass(frozen=True, match_args=False)
+class PlanSummary:
     """What a move would do. Print it to see each box of cells and its source."""
 
     source_bytes: tuple[int, ...]
@@ -31,11 +31,11 @@ def _spans(sources: Span | Iterable[Span], destination: Span) -> list[Span]:
     return [_checks.instance(s, Span, "a source") for s in _checks.listed(sources, Span, "sources")]
 
 
-def plan(sources: Span | Iterable[Span], destination: Span) -> Plan:
+def plan(sources: Span | Iterable[Span], destination: Span) -> PlanSummary:
     """Elects a source for each cell of `destination`, and raises where `copy` would."""
     spans = _spans(sources, destination)
     shares, size, text = _core.plan([span._native for span in spans], destination._native)
-    return Plan(tuple(shares), size, text)
+    return PlanSummary(tuple(shares), size, text)
 
 
 def copy(

@@ -53,7 +53,7 @@ class Cache:
 
 def plan(sources: list[Span], destination: Span, /) -> tuple[list[int], int, str]: ...
 
-class Engine(enum.Enum):
+class CopyMethod(enum.Enum):
     auto = 0
     kernel = 1
     dma = 2
@@ -65,7 +65,7 @@ class CopyPolicy:
     @overload
     def __init__(self) -> None: ...
     @overload
-    def __init__(self, engine: Engine, to_gpu: int, to_host: int, max_sms: int, /) -> None: ...
+    def __init__(self, method: CopyMethod, to_gpu: int, to_host: int, max_sms: int, /) -> None: ...
 
 class Buffers:
     def __init__(self, arrays: list[Array], /) -> None: ...
@@ -132,7 +132,7 @@ class Agent:
     def stats(self) -> tuple[int, int, int, int]: ...
     def metrics(self) -> str: ...
     def send(
-        self, key: str, span: Span, ttl: float | None, stream: int, ready: bool, meta: bytes
+        self, key: str, span: Span, ttl: float, stream: int, ready: bool, meta: bytes
     ) -> Handle: ...
     def receive(
         self, key: str, span: Span, sources: list[str], receivers: int, stream: int, /

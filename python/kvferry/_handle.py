@@ -11,7 +11,7 @@ from ._errors import Error
 SLICE_SECONDS = 0.1
 
 
-@dataclass(slots=True)
+@dataclass(slots=True, match_args=False)
 class Stats:
     """How a copy, a transfer, a put or a restore went."""
 
@@ -19,7 +19,7 @@ class Stats:
     """For a copy "local"; for a transfer "direct", "staged" or "mixed"; for a put or a restore
     "store"; "none" if nothing moved."""
     reason: str
-    """Why a receive was staged, or why that engine ran."""
+    """Why a receive was staged, or why that method ran."""
     bytes: int
     chunks: int
     """Transport operations, or passes through a bounce buffer."""
@@ -33,7 +33,7 @@ class Stats:
     """From then to the end."""
     total_seconds: float
     """Their sum. For a copy on a GPU, the time to enqueue it."""
-    engine: str
+    method: str
     """Between host and GPU: "kernel", "dma", "bounce" for pageable memory, or "mixed"."""
     sms: int
     """How many SMs that kernel took."""
@@ -91,7 +91,7 @@ class Handle:
             layers: One global id or several; all by default. Those that the span lacks are ignored.
             tokens: A count from position 0, or a range that leaves no gap; all by default.
             stream: The cells are ready once the work now on it has finished.
-            meta: Replaces the send's.
+            meta: Unless it is empty, it replaces the send's.
         """
         ids = ends = None
         if layers is not None:

@@ -12,7 +12,7 @@ from ._errors import InvalidArgument
 Array = TypeVar("Array")
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, match_args=False)
 class HotStats:
     """Counts since a hot cache was made. A row counts once for each request and fetch."""
 
@@ -38,8 +38,7 @@ class HotCache:
         host: The whole cache. Pinned, if `hot` is on a GPU.
         hot: The planes and layers to keep rows of, with `slots` rows for each request.
         slots: The rows that a request keeps in each layer.
-        k: The most indices in a row of a selection.
-        next_n: The most rows of a selection for each request.
+        k, next_n: A request selects at most `k * next_n` rows in a step.
         shared: Lists of layers that have one selection.
     """
 

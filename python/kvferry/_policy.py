@@ -11,7 +11,7 @@ _DEFAULTS = _core.CopyPolicy()
 class CopyPolicy:
     """How bytes move between pinned host memory and a GPU. `kvferry bench host` measures it."""
 
-    engine: Literal["auto", "kernel", "dma"] = "auto"
+    method: Literal["auto", "kernel", "dma"] = "auto"
     """With "auto", DMA takes one fragment or large ones, and the kernel all else."""
     dma_bytes_to_gpu: int = _DEFAULTS.dma_bytes_to_gpu
     """The mean size of fragments from which DMA is chosen."""
@@ -24,10 +24,10 @@ class CopyPolicy:
 
 
 def _convert(policy: CopyPolicy) -> _core.CopyPolicy:
-    if _checks.text(policy.engine, "engine") not in _core.Engine.__members__:
-        raise _checks.wrong("engine", policy.engine, '"auto", "kernel" or "dma"')
+    if _checks.text(policy.method, "method") not in _core.CopyMethod.__members__:
+        raise _checks.wrong("method", policy.method, '"auto", "kernel" or "dma"')
     return _core.CopyPolicy(
-        _core.Engine[policy.engine],
+        _core.CopyMethod[policy.method],
         _checks.integer(policy.dma_bytes_to_gpu, "dma_bytes_to_gpu"),
         _checks.integer(policy.dma_bytes_to_host, "dma_bytes_to_host"),
         _checks.integer(policy.max_sms, "max_sms", bits=32),

@@ -24,7 +24,7 @@ class Heads:
             )
 
     @classmethod
-    def shard(cls, total: int, size: int, rank: int) -> Heads:
+    def shard(cls, *, total: int, size: int, rank: int) -> Heads:
         """The share of tensor-parallel `rank` of `size`.
 
         With more ranks than heads, neighbours hold the same head.
@@ -37,7 +37,7 @@ class Heads:
         )
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, match_args=False)
 class PlaneSpec:
     """What a plane holds, apart from where and in which order."""
 
@@ -55,7 +55,7 @@ class PlaneSpec:
     block_tokens: int | None
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, match_args=False)
 class CacheSpec:
     """The description of a cache without its memory. Hashable and picklable."""
 

@@ -10,7 +10,7 @@ def _counter(meaning: str) -> Any:
     return field(metadata={"kind": "counter", "help": meaning})
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, match_args=False)
 class StoreStats:
     """What a store holds at one moment, and what all its clients have done since it started."""
 

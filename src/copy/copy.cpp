@@ -86,7 +86,7 @@ void move_between_devices(const std::vector<SpanPtr>& sources, std::vector<Share
     bounce({Plan::gather(*sources[i], boxes), origin, origin == own ? route.stream : Stream{}},
            {Plan::scatter(*sources[i], boxes, destination), target, route.stream}, route.gpu,
            stats);
-    note_engine(stats, "bounce", with_host ? kPageable : "it involves a second GPU");
+    note_method(stats, "bounce", with_host ? kPageable : "it involves a second GPU");
   }
   const Plan plan = Plan::copy(sources, pinned, destination);
   if (plan.packed_bytes() > 0) enqueue_host_plan(plan, route, {}, stats);
@@ -120,7 +120,7 @@ Stats copy(std::span<const Span> sources, const Span& destination, Stream stream
                           .policy = options.policy},
                          stats);
   }
-  const bool wait = stats.chunks > 0 || (!stats.engine.empty() && !options.non_blocking);
+  const bool wait = stats.chunks > 0 || (!stats.method.empty() && !options.non_blocking);
   Plan plan = Plan::copy(from, shares, to);
   if (plan.packed_bytes() > 0) {
     // Host memory may be pinned, and still be written by the stream that the caller named.

@@ -8,7 +8,7 @@
 #include "copy/buffer_map.hpp"
 #include "copy/cpu/run_segments.hpp"
 #include "copy/pinned_memory.hpp"
-#include "copy/segment_engines.hpp"
+#include "copy/segment_methods.hpp"
 #include "runtime/clock.hpp"
 #include "runtime/context_pool.hpp"
 #include "runtime/trace.hpp"
@@ -56,7 +56,7 @@ class GpuBatch {
       pinned[direction].add({.segments = traffic->segments, .to_host = !traffic->to.is_gpu()},
                             bytes);
     }
-    for (const auto& [direction, lists] : pinned) note_engine(*stats_, add(lists, direction));
+    for (const auto& [direction, lists] : pinned) note_method(*stats_, add(lists, direction));
     enqueue();
     for (auto& [direction, segments] : pageable) bounce(std::move(segments), direction);
   }
@@ -64,9 +64,9 @@ class GpuBatch {
  private:
   /// The lists must last until `enqueue`.
   Choice add(const SegmentLists& pinned, Direction direction) {
-    Choice choice = choose_engine(policy_, direction, pinned.count, pinned.bytes);
-    capped_ = capped_ || choice.engine == Engine::kernel;
-    (choice.engine == Engine::kernel ? for_kernel_ : for_dma_).add(pinned);
+    Choice choice = choose_method(policy_, direction, pinned.count, pinned.bytes);
+    capped_ = capped_ || choice.method == CopyMethod::kernel;
+    (choice.method == CopyMethod::kernel ? for_kernel_ : for_dma_).add(pinned);
     return choice;
   }
 
@@ -112,7 +112,7 @@ class GpuBatch {
       if (!to_gpu) cpu::run_segments(out);
     }
     stats_->staging_bytes = kBounceBytes;
-    note_engine(*stats_, "bounce", kPageable);
+    note_method(*stats_, "bounce", kPageable);
   }
 
   int gpu_;
@@ -164,7 +164,7 @@ Stats copy_segments(const Segments& segments, const Buffers& buffers, Stream str
   }
   for (const Traffic* traffic : on_cpu) cpu::run_segments(traffic->segments);
   if (!on_cpu.empty()) ++stats.launches;
-  if (elsewhere || (!stats.engine.empty() && !options.non_blocking)) {
+  if (elsewhere || (!stats.method.empty() && !options.non_blocking)) {
     for (const auto& [gpu, traffic] : by_gpu) finish(gpu);
   }
   if (segments.sizes.size() <= kMostKept) spare = std::move(all);

@@ -8,7 +8,7 @@
 #include "copy/cpu/walk.hpp"
 #include "copy/launch.hpp"
 #include "copy/pinned_memory.hpp"
-#include "copy/segment_engines.hpp"
+#include "copy/segment_methods.hpp"
 #include "copy/upload.hpp"
 
 namespace kvferry::detail {
@@ -71,8 +71,8 @@ std::uint64_t count_fragments(const Plan& plan, std::uint64_t most) {
 Choice choose(const Plan& plan, const HostRoute& route) {
   const std::uint64_t bytes = plan.payload_bytes();
   const std::uint64_t most = most_dma_fragments(route.policy, route.direction, bytes);
-  const bool forced = route.policy.engine != Engine::automatic;
-  return choose_engine(route.policy, route.direction, forced ? 0 : count_fragments(plan, most),
+  const bool forced = route.policy.method != CopyMethod::automatic;
+  return choose_method(route.policy, route.direction, forced ? 0 : count_fragments(plan, most),
                        bytes);
 }
 
@@ -128,8 +128,8 @@ void enqueue_host_plan(const Plan& plan, const HostRoute& route, Signal signal, 
   const gpu::DeviceScope scope(route.gpu);
   const std::vector<Step> steps = plan.steps();
   const Choice choice = choose(plan, route);
-  (choice.engine == Engine::dma ? by_dma : by_kernel)(plan, steps, route, signal, stats);
-  note_engine(stats, choice);
+  (choice.method == CopyMethod::dma ? by_dma : by_kernel)(plan, steps, route, signal, stats);
+  note_method(stats, choice);
 }
 
 }  // namespace kvferry::detail

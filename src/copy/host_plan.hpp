@@ -14,7 +14,7 @@ struct HostRoute {
   CopyPolicy policy;
 };
 
-/// Enqueues a plan between a GPU and host memory that is pinned in place, by the engine that the
+/// Enqueues a plan between a GPU and host memory that is pinned in place, by the method that the
 /// policy picks, and adds that to `stats`. A plan by layer reports to `signal`, if it has a word.
 void enqueue_host_plan(const Plan& plan, const HostRoute& route, Signal signal, Stats& stats);
 

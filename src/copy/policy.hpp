@@ -1,4 +1,4 @@
-// Which engine moves bytes between pinned host memory and a GPU. Pure.
+// Which method moves bytes between pinned host memory and a GPU. Pure.
 #pragma once
 
 #include <cstdint>
@@ -16,7 +16,7 @@ constexpr std::string_view kPageable = "the host memory is not pinned";
 enum class Direction : std::uint8_t { to_gpu, to_host };
 
 struct Choice {
-  Engine engine = Engine::kernel;
+  CopyMethod method = CopyMethod::kernel;
   std::string reason;
 };
 
@@ -25,12 +25,12 @@ void validate(const CopyPolicy& policy);
 /// Into how many fragments `bytes` may fall for an automatic policy to choose DMA.
 std::uint64_t most_dma_fragments(const CopyPolicy& policy, Direction direction,
                                  std::uint64_t bytes);
-Choice choose_engine(const CopyPolicy& policy, Direction direction, std::uint64_t fragments,
+Choice choose_method(const CopyPolicy& policy, Direction direction, std::uint64_t fragments,
                      std::uint64_t bytes);
 
-/// Adds to what the stats say of engines.
-void note_engine(Stats& stats, std::string_view engine, std::string_view reason);
-void note_engine(Stats& stats, const Choice& choice);
+/// Adds to what the stats say of methods.
+void note_method(Stats& stats, std::string_view method, std::string_view reason);
+void note_method(Stats& stats, const Choice& choice);
 void note_reason(Stats& stats, std::string_view reason);
 
 }  // namespace kvferry::detail

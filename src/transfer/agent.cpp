@@ -144,7 +144,7 @@ AgentStats Agent::stats() const {
   return {.arena_bytes = monitor.arena_bytes,
           .arena_bytes_in_use = monitor.arena_bytes_in_use,
           .connections = monitor.connections,
-          .transfers = impl_->mailbox().open_transfers()};
+          .open_transfers = impl_->mailbox().open_transfers()};
 }
 
 std::string Agent::metrics() const { return impl_->monitor().exposition(address(), stats()); }

@@ -102,7 +102,7 @@ std::string Monitor::exposition(const std::string& address, const AgentStats& no
     declare(out, name, "gauge", help);
     sample(out, name, agent, value);
   };
-  gauge("open_transfers", "Sends and receives that have not ended.", now.transfers);
+  gauge("open_transfers", "Sends and receives that have not ended.", now.open_transfers);
   gauge("connections", "Connections to and from peers.", now.connections);
   gauge("arena_bytes", "Staging memory.", now.arena_bytes);
   gauge("arena_bytes_in_use", "Staging memory that chunks hold.", now.arena_bytes_in_use);

@@ -1,4 +1,4 @@
-// Plans between pinned host memory and a GPU, and the policy that picks their engine.
+// Plans between pinned host memory and a GPU, and the policy that picks their method.
 #include "copy/policy.hpp"
 #include "support/checks.hpp"
 #include "support/pin.hpp"
@@ -7,24 +7,25 @@
 namespace kvferry::test {
 namespace {
 
-using detail::choose_engine;
+using detail::choose_method;
 using detail::Direction;
 
 TEST(Policy, GoesByDirectionAndMeanSize) {
   const CopyPolicy policy{.dma_bytes_to_gpu = 1000, .dma_bytes_to_host = 100};
-  EXPECT_EQ(choose_engine(policy, Direction::to_gpu, 10, 9999).engine, Engine::kernel);
-  EXPECT_EQ(choose_engine(policy, Direction::to_gpu, 10, 10000).engine, Engine::dma);
-  EXPECT_EQ(choose_engine(policy, Direction::to_host, 10, 999).engine, Engine::kernel);
-  EXPECT_EQ(choose_engine(policy, Direction::to_host, 10, 1000).engine, Engine::dma);
-  EXPECT_EQ(choose_engine(policy, Direction::to_gpu, 1, 1).engine, Engine::dma);
-  EXPECT_EQ(choose_engine(policy, Direction::to_gpu, 2, 2).reason,
+  EXPECT_EQ(choose_method(policy, Direction::to_gpu, 10, 9999).method, CopyMethod::kernel);
+  EXPECT_EQ(choose_method(policy, Direction::to_gpu, 10, 10000).method, CopyMethod::dma);
+  EXPECT_EQ(choose_method(policy, Direction::to_host, 10, 999).method, CopyMethod::kernel);
+  EXPECT_EQ(choose_method(policy, Direction::to_host, 10, 1000).method, CopyMethod::dma);
+  EXPECT_EQ(choose_method(policy, Direction::to_gpu, 1, 1).method, CopyMethod::dma);
+  EXPECT_EQ(choose_method(policy, Direction::to_gpu, 2, 2).reason,
             "fragments to the GPU average under 1000 B");
 }
 
-TEST(Policy, AnEngineCanBeForced) {
-  EXPECT_EQ(choose_engine({.engine = Engine::kernel}, Direction::to_gpu, 1, 1U << 30U).engine,
-            Engine::kernel);
-  EXPECT_EQ(choose_engine({.engine = Engine::dma}, Direction::to_host, 99, 99).engine, Engine::dma);
+TEST(Policy, AMethodCanBeForced) {
+  EXPECT_EQ(choose_method({.method = CopyMethod::kernel}, Direction::to_gpu, 1, 1U << 30U).method,
+            CopyMethod::kernel);
+  EXPECT_EQ(choose_method({.method = CopyMethod::dma}, Direction::to_host, 99, 99).method,
+            CopyMethod::dma);
 }
 
 TEST(Policy, NonsenseIsRefused) {
@@ -35,7 +36,7 @@ TEST(Policy, NonsenseIsRefused) {
 
 using HostCopyGpu = NeedsGpu;
 
-TEST_F(HostCopyGpu, RandomLayoutsByEachEngine) {
+TEST_F(HostCopyGpu, RandomLayoutsByEachMethod) {
   for (std::uint64_t seed = 0; seed < 90; ++seed) {
     const bool to_gpu = seed % 2 == 0;
     const Scenario scenario = random_scenario(seed, to_gpu ? Device::cpu() : Device::gpu(),
@@ -45,7 +46,7 @@ TEST_F(HostCopyGpu, RandomLayoutsByEachEngine) {
     for (const Rank& rank : scenario.ranks) {
       if (to_gpu) pins.push_back(pin(rank.memory()));
     }
-    const CopyPolicy policy{.engine = static_cast<Engine>(seed % 3),
+    const CopyPolicy policy{.method = static_cast<CopyMethod>(seed % 3),
                             .max_sms = static_cast<int>(1 + seed % 5)};
     const Stats stats = copy(scenario.sources, scenario.target, {}, {.policy = policy});
     ASSERT_EQ(scenario.destination.difference(), "") << "seed " << seed;
@@ -74,16 +75,16 @@ TEST_F(HostCopyGpu, ThePathFollowsTheFragments) {
   Rank transposed(large_blocks("block token head dim", 3), Device::gpu());
 
   const Stats large = copy(host.hold(request), alike.expect(request), {}, options);
-  EXPECT_EQ(large.engine, "dma");
+  EXPECT_EQ(large.method, "dma");
   EXPECT_EQ(large.launches, 1U);
   const Stats small = copy(host.span(request), transposed.expect(request), {}, options);
-  EXPECT_EQ(small.engine, "kernel");
+  EXPECT_EQ(small.method, "kernel");
   EXPECT_EQ(small.launches, 1U);
   EXPECT_EQ(small.sms, static_cast<std::uint64_t>(options.policy.max_sms));
   EXPECT_EQ(alike.difference() + transposed.difference(), "");
 
   const Request other{.tokens = request.tokens, .content = 2};
-  EXPECT_EQ(copy(alike.hold(other), host.expect(other), {}, options).engine, "kernel");
+  EXPECT_EQ(copy(alike.hold(other), host.expect(other), {}, options).method, "kernel");
   EXPECT_EQ(host.difference(), "");
 }
 
@@ -92,17 +93,17 @@ TEST_F(HostCopyGpu, PinnedInTwoHalvesOrInOne) {
   Rank host(large_blocks("block head token dim", 1));
   const Span source = host.hold(request);
   const std::size_t half = host.memory().size() / 8192 * 4096;
-  const auto check = [&](Engine engine, const char* expected) {
+  const auto check = [&](CopyMethod method, const char* expected) {
     Rank destination(large_blocks("block head token dim", 2), Device::gpu());
-    EXPECT_EQ(copy(source, destination.expect(request), {}, {.policy = {.engine = engine}}).engine,
+    EXPECT_EQ(copy(source, destination.expect(request), {}, {.policy = {.method = method}}).method,
               expected);
     EXPECT_EQ(destination.difference(), "") << expected;
   };
   const Pin first = pin(host.memory().first(half));
-  check(Engine::dma, "bounce");
+  check(CopyMethod::dma, "bounce");
   const Pin second = pin(host.memory().subspan(half));
-  check(Engine::dma, "dma");
-  check(Engine::kernel, "kernel");
+  check(CopyMethod::dma, "dma");
+  check(CopyMethod::kernel, "kernel");
 }
 
 }  // namespace

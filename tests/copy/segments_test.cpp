@@ -227,11 +227,11 @@ TEST_F(CopySegmentsGpu, RandomBatchesBothWaysHoweverMuchIsPinned) {
         std::ranges::copy(part.*list, std::back_inserter(batch.*list));
       }
     }
-    const auto engine = static_cast<Engine>(seed % 3);
+    const auto method = static_cast<CopyMethod>(seed % 3);
     const Stats stats =
-        copy_segments(batch.segments(), buffers, {}, {.policy = {.engine = engine}});
+        copy_segments(batch.segments(), buffers, {}, {.policy = {.method = method}});
     ASSERT_TRUE(host.right() && gpu.right()) << "seed " << seed;
-    if (pins.size() == 4 && engine == Engine::kernel) {
+    if (pins.size() == 4 && method == CopyMethod::kernel) {
       EXPECT_EQ(stats.launches, 1U);
     }
   }
@@ -251,8 +251,8 @@ TEST_F(CopySegmentsGpu, ThePathFollowsTheFragments) {
         {.policy = {.dma_bytes_to_gpu = 1 << 20, .dma_bytes_to_host = 1 << 17, .max_sms = 2}});
     EXPECT_TRUE(to.right());
     EXPECT_EQ(stats.launches, 1U);
-    EXPECT_EQ(stats.sms, stats.engine == "kernel" ? 2U : 0U);
-    return stats.engine + ": " + stats.reason;
+    EXPECT_EQ(stats.sms, stats.method == "kernel" ? 2U : 0U);
+    return stats.method + ": " + stats.reason;
   };
   EXPECT_EQ(run(host, gpu, 256, 512), "kernel: fragments to the GPU average under 1048576 B");
   EXPECT_EQ(run(host, gpu, 1U << 17U, 1U << 18U),
@@ -274,7 +274,7 @@ TEST_F(CopySegmentsGpu, MoreThanTheBounceBufferHolds) {
     batch.add(*source, 0, *destination, 1, 101);
     batch.add(*source, 103, *destination, 103, kMany - 103);
     const Stats stats = copy_segments(batch.segments(), buffers);
-    EXPECT_EQ(stats.engine, "bounce");
+    EXPECT_EQ(stats.method, "bounce");
     EXPECT_EQ(stats.chunks, 2U);
     EXPECT_TRUE(destination->right());
   }

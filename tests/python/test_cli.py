@@ -118,6 +118,8 @@ def test_plan_between_large_layouts(cli, model):
         (["demo", "--tokens", "16000000", "--device", "cpu"], "GiB are free"),
         (["bench", "sprint"], "'sprint'"),
         (["bench", "--plot", "plot.txt"], "'plot.txt'"),
+        (["bench", "--json", "copy"], "took 'copy' for its file"),
+        (["demo", "--arena-bytes", "1KiB"], "arena_bytes is 1024"),
         (["bench", "--json", "no/such/folder.json"], "folder.json"),
     ],
 )
@@ -166,3 +168,9 @@ def test_bench_store_on_the_cpu(cli, small_model, monkeypatch):
     out = cli("bench", "host", "store", "--device", "cpu", "--model", small_model, "--tokens", 512)
     for words in ("embedded, put", "served, restore tep2", "plain read", "512 pages among 2,048"):
         assert words in out
+
+
+def test_a_flag_cannot_be_abbreviated(cli, capsys):
+    with pytest.raises(SystemExit):
+        cli("plan", "--tok", 64)
+    assert "--tok" in capsys.readouterr().err

@@ -48,7 +48,7 @@ def test_layers_and_tokens_move_as_they_become_ready(peers, way):
     begin(*peers, address, "key", meta=b"early")
     sender.ready("key", tokens=77)
     sender.ready("key", layers=[2, 1], tokens=range(77, 599))
-    assert receiver.stats().transfers == 1
+    assert receiver.stats().open_transfers == 1
     sender.ready("key", meta=b"first token")
     assert receiver.meta("key") == b"first token"
     receiver.check()
@@ -260,7 +260,7 @@ def test_a_signal_while_chunks_are_in_flight(peers, way, victim, killed):
     address = way.join(*peers, timeout=1.5, arena_bytes=8 << 20)
     peers[0].run(send_again_and_again, "key")
     peers[1].run(receive_again_and_again, address, "key")
-    eventually(lambda: (stats := peers[1].stats()).arena_bytes_in_use or stats.transfers == 1)
+    eventually(lambda: (stats := peers[1].stats()).arena_bytes_in_use or stats.open_transfers == 1)
     peers[victim].kill() if killed else peers[victim].stop()
     assert peers[1 - victim].run(endings) - {type(None)} == {kv.PeerLost if killed else kv.Timeout}
     await_rest(peers[1 - victim])

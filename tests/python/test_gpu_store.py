@@ -17,7 +17,7 @@ pytestmark = needs_gpu
 
 @pytest.fixture(params=["kernel", "dma"])
 def store(request):
-    policy = kv.CopyPolicy(engine=request.param)
+    policy = kv.CopyPolicy(method=request.param)
     with kv.Store(page_tokens=PAGE, host_bytes=1 << 20, policy=policy, gpu=0) as opened:
         eventually(lambda: opened.stats.pinned_bytes)
         # Loading a kernel and making buffers would wait for a busy stream.
@@ -77,8 +77,8 @@ def test_a_large_pool_serves_before_it_is_pinned():
         assert restored_pages(store, 1) == 4
 
 
-@pytest.mark.parametrize("engine", ["kernel", "dma"])
-def test_parts_that_span_pinned_slices_through_a_server(tmp_path_factory, engine):
+@pytest.mark.parametrize("method", ["kernel", "dma"])
+def test_parts_that_span_pinned_slices_through_a_server(tmp_path_factory, method):
     address = tmp_path_factory.mktemp("s") / "socket"
     source = torch.randint(256, (3, 4, PAGE, 3, 1 << 17), dtype=torch.uint8, device="cuda")
     target = torch.zeros_like(source)
@@ -88,25 +88,25 @@ def test_parts_that_span_pinned_slices_through_a_server(tmp_path_factory, engine
     )
     with server(address, host_bytes="128MiB"):
         writer, reader = (
-            kv.Store.connect(address, policy=kv.CopyPolicy(engine=engine)) for _ in range(2)
+            kv.Store.connect(address, policy=kv.CopyPolicy(method=method)) for _ in range(2)
         )
         writer.put(origin.span([3, 2, 1, 0], 4 * PAGE), keys_of(1)).wait()
         with reader.lookup(cache.spec, keys_of(1)) as hit:
             handle = reader.restore(hit, cache.span(range(4), hit.tokens))
             handle.wait()
-    assert handle.stats.engine == engine
+    assert handle.stats.method == method
     assert torch.equal(target, source.flip(1))
 
 
-@pytest.mark.parametrize("engine", ["kernel", "dma"])
-def test_a_non_blocking_copy_is_ordered_on_its_stream(engine):
-    options = {"policy": kv.CopyPolicy(engine=engine), "non_blocking": True}
+@pytest.mark.parametrize("method", ["kernel", "dma"])
+def test_a_non_blocking_copy_is_ordered_on_its_stream(method):
+    options = {"policy": kv.CopyPolicy(method=method), "non_blocking": True}
     computed, source = Rank(LAYOUT, "cuda").fill(1), Rank(LAYOUT, "cuda")
     host = Rank(replace(LAYOUT, order=HND, seed=1), "pinned")
     kv.copy(source.span, host.span, **options)
     with busy_stream() as stream:
         assign(source, computed)
-        assert kv.copy(source.span, host.span, **options).engine == engine
+        assert kv.copy(source.span, host.span, **options).method == method
         assert not stream.query()
     stream.synchronize()
     host.check(1)
@@ -123,5 +123,5 @@ def test_segments_follow_the_current_stream():
             [64] * 64,
             buffers=[host, gpu],
         )
-    assert (stats.engine, stats.launches) == ("kernel", 1)
+    assert (stats.method, stats.launches) == ("kernel", 1)
     assert host.view(torch.uint8).view(64, 2, 64).sum((0, 2)).tolist() == [4096, 0]

@@ -82,7 +82,7 @@ def test_a_transfer_outlives_a_short_partition(hosts, way):
     partition(hosts)
     sender.ready("key")
     time.sleep(0.5)
-    assert receiver.stats().transfers == 1
+    assert receiver.stats().open_transfers == 1
     heal(hosts)
     assert receiver.wait("key").bytes == sender.wait("key").bytes
     receiver.check()

@@ -183,6 +183,6 @@ def test_convolution_state_is_sliced_section_by_section():
 
 
 def test_with_more_ranks_than_heads_neighbours_share_one():
-    assert [kv.Heads.shard(2, 4, rank) for rank in range(4)] == [
+    assert [kv.Heads.shard(total=2, size=4, rank=rank) for rank in range(4)] == [
         kv.Heads(head, head + 1, 2) for head in (0, 0, 1, 1)
     ]

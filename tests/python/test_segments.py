@@ -14,7 +14,7 @@ def test_segments_between_several_buffers():
     destinations = np.array([5, 0, 0], np.uint64) + np.uint64(out.ctypes.data)
     stats = kv.copy_segments(sources, destinations, [5, 3, 0], buffers=buffers)
     assert out.tolist() == [[197, 198, 199, 0, 0], [7, 8, 9, 10, 11]]
-    assert (stats.path, stats.bytes, stats.engine) == ("local", 8, "")
+    assert (stats.path, stats.bytes, stats.method) == ("local", 8, "")
     assert kv.copy_segments([], [], [], buffers=buffers).path == "none"
 
 
@@ -35,7 +35,7 @@ def test_a_mistake_is_named_and_moves_nothing():
     assert not target.any()
 
 
-@pytest.mark.parametrize("bad", [{"engine": "sm"}, {"max_sms": 0}, {"dma_bytes_to_gpu": 1.5}])
+@pytest.mark.parametrize("bad", [{"method": "sm"}, {"max_sms": 0}, {"dma_bytes_to_gpu": 1.5}])
 def test_a_bad_policy_is_refused_as_it_is_made(bad):
     with pytest.raises(kv.InvalidArgument, match=next(iter(bad))):
         kv.CopyPolicy(**bad)

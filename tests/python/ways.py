@@ -39,7 +39,7 @@ class Way:
 
 
 def await_rest(peer):
-    eventually(lambda: (stats := peer.stats()).arena_bytes_in_use == stats.transfers == 0)
+    eventually(lambda: (stats := peer.stats()).arena_bytes_in_use == stats.open_transfers == 0)
 
 
 def begin(sender, receiver, address, key, **options):

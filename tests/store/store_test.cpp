@@ -30,7 +30,7 @@ TEST_P(Stores, AnyLayoutRestoresWhatAnyOtherPut) {
     const std::int64_t page_tokens = Random(seed).among({4, 8, 12, 32});
     const Scenario scenario = random_scenario(seed, device(), device(), page_tokens);
     Store store({.page_tokens = page_tokens, .host_bytes = 8 << 20},
-                {.policy = {.engine = seed % 4 == 3 ? Engine::dma : Engine::automatic}});
+                {.policy = {.method = seed % 4 == 3 ? CopyMethod::dma : CopyMethod::automatic}});
     const std::int64_t stop = scenario.target.tokens().stop;
     std::uint64_t written = 0;
     for (const Span& source : scenario.sources) {

@@ -37,6 +37,10 @@ def _device(asked: str | None) -> str:
     return asked or ("cuda" if _core.gpu_count() > 0 else "cpu")
 
 
+def _size(text: str | None, option: str) -> int | None:
+    return None if text is None else parse_size(text, option)
+
+
 # The commands are imported late because each rank's process imports this package too.
 def _plan(arguments: argparse.Namespace) -> None:
     from .plan import show_plan
@@ -52,7 +56,7 @@ def _demo(arguments: argparse.Namespace) -> None:
         _device(arguments.device),
         path=arguments.path,
         transport=arguments.transport,
-        arena_bytes=arguments.arena_bytes,
+        arena_bytes=_size(arguments.arena_bytes, "--arena-bytes"),
     )
 
 
@@ -62,8 +66,11 @@ def _bench(arguments: argparse.Namespace) -> None:
 
     if unknown := [suite for suite in arguments.suites if suite not in SUITES]:
         raise InvalidArgument(f"there is no suite '{unknown[0]}'; expected {', '.join(SUITES)}")
+    if arguments.json in SUITES:
+        raise InvalidArgument(f"--json took '{arguments.json}' for its file; name suites before it")
+    arena_bytes = _size(arguments.arena_bytes, "--arena-bytes")
     standard = not (arguments.model or arguments.prefill or arguments.decode)
-    setup = Setup(_move(arguments), standard, _device(arguments.device), arguments.arena_bytes)
+    setup = Setup(_move(arguments), standard, _device(arguments.device), arena_bytes)
     bench(arguments.suites or SUITES, setup, Outputs(arguments.json, arguments.plot))
 
 
@@ -76,14 +83,14 @@ def _doctor(arguments: argparse.Namespace) -> None:
 def _serve(arguments: argparse.Namespace) -> None:
     from .serve import serve
 
-    disk_bytes = arguments.disk_bytes
+    disk_bytes = _size(arguments.disk_bytes, "--disk-bytes")
     if (disk_bytes is None) != (arguments.disk_path is None):
         raise InvalidArgument("--disk-path and --disk-bytes go together")
     options = store_options(
         arguments.page_tokens,
         parse_size(arguments.host_bytes, "--host-bytes"),
         arguments.disk_path,
-        None if disk_bytes is None else parse_size(disk_bytes, "--disk-bytes"),
+        disk_bytes,
         arguments.put_timeout,
     )
     serve(arguments.address, options, arguments.metrics)

@@ -134,7 +134,9 @@ class Geometry:
                         f"layout '{self.layout.text}' cannot divide the {plane.heads} heads "
                         f"of plane '{plane.name}'"
                     )
-                heads = Heads.shard(plane.heads, self.layout.tensor, self.place.tensor)
+                heads = Heads.shard(
+                    total=plane.heads, size=self.layout.tensor, rank=self.place.tensor
+                )
             sections = blocks.setdefault(plane.follows or plane.name, [])
             rows = 1 if plane.state else self.block_tokens // plane.tokens_per_row
             offset = _round_up(sections[-1].stop, 4) if sections else 0

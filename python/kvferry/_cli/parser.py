@@ -1,7 +1,9 @@
 """The command's arguments."""
 
 import argparse
+from functools import partial
 from pathlib import Path
+from typing import Any, cast
 
 from .. import _core
 from .models import PRESETS
@@ -89,13 +91,13 @@ def make_parser() -> argparse.ArgumentParser:
     )
     run = argparse.ArgumentParser(add_help=False)
     _add_device(run)
-    run.add_argument("--arena-bytes", type=int, metavar="N", help="the size of each staging arena")
+    run.add_argument("--arena-bytes", metavar="SIZE", help="the size of each staging arena")
 
-    parser = argparse.ArgumentParser(
-        prog="kvferry", description="The KV-cache data plane for LLM serving."
-    )
+    # An abbreviation that works today would break with the next flag.
+    exact = partial(argparse.ArgumentParser, allow_abbrev=False)
+    parser = exact(prog="kvferry", description="The KV-cache data plane for LLM serving.")
     parser.add_argument("--version", action="version", version=f"kvferry {_core.__version__}")
-    commands = parser.add_subparsers(dest="command", required=True)
+    commands = parser.add_subparsers(dest="command", required=True, parser_class=cast(Any, exact))
     demo = commands.add_parser(
         "demo", parents=[move, run], help="move a request between processes, and check every byte"
     )

@@ -114,12 +114,12 @@ class Layer:
             else:
                 declared = self.config.model_config.model_arch_config[self.index]
             total = min(total, declared.total_num_kv_heads)
-        return Heads.shard(total, size, rank)
+        return Heads.shard(total=total, size=size, rank=rank)
 
     def _shares(self, count: int) -> Heads:
         """Where each rank has `count` of its own."""
         size, rank = self._rank
-        return Heads.shard(count * size, size, rank)
+        return Heads.shard(total=count * size, size=size, rank=rank)
 
     def _transposed_keys(self) -> list[View]:
         """The CPU's plain kernel keeps a head's block as K [dim, token], then V [token, dim]."""

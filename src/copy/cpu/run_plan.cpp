@@ -12,7 +12,6 @@
 namespace kvferry::detail::cpu {
 namespace {
 
-constexpr std::uint64_t kTaskBytes = 1U << 20U;
 // A move larger than this would only push everything else out of the processor's caches.
 constexpr std::uint64_t kBypassBytes = 8U << 20U;
 

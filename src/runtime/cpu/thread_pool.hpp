@@ -2,6 +2,7 @@
 
 #include <condition_variable>
 #include <cstddef>
+#include <cstdint>
 #include <functional>
 #include <mutex>
 #include <thread>
@@ -19,6 +20,9 @@ unsigned usable_cores();
 Duration spin_time();
 /// The same for the end of a copy over the host link, which takes that much longer.
 inline Duration copy_spin_time() { return 25 * spin_time(); }
+
+/// Enough work for one task to outweigh handing it out.
+constexpr std::uint64_t kTaskBytes = 1U << 20U;
 
 /// Runs batches of independent tasks, first come first served, and allocates nothing to do so.
 class ThreadPool {

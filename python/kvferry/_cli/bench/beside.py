@@ -51,9 +51,9 @@ def _beside(
 
 
 def beside_products(fragments: Fragments) -> Iterator[Result]:
-    policies = {"DMA": CopyPolicy(engine="dma")}
+    policies = {"DMA": CopyPolicy(method="dma")}
     for sms in (2, 4, 8, 16, torch.cuda.get_device_properties(0).multi_processor_count):
-        policies[f"kernel on {sms} SMs"] = CopyPolicy(engine="kernel", max_sms=sms)
+        policies[f"kernel on {sms} SMs"] = CopyPolicy(method="kernel", max_sms=sms)
     for phase, (m, n, k) in _SHAPES.items():
         a, b = (torch.randn(rows, k, device="cuda", dtype=torch.bfloat16) for rows in (m, n))
         product = partial(torch.mm, a, b.T, out=a @ b.T)

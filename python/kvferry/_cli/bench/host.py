@@ -89,7 +89,7 @@ def _measure(fragments: Fragments) -> Result:
     timers: dict[str, Callable[[], float]] = {
         "own": partial(link.seconds, fragments.copy, 4),
         "our kernel": partial(
-            link.seconds, partial(fragments.copy, CopyPolicy(engine="kernel")), 4
+            link.seconds, partial(fragments.copy, CopyPolicy(method="kernel")), 4
         ),
         "gather kernel": partial(link.seconds, plain.kernel, 4),
         "batch": lambda: link.seconds(partial(plain.batch, few), 4) * count / few,
@@ -101,7 +101,7 @@ def _measure(fragments: Fragments) -> Result:
     own = times.pop("own")
     best = min(("gather kernel", "batch", "a call each"), key=times.__getitem__)
     speeds = {f"{name} GB/s": stats.bytes / seconds / 1e9 for name, seconds in times.items()}
-    details: dict[str, float | str] = {"engine": stats.engine, **speeds}
+    details: dict[str, float | str] = {"method": stats.method, **speeds}
     return Result(output.size(fragments.size), stats.bytes, own, best, times[best], details)
 
 

@@ -113,7 +113,7 @@ def _timed(name: str, start: Callable[[], Handle], plain: Work, device: str) -> 
     stats = handle.stats
     details: dict[str, int | float | str] = {"speed ratio back to back": plains / own}
     if device == "cuda":
-        details |= {"engine": stats.engine, "SMs": stats.sms}
+        details |= {"method": stats.method, "SMs": stats.sms}
     return Result(name, stats.bytes, seconds, "plain copy", baseline, details)
 
 

@@ -1,4 +1,4 @@
-#include "copy/segment_engines.hpp"
+#include "copy/segment_methods.hpp"
 
 #include <algorithm>
 #include <array>
