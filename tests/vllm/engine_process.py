@@ -4,6 +4,7 @@ import time
 import traceback
 from dataclasses import dataclass
 
+import torch
 from vllm import LLM, SamplingParams
 from vllm.lora.request import LoRARequest
 
@@ -39,7 +40,11 @@ class SteppedEngine:
             detokenize=False,
             extra_args=params and {"kv_transfer_params": params},
         )
-        prompt = {"prompt_token_ids": prompt, **({"cache_salt": salt} if salt else {})}
+        if isinstance(prompt, list):
+            prompt = {"prompt_token_ids": prompt}
+        else:
+            prompt = {"prompt_embeds": torch.from_numpy(prompt)}
+        prompt |= {"cache_salt": salt} if salt else {}
         self._engine.add_request(
             name, prompt, sampling, lora_request=adapter and LoRARequest(*adapter)
         )

@@ -107,6 +107,9 @@ class Model:
         (folder / "adapter_config.json").write_text(json.dumps(config))
         return replace(self, reference=reference)
 
+    def embed(self, prompt):
+        return self.reference.get_input_embeddings().weight.detach().numpy()[prompt].astype(DTYPE)
+
     def within(self, tolerance):
         return replace(self, tolerance=tolerance)
 

@@ -180,3 +180,12 @@ def test_a_preempted_request_is_recomputed(dense, prefill, tokens):
         counted = decode.counted()
         assert counted["num_preemptions"] > 0
         assert (counted["kvferry_moves receive"], counted["kvferry_failures receive"]) == (2, 0)
+
+
+def test_an_offer_for_other_embeddings_is_declined(dense, tokens):
+    with Engine(dense.path, connector(), enable_prompt_embeds=True) as engine:
+        for seed, received in [(1, 0), (0, 1)]:
+            params = engine.prefill(dense.embed(tokens(100)))
+            prompt = tokens(100, seed)
+            dense.check(prompt, engine.generate(dense.embed(prompt), 2, params=params))
+            assert engine.counted()["kvferry_moves receive"] == received

@@ -1,7 +1,7 @@
 """Each kind of cache on the CPU, between engines that lay it out differently."""
 
 import pytest
-from engines import DRAFTS, ON_GPU, Engine, connector, served_store
+from engines import DRAFTS, LOADED, ON_GPU, Engine, connector, served_store
 from round_trips import hands_off, share_caches
 
 pytestmark = pytest.mark.skipif(ON_GPU, reason="these are the CPU's back ends and ranks")
@@ -56,3 +56,32 @@ def test_packed_blocks_of_another_size_are_refused(models, tokens):
         model.check(prompt, decode.generate(prompt, 3, params=prefill.prefill(prompt)))
         assert decode.counted()["kvferry_failures receive"] == 1
         assert prefill.counted()["kvferry_bytes send"] == 0
+
+
+@pytest.mark.parametrize(("first", "second"), [(32, 32), (32, 128)])
+def test_a_loaded_window_serves_no_shorter_prefix_wrongly(models, tokens, first, second):
+    """A window starts within a block, whose earlier rows a shorter prefix would read."""
+    model, own_store = models("window"), connector(host_bytes="64MiB", page_tokens=32)
+    with (
+        Engine(model.path, connector(), block_size=first) as prefill,
+        Engine(model.path, own_store, block_size=second) as decode,
+    ):
+        for length in (260, 280):
+            prompt = tokens(length, seed=length)
+            sibling = prompt[:256] + tokens(3)
+            hands_off(model, prefill, decode, prompt)
+            model.check(sibling, decode.generate(sibling, 2))  # From the prefix cache.
+            decode.forget()
+            model.check(sibling, decode.generate(sibling, 2))  # From the store.
+            assert decode.counted()[LOADED] >= 256
+
+        prompt = tokens(300)
+        decode.generate(prompt, 1)
+        decode.forget()
+        for length in (300, 290, 260):  # After a restore of 288.
+            model.check(prompt[:length], decode.generate(prompt[:length], 2))
+        decode.forget()
+        decode.generate(prompt[:260], 1)
+        decode.counted()
+        model.check(prompt[:261], decode.generate(prompt[:261], 2))
+        assert decode.counted()["prefix_cache_hits"] == 256  # What was restored is shared.

@@ -150,3 +150,22 @@ def test_a_served_store_may_stall_die_and_come_back(dense, tokens, address):
         assert restored(engine, dense, prompt) == 0
         with served_store(address):
             eventually(lambda: restored(engine, dense, prompt) == 96)
+
+
+def test_dummy_weights_share_nothing_with_real_ones(dense, tokens, address):
+    transfer = connector(store=str(address))
+    with (
+        served_store(address),
+        Engine(dense.path, transfer, load_format="dummy") as dummy,
+        Engine(dense.path, transfer) as real,
+    ):
+        dummy.generate(tokens(100), 1)
+        assert dummy.counted()["kvferry_bytes put"] == 96 * TOKEN_BYTES
+        assert restored(real, dense, tokens(100)) == 0
+
+
+def test_as_a_child_of_vllms_multi_connector(dense, tokens):
+    children = {"connectors": [connector("kv_consumer", **EMBEDDED)]}
+    transfer = {"kv_connector": "MultiConnector", "kv_role": "kv_both"}
+    with Engine(dense.path, transfer | {"kv_connector_extra_config": children}) as engine:
+        assert [restored(engine, dense, tokens(100)) for _ in range(2)] == [0, 96]

@@ -1,10 +1,15 @@
 """Options, and what is refused before an engine serves."""
 
+import os
+import socket
+import tempfile
+
 import pytest
 from engines import Engine, EngineError, connector, served_store
 
 import kvferry as kv
 from kvferry.vllm._options import read_options
+from kvferry.vllm._store_link import _sweep
 
 
 def test_sizes_may_have_units_and_null_is_absent():
@@ -24,6 +29,7 @@ def test_sizes_may_have_units_and_null_is_absent():
         ({"ttl": 0}, "ttl is 0"),
         ({"timeout": "long"}, "timeout is 'long'"),
         ({"store": 7}, "store is 7"),
+        ({"store": ""}, "store is ''"),
     ],
 )
 def test_bad_options_are_named(options, message):
@@ -51,3 +57,16 @@ def test_a_store_for_state_that_vllm_does_not_keep(models):
     transfer = connector(host_bytes="64MiB")
     message = refusal(models("mamba2").path, transfer, enable_prefix_caching=False)
     assert "needs --enable-prefix-caching" in message
+
+
+def test_only_the_sockets_of_killed_stores_are_swept(address, monkeypatch):
+    monkeypatch.setattr(tempfile, "tempdir", str(address.parent))
+    with socket.socket(socket.AF_UNIX) as alive, socket.socket(socket.AF_UNIX) as killed:
+        for name, each in (("alive", alive), ("killed", killed)):
+            path = address.parent / f"kvferry-embedded-{name}/store"
+            path.parent.mkdir()
+            each.bind(str(path))
+            os.utime(path, (0, 0))
+        alive.listen()
+        _sweep()
+    assert [folder.name for folder in address.parent.iterdir()] == ["kvferry-embedded-alive"]

@@ -2,11 +2,13 @@
 
 from __future__ import annotations
 
+from contextlib import suppress
 from typing import Any
 
 import torch
 from vllm.config import VllmConfig
 from vllm.config.kv_transfer import KVCacheAccess, KVTransferConfig
+from vllm.distributed.kv_transfer.kv_connector.factory import KVConnectorFactory
 from vllm.distributed.kv_transfer.kv_connector.v1.base import (
     KVConnectorBase_V1,
     KVConnectorRole,
@@ -125,8 +127,8 @@ class KVFerryConnector(KVConnectorBase_V1, SupportsHMA):
 
     def set_xfer_handshake_metadata_pp_aware(self, metadata: dict[tuple[int, int], Rank]) -> None:
         if not hasattr(self, "_scheduler"):  # vLLM repeats it when a paused engine wakes.
-            groups = Groups(self._kv_cache_config, self._kv_cache_manager)
             ranks = [metadata[place] for place in sorted(metadata)]
+            groups = Groups(self._kv_cache_config, self._kv_cache_manager, ranks)
             self._scheduler = Scheduler(self._vllm_config, self._options, groups, ranks)
 
     def on_new_request(self, request: Request) -> None:
@@ -188,3 +190,8 @@ class KVFerryConnector(KVConnectorBase_V1, SupportsHMA):
         if self._scheduler.offload is not None:
             self._scheduler.offload.forget()
         return True
+
+
+# MultiConnector finds the class of a child's stats by name alone.
+with suppress(ValueError):  # The user has registered it already.
+    KVConnectorFactory.register_connector("KVFerryConnector", __package__, "KVFerryConnector")

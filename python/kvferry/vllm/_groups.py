@@ -1,6 +1,8 @@
 """Which of a request's tokens each of vLLM's cache groups holds, and where."""
 
-from collections.abc import Iterable, Sequence
+from collections import defaultdict
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import replace
 from typing import Any
 
 from vllm.config import VllmConfig
@@ -9,40 +11,32 @@ from vllm.v1.core.kv_cache_manager import KVCacheManager
 from vllm.v1.kv_cache_interface import KVCacheConfig, KVCacheGroup
 
 from .._errors import InvalidArgument
-from ._messages import Place, Section
+from ._messages import Place, Rank, Section
 
-_STATES = (managers.MambaManager, managers.CircularBufferManager)
-_KNOWN = (
-    managers.FullAttentionManager,
+# Exactly these: a subclass may keep other tokens, or rows that depend on more than their prefix.
+_WHOLE = (managers.FullAttentionManager, managers.SinkFullAttentionManager)
+_WINDOWS = (
     managers.SlidingWindowManager,
+    managers.DFlashSlidingWindowManager,
     managers.ChunkedLocalAttentionManager,
-    *_STATES,
 )
+_STATES = (managers.MambaManager, managers.CircularBufferManager)
 
 
 def is_state(group: KVCacheGroup) -> bool:
     """Whether one block stands for all tokens so far."""
-    return issubclass(group.manager_cls, _STATES)
-
-
-def forgets(group: KVCacheGroup) -> bool:
-    """Whether computing a token drops what an earlier one needed."""
-    return not issubclass(group.manager_cls, managers.FullAttentionManager)
-
-
-def window(group: KVCacheGroup) -> int | None:
-    """How many tokens, at most, must be there for the next to be computed; None for all."""
-    if issubclass(group.manager_cls, managers.ChunkedLocalAttentionManager):
-        return int(group.manager_config.params.attention_chunk_size)
-    return group.sliding_window_reach or None
+    return group.manager_cls in _STATES
 
 
 def require_supported(config: VllmConfig, layout: KVCacheConfig) -> None:
+    model = config.model_config
     if config.parallel_config.prefill_context_parallel_size > 1:
         raise InvalidArgument("kvferry's connector cannot follow prefill context parallelism")
+    if model.is_diffusion or (model.pooler_config and not model.is_prefix_caching_supported):
+        raise InvalidArgument("kvferry's connector is of no use to a model that reuses no prefix")
     for group in layout.kv_cache_groups:
         movable = group.enable_kv_transfer and not group.host_resident
-        if not movable or not issubclass(group.manager_cls, _KNOWN):
+        if not movable or group.manager_cls not in (*_WHOLE, *_WINDOWS, *_STATES):
             raise InvalidArgument(
                 f"kvferry's connector cannot tell which blocks a {group.manager_cls.__name__} "
                 "holds for a request"
@@ -50,27 +44,73 @@ def require_supported(config: VllmConfig, layout: KVCacheConfig) -> None:
 
 
 class Groups:
-    def __init__(self, layout: KVCacheConfig, manager: KVCacheManager) -> None:
+    def __init__(
+        self, layout: KVCacheConfig, manager: KVCacheManager, ranks: Sequence[Rank]
+    ) -> None:
         self.layout, self.manager = layout, manager
+        self.sections = sorted({section for rank in ranks for section in rank.specs})
+        self.forget = any(group.manager_cls not in _WHOLE for group in layout.kv_cache_groups)
+        """Whether computing a token drops what an earlier one needed."""
+        # By request and group, where a load began that left the rows before it unwritten.
+        self._written_from: dict[str, dict[int, int]] = defaultdict(dict)
+
+    def window(self, section: Section) -> int | None:
+        """The tokens of as many blocks as the next token may read; None for all."""
+        group = self.layout.kv_cache_groups[section.group]
+        if group.manager_cls not in _WINDOWS:
+            return None
+        tokens: int = (
+            group.manager_config.params.attention_chunk_size
+            if group.manager_cls is managers.ChunkedLocalAttentionManager
+            else group.sliding_window_reach
+        )
+        size: int = self._manager(section).block_size
+        return tokens + -tokens % size
 
     def held(
-        self, sections: Iterable[Section], tables: Sequence[Sequence[int]], tokens: range
+        self, name: str, sections: Iterable[Section], tables: Sequence[Sequence[int]], tokens: range
     ) -> list[Place]:
-        """Those of `tokens` that still have blocks."""
-        return [self._place(section, tables[section.group], tokens) for section in sections]
+        """Those of `tokens` that the request's blocks still have."""
+        written = self._written_from.get(name, {})
+        return [
+            self._place(s, tables[s.group], max(tokens.start, written.get(s.group, 0)), tokens.stop)
+            for s in sections
+        ]
 
-    def needed(
-        self, sections: Iterable[Section], tables: Sequence[Sequence[int]], tokens: range
+    def to_load(
+        self,
+        name: str,
+        starts: Mapping[Section, int],
+        tables: Sequence[Sequence[int]],
+        tokens: range,
     ) -> list[Place]:
-        """Those of `tokens` that the next token will read. Blocks before them may be shared."""
+        """What to fill of the blocks that vLLM has made for `tokens`.
+
+        The source has each section from its entry in `starts` on.
+        """
         places = []
-        for section in sections:
-            skipped = self._manager(section).get_num_skipped_tokens(tokens.stop)
-            wanted = range(max(tokens.start, skipped), tokens.stop)
-            place = self._place(section, tables[section.group], wanted)
-            if wanted and place.tokens:
+        for section, available in starts.items():
+            place = self._place(section, tables[section.group], tokens.start, tokens.stop)
+            if self.layout.kv_cache_groups[section.group].manager_cls in _WINDOWS:
+                unread = self._manager(section).get_num_skipped_tokens(tokens.stop)
+                start = min(available, unread) // section.unit * section.unit
+                if start > place.tokens.start:
+                    place = replace(place, tokens=range(start, place.tokens.stop))
+                    self._withhold(name, section, start)
+            if place.tokens:
                 places.append(place)
         return places
+
+    def _withhold(self, name: str, section: Section, start: int) -> None:
+        """This request reads no row before `start`, but one with a shorter prefix would."""
+        self._written_from[name][section.group] = start
+        manager = self._manager(section)
+        # vLLM's prefix cache passes over the blocks that it believes it has already.
+        blocks = -(-start // manager.block_size)
+        manager.num_cached_block[name] = max(manager.num_cached_block.get(name, 0), blocks)
+
+    def finish(self, name: str) -> None:
+        self._written_from.pop(name, None)
 
     def blocks_of(self, place: Place) -> list[int]:
         if is_state(self.layout.kv_cache_groups[place.section.group]):
@@ -80,15 +120,15 @@ class Groups:
     def _manager(self, section: Section) -> Any:
         return self.manager.coordinator.single_type_managers[section.group]
 
-    def _place(self, section: Section, table: Sequence[int], tokens: range) -> Place:
+    def _place(self, section: Section, table: Sequence[int], start: int, stop: int) -> Place:
         size, unit = self._manager(section).block_size, section.unit
-        last = (tokens.stop - 1) // size
+        last = (stop - 1) // size
         if is_state(self.layout.kv_cache_groups[section.group]):
-            return Place(section, [table[min(last, len(table) - 1)]], range(tokens.stop))
+            return Place(section, [table[min(last, len(table) - 1)]], range(stop))
         # vLLM puts one placeholder where it has freed a block, or never made one.
         null, first = self.manager.block_pool.null_block.block_id, last + 1
-        while first > tokens.start // size and table[first - 1] != null:
+        while first > start // size and table[first - 1] != null:
             first -= 1
-        stop = tokens.stop + -tokens.stop % unit
-        start = min(max(tokens.start, first * size) // unit * unit, stop)
+        stop += -stop % unit
+        start = min(max(start, first * size) // unit * unit, stop)
         return Place(section, list(table[: last + 1]), range(start, stop))

@@ -10,7 +10,7 @@ from vllm.logger import init_logger
 from vllm.v1.request import Request, RequestStatus
 
 from .._errors import Mismatch
-from ._groups import Groups, forgets
+from ._groups import Groups
 from ._identity import prompt_digest
 from ._messages import Decline, Orders, Rank, Receive, Send, Sources
 from ._offer import Offer
@@ -32,7 +32,6 @@ class Prefill:
         self, config: VllmConfig, options: Options, groups: Groups, ranks: Sequence[Rank]
     ) -> None:
         self._config, self._options, self._groups = config, options, groups
-        self._sections = sorted({section for rank in ranks for section in rank.specs})
         self._sources: Sources = defaultdict(list)
         for rank in ranks:
             for section in rank.specs:
@@ -41,7 +40,7 @@ class Prefill:
         self._sends: list[Send] = []
 
     def admit(self, request: Request) -> None:
-        config, layout = self._config, self._groups.layout
+        config = self._config
         if not _asks(request, "do_remote_decode") or request.skip_reading_external_kv:
             return
         if not config.kv_transfer_config.is_kv_producer:
@@ -52,7 +51,7 @@ class Prefill:
         if tokens <= 0:
             return
         self._tokens[request.request_id] = tokens
-        if any(map(forgets, layout.kv_cache_groups)):
+        if self._groups.forget:
             self._stop_at(request, tokens)
 
     def _stop_at(self, request: Request, tokens: int) -> None:
@@ -73,13 +72,13 @@ class Prefill:
         if tokens is None or request.status not in _COMPLETED:
             return None
         computed = request.num_computed_tokens
-        exact = any(map(forgets, self._groups.layout.kv_cache_groups))
-        if computed < tokens or (exact and computed != tokens):
+        if computed < tokens or (self._groups.forget and computed != tokens):
             return None
         key = secrets.token_hex(16)
-        places = self._groups.held(self._sections, tables, range(tokens))
+        places = self._groups.held(request.request_id, self._groups.sections, tables, range(tokens))
         self._sends.append(Send(request.request_id, key, places))
-        offer = Offer(key, tokens, prompt_digest(request, tokens), dict(self._sources))
+        starts = {place.section.name: place.tokens.start for place in places}
+        offer = Offer(key, tokens, prompt_digest(request, tokens), dict(self._sources), starts)
         return {
             "do_remote_prefill": True,
             "do_remote_decode": False,
@@ -93,9 +92,8 @@ class Prefill:
 
 
 class Decode:
-    def __init__(self, options: Options, groups: Groups, ranks: Sequence[Rank]) -> None:
+    def __init__(self, options: Options, groups: Groups) -> None:
         self._options, self._groups = options, groups
-        self._sections = sorted({section for rank in ranks for section in rank.specs})
         self._offers: dict[str, Offer] = {}  # By request, until each is taken or declined.
         self._loading: set[str] = set()
         # An offer serves one request, but parallel samples all bring the same.
@@ -107,26 +105,33 @@ class Decode:
     def admit(self, request: Request) -> None:
         if not _asks(request, "do_remote_prefill"):
             return
-        name = request.request_id
+        name, text = request.request_id, request.kv_transfer_params.get("kvferry")
+        if text is None:
+            logger.warning_once("kvferry leaves offers of another connector's prefill alone")
+            return
         try:
-            offer = Offer.read(request.kv_transfer_params.get("kvferry"), self._options.secret)
+            offer = Offer.read(text, self._options.secret)
         except Mismatch as error:
             logger.warning("kvferry leaves request %s to be computed here: %s", name, error)
             return
+        fits = offer.tokens < request.num_tokens and (
+            offer.prompt == prompt_digest(request, offer.tokens)
+        )
+        if not fits and not request.abort_immediately:
+            logger.warning(
+                "kvferry leaves request %s to be computed here: prefill had another prompt, "
+                "image, adapter or cache salt",
+                name,
+            )
         if offer.key in self._takers:
-            self._behind[name] = self._takers[offer.key]
+            if fits:
+                self._behind[name] = self._takers[offer.key]
             return
         self._takers[offer.key] = name
         if len(self._takers) > _REMEMBERED_KEYS:
             del self._takers[next(iter(self._takers))]
         self._offers[name] = offer
-        too_long = offer.tokens >= request.num_tokens
-        if too_long or offer.prompt != prompt_digest(request, offer.tokens):
-            logger.warning(
-                "kvferry leaves request %s to be computed here: prefill had another prompt, "
-                "adapter or cache salt",
-                name,
-            )
+        if not fits:
             self.decline(name)
 
     def offered_tokens(self, name: str) -> int:
@@ -139,7 +144,8 @@ class Decode:
 
     def receive(self, name: str, tables: Sequence[Sequence[int]], tokens: range) -> None:
         offer = self._offers.pop(name)
-        places = self._groups.needed(self._sections, tables, tokens)
+        starts = {section: offer.starts.get(section.name, 0) for section in self._groups.sections}
+        places = self._groups.to_load(name, starts, tables, tokens)
         self._receives.append(Receive(name, offer.key, offer.sources, places))
         self._loading.add(name)
 

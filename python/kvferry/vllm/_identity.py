@@ -14,18 +14,22 @@ from .._keys import page_keys
 
 def _weights(model: Any) -> str:
     revision = getattr(model.hf_config, "_commit_hash", None) or model.revision
-    return f"{model.model}@{revision}" if revision else str(model.model)
+    place = model.model_weights or model.model  # The first, if it was fetched to a temporary one.
+    return f"{place}@{revision}" if revision else str(place)
 
 
 def model_identity(config: VllmConfig, name: str | None) -> str:
     """`name` stands for the weights, where their path differs between hosts."""
     model, speculation = config.model_config, config.speculative_config
     rope = json.dumps(getattr(model.hf_text_config, "rope_parameters", None), sort_keys=True)
-    overrides = model.hf_overrides if isinstance(model.hf_overrides, dict) else None
+    overrides = model.hf_overrides
+    if callable(overrides):
+        overrides = getattr(overrides, "__qualname__", type(overrides).__qualname__)
     draft = speculation and speculation.draft_model_config
     if draft is model:  # Drafts that need no model, such as n-grams, leave the cache as it is.
         draft = None
     traits = {
+        "dummy": config.load_config.load_format == "dummy",
         "dtype": str(model.dtype).removeprefix("torch."),
         "quantization": model.quantization,
         "overrides": overrides and json.dumps(overrides, sort_keys=True, default=str),
@@ -37,9 +41,10 @@ def model_identity(config: VllmConfig, name: str | None) -> str:
 
 
 def prompt_digest(request: Request, tokens: int) -> str:
-    """Of what prefill and decode must agree on. Not of images: decode may be sent none."""
-    adapter = request.lora_request and request.lora_request.lora_name
-    digest = hashlib.sha256(json.dumps([adapter, request.cache_salt]).encode())
+    """Of what prefill and decode must agree on: all but an adapter's path."""
+    extras, _ = generate_block_hash_extra_keys(request, 0, tokens, 0)
+    context = [extra[:2] if extra[0] == "lora" else extra for extra in extras or ()]
+    digest = hashlib.sha256(ascii(context).encode())
     digest.update(np.asarray(request.all_token_ids[:tokens], "<i8").tobytes())
     return digest.hexdigest()
 

@@ -9,6 +9,7 @@ from vllm.config import VllmConfig
 from vllm.distributed.kv_transfer.kv_connector.v1.ssm_conv_transfer_utils import (
     derive_mamba_conv_split,
 )
+from vllm.model_executor.layers.attention import PrefillPrefixLMAttention
 from vllm.model_executor.layers.mamba.mamba_utils import is_conv_state_dim_first
 from vllm.v1.kv_cache_interface import MambaSpec, MLAAttentionSpec
 
@@ -71,6 +72,8 @@ class Layer:
     """How many of the scheduler's that is."""
 
     def views(self, state: bool) -> list[View]:
+        if isinstance(self.module, PrefillPrefixLMAttention):
+            raise ValueError("its rows depend on the tokens after them")
         if isinstance(self.spec, MambaSpec):
             return self._recurrent()
         if state:

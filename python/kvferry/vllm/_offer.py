@@ -27,6 +27,8 @@ class Offer:
     prompt: str
     """A digest of those tokens."""
     sources: Sources
+    starts: dict[str, int]
+    """By a section's name, its first token: a window has lost those before."""
 
     def write(self, secret: str) -> str:
         """As one string, which no proxy rewrites as it may rewrite numbers."""
@@ -35,18 +37,22 @@ class Offer:
 
     @staticmethod
     def read(text: object, secret: str) -> Offer:
-        if not isinstance(text, str):
-            raise Mismatch("kv_transfer_params has no 'kvferry'; did prefill use this connector?")
-        signature, _, body = text.partition(".")
+        signature, _, body = str(text).partition(".")
         if not hmac.compare_digest(signature.encode(errors="replace"), _signature(body, secret)):
             raise Mismatch("the offer's signature is wrong; do the two engines' secrets differ?")
         match _parsed(body):
             case {"version": version} if version != _VERSION:
                 raise Mismatch(f"the offer has version {version!r}; expected {_VERSION}")
-            case {"key": str(key), "tokens": int(n), "prompt": str(prompt), "sources": dict(s)} if (
-                n > 0 and all(isinstance(addresses, list) for addresses in s.values())
-            ):
-                return Offer(key, n, prompt, s)
+            case {
+                "key": str(key),
+                "tokens": int(tokens),
+                "prompt": str(prompt),
+                "sources": dict(sources),
+                "starts": dict(starts),
+            }:
+                listed = all(isinstance(addresses, list) for addresses in sources.values())
+                if tokens > 0 and listed and all(type(start) is int for start in starts.values()):
+                    return Offer(key, tokens, prompt, sources, starts)
         raise Mismatch("the offer is malformed")
 
 

@@ -16,7 +16,7 @@ from vllm.v1.request import Request
 from .._errors import Error
 from .._spec import CacheSpec
 from .._store import Hit
-from ._groups import Groups, is_state, window
+from ._groups import Groups, is_state
 from ._identity import PageKeys
 from ._messages import Orders, Place, Put, Rank, Report, Restore
 from ._store_link import StoreLink
@@ -56,13 +56,12 @@ class Offload:
         self._lookahead: int = config.num_hash_lookahead_tokens
         self._pool = groups.manager.block_pool
         kinds = groups.layout.kv_cache_groups
-        kept = [(s, spec) for r in ranks for s, spec in r.specs.items()]
-        kept = [(s, spec) for s, spec in kept if kinds[s.group].prefix_cacheable]
-        self._sections = sorted({section for section, _ in kept})
+        self._sections = [s for s in groups.sections if kinds[s.group].prefix_cacheable]
         self._states = [s for s in self._sections if is_state(kinds[s.group])]
         self._rows = [s for s in self._sections if s not in self._states]
         # All of a window's rows are put, but a hit needs only the last.
-        self._specs = list({_windowed(spec, window(kinds[s.group])) for s, spec in kept})
+        specs = [(s, spec) for r in ranks for s, spec in r.specs.items() if s in self._sections]
+        self._specs = list({_windowed(spec, groups.window(s)) for s, spec in specs})
         self._salt = b""
         self._tracked: dict[str, _Tracked] = {}
         self._restores: list[Restore] = []
@@ -105,7 +104,8 @@ class Offload:
         if (tracked := self._tracked.get(name)) is not None:
             lookup, tracked.lookup = tracked.lookup, None
         self._restoring[name] = lookup
-        places = self._groups.needed(self._sections, tables, tokens)
+        starts = {s: tokens.stop - (self._groups.window(s) or tokens.stop) for s in self._sections}
+        places = self._groups.to_load(name, starts, tables, tokens)
         self._restores.append(Restore(name, None if lookup is None else lookup.result(), places))
 
     def pass_over(self, name: str) -> None:
@@ -161,8 +161,9 @@ class Offload:
         tokens = range(tracked.stored, self._storable(tracked.request, computed))
         if not tokens:
             return
-        tables = self._groups.manager.get_block_ids(tracked.request.request_id)
-        places = [p for p in self._groups.held(self._rows, tables, tokens) if p.tokens]
+        name = tracked.request.request_id
+        tables = self._groups.manager.get_block_ids(name)
+        places = [p for p in self._groups.held(name, self._rows, tables, tokens) if p.tokens]
         self._put(tracked.keys.up_to(tokens.stop), places, orders)
         tracked.stored = tokens.stop
 

@@ -59,6 +59,8 @@ def read_options(config: Mapping[str, Any]) -> Options:
             f"both store and {next(iter(embedded))} are given; a served store takes its sizes "
             "from `kvferry serve`"
         )
+    if given.get("store") == "":
+        raise _checks.wrong("store", "", "the socket of `kvferry serve`")
     if embedded and "host_bytes" not in embedded:
         raise InvalidArgument(f"{next(iter(embedded))} is given; it needs host_bytes")
     return Options(

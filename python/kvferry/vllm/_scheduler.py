@@ -27,8 +27,9 @@ class Scheduler:
                 f"the scheduler sees {len(ranks)} of {config.parallel_config.world_size} ranks; "
                 "kvferry's connector needs an executor with one scheduler for all"
             )
+        self._groups = groups
         self._prefill = Prefill(config, options, groups, ranks)
-        self._decode = Decode(options, groups, ranks)
+        self._decode = Decode(options, groups)
         self.offload: Offload | None = None
         if options.store is not None or options.embedded:
             self.offload = Offload(config, StoreLink(options, groups.layout, ranks), groups, ranks)
@@ -96,4 +97,6 @@ class Scheduler:
         self._decode.finish(name)
         if self.offload is not None:
             self.offload.finish(name)
-        return self._prefill.finish(request, tables)
+        params = self._prefill.finish(request, tables)
+        self._groups.finish(name)
+        return params

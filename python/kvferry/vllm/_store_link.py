@@ -1,6 +1,8 @@
 """The scheduler's connection to a store, which it starts itself if that is embedded."""
 
+import errno
 import math
+import os
 import shutil
 import socket
 import tempfile
@@ -8,6 +10,7 @@ import time
 import weakref
 from collections.abc import Callable, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
+from contextlib import suppress
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -25,6 +28,7 @@ logger = init_logger("vllm.kvferry")
 
 T = TypeVar("T")
 
+_FOLDER = "kvferry-embedded-"
 _PAGE_TOKENS = 256
 _RETRY_SECONDS = 2
 _THREADS = 4
@@ -49,6 +53,17 @@ def _grains(layout: KVCacheConfig, ranks: Sequence[Rank]) -> tuple[int, int | No
 def _close_embedded(server: _core.StoreServer, folder: str) -> None:
     server.close()
     shutil.rmtree(folder, ignore_errors=True)
+
+
+def _sweep() -> None:
+    """Removes the sockets of embedded stores that were killed, as vLLM's are by default."""
+    for address in Path(tempfile.gettempdir()).glob(f"{_FOLDER}*/store"):
+        with suppress(OSError), socket.socket(socket.AF_UNIX) as probe:
+            found = address.lstat()
+            if found.st_uid == os.getuid() and time.time() - found.st_mtime > 60:
+                probe.setblocking(False)
+                if probe.connect_ex(str(address)) == errno.ECONNREFUSED:
+                    shutil.rmtree(address.parent)
 
 
 class StoreLink:
@@ -80,7 +95,8 @@ class StoreLink:
 
     def _embed(self, arguments: dict[str, Any]) -> str:
         options = store_options(**arguments)
-        folder = tempfile.mkdtemp(prefix="kvferry-")
+        _sweep()
+        folder = tempfile.mkdtemp(prefix=_FOLDER)
         address = str(Path(folder, "store"))
         try:
             server = _core.StoreServer(_checks.path(address, "the store's socket"), options)
