@@ -4,7 +4,8 @@ import pytest
 from engines import DRAFTS, ON_GPU, Engine, connector, served_store
 from round_trips import hands_off, share_caches
 
-pytestmark = pytest.mark.skipif(not ON_GPU, reason="vLLM has no GPU")
+# Triton takes minutes to tune the kernels for state.
+pytestmark = [pytest.mark.skipif(not ON_GPU, reason="vLLM has no GPU"), pytest.mark.timeout(900)]
 
 FLASH, TRITON = {"attention_backend": "FLASH_ATTN"}, {"attention_backend": "TRITON_ATTN"}
 LARGE, STATES = {"block_size": 64}, {"block_size": 128, "enable_prefix_caching": True}
@@ -27,7 +28,6 @@ def layout(name):
         pytest.param("dense", FLASH | layout("HND"), FLASH | DRAFTS, "staged", id="staged-drafts"),
         pytest.param("window", FLASH | BF16, FLASH | BF16 | LARGE, "direct", id="window"),
         pytest.param("latent", {}, LARGE, "direct", id="latent"),
-        pytest.param("mamba2", STATES, STATES | {"block_size": 256}, "direct", id="mamba2"),
     ],
 )
 def test_transfer_and_store_work_both_ways(models, tokens, address, kind, first, second, path):
@@ -52,14 +52,20 @@ def test_gated_deltanet(models, tokens):
 
 
 @pytest.mark.parametrize(
-    ("encoding", "second"), [("fp8", LARGE), ("int8_per_token_head", {})], ids=["rows", "packed"]
+    ("kind", "options", "second"),
+    [
+        pytest.param("dense", TRITON | {"kv_cache_dtype": "fp8"}, LARGE, id="fp8"),
+        pytest.param("dense", TRITON | {"kv_cache_dtype": "int8_per_token_head"}, {}, id="packed"),
+        pytest.param("mamba2", STATES, {"block_size": 256}, id="mamba2"),
+    ],
 )
-def test_quantised_caches(dense, tokens, address, encoding, second):
-    transfer, options = connector(store=str(address)), TRITON | {"kv_cache_dtype": encoding}
+def test_against_one_engine_alone(models, tokens, address, kind, options, second):
+    """transformers has no quantised caches, and its Mamba 2 differs between releases."""
+    model, transfer = models(kind), connector(store=str(address))
     with (
         served_store(address),
-        Engine(dense.path, transfer, **options) as one,
-        Engine(dense.path, transfer, **options | second) as other,
-        Engine(dense.path, **options) as alone,
+        Engine(model.path, transfer, **options) as one,
+        Engine(model.path, transfer, **options | second) as other,
+        Engine(model.path, **options) as alone,
     ):
         share_caches(alone, one, other, tokens)

@@ -48,7 +48,7 @@ class Layout:
 def parse_layout(text: str) -> Layout:
     sizes: dict[str, int] = {}
     orders: set[str] = set()
-    for word in re.split(r"\s*,\s*", text.strip().lower()):
+    for word in re.split(r"\s*,\s*|\s+", text.strip().lower()):
         match = re.fullmatch(r"([a-z]+)([1-9][0-9]{0,5})", word)
         if word in ("nhd", "hnd"):
             orders.add(word)
