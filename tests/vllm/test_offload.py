@@ -81,7 +81,8 @@ def test_a_reset_leaves_old_pages_unused(dense, engine, tokens):
 
 def test_what_an_aborted_prefill_computed_is_kept(dense, engine, tokens):
     name = engine.submit(tokens(300), 1)
-    engine.step()
+    # Its first step comes only once the store has answered the lookup.
+    eventually(lambda: engine.step() or engine.statuses() == ["RUNNING"])
     engine.abort(name)
     assert restored(engine, dense, tokens(300)) == 128
 
