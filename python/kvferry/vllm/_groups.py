@@ -6,6 +6,7 @@ from dataclasses import replace
 from typing import Any
 
 from vllm.config import VllmConfig
+from vllm.utils.math_utils import cdiv, round_down, round_up
 from vllm.v1.core import single_type_kv_cache_manager as managers
 from vllm.v1.core.kv_cache_manager import KVCacheManager
 from vllm.v1.kv_cache_interface import KVCacheConfig, KVCacheGroup
@@ -59,13 +60,12 @@ class Groups:
         group = self.layout.kv_cache_groups[section.group]
         if group.manager_cls not in _WINDOWS:
             return None
-        tokens: int = (
+        tokens = (
             group.manager_config.params.attention_chunk_size
             if group.manager_cls is managers.ChunkedLocalAttentionManager
             else group.sliding_window_reach
         )
-        size: int = self._manager(section).block_size
-        return tokens + -tokens % size
+        return int(round_up(tokens, self._manager(section).block_size))
 
     def held(
         self, name: str, sections: Iterable[Section], tables: Sequence[Sequence[int]], tokens: range
@@ -93,7 +93,7 @@ class Groups:
             place = self._place(section, tables[section.group], tokens.start, tokens.stop)
             if self.layout.kv_cache_groups[section.group].manager_cls in _WINDOWS:
                 unread = self._manager(section).get_num_skipped_tokens(tokens.stop)
-                start = min(available, unread) // section.unit * section.unit
+                start = round_down(min(available, unread), section.unit)
                 if start > place.tokens.start:
                     place = replace(place, tokens=range(start, place.tokens.stop))
                     self._withhold(name, section, start)
@@ -106,7 +106,7 @@ class Groups:
         self._written_from[name][section.group] = start
         manager = self._manager(section)
         # vLLM's prefix cache passes over the blocks that it believes it has already.
-        blocks = -(-start // manager.block_size)
+        blocks = cdiv(start, manager.block_size)
         manager.num_cached_block[name] = max(manager.num_cached_block.get(name, 0), blocks)
 
     def finish(self, name: str) -> None:
@@ -129,6 +129,6 @@ class Groups:
         null, first = self.manager.block_pool.null_block.block_id, last + 1
         while first > start // size and table[first - 1] != null:
             first -= 1
-        stop += -stop % unit
-        start = min(max(start, first * size) // unit * unit, stop)
+        stop = round_up(stop, unit)
+        start = min(round_down(max(start, first * size), unit), stop)
         return Place(section, list(table[: last + 1]), range(start, stop))

@@ -11,6 +11,7 @@ from vllm.distributed.kv_transfer.kv_connector.v1.ssm_conv_transfer_utils import
 )
 from vllm.model_executor.layers.attention import PrefillPrefixLMAttention
 from vllm.model_executor.layers.mamba.mamba_utils import is_conv_state_dim_first
+from vllm.utils.math_utils import round_up
 from vllm.v1.kv_cache_interface import MambaSpec, MLAAttentionSpec
 
 from .._spec import Heads
@@ -165,7 +166,7 @@ class Layer:
         for shape, dtype in zip(spec.shapes, spec.dtypes, strict=True):
             size = prod(shape) * dtype.itemsize
             states.append(pages[:, offset : offset + size].view(dtype).unflatten(1, shape))
-            offset += size + -size % spec.state_alignment
+            offset += round_up(size, spec.state_alignment)
         conv, ssm = states
         _, heads_here, head_width, state_width = ssm.shape
         views = [View("ssm", ssm, "block head dim dim", self._shares(heads_here), kind)]

@@ -32,7 +32,7 @@ class Scheduler:
         self._decode = Decode(options, groups)
         self.offload: Offload | None = None
         if options.store is not None or options.embedded:
-            self.offload = Offload(config, StoreLink(options, groups.layout, ranks), groups, ranks)
+            self.offload = Offload(config, StoreLink(options, groups, ranks), groups, ranks)
         # By request: where its last match was, and how many tokens it had before that.
         self._matches: dict[str, tuple[CacheHitSource, int]] = {}
 

@@ -15,13 +15,14 @@ from pathlib import Path
 from typing import Any, TypeVar
 
 from vllm.logger import init_logger
+from vllm.utils.math_utils import round_up
 from vllm.v1.kv_cache_interface import KVCacheConfig
 
 from .. import _checks, _core
 from .._errors import Error, InvalidArgument
 from .._store import Store, store_options
-from ._groups import is_state
-from ._messages import Rank
+from ._groups import Groups, is_state
+from ._messages import Rank, Section
 from ._options import Options
 
 logger = init_logger("vllm.kvferry")
@@ -34,10 +35,10 @@ _RETRY_SECONDS = 2
 _THREADS = 4
 
 
-def _grains(layout: KVCacheConfig, ranks: Sequence[Rank]) -> tuple[int, int | None]:
+def _grains(layout: KVCacheConfig, sections: Sequence[Section]) -> tuple[int, int | None]:
     """What a page must be a multiple of; and the tokens between the states that vLLM keeps."""
     groups = layout.kv_cache_groups
-    unit = math.lcm(*(section.unit for rank in ranks for section in rank.specs))
+    unit = math.lcm(*(section.unit for section in sections))
     if not all(group.prefix_cacheable for group in groups):
         # Those are rebuilt after a hit, but only where vLLM's own hits could end.
         unit = math.lcm(unit, layout.cache_hit_alignment_tokens)
@@ -69,13 +70,13 @@ def _sweep() -> None:
 class StoreLink:
     """Calls run on its threads, so that neither a disk nor a stopped server stops the engine."""
 
-    def __init__(self, options: Options, layout: KVCacheConfig, ranks: Sequence[Rank]) -> None:
+    def __init__(self, options: Options, groups: Groups, ranks: Sequence[Rank]) -> None:
         if elsewhere := {rank.host for rank in ranks} - {socket.gethostname()}:
             raise InvalidArgument(
                 f"a store serves one host, but this engine has ranks on {min(elsewhere)} too"
             )
-        unit, states = _grains(layout, ranks)
-        fitting = math.lcm(unit, states) if states else _PAGE_TOKENS + -_PAGE_TOKENS % unit
+        unit, states = _grains(groups.layout, groups.sections)
+        fitting = math.lcm(unit, states) if states else round_up(_PAGE_TOKENS, unit)
         self._timeout = options.timeout
         self._close_server: Callable[[], object] = lambda: None
         self.address = options.store or self._embed({"page_tokens": fitting, **options.embedded})
