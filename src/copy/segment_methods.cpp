@@ -8,15 +8,13 @@
 
 #include "copy/launch.hpp"
 #include "copy/upload.hpp"
+#include "copy/zone.hpp"
 #include "runtime/cpu/thread_pool.hpp"
 #include "runtime/require.hpp"
 
 namespace kvferry::detail {
 namespace {
 
-// Small reads and writes of host memory are bound by address translation: they run up to three
-// times as fast from within 512 MiB as from all over a pool. So strips go zone by zone.
-constexpr unsigned kZoneBits = 28;
 constexpr std::size_t kZones = 256;
 
 using Zones = std::array<std::uint64_t, kZones>;
@@ -30,7 +28,7 @@ void for_each_segment(const SegmentLists& segments, std::vector<Zones>& counts,
     Zones& zones = counts[index];
     for (const Segment segment : list) {
       visit(segment,
-            zones[((to_host ? segment.destination : segment.source) >> kZoneBits) % kZones]);
+            zones[((to_host ? segment.destination : segment.source) / kZoneBytes) % kZones]);
     }
   };
   if (segments.count > kSliceSegments) {

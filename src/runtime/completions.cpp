@@ -7,6 +7,7 @@
 #include <utility>
 
 #include "runtime/descriptor.hpp"
+#include "runtime/maker.hpp"
 #include "runtime/outcome.hpp"
 
 namespace kvferry {
@@ -21,10 +22,10 @@ struct Completions::Queue {
 
   // A child would empty its parent's descriptor.
   void require_own_process() const {
-    detail::require(process == getpid(), "completions cannot be used after a fork");
+    detail::require(!maker.forked(), "completions cannot be used after a fork");
   }
 
-  pid_t process = getpid();
+  detail::Maker maker;
   detail::Descriptor bell{eventfd(0, EFD_NONBLOCK | EFD_CLOEXEC)};
   std::mutex mutex;
   std::condition_variable filled;

@@ -39,7 +39,7 @@ void Outcome::when_done(std::function<void()> notify) {
 }
 
 void Outcome::require_own_process() const {
-  require(process_ == getpid(), "a handle cannot be used after a fork: its work is the parent's");
+  require(!maker_.forked(), "a handle cannot be used after a fork: its work is the parent's");
 }
 
 bool Outcome::wait_until(Time deadline) {

@@ -1,7 +1,5 @@
 #pragma once
 
-#include <unistd.h>
-
 #include <atomic>
 #include <condition_variable>
 #include <cstdint>
@@ -16,6 +14,7 @@
 #include "kvferry/stats.hpp"
 #include "runtime/clock.hpp"
 #include "runtime/cpu/thread_pool.hpp"
+#include "runtime/maker.hpp"
 #include "runtime/progress.hpp"
 
 namespace kvferry::detail {
@@ -51,7 +50,7 @@ class Outcome {
  private:
   void require_own_process() const;
 
-  pid_t process_ = getpid();
+  Maker maker_;
   std::function<void(ErrorCode)> cancel_;
   std::function<void(const ReadyOptions&)> ready_;
   Duration spin_;  ///< How long a wait polls before it sleeps.

@@ -6,6 +6,7 @@
 #include <optional>
 #include <string>
 
+#include "copy/zone.hpp"
 #include "kvferry/hot_cache.hpp"
 #include "runtime/area.hpp"
 #include "runtime/buffer.hpp"
@@ -16,8 +17,7 @@ namespace kvferry::detail::sparse {
 
 struct Tuning {
   std::optional<Backend> backend{};  ///< By default that of the hot cache's device.
-  /// Small reads of host memory are bound by address translation, unless they stay within this.
-  std::uint64_t zone_bytes = 256U << 20U;
+  std::uint64_t zone_bytes = kZoneBytes;
 };
 
 /// What stands behind a HotCache: it owns the bookkeeping, and checks calls for a back end to run.

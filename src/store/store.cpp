@@ -5,6 +5,7 @@
 #include <utility>
 
 #include "copy/policy.hpp"
+#include "runtime/maker.hpp"
 #include "store/moves.hpp"
 #include "store/remote.hpp"
 #include "store/session.hpp"
@@ -50,7 +51,8 @@ class Store::Impl {
 
   ~Impl() {
     // A forked child has neither the threads nor the right to end its parent's session.
-    if (forked()) static_cast<void>(client_.release());  // NOLINT(bugprone-unused-return-value)
+    if (maker_.forked())
+      static_cast<void>(client_.release());  // NOLINT(bugprone-unused-return-value)
   }
   Impl(const Impl&) = delete;
   Impl& operator=(const Impl&) = delete;
@@ -60,7 +62,8 @@ class Store::Impl {
   /// Calls `use(client)`, which `close` waits for.
   template <typename Use>
   auto with(const Use& use) {
-    require(!forked(), "a store cannot be used after a fork; connect or make one in the child");
+    require(!maker_.forked(),
+            "a store cannot be used after a fork; connect or make one in the child");
     require(!closed_, "the store is closed");
     const std::shared_lock lock(mutex_);
     require(client_ != nullptr, "the store is closed");
@@ -70,7 +73,7 @@ class Store::Impl {
   [[nodiscard]] bool closed() const { return closed_; }
 
   void close() noexcept {
-    if (forked()) return;
+    if (maker_.forked()) return;
     closed_ = true;  // First, so that new calls cannot keep it waiting.
     const std::scoped_lock lock(mutex_);
     client_.reset();
@@ -79,9 +82,7 @@ class Store::Impl {
   const std::int64_t page_tokens;
 
  private:
-  [[nodiscard]] bool forked() const { return process_ != getpid(); }
-
-  pid_t process_ = getpid();
+  Maker maker_;
   std::atomic<bool> closed_{false};
   std::shared_mutex mutex_;
   std::unique_ptr<Client> client_;

@@ -1,12 +1,11 @@
 #include "kvferry/agent.hpp"
 
-#include <unistd.h>
-
 #include <iterator>
 #include <mutex>
 #include <set>
 #include <thread>
 
+#include "runtime/maker.hpp"
 #include "transfer/driver.hpp"
 #include "transport/forks.hpp"
 #include "transport/nixl_transport.hpp"
@@ -82,7 +81,7 @@ class Agent::Impl {
 
   [[nodiscard]] const std::string& address() const { return address_; }
   [[nodiscard]] const Monitor& monitor() const { return monitor_; }
-  [[nodiscard]] bool forked() const { return process_ != getpid(); }
+  [[nodiscard]] bool forked() const { return maker_.forked(); }
 
   Mailbox& mailbox() {
     require(!forked(), "an agent cannot be used after a fork");
@@ -118,7 +117,7 @@ class Agent::Impl {
   }
 
  private:
-  pid_t process_ = getpid();
+  Maker maker_;
   bool loopback_ = true;
   bool ipv6_ = false;
   std::string address_;

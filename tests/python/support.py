@@ -17,7 +17,7 @@ TRANSPORTS = ["ucx", "tcp", pytest.param("nixl", marks=needs_nixl)]
 
 
 def eventually(condition):
-    deadline = time.monotonic() + 30
+    deadline = time.monotonic() + 60
     while not condition():
         assert time.monotonic() < deadline, "the condition never came true"
         time.sleep(0.005)

@@ -95,6 +95,8 @@ def _serve(connection, arguments, environment):
 class Engine:
     """Has the methods of SteppedEngine too. It starts in the background."""
 
+    tolerance = TOLERANCE
+
     def __init__(self, model, transfer=None, environment=(), **arguments):
         defaults = {
             "dtype": DTYPE,
@@ -154,7 +156,7 @@ class Engine:
         """As an oracle, where transformers has no such cache."""
         expected = self.generate(prompt, len(answer.tokens))
         assert answer.tokens == expected.tokens
-        assert answer.logprobs == pytest.approx(expected.logprobs, abs=TOLERANCE)
+        assert answer.logprobs == pytest.approx(expected.logprobs, abs=self.tolerance)
 
     def counted(self):
         """By how much each counter has grown since the last call. No block may be held then."""

@@ -11,10 +11,10 @@ def hands_off(oracle, source, destination, prompt):
     assert received["prefix_cache_hits"] + received[LOADED] == len(prompt) - 1
 
 
-def share_caches(oracle, one, other, tokens):
-    """Both ways, by transfer and through the store that both use."""
+def share_caches(oracle, one, other, tokens, lengths=(270, 350)):
+    """Both ways, by transfer and through the store that both use, for two turns of such lengths."""
     for seed, (source, destination) in enumerate([(one, other), (other, one)]):
-        prompt = tokens(270, seed)
+        prompt = tokens(lengths[0], seed)
         hands_off(oracle, source, destination, prompt)
 
         destination.forget()
@@ -23,4 +23,5 @@ def share_caches(oracle, one, other, tokens):
         assert (counted[LOADED], counted["kvferry_failures restore"]) == (256, 0)
 
         # Decode now has a part of the next turn.
-        hands_off(oracle, source, destination, prompt[:260] + tokens(90, seed + 2))
+        kept = prompt[:260]
+        hands_off(oracle, source, destination, kept + tokens(lengths[1] - len(kept), seed + 2))

@@ -51,10 +51,24 @@ def test_gated_deltanet(models, tokens):
         hands_off(model.within(0.08), prefill, decode, tokens(150))
 
 
+def test_fp8_gives_exactly_what_one_engine_does(models, tokens, address):
+    """In fp8, attention rounds a token otherwise when it computes it alone, as decode does the
+    prompt's last. At these lengths one engine does so too, since its steps have 128 tokens."""
+    model, options = models("dense"), TRITON | {"kv_cache_dtype": "fp8"}
+    transfer = connector(store=str(address))
+    with (
+        served_store(address),
+        Engine(model.path, transfer, **options) as one,
+        Engine(model.path, transfer, **options | LARGE) as other,
+        Engine(model.path, **options) as alone,
+    ):
+        alone.tolerance = 0
+        share_caches(alone, one, other, tokens, lengths=(257, 385))
+
+
 @pytest.mark.parametrize(
     ("kind", "options", "second"),
     [
-        pytest.param("dense", TRITON | {"kv_cache_dtype": "fp8"}, LARGE, id="fp8"),
         pytest.param("dense", TRITON | {"kv_cache_dtype": "int8_per_token_head"}, {}, id="packed"),
         pytest.param("mamba2", STATES, {"block_size": 256}, id="mamba2"),
     ],

@@ -1,10 +1,9 @@
 """Prefixes come back from a store, embedded or served."""
 
-import time
-
 import pytest
 from engines import LOADED, Engine, connector, served_store, stopped
 from models import TOKEN_BYTES
+from support import eventually
 
 import kvferry as kv
 
@@ -29,13 +28,6 @@ def restored(engine, model, prompt, **request):
     engine.counted()
     model.check(prompt, engine.generate(prompt, 3, **request))
     return engine.counted()[LOADED]
-
-
-def eventually(condition):
-    deadline = time.monotonic() + 60
-    while not condition():
-        assert time.monotonic() < deadline
-        time.sleep(0.05)
 
 
 @pytest.mark.parametrize(("length", "whole"), [(20, 0), (33, 32), (128, 96), (300, 288)])

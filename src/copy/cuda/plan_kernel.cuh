@@ -8,6 +8,7 @@
 
 #include "copy/cuda/words.cuh"
 #include "layout/piece.hpp"
+#include "runtime/cuda/warp.cuh"
 
 namespace kvferry::detail::gpu {
 
@@ -29,7 +30,7 @@ __device__ __forceinline__ void visit_words(const PlanView& plan, const Piece& p
                                             std::uint32_t start, std::uint32_t stop,
                                             const Orient& orient, const Use& use) {
   constexpr std::uint32_t kStep = kWarpSize * sizeof(Word);
-  const std::uint32_t lane = threadIdx.x % kWarpSize;
+  const std::uint32_t lane = lane_id();
   const std::uint32_t last = min(stop, start + Shape::kLoads * kStep) - sizeof(Word);
   const std::uint32_t first_line = piece.row_bytes.quotient(start);
   const std::uint32_t more_lines = piece.row_bytes.quotient(last) - first_line;
@@ -48,8 +49,8 @@ __device__ __forceinline__ void visit_words(const PlanView& plan, const Piece& p
     const std::uint32_t line = piece.row_bytes.split(offset);
     const auto owner = static_cast<int>(line - first_line);
     const AddressPair row =
-        shared ? AddressPair{.source = __shfl_sync(~0U, mine.source, owner),
-                             .destination = __shfl_sync(~0U, mine.destination, owner)}
+        shared ? AddressPair{.source = __shfl_sync(kAllLanes, mine.source, owner),
+                             .destination = __shfl_sync(kAllLanes, mine.destination, owner)}
                : plan.locate(piece, line);
     const AddressPair delta = PlanView::within_row(piece, offset);
     const AddressPair word = orient(AddressPair{
@@ -79,7 +80,7 @@ __device__ __forceinline__ void for_each_warp_start(std::uint32_t start, std::ui
   constexpr std::uint32_t kWarpBytes = Shape::kLoads * kWarpSize * sizeof(Word);
   constexpr std::uint32_t kBlockBytes = Shape::kLoads * Shape::kThreads * sizeof(Word);
 #pragma unroll 1
-  for (start += threadIdx.x / kWarpSize * kWarpBytes; start < stop; start += kBlockBytes) {
+  for (start += warp_id() * kWarpBytes; start < stop; start += kBlockBytes) {
     visit(start);
   }
 }

@@ -13,7 +13,7 @@ namespace kvferry::detail::gpu {
 /// No warp waits for another: the last to pass the end of a layer tells of it.
 __device__ __forceinline__ void pass_layer(Step& step, std::uint32_t warps, Signal signal) {
   __syncwarp();
-  if (threadIdx.x % kWarpSize != 0) return;
+  if (lane_id() != 0) return;
   // Only a release, since an acquire would empty the SM's cache of the plan.
   const cuda::atomic_ref<std::uint32_t, cuda::thread_scope_device> arrivals(step.arrivals);
   if (arrivals.fetch_add(1, cuda::memory_order_release) != warps - 1) return;
@@ -41,9 +41,9 @@ __global__ void __launch_bounds__(Shape::kThreads, Shape::kMinBlocks)
       const std::uint32_t tiles = (stop - start + kTileBytes - 1) / kTileBytes;
 #pragma unroll 1
       while (tile - first < tiles) {
-        const std::uint32_t next = threadIdx.x % kWarpSize == 0 ? atomicAdd(drawn, 1U) : 0;
+        const std::uint32_t next = lane_id() == 0 ? atomicAdd(drawn, 1U) : 0;
         move_words<Shape, Word>(plan, piece, start + (tile - first) * kTileBytes, stop);
-        tile = warps + __shfl_sync(~0U, next, 0);
+        tile = warps + __shfl_sync(kAllLanes, next, 0);
       }
       first += tiles;
     });

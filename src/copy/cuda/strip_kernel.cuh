@@ -5,6 +5,7 @@
 
 #include "copy/cuda/plan_kernel.cuh"
 #include "copy/strip.hpp"
+#include "runtime/cuda/ptx.cuh"
 
 namespace kvferry::detail::gpu {
 
@@ -15,8 +16,8 @@ namespace kvferry::detail::gpu {
 template <typename Shape, typename Word>
 __device__ __forceinline__ void move_bundle(const Strip& strip, std::uint32_t ends) {
   constexpr std::uint32_t kStep = kWarpSize * sizeof(Word);
-  const std::uint32_t lane = threadIdx.x % kWarpSize;
-  const std::uint32_t total = __shfl_sync(~0U, ends, kWarpSize - 1);
+  const std::uint32_t lane = lane_id();
+  const std::uint32_t total = __shfl_sync(kAllLanes, ends, kWarpSize - 1);
   const std::uint64_t source = strip.source() - (ends - strip.bytes());
   const std::uint64_t destination = strip.destination() - (ends - strip.bytes());
 #pragma unroll 1
@@ -31,10 +32,11 @@ __device__ __forceinline__ void move_bundle(const Strip& strip, std::uint32_t en
       int owner = 0;
 #pragma unroll
       for (int half = kWarpSize / 2; half > 0; half /= 2) {
-        if (__shfl_sync(~0U, ends, owner + half - 1) <= offset) owner += half;
+        if (__shfl_sync(kAllLanes, ends, owner + half - 1) <= offset) owner += half;
       }
-      const auto* from = reinterpret_cast<const Word*>(__shfl_sync(~0U, source, owner) + offset);
-      targets[i] = __shfl_sync(~0U, destination, owner) + offset;
+      const auto* from =
+          reinterpret_cast<const Word*>(__shfl_sync(kAllLanes, source, owner) + offset);
+      targets[i] = __shfl_sync(kAllLanes, destination, owner) + offset;
       words[i] = offset < total ? __ldcg(from) : Word{};
     }
 #pragma unroll
@@ -46,21 +48,16 @@ __device__ __forceinline__ void move_bundle(const Strip& strip, std::uint32_t en
 
 template <typename Shape>
 __global__ void __launch_bounds__(Shape::kThreads, Shape::kMinBlocks) copy_strips(StripList list) {
-  const std::uint32_t lane = threadIdx.x % kWarpSize;
+  const std::uint32_t lane = lane_id();
   const std::uint32_t warps = gridDim.x * (Shape::kThreads / kWarpSize);
   const std::uint32_t warp = (blockIdx.x * Shape::kThreads + threadIdx.x) / kWarpSize;
   for (std::uint32_t first = warp * list.bundle; first < list.count; first += warps * list.bundle) {
     const bool has = lane < list.bundle && first + lane < list.count;
     const Strip strip = has ? list.strips[first + lane] : Strip{};
-    std::uint32_t ends = strip.bytes();
-#pragma unroll
-    for (std::uint32_t distance = 1; distance < kWarpSize; distance *= 2) {
-      const std::uint32_t before = __shfl_up_sync(~0U, ends, distance);
-      if (lane >= distance) ends += before;
-    }
+    const std::uint32_t ends = warp_scan(strip.bytes());
     // The widest word that divides every address and size.
     const std::uint32_t bits = __reduce_or_sync(
-        ~0U, static_cast<std::uint32_t>(strip.first | strip.second) | strip.bytes() | 16U);
+        kAllLanes, static_cast<std::uint32_t>(strip.first | strip.second) | strip.bytes() | 16U);
     with_word(bits & (~bits + 1),
               [&]<typename Word>(Word) { move_bundle<Shape, Word>(strip, ends); });
   }

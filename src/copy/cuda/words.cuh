@@ -6,8 +6,6 @@
 
 namespace kvferry::detail::gpu {
 
-constexpr std::uint32_t kWarpSize = 32;
-
 /// Calls `use` with a value of the type that is `bytes` wide.
 template <typename Use>
 __device__ __forceinline__ void with_word(std::uint32_t bytes, const Use& use) {

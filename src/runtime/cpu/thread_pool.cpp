@@ -1,8 +1,8 @@
 #include "runtime/cpu/thread_pool.hpp"
+#include "runtime/maker.hpp"
 
 #include <pthread.h>
 #include <sched.h>
-#include <unistd.h>
 
 #include <algorithm>
 #include <atomic>
@@ -32,14 +32,14 @@ Duration spin_time() {
 
 ThreadPool& ThreadPool::shared() {
   struct Owned {
-    pid_t process = getpid();
+    Maker maker;
     ThreadPool pool{std::min(usable_cores(), kMostThreads)};
   };
   // Never destroyed: agents may outlive static destructors, and a child cannot join its parent's
   // threads. No lock, since a fork could catch it held.
   static std::atomic<Owned*> current{nullptr};
   Owned* seen = current.load();
-  if (seen != nullptr && seen->process == getpid()) return seen->pool;
+  if (seen != nullptr && !seen->maker.forked()) return seen->pool;
   auto fresh = std::make_unique<Owned>();
   return current.compare_exchange_strong(seen, fresh.get()) ? fresh.release()->pool : seen->pool;
 }

@@ -6,11 +6,10 @@
 #include <cstdint>
 
 #include "copy/cuda/words.cuh"
+#include "runtime/cuda/ptx.cuh"
 #include "sparse/work.hpp"
 
 namespace kvferry::detail::sparse {
-
-using gpu::kWarpSize;
 
 /// A kernel may be started while the one before it runs. Until this call it may touch only its
 /// shared memory and what never changes, and prefetch.

@@ -3,7 +3,6 @@
 #pragma once
 
 #include "sparse/cuda/block.cuh"
-#include "topk/cuda/ptx.cuh"
 
 namespace kvferry::detail::sparse {
 
@@ -28,8 +27,7 @@ __device__ __forceinline__ void fetch_row(const Piece& piece, AddressPair row) {
   // The link carries lines of 128 B, and one that two loads share would be asked for twice.
   const std::uint32_t lead = piece.axes == 0 ? static_cast<std::uint32_t>(row.source % 128) : 0;
   for (std::uint32_t start = 0; start < lead + bytes; start += kLoads * kStep) {
-    const std::uint32_t first =
-        start + threadIdx.x % kWarpSize * std::uint32_t{sizeof(Word)} - lead;
+    const std::uint32_t first = start + lane_id() * std::uint32_t{sizeof(Word)} - lead;
     Word words[kLoads];
     std::uint64_t targets[kLoads];
 #pragma unroll
@@ -71,14 +69,14 @@ __device__ __forceinline__ std::uint32_t sum_cells(const Fetch& fetch, GatherSha
   const std::uint32_t stop = min(cells, start + each);
   std::uint32_t own = 0;
   for (std::uint32_t i = start; i < stop; ++i) own += shared.stops[i];
-  std::uint32_t sum = topk::warp_scan(own);
-  if (threadIdx.x % kWarpSize == kWarpSize - 1) shared.warp_misses[threadIdx.x / kWarpSize] = sum;
+  std::uint32_t sum = warp_scan(own);
+  if (lane_id() == kWarpSize - 1) shared.warp_misses[warp_id()] = sum;
   __syncthreads();
   std::uint32_t all = 0;
   sum -= own;
 #pragma unroll
   for (std::uint32_t warp = 0; warp < kGatherWarps; ++warp) {
-    if (warp < threadIdx.x / kWarpSize) sum += shared.warp_misses[warp];
+    if (warp < warp_id()) sum += shared.warp_misses[warp];
     all += shared.warp_misses[warp];
   }
   for (std::uint32_t i = start; i < stop; ++i) shared.stops[i] = sum += shared.stops[i];
@@ -114,7 +112,7 @@ __device__ __forceinline__ void gather_misses(const Fetch& fetch, std::uint32_t 
   await_earlier_kernels();
   const std::uint32_t misses = sum_cells(fetch, shared);
   const std::uint32_t warps = blocks * kGatherWarps;
-  std::uint32_t number = threadIdx.x / kWarpSize * blocks + blockIdx.x % blocks;
+  std::uint32_t number = warp_id() * blocks + blockIdx.x % blocks;
   if (number >= misses) return;
   Miss next = find_miss(fetch, shared, number);
   gpu::with_word(shared.target.piece.word_bytes, [&]<typename Word>(Word) {

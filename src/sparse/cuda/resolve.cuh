@@ -3,7 +3,6 @@
 #pragma once
 
 #include "sparse/cuda/block.cuh"
-#include "topk/cuda/ptx.cuh"
 
 namespace kvferry::detail::sparse {
 
@@ -97,8 +96,6 @@ class RequestResolver {
   static constexpr std::uint32_t kCold = 2;
 
   static __device__ __forceinline__ std::uint32_t request() { return blockIdx.x; }
-  static __device__ __forceinline__ std::uint32_t lane() { return threadIdx.x % kWarpSize; }
-  static __device__ __forceinline__ std::uint32_t warp() { return threadIdx.x / kWarpSize; }
 
   /// Calls `visit(quad, first)` with the first of each four slots, or places, of this thread.
   template <typename Visit>
@@ -135,8 +132,8 @@ class RequestResolver {
     if (!fetch_.exists(seat)) return;
     const Seat lists = fetch_.lists(fetch_.resolution, seat);
     for_each_quad([&](std::uint32_t, std::uint32_t first) {
-      topk::prefetch_to_l2(lists.rows + first);
-      topk::prefetch_to_l2(lists.order + first);
+      prefetch_to_l2(lists.rows + first);
+      prefetch_to_l2(lists.order + first);
     });
   }
 
@@ -226,16 +223,16 @@ class RequestResolver {
   __device__ __forceinline__ void count_kinds() {
     std::uint32_t own = 0;
     for_each_in_order([&](std::uint32_t, std::uint32_t kind) { own += kind * 0x8001U & 0x10001U; });
-    const std::uint32_t sum = topk::warp_scan(own);
-    if (lane() == kWarpSize - 1) counts_.warp_kinds[warp()] = sum;
+    const std::uint32_t sum = warp_scan(own);
+    if (lane_id() == kWarpSize - 1) counts_.warp_kinds[warp_id()] = sum;
     kinds_before_ = sum - own;
   }
 
   __device__ __forceinline__ void rank_slots() {
-    const std::uint32_t of_warp = counts_.warp_kinds[lane()];
-    const std::uint32_t all = __reduce_add_sync(~0U, of_warp);
+    const std::uint32_t of_warp = counts_.warp_kinds[lane_id()];
+    const std::uint32_t all = __reduce_add_sync(kAllLanes, of_warp);
     const std::uint32_t before =
-        kinds_before_ + __reduce_add_sync(~0U, lane() < warp() ? of_warp : 0);
+        kinds_before_ + __reduce_add_sync(kAllLanes, lane_id() < warp_id() ? of_warp : 0);
     const std::uint32_t free = (all & 0xFFFFU) + (all >> 16U);
     if (threadIdx.x == 0) count(fetch_.counters->hits, fetch_.slots - free);
     std::uint32_t empty = before & 0xFFFFU;
@@ -297,12 +294,12 @@ class RequestResolver {
   }
 
   __device__ __forceinline__ void write_cells() {
-    if (warp() != 0) return;
-    const std::uint32_t misses = counts_.zone_misses[lane()];
-    const std::uint32_t first = counts_.zone_next[lane()] = topk::warp_scan(misses) - misses;
-    if (lane() == kWarpSize - 1) count(fetch_.counters->misses, first + misses);
-    if (lane() >= fetch_.zones) return;
-    fetch_.resolution.cells[lane() * fetch_.requests + request()] = {
+    if (warp_id() != 0) return;
+    const std::uint32_t misses = counts_.zone_misses[lane_id()];
+    const std::uint32_t first = counts_.zone_next[lane_id()] = warp_scan(misses) - misses;
+    if (lane_id() == kWarpSize - 1) count(fetch_.counters->misses, first + misses);
+    if (lane_id() >= fetch_.zones) return;
+    fetch_.resolution.cells[lane_id() * fetch_.requests + request()] = {
         .first = static_cast<std::uint16_t>(first), .count = static_cast<std::uint16_t>(misses)};
   }
 

@@ -5,6 +5,7 @@
 
 #include <cstdint>
 
+#include "runtime/cuda/ptx.cuh"
 #include "topk/cuda/ptx.cuh"
 #include "topk/route.hpp"
 
@@ -12,13 +13,8 @@ namespace kvferry::detail::topk {
 
 // NOLINTBEGIN(*-avoid-c-arrays): std::array's members are not device functions.
 
-constexpr std::uint32_t kLanes = 32;
-constexpr std::uint32_t kAllLanes = ~0U;
 /// How many thresholds are tried on a long row before it is selected exactly.
 constexpr std::uint32_t kAttempts = 4;
-
-__device__ __forceinline__ std::uint32_t lane_id() { return threadIdx.x % kLanes; }
-__device__ __forceinline__ std::uint32_t warp_id() { return threadIdx.x / kLanes; }
 
 /// The histogram bin that holds a wanted rank.
 struct alignas(16) Cut {
@@ -31,14 +27,14 @@ struct alignas(16) Cut {
 template <std::uint32_t Threads>
 struct Block {
   static constexpr std::uint32_t kThreads = Threads;
-  static constexpr std::uint32_t kWarps = Threads / kLanes;
+  static constexpr std::uint32_t kWarps = Threads / kWarpSize;
   static constexpr std::uint32_t kBins = 4 * Threads;
   static constexpr std::uint32_t kBinBits = __builtin_ctz(kBins);
 
   /// The best first; after them, a spare one for each lane, which nobody reads.
-  alignas(16) std::uint32_t bins[kBins + kLanes];
-  uint2 bounds[kLanes];
-  std::uint32_t totals[kLanes];
+  alignas(16) std::uint32_t bins[kBins + kWarpSize];
+  uint2 bounds[kWarpSize];
+  std::uint32_t totals[kWarpSize];
   Cut cut;
   std::uint32_t passed[kAttempts];
 
@@ -52,7 +48,7 @@ struct Block {
     const uint4 own = own_bins();
     const std::uint32_t sum = own.x + own.y + own.z + own.w;
     const std::uint32_t through = warp_scan(sum);
-    if (lane_id() == kLanes - 1) totals[warp_id()] = through;
+    if (lane_id() == kWarpSize - 1) totals[warp_id()] = through;
     __syncthreads();
     const std::uint32_t end =
         base + through +

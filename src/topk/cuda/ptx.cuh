@@ -1,34 +1,20 @@
-// Steps of the inner loops that the compiler would make twice as long, and a prefetch.
+// Steps of the inner loops that the compiler would make twice as long.
 #pragma once
 
 #include <cuda_runtime.h>
 
 #include <cstdint>
 
+#include "runtime/cuda/warp.cuh"
+
 namespace kvferry::detail::topk {
 
 // NOLINTBEGIN(readability-non-const-parameter): it cannot see into asm.
-
-/// The sum over this lane and those below it.
-__device__ __forceinline__ std::uint32_t warp_scan(std::uint32_t value) {
-#pragma unroll
-  for (std::uint32_t step = 1; step < 32; step *= 2) {
-    asm volatile(
-        "{ .reg .pred p; .reg .u32 t; shfl.sync.up.b32 t|p, %0, %1, 0, -1; @p add.u32 %0, %0, t; }"
-        : "+r"(value)
-        : "r"(step));
-  }
-  return value;
-}
 
 __device__ __forceinline__ void count_if_at_least(std::uint32_t& count, float score, float least) {
   asm("{ .reg .pred p; setp.ge.f32 p, %1, %2; @p add.u32 %0, %0, 1; }"
       : "+r"(count)
       : "f"(score), "f"(least));
-}
-
-__device__ __forceinline__ void prefetch_to_l2(const void* address) {
-  asm volatile("prefetch.global.L2 [%0];" ::"l"(address));
 }
 
 __device__ __forceinline__ std::uint32_t shared_address(const void* shared) {
@@ -39,7 +25,7 @@ __device__ __forceinline__ std::uint32_t shared_address(const void* shared) {
 __device__ __forceinline__ std::uint32_t add_on_first_lane(std::uint32_t* counter,
                                                            std::uint32_t amount) {
   // An address that differs by lane keeps the compiler from summing over the warp once more.
-  const std::uint32_t lane = threadIdx.x % 32;
+  const std::uint32_t lane = lane_id();
   std::uint32_t old = 0;
   asm volatile("{ .reg .pred p; setp.eq.u32 p, %3, 0; @p atom.shared.add.u32 %0, [%1], %2; }"
                : "+r"(old)

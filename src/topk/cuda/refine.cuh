@@ -80,7 +80,7 @@ __device__ __forceinline__ void write_winners(const Items& items, Shortlist list
     const std::uint64_t own = merit(i);
     std::uint32_t better = 0;
 #pragma unroll 1
-    for (std::uint32_t other = lane_id(); other < cut.count; other += kLanes) {
+    for (std::uint32_t other = lane_id(); other < cut.count; other += kWarpSize) {
       better += merit(other) > own ? 1 : 0;
     }
     const std::uint32_t place = cut.before + __reduce_add_sync(kAllLanes, better);
@@ -88,7 +88,7 @@ __device__ __forceinline__ void write_winners(const Items& items, Shortlist list
   }
   // The last warps start, since the first have been busy.
 #pragma unroll 2
-  for (std::uint32_t place = threadIdx.x ^ (Block::kThreads - kLanes); place < cut.before;
+  for (std::uint32_t place = threadIdx.x ^ (Block::kThreads - kWarpSize); place < cut.before;
        place += Block::kThreads) {
     winners[place] = items.index(list.slots[place]);
   }

@@ -22,7 +22,7 @@ struct Candidates {
   template <typename Team>
   __device__ __forceinline__ void hand_over() const {
     const std::uint32_t total = *count;
-    const std::uint32_t share = (total + Threads - 1) / Threads * kLanes;
+    const std::uint32_t share = (total + Threads - 1) / Threads * kWarpSize;
     const std::uint32_t first = warp_id() * share;
     if (first >= total) return;
     const std::uint32_t own = min(share, total - first);
@@ -31,7 +31,7 @@ struct Candidates {
     if (total > kRoom || place + own > kRoom) return;
     std::uint32_t* to = Team::leaders(indices) + place;
 #pragma unroll 1
-    for (std::uint32_t i = lane_id(); i < own; i += kLanes) {
+    for (std::uint32_t i = lane_id(); i < own; i += kWarpSize) {
       const std::uint32_t score = indices[kRoom + first + i];
       to[i] = indices[first + i];
       to[kRoom + i] = score;
@@ -53,7 +53,7 @@ class Pass {
 
   /// Has the second tile brought as far as the L2 cache.
   __device__ __forceinline__ void prefetch() const {
-    constexpr std::uint32_t kLaneQuads = kTileQuads / kLanes;
+    constexpr std::uint32_t kLaneQuads = kTileQuads / kWarpSize;
     const std::uint32_t quad = start_ + step() + lane_id() * kLaneQuads;
     if (quad < body_.quads) prefetch_to_l2(body_.vectors + quad);
   }
@@ -73,7 +73,7 @@ class Pass {
 
  private:
   static constexpr std::uint32_t kLoads = kHeld / 4;
-  static constexpr std::uint32_t kTileQuads = kLoads * kLanes;
+  static constexpr std::uint32_t kTileQuads = kLoads * kWarpSize;
   static constexpr std::uint32_t kRoom = Candidates<Threads>::kRoom;
 
   struct Tile {
@@ -88,13 +88,13 @@ class Pass {
     const Vector* own = body_.vectors + start + lane_id();
     if (start + kTileQuads <= body_.quads) {
 #pragma unroll
-      for (std::uint32_t i = 0; i < kLoads; ++i) tile.vectors[i] = __ldcs(own + i * kLanes);
+      for (std::uint32_t i = 0; i < kLoads; ++i) tile.vectors[i] = __ldcs(own + i * kWarpSize);
       return;
     }
 #pragma unroll
     for (std::uint32_t i = 0; i < kLoads; ++i) {
-      const bool inside = start + lane_id() + i * kLanes < body_.quads;
-      tile.vectors[i] = inside ? __ldcs(own + i * kLanes) : Format::filler();
+      const bool inside = start + lane_id() + i * kWarpSize < body_.quads;
+      tile.vectors[i] = inside ? __ldcs(own + i * kWarpSize) : Format::filler();
     }
   }
 
@@ -105,13 +105,13 @@ class Pass {
                                               const Threshold& threshold, const Visit& visit) {
 #pragma unroll
     for (std::uint32_t i = 0; i < kLoads; ++i) {
-      const bool early = start + lane_id() + i * kLanes < threshold.early_quads;
+      const bool early = start + lane_id() + i * kWarpSize < threshold.early_quads;
       const float least = early ? threshold.early : threshold.late;
       const bool all = early && threshold.nan_passes;
       const Quad quad = Format::widen(tile.vectors[i]);
 #pragma unroll
       for (std::uint32_t j = 0; j < 4; ++j) {
-        visit(all ? least : quad.at[j], least, quad.at[j], 4 * kLanes * i + j);
+        visit(all ? least : quad.at[j], least, quad.at[j], 4 * kWarpSize * i + j);
       }
     }
   }
