@@ -17,6 +17,7 @@ os.environ |= {
     "GLOO_SOCKET_IFNAME": "lo",
     "VLLM_NO_USAGE_STATS": "1",
     "VLLM_ENABLE_V1_MULTIPROCESSING": "0",
+    "VLLM_TRITON_FORCE_FIRST_CONFIG": "1",  # Tuning the kernels for state takes minutes.
     "PYTHONPATH": os.pathsep.join([str(Path(__file__).parent), *sys.path]),
 }
 

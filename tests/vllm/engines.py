@@ -19,6 +19,7 @@ ON_GPU = current_platform.is_cuda()
 # The GPU's attention has no float32.
 DTYPE, TOLERANCE = ("float16", 0.03) if ON_GPU else ("float32", 2e-3)
 DRAFTS = {"speculative_config": {"method": "ngram", "num_speculative_tokens": 2}}
+NO_WARM_UP = {"enable_jit_warmup": False, "enable_cutedsl_warmup": False}
 FOR_DECODE = {"do_remote_decode": True}
 LOADED = "external_prefix_cache_hits"
 """vLLM's own count of the tokens that came through the connector."""
@@ -109,7 +110,7 @@ class Engine:
             "enforce_eager": True,
             # The CPU's own rotary kernel is wrong for latent attention, with no connector too.
             "compilation_config": {"custom_ops": ["none"]},
-            "kernel_config": {"enable_jit_warmup": False, "enable_cutedsl_warmup": False},
+            "kernel_config": NO_WARM_UP,
             "skip_tokenizer_init": True,
             "disable_log_stats": False,
         }

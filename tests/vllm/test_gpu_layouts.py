@@ -4,7 +4,7 @@ import pytest
 from engines import DRAFTS, ON_GPU, Engine, connector, served_store
 from round_trips import hands_off, share_caches
 
-# Triton takes minutes to tune the kernels for state.
+# Triton takes minutes to compile the kernels for state.
 pytestmark = [pytest.mark.skipif(not ON_GPU, reason="vLLM has no GPU"), pytest.mark.timeout(900)]
 
 FLASH, TRITON = {"attention_backend": "FLASH_ATTN"}, {"attention_backend": "TRITON_ATTN"}

@@ -1,5 +1,6 @@
 """The manual's commands, with a pretrained model behind `vllm serve` and vLLM's own proxy."""
 
+import json
 import os
 import re
 import socket
@@ -10,7 +11,7 @@ from pathlib import Path
 import pytest
 import requests
 import torch
-from engines import DTYPE, Engine, running
+from engines import DTYPE, NO_WARM_UP, Engine, running
 from prometheus_client.parser import text_string_to_metric_families
 from transformers import AutoTokenizer
 
@@ -44,6 +45,7 @@ def serve(port, transfer, *flags):
     return running(
         *("-m", "vllm.entrypoints.cli.main", "serve", MODEL, "--kv-transfer-config", transfer),
         *("--host", "127.0.0.1", "--port", port, "--dtype", DTYPE, "--enforce-eager"),
+        *("--kernel-config", json.dumps(NO_WARM_UP)),
         *("--kv-cache-memory-bytes", 256 << 20, "--gpu-memory-utilization", 0.05, *flags),
         ready=lambda: get(port, "health"),
         env=os.environ | {"VLLM_ENABLE_V1_MULTIPROCESSING": "1"},
