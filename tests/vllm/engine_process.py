@@ -1,5 +1,6 @@
 """A real vLLM engine that takes a step only when told to, so that a test can act between steps."""
 
+import logging
 import time
 import traceback
 from dataclasses import dataclass
@@ -31,7 +32,9 @@ class SteppedEngine:
         self._scheduler = self._engine.engine_core.engine_core.scheduler
         self._outputs = {}
 
-    def add(self, name, prompt, length, params=None, salt=None, adapter=None, **sampling):
+    def add(
+        self, name, prompt, length, params=None, salt=None, adapter=None, image=None, **sampling
+    ):
         sampling = SamplingParams(
             **{"temperature": 0, **sampling},
             max_tokens=length,
@@ -45,6 +48,7 @@ class SteppedEngine:
         else:
             prompt = {"prompt_embeds": torch.from_numpy(prompt)}
         prompt |= {"cache_salt": salt} if salt else {}
+        prompt |= {"multi_modal_data": {"image": image}} if image else {}
         self._engine.add_request(
             name, prompt, sampling, lora_request=adapter and LoRARequest(*adapter)
         )
@@ -104,6 +108,9 @@ class SteppedEngine:
             for m in self._llm.get_metrics()
             if hasattr(m, "value")
         }
+
+    def log_to(self, path):
+        logging.getLogger("vllm.kvferry").addHandler(logging.FileHandler(path))
 
     def close(self):
         self._engine.engine_core.shutdown()

@@ -16,7 +16,7 @@ VOCABULARY = 256
 TOKEN_BYTES = (
     2 * 2 * 2 * 32 * getattr(torch, DTYPE).itemsize
 )  # Dense: layers, K and V, heads, dims.
-_COMMON = {
+COMMON = {
     "vocab_size": VOCABULARY,
     "hidden_size": 128,
     "intermediate_size": 128,
@@ -85,7 +85,7 @@ class Model:
     def make(kind, folder):
         family, fields = KINDS[kind]
         torch.manual_seed(0)
-        config = transformers.AutoConfig.for_model(family, **{**_COMMON, **fields})
+        config = transformers.AutoConfig.for_model(family, **{**COMMON, **fields})
         reference = transformers.AutoModelForCausalLM.from_config(config).eval()
         reference.save_pretrained(folder)
         return Model(folder, reference)

@@ -1,11 +1,15 @@
-"""Keys are on users' disks, so they must stay as docs/store-format.md has them."""
+"""What tells caches apart. Keys are on users' disks, and stay as docs/store-format.md has them."""
 
+import pickle
+
+from huggingface_hub import ResolvedRevision
 from vllm import SamplingParams
+from vllm.config import ModelConfig, VllmConfig
 from vllm.lora.request import LoRARequest
 from vllm.v1.request import Request
 
 import kvferry as kv
-from kvferry.vllm._identity import PageKeys
+from kvferry.vllm._identity import PageKeys, model_identity
 
 
 def keys(tokens, lookahead=0, **context):
@@ -32,3 +36,22 @@ def test_keys_with_an_adapter_a_salt_and_a_draft():
         ([1, 2], r"((('lora', 'tuned', '/\xe9'), ('cache_salt', 'tenant')), [3])"),
         ([3, 4], r"((('lora', 'tuned', '/\xe9'),), [5])"),
     )
+
+
+def test_functions_as_overrides_are_told_apart_by_their_result(dense):
+    def identity(epsilon):
+        def override(config):
+            config.rms_norm_eps = epsilon
+            return config
+
+        model = ModelConfig(str(dense.path), skip_tokenizer_init=True, hf_overrides=override)
+        return model_identity(VllmConfig(model_config=model), None)
+
+    assert identity(0.1) == identity(0.1) != identity(0.2)
+
+
+def test_a_branch_stands_for_its_commit(dense):
+    config = VllmConfig(model_config=ModelConfig(str(dense.path), skip_tokenizer_init=True))
+    config.model_config.revision = ResolvedRevision(resolved="c0ffee", initial="main")
+    in_a_worker = pickle.loads(pickle.dumps(config))
+    assert model_identity(in_a_worker, None).startswith(f"{dense.path}@c0ffee ")

@@ -85,3 +85,16 @@ def test_a_loaded_window_serves_no_shorter_prefix_wrongly(models, tokens, first,
         decode.counted()
         model.check(prompt[:261], decode.generate(prompt[:261], 2))
         assert decode.counted()["prefix_cache_hits"] == 256  # What was restored is shared.
+
+
+def test_a_window_computed_after_a_failed_load_is_stored_whole(models, tokens):
+    model, own_store = models("window"), connector(host_bytes="64MiB", page_tokens=32)
+    with Engine(model.path, connector()) as prefill, Engine(model.path, own_store) as decode:
+        prompt = tokens(280)
+        params = prefill.prefill(prompt)
+        prefill.kill()
+        model.check(prompt, decode.generate(prompt, 2, params=params))
+        decode.forget()
+        assert decode.counted()["kvferry_failures receive"] == 1
+        model.check(prompt[:240], decode.generate(prompt[:240], 2))
+        assert decode.counted()[LOADED] == 224

@@ -9,7 +9,7 @@ from engines import Engine, EngineError, connector, served_store
 
 import kvferry as kv
 from kvferry.vllm._options import read_options
-from kvferry.vllm._store_link import _sweep
+from kvferry.vllm._store_link import _folder_prefix, _sweep
 
 
 def test_sizes_may_have_units_and_null_is_absent():
@@ -63,10 +63,14 @@ def test_only_the_sockets_of_killed_stores_are_swept(address, monkeypatch):
     monkeypatch.setattr(tempfile, "tempdir", str(address.parent))
     with socket.socket(socket.AF_UNIX) as alive, socket.socket(socket.AF_UNIX) as killed:
         for name, each in (("alive", alive), ("killed", killed)):
-            path = address.parent / f"kvferry-embedded-{name}/store"
+            path = address.parent / f"{_folder_prefix()}{name}/store"
             path.parent.mkdir()
             each.bind(str(path))
             os.utime(path, (0, 0))
         alive.listen()
+        with monkeypatch.context() as elsewhere:
+            elsewhere.setattr(socket, "gethostname", lambda: "another-host")
+            _sweep()
+        assert path.exists()
         _sweep()
-    assert [folder.name for folder in address.parent.iterdir()] == ["kvferry-embedded-alive"]
+    assert [folder.name for folder in address.parent.iterdir()] == [f"{_folder_prefix()}alive"]

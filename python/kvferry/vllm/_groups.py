@@ -109,7 +109,8 @@ class Groups:
         blocks = cdiv(start, manager.block_size)
         manager.num_cached_block[name] = max(manager.num_cached_block.get(name, 0), blocks)
 
-    def finish(self, name: str) -> None:
+    def release(self, name: str) -> None:
+        """The request has given up its blocks."""
         self._written_from.pop(name, None)
 
     def blocks_of(self, place: Place) -> list[int]:

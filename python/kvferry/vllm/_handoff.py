@@ -11,7 +11,7 @@ from vllm.v1.request import Request, RequestStatus
 
 from .._errors import Mismatch
 from ._groups import Groups
-from ._identity import prompt_digest
+from ._identity import images_digest, prompt_digest, set_apart
 from ._messages import Decline, Orders, Rank, Receive, Send, Sources
 from ._offer import Offer
 from ._options import Options
@@ -78,7 +78,8 @@ class Prefill:
         places = self._groups.held(request.request_id, self._groups.sections, tables, range(tokens))
         self._sends.append(Send(request.request_id, key, places))
         starts = {place.section.name: place.tokens.start for place in places}
-        offer = Offer(key, tokens, prompt_digest(request, tokens), dict(self._sources), starts)
+        digests = prompt_digest(request, tokens), images_digest(request)
+        offer = Offer(key, tokens, *digests, dict(self._sources), starts)
         return {
             "do_remote_prefill": True,
             "do_remote_decode": False,
@@ -99,6 +100,7 @@ class Decode:
         # An offer serves one request, but parallel samples all bring the same.
         self._takers: dict[str, str] = {}
         self._behind: dict[str, str] = {}
+        self._without_images: dict[str, int] = {}  # The tokens that each cannot compute.
         self._receives: list[Receive] = []
         self._declines: list[Decline] = []
 
@@ -114,9 +116,15 @@ class Decode:
         except Mismatch as error:
             logger.warning("kvferry leaves request %s to be computed here: %s", name, error)
             return
-        fits = offer.tokens < request.num_tokens and (
-            offer.prompt == prompt_digest(request, offer.tokens)
+        fits = (
+            offer.tokens < request.num_tokens
+            and offer.prompt == prompt_digest(request, offer.tokens)
+            and images_digest(request) in (offer.images, "")
         )
+        if fits and offer.images and not request.mm_features:
+            # It has only the images' placeholders, which are the same for other images.
+            set_apart(request, offer.key)
+            self._without_images[name] = offer.tokens
         if not fits and not request.abort_immediately:
             logger.warning(
                 "kvferry leaves request %s to be computed here: prefill had another prompt, "
@@ -153,12 +161,18 @@ class Decode:
         if (offer := self._offers.pop(name, None)) is not None:
             self._declines.append(Decline(offer.key, offer.sources))
 
+    def will_compute(self, name: str, start: int) -> None:
+        """vLLM gives a connector no way to end such a request."""
+        if start < self._without_images.get(name, 0):
+            logger.error("kvferry: request %s is computed without its images, so wrongly", name)
+
     def loaded(self, name: str) -> None:
         self._loading.discard(name)
 
     def finish(self, name: str) -> None:
         self.decline(name)
         self._behind.pop(name, None)
+        self._without_images.pop(name, None)
 
     def order(self, orders: Orders) -> None:
         orders.receives, self._receives = self._receives, []

@@ -26,6 +26,8 @@ class Offer:
     tokens: int
     prompt: str
     """A digest of those tokens."""
+    images: str
+    """A digest of the prompt's images, if it has any."""
     sources: Sources
     starts: dict[str, int]
     """By a section's name, its first token: a window has lost those before."""
@@ -47,12 +49,13 @@ class Offer:
                 "key": str(key),
                 "tokens": int(tokens),
                 "prompt": str(prompt),
+                "images": str(images),
                 "sources": dict(sources),
                 "starts": dict(starts),
             }:
                 listed = all(isinstance(addresses, list) for addresses in sources.values())
                 if tokens > 0 and listed and all(type(start) is int for start in starts.values()):
-                    return Offer(key, tokens, prompt, sources, starts)
+                    return Offer(key, tokens, prompt, images, sources, starts)
         raise Mismatch("the offer is malformed")
 
 

@@ -46,6 +46,7 @@ class Scheduler:
         """How many more tokens can be loaded; None until that is known."""
         name = request.request_id
         self._matches.pop(name, None)
+        self._groups.release(name)  # vLLM asks again after a preemption or a failed load.
         if request.skip_reading_external_kv:
             return 0
         if self._decode.must_wait(name):
@@ -57,6 +58,7 @@ class Scheduler:
         if tokens is None:
             return None
         self._matches[name] = (source, computed)
+        self._decode.will_compute(name, max(tokens, computed))
         return max(0, tokens - computed)
 
     def source(self, request: Request) -> CacheHitSource:
@@ -98,5 +100,5 @@ class Scheduler:
         if self.offload is not None:
             self.offload.finish(name)
         params = self._prefill.finish(request, tables)
-        self._groups.finish(name)
+        self._groups.release(name)
         return params

@@ -8,6 +8,7 @@ import socket
 import tempfile
 import time
 import weakref
+import zlib
 from collections.abc import Callable, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import suppress
@@ -29,7 +30,6 @@ logger = init_logger("vllm.kvferry")
 
 T = TypeVar("T")
 
-_FOLDER = "kvferry-embedded-"
 _PAGE_TOKENS = 256
 _RETRY_SECONDS = 2
 _THREADS = 4
@@ -56,9 +56,14 @@ def _close_embedded(server: _core.StoreServer, folder: str) -> None:
     shutil.rmtree(folder, ignore_errors=True)
 
 
+def _folder_prefix() -> str:
+    """It tells hosts apart: in a shared folder, another's live socket looks like a dead one."""
+    return f"kvferry-{zlib.crc32(os.fsencode(socket.gethostname())):08x}-"
+
+
 def _sweep() -> None:
     """Removes the sockets of embedded stores that were killed, as vLLM's are by default."""
-    for address in Path(tempfile.gettempdir()).glob(f"{_FOLDER}*/store"):
+    for address in Path(tempfile.gettempdir()).glob(f"{_folder_prefix()}*/store"):
         with suppress(OSError), socket.socket(socket.AF_UNIX) as probe:
             found = address.lstat()
             if found.st_uid == os.getuid() and time.time() - found.st_mtime > 60:
@@ -97,7 +102,7 @@ class StoreLink:
     def _embed(self, arguments: dict[str, Any]) -> str:
         options = store_options(**arguments)
         _sweep()
-        folder = tempfile.mkdtemp(prefix=_FOLDER)
+        folder = tempfile.mkdtemp(prefix=_folder_prefix())
         address = str(Path(folder, "store"))
         try:
             server = _core.StoreServer(_checks.path(address, "the store's socket"), options)
