@@ -86,6 +86,8 @@ def meta(value: Any) -> bytes:
 def tokens(value: Any) -> range:
     """A count, or a range."""
     if not isinstance(value, range):
+        if not hasattr(value, "__index__"):
+            raise wrong("tokens", value, "an integer or a range")
         return range(integer(value, "tokens"))
     if value.step != 1:
         raise wrong("tokens", value, "a range with step 1")
