@@ -2,6 +2,7 @@
 
 import ctypes
 import gc
+import itertools
 import random
 import time
 from pathlib import Path
@@ -15,7 +16,8 @@ import kvferry as kv
 
 _AT_ONCE = 50
 _BLOCKS = 3
-# An agent remembers the last 16,384 keys, so its memory grows until then.
+# A sender remembers the last 16,384 keys, and as many that receivers gave up before the send, so
+# its memory grows until it has seen that many of each.
 _WARM_UP = 17_000
 
 
@@ -65,6 +67,17 @@ def one_round(worker, address, first):
     return succeeded
 
 
+def decline(worker, address, keys):
+    for key in keys:
+        worker.agent.decline(key, address)
+
+
+def send_declined(worker, keys):
+    span = worker.cache.span([0], 4)
+    for handle in [worker.agent.send(key, span) for key in keys]:
+        handle.wait(60)
+
+
 class _MallocInfo(ctypes.Structure):
     _fields_ = [(f"field{index}", ctypes.c_size_t) for index in range(10)]
 
@@ -88,19 +101,28 @@ def test_no_wrong_byte_and_no_leak(peers, transport, count):
     peers[0].run(prepare, "token head")
     peers[1].run(prepare, "head token")
 
-    def run(numbers):
-        succeeded = 0
-        for first in numbers[::_AT_ONCE]:
-            peers[0].start(one_round, None, first)
-            peers[1].start(one_round, address, first)
-            succeeded += [peer.finish() for peer in peers][1]
-        assert 0.5 * len(numbers) < succeeded < 0.95 * len(numbers)
+    firsts = itertools.count(step=_AT_ONCE)
+
+    def next_round():
+        first = next(firsts)
+        peers[0].start(one_round, None, first)
+        peers[1].start(one_round, address, first)
+        return [peer.finish() for peer in peers][1]
+
+    def run(transfers):
+        succeeded = sum(next_round() for _ in range(transfers // _AT_ONCE))
+        assert 0.5 * transfers < succeeded < 0.95 * transfers
         for peer in peers:
             await_rest(peer)
         return [peer.run(holdings) for peer in peers]
 
-    before = run(range(_WARM_UP))
-    after = run(range(_WARM_UP, _WARM_UP + count))
+    for batch in range(_WARM_UP // 1000):
+        keys = [f"early {batch} {number}" for number in range(1000)]
+        peers[1].run(decline, address, keys)
+        next_round()  # It follows the declines on one connection, so they have arrived.
+        peers[0].run(send_declined, keys)
+    before = run(_WARM_UP)
+    after = run(count)
     for (old_bytes, *old), (new_bytes, *new) in zip(before, after, strict=True):
         assert new == old
         assert new_bytes - old_bytes < 256 << 10
