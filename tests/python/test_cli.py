@@ -11,8 +11,8 @@ import kvferry as kv
 from kvferry._agent import packaged_nixl
 from kvferry._cli import cluster
 from kvferry._cli.layouts import parse_layout
-from kvferry._cli.models import PRESETS
 from kvferry._cli.rank import Rank
+from kvferry._models import PRESETS
 
 SMALL = {"num_hidden_layers": 3, "num_attention_heads": 4, "hidden_size": 64}
 

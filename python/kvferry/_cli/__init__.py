@@ -7,10 +7,10 @@ from collections.abc import Sequence
 
 from .. import _core
 from .._errors import Error, InvalidArgument
+from .._models import load_model
 from .._sizes import parse_size
 from .._store import store_options
 from .cluster import Move
-from .config import load_model
 from .layouts import parse_layout
 from .outputs import Outputs
 from .parser import SUITES, make_parser

@@ -11,9 +11,9 @@ from typing import Any
 from .._agent import Agent
 from .._errors import InvalidArgument
 from .._handle import Handle, Stats
+from .._models import Model
 from .geometry import Geometry, ranks_of
 from .layouts import Layout
-from .models import Model
 from .processes import Remote, call_all, stop_all
 from .rank import Rank
 

@@ -8,14 +8,14 @@ from pathlib import Path
 from .. import _core
 from .._errors import Error
 from .._handle import Stats
+from .._models import Model, attention
 from . import findings, output
 from .cluster import Cluster, Move, Worker, free_host_bytes
 from .findings import Driver, Finding, Ucx
 from .layouts import parse_layout
-from .models import Model, attention
 
 _ONE_RANK = parse_layout("tp1")
-_PROBE = Move(Model("doctor", attention(2, 2, 128)), _ONE_RANK, _ONE_RANK, 64)
+_PROBE = Move(Model("doctor", attention(range(2), 2, 128)), _ONE_RANK, _ONE_RANK, 64)
 
 
 class Prober(Worker):

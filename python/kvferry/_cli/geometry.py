@@ -10,9 +10,9 @@ import numpy as np
 from numpy.typing import NDArray
 
 from .._errors import InvalidArgument
+from .._models import ITEM_BYTES, Model, PlaneShape
 from .._spec import Heads
 from .layouts import Layout, Place
-from .models import ITEM_BYTES, Model, PlaneShape
 
 _ALIGNMENT = 256
 
@@ -117,6 +117,11 @@ class Geometry:
                     Slab(layer, sections, blocks, _round_up(sections[-1].stop, 16), offset)
                 )
                 offset += _round_up(slabs[-1].size, _ALIGNMENT)
+        if not slabs:
+            raise InvalidArgument(
+                f"layout '{self.layout.text}' gives stage {self.place.stage} only layers that keep "
+                "no cache; use fewer stages"
+            )
         return slabs
 
     def _blocks(self) -> list[tuple[Section, ...]]:

@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any, cast
 
 from .. import _core
-from .models import PRESETS
+from .._models import PRESETS
 
 SUITES = (
     "copy",

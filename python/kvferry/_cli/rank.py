@@ -10,8 +10,8 @@ from numpy.typing import NDArray
 from .. import _core
 from .._cache import Cache, Plane, Span
 from .._errors import Error
+from .._models import ITEM_BYTES
 from .geometry import Geometry, Section, Slab
-from .models import ITEM_BYTES
 
 _FILLER = 0xA5
 # Ranks without memory get addresses this far apart, so that no two seem to share an array.

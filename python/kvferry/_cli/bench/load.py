@@ -10,9 +10,9 @@ from statistics import median
 import numpy as np
 
 from ..._completions import Completions
+from ..._models import PRESETS
 from ..cluster import Cluster, Move, Worker, free_host_bytes
 from ..layouts import parse_layout
-from ..models import PRESETS
 from ..processes import call_all
 from .results import Result, Setup, Step, Tables
 

@@ -3,9 +3,9 @@
 from collections.abc import Callable
 from dataclasses import dataclass, field, replace
 
+from ..._models import PRESETS
 from ..cluster import Move
 from ..layouts import parse_layout
-from ..models import PRESETS
 
 Step = Callable[[str], None]
 

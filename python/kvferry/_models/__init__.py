@@ -1,0 +1,8 @@
+"""The shapes of models' caches: presets, and those read from a Hugging Face config.json."""
+
+from .load import load_model
+from .planes import attention
+from .presets import PRESETS
+from .shapes import ITEM_BYTES, Model, PlaneShape
+
+__all__ = ["ITEM_BYTES", "PRESETS", "Model", "PlaneShape", "attention", "load_model"]
