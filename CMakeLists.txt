@@ -13,6 +13,7 @@ if(PROJECT_IS_TOP_LEVEL AND NOT CMAKE_BUILD_TYPE AND NOT CMAKE_CONFIGURATION_TYP
 endif()
 
 include(cmake/toolchain.cmake)
+include(cmake/openssl.cmake)
 include(cmake/ucx.cmake)
 include(cmake/nixl.cmake)
 

@@ -117,7 +117,7 @@ kvferry_warnings(kvferry_core)
 kvferry_unity_by_folder(kvferry_core)
 target_include_directories(kvferry_core PUBLIC "${PROJECT_SOURCE_DIR}/include" .)
 target_include_directories(kvferry_core SYSTEM PUBLIC "${KVFERRY_UCX_INCLUDE_DIR}")
-target_link_libraries(kvferry_core PUBLIC Threads::Threads ${CMAKE_DL_LIBS})
+target_link_libraries(kvferry_core PUBLIC Threads::Threads OpenSSL::Crypto ${CMAKE_DL_LIBS})
 # The simulator's planted faults take the place of these objects.
 set_source_files_properties(staging/credits.cpp transfer/receiver.cpp transfer/receiver_work.cpp
   PROPERTIES SKIP_UNITY_BUILD_INCLUSION ON)

@@ -51,6 +51,8 @@ struct SendOptions {
   Stream stream{};     ///< Nothing is read before the work now on this stream has finished.
   bool ready = true;   ///< If not, a cell is read only after a `Handle::ready` that names it.
   std::string meta{};  ///< Up to 64 KiB for the receivers' `Handle::meta`.
+  /// If it is more than `ttl`, each `renew` starts `ttl` again, up to this long after the send.
+  Seconds max_ttl{0};
 };
 
 struct ReceiveOptions {
@@ -89,6 +91,10 @@ class KVFERRY_API Agent {
                  const ReceiveOptions& options = {});
   /// Counts as one of `receivers` that is done with `key`, without reading it.
   void decline(const std::string& key, const std::vector<std::string>& sources, int receivers = 1);
+  /// Tells `sources` that a receiver still wants `key`. Nothing is answered.
+  void renew(const std::string& key, const std::vector<std::string>& sources);
+  /// Cancels this agent's send of `key`, unless a receiver has asked for it or renewed it.
+  void recall(const std::string& key);
 
   /// Refuses new sends and receives from now on, and waits up to `timeout` for the open ones to
   /// end. Returns whether they have.

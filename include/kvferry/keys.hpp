@@ -33,6 +33,8 @@ struct KeyOptions {
   std::string salt{};  ///< Keeps tenants or adapters apart.
   /// What token ids omit, such as an image's digest, by the position of its first token.
   std::map<std::int64_t, std::string> extra{};
+  /// The keys of the first pages, from an earlier call. Those pages are not hashed again.
+  PageKeys known{};
 };
 
 /// A key for each whole page of `tokens`, the same in every release. Ids must fit 32 signed bits.

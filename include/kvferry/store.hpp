@@ -36,6 +36,7 @@ struct Hit {
   std::int64_t tokens = 0;
   std::uint64_t store = 0;
   std::uint64_t lease = 0;
+  std::int64_t disk_tokens = 0;  ///< Those in pages that the lookup had to read from disk.
 };
 
 /// docs/store.md explains each.
@@ -100,6 +101,8 @@ class KVFERRY_API Store {
   /// has finished.
   Handle restore(const Hit& hit, const Span& span, Stream stream = {});
 
+  /// Removes all pages of `model`, from the disk too. Hits and moves under way go on.
+  void purge(const std::string& model);
   /// Waits until the pages of finished puts are on disk, or have failed to get there.
   void flush();
   /// Cancels what has not begun, and returns once nothing touches a cache.

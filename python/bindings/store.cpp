@@ -17,7 +17,7 @@ namespace {
 
 using namespace nb::literals;
 using Tokens = nb::ndarray<const std::int64_t, nb::ndim<1>, nb::c_contig, nb::device::cpu>;
-using HitTuple = std::tuple<std::int64_t, std::uint64_t, std::uint64_t>;
+using HitTuple = std::tuple<std::int64_t, std::uint64_t, std::uint64_t, std::int64_t>;
 
 PageKeys to_keys(const nb::list& list) {
   PageKeys keys;
@@ -30,8 +30,8 @@ PageKeys to_keys(const nb::list& list) {
 }
 
 nb::list make_keys(const Tokens& tokens, std::int64_t page_tokens, const nb::bytes& salt,
-                   const std::map<std::int64_t, nb::bytes>& extra) {
-  KeyOptions options{.salt = from_python(salt)};
+                   const std::map<std::int64_t, nb::bytes>& extra, const nb::list& known) {
+  KeyOptions options{.salt = from_python(salt), .known = to_keys(known)};
   for (const auto& [position, bytes] : extra) options.extra[position] = from_python(bytes);
   PageKeys keys;
   {
@@ -138,6 +138,7 @@ void bind_client(nb::module_& module) {
             return store.restore(std::make_from_tuple<Hit>(hit), span, to_stream(stream));
           },
           WithoutGil())
+      .def("purge", &Store::purge, WithoutGil())
       .def("flush", &Store::flush, WithoutGil())
       .def("close", &Store::close, WithoutGil());
 }

@@ -117,16 +117,17 @@ void bind_agent(nb::module_& module) {
       .def("metrics", &Agent::metrics)
       .def(
           "send",
-          [](Agent& agent, const std::string& key, const Span& span, double ttl,
+          [](Agent& agent, const std::string& key, const Span& span, double ttl, double max_ttl,
              std::uintptr_t stream, bool ready, const nb::bytes& meta) {
             const SendOptions options{.ttl = Seconds(ttl),
                                       .stream = to_stream(stream),
                                       .ready = ready,
-                                      .meta = from_python(meta)};
+                                      .meta = from_python(meta),
+                                      .max_ttl = Seconds(max_ttl)};
             const GilRelease release;
             return agent.send(key, span, options);
           },
-          "key"_a, "span"_a, "ttl"_a, "stream"_a, "ready"_a, "meta"_a)
+          "key"_a, "span"_a, "ttl"_a, "max_ttl"_a, "stream"_a, "ready"_a, "meta"_a)
       .def(
           "receive",
           [](Agent& agent, const std::string& key, const Span& span,
@@ -136,6 +137,8 @@ void bind_agent(nb::module_& module) {
           },
           WithoutGil())
       .def("decline", &Agent::decline, WithoutGil())
+      .def("renew", &Agent::renew, WithoutGil())
+      .def("recall", &Agent::recall, WithoutGil())
       .def(
           "drain", [](Agent& agent, double time) { return agent.drain(Seconds(time)); },
           WithoutGil())

@@ -134,13 +134,15 @@ class Agent:
         span: Span,
         *,
         ttl: float = 300,
+        max_ttl: float = 0,
         stream: Any = None,
         ready: bool = True,
         meta: bytes | None = None,
     ) -> Handle:
         """Offers `span` under a key that is used once.
 
-        It ends when all receivers are done with it, or after `ttl` seconds.
+        It ends when all receivers are done with it, or after `ttl` seconds. With a larger
+        `max_ttl`, each `renew` starts `ttl` again, up to `max_ttl` seconds after this call.
         Nothing is read before the work now on `stream` has finished, nor, without `ready`, before
         a `Handle.ready` that names it. The receivers find `meta` on their handles.
         """
@@ -149,6 +151,7 @@ class Agent:
             _checks.text(key, "key"),
             span._native,
             _checks.seconds(ttl, "ttl"),
+            _checks.seconds(max_ttl, "max_ttl"),
             handle,
             _checks.instance(ready, bool, "ready"),
             _checks.meta(meta),
@@ -180,6 +183,14 @@ class Agent:
         """Counts as one of `receivers` that is done with `key`, without reading it."""
         count = _checks.integer(receivers, "receivers", bits=32)
         self._native.decline(_checks.text(key, "key"), _addresses(sources), count)
+
+    def renew(self, key: str, sources: str | Iterable[str]) -> None:
+        """Tells `sources` that a receiver still wants `key`. Nothing is answered."""
+        self._native.renew(_checks.text(key, "key"), _addresses(sources))
+
+    def recall(self, key: str) -> None:
+        """Cancels this agent's send of `key`, unless a receiver has asked for it or renewed it."""
+        self._native.recall(_checks.text(key, "key"))
 
     def drain(self, timeout: float | None = None) -> bool:
         """Refuses new sends and receives from now on, and waits for the open ones to end.

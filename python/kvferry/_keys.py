@@ -1,4 +1,4 @@
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from typing import Any
 
 from . import _checks, _core, _frameworks
@@ -18,6 +18,7 @@ def page_keys(
     *,
     salt: bytes | str = b"",
     extra: Mapping[int, bytes | str] | bytes | str | None = None,
+    known: Iterable[bytes] = (),
 ) -> list[bytes]:
     """A key for each whole page, which stands for its tokens and all before them.
 
@@ -27,6 +28,7 @@ def page_keys(
         salt: Keeps tenants or adapters apart.
         extra: What token ids omit, such as an image's digest, by the position of its first token.
             One value alone is at position 0.
+        known: The keys of the first pages, from an earlier call. Those are not hashed again.
     """
     if isinstance(extra, list | tuple):
         raise _checks.wrong("extra", extra, "a mapping from token position to bytes")
@@ -37,4 +39,5 @@ def page_keys(
         _checks.integer(page_tokens, "page_tokens"),
         _bytes(salt, "salt"),
         {_checks.integer(at, "a position in extra"): _bytes(v, "extra") for at, v in extra.items()},
+        _checks.items(known, "known", "a list of keys"),
     )

@@ -26,13 +26,18 @@ class Hit:
 
     __slots__ = ("_lease", "_store")
 
-    def __init__(self, lease: tuple[int, int, int], store: Store | None = None) -> None:
+    def __init__(self, lease: tuple[int, int, int, int], store: Store | None = None) -> None:
         self._lease = lease
         self._store = store
 
     @property
     def tokens(self) -> int:
         return self._lease[0]
+
+    @property
+    def disk_tokens(self) -> int:
+        """Those of its tokens whose pages the lookup had to read from disk."""
+        return self._lease[3]
 
     def release(self) -> None:
         """Lets its pages be evicted. Restores under way go on."""
@@ -213,6 +218,10 @@ class Store:
         current = _checks.instance(span, Span, "span")._cache._current_stream
         handle = _frameworks.stream_handle(stream, current)
         return Handle(self._native.restore(lease, span._native, handle), self, current)
+
+    def purge(self, model: str) -> None:
+        """Removes all pages of `model`, from the disk too. Hits and moves under way go on."""
+        self._native.purge(_checks.text(model, "model"))
 
     def flush(self) -> None:
         """Waits until the pages of finished puts are on disk, or have failed to get there."""

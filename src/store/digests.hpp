@@ -1,4 +1,4 @@
-// Two standard hash functions, here because the library must build with nothing but a compiler.
+// The hash functions of page keys and of the disk format.
 #pragma once
 
 #include <cstdint>

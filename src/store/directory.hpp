@@ -4,6 +4,7 @@
 #include <cstdint>
 #include <memory>
 #include <span>
+#include <string>
 #include <vector>
 
 #include "kvferry/store.hpp"
@@ -58,6 +59,7 @@ class Directory {
   virtual void finish(std::uint64_t ticket, bool moved) = 0;
   /// The same, but other clients may see it late. It still throws unless the grant lasted till now.
   virtual void finish_soon(std::uint64_t ticket, bool moved) { finish(ticket, moved); }
+  virtual void purge(const std::string& model) = 0;
   /// Saves up to `pages` that wait for the tier, for a moment. Returns how many of them are left.
   virtual std::uint64_t flush(std::uint64_t pages) = 0;
   virtual StoreStats stats() = 0;

@@ -36,6 +36,10 @@ void Index::hold(const Chain& chain) {
 void Index::let_go(const Chain& chain) {
   for (Page* page : std::views::reverse(chain)) {
     if (page == nullptr || --page->holds > 0) continue;
+    if (page->purged) {
+      evict(*page);
+      continue;
+    }
     if (page->resident > 0) in_pool.add(*page);
     if (tiered_) for_tier.add(*page);
     page->owed = tiered_;
@@ -65,7 +69,7 @@ void Index::settle(Page& page) {
     }
     ++(part->slot ? page.resident : page.absent);
     if (part->filled.full()) page.signature += part->shape->tag;
-    if (part->record == 0 && part->writers == 0) ++page.unsaved;
+    if (part->record == 0 && part->writers == 0 && !page.purged) ++page.unsaved;
     ++part;
   }
   if (page.resident == 0) in_pool.remove(page);

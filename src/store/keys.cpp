@@ -39,10 +39,19 @@ PageKeys page_keys(std::span<const std::int64_t> tokens, std::int64_t page_token
     require_within(std::ssize(bytes), 0, kMaxExtraBytes, "the length of an extra");
   }
   const std::string prefix = std::string(kMark) + to_bytes(static_cast<std::uint32_t>(page_tokens));
+  PageKeys keys = options.known;
+  const std::int64_t start = std::ssize(keys) * page_tokens;
+  require(start <= std::ssize(tokens), "known has ", keys.size(), " keys, but the tokens fill ",
+          std::ssize(tokens) / page_tokens, " pages");
   std::string digest = sha256(prefix + options.salt);
-  auto extra = options.extra.begin();
-  PageKeys keys;
-  for (std::int64_t stop = page_tokens; stop <= std::ssize(tokens); stop += page_tokens) {
+  if (start > 0) {
+    const std::string_view last = keys[keys.size() - 1];
+    require(last.size() == kOwnKeyBytes && last.starts_with(prefix),
+            "known has a key that page_keys did not make for pages of ", page_tokens, " tokens");
+    digest = last.substr(prefix.size());
+  }
+  auto extra = options.extra.lower_bound(start);
+  for (std::int64_t stop = start + page_tokens; stop <= std::ssize(tokens); stop += page_tokens) {
     Writer writer(digest);
     for (std::int64_t at = stop - page_tokens; at < stop; ++at) {
       const std::int64_t id = tokens[static_cast<std::size_t>(at)];

@@ -42,7 +42,8 @@ struct Page {
   std::uint32_t holds = 0;      ///< By leases, puts and restores. A held page is not evicted.
   std::uint32_t absent = 0;     ///< Parts that only the tier has.
   std::uint32_t position = 0;   ///< In its request.
-  bool owed = false;  ///< Used since the tier last had its turn, which it gets before eviction.
+  bool owed = false;    ///< Used since the tier last had its turn, which it gets before eviction.
+  bool purged = false;  ///< No key finds it, and it goes with its last hold.
   Link host{};
   Link disk{};
   Link dirty{};

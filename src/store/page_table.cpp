@@ -18,7 +18,7 @@ std::size_t PageTable::probe(std::uint64_t hash, const Matches& matches) const {
 std::size_t PageTable::place_of(std::uint64_t hash, const Model* model, std::string_view key,
                                 std::size_t position) const {
   return probe(hash, [&](const Page& page) {
-    return page.model == model && page.position == position && page.key == key;
+    return page.model == model && page.position == position && page.key == key && !page.purged;
   });
 }
 
@@ -45,6 +45,14 @@ Chain PageTable::find(const Model* model, const PageKeys& keys, std::size_t coun
     if (chain[i] != nullptr) chain[i] = slots_[place_of(hashes[i], model, keys[i], i)].page.get();
   }
   return chain;
+}
+
+std::vector<Page*> PageTable::all_of(const Model* model) const {
+  std::vector<Page*> found;
+  for (const Slot& slot : slots_) {
+    if (slot.page && slot.page->model == model) found.push_back(slot.page.get());
+  }
+  return found;
 }
 
 Page& PageTable::find_or_add(const Model* model, std::string_view key, std::size_t position) {

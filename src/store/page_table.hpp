@@ -18,6 +18,7 @@ class PageTable {
 
   /// For the first `count` keys.
   [[nodiscard]] Chain find(const Model* model, const PageKeys& keys, std::size_t count) const;
+  [[nodiscard]] std::vector<Page*> all_of(const Model* model) const;
   Page& find_or_add(const Model* model, std::string_view key, std::size_t position);
   void erase(const Page& page);
 

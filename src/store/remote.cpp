@@ -74,6 +74,7 @@ class Remote final : public Directory {
   void finish_soon(std::uint64_t ticket, bool moved) override {
     exchange(pack(Call::finish, ticket, moved), false);
   }
+  void purge(const std::string& model) override { call<void>(pack(Call::purge, model)); }
   std::uint64_t flush(std::uint64_t pages) override {
     return call<std::uint64_t>(pack(Call::flush, pages));
   }

@@ -59,6 +59,9 @@ std::string result_of(Session& session, Reader& in) {
       return pack(session.flush(in.read<std::uint64_t>()));
     case Call::stats:
       return pack(session.stats());
+    case Call::purge:
+      session.purge(in.read<std::string>());
+      return {};
   }
   fail(ErrorCode::invalid_argument, "the server knows no such call");
 }

@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <iterator>
+#include <set>
 #include <utility>
 
 #include "store/checks.hpp"
@@ -54,10 +55,15 @@ Hit Session::lookup(std::span<const CacheSpec> specs, const PageKeys& keys, doub
   const std::vector<Need> needs = needs_of(specs, index_->catalogue);
   chain.resize(hit_pages(chain, needs));
   index_->hold(chain);
+  std::set<std::size_t> from_disk;
   if (std::ranges::any_of(chain, [](Page* page) { return page != nullptr && page->absent > 0; })) {
+    for (const auto& [position, part] : absent_parts(chain, needs)) from_disk.insert(position);
     keeper_->tiering.promote(lock, chain, needs);
+    from_disk.erase(from_disk.lower_bound(chain.size()), from_disk.end());
   }
-  Hit hit{.tokens = std::ssize(chain) * page_tokens(), .store = keeper_->id};
+  Hit hit{.tokens = std::ssize(chain) * page_tokens(),
+          .store = keeper_->id,
+          .disk_tokens = std::ssize(from_disk) * page_tokens()};
   StoreStats& stats = keeper_->ledger.stats;
   ++stats.lookups;
   stats.lookup_tokens += keys.size() * static_cast<std::uint64_t>(page_tokens());
@@ -167,6 +173,18 @@ void Session::finish(std::uint64_t ticket, bool moved) {
   const auto found = tickets_.extract(ticket);
   require(!found.empty(), "there is no ticket ", ticket);
   end(found.mapped(), moved);
+}
+
+void Session::purge(const std::string& model) {
+  Lock lock = keeper_->lock();
+  const Chain pages = index_->pages.all_of(index_->catalogue.find(model));
+  index_->hold(pages);
+  for (Page* page : pages) {
+    page->purged = true;
+    index_->settle(*page);
+  }
+  keeper_->tiering.erase(lock, pages);
+  keeper_->let_go(pages);
 }
 
 std::uint64_t Session::flush(std::uint64_t pages) {

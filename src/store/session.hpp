@@ -30,6 +30,7 @@ class Session final : public Directory {
   Grant begin_put(const Selection& selection, const PageKeys& keys) override;
   Grant begin_restore(const Selection& selection, const Hit& hit) override;
   void finish(std::uint64_t ticket, bool moved) override;
+  void purge(const std::string& model) override;
   std::uint64_t flush(std::uint64_t pages) override;
   StoreStats stats() override { return keeper_->stats(); }
 

@@ -146,6 +146,10 @@ Handle Store::restore(const Hit& hit, const Span& span, Stream stream) {
   });
 }
 
+void Store::purge(const std::string& model) {
+  impl_->with([&](Client& client) { client.directory->purge(model); });
+}
+
 void Store::flush() {
   for (std::uint64_t left = ~std::uint64_t{0}; left > 0;) {
     left = impl_->with([&](Client& client) { return client.directory->flush(left); });

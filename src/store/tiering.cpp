@@ -44,6 +44,18 @@ void Tiering::erase_forgotten(Lock& lock) {
   for (const std::uint64_t id : ids) tier_->erase(id);
 }
 
+void Tiering::erase(Lock& lock, std::span<Page* const> pages) {
+  // A save that is under way would add a record afterwards.
+  ledger_->changed.wait(lock, [&] {
+    return std::ranges::none_of(pages, [](const Page* page) { return page->busy > 0; });
+  });
+  for (Page* page : pages) {
+    for (Part& part : page->parts) forget(part);
+    ledger_->index.settle(*page);
+  }
+  erase_forgotten(lock);
+}
+
 /// Drops only pages that are older than `newest`.
 bool Tiering::shrink_to(std::uint64_t bytes, const Page* newest) {
   Index& index = ledger_->index;

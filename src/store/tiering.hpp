@@ -35,6 +35,8 @@ class Tiering {
   void promote(Lock& lock, Chain& chain, std::span<const Need> needs);
   /// Drops a part's record, if it has one. Its page must be settled afterwards.
   void forget(Part& part);
+  /// Removes all records of pages that are purged and held.
+  void erase(Lock& lock, std::span<Page* const> pages);
   /// As `Directory::flush`.
   std::uint64_t flush(Lock& lock, std::uint64_t pages);
 

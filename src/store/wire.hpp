@@ -12,7 +12,7 @@
 namespace kvferry::detail::store {
 
 constexpr std::uint32_t kWireMagic = 0x7473766B;
-constexpr std::uint32_t kWireVersion = 1;
+constexpr std::uint32_t kWireVersion = 2;
 
 enum class Call : std::uint8_t {
   peek,
@@ -22,7 +22,8 @@ enum class Call : std::uint8_t {
   begin_restore,
   finish,
   flush,
-  stats
+  stats,
+  purge
 };
 
 /// Opens each connection. A client has one for each call that it makes at once.

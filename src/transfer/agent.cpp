@@ -162,7 +162,8 @@ Handle Agent::send(const std::string& key, const Span& span, const SendOptions& 
                    .exported = {},
                    .ttl = to_duration(options.ttl, "ttl"),
                    .ready = options.ready,
-                   .meta = options.meta};
+                   .meta = options.meta,
+                   .max_ttl = to_duration(options.max_ttl, "max_ttl")};
   return mailbox.start(std::move(send), options.stream);
 }
 
@@ -182,8 +183,18 @@ Handle Agent::receive(const std::string& key, const Span& span,
 void Agent::decline(const std::string& key, const std::vector<std::string>& sources,
                     int receivers) {
   validate_key(key);
-  impl_->mailbox().decline(
-      {.key = key, .sources = impl_->resolve(sources, receivers), .receivers = receivers});
+  impl_->mailbox().notify(event::Decline{
+      .key = key, .sources = impl_->resolve(sources, receivers), .receivers = receivers});
+}
+
+void Agent::renew(const std::string& key, const std::vector<std::string>& sources) {
+  validate_key(key);
+  impl_->mailbox().notify(event::Renew{.key = key, .sources = impl_->resolve(sources, 1)});
+}
+
+void Agent::recall(const std::string& key) {
+  validate_key(key);
+  impl_->mailbox().notify(event::Recall{key});
 }
 
 }  // namespace kvferry

@@ -35,6 +35,7 @@ struct Send {
   Duration ttl{};
   bool ready = true;  ///< Otherwise Ready events follow.
   std::string meta{};
+  Duration max_ttl{};
 };
 
 struct Receive {
@@ -57,6 +58,15 @@ struct Decline {
   std::string key;
   std::vector<std::string> sources;
   int receivers = 1;
+};
+
+struct Renew {
+  std::string key;
+  std::vector<std::string> sources;
+};
+
+struct Recall {
+  std::string key;
 };
 
 /// More of a send has been written.
@@ -123,10 +133,11 @@ struct OperationEnded {
 
 }  // namespace event
 
-using Event = std::variant<event::Tick, event::Send, event::Receive, event::Decline, event::Ready,
-                           event::StreamReached, event::Cancel, event::Close, event::LinkAccepted,
-                           event::LinkLost, event::MessageArrived, event::ChunkAnnounced,
-                           event::RouteFound, event::OperationEnded>;
+using Event =
+    std::variant<event::Tick, event::Send, event::Receive, event::Decline, event::Renew,
+                 event::Recall, event::Ready, event::StreamReached, event::Cancel, event::Close,
+                 event::LinkAccepted, event::LinkLost, event::MessageArrived, event::ChunkAnnounced,
+                 event::RouteFound, event::OperationEnded>;
 
 namespace action {
 

@@ -93,10 +93,10 @@ void Mailbox::ready(TransferId id, Device device, const ReadyOptions& options) {
         .marker = std::move(marker)});
 }
 
-void Mailbox::decline(event::Decline decline) {
+void Mailbox::notify(Event event) {
   const std::scoped_lock lock(mutex_);
   require(!closed_, "the agent is closed");
-  post({.event = std::move(decline)});
+  post({.event = std::move(event)});
 }
 
 void Mailbox::cancel(TransferId id, ErrorCode cause) {

@@ -30,7 +30,8 @@ class Mailbox : public std::enable_shared_from_this<Mailbox> {
  public:
   Handle start(event::Send send, Stream stream);
   Handle start(event::Receive receive, Stream stream);
-  void decline(event::Decline decline);
+  /// Posts an event that has no handle.
+  void notify(Event event);
   /// Refuses new transfers, and tells whether the open ones have ended by the deadline.
   bool drain(Time deadline);
   /// Close is the last command; later calls are refused.

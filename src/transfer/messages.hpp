@@ -20,7 +20,7 @@ namespace kvferry::detail {
 
 using TransferId = std::uint64_t;
 
-constexpr std::uint16_t kProtocolVersion = 1;
+constexpr std::uint16_t kProtocolVersion = 2;
 
 namespace message {
 
@@ -41,6 +41,11 @@ struct Ask {
 struct Decline {
   std::string key;
   std::int32_t receivers = 1;
+};
+
+/// The receiver still wants this key, and will ask for it later or is reading it.
+struct Renew {
+  std::string key;
 };
 
 /// A wave: cells that this source was elected for and has ready, to be staged. The next one follows
@@ -132,6 +137,7 @@ struct Goodbye {
 auto fields(Like<Hello> auto& x) { return std::tie(x.secret, x.timeout_ms, x.nixl); }
 auto fields(Like<Ask> auto& x) { return std::tie(x.transfer, x.key, x.receivers); }
 auto fields(Like<Decline> auto& x) { return std::tie(x.key, x.receivers); }
+auto fields(Like<Renew> auto& x) { return std::tie(x.key); }
 auto fields(Like<Pull> auto& x) {
   return std::tie(x.transfer, x.boxes, x.chunk_bytes, x.through_device);
 }
@@ -156,10 +162,11 @@ auto fields(Like<Goodbye> auto& x) { return std::tie(x.code, x.reason); }
 }  // namespace message
 
 /// The position in this list is the type on the wire.
-using Message = std::variant<message::Hello, message::Welcome, message::Goodbye, message::Beat,
-                             message::Abort, message::Ask, message::Decline, message::Describe,
-                             message::Forget, message::Offer, message::Pull, message::Grant,
-                             message::Done, message::Pass, message::Confirm, message::Ready>;
+using Message =
+    std::variant<message::Hello, message::Welcome, message::Goodbye, message::Beat, message::Abort,
+                 message::Ask, message::Decline, message::Describe, message::Forget, message::Offer,
+                 message::Pull, message::Grant, message::Done, message::Pass, message::Confirm,
+                 message::Ready, message::Renew>;
 
 /// Replaces the contents of `bytes`.
 void encode(const Message& message, std::string& bytes);

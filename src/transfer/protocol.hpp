@@ -29,6 +29,8 @@ class Protocol {
   void handle(event::Send& send) { sender_.start(std::move(send)); }
   void handle(event::Receive& receive) { receiver_.start(std::move(receive)); }
   void handle(event::Decline& decline) { receiver_.decline(decline); }
+  void handle(event::Renew& renew) { receiver_.renew(renew); }
+  void handle(event::Recall& recall) { sender_.recall(recall.key); }
   void handle(event::Ready& ready) { sender_.make_ready(std::move(ready)); }
   void handle(event::StreamReached& reached) { receiver_.stream_reached(reached.id); }
   void handle(event::Cancel& cancel);

@@ -37,13 +37,19 @@ void Receiver::start(event::Receive receive) {
 }
 
 void Receiver::decline(const event::Decline& decline) {
-  for (const std::string& address : decline.sources) {
+  tell(decline.sources, message::Decline{.key = decline.key, .receivers = decline.receivers});
+}
+
+void Receiver::renew(const event::Renew& renew) { tell(renew.sources, message::Renew{renew.key}); }
+
+/// Sends a message that belongs to no transfer, so a source that cannot be reached is only logged.
+void Receiver::tell(const std::vector<std::string>& sources, const Message& message) {
+  for (const std::string& address : sources) {
     if (const auto error = check_peers({address})) {
       ground_->act(
           action::ReportLoss{.role = Role::receiver, .peer = address, .reason = error->what()});
     } else {
-      ground_->say(link_to(address),
-                   message::Decline{.key = decline.key, .receivers = decline.receivers});
+      ground_->say(link_to(address), message);
     }
   }
 }

@@ -23,6 +23,7 @@ class Receiver {
 
   void start(event::Receive receive);
   void decline(const event::Decline& decline);
+  void renew(const event::Renew& renew);
   void stream_reached(TransferId id);
   void cancel(TransferId id, const Error& cause);
   void close(const Error& cause);
@@ -120,6 +121,7 @@ class Receiver {
   void on(LinkId id, Link& link, message::Beat& beat);
 
   [[nodiscard]] std::optional<Error> check_peers(const std::vector<std::string>& sources) const;
+  void tell(const std::vector<std::string>& sources, const Message& message);
   LinkId link_to(const std::string& address);
   Found find(FlowId id);
   void open_offer(Transfer& transfer, Flow& flow);

@@ -17,6 +17,7 @@ void Sender::start(event::Send send) {
   Entry& entry = entry_of(send.key);
   entry.tally = Tally(ground_->now);
   entry.expires = ground_->now + send.ttl;
+  entry.latest_expiry = ground_->now + std::max(send.ttl, send.max_ttl);
   ground_->tick_by(entry.expires);
   if (send.ready) entry.ready = Readiness::whole();
   entry.whole = !unready_layer(entry.ready, *send.span);
@@ -45,6 +46,12 @@ void Sender::make_ready(event::Ready ready) {
 
 void Sender::cancel(TransferId id, const Error& cause) {
   if (Entry** entry = find_in(sends_, id)) end(**entry, cause);
+}
+
+void Sender::recall(const std::string& key) {
+  Entry* entry = find_in(entries_, key);
+  if (entry == nullptr || !entry->send || entry->renewed || entry->roll.receivers > 0) return;
+  end(*entry, {ErrorCode::cancelled, "it was recalled"});
 }
 
 void Sender::close(const Error& cause) {
@@ -119,6 +126,13 @@ void Sender::on(LinkId id, Link& /*link*/, const message::Decline& decline) {
   }
   ++entry->roll.finished;
   settle(*entry);
+}
+
+void Sender::on(LinkId /*id*/, Link& /*link*/, const message::Renew& renew) {
+  Entry* entry = find_in(entries_, renew.key);
+  if (entry == nullptr || !entry->send) return;
+  entry->renewed = true;
+  entry->expires = std::min(ground_->now + entry->send->ttl, entry->latest_expiry);
 }
 
 void Sender::on(LinkId id, Link& /*link*/, const message::Pass& pass) {

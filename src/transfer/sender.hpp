@@ -24,6 +24,7 @@ class Sender {
   void start(event::Send send);
   void make_ready(event::Ready ready);
   void cancel(TransferId id, const Error& cause);
+  void recall(const std::string& key);
   void close(const Error& cause);
 
   void accept(LinkId link, std::string peer);
@@ -54,6 +55,8 @@ class Sender {
     Readiness ready;
     bool whole = false;  ///< All of it is ready.
     Time expires;
+    Time latest_expiry;  ///< No renewal reaches past it.
+    bool renewed = false;
     Roll roll;
     std::vector<FlowId> readers;
     std::uint32_t kernels = 0;  ///< While one runs, the blocks cannot go back.
@@ -102,6 +105,7 @@ class Sender {
   void on(LinkId id, Link& link, const message::Hello& hello);
   void on(LinkId id, Link& link, const message::Ask& ask);
   void on(LinkId id, Link& link, const message::Decline& decline);
+  void on(LinkId id, Link& link, const message::Renew& renew);
   void on(LinkId id, Link& link, const message::Pull& pull);
   void on(LinkId id, Link& link, const message::Grant& grant);
   void on(LinkId id, Link& link, const message::Done& done);

@@ -1,5 +1,6 @@
 #include "transport/unix_socket.hpp"
 
+#include <fcntl.h>
 #include <poll.h>
 #include <sys/socket.h>
 #include <sys/stat.h>
@@ -29,21 +30,39 @@ struct alignas(cmsghdr) Control {
   std::array<char, CMSG_SPACE(sizeof(int))> bytes{};
 };
 
-sockaddr_un address_of(const std::string& path) {
-  sockaddr_un address{.sun_family = AF_UNIX, .sun_path = {}};
-  require(!path.empty() && path.size() < sizeof address.sun_path &&
-              path.find('\0') == std::string::npos,
-          "the address is '", path, "'; expected a socket's path of 1 to ",
-          sizeof address.sun_path - 1, " B");
-  path.copy(address.sun_path, path.size());
-  return address;
-}
+/// A socket's address. It holds at most 107 bytes, so a longer path is reached through a descriptor
+/// of its folder.
+class SocketAddress {
+ public:
+  explicit SocketAddress(const std::string& path) {
+    require(!path.empty() && path.find('\0') == std::string::npos, "the address is '", path,
+            "'; expected a socket's path");
+    if (path.size() < sizeof address_.sun_path) {
+      path.copy(address_.sun_path, path.size());
+      return;
+    }
+    const std::filesystem::path whole(path);
+    const std::string name = whole.filename();
+    require(name.size() <= kMaxNameBytes, "the address is '", path,
+            "'; expected a file name of up to ", kMaxNameBytes, " B in a path this long");
+    // A folder that cannot be opened gives an address that does not exist.
+    folder_ = Descriptor(open(whole.parent_path().c_str(), O_PATH | O_DIRECTORY | O_CLOEXEC));
+    concat("/proc/self/fd/", folder_.get(), "/", name)
+        .copy(address_.sun_path, sizeof address_.sun_path - 1);
+  }
 
-sockaddr_un address_of(const AbstractName& name) {
-  sockaddr_un address = address_of("@" + name.text);
-  address.sun_path[0] = '\0';
-  return address;
-}
+  explicit SocketAddress(const AbstractName& name) : SocketAddress("@" + name.text) {
+    address_.sun_path[0] = '\0';
+  }
+
+  [[nodiscard]] const sockaddr* get() const { return reinterpret_cast<const sockaddr*>(&address_); }
+
+ private:
+  static constexpr std::size_t kMaxNameBytes = 80;
+
+  Descriptor folder_;
+  sockaddr_un address_{.sun_family = AF_UNIX, .sun_path = {}};
+};
 
 Descriptor open_socket(int flags) {
   Descriptor opened(socket(AF_UNIX, SOCK_STREAM | SOCK_CLOEXEC | flags, 0));
@@ -52,12 +71,11 @@ Descriptor open_socket(int flags) {
 }
 
 /// Returns 0, or why not.
-int try_connect(const Descriptor& socket, const sockaddr_un& address) {
-  const auto* generic = reinterpret_cast<const sockaddr*>(&address);
-  return ::connect(socket.get(), generic, sizeof address) == 0 ? 0 : errno;
+int try_connect(const Descriptor& socket, const SocketAddress& address) {
+  return ::connect(socket.get(), address.get(), sizeof(sockaddr_un)) == 0 ? 0 : errno;
 }
 
-Descriptor connect_to(const sockaddr_un& address, Time deadline) {
+Descriptor connect_to(const SocketAddress& address, Time deadline) {
   Descriptor socket = open_socket(SOCK_NONBLOCK);
   int cause = try_connect(socket, address);
   for (; cause == EAGAIN && Clock::now() < deadline; cause = try_connect(socket, address)) {
@@ -67,8 +85,8 @@ Descriptor connect_to(const sockaddr_un& address, Time deadline) {
   return socket;
 }
 
-bool listen_at(const Descriptor& socket, const sockaddr_un& address) {
-  return bind(socket.get(), reinterpret_cast<const sockaddr*>(&address), sizeof address) == 0 &&
+bool listen_at(const Descriptor& socket, const SocketAddress& address) {
+  return bind(socket.get(), address.get(), sizeof(sockaddr_un)) == 0 &&
          listen(socket.get(), SOMAXCONN) == 0;
 }
 
@@ -94,11 +112,11 @@ UnixSocket::UnixSocket(Descriptor connected) : socket_(std::move(connected)) {
 }
 
 UnixSocket UnixSocket::connect(const std::string& path, Time deadline) {
-  return UnixSocket(connect_to(address_of(path), deadline));
+  return UnixSocket(connect_to(SocketAddress(path), deadline));
 }
 
 UnixSocket UnixSocket::connect(const AbstractName& name, Time deadline) {
-  return UnixSocket(connect_to(address_of(name), deadline));
+  return UnixSocket(connect_to(SocketAddress(name), deadline));
 }
 
 void UnixSocket::await(short event, Time deadline) const {
@@ -188,7 +206,7 @@ void UnixSocket::await_exit(Time deadline) const {
 }
 
 UnixListener::UnixListener(std::string path) : path_(std::move(path)), socket_(open_socket(0)) {
-  const sockaddr_un address = address_of(path_);
+  const SocketAddress address(path_);
   struct stat facts{};
   if (lstat(path_.c_str(), &facts) == 0) {
     require(S_ISSOCK(facts.st_mode), "the address is '", path_, "', which exists and is no socket");
@@ -205,7 +223,7 @@ UnixListener::UnixListener(std::string path) : path_(std::move(path)), socket_(o
 }
 
 UnixListener::UnixListener(const AbstractName& name) : socket_(open_socket(0)) {
-  require_system(listen_at(socket_, address_of(name)), "listen at '@", name.text, "'");
+  require_system(listen_at(socket_, SocketAddress(name)), "listen at '@", name.text, "'");
 }
 
 UnixListener::~UnixListener() {

@@ -3,6 +3,7 @@
 import signal
 import sys
 import threading
+import time
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
@@ -195,3 +196,20 @@ def test_one_transfer_over_the_limit_is_refused_at_once(sender):
     with pytest.raises(kv.Timeout):
         handles[0].wait(0)
     assert not sender.send("more", span).done()
+
+
+def test_a_renewed_offer_outlasts_its_ttl_and_a_recall():
+    source, destination = Rank(Layout()).fill(1), Rank(Layout(seed=1))
+    with kv.Agent() as prefill, kv.Agent() as decode:
+        unwanted = prefill.send("unwanted", source.span)
+        wanted = prefill.send("wanted", source.span, ttl=1, max_ttl=60)
+        for _ in range(15):
+            decode.renew("wanted", prefill.address)
+            time.sleep(0.1)
+        for key in ("unwanted", "wanted"):
+            prefill.recall(key)
+        with pytest.raises(kv.Cancelled, match="recalled"):
+            unwanted.wait(30)
+        decode.receive("wanted", destination.span, prefill.address).wait(30)
+        wanted.wait(30)
+    destination.check(1)

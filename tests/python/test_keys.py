@@ -29,9 +29,17 @@ def documented_keys(tokens, page, salt, extra):
     st.dictionaries(st.integers(0, 40), st.binary(max_size=70)),
 )
 def test_keys_are_as_documented(tokens, page, salt, extra):
-    assert kv.page_keys(tokens, page, salt=salt, extra=extra) == list(
-        documented_keys(tokens, page, salt, extra)
-    )
+    keys = list(documented_keys(tokens, page, salt, extra))
+    for known in range(len(keys) + 1):
+        assert kv.page_keys(tokens, page, salt=salt, extra=extra, known=keys[:known]) == keys
+
+
+def test_known_keys_must_fit():
+    keys = kv.page_keys(range(8), 4)
+    with pytest.raises(kv.InvalidArgument, match="known has 2 keys, but the tokens fill 1"):
+        kv.page_keys(range(7), 4, known=keys)
+    with pytest.raises(kv.InvalidArgument, match="did not make for pages of 2 tokens"):
+        kv.page_keys(range(8), 2, known=keys)
 
 
 def test_any_integer_array_gives_the_same_keys():

@@ -8,7 +8,6 @@ import stat
 import time
 from dataclasses import replace
 from pathlib import Path
-from tempfile import TemporaryDirectory
 from urllib.parse import urlsplit
 
 import pytest
@@ -30,9 +29,8 @@ import kvferry as kv
 
 
 @pytest.fixture
-def address():
-    with TemporaryDirectory() as folder:  # pytest's own is too long for a socket.
-        yield Path(folder) / "a store.sock"
+def address(tmp_path):
+    return tmp_path / "a store.sock"
 
 
 RESTORER = """
@@ -60,6 +58,19 @@ def test_a_hit_is_handed_to_another_process(address):
             assert restorer.wait(60) == 0
         stop(child)
     assert not address.exists()
+
+
+def test_a_path_may_be_longer_than_a_sockets_address(tmp_path):
+    address = tmp_path / ("x" * 200) / "store"
+    address.parent.mkdir()
+    with server(address) as child, kv.Store.connect(address) as store:
+        put(store, 1)
+        store.purge("test")
+        assert restored_pages(store, 1) == 0
+        stop(child)
+    assert not address.exists()
+    with pytest.raises(kv.InvalidArgument, match="a file name of up to 80 B"):
+        kv.Store.connect(address.with_name("y" * 81))
 
 
 def test_metrics_are_what_prometheus_reads(address):

@@ -2,11 +2,14 @@
 
 import shutil
 import struct
+from concurrent.futures import ThreadPoolExecutor, wait
+from dataclasses import replace
 from pathlib import Path
 
+import numpy as np
 import pytest
-from oracle import Layout, Shape, content
-from store_support import PAGE, PAGE_BYTES, keys_of, process, put, restored_pages
+from oracle import Layout, Rank, Shape, content
+from store_support import LAYOUT, PAGE, PAGE_BYTES, keys_of, process, put, restored_pages
 
 import kvferry as kv
 
@@ -193,3 +196,53 @@ def test_a_folder_in_use_is_refused_and_others_files_are_kept(tmp_path):
     assert (folder / "notes.kvpart").read_text() == "mine"
     with pytest.raises(kv.InvalidArgument, match="cannot be used as a folder"):
         open_store(folder / "notes.kvpart")
+
+
+def test_a_hit_says_how_much_came_from_disk(tmp_path):
+    spec = Rank(LAYOUT).cache.spec
+    with open_store(tmp_path) as store:
+        put(store, 1)
+    with open_store(tmp_path) as store:
+        for pages, from_disk in [(1, 1), (4, 3), (4, 0)]:
+            with store.lookup(spec, keys_of(1)[:pages]) as hit:
+                assert (hit.tokens, hit.disk_tokens) == (pages * PAGE, from_disk * PAGE)
+
+
+def test_a_purge_outlasts_a_restart_and_spares_other_models_and_open_hits(tmp_path):
+    rank = Rank(LAYOUT).fill(3)
+    other = kv.Cache([kv.Plane("k", [np.ones((4, PAGE, 1, 8), "u1")], replicated=True)], model="b")
+    with open_store(tmp_path, host_bytes=1 << 20) as store:
+        put(store, 1)
+        store.flush()
+        put(store, 2)  # It may still be on its way to the disk.
+        put(store, 3)
+        store.put(other.span(range(4), 4 * PAGE), keys_of(1)).wait()
+        with store.lookup(rank.cache.spec, keys_of(3)) as hit:
+            store.purge("test")
+            store.purge("a model that it never had")
+            assert [restored_pages(store, request) for request in (1, 2, 3)] == [0, 0, 0]
+            destination = Rank(replace(LAYOUT, seed=1))
+            store.restore(hit, destination.span).wait()
+            destination.check(3)
+        assert store.stats.pages == 4
+        put(store, 2)
+    with open_store(tmp_path) as store:
+        assert [restored_pages(store, request) for request in (1, 2, 3)] == [0, 4, 0]
+        assert store.peek(other.spec, keys_of(1)) == 4 * PAGE
+
+
+def test_purges_beside_puts_and_restores_give_no_wrong_byte(tmp_path):
+    def churn(request):
+        for _ in range(100):
+            put(store, request)
+            restored_pages(store, request)
+
+    with open_store(tmp_path, host_bytes=6 * PAGE_BYTES) as store, ThreadPoolExecutor() as threads:
+        work = [threads.submit(churn, request) for request in (1, 1, 2)]
+        while wait(work, timeout=0.002).not_done:
+            store.purge("test")
+        assert [each.exception() for each in work] == [None] * 3
+        store.purge("test")
+        stats = store.stats
+        assert (stats.pages, stats.host_bytes_in_use, stats.disk_bytes_in_use) == (0, 0, 0)
+    assert not list(tmp_path.glob("*.kvpart"))

@@ -40,7 +40,7 @@ Transfer& Network::open(std::size_t node) {
 }
 
 Transfer& Network::send(std::size_t node, const std::string& key, const Span& span,
-                        detail::Duration ttl, bool ready) {
+                        detail::Duration ttl, bool ready, detail::Duration max_ttl) {
   Transfer& transfer = open(node);
   const detail::SpanPtr& data = detail::Access::data(span);
   dispatch(node, event::Send{.id = transfer.id,
@@ -48,7 +48,8 @@ Transfer& Network::send(std::size_t node, const std::string& key, const Span& sp
                              .span = data,
                              .exported = exporter_.export_of(data->cache),
                              .ttl = ttl,
-                             .ready = ready});
+                             .ready = ready,
+                             .max_ttl = max_ttl});
   return transfer;
 }
 
@@ -68,6 +69,14 @@ Transfer& Network::receive(std::size_t node, const std::string& key, const Span&
 
 void Network::decline(std::size_t node, const std::string& key, std::size_t source, int receivers) {
   dispatch(node, event::Decline{.key = key, .sources = {address(source)}, .receivers = receivers});
+}
+
+void Network::renew(std::size_t node, const std::string& key, std::size_t source) {
+  dispatch(node, event::Renew{.key = key, .sources = {address(source)}});
+}
+
+void Network::recall(std::size_t node, const std::string& key) {
+  dispatch(node, event::Recall{key});
 }
 
 void Network::cancel(const Transfer& transfer) {

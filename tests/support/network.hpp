@@ -61,9 +61,11 @@ class Network {
   std::size_t add(const detail::ProtocolOptions& chosen);
 
   Transfer& send(std::size_t node, const std::string& key, const Span& span,
-                 detail::Duration ttl = kTtl, bool ready = true);
+                 detail::Duration ttl = kTtl, bool ready = true, detail::Duration max_ttl = {});
   Transfer& receive(std::size_t node, const std::string& key, const Span& span,
                     const std::vector<std::size_t>& sources, int receivers = 1, bool ready = true);
+  void renew(std::size_t node, const std::string& key, std::size_t source);
+  void recall(std::size_t node, const std::string& key);
   void decline(std::size_t node, const std::string& key, std::size_t source, int receivers = 1);
   void cancel(const Transfer& transfer);
   /// Its stream has finished, and if it is a send, all of it is written.

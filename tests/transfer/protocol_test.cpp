@@ -274,6 +274,42 @@ TEST_F(Protocol, ASendEndsWhenAllReceiversHaveReadOrDeclined) {
   EXPECT_TRUE(succeeded(sent));
 }
 
+TEST_F(Protocol, RenewalsExtendAnOfferUpToItsLimit) {
+  const Transfer& fixed = send("fixed", 2s);
+  const Transfer& dropped = network_.send(kSender, "dropped", held_, 2s, true, 7s);
+  const Transfer& kept = network_.send(kSender, "kept", held_, 2s, true, 7s);
+  for (int second = 0; second < 8; ++second) {
+    network_.renew(kReceiver, "fixed", kSender);
+    if (second <= 2) network_.renew(kReceiver, "dropped", kSender);
+    network_.renew(kReceiver, "kept", kSender);
+    network_.renew(kReceiver, "never sent", kSender);
+    network_.settle();
+    network_.advance(500ms);
+    EXPECT_EQ(fixed.done, second >= 2) << second;
+    EXPECT_EQ(dropped.done, second >= 4) << second;
+    EXPECT_EQ(kept.done, second >= 7) << second;
+    network_.advance(500ms);
+  }
+  EXPECT_TRUE(is_error(kept.error, ErrorCode::timeout, {"expired"}));
+}
+
+TEST_F(Protocol, ARecallEndsOnlyAnOfferThatNobodyWants) {
+  const Transfer& unwanted = send("unwanted");
+  const Transfer& renewed = send("renewed");
+  const Transfer& asked = send("asked");
+  network_.renew(kReceiver, "renewed", kSender);
+  receive("asked", kReceiver, 2);
+  network_.settle();
+  for (const char* key : {"unwanted", "renewed", "asked", "never sent"})
+    network_.recall(kSender, key);
+  EXPECT_TRUE(is_error(unwanted.error, ErrorCode::cancelled, {"recalled"}));
+  receive("renewed");
+  network_.decline(kThird, "asked", kSender, 2);
+  network_.settle();
+  EXPECT_TRUE(succeeded(renewed));
+  EXPECT_TRUE(succeeded(asked));
+}
+
 TEST_F(Protocol, ADeclineMayComeBeforeItsSend) {
   network_.decline(kReceiver, "req", kSender);
   network_.advance(10s);

@@ -1,0 +1,6 @@
+find_package(OpenSSL 3 COMPONENTS Crypto)
+if(NOT OpenSSL_FOUND)
+  message(FATAL_ERROR
+    "OpenSSL 3 and its headers were not found. Install libssl-dev (Debian, Ubuntu) or openssl-devel "
+    "(Fedora, RHEL), or set OPENSSL_ROOT_DIR.")
+endif()
