@@ -10,9 +10,15 @@ pytest.register_assert_rewrite("engines", "models", "round_trips")
 
 from models import Model, random_tokens  # noqa: E402
 
-# Engines stay on loopback and report to nobody. Each runs in the process that steps it, which is a
-# fork of one that finds this folder only through the environment.
+_settings = TemporaryDirectory()
+
+# Engines stay on loopback, report to nobody, and keep their secret out of the user's folder. Each
+# runs in the process that steps it, which is a fork of one that finds this folder only through the
+# environment.
+os.environ.pop("KVFERRY_SECRET", None)
 os.environ |= {
+    "XDG_CONFIG_HOME": _settings.name,
+    "VLLM_ALLOW_INSECURE_SERIALIZATION": "1",  # For `apply_model`.
     "VLLM_HOST_IP": "127.0.0.1",
     "GLOO_SOCKET_IFNAME": "lo",
     "VLLM_NO_USAGE_STATS": "1",
@@ -40,6 +46,5 @@ def tokens(request):
 
 
 @pytest.fixture
-def address():
-    with TemporaryDirectory() as folder:  # pytest's own is too long for a socket.
-        yield Path(folder) / "store.sock"
+def address(tmp_path):
+    return tmp_path / "store.sock"

@@ -1,6 +1,5 @@
 """A real vLLM engine that takes a step only when told to, so that a test can act between steps."""
 
-import logging
 import time
 import traceback
 from dataclasses import dataclass
@@ -8,6 +7,7 @@ from dataclasses import dataclass
 import torch
 from vllm import LLM, SamplingParams
 from vllm.lora.request import LoRARequest
+from vllm.v1.metrics.reader import Counter, Histogram
 
 PATIENCE_SECONDS = 60
 
@@ -71,7 +71,6 @@ class SteppedEngine:
 
     def answer(self, name):
         self._step_until(lambda: name in self._outputs and self._outputs[name].finished)
-        self.step()  # In which a prefill is offered.
         output = self._outputs.pop(name)
         first = output.outputs[0]
         return Answer(
@@ -98,19 +97,35 @@ class SteppedEngine:
 
     def forget(self, store_too=False):
         """Empties vLLM's own prefix cache."""
-        self.settle()
-        assert self._engine.reset_prefix_cache(reset_connector=store_too)
+        assert self._llm.reset_prefix_cache(reset_connector=store_too)
+
+    def call(self, method, *args, **kwargs):
+        """One of `LLM`'s own methods."""
+        return getattr(self._llm, method)(*args, **kwargs)
+
+    def call_core(self, method, *args, **kwargs):
+        """One that `vllm serve` passes on to the engine core, and that `LLM` lacks."""
+        return getattr(self._engine.engine_core.engine_core, method)(*args, **kwargs)
+
+    def step_for(self, seconds):
+        """As a server does for as long as it has work."""
+        deadline = time.monotonic() + seconds
+        while time.monotonic() < deadline:
+            self.step()
+            time.sleep(0.005)
 
     def counters(self):
         """Those of /metrics, such as `kvferry_bytes receive` and `num_preemptions`."""
-        return {
-            f"{m.name.removeprefix('vllm:')} {m.labels.get('move', '')}".strip(): m.value
-            for m in self._llm.get_metrics()
-            if hasattr(m, "value")
-        }
+        found = {}
+        for metric in self._llm.get_metrics():
+            labels = [metric.labels.get(label) for label in ("move", "reason", "source")]
+            name = " ".join(filter(None, [metric.name.removeprefix("vllm:"), *labels]))
+            if isinstance(metric, Counter | Histogram):
+                found[name] = metric.value if isinstance(metric, Counter) else metric.count
+        return found
 
-    def log_to(self, path):
-        logging.getLogger("vllm.kvferry").addHandler(logging.FileHandler(path))
+    def gauge(self, name):
+        return next(m.value for m in self._llm.get_metrics() if m.name == f"vllm:kvferry_{name}")
 
     def close(self):
         self._engine.engine_core.shutdown()

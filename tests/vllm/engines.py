@@ -33,14 +33,8 @@ class EngineError(Exception):
     pass
 
 
-def connector(role="kv_both", policy="recompute", **options):
-    return {
-        "kv_connector": "KVFerryConnector",
-        "kv_connector_module_path": "kvferry.vllm",
-        "kv_role": role,
-        "kv_load_failure_policy": policy,
-        "kv_connector_extra_config": options,
-    }
+def connector(role="kv_both", **options):
+    return {"kv_connector": "kvferry", "kv_role": role, "kv_connector_extra_config": options}
 
 
 @contextmanager
@@ -79,8 +73,8 @@ def running(*arguments, ready, **options):
             kill_tree(process.pid)
 
 
-def served_store(address):
-    options = ("--host-bytes", "64MiB", "--page-tokens", 32)
+def served_store(address, *more):
+    options = ("--host-bytes", "64MiB", "--page-tokens", 32, *more)
     return running(
         "-m", "kvferry", "serve", address, *options, ready=lambda: kv.Store.connect(address).close()
     )
@@ -158,6 +152,13 @@ class Engine:
         expected = self.generate(prompt, len(answer.tokens))
         assert answer.tokens == expected.tokens
         assert answer.logprobs == pytest.approx(expected.logprobs, abs=self.tolerance)
+
+    def restored(self, oracle, prompt, **request):
+        """How many tokens the store gives for a right answer, when vLLM itself has none."""
+        self.forget()
+        self.counted()
+        oracle.check(prompt, self.generate(prompt, 3, **request))
+        return self.counted()[LOADED]
 
     def counted(self):
         """By how much each counter has grown since the last call. No block may be held then."""

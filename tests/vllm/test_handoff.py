@@ -4,14 +4,12 @@ import pytest
 from engines import FOR_DECODE, LOADED, Engine, connector, stopped
 from models import TOKEN_BYTES
 
-SECRET = "shared"
-
 
 @pytest.fixture(scope="module")
 def engines(dense):
     with (
-        Engine(dense.path, connector("kv_producer", secret=SECRET)) as prefill,
-        Engine(dense.path, connector("kv_consumer", secret=SECRET), block_size=64) as decode,
+        Engine(dense.path, connector("kv_producer")) as prefill,
+        Engine(dense.path, connector("kv_consumer"), block_size=64) as decode,
     ):
         yield prefill, decode
 
@@ -133,7 +131,8 @@ def test_an_offer_for_another_prompt_is_declined(dense, prefill, decode, tokens,
     prompt = {"token": [1, *prompt[1:]], "shorter": prompt[:99], "salt": prompt}[difference]
     salt = "tenant" if difference == "salt" else None
     dense.check(prompt, decode.generate(prompt, 2, params=params, salt=salt))
-    assert decode.counted()[LOADED] == 0
+    counted = decode.counted()
+    assert (counted[LOADED], counted["kvferry_offers_refused prompt"]) == (0, 1)
 
 
 def test_a_forged_offer_is_ignored(dense, prefill, decode, tokens):
@@ -142,16 +141,17 @@ def test_a_forged_offer_is_ignored(dense, prefill, decode, tokens):
     offer = params["kvferry"]
     for forged in (offer.replace('"tokens":49', '"tokens":48'), offer[1:], "", None, 7, {}):
         dense.check(prompt, decode.generate(prompt, 1, params={**params, "kvferry": forged}))
-    assert decode.counted()["kvferry_moves receive"] == 0
+    counted = decode.counted()
+    assert (counted["kvferry_moves receive"], counted["kvferry_offers_refused signature"]) == (0, 5)
     decode.generate(prompt, 1, params=params)
     assert decode.counted()[LOADED] == 49
 
 
 def test_an_offer_that_is_gone_is_recomputed(dense, decode, tokens):
-    with Engine(dense.path, connector(secret=SECRET, ttl=1)) as prefill:
+    with Engine(dense.path, connector(ttl=1)) as prefill:
         expired = tokens(100)
         params = prefill.prefill(expired)
-        assert prefill.counted()["kvferry_failures send"] == 1
+        assert prefill.counted()["kvferry_offers_expired"] == 1
         dense.check(expired, decode.generate(expired, 3, params=params))
 
         lost = tokens(100, seed=1)
@@ -161,18 +161,18 @@ def test_an_offer_that_is_gone_is_recomputed(dense, decode, tokens):
     assert decode.counted()["kvferry_failures receive"] == 2
 
 
-def test_another_model_fails_the_request_if_vllm_is_told_so(dense, prefill, tokens):
-    with Engine(dense.path, connector(policy="fail", secret=SECRET, model="another")) as decode:
+def test_a_lost_offer_fails_the_request_if_the_user_asks(dense, prefill, tokens):
+    with Engine(dense.path, connector(on_load_failure="fail")) as decode:
         prompt = tokens(100)
-        assert decode.generate(prompt, 3, params=prefill.prefill(prompt)).reason == "error"
+        params = prefill.prefill(prompt)
+        prefill.forget()
+        assert decode.generate(prompt, 3, params=params).reason == "error"
         assert decode.counted()["kvferry_failures receive"] == 1
         dense.check(prompt, decode.generate(prompt, 3))
 
 
 def test_a_preempted_request_is_recomputed(dense, prefill, tokens):
-    with Engine(
-        dense.path, connector(secret=SECRET), num_gpu_blocks_override=5, max_model_len=128
-    ) as decode:
+    with Engine(dense.path, connector(), num_gpu_blocks_override=5, max_model_len=128) as decode:
         prompts = [tokens(60, seed) for seed in range(2)]
         names = [decode.submit(p, 10, params=prefill.prefill(p)) for p in prompts]
         for prompt, name in zip(prompts, names, strict=True):

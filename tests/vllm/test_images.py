@@ -84,7 +84,7 @@ def test_an_offer_for_another_image_is_declined(llava, prefill, tokens):
 def test_decode_needs_no_images_and_mixes_none_up(llava, prefill, tokens):
     text = tokens(20)
     prompt, expanded = [PLACEHOLDER, *text], PATCHES * [PLACEHOLDER] + text
-    own_store = connector(policy="fail", host_bytes="64MiB", page_tokens=32)
+    own_store = connector(host_bytes="64MiB", page_tokens=32)
     with Engine(llava.path, own_store, language_model_only=True) as decode:
         for image in map(picture, range(2)):
             params = prefill.prefill(prompt, image=image)

@@ -22,18 +22,10 @@ def engine(shared_engine):
     shared_engine.counted()  # No test may leave a block held.
 
 
-def restored(engine, model, prompt, **request):
-    """How many tokens the store gives for a right answer, when vLLM itself has none."""
-    engine.forget()
-    engine.counted()
-    model.check(prompt, engine.generate(prompt, 3, **request))
-    return engine.counted()[LOADED]
-
-
 @pytest.mark.parametrize(("length", "whole"), [(20, 0), (33, 32), (128, 96), (300, 288)])
 def test_all_pages_before_the_last_token_are_restored(dense, engine, tokens, length, whole):
     prompt = tokens(length)
-    assert restored(engine, dense, prompt) == 0
+    assert engine.restored(dense, prompt) == 0
     engine.forget()
     dense.check(prompt, engine.generate(prompt, 3))
     counted = engine.counted()
@@ -45,7 +37,7 @@ def test_all_pages_before_the_last_token_are_restored(dense, engine, tokens, len
 def test_the_next_turn_finds_generated_tokens(dense, engine, tokens):
     first = tokens(60)
     second = first + engine.generate(first, 8).tokens + tokens(30, seed=1)
-    assert restored(engine, dense, second) == 64
+    assert engine.restored(dense, second) == 64
 
 
 def test_only_what_vllm_lacks_is_restored(dense, engine, tokens):
@@ -61,14 +53,14 @@ def test_only_what_vllm_lacks_is_restored(dense, engine, tokens):
 
 
 def test_salts_keep_tenants_apart(dense, engine, tokens):
-    found = [restored(engine, dense, tokens(70), salt=salt) for salt in ("a", "b", None, "a", None)]
+    found = [engine.restored(dense, tokens(70), salt=salt) for salt in ("a", "b", None, "a", None)]
     assert found == [0, 0, 0, 64, 64]
 
 
 def test_a_reset_leaves_old_pages_unused(dense, engine, tokens):
     engine.generate(tokens(70), 1)
     engine.forget(store_too=True)
-    assert [restored(engine, dense, tokens(70)) for _ in range(2)] == [0, 64]
+    assert [engine.restored(dense, tokens(70)) for _ in range(2)] == [0, 64]
 
 
 def test_what_an_aborted_prefill_computed_is_kept(dense, engine, tokens):
@@ -76,12 +68,12 @@ def test_what_an_aborted_prefill_computed_is_kept(dense, engine, tokens):
     # Its first step comes only once the store has answered the lookup.
     eventually(lambda: engine.step() or engine.statuses() == ["RUNNING"])
     engine.abort(name)
-    assert restored(engine, dense, tokens(300)) == 128
+    assert engine.restored(dense, tokens(300)) == 128
 
 
 def test_a_request_may_limit_what_is_stored(dense, engine, tokens):
     engine.generate(tokens(200), 1, params={"max_offload_tokens": 70})
-    assert restored(engine, dense, tokens(200)) == 64
+    assert engine.restored(dense, tokens(200)) == 64
 
 
 def test_adapters_are_kept_apart(dense, tokens, tmp_path):
@@ -89,8 +81,8 @@ def test_adapters_are_kept_apart(dense, tokens, tmp_path):
     adapted, adapter = dense.adapted(tmp_path), ("tuned", 1, str(tmp_path))
     with Engine(dense.path, connector(**EMBEDDED), dtype="float16", enable_lora=True) as engine:
         for expected in (0, 64):
-            assert restored(engine, dense, tokens(70)) == expected
-            assert restored(engine, adapted, tokens(70), adapter=adapter) == expected
+            assert engine.restored(dense, tokens(70)) == expected
+            assert engine.restored(adapted, tokens(70), adapter=adapter) == expected
 
         prompt = tokens(70, seed=1)  # Nor is an offer taken for another adapter.
         params = engine.prefill(prompt)
@@ -114,7 +106,7 @@ def test_the_disk_outlasts_the_engine(dense, tokens, tmp_path):
     transfer = connector(**EMBEDDED, disk_path=str(tmp_path), disk_bytes="1GB")
     for expected in (0, 96):
         with Engine(dense.path, transfer) as engine:
-            assert restored(engine, dense, tokens(100)) == expected
+            assert engine.restored(dense, tokens(100)) == expected
 
 
 def test_a_served_store_may_stall_die_and_come_back(dense, tokens, address):
@@ -123,7 +115,7 @@ def test_a_served_store_may_stall_die_and_come_back(dense, tokens, address):
         served_store(address) as server,
         Engine(dense.path, connector(store=str(address))) as engine,
     ):
-        assert [restored(engine, dense, prompt) for _ in range(2)] == [0, 96]
+        assert [engine.restored(dense, prompt) for _ in range(2)] == [0, 96]
 
         engine.forget()
         with stopped(server.pid):  # Other requests go on, and an abort leaves no lease.
@@ -140,9 +132,9 @@ def test_a_served_store_may_stall_die_and_come_back(dense, tokens, address):
 
         server.kill()
         server.wait()
-        assert restored(engine, dense, prompt) == 0
+        assert engine.restored(dense, prompt) == 0
         with served_store(address):
-            eventually(lambda: restored(engine, dense, prompt) == 96)
+            eventually(lambda: engine.restored(dense, prompt) == 96)
 
 
 def test_dummy_weights_share_nothing_with_real_ones(dense, tokens, address):
@@ -154,11 +146,11 @@ def test_dummy_weights_share_nothing_with_real_ones(dense, tokens, address):
     ):
         dummy.generate(tokens(100), 1)
         assert dummy.counted()["kvferry_bytes put"] == 96 * TOKEN_BYTES
-        assert restored(real, dense, tokens(100)) == 0
+        assert real.restored(dense, tokens(100)) == 0
 
 
 def test_as_a_child_of_vllms_multi_connector(dense, tokens):
     children = {"connectors": [connector("kv_consumer", **EMBEDDED)]}
     transfer = {"kv_connector": "MultiConnector", "kv_role": "kv_both"}
     with Engine(dense.path, transfer | {"kv_connector_extra_config": children}) as engine:
-        assert [restored(engine, dense, tokens(100)) for _ in range(2)] == [0, 96]
+        assert [engine.restored(dense, tokens(100)) for _ in range(2)] == [0, 96]

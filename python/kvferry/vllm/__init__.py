@@ -1,5 +1,20 @@
-"""The connector that vLLM loads by `kv_connector_module_path`. Only this package imports vLLM."""
+"""The connector for vLLM. Only this package imports vLLM."""
 
-from ._connector import KVFerryConnector
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from ._connector import KVFerryConnector
 
 __all__ = ["KVFerryConnector"]
+
+
+def __getattr__(name: str) -> Any:
+    """vLLM loads the plugin in this package for every engine; few of them need the connector."""
+    if name not in __all__:
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    from ._plugin import activate
+
+    activate()
+    from ._connector import KVFerryConnector
+
+    return KVFerryConnector

@@ -2,20 +2,24 @@
 
 from __future__ import annotations
 
-from contextlib import suppress
+import logging
+import socket
+from copy import deepcopy
+from functools import partial
 from typing import Any
 
 import torch
 from vllm.config import VllmConfig
 from vllm.config.kv_transfer import KVCacheAccess, KVTransferConfig
-from vllm.distributed.kv_transfer.kv_connector.factory import KVConnectorFactory
 from vllm.distributed.kv_transfer.kv_connector.v1.base import (
     KVConnectorBase_V1,
+    KVConnectorHandshakeMetadata,
+    KVConnectorMetadata,
     KVConnectorRole,
     KVConnectorTransferResults,
+    KVConnectorWorkerMetadata,
     SupportsHMA,
 )
-from vllm.logger import init_logger
 from vllm.v1.core.kv_cache_manager import KVCacheBlocks
 from vllm.v1.core.sched.output import SchedulerOutput
 from vllm.v1.kv_cache_interface import KVCacheConfig
@@ -23,16 +27,22 @@ from vllm.v1.metrics.cache_hit_source import CacheHitSource
 from vllm.v1.outputs import KVConnectorOutput
 from vllm.v1.request import Request
 
+from .._engine import logger
+from .._engine.options import read_options
+from .._engine.orders import Orders, Rank, Report
+from .._engine.worker import Worker
 from ._caches import describe
-from ._counters import Counters, Metrics
+from ._engine_core import attach_to_cores
 from ._groups import Groups, require_supported
-from ._identity import model_identity
-from ._messages import Orders, Rank, Report
-from ._options import read_options
+from ._metrics import Metrics, Samples
+from ._rank_watch import RankWatch
 from ._scheduler import Scheduler
-from ._worker import Worker
+from ._transfer_config import settle_failure_policy
 
-logger = init_logger("vllm.kvferry")
+logger.parent = logging.getLogger("vllm.kvferry")  # So that its lines are in vLLM's log.
+KVConnectorHandshakeMetadata.register(Rank)
+KVConnectorMetadata.register(Orders)
+KVConnectorWorkerMetadata.register(Report)
 
 
 class KVFerryConnector(KVConnectorBase_V1, SupportsHMA):
@@ -40,34 +50,32 @@ class KVFerryConnector(KVConnectorBase_V1, SupportsHMA):
 
     _scheduler: Scheduler
     _worker: Worker
+    _watch: RankWatch
+    _introduction: Rank | None = None
+    _attached = False
 
     def __init__(
         self, vllm_config: VllmConfig, role: KVConnectorRole, kv_cache_config: KVCacheConfig
     ) -> None:
         super().__init__(vllm_config, role, kv_cache_config)
-        self._options = read_options(self._kv_transfer_config.kv_connector_extra_config)
+        transfer = self._kv_transfer_config
+        self._options = read_options(
+            transfer.kv_connector_extra_config, only_prefills=not transfer.is_kv_consumer
+        )
         require_supported(vllm_config, kv_cache_config)
-        fails = self._kv_transfer_config.kv_load_failure_policy == "fail"
-        if fails and role == KVConnectorRole.SCHEDULER:
-            logger.warning(
-                'A load that fails will fail its request; with "kv_load_failure_policy": '
-                '"recompute" it is computed here instead'
-            )
+        if role == KVConnectorRole.SCHEDULER:
+            attach_to_cores()
 
     @classmethod
     def kv_cache_access(cls, kv_transfer_config: KVTransferConfig) -> KVCacheAccess:
+        # vLLM asks while it resolves its configuration, and before it copies that for any engine.
+        settle_failure_policy(kv_transfer_config)
         # Peers map the cache once, so vLLM must not grow it in place.
         return KVCacheAccess.LEGACY_IPC
 
     @classmethod
-    def supports_sleep_mode(cls, kv_transfer_config: KVTransferConfig) -> bool:
-        return False
-
-    @classmethod
-    def build_kv_connector_stats(cls, data: dict[str, Any] | None = None) -> Counters:
-        counters = Counters()
-        counters.data.update(data or {})
-        return counters
+    def build_kv_connector_stats(cls, data: dict[str, Any] | None = None) -> Samples:
+        return Samples(deepcopy(data or {}))
 
     @classmethod
     def build_prom_metrics(
@@ -82,8 +90,13 @@ class KVFerryConnector(KVConnectorBase_V1, SupportsHMA):
     def shutdown(self) -> None:
         if hasattr(self, "_worker"):
             self._worker.close()
-        if hasattr(self, "_scheduler") and self._scheduler.offload is not None:
-            self._scheduler.offload.close()
+        if hasattr(self, "_scheduler"):
+            self._scheduler.close()
+
+    def get_kv_connector_stats(self) -> Samples | None:
+        in_worker = self.role == KVConnectorRole.WORKER
+        data = self._worker.metrics.take() if in_worker else self._scheduler.take_samples()
+        return Samples(data) if data else None
 
     # In a worker.
 
@@ -92,16 +105,30 @@ class KVFerryConnector(KVConnectorBase_V1, SupportsHMA):
         return True
 
     def register_kv_caches(self, kv_caches: dict[str, torch.Tensor]) -> None:
-        config = self._vllm_config
-        model = model_identity(config, self._options.model)
-        caches = describe(config, self._kv_cache_config, kv_caches, model)
-        self._worker = Worker(self._options, caches, config.parallel_config.world_size)
+        config, parallel = self._vllm_config, self._vllm_config.parallel_config
+        self._watch = RankWatch.current or RankWatch(config)
+        self._worker = Worker(
+            self._options,
+            partial(describe, config, self._kv_cache_config, dict(kv_caches)),
+            self._watch.is_current,
+            rank=parallel.rank % parallel.world_size,
+            ranks=parallel.world_size,
+        )
+
+    def unregister_kv_caches(self) -> None:
+        self._worker.release_caches()
+
+    def kvferry_drain(self, given_up_before: int) -> None:
+        self._worker.drain(given_up_before)
 
     def get_handshake_metadata(self) -> Rank:
-        return self._worker.introduce()
+        if self._introduction is None:  # vLLM asks again when an engine wakes.
+            worker, origin = self._worker, self._watch.origin(self._options.model)
+            self._introduction = Rank(socket.gethostname(), worker.address, worker.specs, origin)
+        return self._introduction
 
     def start_load_kv(self, forward_context: object, **kwargs: Any) -> None:
-        self._worker.load(self._get_connector_metadata())
+        self._worker.start_loads(self._get_connector_metadata())
 
     def wait_for_layer_load(self, layer_name: str) -> None:
         """A request runs only once its load has ended."""
@@ -112,27 +139,36 @@ class KVFerryConnector(KVConnectorBase_V1, SupportsHMA):
         """All layers are saved after the step, so that a CUDA graph may hold all of it."""
 
     def wait_for_save(self) -> None:
-        self._worker.save(self._get_connector_metadata())
+        self._worker.start_saves(self._get_connector_metadata())
 
     def get_transfer_results(self, finished_req_ids: set[str]) -> KVConnectorTransferResults:
-        return self._worker.collect(finished_req_ids)
+        loads = self._worker.collect(finished_req_ids)
+        return KVConnectorTransferResults(finished_recving=loads.ended, failed_recving=loads.failed)
 
     def build_connector_worker_meta(self) -> Report | None:
-        return self._worker.take_report()
-
-    def get_kv_connector_stats(self) -> Counters | None:
-        return self._worker.take_counters() if self.role == KVConnectorRole.WORKER else None
+        report = self._worker.take_report()
+        report.weights_loaded = self._watch.weights_loaded
+        report.adapters = self._watch.take_new_adapters()
+        return report or None
 
     # In the scheduler.
 
     def set_xfer_handshake_metadata_pp_aware(self, metadata: dict[tuple[int, int], Rank]) -> None:
-        if not hasattr(self, "_scheduler"):  # vLLM repeats it when a paused engine wakes.
+        if not hasattr(self, "_scheduler"):  # vLLM repeats it when an engine wakes.
             ranks = [metadata[place] for place in sorted(metadata)]
             groups = Groups(self._kv_cache_config, self._kv_cache_manager, ranks)
             self._scheduler = Scheduler(self._vllm_config, self._options, groups, ranks)
 
+    def kvferry_attach(self, core: Any) -> None:
+        if not self._attached:
+            self._attached = True
+            self._scheduler.attach(core)
+
     def on_new_request(self, request: Request) -> None:
         self._scheduler.admit(request)
+
+    def may_load_async(self, request: Request) -> bool:
+        return self._scheduler.may_load(request)
 
     def get_num_new_matched_tokens(
         self, request: Request, num_computed_tokens: int
@@ -143,7 +179,7 @@ class KVFerryConnector(KVConnectorBase_V1, SupportsHMA):
     def get_loaded_kv_cache_group_ids(self, request: Request) -> tuple[int, ...]:
         # vLLM leaves these groups' new blocks unzeroed. A load follows the zeroing on its stream,
         # and may fill part of a block, so it names only those that vLLM would otherwise replay.
-        if self._scheduler.source(request) != CacheHitSource.P2P:
+        if not self._scheduler.takes_offer(request.request_id):
             return ()
         groups = self._kv_cache_config.kv_cache_groups
         return tuple(number for number, group in enumerate(groups) if group.prefix_replay_tokens)
@@ -151,13 +187,13 @@ class KVFerryConnector(KVConnectorBase_V1, SupportsHMA):
     def get_external_cache_hit_sources(
         self, request: Request, num_external_tokens: int
     ) -> dict[CacheHitSource, int]:
-        return {self._scheduler.source(request): num_external_tokens} if num_external_tokens else {}
+        return self._scheduler.hit_sources(request.request_id, num_external_tokens)
 
     def update_state_after_alloc(
         self, request: Request, blocks: KVCacheBlocks, num_external_tokens: int
     ) -> None:
         if num_external_tokens:
-            self._scheduler.load(request.request_id, blocks.get_block_ids(), num_external_tokens)
+            self._scheduler.load(request, blocks.get_block_ids(), num_external_tokens)
         else:
             self._scheduler.pass_over(request.request_id)
 
@@ -175,23 +211,14 @@ class KVFerryConnector(KVConnectorBase_V1, SupportsHMA):
     def request_finished_all_groups(
         self, request: Request, block_ids: tuple[list[int], ...]
     ) -> tuple[bool, dict[str, Any] | None]:
-        params = self._scheduler.finish(request, block_ids)
-        return params is not None, params
+        return False, self._scheduler.finish(request, block_ids)  # An offer holds its own blocks.
 
     def has_pending_push_work(self) -> bool:
-        offload = self._scheduler.offload
-        return offload is not None and offload.needs_steps()
+        return self._scheduler.needs_steps()
 
     def has_pending_block_frees(self) -> bool:
-        offload = self._scheduler.offload
-        return offload is not None and offload.will_free_blocks()
+        return self._scheduler.will_free_blocks()
 
     def reset_cache(self) -> bool:
-        if self._scheduler.offload is not None:
-            self._scheduler.offload.forget()
+        self._scheduler.purge_store()
         return True
-
-
-# MultiConnector finds the class of a child's stats by name alone.
-with suppress(ValueError):  # The user has registered it already.
-    KVConnectorFactory.register_connector("KVFerryConnector", __package__, "KVFerryConnector")

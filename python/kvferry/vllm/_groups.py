@@ -1,5 +1,6 @@
 """Which of a request's tokens each of vLLM's cache groups holds, and where."""
 
+import math
 from collections import defaultdict
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
@@ -11,8 +12,8 @@ from vllm.v1.core import single_type_kv_cache_manager as managers
 from vllm.v1.core.kv_cache_manager import KVCacheManager
 from vllm.v1.kv_cache_interface import KVCacheConfig, KVCacheGroup
 
+from .._engine.orders import Place, Rank, Section
 from .._errors import InvalidArgument
-from ._messages import Place, Rank, Section
 
 # Exactly these: a subclass may keep other tokens, or rows that depend on more than their prefix.
 _WHOLE = (managers.FullAttentionManager, managers.SinkFullAttentionManager)
@@ -52,6 +53,8 @@ class Groups:
         self.sections = sorted({section for rank in ranks for section in rank.specs})
         self.forget = any(group.manager_cls not in _WHOLE for group in layout.kv_cache_groups)
         """Whether computing a token drops what an earlier one needed."""
+        self.replay_tokens: int = max(g.prefix_replay_tokens for g in layout.kv_cache_groups)
+        """How many tokens of a hit vLLM computes again, unless they came from prefill."""
         # By request and group, where a load began that left the rows before it unwritten.
         self._written_from: dict[str, dict[int, int]] = defaultdict(dict)
 
@@ -76,6 +79,44 @@ class Groups:
             self._place(s, tables[s.group], max(tokens.start, written.get(s.group, 0)), tokens.stop)
             for s in sections
         ]
+
+    def to_offer(self, name: str, tables: Sequence[Sequence[int]], tokens: int) -> list[Place]:
+        """The blocks that the token after the first `tokens` reads."""
+        return [
+            place
+            for section in self.sections
+            for place in self.held(name, [section], tables, self._read_by_next(section, tokens))
+        ]
+
+    def count_to_offer(self, tokens: int) -> int:
+        """How many those are at most, before they are allocated."""
+        counts = {}
+        for section in self.sections:
+            size, read = self._manager(section).block_size, self._read_by_next(section, tokens)
+            state = is_state(self.layout.kv_cache_groups[section.group])
+            counts[section.group] = 1 if state else cdiv(len(read), size)
+        return sum(counts.values())
+
+    def _read_by_next(self, section: Section, tokens: int) -> range:
+        if self.layout.kv_cache_groups[section.group].manager_cls not in _WINDOWS:
+            return range(tokens)
+        manager = self._manager(section)
+        return range(round_down(manager.get_num_skipped_tokens(tokens), manager.block_size), tokens)
+
+    def page_rules(self) -> tuple[int, int | None]:
+        """What a page must be a multiple of; and the tokens between the states that vLLM keeps."""
+        layout = self.layout
+        unit = math.lcm(*(section.unit for section in self.sections))
+        if not all(group.prefix_cacheable for group in layout.kv_cache_groups):
+            # Those are rebuilt after a hit, but only where vLLM's own hits could end.
+            unit = math.lcm(unit, layout.cache_hit_alignment_tokens)
+        states = [group for group in layout.prefix_cacheable_groups if is_state(group)]
+        if not all(group.manager_config.params.enable_prefix_caching for group in states):
+            raise InvalidArgument(
+                "a store needs --enable-prefix-caching for a model with recurrent state: without "
+                "it, vLLM keeps no state to put"
+            )
+        return unit, math.lcm(*(group.block_size for group in states)) if states else None
 
     def to_load(
         self,

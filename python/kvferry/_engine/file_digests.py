@@ -1,0 +1,146 @@
+"""The SHA-256 of weight files: taken in the background, and remembered for the next start."""
+
+from __future__ import annotations
+
+import fcntl
+import hashlib
+import os
+import random
+import re
+import threading
+import time
+from collections import deque
+from collections.abc import Iterable
+from concurrent.futures import Future
+from contextlib import suppress
+from pathlib import Path
+from typing import NamedTuple
+
+from .folders import cache_folder
+
+_MAX_THREADS = 16
+_CHUNK_BYTES = 1 << 20
+_READ_AHEAD_BYTES = 32 << 20
+_DIGEST = re.compile("[0-9a-f]{64}")
+# Some file systems count time in steps of seconds, and a write within one step leaves no trace.
+_TIME_STEP_NS = 2 * 10**9
+# Reproducible images give all files one early time, so that two models' stamps could be equal.
+_EARLIEST_REAL_TIME_NS = 10**18
+
+
+class Stamp(NamedTuple):
+    """Changes whenever a file is written or replaced."""
+
+    device: int
+    inode: int
+    size: int
+    modified_ns: int
+    changed_ns: int
+
+    @staticmethod
+    def of(path: Path) -> Stamp:
+        found = path.stat()
+        return Stamp(
+            found.st_dev, found.st_ino, found.st_size, found.st_mtime_ns, found.st_ctime_ns
+        )
+
+    def is_reliable(self) -> bool:
+        return _EARLIEST_REAL_TIME_NS < self.changed_ns < time.time_ns() - _TIME_STEP_NS
+
+
+def hash_file(path: Path) -> str:
+    digest, chunk = hashlib.sha256(), memoryview(bytearray(_CHUNK_BYTES))
+    with path.open("rb", buffering=0) as file:
+        while size := file.readinto(chunk):
+            # The disk then reads on while this thread hashes.
+            os.posix_fadvise(
+                file.fileno(), file.tell() + _READ_AHEAD_BYTES, size, os.POSIX_FADV_WILLNEED
+            )
+            digest.update(chunk[:size])
+    return digest.hexdigest()
+
+
+def _hub_digest(path: Path, stamp: Stamp) -> str | None:
+    """The Hugging Face cache links to a blob that is named by its SHA-256.
+
+    It makes the link last, so a blob that is newer than its link has been written over.
+    """
+    blob = path.resolve()
+    if path.is_symlink() and blob.parent.name == "blobs" and _DIGEST.fullmatch(blob.name):
+        return blob.name if stamp.modified_ns <= path.lstat().st_mtime_ns else None
+    return None
+
+
+def _remembered_digest(path: Path, stamp: Stamp) -> str:
+    """The record is locked meanwhile, so of an engine's ranks only one reads each file."""
+    try:
+        folder = cache_folder() / "digests"
+        folder.mkdir(exist_ok=True)
+        record = (folder / f"{stamp.device}-{stamp.inode}").open("a+b", buffering=0)
+    except OSError:
+        return hash_file(path)
+    with record:
+        with suppress(OSError):  # Without locks, each rank reads the file.
+            fcntl.flock(record, fcntl.LOCK_EX)
+        try:
+            heading = " ".join(map(str, stamp)) + " "
+            record.seek(0)
+            known = record.read().decode("ascii", "replace")
+            if known.startswith(heading) and _DIGEST.fullmatch(known, len(heading)):
+                return known.removeprefix(heading)
+            digest = hash_file(path)
+            if Stamp.of(path) == stamp:
+                with suppress(OSError):
+                    record.truncate(0)
+                    record.write(f"{heading}{digest}".encode())
+            return digest
+        finally:
+            with suppress(OSError):  # Closing would leave the lock to a forked child.
+                fcntl.flock(record, fcntl.LOCK_UN)
+
+
+def _digest(path: Path, stamp: Stamp) -> str:
+    if named := _hub_digest(path, stamp):
+        return named
+    return _remembered_digest(path, stamp) if stamp.is_reliable() else hash_file(path)
+
+
+def hashing_threads(files: int) -> int:
+    return min(files, _MAX_THREADS, len(os.sched_getaffinity(0)))
+
+
+class FileSet:
+    """Files as they are now. Make it before the engine reads them, and ask for digests after."""
+
+    def __init__(self, paths: Iterable[str | Path]) -> None:
+        self.stamps = {Path(path): Stamp.of(Path(path)) for path in paths}
+        self._digests: dict[Path, Future[str]] = {}
+
+    def start_hashing(self) -> None:
+        if self._digests:
+            return
+        self._digests = {path: Future() for path in self.stamps}
+        # In an order of its own, so that ranks seldom wait for the same file.
+        waiting = deque(random.SystemRandom().sample(list(self.stamps), len(self.stamps)))
+        for _ in range(hashing_threads(len(waiting))):
+            # A daemon, so that an engine that fails to start does not wait for it.
+            threading.Thread(
+                target=self._hash, args=(waiting,), name="kvferry-hash", daemon=True
+            ).start()
+
+    def _hash(self, waiting: deque[Path]) -> None:
+        with suppress(IndexError):
+            while path := waiting.pop():
+                try:
+                    self._digests[path].set_result(_digest(path, self.stamps[path]))
+                except Exception as error:
+                    self._digests[path].set_exception(error)
+
+    def digests(self) -> list[str]:
+        """Sorted. Raises OSError if a file has changed, since the engine may have either state."""
+        self.start_hashing()
+        digests = sorted(digest.result() for digest in self._digests.values())
+        for path, stamp in self.stamps.items():
+            if Stamp.of(path) != stamp:
+                raise OSError(f"{path} changed while it was read")
+        return digests

@@ -1,0 +1,88 @@
+"""A request's page keys, by the recipe in docs/store-format.md. Every engine makes the same."""
+
+from collections.abc import Callable
+from dataclasses import dataclass, field, replace
+from typing import NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from .._keys import page_keys
+from .identity import digest_of, encode
+
+Tokens = NDArray[np.int64]
+
+_RECIPE = "kvferry-request-1"
+_DIGEST_PAGE_TOKENS = 256
+
+
+class Media(NamedTuple):
+    """An image, a sound or a video, whose placeholder tokens are the same for any other."""
+
+    start: int
+    length: int
+    digest: str
+
+
+@dataclass(frozen=True)
+class Context:
+    """All that a request's cache depends on, apart from its token ids."""
+
+    model: str = ""
+    adapter: str = ""
+    salt: str = ""
+    media: tuple[Media, ...] = ()
+    embeddings: Callable[[int, int], str] | None = field(default=None, compare=False)
+    """The digest of the given embeddings between two positions; empty if there are none."""
+
+
+class RequestKeys:
+    """Grows with the request. `lookahead` is how many later tokens a draft model's row reads."""
+
+    def __init__(self, context: Context, page_tokens: int, lookahead: int = 0) -> None:
+        self.context, self._page_tokens, self._lookahead = context, page_tokens, lookahead
+        self._salt = encode([_RECIPE, context.model, context.adapter, context.salt])
+        self._keys: list[bytes] = []
+
+    def up_to(self, stop: int, read_tokens: Callable[[], Tokens]) -> list[bytes]:
+        """The keys of the whole pages before `stop`. The request must have the lookahead too."""
+        pages = stop // self._page_tokens
+        if pages > len(self._keys):
+            self._extend(read_tokens())
+        return self._keys[:pages]
+
+    def _extend(self, tokens: Tokens) -> None:
+        size, lookahead = self._page_tokens, self._lookahead
+        pages = range(len(self._keys), (len(tokens) - lookahead) // size)
+        media: dict[int, list[Media]] = {}
+        for item in self.context.media:
+            for page in range(max(0, item.start - lookahead) // size, item.start // size + 1):
+                media.setdefault(page, []).append(item)
+        embeddings, extra = self.context.embeddings, {}
+        for page in pages if lookahead or embeddings else media.keys() & pages:
+            start, stop = page * size, (page + 1) * size
+            record = [
+                media.get(page, []),
+                embeddings(start, stop + lookahead) if embeddings else "",
+                tokens[stop : stop + lookahead].tolist(),
+            ]
+            if any(record):
+                extra[start] = encode(record)
+        self._keys = page_keys(
+            tokens[: pages.stop * size], size, salt=self._salt, extra=extra, known=self._keys
+        )
+
+
+def media_digest(context: Context) -> str:
+    """Empty if the request has none."""
+    return digest_of(context.media) if context.media else ""
+
+
+def prompt_digest(context: Context, tokens: Tokens) -> str:
+    """Of all these tokens, with the salt and the embeddings. An offer names the rest apart."""
+    padding = _DIGEST_PAGE_TOKENS - len(tokens) % _DIGEST_PAGE_TOKENS
+    padded = np.pad(tokens, (0, padding), constant_values=-1)
+    bare = Context(salt=context.salt)
+    if embeddings := context.embeddings:
+        bare = replace(bare, embeddings=lambda a, b: embeddings(a, min(b, len(tokens))))
+    return RequestKeys(bare, _DIGEST_PAGE_TOKENS).up_to(len(padded), lambda: padded)[-1].hex()

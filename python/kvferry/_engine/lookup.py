@@ -1,0 +1,93 @@
+"""One request's lookup in the store, which the scheduler polls and never waits long for."""
+
+import time
+from concurrent.futures import Future, wait
+from contextlib import suppress
+from dataclasses import replace
+from functools import partial
+from typing import NamedTuple
+
+from .._errors import Error
+from .._spec import CacheSpec
+from .._store import Hit, Store
+from .metrics import Recorder
+from .store_link import StoreLink
+
+# A lookup in memory takes far less. One that takes longer is picked up in a later step.
+_PATIENCE_SECONDS = 0.002
+_LEASE_SECONDS = 120
+
+
+class _Answer(NamedTuple):
+    hit: Hit
+    shared_tokens: int
+    seconds: float
+
+
+def _without_windows(specs: list[CacheSpec]) -> list[CacheSpec]:
+    whole = ((spec, [p for p in spec.planes if not (p.window or p.state)]) for spec in specs)
+    return [replace(spec, planes=tuple(planes)) for spec, planes in whole if planes]
+
+
+def _ask(specs: list[CacheSpec], keys: list[bytes], started: float, store: Store) -> _Answer:
+    hit, shared = store.lookup(specs, keys, ttl=_LEASE_SECONDS), 0
+    has_windows = any(plane.window for spec in specs for plane in spec.planes)
+    if has_windows and (whole := _without_windows(specs)):
+        shared = store.peek(whole, keys)
+    return _Answer(hit, shared, time.monotonic() - started)
+
+
+class Lookup:
+    """A store that fails, or does not answer within `timeout`, has nothing."""
+
+    def __init__(
+        self,
+        link: StoreLink,
+        specs: list[CacheSpec],
+        keys: list[bytes],
+        timeout: float,
+        metrics: Recorder,
+    ) -> None:
+        self._link, self._timeout, self._metrics = link, timeout, metrics
+        self._started = time.monotonic()
+        self._pending: Future[_Answer] | None = None
+        self.hit: Hit | None = None
+        self.shared_tokens = 0
+        """How far the store has the planes that keep all tokens, if others have windows."""
+        if not link.is_stalled():
+            self._pending = link.call(partial(_ask, specs, keys, self._started))
+            wait([self._pending], _PATIENCE_SECONDS)
+
+    @property
+    def tokens(self) -> int:
+        return 0 if self.hit is None else self.hit.tokens
+
+    def poll(self) -> bool:
+        """Whether the result is there."""
+        if self._pending is None:
+            return True
+        if self._pending.done():
+            with suppress(Error):  # The link has logged it.
+                self.hit, self.shared_tokens, seconds = self._pending.result()
+                self._metrics.observe("latency_seconds", "lookup", seconds)
+            self._pending = None
+        elif time.monotonic() > self._started + self._timeout:
+            self._metrics.count("lookup_timeouts")
+            self.release()
+            self._link.suspect_stall()
+        return self._pending is None
+
+    def is_old(self) -> bool:
+        """Whether its lease could run out before a restore begins."""
+        return self._pending is None and time.monotonic() > self._started + _LEASE_SECONDS / 2
+
+    def release(self) -> None:
+        pending, self._pending = self._pending, None
+        if pending is not None and not pending.cancel():
+            pending.add_done_callback(self._release_late)
+        elif self.hit:
+            self._link.release(self.hit)
+
+    def _release_late(self, answered: Future[_Answer]) -> None:
+        if answered.exception() is None:
+            self._link.release(answered.result().hit)

@@ -1,0 +1,66 @@
+"""What prefill tells decode about a request's cache.
+
+That passes through a router and the public API, so it is signed: a client can neither make an
+engine connect to an address of their choice, nor pass one prompt's cache off as another's.
+"""
+
+from __future__ import annotations
+
+import hmac
+import json
+from dataclasses import asdict, dataclass, field
+from typing import Any
+
+from .._errors import Mismatch
+from .orders import Sources
+
+_VERSION = 2
+
+
+def _signature(body: str, key: bytes) -> str:
+    return hmac.digest(key, body.encode(errors="replace"), "sha256").hex()
+
+
+@dataclass(frozen=True)
+class Offer:
+    tokens: int
+    prompt: str
+    """A digest of those tokens, with the request's salt and embeddings."""
+    media: str
+    """A digest of the prompt's images, sounds and videos; empty if it has none."""
+    media_end: int
+    """The position after the last of those."""
+    key: str = ""
+    """Empty if prefill holds nothing, and then so are the fields below."""
+    model: str = ""
+    adapter: str = ""
+    lease: float = 0
+    """The seconds for which prefill holds the blocks after each renewal."""
+    sources: Sources = field(default_factory=dict)
+    starts: dict[str, int] = field(default_factory=dict)
+    """By a section's name, its first token: a window has lost those before."""
+
+    def write(self, key: bytes) -> str:
+        """As one string, which no router rewrites as it may rewrite numbers."""
+        body = json.dumps({"version": _VERSION, **asdict(self)}, separators=(",", ":"))
+        return f"{_signature(body, key)}.{body}"
+
+    @staticmethod
+    def read(text: object, key: bytes) -> Offer:
+        signature, _, body = str(text).partition(".")
+        expected = _signature(body, key).encode()
+        if not hmac.compare_digest(signature.encode(errors="replace"), expected):
+            raise Mismatch("its signature is wrong; do the engines' secrets or releases differ?")
+        fields = json.loads(body)
+        if (version := fields.pop("version")) != _VERSION:
+            raise Mismatch(f"it has version {version}; expected {_VERSION}")
+        return Offer(**fields)
+
+
+def claimed_media_end(text: object) -> int:
+    """Of an offer that may be forged. Believing it can only fail the request that brought it."""
+    try:
+        fields: Any = json.loads(str(text).partition(".")[2])
+        return int(fields["media_end"])
+    except (ValueError, RecursionError, LookupError, TypeError, OverflowError):
+        return 0

@@ -1,0 +1,105 @@
+"""A connector's options, as docs/vllm.md lists them."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from numbers import Real
+from typing import Any
+
+from .. import _checks
+from .._errors import InvalidArgument
+from .._sizes import parse_size
+from .secret import Secret, find_secret
+
+_AGENT = (
+    "listen",
+    "path",
+    "transport",
+    "arena_bytes",
+    "timeout",
+    "checksum",
+    "ucx_library",
+    "nixl_library",
+)
+_OWN_STORE = ("host_bytes", "page_tokens", "disk_path", "disk_bytes")
+_OTHER = (
+    "secret_file",
+    "ttl",
+    "offer_share",
+    "lookup_timeout",
+    "on_load_failure",
+    "model",
+    "store",
+)
+_LISTED = (*_AGENT, *_OTHER, *_OWN_STORE)
+
+
+@dataclass(frozen=True)
+class Options:
+    agent: dict[str, Any]
+    """The arguments of each rank's agent, but for its secret."""
+    own_store: dict[str, Any]
+    """Those of the engine's own store, if it has one."""
+    store: str | None
+    """The socket of `kvferry serve`."""
+    model: str | None
+    secret: Secret
+    timeout: float
+    lookup_timeout: float
+    ttl: float
+    offer_share: float
+
+
+def _duration(given: Mapping[str, Any], name: str, default: float) -> float:
+    seconds = _checks.seconds(given.get(name, default), name)
+    if seconds <= 0:
+        raise _checks.wrong(name, given[name], "a positive number of seconds")
+    return seconds
+
+
+def _share(value: Any) -> float:
+    if isinstance(value, bool) or not isinstance(value, Real) or not 0 < float(value) <= 1:
+        raise _checks.wrong("offer_share", value, "a fraction above 0, and at most 1")
+    return float(value)
+
+
+def _own_store(given: Mapping[str, Any]) -> dict[str, Any]:
+    arguments = {name: given[name] for name in _OWN_STORE if name in given}
+    if arguments and "store" in given:
+        raise InvalidArgument(
+            f"both store and {next(iter(arguments))} are given; a served store takes its sizes "
+            "from `kvferry serve`"
+        )
+    if arguments and "host_bytes" not in arguments:
+        raise InvalidArgument(f"{next(iter(arguments))} is given; it needs host_bytes")
+    return arguments
+
+
+def _name(given: Mapping[str, Any], option: str, expected: str) -> str | None:
+    if given.get(option) == "":
+        raise _checks.wrong(option, "", expected)
+    return _checks.text(given[option], option) if option in given else None
+
+
+def read_options(config: Mapping[str, Any], *, only_prefills: bool = False) -> Options:
+    """An engine that only prefills has no other use for its cache, so offers may hold more."""
+    given = {name: value for name, value in config.items() if value is not None}
+    for name, value in given.items():
+        if name not in (*_LISTED, "secret"):
+            raise InvalidArgument(
+                f"kvferry has no option {name!r}; expected any of {', '.join(_LISTED)}"
+            )
+        if name.endswith("_bytes") and isinstance(value, str):
+            given[name] = parse_size(value, name)
+    if given.get("on_load_failure", "fail") not in ("recompute", "fail"):
+        raise _checks.wrong("on_load_failure", given["on_load_failure"], '"recompute" or "fail"')
+    return Options(
+        agent={name: given[name] for name in _AGENT if name in given},
+        own_store=_own_store(given),
+        store=_name(given, "store", "the socket of `kvferry serve`"),
+        model=_name(given, "model", "a name for the weights"),
+        timeout=_duration(given, "timeout", 30),
+        lookup_timeout=_duration(given, "lookup_timeout", 2),
+        ttl=_duration(given, "ttl", 30),
+        offer_share=_share(given.get("offer_share", 0.9 if only_prefills else 0.5)),
+        secret=find_secret(given.get("secret_file"), given.get("secret")),
+    )

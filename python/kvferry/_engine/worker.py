@@ -1,0 +1,298 @@
+"""Carries out the scheduler's orders on one rank."""
+
+from collections.abc import Callable, Iterable, Mapping
+from contextlib import suppress
+from dataclasses import dataclass, field
+from functools import partial
+from ipaddress import ip_address
+
+from .._agent import Agent
+from .._cache import Cache, Span
+from .._completions import Completions
+from .._errors import Cancelled, Error, InvalidArgument, Mismatch, PeerLost, Timeout
+from .._handle import Handle
+from .._spec import CacheSpec
+from .._store import Store
+from . import logger
+from .adapters import Adapter
+from .metrics import Recorder
+from .options import Options
+from .orders import (
+    Move,
+    Orders,
+    Put,
+    Receive,
+    RemoteOffer,
+    Report,
+    Restore,
+    Section,
+    Send,
+    Sources,
+    StoreAddress,
+)
+
+# Bounds an offer whose decode engine renews it for good.
+_LONGEST_OFFER_SECONDS = 3600
+
+
+@dataclass
+class Loads:
+    """The requests whose receives and restores have ended."""
+
+    ended: set[str] = field(default_factory=set)
+    failed: set[str] = field(default_factory=set)
+
+
+@dataclass(eq=False)
+class _OpenMove:
+    """One order's handles, one for each of its places."""
+
+    order: Move
+    store_generation: int
+    handles: set[Handle] = field(default_factory=set)
+    error: Error | None = None
+    unwanted: bool = False
+    """The scheduler has given it up, so a failure is no news."""
+    bytes: int = 0
+    move_seconds: float = 0
+    total_seconds: float = 0
+
+    @property
+    def kind(self) -> str:
+        return type(self.order).__name__.lower()
+
+    def cancel(self) -> None:
+        for handle in self.handles:
+            handle.cancel()
+
+
+def _start_agent(options: Options) -> Agent:
+    agent = Agent(**options.agent, secret=options.secret.for_agents)
+    host = agent.address.rpartition(":")[0].strip("[]")
+    if not options.secret.given and not ip_address(host).is_loopback:
+        agent.close()
+        raise InvalidArgument(
+            f"listen is {options.agent['listen']!r}, which is not loopback and so needs a secret "
+            "that the other hosts have too; set secret_file or KVFERRY_SECRET"
+        )
+    return agent
+
+
+class Worker:
+    def __init__(
+        self,
+        options: Options,
+        describe: Callable[[str], Mapping[Section, Cache]],
+        is_current: Callable[[Adapter | None], bool],
+        rank: int,
+        ranks: int,
+    ) -> None:
+        """
+        Args:
+            describe: Makes this rank's caches for a model's identity.
+            is_current: Whether the weights, and that adapter, are what the scheduler last heard.
+        """
+        self._options, self._describe, self._is_current = options, describe, is_current
+        self._rank, self._ranks = rank, ranks
+        self._model = ""
+        self._caches: Mapping[Section, Cache] | None = describe(self._model)
+        self.specs: dict[Section, CacheSpec] = {s: c.spec for s, c in self._caches.items()}
+        self._gpu = next((cache._gpu for cache in self._caches.values()), None)
+        self._agent = _start_agent(options)
+        self.address = self._agent.address
+        self._store: Store | None = None
+        self._store_generation = 0
+        self._completions = Completions()
+        self._open: set[_OpenMove] = set()
+        self._open_loads: dict[str, _OpenMove] = {}
+        self._given_up_before = 0
+        self._staging_reasons: set[str] = set()
+        self._loads = Loads()
+        self._report = Report()
+        self.metrics = Recorder()
+
+    def start_loads(self, orders: Orders) -> None:
+        if orders.model != self._model:
+            self._model, self._caches = orders.model, None
+        if orders.store is not None:
+            self._connect(orders.store)
+        for offer in orders.declines:
+            self._decline(offer)
+        for offer in orders.renewals if self._rank == 0 else ():
+            self._renew(offer)
+        for receive in orders.receives:
+            unread = dict(receive.sources)
+            self._start(receive, None, partial(self._receive, receive, unread))
+            self._decline(RemoteOffer(receive.key, unread))
+        for restore in orders.restores:
+            self._start(restore, None, partial(self._restore, restore))
+
+    def start_saves(self, orders: Orders) -> None:
+        """After the step's kernels are on the stream."""
+        for send in orders.sends:
+            self._start(send, send.adapter, partial(self._send, send))
+        for key in orders.recalls:
+            for section in self.specs:
+                self._agent.recall(f"{key}/{section.name}")
+        for put in orders.puts:
+            self._start(put, put.adapter, partial(self._put, put))
+
+    def collect(self, finished_requests: Iterable[str]) -> Loads:
+        for name in finished_requests:
+            if (load := self._open_loads.get(name)) is not None:
+                load.unwanted = True
+                load.cancel()
+        self._reap(timeout=0)
+        loads, self._loads = self._loads, Loads()
+        return loads
+
+    def take_report(self) -> Report:
+        report, self._report = self._report, Report()
+        return report
+
+    def drain(self, given_up_before: int = 0) -> None:
+        """Returns once nothing touches the cache. Puts are finished, and all else is cancelled.
+
+        Orders with a number below `given_up_before` will not be started if they are yet to come.
+        """
+        self._given_up_before = max(self._given_up_before, given_up_before)
+        for move in self._open:
+            if not isinstance(move.order, Put):
+                move.unwanted = True
+                move.cancel()
+        while self._open:
+            self._reap(timeout=None)
+
+    def release_caches(self) -> None:
+        """Before the engine unmaps its memory. Peers drop their mappings, and map it anew later."""
+        self.drain()
+        self._caches = None
+
+    def close(self) -> None:
+        self._agent.close()
+        if self._store is not None:
+            self._store.close()
+
+    def _start(
+        self, order: Move, adapter: Adapter | None, start: Callable[[Section, Span], Handle]
+    ) -> None:
+        move = _OpenMove(order, self._store_generation)
+        move.unwanted = order.number < self._given_up_before
+        self._open.add(move)
+        if isinstance(order, Receive | Restore):
+            self._open_loads[order.request] = move
+        try:
+            if move.unwanted or not self._is_current(adapter):
+                raise Cancelled("the cache was reset, or the weights or the adapter have changed")
+            if self._caches is None:
+                self._caches = self._describe(self._model)
+            for place in order.places:
+                if (cache := self._caches.get(place.section)) is not None:
+                    handle = start(place.section, cache.span(place.blocks, place.tokens))
+                    move.handles.add(handle)
+                    self._completions.add(handle, move)
+        except Error as error:
+            self._fail(move, error)
+        if not move.handles:
+            self._end(move)
+
+    def _send(self, order: Send, section: Section, span: Span) -> Handle:
+        key = f"{order.key}/{section.name}"
+        return self._agent.send(key, span, ttl=self._options.ttl, max_ttl=_LONGEST_OFFER_SECONDS)
+
+    def _receive(self, order: Receive, unread: Sources, section: Section, span: Span) -> Handle:
+        if section.name not in unread:
+            raise Mismatch(
+                f"decode needs cache group {section.name}, but prefill has "
+                f"{', '.join(order.sources)}; do their attention back ends or drafts differ?"
+            )
+        key = f"{order.key}/{section.name}"
+        handle = self._agent.receive(key, span, unread[section.name], receivers=self._ranks)
+        del unread[section.name]
+        return handle
+
+    def _decline(self, offer: RemoteOffer) -> None:
+        for section, addresses in offer.sources.items():
+            with suppress(Error):  # The offer then lasts until it expires.
+                self._agent.decline(f"{offer.key}/{section}", addresses, receivers=self._ranks)
+
+    def _renew(self, offer: RemoteOffer) -> None:
+        for section, addresses in offer.sources.items():
+            with suppress(Error):  # The receive will fail for the same cause, and log it.
+                self._agent.renew(f"{offer.key}/{section}", addresses)
+
+    def _restore(self, order: Restore, _: Section, span: Span) -> Handle:
+        if order.hit is None:
+            raise Cancelled("the store was lost or reset after the lookup")
+        return self._connected().restore(order.hit, span)
+
+    def _put(self, order: Put, _: Section, span: Span) -> Handle:
+        return self._connected().put(span, order.keys)
+
+    def _connected(self) -> Store:
+        if self._store is None:
+            raise PeerLost("this rank has no connection to the store")
+        return self._store
+
+    def _connect(self, address: StoreAddress) -> None:
+        old, self._store, self._store_generation = self._store, None, address.generation
+        if old is not None:
+            old.close()
+        try:
+            self._store = Store.connect(
+                address.socket, timeout=self._options.timeout, gpu=self._gpu
+            )
+        except Error as error:
+            logger.warning("kvferry cannot reach the store: %s", error)
+            self._report.lost_store = address.generation
+
+    def _reap(self, timeout: float | None) -> None:
+        for move, handle in self._completions.collect(timeout):
+            move.handles.remove(handle)
+            stats = handle.stats
+            move.bytes += stats.bytes
+            move.move_seconds = max(move.move_seconds, stats.move_seconds)
+            move.total_seconds = max(move.total_seconds, stats.total_seconds)
+            if stats.path == "staged" and stats.reason not in {"", *self._staging_reasons}:
+                self._staging_reasons.add(stats.reason)
+                logger.info("kvferry stages a transfer: %s", stats.reason)
+            if (error := handle.error) is not None:
+                self._fail(move, error)
+            if not move.handles:
+                self._end(move)
+
+    def _fail(self, move: _OpenMove, error: Error) -> None:
+        if move.error is None:
+            move.error = error
+            move.cancel()
+
+    def _end(self, move: _OpenMove) -> None:
+        self._open.remove(move)
+        self._record(move)
+        order, error = move.order, move.error
+        if isinstance(order, Receive | Restore):
+            del self._open_loads[order.request]
+            self._loads.ended.add(order.request)
+            if error is not None and not move.unwanted:
+                self._loads.failed.add(order.request)
+        else:
+            self._report.ended[order.number] += 1
+        if isinstance(order, Send) and isinstance(error, Timeout):
+            self._report.expired.add(order.number)
+        broke = error is not None and not isinstance(error, InvalidArgument | Cancelled)
+        if broke and isinstance(order, Put | Restore):
+            self._report.lost_store = max(self._report.lost_store, move.store_generation)
+
+    def _record(self, move: _OpenMove) -> None:
+        self.metrics.count("moves", move.kind)
+        self.metrics.count("bytes", move.kind, move.bytes)
+        self.metrics.count("seconds", move.kind, move.move_seconds)
+        if move.error is None:
+            self.metrics.observe("latency_seconds", move.kind, move.total_seconds)
+            return
+        self.metrics.count("failures", move.kind)
+        if not move.unwanted:
+            # A send is cancelled whenever decode's client hangs up.
+            log = logger.info if isinstance(move.error, Cancelled) else logger.warning
+            name = getattr(move.order, "request", move.order.number)
+            log("kvferry's %s %r failed: %s", move.kind, name, move.error)

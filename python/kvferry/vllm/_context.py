@@ -1,0 +1,87 @@
+"""Reads from one of vLLM's requests what its cache depends on."""
+
+import hashlib
+from collections.abc import Mapping
+from functools import partial
+from typing import Any
+
+import numpy as np
+import torch
+from vllm.config import VllmConfig
+from vllm.distributed.kv_transfer.kv_connector.utils import get_transferred_mrope_position_delta
+from vllm.v1.request import Request
+
+from .._engine.identity import digest_of, encode, unique_digest
+from .._engine.keys import Context, Media, Tokens
+from ._configuration import media_settings_digest
+
+
+def tokens_of(request: Request) -> Tokens:
+    return np.frombuffer(request._all_token_ids, np.int32).astype(np.int64)
+
+
+def set_apart(request: Request, salt: str) -> None:
+    """From then on it shares blocks and pages only with requests that were given this salt too."""
+    request.cache_salt = encode([request.cache_salt, salt]).decode()
+    request.block_hashes.clear()
+    request.update_block_hashes()
+
+
+def _tensor_digest(tensor: torch.Tensor) -> str:
+    digest = hashlib.sha256(encode([str(tensor.dtype).removeprefix("torch."), list(tensor.shape)]))
+    digest.update(tensor.cpu().contiguous().view(-1).view(torch.uint8).numpy())
+    return digest.hexdigest()
+
+
+def _embeddings_digest(request: Request, start: int, stop: int) -> str:
+    rows = request.prompt_embeds[start:stop]
+    if not len(rows):
+        return ""
+    if request.prompt_is_token_ids is None:
+        return _tensor_digest(rows)
+    return digest_of([_tensor_digest(rows), request.prompt_is_token_ids[start : start + len(rows)]])
+
+
+def _content(data: Any) -> Any:
+    """An item's processed inputs, with digests in place of tensors."""
+    if isinstance(data, torch.Tensor):
+        return _tensor_digest(data)
+    if isinstance(data, Mapping):
+        return {name: _content(field.data) for name, field in data.items()}
+    if isinstance(data, list | tuple):
+        return [_content(item) for item in data]
+    return data if isinstance(data, bool | int | float | str) else unique_digest()
+
+
+class ContextReader:
+    def __init__(self, config: VllmConfig) -> None:
+        self._config, self._settings = config, media_settings_digest(config)
+        media = config.model_config.multimodal_config
+        # With both of its caches off, vLLM only numbers the items, from 0 at each start.
+        self._ids_are_counters = (
+            media is not None
+            and media.mm_processor_cache_gb == 0
+            and not config.cache_config.enable_prefix_caching
+        )
+
+    def set_shifted_positions_apart(self, request: Request) -> None:
+        """vLLM lets a client shift a request's rotary positions, which changes all its rows."""
+        delta = get_transferred_mrope_position_delta(self._config, request.sampling_params)
+        if delta and all(each.modality == "prompt_embeds" for each in request.mm_features):
+            set_apart(request, f"positions shifted by {delta}")
+
+    def read(self, request: Request) -> Context:
+        """Without the model and the adapter, which may change while the request waits."""
+        has_embeddings = request.prompt_embeds is not None
+        return Context(
+            salt=request.cache_salt or "",
+            media=tuple(map(self._media, request.mm_features)),
+            embeddings=partial(_embeddings_digest, request) if has_embeddings else None,
+        )
+
+    def _media(self, feature: Any) -> Media:
+        name = _content(feature.data) if self._ids_are_counters else feature.identifier
+        place = feature.mm_position
+        return Media(
+            place.offset, place.length, digest_of([self._settings, feature.modality, name])
+        )

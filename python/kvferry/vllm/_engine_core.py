@@ -1,0 +1,147 @@
+"""Follows the calls that an operator or a trainer makes to vLLM's engine core.
+
+vLLM tells a connector neither of new weights nor of a reset that the connector's blocks would
+prevent, so this wraps the core's own methods.
+"""
+
+from collections.abc import Callable
+from functools import cache, reduce, wraps
+from typing import Any
+
+from vllm.distributed.kv_transfer import get_kv_transfer_group
+from vllm.outputs import RequestError
+from vllm.v1.core.sched.interface import PauseState
+
+from .._engine import logger
+from .._engine.identity import Updates
+from .._engine.orders import merge_adapters
+from ._naming import Naming
+from ._rank_watch import RankWatch
+from ._transfer_config import settle_failure_policy
+from ._wrapping import wrap_method
+
+_READ_ONLY_CALLS = ("has_incomplete_weight_update", "compute_weight_checksums", "flush_aux_output")
+# These write weights only in ways that the workers record.
+_UPDATE_CALLS = (
+    "reload_weights",
+    "init_weight_transfer_engine",
+    "shutdown_weight_transfer_engine",
+    "start_weight_update",
+    "start_draft_weight_update",
+    "update_weights",
+    "finish_weight_update",
+)
+_NO_VERSION = "default"
+
+
+def _call_connectors(connector: Any, method: str, *args: Any) -> None:
+    for each in getattr(connector, "sub_connectors", [connector]):
+        if hasattr(each, method):
+            getattr(each, method)(*args)
+
+
+@cache
+def attach_to_cores() -> None:
+    """From now on, an engine core that starts introduces itself to its kvferry connectors."""
+    from vllm.v1.engine.core import EngineCore
+
+    introduce_workers = EngineCore._set_kv_connector_handshake_metadata
+
+    @wraps(introduce_workers)
+    def introduce_all(core: Any) -> None:
+        introduce_workers(core)
+        _call_connectors(core.scheduler.get_kv_connector(), "kvferry_attach", core)
+
+    EngineCore._set_kv_connector_handshake_metadata = introduce_all
+
+
+def _drain(_worker: Any, given_up_before: int) -> None:
+    _call_connectors(get_kv_transfer_group(), "kvferry_drain", given_up_before)
+
+
+def _new_adapters(_worker: Any) -> dict[int, str]:
+    return {} if RankWatch.current is None else RankWatch.current.take_new_adapters()
+
+
+def _inspect(_worker: Any, only_vllms_updates: bool) -> Updates:
+    return RankWatch.inspect_current(only_vllms_updates)
+
+
+class CoreLink:
+    def __init__(self, core: Any, naming: Naming, free_blocks: Callable[[], None]) -> None:
+        """`free_blocks` gives back all the blocks that the connector holds."""
+        self._core, self._naming, self._free_blocks = core, naming, free_blocks
+        self._suspect = self._update_called = self._other_called = False
+        transfer = core.vllm_config.kv_transfer_config
+        settle_failure_policy(transfer)
+        core.scheduler.recompute_kv_load_failures = transfer.kv_load_failure_policy == "recompute"
+        wrap_method(core, "collective_rpc", self._collective_rpc)
+        wrap_method(core, "reset_prefix_cache", self._reset_prefix_cache)
+        wrap_method(core, "add_lora", self._add_lora)
+        # A trainer in this process can write weights with no call at all, but then makes these.
+        for name in ("set_weight_version", "resume_scheduler"):
+            wrap_method(core, name, self._after_possible_update)
+
+    def suspect_update(self) -> None:
+        self._suspect = True
+
+    def refresh_identity(self) -> None:
+        """Only when the engine is about to compute, since its weights may be asleep until then."""
+        if not self._suspect:
+            return
+        only_vllms_updates = self._update_called and not self._other_called
+        self._suspect = self._update_called = self._other_called = False
+        version = self._core.get_weight_version()
+        self._naming.update(
+            self._on_workers(_inspect, only_vllms_updates),
+            None if version == _NO_VERSION else version,
+        )
+        self._record_adapters()
+
+    def drain_workers(self, given_up_before: int) -> None:
+        self._on_workers(_drain, given_up_before)
+
+    def is_paused(self) -> bool:
+        return bool(self._core.scheduler.pause_state != PauseState.UNPAUSED)
+
+    def fail_request(self, name: str, message: str) -> None:
+        logger.warning("kvferry fails request %r: %s", name, message)
+        # vLLM ends these with their error after the step, whatever the cause.
+        self._core.scheduler.grammar_compile_error_reqs[name] = RequestError("kv_transfer", message)
+
+    def _on_workers(self, function: Callable[..., Any], *args: Any) -> list[Any]:
+        return list(self._core.model_executor.collective_rpc(function, args=args))
+
+    def _record_adapters(self) -> None:
+        self._naming.adapters.record_loads(reduce(merge_adapters, self._on_workers(_new_adapters)))
+
+    def _collective_rpc(
+        self, call: Callable[..., Any], method: Any, *args: Any, **kwargs: Any
+    ) -> Any:
+        if method not in _READ_ONLY_CALLS:
+            self._suspect = True
+            self._update_called |= method in _UPDATE_CALLS
+            self._other_called |= method not in _UPDATE_CALLS
+        return call(method, *args, **kwargs)
+
+    def _after_possible_update(self, call: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        self._suspect = True
+        return call(*args, **kwargs)
+
+    def _add_lora(self, add: Callable[..., bool], *args: Any, **kwargs: Any) -> bool:
+        added = add(*args, **kwargs)
+        self._record_adapters()
+        return added
+
+    def _reset_prefix_cache(
+        self,
+        reset: Callable[[bool, bool], bool],
+        reset_running_requests: bool = False,
+        reset_connector: bool = False,
+    ) -> bool:
+        self._suspect, scheduler = True, self._core.scheduler
+        if reset_running_requests or not (scheduler.running or scheduler.kv_holding_waiting):
+            self._free_blocks()
+        if succeeded := reset(reset_running_requests, reset_connector):
+            self._naming.prefix_cache_was_reset()
+        return succeeded

@@ -1,0 +1,57 @@
+"""Keeps the blocks that the workers are reading out of vLLM's free list.
+
+A put or an offer holds its blocks itself: its request may end, be preempted or slide past them.
+"""
+
+import time
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
+from typing import Any
+
+
+@dataclass
+class _Hold:
+    blocks: list[Any]
+    ranks: int
+    """How many have yet to report."""
+    on_release: Callable[[int], None] | None
+    since: float = field(default_factory=time.monotonic)
+
+
+class Holds:
+    def __init__(self, pool: Any, ranks: int) -> None:
+        self._pool, self._ranks = pool, ranks
+        self._holds: dict[int, _Hold] = {}  # By the order's number, oldest first.
+
+    def __bool__(self) -> bool:
+        return bool(self._holds)
+
+    def add(
+        self, number: int, block_ids: list[int], on_release: Callable[[int], None] | None = None
+    ) -> None:
+        blocks = [self._pool.blocks[block] for block in block_ids]
+        self._pool.touch(blocks)
+        self._holds[number] = _Hold(blocks, self._ranks, on_release)
+
+    def hear(self, ended: Mapping[int, int]) -> None:
+        for number in ended.keys() & self._holds.keys():
+            self._holds[number].ranks -= ended[number]
+            if self._holds[number].ranks == 0:
+                self._release(number)
+
+    def release_all(self) -> None:
+        """Only once the workers are drained."""
+        for number in list(self._holds):
+            self._release(number)
+
+    def oldest_seconds(self) -> float:
+        return next((time.monotonic() - hold.since for hold in self._holds.values()), 0)
+
+    def will_free_blocks(self) -> bool:
+        return any(block.ref_cnt == 1 for hold in self._holds.values() for block in hold.blocks)
+
+    def _release(self, number: int) -> None:
+        hold = self._holds.pop(number)
+        self._pool.free_blocks(reversed(hold.blocks))  # So that a prefix is evicted from its end.
+        if hold.on_release is not None:
+            hold.on_release(number)

@@ -1,0 +1,70 @@
+"""The connector's samples, for vLLM's log and its /metrics."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from typing import Any
+
+from vllm.distributed.kv_transfer.kv_connector.v1.metrics import (
+    KVConnectorPromMetrics,
+    KVConnectorStats,
+)
+
+from .._engine.metrics import (
+    LATENCY_BUCKETS,
+    METRICS,
+    SampleData,
+    kind_of,
+    merge_samples,
+    series_name,
+)
+
+
+@dataclass
+class Samples(KVConnectorStats):
+    def aggregate(self, other: Samples) -> Samples:
+        merge_samples(self.data, other.data)
+        return self
+
+    def reduce(self) -> dict[str, float]:
+        return {
+            series: round(value, 4)
+            for series, value in self.data.items()
+            if kind_of(series) == "counter" and value
+        }
+
+    def reset(self) -> None:
+        self.data.clear()
+
+    def is_empty(self) -> bool:
+        return not self.data
+
+
+class Metrics(KVConnectorPromMetrics):
+    def __init__(
+        self, config: Any, types: Any, labels: list[str], engines: dict[int, list[object]]
+    ) -> None:
+        super().__init__(config, types, labels, engines)
+        kinds: dict[str, tuple[Any, dict[str, Any], str]] = {
+            "counter": (self._counter_cls, {}, "inc"),
+            "gauge": (self._gauge_cls, {"multiprocess_mode": "mostrecent"}, "set"),
+            "histogram": (self._histogram_cls, {"buckets": LATENCY_BUCKETS}, "observe"),
+        }
+        self._update = {}
+        for name, metric in METRICS.items():
+            make, arguments, method = kinds[metric.kind]
+            family = make(
+                name=f"vllm:kvferry_{name}",
+                documentation=metric.meaning,
+                labelnames=[*labels, metric.label] if metric.label else labels,
+                **arguments,
+            )
+            for engine, own in engines.items():
+                for value in metric.values:
+                    series = family.labels(*own, value) if value else family.labels(*own)
+                    self._update[engine, series_name(name, value)] = getattr(series, method)
+
+    def observe(self, transfer_stats_data: SampleData, engine_idx: int = 0) -> None:
+        for series, sample in transfer_stats_data.items():
+            for value in sample if kind_of(series) == "histogram" else [sample]:
+                self._update[engine_idx, series](value)

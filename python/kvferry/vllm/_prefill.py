@@ -1,0 +1,210 @@
+"""The scheduler's side of a prefill engine: it offers a computed prompt to decode."""
+
+import secrets
+import time
+from collections import defaultdict
+from dataclasses import dataclass, replace
+from typing import Any
+
+from vllm.v1.core.sched.output import SchedulerOutput
+from vllm.v1.request import Request, RequestStatus
+
+from .._engine import logger
+from .._engine.keys import media_digest, prompt_digest
+from .._engine.offer import Offer
+from .._engine.offer_budget import OfferBudget
+from .._engine.orders import Orders, Report, Send, Sources
+from ._context import tokens_of
+from ._holds import Holds
+from ._shared import Shared, Tables, asks_for
+
+_COMPLETED = (RequestStatus.FINISHED_LENGTH_CAPPED, RequestStatus.FINISHED_STOPPED)
+# A router passes an offer on in far less. After this, one that decode has not claimed makes way.
+_GRACE_SECONDS = 3
+
+
+@dataclass
+class _Prompt:
+    request: Request
+    tokens: int
+    blocks: int | None
+    """How many its offer will hold; None if there will be none."""
+    send: int | None = None
+    """Its number, once it is ordered."""
+
+
+@dataclass
+class _OpenOffer:
+    key: str
+    starts: dict[str, int]
+    blocks: list[int]
+    made_at: float
+    recalled: bool = False
+    expired: bool = False
+
+
+class Prefill:
+    def __init__(self, shared: Shared) -> None:
+        self._shared, self._groups = shared, shared.groups
+        pool = shared.groups.manager.block_pool
+        self.holds = Holds(pool, len(shared.ranks))
+        self._budget = OfferBudget(int(shared.options.offer_share * (pool.num_gpu_blocks - 1)))
+        self._sources: Sources = defaultdict(list)
+        for rank in shared.ranks:
+            for section in rank.specs:
+                self._sources[section.name].append(rank.address)
+        self._prompts: dict[str, _Prompt] = {}
+        self._open: dict[int, _OpenOffer] = {}  # By the send's number, oldest first.
+        self._sends: list[Send] = []
+        self._recalls: list[str] = []
+        self._lacks_room = False
+        shared.metrics.set("offer_blocks_limit", self._budget.limit)
+
+    def admit(self, request: Request) -> None:
+        config = self._shared.config
+        if (
+            not asks_for(request, "do_remote_decode")
+            or not config.kv_transfer_config.is_kv_producer
+        ):
+            return
+        # Decode computes at least the last token, for its logits.
+        tokens = request.num_prompt_tokens - max(1, config.num_reprefillable_tokens)
+        prompt = self._prompts[request.request_id] = _Prompt(request, max(0, tokens), None)
+        if tokens <= 0 or request.skip_reading_external_kv:
+            return
+        if (blocks := self._groups.count_to_offer(tokens)) > self._budget.limit:
+            self._withhold(
+                prompt,
+                "size",
+                f"it needs {blocks} blocks, and offer_share allows {self._budget.limit}",
+            )
+            return
+        prompt.blocks = blocks
+        if self._groups.forget:
+            self._stop_at(request, tokens)
+
+    def has_room(self, name: str) -> bool:
+        """Whether the request may start. While offers take their share, a new one waits."""
+        prompt = self._prompts.get(name)
+        if prompt is None or prompt.blocks is None or prompt.send in self._open:
+            return True
+        fits = self._budget.reserve(name, prompt.blocks)
+        self._lacks_room |= not fits
+        return fits
+
+    def order(self, step: SchedulerOutput, orders: Orders) -> None:
+        for name in step.num_scheduled_tokens.keys() & self._prompts.keys():
+            # Offered in the step that ends it, since an engine that is then idle takes no other.
+            request = self._prompts[name].request
+            computed = request.num_computed_tokens + step.num_scheduled_tokens[name]
+            if request.max_tokens == 1 and computed == request.num_prompt_tokens:
+                self._offer(self._prompts[name], self._groups.manager.get_block_ids(name))
+        if self._lacks_room:
+            self._lacks_room, now = False, time.monotonic()
+            for offer in self._open.values():
+                if now - offer.made_at < _GRACE_SECONDS:
+                    break
+                self._recall(offer)
+        orders.sends, self._sends = self._sends, []
+        orders.recalls, self._recalls = self._recalls, []
+
+    def hear(self, report: Report) -> None:
+        for number in report.expired & self._open.keys():
+            self._open[number].expired = True
+        self.holds.hear(report.ended)
+
+    def record(self) -> None:
+        self._shared.metrics.set("offer_blocks", self._budget.held_blocks)
+
+    def finish(self, request: Request, tables: Tables) -> dict[str, Any] | None:
+        """The `kv_transfer_params` for decode."""
+        name = request.request_id
+        if (prompt := self._prompts.pop(name, None)) is None:
+            return None
+        completed, computed = request.status in _COMPLETED, request.num_computed_tokens
+        # State cannot be wound back, nor a window's freed block be had again.
+        has_all = computed == prompt.tokens if self._groups.forget else computed >= prompt.tokens
+        if completed and has_all:
+            self._offer(prompt, tables)
+        self._budget.cancel(name)
+        held = None if prompt.send is None else self._open.get(prompt.send)
+        if held is not None and not completed:
+            self._recall(held)
+        # Even with no blocks to take, decode must learn which tokens stand for images.
+        if not completed or (held is None and not request.mm_features):
+            return None
+        return {
+            "do_remote_prefill": True,
+            "do_remote_decode": False,
+            "remote_engine_id": self._shared.config.kv_transfer_config.engine_id,
+            "remote_request_id": name,
+            "kvferry": self._describe(prompt, held).write(self._shared.options.secret.for_offers),
+        }
+
+    def _stop_at(self, request: Request, tokens: int) -> None:
+        """So that the state and the windows are those before the token that decode starts with."""
+        if request.prompt_token_ids is not None:
+            del request.prompt_token_ids[tokens:]
+        if request.prompt_embeds is not None:
+            request.prompt_embeds = request.prompt_embeds[:tokens]
+        del request._all_token_ids[tokens:]
+        request.num_prompt_tokens, request.max_tokens = tokens, 1
+        request.truncate_block_hashes(
+            self._groups.layout.hash_block_size, self._shared.config.num_hash_lookahead_tokens
+        )
+
+    def _offer(self, prompt: _Prompt, tables: Tables) -> None:
+        if prompt.blocks is None or prompt.send in self._open:
+            return
+        name = prompt.request.request_id
+        named = self._shared.naming[name]
+        if not named.shareable:
+            reason = "its adapter or its weights have changed; reset the prefix cache after that"
+            return self._withhold(prompt, "identity", reason)
+        places = self._groups.to_offer(name, tables, prompt.tokens)
+        blocks = list(dict.fromkeys(b for place in places for b in self._groups.blocks_of(place)))
+        if not self._budget.hold(name, blocks):
+            return self._withhold(prompt, "size", "other offers hold all that offer_share allows")
+        key, number = secrets.token_hex(16), next(self._shared.numbers)
+        starts = {place.section.name: place.tokens.start for place in places}
+        prompt.send, self._open[number] = number, _OpenOffer(key, starts, blocks, time.monotonic())
+        self.holds.add(number, blocks, self._close)
+        self._sends.append(Send(number, places, key, named.adapter))
+        self._shared.metrics.count("offers_made")
+
+    def _withhold(self, prompt: _Prompt, label: str, reason: str) -> None:
+        name, prompt.blocks = prompt.request.request_id, None
+        self._budget.cancel(name)
+        self._shared.metrics.count("offers_withheld", label)
+        logger.warning("kvferry does not offer request %r: %s", name, reason)
+
+    def _recall(self, offer: _OpenOffer) -> None:
+        if not offer.recalled:
+            offer.recalled = True
+            self._recalls.append(offer.key)
+
+    def _close(self, number: int) -> None:
+        offer = self._open.pop(number)
+        self._budget.release(offer.blocks)
+        if offer.expired:
+            self._shared.metrics.count("offers_expired")
+
+    def _describe(self, prompt: _Prompt, held: _OpenOffer | None) -> Offer:
+        context = self._shared.naming[prompt.request.request_id].context
+        offer = Offer(
+            tokens=prompt.tokens,
+            prompt=prompt_digest(context, tokens_of(prompt.request)[: prompt.tokens]),
+            media=media_digest(context),
+            media_end=max((item.start + item.length for item in context.media), default=0),
+        )
+        if held is None:
+            return offer
+        return replace(
+            offer,
+            key=held.key,
+            model=context.model,
+            adapter=context.adapter,
+            lease=self._shared.options.ttl,
+            sources=dict(self._sources),
+            starts=held.starts,
+        )

@@ -1,0 +1,170 @@
+"""Watches what one vLLM worker loads: its weights, their updates, and adapters.
+
+vLLM tells a connector none of that, so this wraps the worker's own methods.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator
+from contextlib import suppress
+from typing import Any, ClassVar
+
+import torch
+from vllm.config import VllmConfig
+from vllm.lora.request import LoRARequest
+from vllm.lora.utils import get_adapter_absolute_path
+from vllm.model_executor.model_loader.weight_checksum import _weights
+
+from .._engine.adapters import UNNAMED, Adapter, adapter_files
+from .._engine.identity import Origin, Updates, digest_of, unique_digest
+from .._engine.weight_log import DRAFT, WeightLog
+from ._checkpoints import Checkpoints, load_formats
+from ._configuration import cache_scales, configuration_digest
+from ._transfer_config import connector_options, settle_failure_policy
+from ._wrapping import wrap_method
+
+# The weight transfer engines that hand whole tensors to the model's `load_weights`.
+_WHOLE_TENSOR_ENGINES = (
+    "NCCLWeightTransferEngine",
+    "IPCWeightTransferEngine",
+    "InprocWeightTransferEngine",
+)
+
+
+class RankWatch:
+    current: ClassVar[RankWatch | None] = None
+    """vLLM has one worker with a connector in a process."""
+
+    def __init__(self, config: VllmConfig) -> None:
+        """By itself it sees no load, so only the `model` option can name the weights."""
+        self._config, self._configuration = config, configuration_digest(config)
+        self._worker: Any = None
+        self._first: Checkpoints | None = None
+        self._reloading: Checkpoints | None = None
+        self._log: WeightLog | None = None
+        self._adapters: dict[int, str] = {}
+        self._new_adapters: dict[int, str] = {}
+
+    @classmethod
+    def install(cls, worker: Any) -> None:
+        """Before the worker loads its model."""
+        settle_failure_policy(worker.vllm_config.kv_transfer_config)
+        watch = cls.current = cls(worker.vllm_config)
+        watch._worker = worker
+        wrap_method(worker, "load_model", watch._load_model)
+
+    def origin(self, given_name: str | None) -> Origin:
+        """Waits for the files' digests. Call it after the warm-up, which may repack weights."""
+        if self._worker is not None and self._log is None:
+            self._follow_updates()
+        weights, problem = self._name_weights(given_name)
+        family = self._config.model_config.hf_config.model_type or "model"
+        return Origin(family, self._configuration, weights, cache_scales(self._config), problem)
+
+    @property
+    def weights_loaded(self) -> bool:
+        """Since the scheduler last inspected them."""
+        return self._log is not None and self._log.loaded
+
+    def is_current(self, adapter: Adapter | None) -> bool:
+        same_adapter = adapter is None or self._adapters.get(adapter.number) == adapter.digest
+        return same_adapter and not self.weights_loaded
+
+    def take_new_adapters(self) -> dict[int, str]:
+        adapters, self._new_adapters = self._new_adapters, {}
+        return adapters
+
+    @classmethod
+    def inspect_current(cls, only_vllms_updates: bool) -> Updates:
+        """Weights that were not watched, or are half updated, equal no others."""
+        watch = cls.current
+        if watch is None or watch._log is None or watch._worker.has_incomplete_weight_update():
+            return Updates(resident=unique_digest())
+        engine = watch._worker.weight_transfer_engine
+        sees_all = engine is None or (
+            type(engine).__name__ in _WHOLE_TENSOR_ENGINES and not getattr(engine, "_plan", None)
+        )
+        return watch._log.inspect(only_loads=only_vllms_updates and sees_all)
+
+    def _name_weights(self, given_name: str | None) -> tuple[tuple[str, ...], str]:
+        formats = [load.load_format == "dummy" for load in load_formats(self._config)]
+        dummy = (f"dummy {formats}",) if any(formats) else ()
+        if given_name is not None:
+            return (f"named {given_name}", *dummy), ""
+        if self._first is None:
+            return (), "kvferry's plugin did not see them load"
+        try:
+            digests = tuple(digest_of(files.digests()) for files in self._first.files)
+        except OSError as error:
+            return (), str(error)
+        if self._first.problem or not (digests or dummy):
+            return (), self._first.problem or "no file was read"
+        return (*dummy, *digests), ""
+
+    def _load_model(self, load: Callable[..., None], **kwargs: Any) -> None:
+        options = connector_options(self._config.kv_transfer_config)
+        self._first = Checkpoints(self._config, any(o.get("model") is None for o in options))
+        with self._first.recording():
+            load(**kwargs)
+
+    def _follow_updates(self) -> None:
+        worker = self._worker
+        first_files = self._first.files if self._first else []
+        self._log = WeightLog(self._parameters, torch.device(worker.device), first_files)
+        wrap_method(worker, "reload_weights", self._reload_weights)
+        for prefix, model in self._models():
+            if hasattr(model, "load_weights"):
+                wrap_method(model, "load_weights", self._weight_recorder(prefix))
+        if (manager := getattr(worker.model_runner, "lora_manager", None)) is not None:
+            wrap_method(manager, "_load_adapter", self._load_adapter)
+
+    def _models(self) -> list[tuple[str, Any]]:
+        target, draft = self._worker.get_model(), self._worker.get_draft_model()
+        return [("", target)] if draft is None else [("", target), (DRAFT, draft)]
+
+    def _parameters(self) -> Iterator[tuple[str, torch.Tensor]]:
+        # Load balancing moves experts between ranks, which changes no result.
+        experts_move = self._config.parallel_config.enable_eplb
+        for prefix, model in self._models():
+            for name, tensor in _weights(model):
+                if not (experts_move and "experts." in name):
+                    yield prefix + name, tensor
+
+    def _weight_recorder(self, prefix: str) -> Callable[..., Any]:
+        def load_weights(load: Callable[..., Any], weights: Any, *args: Any, **kwargs: Any) -> Any:
+            assert self._log is not None
+            if self._reloading is None:
+                weights = self._log.record_tensors(prefix, weights)
+            return load(weights, *args, **kwargs)
+
+        return load_weights
+
+    def _reload_weights(
+        self, reload: Callable[..., None], weights_iterator: Any = None, *args: Any, **kwargs: Any
+    ) -> None:
+        assert self._log is not None
+        if weights_iterator is not None:
+            return reload(weights_iterator, *args, **kwargs)
+        read = self._reloading = Checkpoints(self._config, hashed=True)
+        complete = False
+        try:
+            with read.recording():
+                reload(None, *args, **kwargs)
+            complete = bool(read.files) and not read.problem
+        finally:
+            self._reloading = None
+            if complete:
+                self._log.record_files(read.files)
+            else:
+                self._log.record_unknown()
+
+    def _load_adapter(self, load: Callable[[LoRARequest], Any], request: LoRARequest) -> Any:
+        files, digest = None, UNNAMED
+        with suppress(OSError):  # The load then fails too, and tells the user.
+            if type(request) is LoRARequest:  # A subclass may bring tensors in place of files.
+                files = adapter_files(get_adapter_absolute_path(request.lora_path))
+        adapter = load(request)
+        with suppress(OSError):
+            digest = UNNAMED if files is None else digest_of(files.digests())
+        self._adapters[request.lora_int_id] = self._new_adapters[request.lora_int_id] = digest
+        return adapter
