@@ -1,65 +1,66 @@
 """Describes a worker's tensors as caches."""
 
-import re
 from collections import defaultdict
 from collections.abc import Mapping
 
 import torch
 from vllm.config import VllmConfig
-from vllm.v1.kv_cache_interface import KVCacheConfig
+from vllm.model_executor.layers.attention import PrefillPrefixLMAttention
+from vllm.v1.kv_cache_interface import KVCacheConfig, MambaSpec
 
 from .._cache import Cache, Plane
+from .._engine.orders import Section
 from .._errors import InvalidArgument
+from ._blocks import block_views
 from ._groups import is_state
 from ._layers import Layer, View
-from ._messages import Section
-
-
-def _split_name(name: str) -> tuple[str, int]:
-    """The name without the layer's number, and that number."""
-    number = re.search(r"(?<![^.])[0-9]+(?![^.])", name)
-    if number is None:
-        return name, 0
-    return f"{name[: number.start()]}*{name[number.end() :]}", int(number[0])
-
-
-def _plane_name(pattern: str, view: View) -> str:
-    """Layers of one group may differ in dtype or shape, and are then different planes."""
-    shape = [
-        extent
-        for axis, extent in zip(view.axes.split(), view.array.shape, strict=True)
-        if axis == "dim"
-    ]
-    heads = 1 if view.heads is None else view.heads.total
-    dtype = str(view.array.dtype).removeprefix("torch.")
-    return f"{pattern} {view.role} {dtype}[{','.join(map(str, [heads, *shape]))}]"
+from ._plane_names import PlaneNames
+from ._rows import row_views
+from ._states import state_views
 
 
 def describe(
     config: VllmConfig, layout: KVCacheConfig, tensors: Mapping[str, torch.Tensor], model: str
 ) -> dict[Section, Cache]:
-    modules = config.compilation_config.static_forward_context
+    """Only slices the tensors, so it may be called again for another `model`."""
+    modules, names = config.compilation_config.static_forward_context, PlaneNames(config, layout)
     # A layer that reads another's cache is in a group too, but has no memory of its own.
-    owners = {name for tensor in layout.kv_cache_tensors for name in tensor.layers}
+    owners = {path for tensor in layout.kv_cache_tensors for path in tensor.layers}
     found: dict[Section, dict[str, dict[int, View]]] = defaultdict(lambda: defaultdict(dict))
+    claimed: dict[tuple[str, int], str] = {}
     for number, group in enumerate(layout.kv_cache_groups):
-        for name, spec in group.kv_cache_specs.items():
-            if name not in owners:
+        for path, spec in group.kv_cache_specs.items():
+            if path not in owners:
                 continue
-            pattern, index = _split_name(name)
             try:
-                layer = Layer(config, index, modules[name], spec, tensors[name], layout.num_blocks)
-                views = layer.views(is_state(group))
+                counts = names.head_counts(path)
+                layer = Layer(config, modules[path], spec, tensors[path], layout.num_blocks, counts)
+                views = _views(layer, is_state(group))
             except (AttributeError, LookupError, RuntimeError, ValueError) as error:
                 raise InvalidArgument(
-                    f"kvferry cannot describe the cache of {name}, a {type(spec).__name__}: "
+                    f"kvferry cannot describe the cache of {path}, a {type(spec).__name__}: "
                     f"{error!r}"
                 ) from error
+            layer_id = names.layer_id(path)
             for view in views:
-                found[Section(number, view.unit)][_plane_name(pattern, view)][index] = view
+                meaning = names.meaning(path, view)
+                if (other := claimed.setdefault((meaning, layer_id), path)) != path:
+                    raise InvalidArgument(
+                        f"kvferry cannot tell the caches of {other} and {path} apart: both are "
+                        f"{meaning!r} of layer {layer_id}"
+                    )
+                found[Section(number, view.unit)][names.name(path, spec, view)][layer_id] = view
     return {
         section: _cache(config, layout, section, planes, model) for section, planes in found.items()
     }
+
+
+def _views(layer: Layer, state: bool) -> list[View]:
+    if isinstance(layer.module, PrefillPrefixLMAttention):
+        raise ValueError("its rows depend on the tokens after them")
+    if isinstance(layer.spec, MambaSpec):
+        return state_views(layer)
+    return (None if state else row_views(layer)) or block_views(layer, state)
 
 
 def _cache(
@@ -83,7 +84,7 @@ def _cache(
                 axes=first.axes,
                 heads=first.heads,
                 replicated=first.heads is None,
-                format=first.format,
+                format=first.format if first.neutral else f"vllm {first.format}",
                 tokens_per_row=section.unit,
                 state=is_state(group),
                 block_tokens=group.block_size if rows else None,

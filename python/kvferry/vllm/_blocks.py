@@ -1,0 +1,83 @@
+"""Attention caches of any other layout, as whole blocks that only vLLM can read."""
+
+import torch
+from vllm.model_executor.layers.attention import Attention
+from vllm.platforms import current_platform
+from vllm.v1.kv_cache_interface import MultiComponentSpec
+
+from ._layers import Layer, View, join_words
+
+
+def block_views(layer: Layer, state: bool) -> list[View]:
+    """With `state`, one block stands for all of a request's tokens."""
+    spec, parallel = layer.spec, layer.config.parallel_config
+    token_shards = parallel.decode_context_parallel_size if spec.dcp_sharded else 1
+    unit = 1 if state else spec.block_size * token_shards
+    traits = _traits(layer)
+    if token_shards > 1:
+        traits += f" dcp={token_shards}x{parallel.cp_kv_cache_interleave_size}"
+        heads = layer.shard(1)
+    elif parts := _parts_by_head(layer):
+        axes = "block dim head dim"
+        return [
+            View(join_words("block", name), part, axes, layer.kv_heads, traits, unit, neutral=False)
+            for name, part in parts.items()
+        ]
+    else:
+        # A rank's block is one head. The model's count of KV heads tells which ranks hold copies
+        # only if the block is plain attention's keys and values.
+        plain = isinstance(layer.module, Attention)
+        heads = layer.shard(1, layer.distinct_ranks if plain else spec.max_tp_shards)
+    array = _whole_blocks(layer).unsqueeze(1)
+    axes = "block head" + " dim" * (array.ndim - 2)
+    return [View("block", array, axes, heads, traits, unit, neutral=False)]
+
+
+def _traits(layer: Layer) -> str:
+    """All that could change a block's bytes. Kernels pick their layouts by the kind of GPU too."""
+    tensor, capability = layer.tensor, current_platform.get_device_capability()
+    token_major = tensor.shape[1] > 1 and tensor.stride(1) < tensor.stride(2)
+    return join_words(
+        current_platform.device_name + (str(capability.major) if capability else ""),
+        type(layer.module).__name__,
+        layer.module.get_attn_backend().__name__,
+        getattr(layer.module, "isa", ""),
+        layer.encoding,
+        f"block={layer.spec.block_size}",
+        f"kernel_rows={_kernel_rows(layer)}",
+        "NHD" if token_major else "",
+    )
+
+
+def _kernel_rows(layer: Layer) -> int:
+    """vLLM may bind smaller blocks to a compressed or self-addressed layer than it registers."""
+    if layer.spec.tokens_per_state > 1 or not layer.spec.uses_slot_mapping:
+        bound = getattr(layer.module, "kv_cache", None)
+        if isinstance(bound, torch.Tensor) and bound.ndim >= 3:
+            return int(bound.shape[-2])
+    return int(layer.tensor.shape[2])
+
+
+def _whole_blocks(layer: Layer) -> torch.Tensor:
+    tensor = layer.tensor
+    if _kernel_rows(layer) == tensor.shape[2]:
+        return tensor.unflatten(0, (layer.blocks, -1))
+    # Those smaller blocks are spread over the page, its padding included.
+    items = layer.spec.page_size_bytes // tensor.element_size()
+    return tensor.as_strided((layer.blocks, items), (tensor.stride(0), 1))
+
+
+def _parts_by_head(layer: Layer) -> dict[str, torch.Tensor]:
+    """Each as [block, the kernel's block, head, item]; none unless heads are known to lie apart."""
+    spec = layer.spec
+    declared = spec.kv_head_major_slots or isinstance(spec, MultiComponentSpec)
+    if not declared and layer.backend != "CPU_ATTN":  # The CPU packs each head by itself.
+        return {}
+    parts = {}
+    for name, part in spec.slice_for_tp_transfer(layer.tensor).items():
+        inner = sorted(range(2, part.ndim), key=part.stride, reverse=True)
+        in_memory_order = part.permute(0, 1, *inner)
+        if part.shape[1] != spec.num_kv_heads or not in_memory_order[0, 0].is_contiguous():
+            return {}
+        parts[name] = in_memory_order.view(*part.shape[:2], -1).unflatten(0, (layer.blocks, -1))
+    return parts

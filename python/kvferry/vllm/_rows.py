@@ -1,0 +1,150 @@
+"""The attention caches whose layout is known token by token, as engine-neutral planes."""
+
+import torch
+from vllm.platforms import current_platform
+from vllm.utils.deep_gemm import mqa_logits_use_mx_scales
+from vllm.v1.kv_cache_interface import AttentionSpec, KVQuantMode, MLAAttentionSpec
+
+from ._layers import Layer, View
+
+# The back ends that read their [block, head, token, dim] tensor as just that. Any other may have
+# its own order within a block, though its tensor has the same shape.
+KEY_VALUE_BACKENDS = frozenset(
+    {
+        "CUTLASS_MSA",
+        "FLASH_ATTN",
+        "FLASH_ATTN_DIFFKV",
+        "FLASHINFER",
+        "FLASHINFER_TS",
+        "FLEX_ATTENTION",
+        "MINIMAX_M3_SPARSE",
+        "TRITON_ATTN",
+        "TRITON_ATTN_DIFFKV",
+        "TRITON_FLASH_ATTN",
+        "TRITON_FLASHINFER",
+        "TRITON_MSA",
+    }
+)
+LATENT_BACKENDS = frozenset(
+    {
+        "CPU_MLA",
+        "CUTLASS_MLA",
+        "FLASH_ATTN_MLA",
+        "FLASH_ATTN_MLA_SPARSE",
+        "FLASH_ATTN_MLA_SPARSE_FA4",
+        "FLASHINFER_MLA",
+        "FLASHINFER_MLA_SPARSE",
+        "FLASHINFER_MLA_SPARSE_SM90",
+        "FLASHMLA",
+        "FLASHMLA_SPARSE",
+        "TOKENSPEED_MLA",
+        "TRITON_MLA",
+    }
+)
+# AMD's other back ends give shuffled layouts the names above.
+_ROCM_BACKENDS = frozenset({"TRITON_ATTN", "TRITON_ATTN_DIFFKV", "TRITON_MLA"})
+
+_ROWS = "block head token dim"
+_FP8_DTYPES = {torch.float8_e4m3fn: "fp8_e4m3", torch.float8_e5m2: "fp8_e5m2"}
+_SCALED_LATENT_BYTES = 656  # 512 fp8 values, a float32 scale for each 128, and 64 bfloat16.
+_INDEX_WIDTH = 128
+
+
+def row_views(layer: Layer) -> list[View] | None:
+    """None unless the back end, the spec and the encoding are all known."""
+    spec, backend = layer.spec, layer.backend
+    if type(spec) not in (AttentionSpec, MLAAttentionSpec):
+        return None
+    if spec.num_head_slots is not None or spec.tokens_per_state != 1:
+        return None
+    if current_platform.is_rocm() and backend not in _ROCM_BACKENDS:
+        return None
+    if type(spec) is AttentionSpec:
+        return _keys_and_values(layer)
+    if backend in LATENT_BACKENDS:
+        return _latent(layer)
+    # By exact class, since other models' subclasses keep other things behind the same back end.
+    match type(layer.module).__name__:
+        case "MiniMaxM3IndexerCache":
+            return _minimax_index(layer)
+        case "DeepseekV32IndexerCache":
+            return _deepseek_index(layer)
+    return None
+
+
+def _plain(layer: Layer) -> tuple[torch.Tensor, str] | None:
+    """The tensor and its format, if a row is one number for each dim and holds no scale."""
+    spec = layer.spec
+    if spec.state_content_bytes is not None:
+        return None
+    if spec.kv_quant_mode not in (KVQuantMode.NONE, KVQuantMode.FP8_PER_TENSOR):
+        return None
+    if spec.dtype.is_floating_point and spec.dtype.itemsize > 1:
+        return layer.tensor, ""
+    # Bytes are fp8 only if the spec says so; the layer then tells which kind.
+    encoding = _FP8_DTYPES.get(spec.dtype, layer.encoding if spec.kv_quant_mode else "")
+    if spec.dtype.itemsize > 1 or encoding not in _FP8_DTYPES.values():
+        return None
+    if current_platform.is_fp8_fnuz():
+        encoding += "fnuz"
+    # Back ends differ in whether they declare fp8 as such or as bytes.
+    return layer.tensor.view(torch.uint8), encoding
+
+
+def _keys_and_values(layer: Layer) -> list[View] | None:
+    if (plain := _plain(layer)) is None:
+        return None
+    (tensor, encoding), heads = plain, layer.kv_heads
+    widths = [layer.spec.head_size, layer.spec.head_size_v]
+    if layer.backend in KEY_VALUE_BACKENDS:
+        halves = zip("kv", tensor.split(widths, dim=3), strict=True)
+        return [View(role, half, _ROWS, heads, encoding) for role, half in halves if half.shape[3]]
+    if layer.backend == "CPU_ATTN" and layer.module.isa == "vec" and not encoding:
+        # The CPU's plain kernel keeps a head's block as K [dim, token], then V [token, dim].
+        tokens = tensor.shape[2]
+        keys, values = tensor.view(*tensor.shape[:2], -1).split([tokens * w for w in widths], dim=2)
+        return [
+            View("k", keys.unflatten(2, (-1, tokens)), "block head dim token", heads),
+            View("v", values.unflatten(2, (tokens, -1)), _ROWS, heads),
+        ]
+    return None
+
+
+def _latent(layer: Layer) -> list[View] | None:
+    if (plain := _plain(layer)) is not None:
+        return [View("latent", plain[0], _ROWS, None, plain[1])]
+    layout = layer.backend, layer.encoding, layer.spec.state_content_bytes
+    if layout == ("FLASHMLA_SPARSE", "fp8_ds_mla", _SCALED_LATENT_BYTES):
+        return [View("latent", layer.tensor, _ROWS, None, "fp8_e4m3_scaled")]
+    return None
+
+
+def _minimax_index(layer: Layer) -> list[View] | None:
+    if layer.encoding == "nvfp4":
+        keys, scales = _planar(layer.tensor, layer.module.head_dim // 2)
+        return [
+            View("index_key", keys, _ROWS, None, "fp4_e2m1_scaled"),
+            View("index_scale", scales, _ROWS, None, "fp8_e4m3"),
+        ]
+    plain = _plain(layer)
+    return None if plain is None else [View("index_key", plain[0], _ROWS, None, plain[1])]
+
+
+def _deepseek_index(layer: Layer) -> list[View] | None:
+    if (layer.spec.dtype, layer.spec.head_size) != (torch.uint8, _INDEX_WIDTH + 4):
+        return None
+    keys, scales = _planar(layer.tensor, _INDEX_WIDTH)
+    # Blackwell's kernels keep four exponents where the others keep one float32.
+    scale = "ue8m0" if mqa_logits_use_mx_scales() else "float32"
+    return [
+        View("index_key", keys, _ROWS, None, "fp8_e4m3_scaled"),
+        View("index_scale", scales, _ROWS, None, scale),
+    ]
+
+
+def _planar(tensor: torch.Tensor, width: int) -> tuple[torch.Tensor, torch.Tensor]:
+    """Splits blocks that hold `width` bytes of each token, and after all those, their scales."""
+    blocks, heads, tokens, _ = tensor.shape
+    flat = tensor.view(blocks, heads, -1)
+    values, scales = flat[..., : tokens * width], flat[..., tokens * width :]
+    return values.unflatten(2, (tokens, -1)), scales.unflatten(2, (tokens, -1))
