@@ -11,6 +11,7 @@
 # $CUDAARCHS names the architectures to build for (default: the machine's GPU).
 set -euo pipefail
 cd "$(dirname "$0")/.."
+source scripts/gpu-common.sh
 
 build=$PWD/build/gpu
 results=${RESULTS:-$build/results}
@@ -19,8 +20,9 @@ mkdir -p "$results" "$build/site"
 
 step_build() {
   local googletest=
-  if [ -d offline ]; then
-    tar --extract --file offline/site.tar.xz --directory "$build/site"
+  if [ -f offline/site.tar.xz ]; then
+    unpack site "$build/site"
+    offline_openssl "$build/site"
     googletest=$build/site/googletest
   fi
   cmake -S . -B "$build" -G Ninja -DKVFERRY_CUDA=ON -DKVFERRY_DEVELOP=ON -DKVFERRY_PYTHON=ON \
@@ -30,8 +32,7 @@ step_build() {
   rm -rf "$build/site/kvferry"
   cp -r python/kvferry "$build/site/"
   cp "$build"/python/_core*.so "$build/site/kvferry/"
-  # Otherwise the GPU's tests would skip, and all would seem well.
-  python3 -c 'import kvferry, sys; sys.exit(0 if kvferry.gpu_count() else "no GPU is usable")'
+  require_gpu
 }
 
 step_test() {

@@ -15,38 +15,16 @@ if [[ $# -gt 2 || ! $python =~ ^3\.[0-9]+$ || ! $arch =~ ^[0-9]+\.[0-9][af]?$ ]]
   echo "expected a Python such as 3.12 and a GPU architecture such as 9.0a, not '$*'" >&2
   exit 2
 fi
-ucx=$(grep -om1 'libucx-cu13[^"]*' pyproject.toml)
-nixl=$(grep -om1 'nixl-cu13[^"]*' pyproject.toml)
 tvm_ffi=apache-tvm-ffi==0.1.16
-work=$(mktemp -d)
-trap 'rm -rf "$work"' EXIT
-site=$work/site
+source scripts/pack-common.sh
 
-python3 -m venv "$work/venv"
-export PATH=$work/venv/bin:$PATH PIP_DISABLE_PIP_VERSION_CHECK=1
-pack() {
-  pip install --quiet --no-compile --no-deps --only-binary :all: --python-version "$python" \
-    --target "$1" "${@:2}"
-}
-
-echo "== UCX, TVM FFI and GoogleTest"
-pack "$site" "$ucx" "$tvm_ffi"
-rm -r "$site"/libucx/{bin,share} "$site"/libucx*.libs/libgomp*
-# Each library is there under three names, and is loaded as *.so.0.
-find "$site/libucx/lib" -type f \( ! -name '*.so.0' -o -name '*perftest*' \) -delete
-(cd "$work" && apt-get download -qq googletest && dpkg-deb --extract googletest_*.deb deb)
+echo "== UCX, NIXL, OpenSSL's headers, TVM FFI and GoogleTest"
+pack_ucx
+pack_nixl
+pack_openssl_headers
+pack "$site" "$tvm_ffi"
+fetch_deb googletest
 mv "$work/deb/usr/src/googletest" "$site/"
-
-echo "== NIXL, with only what its UCX back end needs on one host"
-pack "$work/nixl" "$nixl"
-(
-  cd "$work/nixl"
-  kept=(.nixl_cu13.mesonpy.libs/{libnixl_capi.so,plugins/libplugin_UCX.so}
-    nixl_cu13.libs/ucx/libuc{t_cuda,m_cuda,t_cma}.so*)
-  cp --parents --target-directory "$site" "${kept[@]}" nixl_cu13/__init__.py
-  ldd "${kept[@]}" | grep -o '=> /.*nixl_cu13.* ' | cut -c 4- | sed 's/ $//' |
-    xargs -d '\n' realpath --relative-to . | sort -u | xargs cp --parents --target-directory "$site"
-)
 
 echo "== FlashInfer, whose top-k module takes minutes to compile"
 # The CuTe DSL, which one of its top-k kernels needs, is too large to take along.
@@ -68,7 +46,4 @@ PYTHON
 find "$peer" \( -name '*.cu' -o -name '*.cuh' \) -delete
 mv "$peer"/*flashinfer* "$site/"
 
-mkdir -p offline
-tar --create --xz --owner 0 --group 0 --file "$work/site.tar.xz" --directory "$site" .
-mv "$work/site.tar.xz" offline/
-du -h offline/site.tar.xz
+archive site
