@@ -45,6 +45,7 @@ set(sources
   transport/nixl_api.cpp
   transport/nixl_reads.cpp
   transport/nixl_transport.cpp
+  transport/tcp_peer.cpp
   transport/ucx_api.cpp
   transport/ucx_settings.cpp
   transport/ucx_transport.cpp

@@ -35,11 +35,17 @@ class _Watch:
 _watches: WeakValueDictionary[int, _Watch] = WeakValueDictionary()
 
 
-async def until_done(handle: _core.Handle) -> None:
-    """If the task is cancelled, so is the work, and it is drained first."""
+def current_task() -> object:
+    return asyncio.current_task()
+
+
+async def until_done(handle: _core.Handle, cancellation: BaseException | None = None) -> None:
+    """If the task is cancelled, or has been already, so is the work, and it is drained first."""
     loop = asyncio.get_running_loop()
     watch = _watches.get(id(loop)) or _watches.setdefault(id(loop), _Watch(loop))
     try:
+        if cancellation is not None:
+            raise cancellation
         await watch.future(handle)
     except asyncio.CancelledError:
         handle.cancel()

@@ -45,7 +45,7 @@ class Handle:
     Its blocks are the caller's again once `done()` is true, or `wait` has returned or raised.
     """
 
-    __slots__ = ("_current_stream", "_native", "_owner")
+    __slots__ = ("_current_stream", "_native", "_owner", "_tasks")
 
     def __init__(
         self, native: _core.Handle, owner: object, current_stream: _frameworks.CurrentStream = int
@@ -53,6 +53,7 @@ class Handle:
         self._current_stream = current_stream
         self._native = native
         self._owner = owner  # An agent or a store closes when nothing refers to it.
+        self._tasks: dict[object, Generator[Any, None, None]] = {}
 
     def done(self) -> bool:
         return self._native.done()
@@ -128,6 +129,31 @@ class Handle:
 
             yield from until_done(self._native).__await__()
         self._native.conclude()
+
+    # With these three, asyncio takes a handle for a coroutine and runs it as a task by itself. It
+    # would otherwise wrap it, and a task that is cancelled before it starts would cancel nothing.
+
+    def send(self, value: None) -> Any:
+        return self._step(None)
+
+    def throw(self, error: Any, *_: Any) -> Any:
+        return self._step(error)
+
+    def close(self) -> None:
+        """For asyncio alone."""
+
+    def _step(self, error: Any) -> Any:
+        from ._awaiting import current_task, until_done
+
+        task = current_task()
+        if (steps := self._tasks.pop(task, None)) is None:
+            steps = (
+                self.__await__() if error is None else until_done(self._native, error).__await__()
+            )
+            error = None
+        awaited = next(steps) if error is None else steps.throw(error)
+        self._tasks[task] = steps
+        return awaited
 
     def layer_done(self, layer: int) -> bool:
         """Whether all planes of this layer and of those before it are in place.

@@ -39,7 +39,8 @@ std::unique_ptr<Transport> make_transport(const AgentOptions& options, const Add
           R"('; expected "ucx", "tcp" or "nixl")");
   const UcxOptions ucx{.library = options.ucx_library,
                        .tcp_only = name == "tcp",
-                       .loopback_only = listen.loopback()};
+                       .loopback_only = listen.loopback(),
+                       .own_user_only = options.secret.empty()};
   if (name == "nixl") return std::make_unique<NixlTransport>(listen, ucx, options.nixl_library);
   return std::make_unique<UcxTransport>(listen, ucx);
 }

@@ -9,6 +9,7 @@
 #include "runtime/bytes.hpp"
 #include "runtime/require.hpp"
 #include "transport/forks.hpp"
+#include "transport/tcp_peer.hpp"
 
 namespace kvferry::detail {
 namespace {
@@ -31,7 +32,10 @@ constexpr std::string_view kEndOfLink;
 }  // namespace
 
 UcxTransport::UcxTransport(const Address& listen, const UcxOptions& options)
-    : ucx_(options, listen.ipv6()), api_(&ucx_.api()), ipv6_(listen.ipv6()) {
+    : ucx_(options, listen.ipv6()),
+      api_(&ucx_.api()),
+      ipv6_(listen.ipv6()),
+      own_user_only_(options.own_user_only) {
   set_handler(kMessageId, message_arrived);
   set_handler(kChunkId, chunk_announced);
   api_->check(api_->ucp_worker_get_efd(ucx_.worker(), &descriptor_), "make a descriptor");
@@ -116,7 +120,7 @@ void UcxTransport::accept(ucp_conn_request_h request) {
   from.field_mask = UCP_CONN_REQUEST_ATTR_FIELD_CLIENT_ADDR;
   api_->ucp_conn_request_query(request, &from);
   const Address client(from.client_address);
-  if (!listening_ || client.ipv6() != ipv6_) {
+  if (!listening_ || client.ipv6() != ipv6_ || (own_user_only_ && !is_own_users_socket(client))) {
     api_->ucp_listener_reject(listener_, request);
     return;
   }

@@ -134,6 +134,7 @@ class UcxTransport final : public Transport {
   UcxWorker ucx_;
   const UcxApi* api_;
   bool ipv6_;
+  bool own_user_only_;
   ucp_listener_h listener_ = nullptr;
   int descriptor_ = -1;
 };

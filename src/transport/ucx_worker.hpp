@@ -14,6 +14,7 @@ struct UcxOptions {
   bool tcp_only = false;
   bool loopback_only = true;
   std::uint64_t extra_features = 0;  ///< UCP_FEATURE_ bits, for benchmarks of other designs.
+  bool own_user_only = false;        ///< Refuses connections from other users of the host.
 };
 
 /// A UCX context, configured for chunks, and its one worker. For one thread at a time.

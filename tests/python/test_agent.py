@@ -1,5 +1,6 @@
 """Agents and handles within one process."""
 
+import os
 import signal
 import sys
 import threading
@@ -8,6 +9,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 from oracle import HND, Layout, Rank, Shape
+from store_support import process
 from support import eventually
 
 import kvferry as kv
@@ -213,3 +215,28 @@ def test_a_renewed_offer_outlasts_its_ttl_and_a_recall():
         decode.receive("wanted", destination.span, prefill.address).wait(30)
         wanted.wait(30)
     destination.check(1)
+
+
+OTHER_USER = """
+import os, sys
+import kvferry as kv
+from oracle import Rank
+kv.Agent().close()  # Libraries may be where only the first user can read them.
+span = Rank().span
+os.setuid(65534)
+with kv.Agent(secret=sys.argv[2] or None) as agent:
+    received = agent.receive("key", span, sys.argv[1])
+    try:
+        received.wait(30)
+    finally:
+        print(type(received.error).__name__)
+"""
+
+
+@pytest.mark.skipif(os.geteuid() != 0, reason="only root can act as another user")
+@pytest.mark.parametrize(("secret", "result"), [("", "PeerLost"), ("shared", "NoneType")])
+def test_another_user_of_the_host_needs_a_secret(secret, result):
+    with kv.Agent(secret=secret or None) as agent:
+        agent.send("key", Rank().fill().span)
+        with process("-c", OTHER_USER, agent.address, secret) as other:
+            assert other.stdout.readline().strip() == result

@@ -54,6 +54,18 @@ def test_await_lets_other_tasks_run(sender, receiver):
     destination.check()
 
 
+def test_two_tasks_may_wait_for_one_handle(sender, receiver):
+    received = receiver.receive("key", Rank().span, sender.address)
+
+    async def main():
+        tasks = [asyncio.ensure_future(received) for _ in range(2)]
+        await asyncio.sleep(0.01)
+        await sender.send("key", Rank().fill().span)
+        return await asyncio.gather(*tasks)
+
+    assert asyncio.run(main()) == [None, None] and received.error is None
+
+
 def test_await_raises_the_error(sender):
     async def main():
         await sender.send("key", Rank().span, ttl=0.01)
@@ -62,12 +74,13 @@ def test_await_raises_the_error(sender):
         asyncio.run(main())
 
 
-def test_a_cancelled_task_leaves_the_blocks_free(sender, receiver):
+@pytest.mark.parametrize("timeout", [0.02, 0])
+def test_a_cancelled_task_leaves_the_blocks_free(sender, receiver, timeout):
     received = receiver.receive("key", Rank().span, sender.address)
 
     async def main():
         with pytest.raises(asyncio.TimeoutError):
-            await asyncio.wait_for(received, 0.02)
+            await asyncio.wait_for(received, timeout)
         assert isinstance(received.error, kv.Cancelled)
 
     asyncio.run(main())
