@@ -1,5 +1,5 @@
 cmake_minimum_required(VERSION 3.25.2) # The first that knows nvcc's C++20.
-project(kvferry VERSION 0.1.0 LANGUAGES CXX)
+project(kvferry VERSION 0.2.0 LANGUAGES CXX)
 
 include(GNUInstallDirs)
 

@@ -1,15 +1,28 @@
 """A real vLLM engine that takes a step only when told to, so that a test can act between steps."""
 
+import io
+import logging
 import time
 import traceback
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import torch
+from safetensors.torch import load_file
 from vllm import LLM, SamplingParams
 from vllm.lora.request import LoRARequest
+from vllm.model_executor.model_loader import DefaultModelLoader, register_model_loader
+from vllm.platforms import current_platform
 from vllm.v1.metrics.reader import Counter, Histogram
 
 PATIENCE_SECONDS = 60
+
+
+@register_model_loader("streamed")
+class StreamedLoader(DefaultModelLoader):
+    """Stands for a loader that kvferry does not know, whose weights could come from anywhere."""
+
+    def __init__(self, load_config):
+        super().__init__(replace(load_config, load_format="auto"))
 
 
 @dataclass
@@ -18,6 +31,8 @@ class Answer:
     logprobs: list[float]
     """Of the first sample's tokens."""
     reason: str
+    failed: bool
+    """Whether any sample ended with an error."""
     params: dict | None
 
     @property
@@ -27,6 +42,8 @@ class Answer:
 
 class SteppedEngine:
     def __init__(self, arguments):
+        self._log = io.StringIO()
+        logging.getLogger("kvferry.engine").addHandler(logging.StreamHandler(self._log))
         self._llm = LLM(**arguments)
         self._engine = self._llm.llm_engine
         self._scheduler = self._engine.engine_core.engine_core.scheduler
@@ -80,6 +97,7 @@ class SteppedEngine:
                 for t, step in zip(first.token_ids, first.logprobs or [], strict=True)
             ],
             first.finish_reason,
+            any(sample.finish_reason == "error" for sample in output.outputs),
             output.kv_transfer_params,
         )
 
@@ -107,6 +125,18 @@ class SteppedEngine:
         """One that `vllm serve` passes on to the engine core, and that `LLM` lacks."""
         return getattr(self._engine.engine_core.engine_core, method)(*args, **kwargs)
 
+    def train(self, folder, version):
+        """Sends that checkpoint's tensors as a trainer in this process would."""
+        self._llm.start_weight_update()
+        tensors = load_file(folder / "model.safetensors", device=current_platform.device_type)
+        self._llm.update_weights({"update_info": {"weights": tensors.items()}})
+        self._llm.finish_weight_update(version)
+
+    def overwrite(self, folder, name):
+        """Writes one parameter directly, past vLLM's loader."""
+        value = load_file(folder / "model.safetensors")[name]
+        self._llm.apply_model(lambda model: model.get_parameter(name).data.copy_(value) is None)
+
     def step_for(self, seconds):
         """As a server does for as long as it has work."""
         deadline = time.monotonic() + seconds
@@ -126,6 +156,10 @@ class SteppedEngine:
 
     def gauge(self, name):
         return next(m.value for m in self._llm.get_metrics() if m.name == f"vllm:kvferry_{name}")
+
+    def log(self):
+        """The connector's lines so far."""
+        return self._log.getvalue()
 
     def close(self):
         self._engine.engine_core.shutdown()

@@ -4,6 +4,7 @@ import multiprocessing
 import os
 import subprocess
 import sys
+import tempfile
 import time
 import uuid
 from collections import Counter
@@ -82,6 +83,7 @@ def served_store(address, *more):
 
 def _serve(connection, arguments, environment):
     os.environ.update(environment)
+    tempfile.tempdir = None  # So that TMPDIR is read again.
     from engine_process import serve
 
     serve(connection, arguments)
@@ -108,6 +110,8 @@ class Engine:
             "skip_tokenizer_init": True,
             "disable_log_stats": False,
         }
+        if not ON_GPU:
+            defaults["worker_extension_cls"] = "older_cpu_kernels.Adapter"
         arguments = {**defaults, **arguments, "model": str(model), "kv_transfer_config": transfer}
         self._connection, theirs = _processes.Pipe()
         self.process = _processes.Process(target=_serve, args=(theirs, arguments, environment))

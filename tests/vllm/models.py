@@ -90,6 +90,14 @@ class Model:
         reference.save_pretrained(folder)
         return Model(folder, reference)
 
+    def tuned(self, folder, seed=1, parameter="model.layers.0.self_attn.v_proj.weight"):
+        """Saves a model that differs in one tensor, and so in its cache."""
+        reference = copy.deepcopy(self.reference)
+        torch.manual_seed(seed)
+        reference.get_parameter(parameter).data.normal_(std=0.1)
+        reference.save_pretrained(folder)
+        return replace(self, path=folder, reference=reference)
+
     def adapted(self, folder):
         """Saves a LoRA adapter that changes the first layer's values, and returns its oracle."""
         name, rank = "model.layers.0.self_attn.v_proj", 8

@@ -1,57 +1,90 @@
-"""What tells caches apart. Keys are on users' disks, and stay as docs/store-format.md has them."""
+"""Which engines share a cache. transformers checks every answer, so a false hit fails a test."""
 
-import pickle
+import json
+import shutil
+from dataclasses import replace
 
-from huggingface_hub import ResolvedRevision
+import pytest
+import transformers
+from engines import LOADED, Engine, connector, served_store
 from vllm import SamplingParams
-from vllm.config import ModelConfig, VllmConfig
-from vllm.lora.request import LoRARequest
+from vllm.config import KVTransferConfig, ModelConfig, VllmConfig
 from vllm.v1.request import Request
 
-import kvferry as kv
-from kvferry.vllm._identity import PageKeys, model_identity
+from kvferry.vllm._configuration import configuration_digest
+from kvferry.vllm._context import ContextReader
 
 
-def keys(tokens, lookahead=0, **context):
-    request = Request("a", tokens, SamplingParams(), None, **context)
-    made = PageKeys(request, 2, lookahead, b"")
-    made.up_to(2)  # They are made as a request grows.
-    return made.up_to(4)
+def refuses_offer(oracle, prefill, decode, prompt):
+    oracle.check(prompt, decode.generate(prompt, 3, params=prefill.prefill(prompt)))
+    counted = decode.counted()
+    return (counted["kvferry_offers_refused identity"], counted[LOADED]) == (1, 0)
 
 
-def documented(*pages):
-    chain = [b""]
-    for tokens, extra in pages:
-        chain += kv.page_keys(tokens, 2, salt=chain[-1], extra=extra)
-    return chain[1:]
+def test_a_cache_is_named_by_the_contents_of_a_folder(dense, tokens, address, tmp_path):
+    folder, transfer, prompt = tmp_path / "model", connector(store=str(address)), tokens(100)
+    shutil.copytree(dense.path, folder)
+    with served_store(address), Engine(folder, transfer) as first:
+        assert first.restored(dense, prompt) == 0
+        assert f"and a store at {address} with pages of 32 tokens" in first.log()
+        with Engine(dense.path, transfer) as at_another_path:
+            assert at_another_path.restored(dense, prompt) == 96
+
+        config = json.loads((folder / "config.json").read_text())
+        config["rope_parameters"] |= {"rope_type": "linear", "factor": 4.0}
+        (folder / "config.json").write_text(json.dumps(config))
+        scaled = replace(dense, reference=transformers.AutoModelForCausalLM.from_pretrained(folder))
+        with Engine(folder, transfer) as with_other_positions:
+            assert with_other_positions.restored(scaled, prompt) == 0
+
+        shutil.rmtree(folder)  # As if another container had its own model at this path.
+        tuned = dense.tuned(folder)
+        with Engine(folder, transfer) as with_other_weights:
+            assert with_other_weights.restored(tuned, prompt) == 0
+            assert refuses_offer(tuned, first, with_other_weights, tokens(100, seed=1))
+            assert first.counted()["kvferry_bytes send"] == 0
 
 
-def test_plain_keys():
-    assert keys([1, 2, 3, 4, 5]) == documented(([1, 2], "(None, [])"), ([3, 4], "(None, [])"))
+def test_weights_without_files_are_shared_only_under_a_given_name(dense, tokens, address):
+    def streamed(**options):
+        return Engine(dense.path, connector(store=str(address), **options), load_format="streamed")
+
+    with served_store(address):
+        with streamed() as one, streamed() as other:
+            assert [e.restored(dense, tokens(100)) for e in (one, other, other)] == [0, 0, 96]
+            assert refuses_offer(dense, one, other, tokens(100, seed=1))
+            assert 'give them a name in the option "model"' in one.log()
+        with streamed(model="v1") as one, streamed(model="v1") as other:
+            assert [engine.restored(dense, tokens(100)) for engine in (one, other)] == [0, 96]
 
 
-def test_keys_with_an_adapter_a_salt_and_a_draft():
-    context = {"lora_request": LoRARequest("tuned", 1, "/é"), "cache_salt": "tenant"}
-    assert keys([1, 2, 3, 4, 5], 1, **context) == documented(
-        ([1, 2], r"((('lora', 'tuned', '/\xe9'), ('cache_salt', 'tenant')), [3])"),
-        ([3, 4], r"((('lora', 'tuned', '/\xe9'),), [5])"),
-    )
+def configured(path, **arguments):
+    return VllmConfig(model_config=ModelConfig(str(path), skip_tokenizer_init=True, **arguments))
 
 
-def test_functions_as_overrides_are_told_apart_by_their_result(dense):
-    def identity(epsilon):
-        def override(config):
-            config.rms_norm_eps = epsilon
-            return config
+@pytest.mark.parametrize(
+    ("arguments", "same"),
+    [
+        ({"served_model_name": "other", "max_model_len": 64, "seed": 7}, True),
+        ({"hf_overrides": {"rms_norm_eps": 0.1}}, False),
+        ({"hf_overrides": lambda config: config.update({"rms_norm_eps": 0.1}) or config}, False),
+        ({"dtype": "bfloat16"}, False),
+    ],
+)
+def test_the_configuration_counts_only_where_it_changes_the_cache(dense, arguments, same):
+    plain, changed = (configured(dense.path, **{"dtype": "float16"} | a) for a in ({}, arguments))
+    assert (configuration_digest(plain) == configuration_digest(changed)) == same
 
-        model = ModelConfig(str(dense.path), skip_tokenizer_init=True, hf_overrides=override)
-        return model_identity(VllmConfig(model_config=model), None)
 
-    assert identity(0.1) == identity(0.1) != identity(0.2)
+def test_positions_that_a_client_shifts_are_kept_apart(dense):
+    config = configured(dense.path)
+    config.kv_transfer_config = KVTransferConfig(**connector())
 
+    def salt(delta):
+        extra = {"kv_transfer_params": {"mrope_position_delta": delta}}
+        request = Request("a", [1, 2], SamplingParams(extra_args=extra), None)
+        ContextReader(config).set_shifted_positions_apart(request)
+        return request.cache_salt
 
-def test_a_branch_stands_for_its_commit(dense):
-    config = VllmConfig(model_config=ModelConfig(str(dense.path), skip_tokenizer_init=True))
-    config.model_config.revision = ResolvedRevision(resolved="c0ffee", initial="main")
-    in_a_worker = pickle.loads(pickle.dumps(config))
-    assert model_identity(in_a_worker, None).startswith(f"{dense.path}@c0ffee ")
+    assert salt(0) is None
+    assert None is not salt(3) == salt(3) != salt(4)

@@ -9,7 +9,7 @@ import pytest
 import tokenizers
 import torch
 import transformers
-from engines import LOADED, Engine, connector
+from engines import LOADED, Engine, connector, served_store
 from models import COMMON, VOCABULARY, Model
 from PIL import Image
 from safetensors.torch import load, save_file
@@ -81,24 +81,57 @@ def test_an_offer_for_another_image_is_declined(llava, prefill, tokens):
             assert decode.counted()[LOADED] == loaded
 
 
-def test_decode_needs_no_images_and_mixes_none_up(llava, prefill, tokens):
+@pytest.fixture(scope="module")
+def blind(llava):
+    """A decode engine that cannot see images, with room for little more than one request."""
+    small = {"num_gpu_blocks_override": 8, "max_model_len": 160}
+    own_store = connector(host_bytes="64MiB", page_tokens=128)
+    with Engine(llava.path, own_store, language_model_only=True, **small) as engine:
+        yield engine
+
+
+def test_decode_needs_no_images_and_mixes_none_up(llava, prefill, blind, tokens):
     text = tokens(20)
     prompt, expanded = [PLACEHOLDER, *text], PATCHES * [PLACEHOLDER] + text
-    own_store = connector(host_bytes="64MiB", page_tokens=32)
-    with Engine(llava.path, own_store, language_model_only=True) as decode:
-        for image in map(picture, range(2)):
-            params = prefill.prefill(prompt, image=image)
-            shown(llava, image).check(expanded, decode.generate(expanded, 2, params=params))
-            assert decode.counted()[LOADED] == len(expanded) - 1
+    for image in map(picture, range(2)):
+        params = prefill.prefill(prompt, image=image)
+        shown(llava, image).check(expanded, blind.generate(expanded, 2, params=params))
+        assert blind.counted()[LOADED] == len(expanded) - 1
 
 
-def test_computing_a_prompt_without_its_images_is_logged(llava, prefill, tokens, tmp_path):
-    text, log = tokens(20), tmp_path / "log"
+def test_decode_computes_no_part_of_an_image_that_it_lacks(llava, prefill, blind, tokens):
+    text = tokens(10)
+    prompt, expanded = [*text, PLACEHOLDER, *text], text + PATCHES * [PLACEHOLDER] + text
+
+    def offer(seed=0):
+        return prefill.prefill(prompt, image=picture(seed))
+
+    retried = offer()
+    assert [blind.generate(expanded, 1, params=retried).failed for _ in range(2)] == [False, True]
+    assert blind.generate(expanded, 1, params=offer(), n=2, temperature=1).failed
+    forged = offer()
+    assert blind.generate(expanded, 1, params=forged | {"kvferry": "0" + forged["kvferry"]}).failed
+    assert blind.generate(expanded, 1, params=offer(), prompt_logprobs=0).failed
+    lost = offer()
+    prefill.forget()
+    assert blind.generate(expanded, 1, params=lost).failed
+
+    names = [blind.submit(expanded, 60, params=offer(seed)) for seed in range(2)]
+    survivor, preempted = (blind.answer(name) for name in names)
+    shown(llava, picture(0)).check(expanded, survivor)
+    assert preempted.failed and blind.counted()["num_preemptions"] == 1
+
+
+def test_images_that_vllm_only_numbers_are_told_apart(llava, tokens, address):
+    text = tokens(20)
     prompt, expanded = [PLACEHOLDER, *text], PATCHES * [PLACEHOLDER] + text
-    with Engine(llava.path, connector(), language_model_only=True) as decode:
-        decode.log_to(log)
-        params = prefill.prefill(prompt, image=picture(0))
-        for spent in (False, True):
-            decode.forget()
-            decode.generate(expanded, 1, params=params)
-            assert ("without its images" in log.read_text()) == spent
+    uncached = {"mm_processor_cache_gb": 0, "enable_prefix_caching": False, **SEEING}
+    with (
+        served_store(address),
+        Engine(llava.path, connector(store=str(address)), **uncached) as one,
+        Engine(llava.path, connector(store=str(address)), **uncached) as other,
+    ):
+        for engine, seed, found in [(one, 0, 0), (other, 1, 0), (other, 0, 64)]:
+            oracle, image = shown(llava, picture(seed)), picture(seed)
+            oracle.check(expanded, engine.generate(prompt, 2, image=image))
+            assert engine.counted()[LOADED] == found

@@ -1,7 +1,10 @@
 """Each kind of cache on the CPU, between engines that lay it out differently."""
 
+import shutil
+
 import pytest
 from engines import DRAFTS, LOADED, ON_GPU, Engine, connector, served_store
+from models import TOKEN_BYTES
 from round_trips import hands_off, share_caches
 
 pytestmark = pytest.mark.skipif(ON_GPU, reason="these are the CPU's back ends and ranks")
@@ -10,7 +13,20 @@ slow = pytest.mark.slow
 TP2, PP2 = {"tensor_parallel_size": 2}, {"pipeline_parallel_size": 2}
 # The CPU's state kernels can keep a state only at the end of a step.
 STATES = {"block_size": 128, "max_num_batched_tokens": 128, "enable_prefix_caching": True}
+EVERY_WINDOW = {"prefix_cache_retention_interval": None}
 DELTA = {"dtype": "bfloat16", "block_size": 128, "enable_prefix_caching": False}
+
+
+@pytest.fixture(scope="module")
+def drafting(dense, tmp_path_factory):
+    draft = shutil.copytree(dense.path, tmp_path_factory.mktemp("draft") / "model")
+    speculation = {"method": "draft_model", "model": str(draft), "num_speculative_tokens": 2}
+    own_store = connector(host_bytes="64MiB", page_tokens=32)
+    with (
+        Engine(dense.path, connector(), speculative_config=speculation) as one,
+        Engine(dense.path, own_store, speculative_config=speculation, block_size=64) as other,
+    ):
+        yield one, other
 
 
 @pytest.mark.parametrize(
@@ -34,6 +50,26 @@ def test_transfer_and_store_work_both_ways(models, tokens, address, kind, first,
         Engine(model.path, transfer, **second) as other,
     ):
         share_caches(model, one, other, tokens)
+
+
+@pytest.mark.parametrize("length", [100, 129])
+def test_a_draft_model_has_its_cache_moved_too(dense, drafting, tokens, length):
+    """The draft is the model itself, so each of its guesses is right only if its cache is."""
+    one, other = drafting
+    prompt = tokens(length)
+    dense.check(prompt, other.generate(prompt, 7, params=one.prefill(prompt)))
+    received = other.counted()
+    other.forget()
+    dense.check(prompt, other.generate(prompt, 7))
+    for counted, loaded in [(received, length - 1), (other.counted(), (length - 1) // 32 * 32)]:
+        assert counted[LOADED] == loaded
+        moved = counted["kvferry_bytes receive"] + counted["kvferry_bytes restore"]
+        assert moved == 2 * loaded * TOKEN_BYTES
+        assert (
+            counted["spec_decode_num_accepted_tokens"]
+            == counted["spec_decode_num_draft_tokens"]
+            > 0
+        )
 
 
 @slow
@@ -64,7 +100,7 @@ def test_a_loaded_window_serves_no_shorter_prefix_wrongly(models, tokens, first,
     model, own_store = models("window"), connector(host_bytes="64MiB", page_tokens=32)
     with (
         Engine(model.path, connector(), block_size=first) as prefill,
-        Engine(model.path, own_store, block_size=second) as decode,
+        Engine(model.path, own_store, block_size=second, **EVERY_WINDOW) as decode,
     ):
         for length in (260, 280):
             prompt = tokens(length, seed=length)
@@ -89,7 +125,10 @@ def test_a_loaded_window_serves_no_shorter_prefix_wrongly(models, tokens, first,
 
 def test_a_window_computed_after_a_failed_load_is_stored_whole(models, tokens):
     model, own_store = models("window"), connector(host_bytes="64MiB", page_tokens=32)
-    with Engine(model.path, connector()) as prefill, Engine(model.path, own_store) as decode:
+    with (
+        Engine(model.path, connector()) as prefill,
+        Engine(model.path, own_store, **EVERY_WINDOW) as decode,
+    ):
         prompt = tokens(280)
         params = prefill.prefill(prompt)
         prefill.kill()
@@ -98,3 +137,13 @@ def test_a_window_computed_after_a_failed_load_is_stored_whole(models, tokens):
         assert decode.counted()["kvferry_failures receive"] == 1
         model.check(prompt[:240], decode.generate(prompt[:240], 2))
         assert decode.counted()[LOADED] == 224
+
+
+def test_a_window_is_stored_where_prompts_end_or_part(models, tokens):
+    model, system = models("window"), tokens(200)
+    with Engine(model.path, connector(host_bytes="64MiB", page_tokens=32)) as engine:
+        prompts = [system + tokens(100, seed) for seed in (1, 2, 3)]
+        engine.generate(prompts[0], 1)
+        # One layer keeps all tokens, and the other two blocks for its window of 48.
+        assert engine.counted()["kvferry_bytes put"] == (288 + 64) * TOKEN_BYTES // 2
+        assert [engine.restored(model, prompt) for prompt in prompts] == [288, 0, 192]

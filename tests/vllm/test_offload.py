@@ -8,6 +8,7 @@ from support import eventually
 import kvferry as kv
 
 EMBEDDED = {"host_bytes": "64MiB", "page_tokens": 32}
+BY_SOURCE = "prompt_tokens_cached_by_source"
 
 
 @pytest.fixture(scope="module")
@@ -57,10 +58,25 @@ def test_salts_keep_tenants_apart(dense, engine, tokens):
     assert found == [0, 0, 0, 64, 64]
 
 
-def test_a_reset_leaves_old_pages_unused(dense, engine, tokens):
-    engine.generate(tokens(70), 1)
-    engine.forget(store_too=True)
-    assert [engine.restored(dense, tokens(70)) for _ in range(2)] == [0, 64]
+def test_a_reset_straight_after_a_request_keeps_its_pages(dense, engine, tokens):
+    engine.generate(tokens(97), 1)  # Its put starts in its last step.
+    engine.forget()
+    assert engine.held_blocks() == 0
+    assert engine.restored(dense, tokens(97)) == 96
+
+
+def test_a_restore_starts_while_the_batch_is_full(dense, tokens):
+    limits = {"max_num_seqs": 1, "max_num_inflight_kv_loads": 2}
+    with Engine(dense.path, connector(**EMBEDDED), **limits) as engine:
+        engine.restored(dense, tokens(100))
+        engine.forget()
+        running = engine.submit(tokens(10, seed=1), 400)
+        engine.step()
+        waiting = engine.submit(tokens(100), 2)
+        eventually(lambda: engine.step() or engine.statuses() != ["RUNNING", "WAITING"])
+        assert engine.statuses() == ["RUNNING", "WAITING_FOR_REMOTE_KVS"]
+        engine.abort(running)
+        dense.check(tokens(100), engine.answer(waiting))
 
 
 def test_what_an_aborted_prefill_computed_is_kept(dense, engine, tokens):
@@ -102,17 +118,37 @@ def test_a_preempted_request_comes_back_from_the_store(dense, tokens):
         assert counted["kvferry_bytes restore"] >= 32 * TOKEN_BYTES
 
 
-def test_the_disk_outlasts_the_engine(dense, tokens, tmp_path):
+def test_the_disk_outlasts_the_engine_but_not_a_reset(dense, tokens, tmp_path):
     transfer = connector(**EMBEDDED, disk_path=str(tmp_path), disk_bytes="1GB")
-    for expected in (0, 96):
-        with Engine(dense.path, transfer) as engine:
-            assert engine.restored(dense, tokens(100)) == expected
+    with Engine(dense.path, transfer) as engine:
+        assert engine.restored(dense, tokens(100)) == 0
+    with Engine(dense.path, transfer) as engine:
+        for tier in ("disk", "host"):
+            engine.forget()
+            dense.check(tokens(100), engine.generate(tokens(100), 3))
+            assert engine.counted()[f"{BY_SOURCE} {tier}"] == 96
+        assert engine.gauge("store_host_bytes_in_use") == 96 * TOKEN_BYTES
+        assert engine.gauge("store_disk_bytes_in_use") > 96 * TOKEN_BYTES
+        engine.forget(store_too=True)
+        engine.kill()
+    with Engine(dense.path, transfer) as engine:
+        assert engine.restored(dense, tokens(100)) == 0
 
 
-def test_a_served_store_may_stall_die_and_come_back(dense, tokens, address):
-    prompt = tokens(100)
+def test_a_rollout_shares_the_disk_folder_and_then_takes_it_over(dense, tokens, tmp_path):
+    transfer = connector(**EMBEDDED, disk_path=str(tmp_path), disk_bytes="1GB")
+    with Engine(dense.path, transfer).started() as old, Engine(dense.path, transfer) as new:
+        assert [engine.restored(dense, tokens(100)) for engine in (old, new)] == [0, 96]
+        old.close()
+        old.kill()
+        assert new.restored(dense, tokens(100)) == 96
+        assert [new.restored(dense, tokens(100, seed=1)) for _ in range(2)] == [0, 96]
+
+
+def test_a_served_store_may_stall_die_and_come_back(dense, tokens, address, tmp_path):
+    prompt, disk = tokens(100), ("--disk-path", tmp_path / "disk", "--disk-bytes", "1GB")
     with (
-        served_store(address) as server,
+        served_store(address, *disk) as server,
         Engine(dense.path, connector(store=str(address))) as engine,
     ):
         assert [engine.restored(dense, prompt) for _ in range(2)] == [0, 96]
@@ -130,11 +166,21 @@ def test_a_served_store_may_stall_die_and_come_back(dense, tokens, address):
         with kv.Store.connect(address) as store:
             eventually(lambda: store.stats.leases == 0)
 
-        server.kill()
+        engine.forget()
+        with stopped(server.pid):  # The first request gives up on it, and the next does not wait.
+            for _ in range(2):
+                assert engine.restored(dense, prompt) == 0
+            assert engine.counters()["kvferry_lookup_timeouts"] == 1
+        eventually(lambda: engine.restored(dense, prompt) == 96)
+
+        server.terminate()
         server.wait()
+        with served_store(address, *disk):  # The engine was idle, and has noticed nothing.
+            assert engine.restored(dense, prompt) == 96
         assert engine.restored(dense, prompt) == 0
-        with served_store(address):
-            eventually(lambda: engine.restored(dense, prompt) == 96)
+        assert engine.gauge("store_up") == 0
+        with served_store(address, *disk):
+            assert engine.restored(dense, prompt) == 96
 
 
 def test_dummy_weights_share_nothing_with_real_ones(dense, tokens, address):

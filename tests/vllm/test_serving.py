@@ -1,25 +1,29 @@
 """The manual's commands, with a pretrained model behind `vllm serve` and vLLM's own proxy."""
 
 import json
-import os
 import re
-import socket
+import secrets
 import sys
+import threading
+import time
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack
 from pathlib import Path
 
 import pytest
-import requests
 import torch
-from engines import DTYPE, NO_WARM_UP, Engine, running
-from prometheus_client.parser import text_string_to_metric_families
+from engines import DTYPE, FOR_DECODE, ON_GPU, Engine, connector, running, served_store
+from servers import Server, free_port, serve
+from support import eventually
 from transformers import AutoTokenizer
 
 MODEL = "distilbert/distilgpt2"
 MANUAL = (Path(__file__).parents[2] / "docs/vllm.md").read_text(encoding="utf-8")
-OFFLOAD, HANDOFF = re.findall(r"'(\{.*?\})'", MANUAL, re.DOTALL)
+OFFLOAD, HANDOFF = re.findall(r"'(\{.*?\})'", MANUAL, re.DOTALL)[:2]
 TEXT = " ".join(f"On day {day} the ferry took {3 * day} cars over the river." for day in range(24))
 NEW_TOKENS = 12
+SECRET = secrets.token_hex(16)
+HITS = "external_prefix_cache_hits_total"
 
 
 @pytest.fixture(scope="module")
@@ -30,73 +34,112 @@ def alone():
         return len(prompt), engine.generate(prompt, NEW_TOKENS).tokens
 
 
-def free_port():
-    with socket.create_server(("127.0.0.1", 0)) as listener:
-        return listener.getsockname()[1]
+@pytest.fixture(scope="module")
+def log(tmp_path_factory):
+    return tmp_path_factory.mktemp("log") / "vllm.log"
 
 
-def get(port, path):
-    response = requests.get(f"http://127.0.0.1:{port}/{path}", timeout=60)
-    response.raise_for_status()
-    return response.text
-
-
-def serve(port, transfer, *flags):
-    return running(
-        *("-m", "vllm.entrypoints.cli.main", "serve", MODEL, "--kv-transfer-config", transfer),
-        *("--host", "127.0.0.1", "--port", port, "--dtype", DTYPE, "--enforce-eager"),
-        *("--kernel-config", json.dumps(NO_WARM_UP)),
-        *("--kv-cache-memory-bytes", 256 << 20, "--gpu-memory-utilization", 0.05, *flags),
-        ready=lambda: get(port, "health"),
-        env=os.environ | {"VLLM_ENABLE_V1_MULTIPROCESSING": "1"},
-    )
-
-
-def complete(port):
-    request = {"model": MODEL, "prompt": TEXT, "max_tokens": NEW_TOKENS, "temperature": 0}
-    request |= {"ignore_eos": True, "return_token_ids": True}
-    response = requests.post(f"http://127.0.0.1:{port}/v1/completions", json=request, timeout=120)
-    response.raise_for_status()
-    return response.json()["choices"][0]["token_ids"]
-
-
-def counter(port, name, move=None):
-    families = text_string_to_metric_families(get(port, "metrics"))
-    (value,) = [
-        sample.value
-        for family in families
-        for sample in family.samples
-        if sample.name == f"vllm:{name}_total" and sample.labels.get("move") == move
-    ]
-    return value
-
-
-def test_prefill_and_decode_behind_the_proxy(alone):
-    length, expected = alone
-    prefill, decode, proxy = free_port(), free_port(), free_port()
-    with ExitStack() as stack:
-        stack.enter_context(serve(prefill, HANDOFF, "--block-size", 32))
-        stack.enter_context(serve(decode, HANDOFF, "--block-size", 128))
+@pytest.fixture(scope="module")
+def deployment(log):
+    """Prefill has the secret from the environment, and decode from a file."""
+    secret_file = log.with_name("secret")
+    secret_file.write_text(f"{SECRET}\n")
+    with_file = json.loads(HANDOFF) | {
+        "kv_connector_extra_config": {"secret_file": str(secret_file)}
+    }
+    with ExitStack() as stack, ThreadPoolExecutor() as threads, log.open("a") as lines:
+        from_environment = {"environment": {"KVFERRY_SECRET": SECRET}}
+        starting = [
+            serve(MODEL, HANDOFF, "--block-size", 32, log=lines, **from_environment),
+            serve(MODEL, with_file, "--block-size", 128, log=lines),
+        ]
+        prefill, decode = threads.map(stack.enter_context, starting)
+        proxy = Server(free_port())
         stack.enter_context(
             running(
-                *(Path(sys.prefix, "proxy.py"), "--port", proxy),
-                *("--prefiller-host", "127.0.0.1", "--prefiller-port", prefill),
-                *("--decoder-host", "127.0.0.1", "--decoder-port", decode),
-                ready=lambda: get(proxy, "healthcheck"),
+                *(Path(sys.prefix, "proxy.py"), "--port", proxy.port),
+                *("--prefiller-host", "127.0.0.1", "--prefiller-port", prefill.port),
+                *("--decoder-host", "127.0.0.1", "--decoder-port", decode.port),
+                ready=lambda: proxy.get("healthcheck"),
             )
         )
-        assert complete(proxy) == expected
-        assert counter(decode, "external_prefix_cache_hits") == length - 1
-        assert counter(decode, "kvferry_failures", "receive") == 0
-        moved = (length - 1) * 6 * 2 * 768 * getattr(torch, DTYPE).itemsize
-        assert counter(decode, "kvferry_bytes", "receive") == moved
-        assert counter(prefill, "kvferry_bytes", "send") == moved
+        yield prefill, decode, proxy
 
 
-@pytest.mark.slow
-def test_offload(alone):
-    port = free_port()
-    with serve(port, OFFLOAD, "--no-enable-prefix-caching"):
-        for restored in (0, 256):
-            assert complete(port) == alone[1]
-            assert counter(port, "external_prefix_cache_hits") == restored
+def test_prefill_and_decode_behind_the_proxy(alone, deployment):
+    (length, expected), (prefill, decode, proxy) = alone, deployment
+    assert proxy.tokens(TEXT, NEW_TOKENS) == expected
+    assert decode.metric(HITS) == length - 1
+    assert decode.metric("kvferry_failures_total") == 0
+    assert decode.metric("kvferry_latency_seconds_count", move="receive") == 1
+    moved = (length - 1) * 6 * 2 * 768 * getattr(torch, DTYPE).itemsize
+    assert decode.metric("kvferry_bytes_total", move="receive") == moved
+    assert prefill.metric("kvferry_bytes_total", move="send") == moved
+    assert prefill.metric("kvferry_offer_blocks") == 0
+
+
+def test_the_secret_is_shown_nowhere_and_the_identity_is_logged(deployment, log):
+    shown = [server.get("server_info?config_format=json") for server in deployment[:2]]
+    assert all("kvferry" in text and SECRET not in text for text in [*shown, log.read_text()])
+    identities = re.findall(r"model identity (gpt2-\w+), address 127", log.read_text())
+    assert len(identities) == 2 and len(set(identities)) == 1
+
+
+def test_a_pause_and_a_reset_do_not_wait_for_offers(deployment):
+    prefill, _, _ = deployment
+    for path in ("pause", "pause?mode=keep&clear_cache=true", "reset_prefix_cache"):
+        prefill.complete(TEXT, 1, kv_transfer_params=FOR_DECODE)
+        assert prefill.metric("kvferry_offer_blocks") > 0
+        assert prefill.post(path).json().get("success", True)
+        prefill.post("resume")
+        prefill.complete("Hello", 1)
+        assert prefill.metric("kvferry_offer_blocks") == 0
+    assert prefill.metric("kvferry_offers_expired_total") == 0
+
+
+def test_the_offer_of_a_second_sample_expires(deployment):
+    prefill, decode, proxy = deployment
+    answer = proxy.complete(TEXT[1:], 2, n=2, temperature=1)
+    assert len(answer["choices"]) == 2 and decode.metric("kvferry_failures_total") == 0
+    assert prefill.metric("kvferry_offer_blocks") > 0
+    time.sleep(30)  # The default lease.
+    eventually(lambda: prefill.metric("kvferry_offer_blocks") == 0)
+    assert prefill.metric("kvferry_offers_expired_total") == 1
+
+
+def test_offload_with_data_parallelism_on_one_disk_folder(alone, tmp_path):
+    transfer = json.loads(OFFLOAD)
+    transfer["kv_connector_extra_config"] |= {"disk_path": str(tmp_path), "disk_bytes": "1GB"}
+    flags = ("--data-parallel-size", 2, "--api-server-count", 1, "--no-enable-prefix-caching")
+    with serve(MODEL, transfer, *flags[2 * ON_GPU :]) as server:
+        for rank, hits in [(0, 0), (0 if ON_GPU else 1, 256), (0, 512)]:
+            assert server.tokens(TEXT, NEW_TOKENS, rank) == alone[1]
+            assert server.metric(HITS) == hits
+        assert server.metric("kvferry_store_pages") == 1
+        assert server.metric("kvferry_store_disk_errors_total") == 0
+
+
+def test_a_store_that_restarts_under_load_fails_no_request(dense, tokens, address):
+    prompts = [tokens(300, seed) for seed in range(4)]
+    flags = ("--no-enable-prefix-caching", "--skip-tokenizer-init", "--max-model-len", 512)
+    with ExitStack() as stack, ThreadPoolExecutor() as threads:
+        store = stack.enter_context(served_store(address))
+        server = stack.enter_context(serve(dense.path, connector(store=str(address)), *flags))
+        expected = [server.tokens(prompt, 2) for prompt in prompts]
+        over = threading.Event()
+
+        def load(number):
+            while not over.is_set():
+                assert server.tokens(prompts[number], 2) == expected[number]
+
+        clients = [threads.submit(load, number) for number in range(len(prompts))]
+        try:
+            for _ in range(4):
+                hits = server.metric(HITS)
+                eventually(lambda: server.metric(HITS) > hits + 1000)  # noqa: B023
+                store.kill()
+                store.wait()
+                store = stack.enter_context(served_store(address))
+        finally:
+            over.set()
+        assert [client.exception() for client in clients] == [None] * len(prompts)

@@ -1,40 +1,21 @@
-"""Options, and what is refused before an engine serves."""
+"""How vLLM finds the connector, and what is refused before an engine serves."""
 
-import os
-import socket
+import json
 import tempfile
 
 import pytest
+import vllm
 from engines import Engine, EngineError, connector, served_store
+from pydantic import TypeAdapter
+from vllm.config import KVTransferConfig
+from vllm.distributed.kv_transfer.kv_connector.factory import KVConnectorFactory
+from vllm.plugins import load_general_plugins
 
-import kvferry as kv
-from kvferry.vllm._options import read_options
-from kvferry.vllm._store_link import _folder_prefix, _sweep
-
-
-def test_sizes_may_have_units_and_null_is_absent():
-    options = read_options({"host_bytes": "2GiB", "arena_bytes": 1 << 20, "store": None})
-    assert options.embedded == {"host_bytes": 2 << 30}
-    assert options.agent == {"arena_bytes": 1 << 20}
-    assert options.store is None
-
-
-@pytest.mark.parametrize(
-    ("options", "message"),
-    [
-        ({"host_byte": 1}, "'host_byte'; expected any of listen"),
-        ({"host_bytes": "lots"}, "host_bytes is 'lots'"),
-        ({"store": "a", "host_bytes": 1}, "both store and host_bytes"),
-        ({"disk_path": "a"}, "needs host_bytes"),
-        ({"ttl": 0}, "ttl is 0"),
-        ({"timeout": "long"}, "timeout is 'long'"),
-        ({"store": 7}, "store is 7"),
-        ({"store": ""}, "store is ''"),
-    ],
-)
-def test_bad_options_are_named(options, message):
-    with pytest.raises(kv.InvalidArgument, match=message):
-        read_options(options)
+LONG_FORM = {
+    "kv_connector": "KVFerryConnector",
+    "kv_connector_module_path": "kvferry.vllm",
+    "kv_role": "kv_both",
+}
 
 
 def refusal(*arguments, **options):
@@ -59,18 +40,36 @@ def test_a_store_for_state_that_vllm_does_not_keep(models):
     assert "needs --enable-prefix-caching" in message
 
 
-def test_only_the_sockets_of_killed_stores_are_swept(address, monkeypatch):
-    monkeypatch.setattr(tempfile, "tempdir", str(address.parent))
-    with socket.socket(socket.AF_UNIX) as alive, socket.socket(socket.AF_UNIX) as killed:
-        for name, each in (("alive", alive), ("killed", killed)):
-            path = address.parent / f"{_folder_prefix()}{name}/store"
-            path.parent.mkdir()
-            each.bind(str(path))
-            os.utime(path, (0, 0))
-        alive.listen()
-        with monkeypatch.context() as elsewhere:
-            elsewhere.setattr(socket, "gethostname", lambda: "another-host")
-            _sweep()
-        assert path.exists()
-        _sweep()
-    assert [folder.name for folder in address.parent.iterdir()] == [f"{_folder_prefix()}alive"]
+@pytest.mark.parametrize("form", [connector(), LONG_FORM])
+def test_an_unsupported_release_is_named(form, monkeypatch):
+    load_general_plugins()
+    monkeypatch.setattr(vllm, "__version__", "0.35.0")
+    with pytest.raises(ImportError, match=r"supports vLLM 0\.36, and this is 0\.35\.0"):
+        KVConnectorFactory.get_connector_class(KVTransferConfig(**form))
+
+
+@pytest.mark.parametrize(
+    ("config", "policy"),
+    [
+        (connector(), "recompute"),
+        (LONG_FORM, "recompute"),
+        (connector() | {"kv_load_failure_policy": "fail"}, "fail"),
+        (connector(on_load_failure="fail"), "fail"),
+        ({"kv_connector": "NixlConnector", "kv_role": "kv_both"}, "fail"),
+        (connector(connectors=[connector()]) | {"kv_connector": "MultiConnector"}, "recompute"),
+    ],
+)
+def test_a_lost_cache_fails_a_request_only_if_the_user_asks(config, policy):
+    load_general_plugins()
+    from_the_flag = TypeAdapter(KVTransferConfig).validate_json(json.dumps(config))
+    assert from_the_flag.kv_load_failure_policy == policy
+    assert KVTransferConfig(**config).kv_load_failure_policy == policy
+
+
+def test_the_long_form_works_without_the_plugin_and_with_a_long_tmpdir(dense, tokens):
+    transfer = LONG_FORM | {"kv_connector_extra_config": {"host_bytes": "64MiB"}}
+    with tempfile.TemporaryDirectory(prefix="x" * 80) as long:
+        environment = {"VLLM_PLUGINS": "", "TMPDIR": long}
+        with Engine(dense.path, transfer, environment) as engine:
+            assert [engine.restored(dense, tokens(300)) for _ in range(2)] == [0, 256]
+            assert "cannot name" not in engine.log()

@@ -21,6 +21,7 @@ SUITES = (
     "sparse",
     "host",
     "store",
+    "identity",
 )
 
 

@@ -11,6 +11,7 @@ from typing import Any
 from vllm.distributed.kv_transfer import get_kv_transfer_group
 from vllm.outputs import RequestError
 from vllm.v1.core.sched.interface import PauseState
+from vllm.v1.request import Request
 
 from .._engine import logger
 from .._engine.identity import Updates
@@ -104,7 +105,11 @@ class CoreLink:
     def is_paused(self) -> bool:
         return bool(self._core.scheduler.pause_state != PauseState.UNPAUSED)
 
-    def fail_request(self, name: str, message: str) -> None:
+    def fail_request(self, request: Request, message: str) -> None:
+        """The connector must then say that its match is not known yet, so that it does not run."""
+        # With either of these set, vLLM would take that answer for a miss.
+        request.has_failed_kv_load, request.prefix_cache_hit_limit = False, None
+        name = request.request_id
         logger.warning("kvferry fails request %r: %s", name, message)
         # vLLM ends these with their error after the step, whatever the cause.
         self._core.scheduler.grammar_compile_error_reqs[name] = RequestError("kv_transfer", message)

@@ -76,13 +76,14 @@ class Naming:
             self.model = model
             logger.info("kvferry's model identity is now %s", model)
 
-    def begin(self, request: Request) -> Named | None:
-        """Names a request that holds no blocks. None until its adapter's files have been read."""
+    def begin(self, request: Request) -> bool:
+        """Names a request that holds no blocks. False until its adapter's files have been read."""
         named, adapter = self._requests[request.request_id], ""
         named.readable = True
         if request.lora_request is not None:
             if not self._name_adapter(named):
-                return None
+                named.readable = named.shareable = False
+                return False
             named.readable = named.adapter is not None
             adapter = digest_of([named.adapter and named.adapter.digest, self._adapter_settings])
         if (named.context.model, named.context.adapter) != (self.model, adapter):
@@ -90,7 +91,7 @@ class Naming:
         stale = [self._stale_hashes.get(scope) for scope in (None, _scope(request))]
         fresh = all(not hashes or hashes.isdisjoint(request.block_hashes) for hashes in stale)
         named.shareable = named.readable and fresh
-        return named
+        return True
 
     def started(self, name: str) -> None:
         """The adapter's files are read again if the request is preempted."""

@@ -74,15 +74,15 @@ class Scheduler:
         self._matches.pop(name, None)
         self._groups.release(name)  # vLLM asks again after a preemption or a failed load.
         self._refresh_identity()
-        if (named := self._naming.begin(request)) is None or self._decode.must_wait(name):
-            return None
+        ready = self._naming.begin(request) and self._prefill.has_room(name)
+        named = self._naming[name]
         if self._offload is not None:
             self._offload.begin(named)
-        if not self._prefill.has_room(name):
-            return None
         tokens: int | None = 0
         source = CacheHitSource.P2P
-        if not request.skip_reading_external_kv:
+        if not request.skip_reading_external_kv:  # vLLM lets no connector delay those.
+            if not ready or self._decode.must_wait(name):
+                return None
             tokens = self._decode.offered_tokens(named)
             if not tokens and self._offload is not None:
                 source, tokens = CacheHitSource.HOST, self._offload.found_tokens(request, computed)
@@ -91,7 +91,7 @@ class Scheduler:
         from_prefill = source == CacheHitSource.P2P and tokens > computed
         start = max(tokens, computed) - (0 if from_prefill else self._groups.replay_tokens)
         if self._core is not None and self._decode.lacks_media(name, max(0, start)):
-            self._core.fail_request(name, _NO_MEDIA)
+            self._core.fail_request(request, _NO_MEDIA)
             return None
         self._matches[name] = (source, computed)
         return max(0, tokens - computed)

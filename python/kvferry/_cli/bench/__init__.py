@@ -17,7 +17,20 @@ def _one_table(
 def bench(names: Iterable[str], setup: Setup, outputs: Outputs) -> None:
     # Late, because each rank's process imports this package too.
     from .. import output
-    from . import designs, host, latency, load, local, nixl, report, sparse, store, topk, transfers
+    from . import (
+        designs,
+        host,
+        identity,
+        latency,
+        load,
+        local,
+        nixl,
+        report,
+        sparse,
+        store,
+        topk,
+        transfers,
+    )
 
     simple = {
         "copy": local.copy_suite,
@@ -35,6 +48,7 @@ def bench(names: Iterable[str], setup: Setup, outputs: Outputs) -> None:
         "sparse": sparse.sparse_tables,
         "host": host.host_tables,
         "store": store.store_tables,
+        "identity": identity.identity_tables,
     }
     if setup.move.bytes == 0:
         raise InvalidArgument(

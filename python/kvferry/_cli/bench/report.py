@@ -18,6 +18,7 @@ _WITH_SPEED_RATIO = (
     "host from GPU",
     "store",
     "store from disk",
+    "hashing weights",
 )
 
 

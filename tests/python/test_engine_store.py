@@ -1,0 +1,111 @@
+"""A connector's options, and its link to a store."""
+
+import os
+import socket
+import tempfile
+from pathlib import Path
+
+import pytest
+from store_support import PAGE, put, restored_pages, server, stop
+
+import kvferry as kv
+from kvferry._engine.metrics import Recorder
+from kvferry._engine.options import read_options
+from kvferry._engine.own_store import _folder_prefix, _sweep
+from kvferry._engine.store_link import StoreLink
+
+
+@pytest.fixture(autouse=True)
+def secret(monkeypatch):
+    monkeypatch.setenv("KVFERRY_SECRET", "0123456789abcdef")
+
+
+def test_sizes_may_have_units_and_null_is_absent():
+    options = read_options({"host_bytes": "2GiB", "arena_bytes": 1 << 20, "store": None})
+    assert options.own_store == {"host_bytes": 2 << 30}
+    assert options.agent == {"arena_bytes": 1 << 20}
+    assert (options.store, options.ttl, options.offer_share) == (None, 30, 0.5)
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ({"host_byte": 1}, "'host_byte'; expected any of listen"),
+        ({"host_bytes": "lots"}, "host_bytes is 'lots'"),
+        ({"store": "a", "host_bytes": 1}, "both store and host_bytes"),
+        ({"disk_path": "a"}, "needs host_bytes"),
+        ({"ttl": 0}, "ttl is 0"),
+        ({"timeout": "long"}, "timeout is 'long'"),
+        ({"store": 7}, "store is 7"),
+        ({"store": ""}, "store is ''"),
+        ({"model": ""}, "model is ''"),
+        ({"offer_share": 50}, "offer_share is 50"),
+        ({"on_load_failure": "retry"}, "on_load_failure is 'retry'"),
+        ({"secret_file": "a", "secret": "b"}, "both secret_file and secret"),
+    ],
+)
+def test_bad_options_are_named(options, message):
+    with pytest.raises(kv.InvalidArgument, match=message):
+        read_options(options)
+
+
+def link_to(folder, **options):
+    sizes = {"host_bytes": "1MiB", "disk_path": str(folder), "disk_bytes": "1GB"}
+    return StoreLink(read_options(sizes | options), [], PAGE)
+
+
+def test_a_folder_that_another_store_has_is_left_to_it(tmp_path, caplog):
+    with kv.Store(page_tokens=PAGE, host_bytes=1 << 20, disk_path=tmp_path, disk_bytes=1 << 30):
+        link, metrics = link_to(tmp_path), Recorder()
+        link.call(lambda store: put(store, 1)).result()
+        link.record(metrics)
+        link.close()
+    samples = metrics.take()
+    assert (samples["store_pages"], samples["store_disk_bytes"], samples["store_up"]) == (4, 0, 1)
+    assert "no disk tier in this engine" in caplog.text and "in use by another" in caplog.text
+
+
+def test_a_folder_with_other_pages_is_refused_and_kept(tmp_path):
+    link = link_to(tmp_path)
+    link.call(lambda store: put(store, 1)).result()
+    link.close()
+    with pytest.raises(kv.InvalidArgument, match=f"has pages of {PAGE} tokens"):
+        link_to(tmp_path, page_tokens=64)
+    link = link_to(tmp_path)
+    assert link.call(lambda store: restored_pages(store, 1)).result() == 4
+    link.close()
+
+
+def test_a_purge_waits_for_a_store_that_is_away(tmp_path):
+    address, disk = tmp_path / "store", ("--disk-path", tmp_path / "disk", "--disk-bytes", "1GB")
+    with server(address, *disk) as child:
+        link = StoreLink(read_options({"store": str(address)}), [], PAGE)
+        link.call(lambda store: put(store, 1)).result()
+        stop(child)
+    link.purge(["test"])
+    assert not link.is_up()
+    with server(address, *disk):
+        assert link.call(lambda store: restored_pages(store, 1)).result() == 0
+        assert link.address.generation == 2
+    link.close()
+
+
+def test_only_the_sockets_of_killed_stores_are_swept(monkeypatch):
+    with (
+        tempfile.TemporaryDirectory() as folder,
+        socket.socket(socket.AF_UNIX) as alive,
+        socket.socket(socket.AF_UNIX) as killed,
+    ):
+        monkeypatch.setattr(tempfile, "tempdir", folder)
+        for name, each in (("alive", alive), ("killed", killed)):
+            path = Path(folder, f"{_folder_prefix()}{name}/store")
+            path.parent.mkdir()
+            each.bind(str(path))
+            os.utime(path, (0, 0))
+        alive.listen()
+        with monkeypatch.context() as elsewhere:
+            elsewhere.setattr(socket, "gethostname", lambda: "another-host")
+            _sweep()
+        assert path.exists()
+        _sweep()
+        assert [each.name for each in Path(folder).iterdir()] == [f"{_folder_prefix()}alive"]
