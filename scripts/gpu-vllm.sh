@@ -74,7 +74,10 @@ warm_imports() {
   nice python3 -m compileall -qq -j 0 -x '/transformers/models/.*/(modeling|modular)_' "$site" &
   python3 -c 'import torch._dynamo, torch._inductor.compile_fx, torchvision, triton'
   wait
-  python3 -c 'import vllm.entrypoints.llm, vllm.v1.worker.gpu_worker'
+  python3 -c 'import vllm.entrypoints.llm, vllm.v1.worker.gpu_worker' &
+  # Until this is cached, each engine starts a process that imports vLLM again to find it out.
+  python3 -c 'from vllm import ModelRegistry as r; r.models["LlamaForCausalLM"].inspect_model_cls()'
+  wait
 }
 
 pack=$(cksum <offline/vllm.tar.xz)
