@@ -25,10 +25,12 @@ def keys(context, tokens, page, lookahead=0):
 
 def test_golden_keys():
     salt = b'["kvferry-request-1","llama-00","ad","caf\\u00e9"]'
-    extra = {0: b'[[[2,3,"im"]],"",[3]]', 2: b'[[[2,3,"im"]],"",[5]]'}
-    found = keys(Context("llama-00", "ad", "café", (Media(2, 3, "im"),)), [1, 2, 3, 4, 5], 2, 1)
+    extra = {0: b'[[[2,3,"id","px"]],"",[3]]', 2: b'[[[2,3,"id","px"]],"",[5]]'}
+    found = keys(
+        Context("llama-00", "ad", "café", (Media(2, 3, "id", "px"),)), [1, 2, 3, 4, 5], 2, 1
+    )
     assert found == list(documented_keys([1, 2, 3, 4], 2, salt, extra))
-    assert found[-1][8:].hex() == "df1fef3a2700f609a4cf56b095602010a7c5265658a10b73293dcea661bd6342"
+    assert found[-1][8:].hex() == "e9e9b6b6c4f45050db0d0495470ab0ced9dd6689dbb0d578747685fc944e19ef"
 
 
 @given(
@@ -40,7 +42,7 @@ def test_golden_keys():
     st.text(max_size=4),
 )
 def test_keys_follow_the_recipe(tokens, page, lookahead, starts, has_embeddings, salt):
-    media = tuple(Media(start, 2, f"image {start}") for start in sorted(starts))
+    media = tuple(Media(start, 2, f"image {start}", "") for start in sorted(starts))
     embeddings = (lambda start, stop: f"{start} to {stop}") if has_embeddings else None
     extra = {}
     for start in range(0, len(tokens), page):

@@ -64,7 +64,7 @@ def test_a_bad_secret_file_is_named(tmp_path, content, message):
 
 
 def test_no_character_of_an_offer_can_be_changed():
-    offer = Offer(9, "p", "m", 4, "key", "model", "", 30.0, {"0/rows": ["127.0.0.1:1"]}, {})
+    offer = Offer(9, "p", "m", "c", 4, "key", "model", "", 30.0, {"0/rows": ["127.0.0.1:1"]}, {})
     text = offer.write(b"key")
     assert Offer.read(text, b"key") == offer
     edits = [text[:at] + chr(ord(text[at]) ^ 1) + text[at + 1 :] for at in range(len(text))]

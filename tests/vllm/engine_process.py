@@ -50,7 +50,16 @@ class SteppedEngine:
         self._outputs = {}
 
     def add(
-        self, name, prompt, length, params=None, salt=None, adapter=None, image=None, **sampling
+        self,
+        name,
+        prompt,
+        length,
+        params=None,
+        salt=None,
+        adapter=None,
+        image=None,
+        image_id=None,
+        **sampling,
     ):
         sampling = SamplingParams(
             **{"temperature": 0, **sampling},
@@ -66,6 +75,7 @@ class SteppedEngine:
             prompt = {"prompt_embeds": torch.from_numpy(prompt)}
         prompt |= {"cache_salt": salt} if salt else {}
         prompt |= {"multi_modal_data": {"image": image}} if image else {}
+        prompt |= {"multi_modal_uuids": {"image": [image_id]}} if image_id else {}
         self._engine.add_request(
             name, prompt, sampling, lora_request=adapter and LoRARequest(*adapter)
         )

@@ -21,6 +21,9 @@ ON_GPU = current_platform.is_cuda()
 DTYPE, TOLERANCE = ("float16", 0.03) if ON_GPU else ("float32", 2e-3)
 DRAFTS = {"speculative_config": {"method": "ngram", "num_speculative_tokens": 2}}
 NO_WARM_UP = {"enable_jit_warmup": False, "enable_cutedsl_warmup": False}
+TRAINED = {"weight_transfer_config": {"backend": "inproc"}, "enable_sleep_mode": ON_GPU}
+if not ON_GPU:  # The CPU's kernels repack weights, which vLLM's other way of reloading refuses.
+    TRAINED["environment"] = {"VLLM_RELOAD_MODE": "layerwise"}
 FOR_DECODE = {"do_remote_decode": True}
 LOADED = "external_prefix_cache_hits"
 """vLLM's own count of the tokens that came through the connector."""

@@ -68,6 +68,7 @@ def configured(path, **arguments):
         ({"served_model_name": "other", "max_model_len": 64, "seed": 7}, True),
         ({"hf_overrides": {"rms_norm_eps": 0.1}}, False),
         ({"hf_overrides": lambda config: config.update({"rms_norm_eps": 0.1}) or config}, False),
+        ({"hf_overrides": {"a_field_that_llama_does_not_declare": 1}}, False),
         ({"dtype": "bfloat16"}, False),
     ],
 )
@@ -88,3 +89,17 @@ def test_positions_that_a_client_shifts_are_kept_apart(dense):
 
     assert salt(0) is None
     assert None is not salt(3) == salt(3) != salt(4)
+
+
+def test_rows_that_another_connector_loaded_are_not_stored(dense, tokens):
+    """vLLM's connector for benchmarks of decode fills a prompt's blocks with constants."""
+    children = [
+        {"kv_connector": "DecodeBenchConnector", "kv_role": "kv_both"},
+        connector("kv_consumer", host_bytes="64MiB", page_tokens=32),
+    ]
+    transfer = connector(connectors=children) | {"kv_connector": "MultiConnector"}
+    with Engine(dense.path, transfer) as engine:
+        for _ in range(2):  # The second has the first one's blocks from vLLM's own cache.
+            engine.generate(tokens(97), 40)
+        counted = engine.counted()
+        assert (counted[LOADED], counted["kvferry_moves put"]) == (96, 0)

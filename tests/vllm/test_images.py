@@ -9,10 +9,10 @@ import pytest
 import tokenizers
 import torch
 import transformers
-from engines import LOADED, Engine, connector, served_store
+from engines import LOADED, TRAINED, Engine, connector, served_store
 from models import COMMON, VOCABULARY, Model
 from PIL import Image
-from safetensors.torch import load, save_file
+from safetensors.torch import load, load_file, save_file
 
 pytestmark = pytest.mark.slow
 
@@ -135,3 +135,30 @@ def test_images_that_vllm_only_numbers_are_told_apart(llava, tokens, address):
             oracle, image = shown(llava, picture(seed)), picture(seed)
             oracle.check(expanded, engine.generate(prompt, 2, image=image))
             assert engine.counted()[LOADED] == found
+
+
+def test_a_clients_id_for_an_image_and_old_embeddings_reach_no_other_engine(
+    llava, tokens, address, tmp_path
+):
+    text, transfer = tokens(20), connector(store=str(address))
+    prompt, expanded = [PLACEHOLDER, *text], PATCHES * [PLACEHOLDER] + text
+    with (
+        served_store(address),
+        Engine(llava.path, transfer, **SEEING, **TRAINED) as one,
+        Engine(llava.path, transfer, **SEEING, **TRAINED) as other,
+    ):
+        for seed, engine in enumerate((one, other)):
+            answer = engine.generate(prompt, 2, image=picture(seed), image_id="cat")
+            shown(llava, picture(seed)).check(expanded, answer)
+
+        weights = load_file(llava.path / "model.safetensors")
+        weights["multi_modal_projector.linear_2.weight"] *= -1
+        save_file(weights, tmp_path / "model.safetensors")
+        one.generate(prompt, 1, image=picture(2))
+        for engine in (one, other):  # vLLM's encoder cache outlasts this.
+            engine.train(tmp_path, "1")
+            engine.forget()
+        one.generate(prompt, 1, image=picture(2))
+        one.counted()
+        other.generate(prompt, 1, image=picture(2))
+        assert other.counted()[LOADED] == 0

@@ -3,7 +3,7 @@
 import shutil
 
 import pytest
-from engines import DRAFTS, LOADED, ON_GPU, Engine, connector, served_store
+from engines import DRAFTS, FOR_DECODE, LOADED, ON_GPU, Engine, connector, served_store
 from models import TOKEN_BYTES
 from round_trips import hands_off, share_caches
 
@@ -65,11 +65,7 @@ def test_a_draft_model_has_its_cache_moved_too(dense, drafting, tokens, length):
         assert counted[LOADED] == loaded
         moved = counted["kvferry_bytes receive"] + counted["kvferry_bytes restore"]
         assert moved == 2 * loaded * TOKEN_BYTES
-        assert (
-            counted["spec_decode_num_accepted_tokens"]
-            == counted["spec_decode_num_draft_tokens"]
-            > 0
-        )
+        assert counted["spec_decode_num_accepted_tokens"] == 4  # One token, then twice three.
 
 
 @slow
@@ -147,3 +143,13 @@ def test_a_window_is_stored_where_prompts_end_or_part(models, tokens):
         # One layer keeps all tokens, and the other two blocks for its window of 48.
         assert engine.counted()["kvferry_bytes put"] == (288 + 64) * TOKEN_BYTES // 2
         assert [engine.restored(model, prompt) for prompt in prompts] == [288, 0, 192]
+
+
+def test_a_request_that_is_both_decode_and_prefill_applies_no_token_twice(models, tokens):
+    model, prompt = models("mamba2"), tokens(100)
+    with Engine(model.path, connector(), **STATES) as engine:
+        both = engine.prefill(prompt) | FOR_DECODE
+        second = engine.generate(prompt, 1, params=both).params
+        model.check(prompt, engine.generate(prompt, 3, params=second))
+        counted = engine.counted()
+        assert (counted["kvferry_offers_refused prompt"], counted[LOADED]) == (1, 99)

@@ -5,6 +5,7 @@ import json
 
 import pytest
 from engines import FOR_DECODE, LOADED, Engine, connector
+from support import eventually
 
 BLOCKS = 20  # Of 32 tokens. Offers may hold half.
 
@@ -85,3 +86,20 @@ def test_a_decode_that_waits_renews_the_lease(dense, pair, tokens):
     dense.check(tokens(200, seed=1), other.answer(waiting))
     counted = other.counted()
     assert (counted[LOADED], counted["kvferry_failures receive"]) == (199, 0)
+
+
+def test_unclaimed_offers_give_way_to_a_long_prompt(dense, pair, tokens):
+    engine, _ = pair
+    engine.prefill(tokens(310))
+    dense.check(tokens(400, seed=1), engine.generate(tokens(400, seed=1), 2))
+    assert engine.counted()["kvferry_offers_expired"] == 0
+
+
+def test_a_reset_during_a_long_restore_does_not_strand_the_request(dense, pair, tokens):
+    engine, _ = pair
+    engine.restored(dense, tokens(400))
+    engine.forget()
+    name = engine.submit(tokens(400), 3)
+    eventually(lambda: engine.step() or engine.statuses() == ["WAITING_FOR_REMOTE_KVS"])
+    assert engine.call("reset_prefix_cache", reset_running_requests=True)
+    dense.check(tokens(400), engine.answer(name))

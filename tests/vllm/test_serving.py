@@ -111,7 +111,9 @@ def test_offload_with_data_parallelism_on_one_disk_folder(alone, tmp_path):
     transfer = json.loads(OFFLOAD)
     transfer["kv_connector_extra_config"] |= {"disk_path": str(tmp_path), "disk_bytes": "1GB"}
     flags = ("--data-parallel-size", 2, "--api-server-count", 1, "--no-enable-prefix-caching")
-    with serve(MODEL, transfer, *flags[2 * ON_GPU :]) as server:
+    # vLLM would otherwise want a NUMA node for each rank.
+    one_node = {"VLLM_CPU_SIM_MULTI_NUMA": "1", "VLLM_CPU_OMP_THREADS_BIND": "auto"}
+    with serve(MODEL, transfer, *flags[2 * ON_GPU :], environment=one_node) as server:
         for rank, hits in [(0, 0), (0 if ON_GPU else 1, 256), (0, 512)]:
             assert server.tokens(TEXT, NEW_TOKENS, rank) == alone[1]
             assert server.metric(HITS) == hits

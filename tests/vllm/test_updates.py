@@ -4,13 +4,10 @@ import shutil
 
 import pytest
 import torch
-from engines import LOADED, ON_GPU, Engine, connector, served_store, stopped
+from engines import LOADED, ON_GPU, TRAINED, Engine, connector, served_store, stopped
 from round_trips import hands_off
 from support import eventually
 
-TRAINED = {"weight_transfer_config": {"backend": "inproc"}, "enable_sleep_mode": ON_GPU}
-if not ON_GPU:  # The CPU's kernels repack weights, which vLLM's other way of reloading refuses.
-    TRAINED["environment"] = {"VLLM_RELOAD_MODE": "layerwise"}
 EMBEDDING = "model.embed_tokens.weight"
 
 
@@ -187,3 +184,11 @@ def test_an_adapter_is_named_by_the_files_that_were_loaded(dense, tokens, addres
         engine.generate(tokens(70, seed=2), 1, adapter=reloaded)
         assert engine.restored(second, tokens(70, seed=2), adapter=reloaded) == 0
         assert engine.restored(second, prompt, adapter=reloaded) == 64
+
+        # A request for prompt logprobs cannot wait until new files have been read.
+        engine.forget()
+        unread = ("third", 3, str(folder))
+        engine.generate(tokens(70, seed=3), 1, adapter=unread, prompt_logprobs=0)
+        third, reloaded = dense.adapted(folder), ("third", 4, str(folder))
+        engine.generate(tokens(70, seed=3), 1, adapter=reloaded)
+        assert engine.restored(third, tokens(70, seed=3), adapter=reloaded) == 0

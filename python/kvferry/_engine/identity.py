@@ -13,10 +13,10 @@ _PROVENANCE = ("_name_or_path", "name_or_path", "_commit_hash", "transformers_ve
 
 def _plain(value: Any) -> Any:
     """As JSON's types, and without the fields that only say where a configuration came from."""
-    if dataclasses.is_dataclass(value):
-        value = {field.name: getattr(value, field.name) for field in dataclasses.fields(value)}
-    elif hasattr(value, "to_dict"):
+    if hasattr(value, "to_dict"):  # A model's configuration has more than its declared fields.
         value = value.to_dict()
+    elif dataclasses.is_dataclass(value):
+        value = {field.name: getattr(value, field.name) for field in dataclasses.fields(value)}
     if isinstance(value, Mapping):
         return {str(key): _plain(item) for key, item in value.items() if key not in _PROVENANCE}
     if isinstance(value, set | frozenset):

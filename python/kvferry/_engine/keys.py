@@ -21,7 +21,10 @@ class Media(NamedTuple):
 
     start: int
     length: int
-    digest: str
+    name: str
+    """A digest of the engine's id for it, which a client may have chosen."""
+    content: str
+    """A digest of the model's inputs for it; empty if the scheduler lacks them."""
 
 
 @dataclass(frozen=True)
@@ -73,9 +76,16 @@ class RequestKeys:
         )
 
 
-def media_digest(context: Context) -> str:
-    """Empty if the request has none."""
-    return digest_of(context.media) if context.media else ""
+def media_names(context: Context) -> str:
+    """Empty if the request has no media."""
+    places = [(item.start, item.length, item.name) for item in context.media]
+    return digest_of(places) if places else ""
+
+
+def media_contents(context: Context) -> str:
+    """Empty unless the contents of all of them are known."""
+    contents = [item.content for item in context.media]
+    return digest_of(contents) if contents and all(contents) else ""
 
 
 def prompt_digest(context: Context, tokens: Tokens) -> str:

@@ -27,7 +27,9 @@ class Offer:
     prompt: str
     """A digest of those tokens, with the request's salt and embeddings."""
     media: str
-    """A digest of the prompt's images, sounds and videos; empty if it has none."""
+    """A digest of the names of the prompt's images, sounds and videos; empty if it has none."""
+    media_contents: str
+    """Likewise of their contents, if prefill has all of them."""
     media_end: int
     """The position after the last of those."""
     key: str = ""

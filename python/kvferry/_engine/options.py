@@ -27,6 +27,7 @@ _OTHER = (
     "offer_share",
     "lookup_timeout",
     "on_load_failure",
+    "trust_other_connectors",
     "model",
     "store",
 )
@@ -47,6 +48,7 @@ class Options:
     lookup_timeout: float
     ttl: float
     offer_share: float
+    trust_other_connectors: bool
 
 
 def _duration(given: Mapping[str, Any], name: str, default: float) -> float:
@@ -101,5 +103,8 @@ def read_options(config: Mapping[str, Any], *, only_prefills: bool = False) -> O
         lookup_timeout=_duration(given, "lookup_timeout", 2),
         ttl=_duration(given, "ttl", 30),
         offer_share=_share(given.get("offer_share", 0.9 if only_prefills else 0.5)),
+        trust_other_connectors=_checks.instance(
+            given.get("trust_other_connectors", False), bool, "trust_other_connectors"
+        ),
         secret=find_secret(given.get("secret_file"), given.get("secret")),
     )

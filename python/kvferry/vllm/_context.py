@@ -57,6 +57,8 @@ class ContextReader:
     def __init__(self, config: VllmConfig) -> None:
         self._config, self._settings = config, media_settings_digest(config)
         media = config.model_config.multimodal_config
+        # In shared memory, an item's data is only an address for the workers.
+        self._has_contents = media is not None and media.mm_processor_cache_type != "shm"
         # With both of its caches off, vLLM only numbers the items, from 0 at each start.
         self._ids_are_counters = (
             media is not None
@@ -80,8 +82,13 @@ class ContextReader:
         )
 
     def _media(self, feature: Any) -> Media:
-        name = _content(feature.data) if self._ids_are_counters else feature.identifier
+        content, data = "", feature.data
+        if data is not None and not feature.is_metadata_only and self._has_contents:
+            # vLLM's processor cache gives the same object to each request that has this item.
+            if not hasattr(data, "kvferry_digest"):
+                data.kvferry_digest = digest_of(_content(data))
+            content = data.kvferry_digest
+        name = (content or unique_digest()) if self._ids_are_counters else feature.identifier
         place = feature.mm_position
-        return Media(
-            place.offset, place.length, digest_of([self._settings, feature.modality, name])
-        )
+        named = digest_of([self._settings, feature.modality, name])
+        return Media(place.offset, place.length, named, content)

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from vllm.v1.request import Request
 
 from .._engine import logger
-from .._engine.keys import Context, media_digest, prompt_digest
+from .._engine.keys import Context, media_contents, media_names, prompt_digest
 from .._engine.offer import Offer, claimed_media_end
 from .._engine.orders import Orders, Receive, RemoteOffer
 from .._errors import Mismatch
@@ -35,11 +35,18 @@ class _Claim:
         self.renew_at = now + self.offer.lease / _RENEWALS_IN_A_LEASE
 
 
+def _may_equal(one: str, other: str) -> bool:
+    """An engine may have been given only the placeholders of images, or only their names."""
+    return one == other or not one or not other
+
+
 def _fits(offer: Offer, request: Request, context: Context) -> bool:
     return (
         offer.tokens < request.num_tokens
         and offer.prompt == prompt_digest(context, tokens_of(request)[: offer.tokens])
-        and media_digest(context) in (offer.media, "")
+        and _may_equal(offer.media, media_names(context))
+        and _may_equal(offer.media_contents, media_contents(context))
+        and (bool(offer.media) or not context.media)
     )
 
 
@@ -97,6 +104,10 @@ class Decode:
         if (claim := self._claims.get(name)) is None:
             return 0
         offer = claim.offer
+        if offer.tokens >= named.request.num_tokens:  # This engine has cut it short to offer it.
+            self._refuse(named.request, "prompt", "the request asks for a prefill here too")
+            self.decline(name)
+            return 0
         if offer.model != context.model:
             reason = f"prefill's model is {offer.model}, and this engine's is {context.model}"
         elif offer.adapter != context.adapter or not named.readable:

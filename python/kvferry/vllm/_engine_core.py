@@ -64,8 +64,8 @@ def _new_adapters(_worker: Any) -> dict[int, str]:
     return {} if RankWatch.current is None else RankWatch.current.take_new_adapters()
 
 
-def _inspect(_worker: Any, only_vllms_updates: bool) -> Updates:
-    return RankWatch.inspect_current(only_vllms_updates)
+def _inspect(_worker: Any, update_called: bool, other_called: bool) -> Updates:
+    return RankWatch.inspect_current(update_called, other_called)
 
 
 class CoreLink:
@@ -78,6 +78,8 @@ class CoreLink:
         core.scheduler.recompute_kv_load_failures = transfer.kv_load_failure_policy == "recompute"
         wrap_method(core, "collective_rpc", self._collective_rpc)
         wrap_method(core, "reset_prefix_cache", self._reset_prefix_cache)
+        wrap_method(core, "reset_encoder_cache", self._reset_encoder_cache)
+        naming.encoded_media = core.scheduler.encoder_cache_manager.cached.keys
         wrap_method(core, "add_lora", self._add_lora)
         # A trainer in this process can write weights with no call at all, but then makes these.
         for name in ("set_weight_version", "resume_scheduler"):
@@ -90,13 +92,10 @@ class CoreLink:
         """Only when the engine is about to compute, since its weights may be asleep until then."""
         if not self._suspect:
             return
-        only_vllms_updates = self._update_called and not self._other_called
+        updates = self._on_workers(_inspect, self._update_called, self._other_called)
         self._suspect = self._update_called = self._other_called = False
         version = self._core.get_weight_version()
-        self._naming.update(
-            self._on_workers(_inspect, only_vllms_updates),
-            None if version == _NO_VERSION else version,
-        )
+        self._naming.update(updates, None if version == _NO_VERSION else version)
         self._record_adapters()
 
     def drain_workers(self, given_up_before: int) -> None:
@@ -137,6 +136,10 @@ class CoreLink:
         added = add(*args, **kwargs)
         self._record_adapters()
         return added
+
+    def _reset_encoder_cache(self, reset: Callable[[], None]) -> None:
+        reset()
+        self._naming.encoder_cache_was_reset()
 
     def _reset_prefix_cache(
         self,

@@ -53,6 +53,8 @@ class Groups:
         self.sections = sorted({section for rank in ranks for section in rank.specs})
         self.forget = any(group.manager_cls not in _WHOLE for group in layout.kv_cache_groups)
         """Whether computing a token drops what an earlier one needed."""
+        self.block_tokens: int = math.lcm(*(group.block_size for group in layout.kv_cache_groups))
+        """The scheduler's block."""
         self.replay_tokens: int = max(g.prefix_replay_tokens for g in layout.kv_cache_groups)
         """How many tokens of a hit vLLM computes again, unless they came from prefill."""
         # By request and group, where a load began that left the rows before it unwritten.

@@ -1,6 +1,6 @@
 """Under which name each request may read and share a cache, as weights and adapters change."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from concurrent.futures import Future, wait
 from dataclasses import dataclass, replace
 from typing import Any
@@ -19,6 +19,7 @@ from ._configuration import adapter_settings_digest
 
 # Far more than an adapter's known files take. New ones are picked up in a later step.
 _PATIENCE_SECONDS = 0.002
+_SPARE_HASHES = 1 << 16
 
 Scope = tuple[str, str] | None
 """An adapter as vLLM's prefix cache knows it, by name and path; or None for every request."""
@@ -42,7 +43,7 @@ class Named:
 
 
 class Naming:
-    """vLLM's own prefix cache outlives new weights and adapters unless it is reset.
+    """vLLM's prefix and encoder caches outlive new weights and adapters unless they are reset.
 
     What a request takes from such stale blocks is the operator's choice, and stays in this engine.
     """
@@ -56,6 +57,11 @@ class Naming:
         self._requests: dict[str, Named] = {}
         self._stale_hashes: dict[Scope, set[bytes]] = {}
         self._last_adapter: dict[Scope, str] = {}
+        self._stale_media: set[str] = set()
+        self.encoded_media: Callable[[], Iterable[str]] = tuple
+        """Gives the ids of the images that vLLM's encoder cache holds."""
+        lora = config.lora_config
+        self._adapters_encode_media = lora is not None and lora.enable_tower_connector_lora
 
     def __getitem__(self, name: str) -> Named:
         return self._requests[name]
@@ -64,13 +70,15 @@ class Naming:
         self._requests[request.request_id] = Named(request, context)
 
     def finish(self, name: str) -> None:
-        if (named := self._requests.pop(name, None)) is not None:
-            self._note_if_mixed(named)
+        named = self._requests.pop(name, None)
+        if named is not None and not named.shareable and named.request.num_computed_tokens:
+            self._note_mixed(named.request)
 
     def update(self, updates: Sequence[Updates], version: str | None) -> None:
         contents, model = self.identity.after(updates, None), self.identity.after(updates, version)
         if contents != self._contents:
             self._contents = contents
+            self._stale_media.update(self.encoded_media())
             self._mark_stale(None)
         if model != self.model:
             self.model = model
@@ -90,6 +98,7 @@ class Naming:
             named.context = replace(named.context, model=self.model, adapter=adapter)
         stale = [self._stale_hashes.get(scope) for scope in (None, _scope(request))]
         fresh = all(not hashes or hashes.isdisjoint(request.block_hashes) for hashes in stale)
+        fresh &= self._stale_media.isdisjoint(item.identifier for item in request.mm_features)
         named.shareable = named.readable and fresh
         return True
 
@@ -98,8 +107,20 @@ class Naming:
         self._requests[name].adapter_files = None
 
     def scheduled(self, names: Iterable[str]) -> None:
-        for name in names if self._stale_hashes else ():
-            self._note_if_mixed(self._requests[name])
+        for name in names:
+            if not (named := self._requests[name]).shareable:
+                self._note_mixed(named.request)
+        if len(self._stale_hashes.get(None, ())) > len(self._pool.blocks) + _SPARE_HASHES:
+            self._mark_stale(None)  # Most of them have been evicted.
+
+    def distrust(self, name: str) -> None:
+        """The request's blocks were filled by something that kvferry has not checked."""
+        if (named := self._requests.get(name)) is not None:
+            named.shareable = False
+            self._note_mixed(named.request)
+
+    def encoder_cache_was_reset(self) -> None:
+        self._stale_media.clear()
 
     def prefix_cache_was_reset(self) -> None:
         self._stale_hashes.clear()
@@ -117,6 +138,8 @@ class Naming:
         if self._last_adapter.setdefault(scope, digest) != digest:
             self._last_adapter[scope] = digest
             self._mark_stale(scope)
+            if self._adapters_encode_media:
+                self._stale_media.update(self.encoded_media())
         return True
 
     def _mark_stale(self, scope: Scope) -> None:
@@ -126,10 +149,9 @@ class Naming:
         for named in self._requests.values():
             if scope in (None, _scope(named.request)):
                 named.shareable = False
-                self._note_if_mixed(named)
+                if named.request.num_computed_tokens:
+                    self._note_mixed(named.request)
 
-    def _note_if_mixed(self, named: Named) -> None:
-        """A request that ran across a change goes on filling vLLM's cache with stale blocks."""
-        request = named.request
-        if self._stale_hashes and not named.shareable and request.num_computed_tokens:
-            self._stale_hashes.setdefault(None, set()).update(request.block_hashes[:1])
+    def _note_mixed(self, request: Request) -> None:
+        """vLLM caches this request's blocks too, and every hit on them starts with the first."""
+        self._stale_hashes.setdefault(None, set()).update(request.block_hashes[:1])

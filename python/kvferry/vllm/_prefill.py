@@ -10,7 +10,7 @@ from vllm.v1.core.sched.output import SchedulerOutput
 from vllm.v1.request import Request, RequestStatus
 
 from .._engine import logger
-from .._engine.keys import media_digest, prompt_digest
+from .._engine.keys import media_contents, media_names, prompt_digest
 from .._engine.offer import Offer
 from .._engine.offer_budget import OfferBudget
 from .._engine.orders import Orders, Report, Send, Sources
@@ -91,6 +91,13 @@ class Prefill:
         fits = self._budget.reserve(name, prompt.blocks)
         self._lacks_room |= not fits
         return fits
+
+    def make_room_for(self, request: Request) -> None:
+        """vLLM has not started this request. If it lacks blocks, unclaimed offers give way."""
+        free = self._groups.manager.block_pool.get_num_free_blocks()
+        self._lacks_room |= bool(self._open) and free < self._groups.count_to_offer(
+            request.num_tokens
+        )
 
     def order(self, step: SchedulerOutput, orders: Orders) -> None:
         for name in step.num_scheduled_tokens.keys() & self._prompts.keys():
@@ -194,7 +201,8 @@ class Prefill:
         offer = Offer(
             tokens=prompt.tokens,
             prompt=prompt_digest(context, tokens_of(prompt.request)[: prompt.tokens]),
-            media=media_digest(context),
+            media=media_names(context),
+            media_contents=media_contents(context),
             media_end=max((item.start + item.length for item in context.media), default=0),
         )
         if held is None:

@@ -7,6 +7,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterator
 from contextlib import suppress
+from dataclasses import replace
 from typing import Any, ClassVar
 
 import torch
@@ -38,6 +39,7 @@ class RankWatch:
     def __init__(self, config: VllmConfig) -> None:
         """By itself it sees no load, so only the `model` option can name the weights."""
         self._config, self._configuration = config, configuration_digest(config)
+        self._own_name = unique_digest()
         self._worker: Any = None
         self._first: Checkpoints | None = None
         self._reloading: Checkpoints | None = None
@@ -75,16 +77,26 @@ class RankWatch:
         return adapters
 
     @classmethod
-    def inspect_current(cls, only_vllms_updates: bool) -> Updates:
-        """Weights that were not watched, or are half updated, equal no others."""
+    def inspect_current(cls, update_called: bool, other_called: bool) -> Updates:
+        """Which calls have come since the last time: vLLM's own for updates, and any others."""
         watch = cls.current
         if watch is None or watch._log is None or watch._worker.has_incomplete_weight_update():
             return Updates(resident=unique_digest())
-        engine = watch._worker.weight_transfer_engine
+        engine, parallel = watch._worker.weight_transfer_engine, watch._config.parallel_config
         sees_all = engine is None or (
             type(engine).__name__ in _WHOLE_TENSOR_ENGINES and not getattr(engine, "_plan", None)
         )
-        return watch._log.inspect(only_loads=only_vllms_updates and sees_all)
+        if parallel.enable_eplb and (other_called or (update_called and not sees_all)):
+            watch._log.record_unknown()  # The fingerprint leaves the experts out.
+        updates = watch._log.inspect(only_loads=update_called and not other_called and sees_all)
+        if (
+            updates.resident
+            and parallel.data_parallel_size > 1
+            and watch._config.model_config.is_moe
+        ):
+            # Other engines hold some of its experts, and may have been given anything.
+            return replace(updates, resident=digest_of([updates.resident, watch._own_name]))
+        return updates
 
     def _name_weights(self, given_name: str | None) -> tuple[tuple[str, ...], str]:
         formats = [load.load_format == "dummy" for load in load_formats(self._config)]
@@ -127,7 +139,7 @@ class RankWatch:
         experts_move = self._config.parallel_config.enable_eplb
         for prefix, model in self._models():
             for name, tensor in _weights(model):
-                if not (experts_move and "experts." in name):
+                if not (experts_move and ".experts." in name):
                     yield prefix + name, tensor
 
     def _weight_recorder(self, prefix: str) -> Callable[..., Any]:

@@ -50,6 +50,7 @@ class Scheduler:
         # The requests that hold blocks for a load: while it is under way, and until they run.
         self._loading: dict[str, Request] = {}
         self._loaded: dict[str, Request] = {}
+        self._unplaced: Request | None = None  # The last match, until vLLM gives it blocks.
         self._log_start()
 
     def attach(self, core: Any) -> None:
@@ -93,7 +94,7 @@ class Scheduler:
         if self._core is not None and self._decode.lacks_media(name, max(0, start)):
             self._core.fail_request(request, _NO_MEDIA)
             return None
-        self._matches[name] = (source, computed)
+        self._matches[name], self._unplaced = (source, computed), request
         return max(0, tokens - computed)
 
     def takes_offer(self, name: str) -> bool:
@@ -109,15 +110,18 @@ class Scheduler:
 
     def load(self, request: Request, tables: Tables, tokens: int) -> None:
         name = request.request_id
-        self._loading[name], start = request, self._matches[name][1]
+        self._loading[name], self._unplaced = request, None
+        start = self._matches[name][1]
         if self.takes_offer(name):
             self._decode.receive(name, tables, range(start, start + tokens))
         elif self._offload is not None:
             self._offload.restore(name, tables, range(start, start + tokens))
 
     def pass_over(self, name: str) -> None:
-        """The request loads nothing, or nothing more."""
-        self._loaded.pop(name, None)
+        """The request loads nothing through this connector, or nothing more."""
+        self._unplaced = None
+        if self._loaded.pop(name, None) is not None:
+            self._matches.pop(name, None)
         self._naming.started(name)
         self._decode.decline(name)
         if self._offload is not None:
@@ -126,6 +130,17 @@ class Scheduler:
     def order(self, step: SchedulerOutput) -> Orders:
         if step.num_scheduled_tokens:
             self._refresh_identity()
+        if (unplaced := self._unplaced) is not None:
+            self._unplaced = None
+            self._prefill.make_room_for(unplaced)
+        for new in step.scheduled_new_reqs if step.has_sync_kv_loads else ():
+            # kvferry loads nothing within a step, so any blocks past the local hit are another's.
+            match = self._matches.get(new.req_id)
+            if (
+                match is not None
+                and new.num_computed_tokens >= match[1] + self._groups.block_tokens
+            ):
+                self._distrust(new.req_id)
         self._naming.scheduled(step.num_scheduled_tokens)
         orders = Orders(self._naming.model)
         self._prefill.order(step, orders)
@@ -139,7 +154,9 @@ class Scheduler:
             self._decode.loaded(name)
             if self._offload is not None:
                 self._offload.loaded(name, failed=name in output.failed_recving)
-            if (request := self._loading.pop(name, None)) and not request.is_finished():
+            if (request := self._loading.pop(name, None)) is None:
+                self._distrust(name)
+            elif not request.is_finished():
                 self._loaded[name] = request
         if isinstance(report := output.kv_connector_worker_meta, Report):
             self._prefill.hear(report)
@@ -185,6 +202,11 @@ class Scheduler:
         if self._offload is not None:
             self._offload.link.close()
 
+    def _distrust(self, name: str) -> None:
+        """Another connector has loaded its rows, and has checked no identity that kvferry knows."""
+        if not self._shared.options.trust_other_connectors:
+            self._naming.distrust(name)
+
     def _refresh_identity(self) -> None:
         if self._core is not None:
             self._core.refresh_identity()
@@ -196,10 +218,13 @@ class Scheduler:
         self._prefill.holds.release_all()
         if self._offload is not None:
             self._offload.holds.release_all()
-        for request in (self._loading | self._loaded).values():
-            # It starts anew once vLLM hears that its load has ended.
+        for name, request in (self._loading | self._loaded).items():
+            # As after a failed load. vLLM reserves room to compute it, and would count that room
+            # against a second load.
             self._groups.manager.free(request)
-            request.num_computed_tokens = 0
+            request.num_computed_tokens, request.has_failed_kv_load = 0, True
+            if self._offload is not None:
+                self._offload.finish(name)
 
     def _log_start(self) -> None:
         naming, offload = self._naming, self._offload

@@ -82,7 +82,7 @@ def _hashing(folder: Path) -> Iterator[Result]:
 
 def _keys() -> Iterator[Result]:
     ids = np.random.default_rng(0).integers(150_000, size=_TOKENS, dtype=np.int32)
-    images = tuple(Media(start, 1000, "0" * 64) for start in range(0, _TOKENS, 2048))
+    images = tuple(Media(start, 1000, "0" * 64, "1" * 64) for start in range(0, _TOKENS, 2048))
 
     def make(context: Context, lookahead: int) -> None:
         keys = RequestKeys(context, _PAGE_TOKENS, lookahead)
