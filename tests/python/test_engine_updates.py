@@ -5,7 +5,6 @@ import random
 import pytest
 import torch
 
-from kvferry._engine import fingerprint
 from kvferry._engine.file_digests import FileSet
 from kvferry._engine.fingerprint import Fingerprint
 from kvferry._engine.identity import Updates
@@ -24,8 +23,7 @@ def noise(size, seed=0):
 
 
 @pytest.mark.parametrize("size", [1, 7, 1 << 18, (5 << 18) + 3])
-def test_any_flipped_bits_or_swapped_words_change_a_fingerprint(size, monkeypatch):
-    monkeypatch.setattr(fingerprint, "_BATCH_BYTES", 2 << 18)
+def test_any_flipped_bits_or_swapped_words_change_a_fingerprint(size):
     data, choose = noise(size), random.Random(size)
     variants = {
         data.numpy().tobytes(),

@@ -20,7 +20,6 @@ from .folders import cache_folder
 
 _MAX_THREADS = 16
 _CHUNK_BYTES = 1 << 20
-_READ_AHEAD_BYTES = 32 << 20
 _DIGEST = re.compile("[0-9a-f]{64}")
 # Some file systems count time in steps of seconds, and a write within one step leaves no trace.
 _TIME_STEP_NS = 2 * 10**9
@@ -51,11 +50,9 @@ class Stamp(NamedTuple):
 def hash_file(path: Path) -> str:
     digest, chunk = hashlib.sha256(), memoryview(bytearray(_CHUNK_BYTES))
     with path.open("rb", buffering=0) as file:
+        # The disk then reads further ahead while this thread hashes.
+        os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_SEQUENTIAL)
         while size := file.readinto(chunk):
-            # The disk then reads on while this thread hashes.
-            os.posix_fadvise(
-                file.fileno(), file.tell() + _READ_AHEAD_BYTES, size, os.POSIX_FADV_WILLNEED
-            )
             digest.update(chunk[:size])
     return digest.hexdigest()
 

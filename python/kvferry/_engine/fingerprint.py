@@ -12,7 +12,8 @@ import torch
 
 _ROW_WORDS = 1 << 16
 _ROW_BYTES = 4 * _ROW_WORDS
-_BATCH_BYTES = 128 * _ROW_BYTES
+# A GPU wants few launches, and a CPU wants the products to stay in its cache.
+_GPU_BATCH_BYTES, _CPU_BATCH_BYTES = 128 * _ROW_BYTES, 2 * _ROW_BYTES
 
 
 @cache
@@ -24,7 +25,10 @@ def _multipliers(device: torch.device) -> torch.Tensor:
 def _row_sums(data: torch.Tensor) -> torch.Tensor:
     if len(data) % _ROW_BYTES or data.data_ptr() % 4 or data.storage_offset() % 4:
         data = torch.cat([data, data.new_zeros(-len(data) % _ROW_BYTES)])
-    return (data.view(torch.int32).view(-1, _ROW_WORDS) * _multipliers(data.device)).sum(1)
+    words, multipliers = data.view(torch.int32).view(-1, _ROW_WORDS), _multipliers(data.device)
+    if data.is_cpu:
+        return torch.mv(words.long(), multipliers)  # Faster, and CUDA has none for integers.
+    return (words * multipliers).sum(1)
 
 
 class Fingerprint:
@@ -35,7 +39,8 @@ class Fingerprint:
         self._sums = []
         if tensor.numel() and not tensor.is_meta:
             data = tensor.detach().contiguous().view(-1).view(torch.uint8)
-            self._sums = [_row_sums(batch.to(device)) for batch in data.split(_BATCH_BYTES)]
+            size = _CPU_BATCH_BYTES if device.type == "cpu" else _GPU_BATCH_BYTES
+            self._sums = [_row_sums(batch.to(device)) for batch in data.split(size)]
 
     def digest(self) -> str:
         """Only once the stream has done that work."""

@@ -9,6 +9,7 @@ from dataclasses import dataclass
 from typing import Any
 
 _PROVENANCE = ("_name_or_path", "name_or_path", "_commit_hash", "transformers_version")
+_ENCODER = json.JSONEncoder(sort_keys=True, separators=(",", ":"))
 
 
 def _plain(value: Any) -> Any:
@@ -30,7 +31,7 @@ def _plain(value: Any) -> Any:
 
 def encode(value: Any) -> bytes:
     """The one spelling of a JSON value: ASCII, no spaces, and keys in order."""
-    return json.dumps(value, sort_keys=True, separators=(",", ":")).encode()
+    return _ENCODER.encode(value).encode()
 
 
 def digest_of(value: Any) -> str:

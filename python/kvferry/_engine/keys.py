@@ -64,13 +64,13 @@ class RequestKeys:
         embeddings, extra = self.context.embeddings, {}
         for page in pages if lookahead or embeddings else media.keys() & pages:
             start, stop = page * size, (page + 1) * size
-            record = [
-                media.get(page, []),
-                embeddings(start, stop + lookahead) if embeddings else "",
-                tokens[stop : stop + lookahead].tolist(),
-            ]
-            if any(record):
-                extra[start] = encode(record)
+            items = media.get(page, [])
+            embedded = embeddings(start, stop + lookahead) if embeddings else ""
+            following = tokens[stop : stop + lookahead].tolist()
+            if items or embedded:
+                extra[start] = encode([items, embedded, following])
+            elif following:  # The same JSON. With a draft it is on every page, and this is faster.
+                extra[start] = f'[[],"",{following}]'.replace(" ", "").encode()
         self._keys = page_keys(
             tokens[: pages.stop * size], size, salt=self._salt, extra=extra, known=self._keys
         )

@@ -47,6 +47,7 @@ def _drop_from_memory(paths: list[Path]) -> None:
 def _read(path: Path) -> None:
     chunk = bytearray(1 << 20)
     with path.open("rb", buffering=0) as file:
+        os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_SEQUENTIAL)
         while file.readinto(chunk):
             pass
 
