@@ -65,7 +65,7 @@ sanitize: .venv/build.stamp
 SCHEDULES ?= 1000000
 simulate: build/dev/build.ninja
 	cmake --build build/dev --target simulator
-	build/dev/tests/transfer/simulator/simulator $(SCHEDULES)
+	build/dev/tests/transfer/protocol/simulator/simulator $(SCHEDULES)
 
 CLANG ?= clang++-19
 FUZZ_SECONDS ?= 30

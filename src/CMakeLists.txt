@@ -1,12 +1,12 @@
 set(sources
-  runtime/area.cpp
+  runtime/matrix_view.cpp
   runtime/buffer.cpp
   runtime/completions.cpp
   runtime/context_pool.cpp
   runtime/cpu/thread_pool.cpp
-  runtime/doorbell.cpp
-  runtime/marker.cpp
-  runtime/outcome.cpp
+  runtime/os/doorbell.cpp
+  runtime/stream_event.cpp
+  runtime/handle_state.cpp
   runtime/progress.cpp
   layout/axes.cpp
   layout/cache.cpp
@@ -27,7 +27,7 @@ set(sources
   copy/cpu/sum_cells.cpp
   copy/executor.cpp
   copy/host_plan.cpp
-  copy/link_copy.cpp
+  copy/host_device_copy.cpp
   copy/pinned_memory.cpp
   copy/policy.cpp
   copy/segment_methods.cpp
@@ -36,63 +36,63 @@ set(sources
   staging/buddy.cpp
   staging/credits.cpp
   transport/address.cpp
-  transport/exporter.cpp
-  transport/forks.cpp
-  transport/identity.cpp
-  transport/lender.cpp
-  transport/mapping.cpp
-  transport/nixl_agent.cpp
-  transport/nixl_api.cpp
-  transport/nixl_reads.cpp
-  transport/nixl_transport.cpp
-  transport/tcp_peer.cpp
-  transport/ucx_api.cpp
-  transport/ucx_settings.cpp
-  transport/ucx_transport.cpp
-  transport/ucx_worker.cpp
-  transport/unix_socket.cpp
-  transfer/agent.cpp
-  transfer/driver.cpp
-  transfer/mailbox.cpp
-  transfer/mapper.cpp
-  transfer/messages.cpp
-  transfer/monitor.cpp
-  transfer/peer_caches.cpp
-  transfer/protocol.cpp
-  transfer/receiver.cpp
-  transfer/receiver_work.cpp
-  transfer/routes.cpp
-  transfer/sender.cpp
-  transfer/sender_work.cpp
-  store/catalogue.cpp
-  store/cells.cpp
-  store/checks.cpp
-  store/claim.cpp
-  store/coverage.cpp
-  store/digests.cpp
-  store/disk_folder.cpp
-  store/disk_tier.cpp
-  store/free_space.cpp
-  store/index.cpp
-  store/keeper.cpp
-  store/keys.cpp
-  store/label.cpp
-  store/lane.cpp
-  store/move.cpp
-  store/need.cpp
-  store/page_plan.cpp
-  store/page_table.cpp
-  store/pinner.cpp
-  store/pool.cpp
-  store/promotion.cpp
-  store/put.cpp
-  store/recovery.cpp
-  store/remote.cpp
-  store/restore.cpp
-  store/server.cpp
-  store/session.cpp
-  store/store.cpp
-  store/tiering.cpp
+  transport/ipc/exporter.cpp
+  transport/tcp/inherited_sockets.cpp
+  transport/ipc/process_identity.cpp
+  transport/ipc/fd_server.cpp
+  transport/ipc/mapping.cpp
+  transport/nixl/nixl_agent.cpp
+  transport/nixl/nixl_api.cpp
+  transport/nixl/nixl_reads.cpp
+  transport/nixl/nixl_transport.cpp
+  transport/tcp/socket_owner.cpp
+  transport/ucx/ucx_api.cpp
+  transport/ucx/ucx_settings.cpp
+  transport/ucx/ucx_transport.cpp
+  transport/ucx/ucx_worker.cpp
+  runtime/os/unix_socket.cpp
+  transfer/agent/agent.cpp
+  transfer/agent/driver.cpp
+  transfer/agent/mailbox.cpp
+  transfer/agent/mapper.cpp
+  transfer/protocol/messages.cpp
+  transfer/agent/monitor.cpp
+  transfer/protocol/peer_caches.cpp
+  transfer/protocol/protocol.cpp
+  transfer/protocol/receiver.cpp
+  transfer/protocol/receiver_work.cpp
+  transfer/protocol/routes.cpp
+  transfer/protocol/sender.cpp
+  transfer/protocol/sender_work.cpp
+  store/index/interner.cpp
+  store/schema/cells.cpp
+  store/schema/checks.cpp
+  store/index/write_reservation.cpp
+  store/index/coverage.cpp
+  store/schema/digests.cpp
+  store/tier/disk_folder.cpp
+  store/tier/disk_tier.cpp
+  store/index/free_space.cpp
+  store/index/index.cpp
+  store/service/store_core.cpp
+  store/schema/keys.cpp
+  store/tier/label.cpp
+  store/client/job_thread.cpp
+  store/client/operation.cpp
+  store/index/plane_demand.cpp
+  store/client/page_plan.cpp
+  store/index/page_table.cpp
+  store/client/pinner.cpp
+  store/schema/pool.cpp
+  store/tier/promotion.cpp
+  store/client/put.cpp
+  store/tier/recovery.cpp
+  store/rpc/remote_service.cpp
+  store/client/restore.cpp
+  store/rpc/server.cpp
+  store/service/local_service.cpp
+  store/client/store.cpp
+  store/tier/tiering.cpp
   topk/cpu/loops.cpp
   topk/cpu/select.cpp
   topk/domain_plan.cpp
@@ -120,11 +120,11 @@ target_include_directories(kvferry_core PUBLIC "${PROJECT_SOURCE_DIR}/include" .
 target_include_directories(kvferry_core SYSTEM PUBLIC "${KVFERRY_UCX_INCLUDE_DIR}")
 target_link_libraries(kvferry_core PUBLIC Threads::Threads OpenSSL::Crypto ${CMAKE_DL_LIBS})
 # The simulator's planted faults take the place of these objects.
-set_source_files_properties(staging/credits.cpp transfer/receiver.cpp transfer/receiver_work.cpp
+set_source_files_properties(staging/credits.cpp transfer/protocol/receiver.cpp transfer/protocol/receiver_work.cpp
   PROPERTIES SKIP_UNITY_BUILD_INCLUSION ON)
-set_source_files_properties(transport/ucx_api.cpp PROPERTIES
+set_source_files_properties(transport/ucx/ucx_api.cpp PROPERTIES
   COMPILE_DEFINITIONS "KVFERRY_UCX_LIBRARY=\"${KVFERRY_UCX_LIBRARY}\"")
-set_source_files_properties(transport/nixl_api.cpp PROPERTIES
+set_source_files_properties(transport/nixl/nixl_api.cpp PROPERTIES
   COMPILE_DEFINITIONS "KVFERRY_NIXL_LIBRARY=\"${KVFERRY_NIXL_LIBRARY}\"")
 if(KVFERRY_HAS_CUDA)
   target_link_libraries(kvferry_core PUBLIC CUDA::cudart_static)

@@ -6,13 +6,13 @@ target_include_directories(kvferry_ranks PUBLIC .)
 target_link_libraries(kvferry_ranks PUBLIC kvferry_core)
 
 if(KVFERRY_SANITIZE MATCHES "fuzzer")
-  add_executable(fuzzer transfer/fuzzer.cpp)
+  add_executable(fuzzer transfer/protocol/fuzzer.cpp)
   target_link_libraries(fuzzer PRIVATE kvferry_ranks)
   target_link_options(fuzzer PRIVATE -fsanitize=fuzzer)
   return()
 endif()
 
-add_subdirectory(transfer/simulator)
+add_subdirectory(transfer/protocol/simulator)
 
 # The system's GoogleTest, or else a download.
 include(FetchContent)
@@ -38,18 +38,18 @@ add_executable(kvferry_tests
   copy/segments_test.cpp
   staging/arena_test.cpp
   transport/address_test.cpp
-  transport/lender_test.cpp
-  transport/ucx_transport_test.cpp
-  transfer/agent_test.cpp
-  transfer/faults_test.cpp
-  transfer/overlap_test.cpp
-  transfer/protocol_test.cpp
-  transfer/sharing_test.cpp
-  transfer/threads_test.cpp
-  store/index_test.cpp
-  store/server_test.cpp
-  store/store_test.cpp
-  store/tier_test.cpp
+  transport/ipc/fd_server_test.cpp
+  transport/ucx/ucx_transport_test.cpp
+  transfer/agent/agent_test.cpp
+  transfer/protocol/faults_test.cpp
+  transfer/protocol/overlap_test.cpp
+  transfer/protocol/protocol_test.cpp
+  transfer/protocol/sharing_test.cpp
+  transfer/agent/threads_test.cpp
+  store/index/index_test.cpp
+  store/rpc/server_test.cpp
+  store/client/store_test.cpp
+  store/tier/tier_test.cpp
   topk/route_test.cpp
   topk/topk_test.cpp
   sparse/hot_cache_test.cpp)
@@ -73,8 +73,8 @@ if(NOT KVFERRY_SANITIZE OR KVFERRY_SANITIZE STREQUAL "thread")
 endif()
 if(KVFERRY_SANITIZE STREQUAL "thread")
   add_executable(kvferry_threaded_tests support/checks.cpp
-    store/server_test.cpp store/store_test.cpp store/tier_test.cpp
-    transfer/agent_test.cpp transfer/threads_test.cpp)
+    store/rpc/server_test.cpp store/client/store_test.cpp store/tier/tier_test.cpp
+    transfer/agent/agent_test.cpp transfer/agent/threads_test.cpp)
   kvferry_unity_by_folder(kvferry_threaded_tests)
   target_link_libraries(kvferry_threaded_tests PRIVATE kvferry_ranks GTest::gtest_main)
   target_sources(kvferry_emulated_tests PRIVATE emulator/races_test.cpp)

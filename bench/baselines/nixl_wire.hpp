@@ -6,7 +6,7 @@
 #include <vector>
 
 #include "baselines/pointer_list.hpp"
-#include "transport/nixl_agent.hpp"
+#include "transport/nixl/nixl_agent.hpp"
 
 namespace kvferry::baselines {
 

@@ -8,7 +8,7 @@
 #include <string>
 
 #include "baselines/pointer_list.hpp"
-#include "transport/ucx_transport.hpp"
+#include "transport/ucx/ucx_transport.hpp"
 
 namespace kvferry::baselines {
 

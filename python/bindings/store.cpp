@@ -10,7 +10,7 @@
 #include <memory>
 
 #include "bindings.hpp"
-#include "store/fields.hpp"
+#include "store/schema/fields.hpp"
 
 namespace kvferry::python {
 namespace {

@@ -17,7 +17,7 @@
 #include "kvferry/error.hpp"
 #include "layout/plan.hpp"
 #include "runtime/context_pool.hpp"
-#include "runtime/doorbell.hpp"
+#include "runtime/os/doorbell.hpp"
 #include "runtime/trace.hpp"
 
 namespace kvferry::detail {

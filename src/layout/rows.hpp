@@ -6,7 +6,7 @@
 #include <tuple>
 
 #include "kvferry/spec.hpp"
-#include "runtime/bytes.hpp"
+#include "runtime/serialize.hpp"
 
 namespace kvferry::detail {
 

@@ -8,7 +8,7 @@
 
 #include "kvferry/device.hpp"
 #include "kvferry/spec.hpp"
-#include "runtime/bytes.hpp"
+#include "runtime/serialize.hpp"
 
 namespace kvferry {
 

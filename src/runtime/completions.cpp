@@ -6,9 +6,9 @@
 #include <mutex>
 #include <utility>
 
-#include "runtime/descriptor.hpp"
-#include "runtime/maker.hpp"
-#include "runtime/outcome.hpp"
+#include "runtime/handle_state.hpp"
+#include "runtime/os/fork_guard.hpp"
+#include "runtime/os/unique_fd.hpp"
 
 namespace kvferry {
 

@@ -11,7 +11,7 @@
 #include <vector>
 
 #include "kvferry/device.hpp"
-#include "runtime/descriptor.hpp"
+#include "runtime/os/unique_fd.hpp"
 
 namespace kvferry::detail::gpu {
 

@@ -8,8 +8,8 @@
 
 #include "copy/zone.hpp"
 #include "kvferry/hot_cache.hpp"
-#include "runtime/area.hpp"
 #include "runtime/buffer.hpp"
+#include "runtime/matrix_view.hpp"
 #include "sparse/backend.hpp"
 #include "sparse/pairing.hpp"
 

@@ -4,7 +4,7 @@
 #include <cstdlib>
 #include <limits>
 
-#include "runtime/area.hpp"
+#include "runtime/matrix_view.hpp"
 #include "runtime/require.hpp"
 
 namespace kvferry::detail::topk {

@@ -3,11 +3,11 @@
 #include <latch>
 #include <thread>
 
-#include "runtime/bytes.hpp"
 #include "runtime/context_pool.hpp"
 #include "runtime/cpu/thread_pool.hpp"
-#include "runtime/doorbell.hpp"
-#include "runtime/outcome.hpp"
+#include "runtime/handle_state.hpp"
+#include "runtime/os/doorbell.hpp"
+#include "runtime/serialize.hpp"
 #include "support/checks.hpp"
 
 namespace kvferry::test {

@@ -13,8 +13,8 @@
 #include <vector>
 
 #include "support/random.hpp"
-#include "transfer/protocol.hpp"
-#include "transport/exporter.hpp"
+#include "transfer/protocol/protocol.hpp"
+#include "transport/ipc/exporter.hpp"
 
 namespace kvferry::test {
 

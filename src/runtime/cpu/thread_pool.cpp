@@ -1,5 +1,5 @@
 #include "runtime/cpu/thread_pool.hpp"
-#include "runtime/maker.hpp"
+#include "runtime/os/fork_guard.hpp"
 
 #include <pthread.h>
 #include <sched.h>

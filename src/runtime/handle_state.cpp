@@ -1,0 +1,119 @@
+#include "runtime/handle_state.hpp"
+
+#include <algorithm>
+#include <thread>
+#include <utility>
+
+#include "kvferry/handle.hpp"
+#include "runtime/require.hpp"
+
+namespace kvferry {
+namespace detail {
+
+void Outcome::finish(Stats stats, std::optional<Error> error, std::string meta) {
+  meta_ = std::move(meta);
+  stats_ = std::move(stats);
+  error_ = std::move(error);
+  const std::scoped_lock lock(mutex_);
+  done_.store(true, std::memory_order_release);
+  finished_.notify_all();
+  for (const auto& notify : std::exchange(to_notify_, {})) notify();
+}
+
+void Outcome::rouse() {
+  const std::scoped_lock lock(mutex_);
+  ++rousings_;
+  finished_.notify_all();
+}
+
+void Outcome::when_done(std::function<void()> notify) {
+  if (!done()) {
+    require_own_process();
+    const std::scoped_lock lock(mutex_);
+    if (!done()) {
+      to_notify_.push_back(std::move(notify));
+      return;
+    }
+  }
+  notify();
+}
+
+void Outcome::require_own_process() const {
+  require(!maker_.forked(), "a handle cannot be used after a fork: its work is the parent's");
+}
+
+bool Outcome::wait_until(Time deadline) {
+  if (done()) return true;
+  require_own_process();
+  while (true) {
+    const Time spin_end = std::min(deadline, Clock::now() + spin_);
+    while (!done() && Clock::now() < spin_end) std::this_thread::yield();
+    if (done()) return true;
+    std::unique_lock lock(mutex_);
+    const std::uint64_t seen = rousings_;
+    finished_.wait_until(lock, deadline, [&] { return done() || rousings_ != seen; });
+    if (Clock::now() >= deadline) return done();
+  }
+}
+
+void Outcome::cancel(ErrorCode cause) const {
+  if (done()) return;
+  require_own_process();
+  cancel_(cause);
+}
+
+void Outcome::ready(const ReadyOptions& options) const {
+  require(ready_ != nullptr, "ready() is only for a send that was started as not ready");
+  if (done()) return;
+  require_own_process();
+  ready_(options);
+}
+
+}  // namespace detail
+
+bool Handle::done() const { return outcome_->done(); }
+std::optional<Error> Handle::error() const { return done() ? outcome_->error() : std::nullopt; }
+Stats Handle::stats() const { return done() ? outcome_->stats() : Stats{}; }
+std::string Handle::meta() const { return done() ? outcome_->meta() : std::string(); }
+void Handle::ready(const ReadyOptions& options) const { outcome_->ready(options); }
+void Handle::cancel() const { outcome_->cancel(ErrorCode::cancelled); }
+
+bool Handle::done_within(Seconds timeout) const {
+  return outcome_->wait_until(detail::Clock::now() + detail::to_duration(timeout, "timeout"));
+}
+
+bool Handle::layer_done(int layer) const {
+  if (done()) return !outcome_->error();
+  return outcome_->progress() != nullptr && outcome_->progress()->reached(layer);
+}
+
+void Handle::wait_layer(int layer, Stream stream) const {
+  while (!wait_layer_within(layer, stream, detail::kLongest)) {
+  }
+}
+
+bool Handle::wait_layer_within(int layer, Stream stream, Seconds timeout) const {
+  using namespace detail;
+  const Time deadline = Clock::now() + to_duration(timeout, "timeout");
+  const Progress* progress = outcome_->progress();
+  while (!done()) {
+    if (progress != nullptr && progress->order(stream, layer)) return true;
+    const Time now = Clock::now();
+    if (now >= deadline) return false;
+    outcome_->wait_until(progress == nullptr ? deadline : now + std::chrono::microseconds(20));
+  }
+  wait();
+  return true;
+}
+
+// A deadline computed by the caller may lie in the past. That is an expired wait, not a bad
+// argument: throwing for it would hand back blocks that are still in use.
+void Handle::wait(std::optional<Seconds> timeout) const {
+  if (timeout && !done_within(timeout->count() > 0 ? *timeout : Seconds(0))) {
+    outcome_->cancel(ErrorCode::timeout);
+  }
+  outcome_->wait_until(detail::kNever);
+  if (const auto& error = outcome_->error()) throw Error(*error);
+}
+
+}  // namespace kvferry

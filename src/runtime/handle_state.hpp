@@ -1,0 +1,68 @@
+#pragma once
+
+#include <atomic>
+#include <condition_variable>
+#include <cstdint>
+#include <functional>
+#include <memory>
+#include <mutex>
+#include <optional>
+#include <string>
+#include <vector>
+
+#include "kvferry/error.hpp"
+#include "kvferry/stats.hpp"
+#include "runtime/clock.hpp"
+#include "runtime/cpu/thread_pool.hpp"
+#include "runtime/os/fork_guard.hpp"
+#include "runtime/progress.hpp"
+
+namespace kvferry::detail {
+
+/// The state behind a Handle: written once by whoever does the work, then read by anyone.
+class Outcome {
+ public:
+  /// `cancel` gets the code that the work should end with: `cancelled` or `timeout`.
+  explicit Outcome(std::function<void(ErrorCode)> cancel, Duration spin = spin_time(),
+                   std::shared_ptr<const Progress> progress = nullptr)
+      : cancel_(std::move(cancel)), spin_(spin), progress_(std::move(progress)) {}
+
+  /// Makes it a send that takes `Handle::ready`. Call before it is shared.
+  void on_ready(std::function<void(const ReadyOptions&)> ready) { ready_ = std::move(ready); }
+  void finish(Stats stats, std::optional<Error> error, std::string meta = {});
+  /// Makes threads that sleep on it poll again for a while: the end is near, and waking is slow.
+  void rouse();
+  /// Calls `notify` once it is done: now, or on the thread that finishes it.
+  void when_done(std::function<void()> notify);
+
+  [[nodiscard]] bool done() const { return done_.load(std::memory_order_acquire); }
+  bool wait_until(Time deadline);
+  void cancel(ErrorCode cause) const;
+  void ready(const ReadyOptions& options) const;
+  /// Null for work that does not go by layer.
+  [[nodiscard]] const Progress* progress() const { return progress_.get(); }
+
+  /// Only once it is done.
+  [[nodiscard]] const Stats& stats() const { return stats_; }
+  [[nodiscard]] const std::optional<Error>& error() const { return error_; }
+  [[nodiscard]] const std::string& meta() const { return meta_; }
+
+ private:
+  void require_own_process() const;
+
+  Maker maker_;
+  std::function<void(ErrorCode)> cancel_;
+  std::function<void(const ReadyOptions&)> ready_;
+  Duration spin_;  ///< How long a wait polls before it sleeps.
+  std::shared_ptr<const Progress> progress_;
+  std::mutex mutex_;
+  std::condition_variable finished_;
+  std::atomic<bool> done_{false};
+  std::uint64_t rousings_ = 0;
+  Stats stats_;
+  std::optional<Error> error_;
+  std::string meta_;
+  std::vector<std::function<void()>> to_notify_;
+};
+
+}  // namespace kvferry::detail

@@ -1,0 +1,46 @@
+#include "runtime/matrix_view.hpp"
+
+#include "runtime/require.hpp"
+
+namespace kvferry::detail {
+namespace {
+
+constexpr std::int64_t kMaxColumns = std::int64_t{1} << 30;
+
+}  // namespace
+
+void validate(const Area& area, const char* name) {
+  if (area.empty()) return;
+  require_within(area.row_stride, -kMaxStride, kMaxStride, "the row stride of ", name);
+  require(area.data != nullptr, name, " is null");
+  require(area.origin() % area.item_bytes == 0, name, " is not aligned to its ", area.item_bytes,
+          " B elements");
+}
+
+void require_apart(const Area& input, const char* name, const Area& out) {
+  if (input.empty() || input.stop() <= out.start() || out.stop() <= input.start()) return;
+  const std::int64_t pitch = out.pitch();
+  const std::int64_t gap = ((out.origin() - input.origin()) % pitch + pitch) % pitch;
+  require(input.pitch() == pitch && gap >= input.columns * input.item_bytes &&
+              gap + out.columns * out.item_bytes <= pitch,
+          "out overlaps ", name);
+}
+
+void validate(const Integers& array, const char* name, std::int64_t rows, const char* unit,
+              const Area& out) {
+  if (array.item_bytes == 0) return;
+  require(array.item_bytes == 4 || array.item_bytes == 8, name, " has elements of ",
+          array.item_bytes, " B; expected 4 or 8");
+  require(array.rows == rows, "the length of ", name, " is ", array.rows, "; expected ", rows,
+          ", one for each ", unit);
+  require_within(array.columns, 0, kMaxColumns, "the width of ", name);
+  const Area area{.data = array.data,
+                  .item_bytes = array.item_bytes,
+                  .rows = rows,
+                  .columns = array.columns,
+                  .row_stride = array.row_stride};
+  validate(area, name);
+  require_apart(area, name, out);
+}
+
+}  // namespace kvferry::detail

@@ -1,0 +1,62 @@
+#include "store/client/job_thread.hpp"
+
+#include <pthread.h>
+
+#include <utility>
+
+#include "runtime/cpu/thread_pool.hpp"
+
+namespace kvferry::detail::store {
+
+Lane::Lane(const char* name)
+    : thread_([this, name] {
+        pthread_setname_np(pthread_self(), name);
+        run();
+      }) {}
+
+Lane::~Lane() {
+  {
+    const std::scoped_lock lock(mutex_);
+    closing_ = true;
+  }
+  posted_.notify_one();
+  thread_.join();
+}
+
+void Lane::post(std::unique_ptr<Job> job) {
+  {
+    const std::scoped_lock lock(mutex_);
+    incoming_.push_back(std::move(job));
+  }
+  posted_.notify_one();
+}
+
+void Lane::run() {
+  std::list<std::unique_ptr<Job>> jobs;
+  Time last_news;
+  while (true) {
+    {
+      std::unique_lock lock(mutex_);
+      if (jobs.empty()) {
+        posted_.wait(lock, [&] { return closing_ || !incoming_.empty(); });
+        if (incoming_.empty()) return;
+      } else if (incoming_.empty() && Clock::now() - last_news > copy_spin_time()) {
+        // A GPU rings no bell. Polling without a pause is only worth it for the length of a copy.
+        posted_.wait_for(lock, std::chrono::microseconds(100));
+      }
+      if (!incoming_.empty()) last_news = Clock::now();
+      jobs.splice(jobs.end(), incoming_);
+    }
+    for (auto job = jobs.begin(); job != jobs.end();) {
+      if ((*job)->advance(closing_)) {
+        job = jobs.erase(job);
+        last_news = Clock::now();
+      } else {
+        ++job;
+      }
+    }
+    std::this_thread::yield();
+  }
+}
+
+}  // namespace kvferry::detail::store

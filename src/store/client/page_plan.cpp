@@ -1,0 +1,143 @@
+#include "store/client/page_plan.hpp"
+
+#include <algorithm>
+#include <iterator>
+#include <memory>
+
+namespace kvferry::detail::store {
+namespace {
+
+/// The pool as a span of a cache, with a plane for each extent, whose table has its slots.
+class PoolSpan {
+ public:
+  PoolSpan(const Pool& pool, std::int64_t page_tokens) : pool_(&pool), page_tokens_(page_tokens) {
+    span_.cache = cache_;
+  }
+
+  [[nodiscard]] const SpanData& span() const { return span_; }
+
+  /// Returns the size of each of its parts.
+  std::int64_t add(const PlaneSpec& like, const Extent& extent) {
+    const PlaneSpec& plane = cache_->spec.planes.emplace_back(
+        page_plane(PlaneKind::of(like), extent.stored, page_tokens_));
+    const std::int64_t rows = rows_in_page(plane, page_tokens_);
+    Strides strides{.block = static_cast<std::int64_t>(pool_->slot_bytes()),
+                    .row = plane.dtype.bytes,
+                    .dims = plane.row_shape};
+    for (auto dim = strides.dims.rbegin(); dim != strides.dims.rend(); ++dim) {
+      strides.row *= std::exchange(*dim, strides.row);
+    }
+    strides.head = rows * strides.row;
+    const std::int64_t layer_bytes = extent.stored.heads.size() * strides.head;
+    cache_->layouts.push_back({.rows_per_block = rows,
+                               .strides = {strides},
+                               .strides_of = std::vector<std::uint32_t>(plane.layers.size())});
+    std::vector<std::uintptr_t>& bases = cache_->bases.emplace_back();
+    while (bases.size() < plane.layers.size()) {
+      bases.push_back(
+          reinterpret_cast<std::uintptr_t>(pool_->at(0) + std::ssize(bases) * layer_bytes));
+    }
+    span_.planes.push_back(
+        {.layers = {}, .table = static_cast<std::uint32_t>(span_.tables.size())});
+    span_.tables.push_back({.first_entry = extent.first_page, .blocks = extent.slots});
+    return std::ssize(bases) * layer_bytes;
+  }
+
+ private:
+  const Pool* pool_;
+  std::int64_t page_tokens_;
+  std::shared_ptr<CacheData> cache_ = std::make_shared<CacheData>();
+  SpanData span_;
+};
+
+/// Adds consecutive rows. Where they repeat the last set's pattern, they join it.
+void add_stretch(std::vector<RowSet>& sets, std::int64_t first, std::int64_t count) {
+  if (!sets.empty() && sets.back().run == count && sets.back().count % count == 0) {
+    RowSet& last = sets.back();
+    if (last.count == count) last.period = first - last.first;
+    if (last.at(last.count) == first) {
+      last.count += count;
+      return;
+    }
+  }
+  sets.push_back({.first = first, .count = count, .run = count, .period = count});
+}
+
+/// A rank's rows within `rows`: perhaps the end of one run, and then whole ones.
+void add_own_rows(std::vector<RowSet>& sets, const Deal& deal, Range rows) {
+  Range local = deal.local(rows);
+  if (local.size() <= 0) return;
+  const std::int64_t count =
+      deal.sharded() ? std::min(deal.run - local.start % deal.run, local.size()) : local.size();
+  if (count < deal.run || count == local.size()) {
+    add_stretch(sets, deal.global(local.start), count);
+    local.start += count;
+  }
+  if (local.size() == 0) return;
+  sets.push_back({.first = deal.global(local.start),
+                  .count = local.size(),
+                  .run = deal.run,
+                  .period = deal.period()});
+}
+
+std::vector<RowSet> rows_of(const SpanData& span, std::size_t plane, const Extent& extent,
+                            std::int64_t page_tokens) {
+  if (span.spec(plane).state) return {{.first = 0, .count = 1}};
+  const std::int64_t page_rows = rows_in_page(span.spec(plane), page_tokens);
+  const std::int64_t origin = extent.first_page * page_rows;
+  const std::vector<Range> all{{.start = 0, .stop = std::ssize(extent.slots) * page_rows}};
+  const Range moved = span.rows(plane);
+  std::vector<RowSet> sets;
+  for (const Range stretch : extent.rows.empty() ? all : extent.rows) {
+    add_own_rows(sets, span.deal(plane),
+                 {.start = std::max(moved.start, origin + stretch.start),
+                  .stop = std::min(moved.stop, origin + stretch.stop)});
+  }
+  return sets;
+}
+
+}  // namespace
+
+Selection selection_of(const SpanData& span) {
+  Selection selection{.spec = span.cache->spec, .tokens = span.tokens};
+  for (std::size_t plane = 0; plane < span.planes.size(); ++plane) {
+    selection.spec.planes[plane].layers = span.planes[plane].layers;
+  }
+  std::erase_if(selection.spec.planes, [](const PlaneSpec& plane) { return plane.layers.empty(); });
+  return selection;
+}
+
+PagePlan plan_pages(const SpanData& span, const std::vector<Extent>& extents, bool put,
+                    const Pool& pool, std::int64_t page_tokens) {
+  std::vector<std::size_t> selected;
+  for (std::size_t plane = 0; plane < span.planes.size(); ++plane) {
+    if (!span.planes[plane].layers.empty()) selected.push_back(plane);
+  }
+  PoolSpan pages(pool, page_tokens);
+  PagePlan result;
+  std::vector<BoxMove> moves;
+  for (std::size_t i = 0; i < extents.size(); ++i) {
+    const Extent& extent = extents[i];
+    const std::size_t plane = selected.at(extent.plane);
+    const std::int64_t part_bytes = pages.add(span.spec(plane), extent);
+    for (const std::uint32_t slot : extent.slots) {
+      const auto start = static_cast<std::int64_t>(slot * pool.slot_bytes());
+      result.parts.push_back({.start = start, .stop = start + part_bytes});
+    }
+    for (const RowSet& rows : rows_of(span, plane, extent, page_tokens)) {
+      BoxMove& move = moves.emplace_back(BoxMove{
+          .source = &pages.span(),
+          .source_plane = i,
+          .destination = &span,
+          .destination_plane = plane,
+          .box = {.layers = extent.moved.layers, .heads = extent.moved.heads, .rows = rows}});
+      if (!put) continue;
+      std::swap(move.source, move.destination);
+      std::swap(move.source_plane, move.destination_plane);
+    }
+  }
+  result.plan = Plan::by_layer(moves);
+  return result;
+}
+
+}  // namespace kvferry::detail::store

@@ -1,0 +1,63 @@
+#include <algorithm>
+#include <iterator>
+#include <utility>
+
+#include "store/client/operation.hpp"
+
+namespace kvferry::detail::store {
+namespace {
+
+/// Those of which this rank has any cell.
+std::vector<int> layers_of(const SpanData& span) {
+  std::vector<int> layers;
+  for (std::size_t plane = 0; plane < span.planes.size(); ++plane) {
+    if (span.deal(plane).local(span.rows(plane)).size() == 0) continue;
+    const std::vector<int> before = std::exchange(layers, {});
+    std::ranges::set_union(before, span.planes[plane].layers, std::back_inserter(layers));
+  }
+  return layers;
+}
+
+class Restore final : public Move {
+ public:
+  Restore(Mover& mover, const SpanPtr& span, Stream stream)
+      : Move(mover, span, stream, std::make_shared<Progress>(layers_of(*span))) {}
+
+  /// On the caller's thread. Where it can, it launches at once, behind the caller's stream: that
+  /// stream can then wait for layers while the caller runs ahead.
+  void begin(const Grant& grant) {
+    accept(grant);
+    if (device().is_gpu() && is_pinned()) launch();
+  }
+
+ private:
+  bool proceed() override {
+    if (device().is_gpu()) {
+      if (!launched_) launch();
+      return launched_->has_landed();
+    }
+    if (!pass_gate()) return false;
+    run_on_cpu();
+    return true;
+  }
+};
+
+}  // namespace
+
+Handle start_restore(Mover& mover, Lane& lane, const SpanPtr& span, const Hit& hit, Stream stream) {
+  require_writable(*span);
+  if (span->tokens.stop == 0 || span->bytes == 0) return Move::nothing_to_do();
+  auto restore = std::make_unique<Restore>(mover, span, stream);
+  Handle handle = restore->handle();
+  const Grant grant = mover.directory->begin_restore(selection_of(*span), hit);
+  try {
+    restore->begin(grant);
+  } catch (const std::exception&) {
+    restore->end(current_error());
+    return handle;
+  }
+  lane.post(std::move(restore));
+  return handle;
+}
+
+}  // namespace kvferry::detail::store

@@ -1,0 +1,163 @@
+#include "kvferry/store.hpp"
+
+#include <mutex>
+#include <shared_mutex>
+#include <utility>
+
+#include "copy/policy.hpp"
+#include "runtime/os/fork_guard.hpp"
+#include "store/client/client.hpp"
+#include "store/rpc/remote_service.hpp"
+#include "store/service/local_service.hpp"
+
+namespace kvferry {
+namespace {
+
+using namespace detail;
+using namespace detail::store;
+
+void validate_client(const ClientOptions& options) {
+  detail::validate(options.policy);
+  require(options.timeout.count() > 0, "timeout is ", options.timeout.count(),
+          " s; expected more than 0");
+  if (!options.gpu) return;
+  require(*options.gpu >= 0 && *options.gpu < gpu_count(), "gpu is ", *options.gpu,
+          ", but this process has ", gpu_count(), " GPUs");
+}
+
+/// Its members end in the order that is safe: copies, pins, and then the memory.
+struct Client {
+  Client(std::unique_ptr<Directory> own, const ClientOptions& options)
+      : directory(std::move(own)),
+        pinner(directory->pool()),
+        mover{.directory = directory.get(), .pinner = &pinner, .policy = options.policy} {
+    if (options.gpu) pinner.start(*options.gpu);
+  }
+
+  std::unique_ptr<Directory> directory;
+  Pinner pinner;
+  Mover mover;
+  Lane puts{"kvferry-put"};
+  Lane restores{"kvferry-restore"};
+};
+
+}  // namespace
+
+class Store::Impl {
+ public:
+  Impl(std::unique_ptr<Directory> directory, const ClientOptions& options)
+      : page_tokens(directory->page_tokens()),
+        client_(std::make_unique<Client>(std::move(directory), options)) {}
+
+  ~Impl() {
+    // A forked child has neither the threads nor the right to end its parent's session.
+    if (maker_.forked())
+      static_cast<void>(client_.release());  // NOLINT(bugprone-unused-return-value)
+  }
+  Impl(const Impl&) = delete;
+  Impl& operator=(const Impl&) = delete;
+  Impl(Impl&&) = delete;
+  Impl& operator=(Impl&&) = delete;
+
+  /// Calls `use(client)`, which `close` waits for.
+  template <typename Use>
+  auto with(const Use& use) {
+    require(!maker_.forked(),
+            "a store cannot be used after a fork; connect or make one in the child");
+    require(!closed_, "the store is closed");
+    const std::shared_lock lock(mutex_);
+    require(client_ != nullptr, "the store is closed");
+    return use(*client_);
+  }
+
+  [[nodiscard]] bool closed() const { return closed_; }
+
+  void close() noexcept {
+    if (maker_.forked()) return;
+    closed_ = true;  // First, so that new calls cannot keep it waiting.
+    const std::scoped_lock lock(mutex_);
+    client_.reset();
+  }
+
+  const std::int64_t page_tokens;
+
+ private:
+  Maker maker_;
+  std::atomic<bool> closed_{false};
+  std::shared_mutex mutex_;
+  std::unique_ptr<Client> client_;
+};
+
+Store::Store(const StoreOptions& options, const ClientOptions& client) {
+  validate_client(client);
+  impl_ =
+      std::make_unique<Impl>(std::make_unique<Session>(std::make_shared<Keeper>(options)), client);
+}
+
+Store Store::connect(const std::string& address, const ClientOptions& client) {
+  validate_client(client);
+  return Store(std::make_unique<Impl>(
+      connect_directory(address, to_duration(client.timeout, "timeout")), client));
+}
+
+Store::Store(std::unique_ptr<Impl> impl) : impl_(std::move(impl)) {}
+Store::~Store() = default;
+Store::Store(Store&& other) noexcept = default;
+Store& Store::operator=(Store&& other) noexcept = default;
+
+std::int64_t Store::page_tokens() const { return impl_->page_tokens; }
+
+StoreStats Store::stats() const {
+  return impl_->with([](Client& client) {
+    StoreStats stats = client.directory->stats();
+    stats.pinned_bytes = client.pinner.pinned_bytes();
+    return stats;
+  });
+}
+
+Handle Store::put(const Span& span, const PageKeys& keys, Stream stream) {
+  return impl_->with([&](Client& client) {
+    return start_put(client.mover, client.puts, Access::data(span), keys, stream);
+  });
+}
+
+std::int64_t Store::peek(std::span<const CacheSpec> specs, const PageKeys& keys) const {
+  return impl_->with([&](Client& client) { return client.directory->peek(specs, keys); });
+}
+
+Hit Store::lookup(std::span<const CacheSpec> specs, const PageKeys& keys, Seconds ttl) {
+  return impl_->with(
+      [&](Client& client) { return client.directory->lookup(specs, keys, ttl.count()); });
+}
+
+void Store::release(const Hit& hit) {
+  if (hit.lease == 0) return;
+  try {
+    impl_->with([&](Client& client) { client.directory->release(hit); });
+  } catch (const Error& error) {
+    // A lease ends with its client or its server.
+    if (!impl_->closed() && error.code() != ErrorCode::peer_lost) throw;
+  }
+}
+
+Handle Store::restore(const Hit& hit, const Span& span, Stream stream) {
+  return impl_->with([&](Client& client) {
+    return start_restore(client.mover, client.restores, Access::data(span), hit, stream);
+  });
+}
+
+void Store::purge(const std::string& model) {
+  impl_->with([&](Client& client) { client.directory->purge(model); });
+}
+
+void Store::flush() {
+  for (std::uint64_t left = ~std::uint64_t{0}; left > 0;) {
+    left = impl_->with([&](Client& client) { return client.directory->flush(left); });
+  }
+}
+
+void Store::close() noexcept {
+  if (impl_) impl_->close();
+}
+
+}  // namespace kvferry

@@ -1,0 +1,197 @@
+#include <pthread.h>
+
+#include <atomic>
+#include <list>
+#include <map>
+#include <mutex>
+#include <thread>
+#include <utility>
+
+#include "kvferry/store.hpp"
+#include "runtime/os/unix_socket.hpp"
+#include "store/rpc/wire.hpp"
+#include "store/schema/limits.hpp"
+#include "store/service/local_service.hpp"
+
+namespace kvferry {
+namespace {
+
+using namespace detail;
+using namespace detail::store;
+
+constexpr auto kHelloTime = std::chrono::seconds(10);
+// A killed client's socket can close while its GPU still writes. So its claims last until the
+// process is gone, or for this long where that cannot be seen.
+constexpr auto kDyingTime = std::chrono::seconds(5);
+
+std::string failure(const Error& error) {
+  return pack(true, error.code(), std::string(error.what()));
+}
+
+std::string result_of(Session& session, Reader& in) {
+  switch (in.read<Call>()) {
+    case Call::peek: {
+      const auto specs = in.read<std::vector<CacheSpec>>();
+      return pack(session.peek(specs, read_keys(in)));
+    }
+    case Call::lookup: {
+      const auto ttl = in.read<double>();
+      const auto specs = in.read<std::vector<CacheSpec>>();
+      return pack(session.lookup(specs, read_keys(in), ttl));
+    }
+    case Call::release:
+      session.release(in.read<Hit>());
+      return {};
+    case Call::begin_put: {
+      const auto selection = in.read<Selection>();
+      return pack(session.begin_put(selection, read_keys(in)));
+    }
+    case Call::begin_restore: {
+      const auto selection = in.read<Selection>();
+      return pack(session.begin_restore(selection, in.read<Hit>()));
+    }
+    case Call::finish: {
+      const auto ticket = in.read<std::uint64_t>();
+      session.finish(ticket, in.read<bool>());
+      return {};
+    }
+    case Call::flush:
+      return pack(session.flush(in.read<std::uint64_t>()));
+    case Call::stats:
+      return pack(session.stats());
+    case Call::purge:
+      session.purge(in.read<std::string>());
+      return {};
+  }
+  fail(ErrorCode::invalid_argument, "the server knows no such call");
+}
+
+std::string answer(Session& session, const std::string& request) {
+  try {
+    Reader in(request);
+    return pack(false) + result_of(session, in);
+  } catch (const std::exception&) {
+    return failure(current_error());
+  }
+}
+
+}  // namespace
+
+/// A thread for each connection: a host has few, and a lookup may wait for the disk.
+class StoreServer::Impl {
+ public:
+  Impl(const std::string& address, const StoreOptions& options)
+      : listener_(address),
+        keeper_(std::make_shared<Keeper>(options)),
+        acceptor_([this] { accept_all(); }) {}
+
+  ~Impl() {
+    stopping_ = true;
+    listener_.shut_down();
+    acceptor_.join();
+    for (const Connection& connection : connections_) connection.socket.shut_down();
+    connections_.clear();
+  }
+  Impl(const Impl&) = delete;
+  Impl& operator=(const Impl&) = delete;
+  Impl(Impl&&) = delete;
+  Impl& operator=(Impl&&) = delete;
+
+  [[nodiscard]] StoreStats stats() const { return keeper_->stats(); }
+
+ private:
+  struct Connection {
+    explicit Connection(Descriptor accepted) : socket(std::move(accepted)) {}
+
+    UnixSocket socket;
+    std::atomic<bool> ended{false};
+    std::jthread thread;
+  };
+
+  void accept_all() {
+    pthread_setname_np(pthread_self(), "kvferry-serve");
+    while (!stopping_) {
+      Descriptor accepted = listener_.accept();
+      connections_.remove_if([](const Connection& each) { return each.ended.load(); });
+      try {
+        require_system(accepted.valid(), "accept a connection");
+        Connection& connection = connections_.emplace_back(std::move(accepted));
+        connection.thread =
+            std::jthread(&Impl::serve, this, std::ref(connection), connections_.size());
+      } catch (const std::exception&) {
+        // Another user's, or there are no descriptors or threads just now.
+        connections_.remove_if([](const Connection& each) { return !each.thread.joinable(); });
+        std::this_thread::sleep_for(std::chrono::milliseconds(1));
+      }
+    }
+  }
+
+  void serve(Connection& connection, std::size_t open) {
+    UnixSocket& socket = connection.socket;
+    std::shared_ptr<Session> session;
+    try {
+      const std::string hello = socket.receive(Clock::now() + kHelloTime);
+      try {
+        const Welcome welcome = admit(hello, open, session);
+        socket.send(pack(false, welcome), kNever, session->pool().file());
+      } catch (const Error& error) {
+        socket.send(failure(error), kNever);
+        throw;
+      }
+      while (true) {
+        const std::string reply = answer(*session, socket.receive(kNever));
+        // Other sessions are ending, and it might grant memory that they still use.
+        if (stopping_) break;
+        socket.send(reply, kNever);
+      }
+    } catch (const std::exception&) {  // NOLINT(bugprone-empty-catch): the connection is over.
+    }
+    socket.shut_down();
+    if (session && !stopping_ && session->writing()) socket.await_exit(Clock::now() + kDyingTime);
+    session.reset();
+    connection.ended = true;
+  }
+
+  Welcome admit(const std::string& message, std::size_t open, std::shared_ptr<Session>& session) {
+    Reader in(message);
+    require(in.read<std::uint32_t>() == kWireMagic, "this is a kvferry store's socket");
+    const auto version = in.read<std::uint32_t>();
+    require_match(version == kWireVersion, "the server speaks version ", kWireVersion,
+                  " of the protocol, and this client ", version, "; run one release in both");
+    if (open > kMaxConnections) {
+      fail(ErrorCode::system, "the server has its limit of ", kMaxConnections, " connections");
+    }
+    auto hello = from_bytes<Hello>(message);
+    const std::scoped_lock lock(mutex_);
+    std::erase_if(sessions_, [](const auto& each) { return each.second.expired(); });
+    if (hello.session == 0) {
+      hello.session = ++last_session_;
+      sessions_[hello.session] = session = std::make_shared<Session>(keeper_);
+    } else if (hello.store == keeper_->id) {
+      session = sessions_[hello.session].lock();
+    }
+    if (!session) fail(ErrorCode::peer_lost, "the server has restarted");
+    return {.store = keeper_->id,
+            .session = hello.session,
+            .page_tokens = session->page_tokens(),
+            .pool_bytes = session->pool().bytes()};
+  }
+
+  UnixListener listener_;
+  std::shared_ptr<Keeper> keeper_;
+  std::atomic<bool> stopping_{false};
+  std::mutex mutex_;
+  std::map<std::uint64_t, std::weak_ptr<Session>> sessions_;
+  std::uint64_t last_session_ = 0;
+  std::list<Connection> connections_;
+  std::thread acceptor_;
+};
+
+StoreServer::StoreServer(const std::string& address, const StoreOptions& options)
+    : impl_(std::make_unique<Impl>(address, options)) {}
+
+StoreServer::~StoreServer() = default;
+
+StoreStats StoreServer::stats() const { return impl_->stats(); }
+
+}  // namespace kvferry

@@ -1,0 +1,76 @@
+// A Directory's calls as messages. A request is a Call and its arguments; an answer is 0 and the
+// result, or 1 with an error's code and message.
+#pragma once
+
+#include <cstdint>
+#include <string>
+#include <vector>
+
+#include "store/schema/fields.hpp"
+#include "store/schema/store_service.hpp"
+
+namespace kvferry::detail::store {
+
+constexpr std::uint32_t kWireMagic = 0x7473766B;
+constexpr std::uint32_t kWireVersion = 2;
+
+enum class Call : std::uint8_t {
+  peek,
+  lookup,
+  release,
+  begin_put,
+  begin_restore,
+  finish,
+  flush,
+  stats,
+  purge
+};
+
+/// Opens each connection. A client has one for each call that it makes at once.
+struct Hello {
+  std::uint32_t magic = kWireMagic;
+  std::uint32_t version = kWireVersion;
+  std::uint64_t store = 0;    ///< 0 in a client's first connection,
+  std::uint64_t session = 0;  ///< and afterwards what it was told.
+};
+
+/// The answer, with which the pool's descriptor comes.
+struct Welcome {
+  std::uint64_t store = 0;
+  std::uint64_t session = 0;
+  std::int64_t page_tokens = 0;
+  std::uint64_t pool_bytes = 0;
+};
+
+auto fields(Like<Hello> auto& x) { return std::tie(x.magic, x.version, x.store, x.session); }
+auto fields(Like<Welcome> auto& x) {
+  return std::tie(x.store, x.session, x.page_tokens, x.pool_bytes);
+}
+auto fields(Like<Selection> auto& x) { return std::tie(x.spec, x.tokens); }
+auto fields(Like<Extent> auto& x) {
+  return std::tie(x.plane, x.stored, x.moved, x.first_page, x.slots, x.rows);
+}
+auto fields(Like<Grant> auto& x) { return std::tie(x.ticket, x.extents, x.dropped_pages); }
+
+template <typename... Values>
+std::string pack(const Values&... values) {
+  std::string bytes;
+  (Writer(bytes).put(values), ...);
+  return bytes;
+}
+
+inline std::string pack_keys(const PageKeys& keys) {
+  std::string bytes = to_bytes(static_cast<std::uint32_t>(keys.size()));
+  for (std::size_t i = 0; i < keys.size(); ++i) Writer(bytes).put(keys[i]);
+  return bytes;
+}
+
+inline PageKeys read_keys(Reader& reader) {
+  PageKeys keys;
+  for (auto left = reader.read<std::uint32_t>(); left > 0; --left) {
+    keys.push_back(reader.read<std::string_view>());
+  }
+  return keys;
+}
+
+}  // namespace kvferry::detail::store

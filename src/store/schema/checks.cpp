@@ -1,0 +1,48 @@
+#include "store/schema/checks.hpp"
+
+#include <algorithm>
+#include <iterator>
+
+#include "layout/limits.hpp"
+#include "store/schema/keys.hpp"
+#include "store/schema/limits.hpp"
+
+namespace kvferry::detail::store {
+
+void require_storable(std::span<const CacheSpec> specs, std::int64_t page_tokens) {
+  require_within(std::ssize(specs), 1, kMaxSpecs, "the number of specs");
+  for (const CacheSpec& spec : specs) {
+    validate(spec);
+    require(!spec.model.empty(), "the cache names no model, so a store could not tell its pages ",
+            "from another model's; give it one, such as model=\"org/name@revision\"");
+    require(spec.model == specs[0].model, "the specs are of models '", specs[0].model, "' and '",
+            spec.model, "'; expected one");
+    for (const PlaneSpec& plane : spec.planes) {
+      require(page_tokens % plane.tokens_per_row == 0, "plane '", plane.name, "': a row of ",
+              plane.tokens_per_row, " tokens does not divide the store's pages of ", page_tokens);
+    }
+  }
+}
+
+void require_puttable(const Selection& selection, const PageKeys& keys, std::int64_t page_tokens,
+                      std::uint64_t pool_bytes) {
+  require_storable({&selection.spec, 1}, page_tokens);
+  require_page_tokens(keys, page_tokens);
+  const Range tokens = selection.tokens;
+  require_within(tokens.stop, 0, kMaxTokens, "the stop of the tokens");
+  require_within(tokens.start, 0, tokens.stop, "the start of the tokens");
+  require(std::ssize(keys) >= tokens.stop / page_tokens, "there are ", keys.size(),
+          " keys, but tokens ", tokens, " in pages of ", page_tokens, " need ",
+          tokens.stop / page_tokens, "; keys count from the request's first page");
+  const std::uint64_t slot = slot_bytes_for(pool_bytes);
+  std::uint64_t bytes = 0;
+  for (const PlaneSpec& plane : selection.spec.planes) {
+    const auto rows = static_cast<std::uint64_t>(rows_in_page(plane, page_tokens));
+    const std::uint64_t own = std::min<std::uint64_t>(bytes_per_row(plane) * rows, kMaxBytes);
+    bytes += (own + slot - 1) / slot * slot;
+  }
+  require(bytes <= pool_bytes, "one page of this cache takes ", bytes,
+          " B, but the store's host_bytes is ", pool_bytes);
+}
+
+}  // namespace kvferry::detail::store

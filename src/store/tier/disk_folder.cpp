@@ -1,0 +1,79 @@
+#include "store/tier/disk_folder.hpp"
+
+#include <fcntl.h>
+#include <sys/file.h>
+#include <sys/stat.h>
+
+#include <cstdio>
+#include <filesystem>
+#include <sstream>
+
+namespace kvferry::detail::store {
+namespace {
+
+constexpr const char* kFormatFile = "kvferry-format";
+constexpr const char* kNewFormatFile = "kvferry-format.new";
+
+void check_format(int file, const std::string& path, std::int64_t page_tokens) {
+  std::string text(256, '\0');
+  const ssize_t size = read(file, text.data(), text.size());
+  require_system(size >= 0, "read ", kFormatFile, " in '", path, "'");
+  text.resize(static_cast<std::size_t>(size));
+  if (text.starts_with("\xEF\xBB\xBF")) text.erase(0, 3);
+  std::istringstream words(text);
+  const auto field = [&](const char* name) {
+    std::string word;
+    std::int64_t value = 0;
+    words >> word >> value;
+    require(word == name && value > 0, "the file ", kFormatFile, " in '", path,
+            "' does not state its ", name,
+            "; expected the lines 'version N' and 'page_tokens N', or an empty folder");
+    return value;
+  };
+  const std::int64_t version = field("version");
+  require(version <= kDiskVersion, "the folder '", path, "' has format version ", version,
+          ", but this kvferry reads up to ", kDiskVersion, "; upgrade, or use another folder");
+  const std::int64_t own = field("page_tokens");
+  require(own == page_tokens, "the folder '", path, "' has pages of ", own,
+          " tokens, but page_tokens is ", page_tokens);
+}
+
+void write_format(int folder, const std::string& path, std::int64_t page_tokens) {
+  const std::string text = concat("version ", kDiskVersion, "\npage_tokens ", page_tokens, "\n");
+  const Descriptor file(
+      openat(folder, kNewFormatFile, O_WRONLY | O_CREAT | O_TRUNC | O_NOFOLLOW | O_CLOEXEC, 0600));
+  require_system(file.valid() && write(file.get(), text.data(), text.size()) == std::ssize(text) &&
+                     fsync(file.get()) == 0 &&
+                     renameat(folder, kNewFormatFile, folder, kFormatFile) == 0,
+                 "write in the folder '", path, "'");
+}
+
+}  // namespace
+
+DiskFolder::DiskFolder(const std::string& path, std::int64_t page_tokens) {
+  require(path.find('\0') == std::string::npos, "disk_path has a NUL");
+  std::error_code error;
+  if (std::filesystem::create_directories(path, error)) chmod(path.c_str(), 0700);
+  folder_ = Descriptor(open(path.c_str(), O_RDONLY | O_DIRECTORY | O_CLOEXEC));
+  if (!folder_.valid()) {
+    const std::error_code cause = error ? error : std::error_code(errno, std::generic_category());
+    fail(ErrorCode::invalid_argument, "disk_path is '", path,
+         "', which cannot be used as a folder: ", cause.message());
+  }
+  // The lock is on the folder itself, so that taking it changes nothing there.
+  const bool locked = flock(get(), LOCK_EX | LOCK_NB) == 0;
+  require(locked || errno != EWOULDBLOCK, "the folder '", path, "' is in use by another store");
+  require_system(locked, "lock the folder '", path, "'");
+  const Descriptor file(openat(get(), kFormatFile, O_RDONLY | O_NONBLOCK | O_CLOEXEC));
+  require_system(file.valid() || errno == ENOENT, "open ", kFormatFile, " in '", path, "'");
+  if (file.valid()) {
+    check_format(file.get(), path, page_tokens);
+  } else {
+    write_format(get(), path, page_tokens);
+  }
+}
+
+// Closing alone would leave the lock to any forked child.
+DiskFolder::~DiskFolder() { flock(get(), LOCK_UN); }
+
+}  // namespace kvferry::detail::store

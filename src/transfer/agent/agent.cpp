@@ -1,0 +1,201 @@
+#include "kvferry/agent.hpp"
+
+#include <iterator>
+#include <mutex>
+#include <set>
+#include <thread>
+
+#include "runtime/os/fork_guard.hpp"
+#include "transfer/agent/driver.hpp"
+#include "transport/nixl/nixl_transport.hpp"
+#include "transport/tcp/inherited_sockets.hpp"
+
+namespace kvferry {
+namespace {
+
+using namespace detail;
+
+constexpr Seconds kShortestTimeout{0.01};
+
+ProtocolOptions protocol_options(const AgentOptions& options) {
+  require(options.arena_bytes == 0 || (options.arena_bytes >= ArenaSizes::kLeastBytes &&
+                                       options.arena_bytes <= ArenaSizes::kMostBytes),
+          "arena_bytes is ", options.arena_bytes, "; expected ", ArenaSizes::kLeastBytes, " to ",
+          ArenaSizes::kMostBytes);
+  require(options.timeout.count() >= kShortestTimeout.count(), "timeout is ",
+          options.timeout.count(), " s; expected ", kShortestTimeout.count(), " or more");
+  require_within(std::ssize(options.secret), 0, kMaxKeyBytes, "the length of secret");
+  return {.secret = options.secret,
+          .path = options.path,
+          .arena_bytes = options.arena_bytes,
+          .timeout = to_duration(options.timeout, "timeout"),
+          .nixl = options.transport == "nixl",
+          .checksum = options.checksum};
+}
+
+std::unique_ptr<Transport> make_transport(const AgentOptions& options, const Address& listen) {
+  const std::string& name = options.transport;
+  require(name == "ucx" || name == "tcp" || name == "nixl", "transport is '", name,
+          R"('; expected "ucx", "tcp" or "nixl")");
+  const UcxOptions ucx{.library = options.ucx_library,
+                       .tcp_only = name == "tcp",
+                       .loopback_only = listen.loopback(),
+                       .own_user_only = options.secret.empty()};
+  if (name == "nixl") return std::make_unique<NixlTransport>(listen, ucx, options.nixl_library);
+  return std::make_unique<UcxTransport>(listen, ucx);
+}
+
+void validate_key(const std::string& key) {
+  require_within(std::ssize(key), 1, kMaxKeyBytes, "the length of the key");
+}
+
+void require_offerable(const SpanData& span) {
+  std::size_t bytes = 0;
+  for (const Table& table : span.tables) bytes += table.blocks.size() * sizeof table.blocks[0];
+  require(bytes <= kMaxMessageBytes / 2, "the span's block tables take ", bytes,
+          " B; a send allows ", kMaxMessageBytes / 2);
+}
+
+}  // namespace
+
+class Agent::Impl {
+ public:
+  explicit Impl(const AgentOptions& options) : monitor_(options.log) {
+    const Address listen = Address::parse(options.listen, "listen");
+    loopback_ = listen.loopback();
+    ipv6_ = listen.ipv6();
+    require(loopback_ || !options.secret.empty(), "listen is '", options.listen,
+            "', which is not loopback and so needs a secret");
+    const ProtocolOptions checked = protocol_options(options);
+    require_unforked();
+    const gpu::BesideCaptures while_starting;
+    std::unique_ptr<Transport> transport = make_transport(options, listen);
+    address_ = transport->address();
+    auto driver = std::make_unique<Driver>(checked, std::move(transport), *mailbox_, monitor_);
+    thread_ = std::thread([this, driver = std::move(driver)]() mutable {
+      const gpu::BesideCaptures for_good;
+      driver->run();
+      driver.reset();
+      monitor_.arena_bytes = monitor_.arena_bytes_in_use = monitor_.connections = 0;
+    });
+  }
+
+  [[nodiscard]] const std::string& address() const { return address_; }
+  [[nodiscard]] const Monitor& monitor() const { return monitor_; }
+  [[nodiscard]] bool forked() const { return maker_.forked(); }
+
+  Mailbox& mailbox() {
+    require(!forked(), "an agent cannot be used after a fork");
+    return *mailbox_;
+  }
+
+  /// Each source in its one numeric spelling.
+  [[nodiscard]] std::vector<std::string> resolve(const std::vector<std::string>& sources,
+                                                 int receivers) const {
+    require_within(receivers, 1, kMaxReceivers, "receivers");
+    require_within(std::ssize(sources), 1, kMaxPeers, "the number of sources");
+    std::vector<std::string> resolved;
+    std::set<std::string> seen;
+    for (const std::string& source : sources) {
+      const Address address = Address::parse(source, "a source");
+      require(address.port() != 0, "a source is '", source,
+              "'; expected an agent's address, \"host:port\"");
+      require(address.loopback() || !loopback_, "a source is '", source,
+              "', but this agent is confined to loopback; give it listen and secret");
+      require(address.ipv6() == ipv6_, "a source is '", source, "', but this agent listens on ",
+              address_, "; both must be IPv4, or both IPv6");
+      require(seen.insert(resolved.emplace_back(address.text())).second, "source '", source,
+              "' is listed twice");
+    }
+    return resolved;
+  }
+
+  void close() noexcept {
+    if (forked()) return;
+    const std::scoped_lock lock(closing_);
+    mailbox_->close();
+    if (thread_.joinable()) thread_.join();
+  }
+
+ private:
+  Maker maker_;
+  bool loopback_ = true;
+  bool ipv6_ = false;
+  std::string address_;
+  Monitor monitor_;
+  std::shared_ptr<Mailbox> mailbox_ = std::make_shared<Mailbox>();
+  std::mutex closing_;
+  std::thread thread_;
+};
+
+Agent::Agent(const AgentOptions& options) : impl_(std::make_unique<Impl>(options)) {}
+
+Agent::~Agent() {
+  close();
+  // A forked child has neither the thread nor the right to close its parent's links.
+  if (impl_->forked()) static_cast<void>(impl_.release());  // NOLINT(bugprone-unused-return-value)
+}
+
+const std::string& Agent::address() const { return impl_->address(); }
+void Agent::close() noexcept { impl_->close(); }
+
+AgentStats Agent::stats() const {
+  const Monitor& monitor = impl_->monitor();
+  return {.arena_bytes = monitor.arena_bytes,
+          .arena_bytes_in_use = monitor.arena_bytes_in_use,
+          .connections = monitor.connections,
+          .open_transfers = impl_->mailbox().open_transfers()};
+}
+
+std::string Agent::metrics() const { return impl_->monitor().exposition(address(), stats()); }
+
+bool Agent::drain(Seconds timeout) {
+  return impl_->mailbox().drain(Clock::now() + to_duration(timeout, "timeout"));
+}
+
+Handle Agent::send(const std::string& key, const Span& span, const SendOptions& options) {
+  Mailbox& mailbox = impl_->mailbox();
+  const SpanPtr& data = Access::data(span);
+  validate_key(key);
+  require_offerable(*data);
+  event::Send send{.key = key,
+                   .span = data,
+                   .exported = {},
+                   .ttl = to_duration(options.ttl, "ttl"),
+                   .ready = options.ready,
+                   .meta = options.meta,
+                   .max_ttl = to_duration(options.max_ttl, "max_ttl")};
+  return mailbox.start(std::move(send), options.stream);
+}
+
+Handle Agent::receive(const std::string& key, const Span& span,
+                      const std::vector<std::string>& sources, const ReceiveOptions& options) {
+  Mailbox& mailbox = impl_->mailbox();
+  const SpanPtr& data = Access::data(span);
+  validate_key(key);
+  require_writable(*data);
+  event::Receive receive{.key = key,
+                         .span = data,
+                         .sources = impl_->resolve(sources, options.receivers),
+                         .receivers = options.receivers};
+  return mailbox.start(std::move(receive), options.stream);
+}
+
+void Agent::decline(const std::string& key, const std::vector<std::string>& sources,
+                    int receivers) {
+  validate_key(key);
+  impl_->mailbox().notify(event::Decline{
+      .key = key, .sources = impl_->resolve(sources, receivers), .receivers = receivers});
+}
+
+void Agent::renew(const std::string& key, const std::vector<std::string>& sources) {
+  validate_key(key);
+  impl_->mailbox().notify(event::Renew{.key = key, .sources = impl_->resolve(sources, 1)});
+}
+
+void Agent::recall(const std::string& key) {
+  validate_key(key);
+  impl_->mailbox().notify(event::Recall{key});
+}
+
+}  // namespace kvferry

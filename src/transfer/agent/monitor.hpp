@@ -1,0 +1,64 @@
+#pragma once
+
+#include <array>
+#include <atomic>
+#include <cstdint>
+#include <functional>
+#include <map>
+#include <mutex>
+#include <string>
+#include <string_view>
+
+#include "kvferry/agent.hpp"
+#include "transfer/protocol/events.hpp"
+
+namespace kvferry::detail {
+
+/// What an agent tells its host program: gauges, counters and the log. Its thread writes, and any
+/// may read.
+class Monitor {
+ public:
+  explicit Monitor(std::function<void(LogLevel, std::string_view)> log) : log_(std::move(log)) {}
+
+  /// Control characters, which keys and peers' words may hold, are escaped.
+  void log(LogLevel level, std::string_view text) const noexcept;
+  void record(Role role, const action::Finish& finish);
+  void record(const action::ReportLoss& loss);
+
+  /// In Prometheus's text format. `now` has the gauges.
+  [[nodiscard]] std::string exposition(const std::string& address, const AgentStats& now) const;
+
+  std::atomic<std::uint64_t> arena_bytes{0};
+  std::atomic<std::uint64_t> arena_bytes_in_use{0};
+  std::atomic<std::uint64_t> connections{0};
+
+ private:
+  static constexpr std::array kBounds{1e-4, 2.5e-4, 5e-4, 1e-3, 2.5e-3, 5e-3, 0.01, 0.025, 0.05,
+                                      0.1,  0.25,   0.5,  1.0,  2.5,    5.0,  10.0, 30.0};
+  static constexpr std::array kResults{"invalid_argument", "mismatch", "timeout", "peer_lost",
+                                       "cancelled",        "system",   "ok"};
+  static constexpr std::array kPaths{"direct", "staged", "mixed"};
+
+  struct Histogram {
+    void add(double seconds);
+    void print(std::ostream& out, std::string_view name, const std::string& labels) const;
+
+    std::array<std::uint64_t, kBounds.size() + 1> counts{};
+    double sum = 0;
+  };
+
+  struct Counts {
+    std::array<std::uint64_t, kResults.size()> transfers{};
+    std::array<std::uint64_t, kPaths.size()> bytes{};
+    std::uint64_t chunks = 0;
+    std::uint64_t peers_lost = 0;
+    Histogram wait;
+    Histogram move;
+  };
+
+  std::function<void(LogLevel, std::string_view)> log_;
+  mutable std::mutex mutex_;
+  std::array<Counts, 2> by_role_;
+};
+
+}  // namespace kvferry::detail

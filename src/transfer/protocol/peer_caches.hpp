@@ -1,0 +1,43 @@
+#pragma once
+
+#include <cstdint>
+#include <map>
+#include <memory>
+#include <optional>
+#include <vector>
+
+#include "transfer/protocol/routes.hpp"
+
+namespace kvferry::detail {
+
+/// What a receiver has learnt, once, of the caches behind one link, and the mappings that it holds.
+class PeerCaches {
+ public:
+  void learn(message::Describe describe);
+  void forget(std::uint64_t cache) { caches_.erase(cache); }
+  void remember(event::RouteFound route, Time now);
+
+  /// The offer as a source for `receive`. Returns nothing while the route is unknown,
+  /// and then asks for it, once; after a transient obstacle, again a while later.
+  /// Throws if the offer is malformed.
+  std::optional<Source> open(LinkId link, const message::Offer& offer,
+                             const event::Receive& receive, Ground& ground);
+
+ private:
+  /// How one reader gets at a cache.
+  struct Approach {
+    Device reader;
+    std::optional<event::RouteFound> route{};
+    Time expires = kNever;
+  };
+
+  struct Known {
+    CachePtr described;
+    std::shared_ptr<const Export> exported;
+    std::vector<Approach> approaches;
+  };
+
+  std::map<std::uint64_t, Known> caches_;
+};
+
+}  // namespace kvferry::detail

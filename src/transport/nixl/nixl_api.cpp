@@ -1,0 +1,57 @@
+#include "transport/nixl/nixl_api.hpp"
+
+#include <mutex>
+
+namespace kvferry::detail {
+namespace {
+
+NixlApi open(const std::string& path) {
+  NixlApi api;
+  api.library = Library(path, {.name = "NIXL",
+                               .built_with = KVFERRY_NIXL_LIBRARY,
+                               .on_system = "libnixl_capi.so",
+                               .remedy = "install kvferry[nixl], or name a libnixl_capi.so in "
+                                         "nixl_library"});
+#define KVFERRY_FIND(name) api.library.find(api.name, "nixl_capi_" #name)
+  KVFERRY_FIND(create_configured_agent);
+  KVFERRY_FIND(destroy_agent);
+  KVFERRY_FIND(create_params);
+  KVFERRY_FIND(params_add);
+  KVFERRY_FIND(destroy_params);
+  KVFERRY_FIND(create_backend);
+  KVFERRY_FIND(destroy_backend);
+  KVFERRY_FIND(create_reg_dlist);
+  KVFERRY_FIND(reg_dlist_add_desc);
+  KVFERRY_FIND(destroy_reg_dlist);
+  KVFERRY_FIND(register_mem);
+  KVFERRY_FIND(get_local_md);
+  KVFERRY_FIND(load_remote_md);
+  KVFERRY_FIND(invalidate_remote_md);
+  KVFERRY_FIND(create_xfer_dlist);
+  KVFERRY_FIND(xfer_dlist_add_desc);
+  KVFERRY_FIND(destroy_xfer_dlist);
+  KVFERRY_FIND(create_xfer_req);
+  KVFERRY_FIND(post_xfer_req);
+  KVFERRY_FIND(get_xfer_status);
+  KVFERRY_FIND(release_xfer_req);
+  KVFERRY_FIND(destroy_xfer_req);
+#undef KVFERRY_FIND
+  return api;
+}
+
+}  // namespace
+
+const NixlApi& NixlApi::load(const std::string& path) {
+  static std::mutex mutex;
+  static NixlApi api;
+  const std::scoped_lock lock(mutex);
+  if (api.library.handle() == nullptr) api = open(path);
+  api.library.require_same(path, "nixl_library");
+  return api;
+}
+
+void NixlApi::check(Status status, const char* doing) {
+  if (status < kOk) fail(ErrorCode::system, "NIXL could not ", doing, " (status ", status, ")");
+}
+
+}  // namespace kvferry::detail
