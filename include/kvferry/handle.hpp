@@ -15,7 +15,7 @@
 namespace kvferry {
 
 namespace detail {
-class Outcome;
+class HandleState;
 }
 
 using Seconds = std::chrono::duration<double>;
@@ -34,7 +34,7 @@ struct ReadyOptions {
 /// or thrown. Thread-safe; dropping it cancels nothing.
 class KVFERRY_API Handle {
  public:
-  explicit Handle(std::shared_ptr<detail::Outcome> outcome) : outcome_(std::move(outcome)) {}
+  explicit Handle(std::shared_ptr<detail::HandleState> state) : state_(std::move(state)) {}
 
   [[nodiscard]] bool done() const;
   /// Empty until it is done, and after success.
@@ -66,7 +66,7 @@ class KVFERRY_API Handle {
 
  private:
   friend class Completions;
-  std::shared_ptr<detail::Outcome> outcome_;
+  std::shared_ptr<detail::HandleState> state_;
 };
 
 }  // namespace kvferry

@@ -26,10 +26,10 @@ struct Link {
 
 }  // namespace
 
-LinkCopy::LinkCopy(const Plan& plan, HostRoute route, const Marker& gate, Progress* progress,
-                   Stats& stats)
+HostDeviceCopy::HostDeviceCopy(const Plan& plan, HostRoute route, const StreamEvent& gate,
+                               Progress* progress, Stats& stats)
     : gpu_(route.gpu) {
-  const gpu::BesideCaptures relaxed;
+  const gpu::RelaxedCaptureScope relaxed;
   const gpu::DeviceScope scope(gpu_);
   Link& link = Link::of(gpu_, route.direction);
   const std::scoped_lock lock(link.mutex);
@@ -50,11 +50,11 @@ LinkCopy::LinkCopy(const Plan& plan, HostRoute route, const Marker& gate, Progre
 }
 
 // It watches the word, since calls to the driver would compete with the model's launches.
-bool LinkCopy::has_landed() {
+bool HostDeviceCopy::has_landed() {
   if (end_.reached(0)) return true;
   if (Clock::now() - checked_ < std::chrono::milliseconds(20)) return false;
   checked_ = Clock::now();
-  const gpu::BesideCaptures relaxed;
+  const gpu::RelaxedCaptureScope relaxed;
   const gpu::DeviceScope scope(gpu_);
   gpu::idle(stream_);
   return false;

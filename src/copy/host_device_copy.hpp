@@ -11,11 +11,12 @@ namespace kvferry::detail {
 ///
 /// All that go one way share a stream. So the first has the link's full speed, they never take more
 /// SMs than one does, and one pinned word can tell how far all have come.
-class LinkCopy {
+class HostDeviceCopy {
  public:
   /// Enqueues it behind `gate`, and lets `progress`, if there is one,
   /// follow its layers. The route's stream is ignored. If it throws, nothing of it still runs.
-  LinkCopy(const Plan& plan, HostRoute route, const Marker& gate, Progress* progress, Stats& stats);
+  HostDeviceCopy(const Plan& plan, HostRoute route, const StreamEvent& gate, Progress* progress,
+                 Stats& stats);
 
   /// Whether all its writes are visible. Throws if the GPU has failed.
   bool has_landed();

@@ -16,7 +16,7 @@ struct Holder {
   std::uint32_t plane;
   Range heads;
   Range rows;
-  Deal deal;
+  RowShard row_shard;
   const std::vector<int>* layers;
 };
 
@@ -62,7 +62,7 @@ class Canvass {
       : destination_(&destination),
         plane_(plane),
         spec_(&destination.spec(plane)),
-        deal_(destination.deal(plane)),
+        row_shard_(destination.row_shard(plane)),
         ballots_(&ballots) {}
 
   void run(std::span<const SpanPtr> sources) {
@@ -107,7 +107,7 @@ class Canvass {
                          .plane = plane,
                          .heads = heads_of(spec),
                          .rows = source.rows(plane),
-                         .deal = source.deal(plane),
+                         .row_shard = source.row_shard(plane),
                          .layers = &source.planes[plane].layers});
     }
     return holders;
@@ -149,13 +149,15 @@ class Canvass {
   [[nodiscard]] Rhythm rhythm(Range rows, const std::vector<Holder>& holders,
                               std::int64_t limit) const {
     Rhythm found;
-    const auto add = [&](const Deal& deal) {
-      if (!deal.sharded() || deal.run >= limit || deal.run_end(rows.start) >= rows.stop) return;
-      found.longest_run = std::max(found.longest_run, deal.run);
-      if (found.period < rows.size()) found.period = std::lcm(found.period, deal.period());
+    const auto add = [&](const RowShard& row_shard) {
+      if (!row_shard.sharded() || row_shard.run >= limit ||
+          row_shard.run_end(rows.start) >= rows.stop)
+        return;
+      found.longest_run = std::max(found.longest_run, row_shard.run);
+      if (found.period < rows.size()) found.period = std::lcm(found.period, row_shard.period());
     };
-    add(deal_);
-    for (const Holder& holder : holders) add(holder.deal);
+    add(row_shard_);
+    for (const Holder& holder : holders) add(holder.row_shard);
     found.period = found.period == 1 ? rows.size() : std::min(found.period, rows.size());
     return found;
   }
@@ -165,12 +167,12 @@ class Canvass {
   void walk_period(std::span<const int> layers, Range heads, Range rows,
                    const std::vector<Holder>& holders, std::int64_t period) {
     const std::int64_t end = rows.start + period;
-    for (std::int64_t row = deal_.global(deal_.before(rows.start)); row < end;) {
-      std::int64_t next = deal_.sharded() ? std::min(end, deal_.run_end(row)) : end;
+    for (std::int64_t row = row_shard_.global(row_shard_.before(rows.start)); row < end;) {
+      std::int64_t next = row_shard_.sharded() ? std::min(end, row_shard_.run_end(row)) : end;
       std::vector<Holder> candidates;
       for (const Holder& holder : holders) {
-        if (holder.deal.sharded()) next = std::min(next, holder.deal.run_end(row));
-        if (holder.deal.holds(row)) candidates.push_back(holder);
+        if (holder.row_shard.sharded()) next = std::min(next, holder.row_shard.run_end(row));
+        if (holder.row_shard.holds(row)) candidates.push_back(holder);
       }
       if (candidates.empty()) fail_uncovered(layers.front(), heads.start, row);
       const std::int64_t run = next - row;
@@ -182,7 +184,7 @@ class Canvass {
            .rows = {.first = row, .count = count, .run = run, .period = period},
            .layer_bytes = static_cast<std::uint64_t>(count * heads.size() * cell_bytes(*spec_)),
            .candidates = std::move(candidates)});
-      row = deal_.global(deal_.before(next));
+      row = row_shard_.global(row_shard_.before(next));
     }
   }
 
@@ -195,7 +197,7 @@ class Canvass {
   const SpanData* destination_;
   std::size_t plane_;
   const PlaneSpec* spec_;
-  Deal deal_;
+  RowShard row_shard_;
   std::vector<Ballot>* ballots_;
 };
 
@@ -231,12 +233,12 @@ bool holds_rows(const SpanData& span, std::size_t plane, const RowSet& rows) {
   if (!contains(span.rows(plane), {.start = rows.first, .stop = rows.at(rows.count - 1) + 1})) {
     return false;
   }
-  const Deal deal = span.deal(plane);
-  if (!deal.sharded()) return true;
-  const std::int64_t end = deal.run_end(rows.first);
-  return deal.holds(rows.first) &&
+  const RowShard row_shard = span.row_shard(plane);
+  if (!row_shard.sharded()) return true;
+  const std::int64_t end = row_shard.run_end(rows.first);
+  return row_shard.holds(rows.first) &&
          (rows.at(rows.count - 1) < end ||
-          (rows.first + rows.run <= end && rows.period % deal.period() == 0));
+          (rows.first + rows.run <= end && rows.period % row_shard.period() == 0));
 }
 
 }  // namespace

@@ -24,9 +24,9 @@ struct Side {
   std::uint32_t bases = 0;  ///< The offset in the image of an address for each layer; 0: packed.
   std::uint32_t table = 0;  ///< The offset in the image of the block ids.
   std::uint32_t first_entry = 0;
-  std::uint32_t deal_run = 1;
-  std::uint32_t deal_offset = 0;  ///< Where this rank's run starts in each period.
-  Divider deal_period;
+  std::uint32_t shard_run = 1;
+  std::uint32_t shard_offset = 0;  ///< Where this rank's run starts in each period.
+  Divider shard_period;
   Divider rows_per_entry;
   Divider rows_per_block;
 };
@@ -140,8 +140,8 @@ struct PlanView {
   }
 
   static KVFERRY_HOST_DEVICE std::uint32_t local_row(const Side& side, std::uint32_t row) {
-    const std::uint32_t round = side.deal_period.split(row);
-    return round * side.deal_run + row - side.deal_offset;
+    const std::uint32_t round = side.shard_period.split(row);
+    return round * side.shard_run + row - side.shard_offset;
   }
 
   /// How far from the start of its row the byte at `offset` of a packed row lies.

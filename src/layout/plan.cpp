@@ -174,7 +174,7 @@ class PlanBuilder {
     const PlaneSpec& spec = end.span->spec(end.plane);
     const Strides& strides = *end.strides();
     const Table& table = end.span->tables[end.span->planes[end.plane].table];
-    const Deal deal = end.span->deal(end.plane);
+    const RowShard row_shard = end.span->row_shard(end.plane);
     const std::int64_t blocks = blocks_per_entry(spec, end.layout());
     const std::int64_t rows = end.layout().rows_per_block;
     // The blocks of one entry count as one where its rows are evenly spaced throughout.
@@ -184,12 +184,12 @@ class PlanBuilder {
     side.row_stride = rows == 1 ? strides.block : strides.row;
     side.rows_per_entry = Divider::by(blocks * rows);
     side.rows_per_block = even ? side.rows_per_entry : Divider::by(rows);
-    side.deal_period = Divider::by(deal.period());
-    side.deal_run = static_cast<std::uint32_t>(deal.run);
-    side.deal_offset = static_cast<std::uint32_t>(deal.rank * deal.run);
+    side.shard_period = Divider::by(row_shard.period());
+    side.shard_run = static_cast<std::uint32_t>(row_shard.run);
+    side.shard_offset = static_cast<std::uint32_t>(row_shard.rank * row_shard.run);
     side.first_entry = spec.state ? 0 : static_cast<std::uint32_t>(table.first_entry);
     const auto entry_of = [&](std::int64_t index) {
-      return deal.before(box.rows.at(index)) / (blocks * rows) - side.first_entry;
+      return row_shard.before(box.rows.at(index)) / (blocks * rows) - side.first_entry;
     };
     side.table = use(table, {.start = entry_of(0), .stop = entry_of(box.rows.count - 1) + 1});
 

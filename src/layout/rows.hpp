@@ -11,12 +11,12 @@
 namespace kvferry::detail {
 
 /// The rows that one context-parallel rank holds of one plane.
-struct Deal {
+struct RowShard {
   std::int64_t rank = 0;
   std::int64_t size = 1;
   std::int64_t run = 1;
 
-  static Deal of(const TokenShard& shard, const PlaneSpec& plane) {
+  static RowShard of(const TokenShard& shard, const PlaneSpec& plane) {
     if (shard.size == 1 || plane.state) return {};
     return {.rank = shard.rank, .size = shard.size, .run = shard.run / plane.tokens_per_row};
   }

@@ -48,7 +48,7 @@ Range entries_of(const SpanData& span, std::size_t plane) {
     const std::int64_t entry = spec.block_tokens == 0 ? 0 : last_token / spec.block_tokens;
     return {.start = entry, .stop = entry + 1};
   }
-  const Range local = span.deal(plane).local(span.rows(plane));
+  const Range local = span.row_shard(plane).local(span.rows(plane));
   if (local.size() == 0) return {};
   const std::int64_t rows_per_entry = spec.block_tokens / spec.tokens_per_row;
   return {.start = local.start / rows_per_entry, .stop = (local.stop - 1) / rows_per_entry + 1};
@@ -70,7 +70,7 @@ void validate_blocks(const SpanData& span, std::size_t plane, std::int64_t first
 void count_bytes(SpanData& span) {
   for (std::size_t plane = 0; plane < span.planes.size(); ++plane) {
     const PlaneSpec& spec = span.spec(plane);
-    const std::int64_t layer_bytes = span.deal(plane).local(span.rows(plane)).size() *
+    const std::int64_t layer_bytes = span.row_shard(plane).local(span.rows(plane)).size() *
                                      (spec.heads.stop - spec.heads.start) * cell_bytes(spec);
     span.bytes += static_cast<std::uint64_t>(std::min(layer_bytes, kMaxBytes / 2 + 1)) *
                   span.planes[plane].layers.size();

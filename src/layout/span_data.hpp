@@ -41,8 +41,8 @@ struct SpanData : SpanDescription {
   std::uint64_t bytes = 0;
 
   [[nodiscard]] const PlaneSpec& spec(std::size_t plane) const { return cache->spec.planes[plane]; }
-  [[nodiscard]] Deal deal(std::size_t plane) const {
-    return Deal::of(cache->spec.token_shard, spec(plane));
+  [[nodiscard]] RowShard row_shard(std::size_t plane) const {
+    return RowShard::of(cache->spec.token_shard, spec(plane));
   }
   [[nodiscard]] Range rows(std::size_t plane) const { return moved_rows(spec(plane), tokens); }
 };

@@ -22,11 +22,11 @@ struct Completions::Queue {
 
   // A child would empty its parent's descriptor.
   void require_own_process() const {
-    detail::require(!maker.forked(), "completions cannot be used after a fork");
+    detail::require(!fork_guard.forked(), "completions cannot be used after a fork");
   }
 
-  detail::Maker maker;
-  detail::Descriptor bell{eventfd(0, EFD_NONBLOCK | EFD_CLOEXEC)};
+  detail::ForkGuard fork_guard;
+  detail::UniqueFd bell{eventfd(0, EFD_NONBLOCK | EFD_CLOEXEC)};
   std::mutex mutex;
   std::condition_variable filled;
   std::vector<std::uint64_t> tags;
@@ -38,7 +38,7 @@ Completions::Completions() : queue_(std::make_shared<Queue>()) {
 
 void Completions::add(const Handle& handle, std::uint64_t tag) const {
   queue_->require_own_process();
-  handle.outcome_->when_done([queue = std::weak_ptr(queue_), tag] {
+  handle.state_->when_done([queue = std::weak_ptr(queue_), tag] {
     if (const auto alive = queue.lock()) alive->push(tag);
   });
 }

@@ -25,14 +25,14 @@ const Properties& properties(int device);
 
 /// While it lives, this thread's calls, and UCX's on it, are not refused because another thread
 /// captures a graph, and do not spoil that capture. Does nothing where there is no GPU.
-class BesideCaptures {
+class RelaxedCaptureScope {
  public:
-  BesideCaptures() noexcept;
-  ~BesideCaptures();  // NOLINT(performance-trivially-destructible): only without CUDA.
-  BesideCaptures(const BesideCaptures&) = delete;
-  BesideCaptures& operator=(const BesideCaptures&) = delete;
-  BesideCaptures(BesideCaptures&&) = delete;
-  BesideCaptures& operator=(BesideCaptures&&) = delete;
+  RelaxedCaptureScope() noexcept;
+  ~RelaxedCaptureScope();  // NOLINT(performance-trivially-destructible): only without CUDA.
+  RelaxedCaptureScope(const RelaxedCaptureScope&) = delete;
+  RelaxedCaptureScope& operator=(const RelaxedCaptureScope&) = delete;
+  RelaxedCaptureScope(RelaxedCaptureScope&&) = delete;
+  RelaxedCaptureScope& operator=(RelaxedCaptureScope&&) = delete;
 
  private:
   [[maybe_unused]] int previous_ = 0;
@@ -134,7 +134,7 @@ void close_import(Allocation allocation, int device) noexcept;
 /// A virtual-memory allocation has no such handle. It consists of segments, each of which is an
 /// `Allocation` of its own, and is shared as a file descriptor.
 bool is_segment(std::uintptr_t address);
-Descriptor export_segment(Allocation segment);
+UniqueFd export_segment(Allocation segment);
 
 /// Another process's segments, mapped one after the other so that `device` can read them.
 class SegmentRange {
@@ -146,7 +146,7 @@ class SegmentRange {
   SegmentRange(SegmentRange&&) = delete;
   SegmentRange& operator=(SegmentRange&&) = delete;
 
-  void append(const Descriptor& segment, std::size_t bytes);
+  void append(const UniqueFd& segment, std::size_t bytes);
   /// After the last segment.
   [[nodiscard]] Allocation open() const;
 

@@ -10,7 +10,7 @@
 namespace kvferry {
 namespace detail {
 
-void Outcome::finish(Stats stats, std::optional<Error> error, std::string meta) {
+void HandleState::finish(Stats stats, std::optional<Error> error, std::string meta) {
   meta_ = std::move(meta);
   stats_ = std::move(stats);
   error_ = std::move(error);
@@ -20,13 +20,13 @@ void Outcome::finish(Stats stats, std::optional<Error> error, std::string meta) 
   for (const auto& notify : std::exchange(to_notify_, {})) notify();
 }
 
-void Outcome::rouse() {
+void HandleState::rouse() {
   const std::scoped_lock lock(mutex_);
   ++rousings_;
   finished_.notify_all();
 }
 
-void Outcome::when_done(std::function<void()> notify) {
+void HandleState::when_done(std::function<void()> notify) {
   if (!done()) {
     require_own_process();
     const std::scoped_lock lock(mutex_);
@@ -38,11 +38,11 @@ void Outcome::when_done(std::function<void()> notify) {
   notify();
 }
 
-void Outcome::require_own_process() const {
-  require(!maker_.forked(), "a handle cannot be used after a fork: its work is the parent's");
+void HandleState::require_own_process() const {
+  require(!fork_guard_.forked(), "a handle cannot be used after a fork: its work is the parent's");
 }
 
-bool Outcome::wait_until(Time deadline) {
+bool HandleState::wait_until(Time deadline) {
   if (done()) return true;
   require_own_process();
   while (true) {
@@ -56,13 +56,13 @@ bool Outcome::wait_until(Time deadline) {
   }
 }
 
-void Outcome::cancel(ErrorCode cause) const {
+void HandleState::cancel(ErrorCode cause) const {
   if (done()) return;
   require_own_process();
   cancel_(cause);
 }
 
-void Outcome::ready(const ReadyOptions& options) const {
+void HandleState::ready(const ReadyOptions& options) const {
   require(ready_ != nullptr, "ready() is only for a send that was started as not ready");
   if (done()) return;
   require_own_process();
@@ -71,20 +71,20 @@ void Outcome::ready(const ReadyOptions& options) const {
 
 }  // namespace detail
 
-bool Handle::done() const { return outcome_->done(); }
-std::optional<Error> Handle::error() const { return done() ? outcome_->error() : std::nullopt; }
-Stats Handle::stats() const { return done() ? outcome_->stats() : Stats{}; }
-std::string Handle::meta() const { return done() ? outcome_->meta() : std::string(); }
-void Handle::ready(const ReadyOptions& options) const { outcome_->ready(options); }
-void Handle::cancel() const { outcome_->cancel(ErrorCode::cancelled); }
+bool Handle::done() const { return state_->done(); }
+std::optional<Error> Handle::error() const { return done() ? state_->error() : std::nullopt; }
+Stats Handle::stats() const { return done() ? state_->stats() : Stats{}; }
+std::string Handle::meta() const { return done() ? state_->meta() : std::string(); }
+void Handle::ready(const ReadyOptions& options) const { state_->ready(options); }
+void Handle::cancel() const { state_->cancel(ErrorCode::cancelled); }
 
 bool Handle::done_within(Seconds timeout) const {
-  return outcome_->wait_until(detail::Clock::now() + detail::to_duration(timeout, "timeout"));
+  return state_->wait_until(detail::Clock::now() + detail::to_duration(timeout, "timeout"));
 }
 
 bool Handle::layer_done(int layer) const {
-  if (done()) return !outcome_->error();
-  return outcome_->progress() != nullptr && outcome_->progress()->reached(layer);
+  if (done()) return !state_->error();
+  return state_->progress() != nullptr && state_->progress()->reached(layer);
 }
 
 void Handle::wait_layer(int layer, Stream stream) const {
@@ -95,12 +95,12 @@ void Handle::wait_layer(int layer, Stream stream) const {
 bool Handle::wait_layer_within(int layer, Stream stream, Seconds timeout) const {
   using namespace detail;
   const Time deadline = Clock::now() + to_duration(timeout, "timeout");
-  const Progress* progress = outcome_->progress();
+  const Progress* progress = state_->progress();
   while (!done()) {
     if (progress != nullptr && progress->order(stream, layer)) return true;
     const Time now = Clock::now();
     if (now >= deadline) return false;
-    outcome_->wait_until(progress == nullptr ? deadline : now + std::chrono::microseconds(20));
+    state_->wait_until(progress == nullptr ? deadline : now + std::chrono::microseconds(20));
   }
   wait();
   return true;
@@ -110,10 +110,10 @@ bool Handle::wait_layer_within(int layer, Stream stream, Seconds timeout) const 
 // argument: throwing for it would hand back blocks that are still in use.
 void Handle::wait(std::optional<Seconds> timeout) const {
   if (timeout && !done_within(timeout->count() > 0 ? *timeout : Seconds(0))) {
-    outcome_->cancel(ErrorCode::timeout);
+    state_->cancel(ErrorCode::timeout);
   }
-  outcome_->wait_until(detail::kNever);
-  if (const auto& error = outcome_->error()) throw Error(*error);
+  state_->wait_until(detail::kNever);
+  if (const auto& error = state_->error()) throw Error(*error);
 }
 
 }  // namespace kvferry

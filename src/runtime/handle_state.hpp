@@ -20,11 +20,11 @@
 namespace kvferry::detail {
 
 /// The state behind a Handle: written once by whoever does the work, then read by anyone.
-class Outcome {
+class HandleState {
  public:
   /// `cancel` gets the code that the work should end with: `cancelled` or `timeout`.
-  explicit Outcome(std::function<void(ErrorCode)> cancel, Duration spin = spin_time(),
-                   std::shared_ptr<const Progress> progress = nullptr)
+  explicit HandleState(std::function<void(ErrorCode)> cancel, Duration spin = spin_time(),
+                       std::shared_ptr<const Progress> progress = nullptr)
       : cancel_(std::move(cancel)), spin_(spin), progress_(std::move(progress)) {}
 
   /// Makes it a send that takes `Handle::ready`. Call before it is shared.
@@ -50,7 +50,7 @@ class Outcome {
  private:
   void require_own_process() const;
 
-  Maker maker_;
+  ForkGuard fork_guard_;
   std::function<void(ErrorCode)> cancel_;
   std::function<void(const ReadyOptions&)> ready_;
   Duration spin_;  ///< How long a wait polls before it sleeps.

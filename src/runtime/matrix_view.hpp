@@ -11,7 +11,7 @@ namespace kvferry::detail {
 constexpr std::int64_t kMaxStride = std::int64_t{1} << 34;
 
 /// Where a matrix lies.
-struct Area {
+struct MatrixView {
   const void* data;
   std::int64_t item_bytes;
   std::int64_t rows;
@@ -27,11 +27,11 @@ struct Area {
   }
 };
 
-void validate(const Area& area, const char* name);
+void validate(const MatrixView& matrix, const char* name);
 /// Matrices that are columns of one larger matrix are told apart; other interleavings are not.
-void require_apart(const Area& input, const char* name, const Area& out);
+void require_apart(const MatrixView& input, const char* name, const MatrixView& out);
 /// Unless it is absent: it has a row for each of `rows` `unit`s, and lies apart from `out`.
 void validate(const Integers& array, const char* name, std::int64_t rows, const char* unit,
-              const Area& out);
+              const MatrixView& out);
 
 }  // namespace kvferry::detail

@@ -49,7 +49,7 @@ class EventPool {
 
 }  // namespace
 
-Marker::Marker(Device device, Stream stream, const char* work) {
+StreamEvent::StreamEvent(Device device, Stream stream, const char* work) {
   if (!device.is_gpu() && stream.handle == nullptr) return;
   const int index = stream.handle == nullptr ? device.index : gpu::device_of(stream);
   const gpu::DeviceScope scope(index);
@@ -59,7 +59,7 @@ Marker::Marker(Device device, Stream stream, const char* work) {
   gpu::record(event(), stream);
 }
 
-void Marker::GiveBack::operator()(void* event) const noexcept {
+void StreamEvent::GiveBack::operator()(void* event) const noexcept {
   EventPool::get().give_back(device, {event});
 }
 

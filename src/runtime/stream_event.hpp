@@ -8,13 +8,13 @@
 namespace kvferry::detail {
 
 /// A point in a caller's stream. Its event is pooled, since prefill may mark every layer.
-class Marker {
+class StreamEvent {
  public:
   /// Marks nothing, and so is reached.
-  Marker() = default;
+  StreamEvent() = default;
   /// The present point of the stream that work on `device` is ordered after. `work` names it,
   /// should a graph be capturing.
-  Marker(Device device, Stream stream, const char* work);
+  StreamEvent(Device device, Stream stream, const char* work);
 
   /// Whether there was anything to wait for.
   explicit operator bool() const { return event_ != nullptr; }

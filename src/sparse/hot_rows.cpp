@@ -13,7 +13,7 @@ namespace kvferry::detail::sparse {
 namespace {
 
 constexpr std::int64_t kMaxNewRows = std::int64_t{1} << 26;
-constexpr Area kNoOutput{
+constexpr MatrixView kNoOutput{
     .data = nullptr, .item_bytes = 4, .rows = 0, .columns = 0, .row_stride = 0};
 
 /// Deals out one allocation. With no origin it only measures.
@@ -147,7 +147,7 @@ const Pairing::Layer& HotRows::find(int layer) const {
 }
 
 std::int64_t HotRows::describe(Step& step, const Pairing::Layer& layer, const Batch& batch,
-                               std::int64_t rows, const char* name, const Area& out) const {
+                               std::int64_t rows, const char* name, const MatrixView& out) const {
   require(batch.lengths.item_bytes != 0 && batch.block_table.item_bytes != 0,
           "a batch needs lengths and a block_table");
   const std::int64_t requests = batch.lengths.rows;
@@ -177,11 +177,11 @@ void HotRows::fetch(int layer, const Integers& indices, const Batch& batch, std:
   require(own.leader == layer, "layer ", layer, " shares the selection of layer ", own.leader,
           ", whose fetch has brought its rows too; use the slots from that");
   require(indices.item_bytes != 0, "indices is absent");
-  const Area result{.data = out,
-                    .item_bytes = sizeof *out,
-                    .rows = indices.rows,
-                    .columns = indices.columns,
-                    .row_stride = out_stride == 0 ? indices.columns : out_stride};
+  const MatrixView result{.data = out,
+                          .item_bytes = sizeof *out,
+                          .rows = indices.rows,
+                          .columns = indices.columns,
+                          .row_stride = out_stride == 0 ? indices.columns : out_stride};
   validate(result, "out");
   require(result.rows <= 1 || std::abs(result.row_stride) >= result.columns,
           "the rows of out overlap");
@@ -217,19 +217,19 @@ NewRows HotRows::describe(const Pairing::Part& part, const Array& array) const {
   require(array.strides.empty() || array.strides.size() == array.shape.size(), "the new rows have ",
           array.strides.size(), " strides for ", array.shape.size(), " axes");
   const std::int64_t items = require_row_shape(array, spec);
-  const Area area{
+  const MatrixView matrix{
       .data = array.data,
       .item_bytes = 1,
       .rows = array.shape[0],
       .columns = piece.row_bytes.value,
       .row_stride = (array.strides.empty() ? items : array.strides[0]) * spec.dtype.bytes};
-  validate(area, "the new rows");
+  validate(matrix, "the new rows");
   return {
       .target = targets_ + part.target,
       .data = static_cast<const std::byte*>(array.data),
-      .stride = area.row_stride,
+      .stride = matrix.row_stride,
       .word_bytes = widest_word(piece.word_bytes | reinterpret_cast<std::uintptr_t>(array.data) |
-                                static_cast<std::uint64_t>(area.row_stride))};
+                                static_cast<std::uint64_t>(matrix.row_stride))};
 }
 
 void HotRows::write(int layer, const std::map<std::string, Array>& rows, const Batch& batch) {

@@ -40,7 +40,7 @@ class HotRows {
   [[nodiscard]] const Pairing::Layer& find(int layer) const;
   /// Returns the rows that each request has of `rows`, which `name` has.
   std::int64_t describe(Step& step, const Pairing::Layer& layer, const Batch& batch,
-                        std::int64_t rows, const char* name, const Area& out) const;
+                        std::int64_t rows, const char* name, const MatrixView& out) const;
   [[nodiscard]] NewRows describe(const Pairing::Part& part, const Array& array) const;
   [[nodiscard]] Invalidation invalidation(std::int64_t requests) const;
   template <typename Call>

@@ -149,14 +149,14 @@ Target make_target(const Pair& pair) {
 
 Resolution make_resolution(const Place& host) {
   const PlaneSpec& spec = host.spec();
-  const Deal deal = Deal::of(host.cache->spec.token_shard, spec);
+  const RowShard row_shard = RowShard::of(host.cache->spec.token_shard, spec);
   Resolution resolution;
   resolution.entries = kNone;
   resolution.rows_per_entry = Divider::by(spec.block_tokens / spec.tokens_per_row);
   resolution.tokens_per_row = Divider::by(spec.tokens_per_row);
-  resolution.period = Divider::by(deal.period());
-  resolution.run = static_cast<std::uint32_t>(deal.run);
-  resolution.offset = static_cast<std::uint32_t>(deal.rank * deal.run);
+  resolution.period = Divider::by(row_shard.period());
+  resolution.run = static_cast<std::uint32_t>(row_shard.run);
+  resolution.offset = static_cast<std::uint32_t>(row_shard.rank * row_shard.run);
   return resolution;
 }
 

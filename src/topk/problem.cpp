@@ -14,7 +14,7 @@ constexpr std::int64_t kMaxInt32 = std::numeric_limits<std::int32_t>::max();
 
 using detail::validate;
 
-void validate(const TopkOptions& options, const Scores& scores, const Area& out) {
+void validate(const TopkOptions& options, const Scores& scores, const MatrixView& out) {
   const bool decode = options.lengths.item_bytes != 0;
   const bool prefill = options.starts.item_bytes != 0;
   require(prefill == (options.ends.item_bytes != 0), "starts and ends go together");
@@ -51,16 +51,16 @@ Problem Problem::of(const Scores& scores, std::int64_t k, std::int32_t* out,
   require_within(scores.rows, 0, kMaxRows, "the number of rows");
   require_within(scores.width, 0, kMaxWidth, "the width of scores");
   require(scores.type <= ScoreType::float16, "the type of scores is unknown");
-  const Area input{.data = scores.data,
-                   .item_bytes = bytes_of(scores.type),
-                   .rows = scores.rows,
-                   .columns = scores.width,
-                   .row_stride = scores.row_stride};
-  const Area result{.data = out,
-                    .item_bytes = sizeof *out,
-                    .rows = scores.rows,
-                    .columns = k,
-                    .row_stride = options.out_stride == 0 ? k : options.out_stride};
+  const MatrixView input{.data = scores.data,
+                         .item_bytes = bytes_of(scores.type),
+                         .rows = scores.rows,
+                         .columns = scores.width,
+                         .row_stride = scores.row_stride};
+  const MatrixView result{.data = out,
+                          .item_bytes = sizeof *out,
+                          .rows = scores.rows,
+                          .columns = k,
+                          .row_stride = options.out_stride == 0 ? k : options.out_stride};
   validate(input, "scores");
   require_within(result.row_stride, k, kMaxStride, "the row stride of out");
   validate(result, "out");

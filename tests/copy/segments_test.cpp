@@ -24,8 +24,8 @@ Array array_of(const Buffer& buffer, Device device) {
 }
 
 /// Memory full of noise, and on the host what it should hold.
-struct Area {
-  Area(Device where, std::size_t bytes, std::uint64_t seed)
+struct MatrixView {
+  MatrixView(Device where, std::size_t bytes, std::uint64_t seed)
       : device(where), buffer(detail::Memory::of(where), bytes), expected(bytes) {
     Random random(seed);
     std::ranges::generate(expected, [&] { return static_cast<std::byte>(random.bits()); });
@@ -48,7 +48,7 @@ struct Area {
 };
 
 struct Batch {
-  void add(const Area& from, std::size_t source, Area& to, std::size_t destination,
+  void add(const MatrixView& from, std::size_t source, MatrixView& to, std::size_t destination,
            std::size_t bytes) {
     std::ranges::copy(std::span(from.expected).subspan(source, bytes),
                       to.expected.data() + destination);
@@ -58,7 +58,8 @@ struct Batch {
   }
 
   /// From `first` on, with gaps and without, empty and odd.
-  void add_random(const Area& from, Area& to, std::size_t first, std::size_t stop, Random& random) {
+  void add_random(const MatrixView& from, MatrixView& to, std::size_t first, std::size_t stop,
+                  Random& random) {
     const auto grain = static_cast<std::size_t>(random.among({1, 2, 4, 16, 16, 256}));
     const auto longest = static_cast<std::size_t>(random.among({2, 40, 3000})) * grain;
     for (std::size_t source = 0; sizes.size() < 3000;) {
@@ -84,9 +85,10 @@ struct Batch {
   std::vector<std::uint64_t> sizes;
 };
 
-Buffers buffers_of(std::initializer_list<const Area*> areas) {
+Buffers buffers_of(std::initializer_list<const MatrixView*> matrices) {
   std::vector<Array> arrays;
-  for (const Area* area : areas) arrays.push_back(array_of(area->buffer, area->device));
+  for (const MatrixView* matrix : matrices)
+    arrays.push_back(array_of(matrix->buffer, matrix->device));
   return Buffers(arrays);
 }
 
@@ -95,8 +97,8 @@ constexpr std::size_t kBytes = 3U << 19U;
 class CopySegments : public OnEachDevice {};
 
 TEST_P(CopySegments, RandomBatches) {
-  const Area from(device(), kBytes, 1);
-  Area to(device(), kBytes, 2);
+  const MatrixView from(device(), kBytes, 1);
+  MatrixView to(device(), kBytes, 2);
   for (std::uint64_t seed = 0; seed < 40; ++seed) {
     Random random(seed);
     Batch batch;
@@ -108,8 +110,8 @@ TEST_P(CopySegments, RandomBatches) {
 }
 
 TEST_P(CopySegments, ABadSegmentMovesNothing) {
-  const Area from(device(), 4096, 1);
-  const Area to(device(), 4096, 2);
+  const MatrixView from(device(), 4096, 1);
+  const MatrixView to(device(), 4096, 2);
   const auto call = [&](std::uint64_t source, std::uint64_t destination, std::uint64_t bytes) {
     return [&, source, destination, bytes] {
       const Batch batch{.sources = {from.at(0), source},
@@ -128,8 +130,8 @@ TEST_P(CopySegments, ABadSegmentMovesNothing) {
 }
 
 TEST_P(CopySegments, ABatchForSeveralThreads) {
-  const Area from(Device::cpu(), kBytes, 1);
-  Area to(device(), kBytes, 2);
+  const MatrixView from(Device::cpu(), kBytes, 1);
+  MatrixView to(device(), kBytes, 2);
   const Pin pinned = device().is_gpu() ? pin(from.memory()) : Pin(nullptr, nullptr);
   Batch batch;
   for (std::size_t at = 0; at < kBytes; at += 16)
@@ -145,7 +147,7 @@ TEST_P(CopySegments, ABatchForSeveralThreads) {
 }
 
 TEST_P(CopySegments, OffsetsPast4GiB) {
-  const Area from(Device::cpu(), 4096, 1);
+  const MatrixView from(Device::cpu(), 4096, 1);
   const Buffer large(detail::Memory::of(device()), (std::size_t{4} << 30U) + 8192);
   const std::uint64_t far = reinterpret_cast<std::uintptr_t>(large.data()) + large.size() - 4097;
   const Batch batch{.sources = {from.at(0), from.at(2001)},
@@ -166,8 +168,8 @@ TEST_P(CopySegments, EightThreads) {
     threads.reserve(right.size());
     for (bool& own : right) {
       threads.emplace_back([&own, seed = threads.size(), on = device()] {
-        const Area from(Device::cpu(), 1U << 16U, seed);
-        Area to(on, 1U << 16U, seed + 8);
+        const MatrixView from(Device::cpu(), 1U << 16U, seed);
+        MatrixView to(on, 1U << 16U, seed + 8);
         const Pin pinned =
             on.is_gpu() && seed % 2 == 0 ? pin(from.memory()) : Pin(nullptr, nullptr);
         Random random(seed);
@@ -205,16 +207,16 @@ TEST(BufferMap, NeighboursMergeWithinABufferOnly) {
 using CopySegmentsGpu = NeedsGpu;
 
 TEST_F(CopySegmentsGpu, RandomBatchesBothWaysHoweverMuchIsPinned) {
-  const Area host_source(Device::cpu(), kBytes, 1);
-  const Area gpu_source(Device::gpu(), kBytes, 2);
-  Area host(Device::cpu(), kBytes, 3);
-  Area gpu(Device::gpu(), kBytes, 4);
+  const MatrixView host_source(Device::cpu(), kBytes, 1);
+  const MatrixView gpu_source(Device::gpu(), kBytes, 2);
+  MatrixView host(Device::cpu(), kBytes, 3);
+  MatrixView gpu(Device::gpu(), kBytes, 4);
   const Buffers buffers = buffers_of({&host_source, &gpu_source, &host, &gpu});
   for (std::uint64_t seed = 0; seed < 48; ++seed) {
     std::vector<Pin> pins;
-    for (const Area* area : {&host_source, &std::as_const(host)}) {
-      if ((seed & 1U) != 0) pins.push_back(pin(area->memory().first(kBytes / 2)));
-      if ((seed & 2U) != 0) pins.push_back(pin(area->memory().subspan(kBytes / 2)));
+    for (const MatrixView* matrix : {&host_source, &std::as_const(host)}) {
+      if ((seed & 1U) != 0) pins.push_back(pin(matrix->memory().first(kBytes / 2)));
+      if ((seed & 2U) != 0) pins.push_back(pin(matrix->memory().subspan(kBytes / 2)));
     }
     Random random(seed);
     std::array<Batch, 3> parts;
@@ -238,10 +240,11 @@ TEST_F(CopySegmentsGpu, RandomBatchesBothWaysHoweverMuchIsPinned) {
 }
 
 TEST_F(CopySegmentsGpu, ThePathFollowsTheFragments) {
-  Area host(Device::cpu(), kBytes, 1);
-  Area gpu(Device::gpu(), kBytes, 2);
+  MatrixView host(Device::cpu(), kBytes, 1);
+  MatrixView gpu(Device::gpu(), kBytes, 2);
   const Pin pinned = pin(host.memory());
-  const auto run = [&](const Area& from, Area& to, std::size_t bytes, std::size_t stride) {
+  const auto run = [&](const MatrixView& from, MatrixView& to, std::size_t bytes,
+                       std::size_t stride) {
     Batch batch;
     for (std::size_t at = 0; at + stride <= kBytes; at += stride) {
       batch.add(from, at, to, at + stride - bytes, bytes);
@@ -265,9 +268,9 @@ TEST_F(CopySegmentsGpu, ThePathFollowsTheFragments) {
 
 TEST_F(CopySegmentsGpu, MoreThanTheBounceBufferHolds) {
   constexpr std::size_t kMany = 17U << 20U;
-  const Area from(Device::cpu(), kMany, 1);
-  Area gpu(Device::gpu(), kMany, 2);
-  Area back(Device::cpu(), kMany, 3);
+  const MatrixView from(Device::cpu(), kMany, 1);
+  MatrixView gpu(Device::gpu(), kMany, 2);
+  MatrixView back(Device::cpu(), kMany, 3);
   const Buffers buffers = buffers_of({&from, &gpu, &back});
   for (const auto& [source, destination] : {std::pair(&from, &gpu), {&gpu, &back}}) {
     Batch batch;

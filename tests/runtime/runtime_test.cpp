@@ -95,9 +95,9 @@ TEST_F(ContextPoolGpu, AWarmPoolLendsWithoutAllocating) {
   EXPECT_EQ(detail::allocation_count(), before);
 }
 
-TEST(Outcome, RousingEndsNoWait) {
+TEST(HandleState, RousingEndsNoWait) {
   using namespace std::chrono_literals;
-  detail::Outcome outcome([](ErrorCode) {}, 10us);
+  detail::HandleState outcome([](ErrorCode) {}, 10us);
   std::atomic<bool> expired{false};
   const std::jthread worker([&] {
     while (!expired) outcome.rouse();

@@ -17,8 +17,8 @@ namespace {
 }  // namespace
 
 const Properties& properties(int) { absent(); }
-BesideCaptures::BesideCaptures() noexcept = default;
-BesideCaptures::~BesideCaptures() = default;
+RelaxedCaptureScope::RelaxedCaptureScope() noexcept = default;
+RelaxedCaptureScope::~RelaxedCaptureScope() = default;
 void select(int) { absent(); }
 DeviceScope::DeviceScope(int) { absent(); }
 DeviceScope::~DeviceScope() = default;
@@ -53,11 +53,11 @@ std::string export_allocation(Allocation) { absent(); }
 Allocation import_allocation(const std::string&) { absent(); }
 void close_import(Allocation, int) noexcept {}
 bool is_segment(std::uintptr_t) { absent(); }
-Descriptor export_segment(Allocation) { absent(); }
+UniqueFd export_segment(Allocation) { absent(); }
 SegmentRange::SegmentRange(std::size_t, int device) : device_(device) { absent(); }
 SegmentRange::~SegmentRange() = default;
 // NOLINTBEGIN(readability-convert-member-functions-to-static): only without CUDA.
-void SegmentRange::append(const Descriptor&, std::size_t) { absent(); }
+void SegmentRange::append(const UniqueFd&, std::size_t) { absent(); }
 Allocation SegmentRange::open() const { absent(); }
 // NOLINTEND(readability-convert-member-functions-to-static)
 bool can_reach(int, int) { absent(); }

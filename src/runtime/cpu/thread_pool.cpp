@@ -32,14 +32,14 @@ Duration spin_time() {
 
 ThreadPool& ThreadPool::shared() {
   struct Owned {
-    Maker maker;
+    ForkGuard fork_guard;
     ThreadPool pool{std::min(usable_cores(), kMostThreads)};
   };
   // Never destroyed: agents may outlive static destructors, and a child cannot join its parent's
   // threads. No lock, since a fork could catch it held.
   static std::atomic<Owned*> current{nullptr};
   Owned* seen = current.load();
-  if (seen != nullptr && !seen->maker.forked()) return seen->pool;
+  if (seen != nullptr && !seen->fork_guard.forked()) return seen->pool;
   auto fresh = std::make_unique<Owned>();
   return current.compare_exchange_strong(seen, fresh.get()) ? fresh.release()->pool : seen->pool;
 }

@@ -77,10 +77,10 @@ const Properties& properties(int device) {
                           .sm_count = native.multiProcessorCount};
 }
 
-BesideCaptures::BesideCaptures() noexcept
+RelaxedCaptureScope::RelaxedCaptureScope() noexcept
     : previous_(exchange_capture_mode(CU_STREAM_CAPTURE_MODE_RELAXED)) {}
 
-BesideCaptures::~BesideCaptures() { exchange_capture_mode(previous_); }
+RelaxedCaptureScope::~RelaxedCaptureScope() { exchange_capture_mode(previous_); }
 
 void select(int device) { check(cudaSetDevice(device), "select GPU ", device); }
 
@@ -165,7 +165,7 @@ void record(Event event, Stream stream) {
 }
 
 bool reached(Event event) {
-  const BesideCaptures scope;
+  const RelaxedCaptureScope scope;
   return finished(cudaEventQuery(native(event)));
 }
 

@@ -78,7 +78,7 @@ bool is_segment(std::uintptr_t address) {
   return found;
 }
 
-Descriptor export_segment(Allocation segment) {
+UniqueFd export_segment(Allocation segment) {
   CUmemGenericAllocationHandle handle = 0;
   check_driver(driver().cuMemRetainAllocationHandle(&handle, reinterpret_cast<void*>(segment.base)),
                "find a segment");
@@ -87,7 +87,7 @@ Descriptor export_segment(Allocation segment) {
       &file, handle, CU_MEM_HANDLE_TYPE_POSIX_FILE_DESCRIPTOR, 0);
   driver().cuMemRelease(handle);
   check_driver(status, "export a virtual-memory allocation as a file descriptor");
-  return Descriptor(file);
+  return UniqueFd(file);
 }
 
 SegmentRange::SegmentRange(std::size_t bytes, int device) : device_(device) {
@@ -103,7 +103,7 @@ SegmentRange::~SegmentRange() {
   driver().cuMemAddressFree(whole_.base, whole_.bytes);
 }
 
-void SegmentRange::append(const Descriptor& segment, std::size_t bytes) {
+void SegmentRange::append(const UniqueFd& segment, std::size_t bytes) {
   const std::uintptr_t at =
       mapped_.empty() ? whole_.base : mapped_.back().base + mapped_.back().bytes;
   CUmemGenericAllocationHandle handle = 0;

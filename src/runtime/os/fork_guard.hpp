@@ -5,7 +5,7 @@
 namespace kvferry::detail {
 
 /// The process that made an object. A forked child has the object, but not its threads.
-class Maker {
+class ForkGuard {
  public:
   [[nodiscard]] bool forked() const { return process_ != getpid(); }
 

@@ -46,7 +46,7 @@ class SocketAddress {
     require(name.size() <= kMaxNameBytes, "the address is '", path,
             "'; expected a file name of up to ", kMaxNameBytes, " B in a path this long");
     // A folder that cannot be opened gives an address that does not exist.
-    folder_ = Descriptor(open(whole.parent_path().c_str(), O_PATH | O_DIRECTORY | O_CLOEXEC));
+    folder_ = UniqueFd(open(whole.parent_path().c_str(), O_PATH | O_DIRECTORY | O_CLOEXEC));
     concat("/proc/self/fd/", folder_.get(), "/", name)
         .copy(address_.sun_path, sizeof address_.sun_path - 1);
   }
@@ -60,23 +60,23 @@ class SocketAddress {
  private:
   static constexpr std::size_t kMaxNameBytes = 80;
 
-  Descriptor folder_;
+  UniqueFd folder_;
   sockaddr_un address_{.sun_family = AF_UNIX, .sun_path = {}};
 };
 
-Descriptor open_socket(int flags) {
-  Descriptor opened(socket(AF_UNIX, SOCK_STREAM | SOCK_CLOEXEC | flags, 0));
+UniqueFd open_socket(int flags) {
+  UniqueFd opened(socket(AF_UNIX, SOCK_STREAM | SOCK_CLOEXEC | flags, 0));
   require_system(opened.valid(), "open a socket");
   return opened;
 }
 
 /// Returns 0, or why not.
-int try_connect(const Descriptor& socket, const SocketAddress& address) {
+int try_connect(const UniqueFd& socket, const SocketAddress& address) {
   return ::connect(socket.get(), address.get(), sizeof(sockaddr_un)) == 0 ? 0 : errno;
 }
 
-Descriptor connect_to(const SocketAddress& address, Time deadline) {
-  Descriptor socket = open_socket(SOCK_NONBLOCK);
+UniqueFd connect_to(const SocketAddress& address, Time deadline) {
+  UniqueFd socket = open_socket(SOCK_NONBLOCK);
   int cause = try_connect(socket, address);
   for (; cause == EAGAIN && Clock::now() < deadline; cause = try_connect(socket, address)) {
     std::this_thread::sleep_for(std::chrono::milliseconds(1));
@@ -85,7 +85,7 @@ Descriptor connect_to(const SocketAddress& address, Time deadline) {
   return socket;
 }
 
-bool listen_at(const Descriptor& socket, const SocketAddress& address) {
+bool listen_at(const UniqueFd& socket, const SocketAddress& address) {
   return bind(socket.get(), address.get(), sizeof(sockaddr_un)) == 0 &&
          listen(socket.get(), SOMAXCONN) == 0;
 }
@@ -99,7 +99,7 @@ int milliseconds_until(Time deadline) {
 
 }  // namespace
 
-UnixSocket::UnixSocket(Descriptor connected) : socket_(std::move(connected)) {
+UnixSocket::UnixSocket(UniqueFd connected) : socket_(std::move(connected)) {
   ucred peer{};
   socklen_t size = sizeof peer;
   require_system(getsockopt(socket_.get(), SOL_SOCKET, SO_PEERCRED, &peer, &size) == 0,
@@ -108,7 +108,7 @@ UnixSocket::UnixSocket(Descriptor connected) : socket_(std::move(connected)) {
     fail(ErrorCode::peer_lost, "it belongs to user ", peer.uid, ", and this process to ",
          geteuid());
   }
-  process_ = Descriptor(static_cast<int>(syscall(SYS_pidfd_open, peer.pid, 0)));
+  process_ = UniqueFd(static_cast<int>(syscall(SYS_pidfd_open, peer.pid, 0)));
 }
 
 UnixSocket UnixSocket::connect(const std::string& path, Time deadline) {
@@ -157,7 +157,7 @@ void UnixSocket::send(std::string_view message, Time deadline, int file) {
   }
 }
 
-void UnixSocket::read(std::string& to, std::size_t bytes, Time deadline, Descriptor* file) {
+void UnixSocket::read(std::string& to, std::size_t bytes, Time deadline, UniqueFd* file) {
   // An answer takes microseconds, and waking up for it would take longer.
   const Time spin_end = Clock::now() + spin_time();
   for (std::size_t have = 0; have < bytes;) {
@@ -181,12 +181,12 @@ void UnixSocket::read(std::string& to, std::size_t bytes, Time deadline, Descrip
     if (file != nullptr && rights != nullptr && rights->cmsg_type == SCM_RIGHTS) {
       int number = -1;
       std::memcpy(&number, CMSG_DATA(rights), sizeof number);
-      *file = Descriptor(number);
+      *file = UniqueFd(number);
     }
   }
 }
 
-std::string UnixSocket::receive(Time deadline, Descriptor* file) {
+std::string UnixSocket::receive(Time deadline, UniqueFd* file) {
   std::string length;
   read(length, sizeof(std::uint32_t), deadline, file);
   const auto bytes = from_bytes<std::uint32_t>(length);
@@ -231,8 +231,8 @@ UnixListener::~UnixListener() {
   if (lstat(path_.c_str(), &facts) == 0 && facts.st_ino == inode_) unlink(path_.c_str());
 }
 
-Descriptor UnixListener::accept() const {
-  return Descriptor(accept4(socket_.get(), nullptr, nullptr, SOCK_CLOEXEC));
+UniqueFd UnixListener::accept() const {
+  return UniqueFd(accept4(socket_.get(), nullptr, nullptr, SOCK_CLOEXEC));
 }
 
 void UnixListener::shut_down() const { shutdown(socket_.get(), SHUT_RDWR); }

@@ -21,13 +21,13 @@ struct AbstractName {
 class UnixSocket {
  public:
   /// Throws unless the other end is this user's.
-  explicit UnixSocket(Descriptor connected);
+  explicit UnixSocket(UniqueFd connected);
   static UnixSocket connect(const std::string& path, Time deadline);
   static UnixSocket connect(const AbstractName& name, Time deadline);
 
   /// A copy of `file` goes along, unless that is negative.
   void send(std::string_view message, Time deadline, int file = -1);
-  std::string receive(Time deadline, Descriptor* file = nullptr);
+  std::string receive(Time deadline, UniqueFd* file = nullptr);
 
   /// From any thread: makes its calls fail.
   void shut_down() const;
@@ -36,10 +36,10 @@ class UnixSocket {
 
  private:
   void await(short event, Time deadline) const;
-  void read(std::string& to, std::size_t bytes, Time deadline, Descriptor* file);
+  void read(std::string& to, std::size_t bytes, Time deadline, UniqueFd* file);
 
-  Descriptor socket_;
-  Descriptor process_;  ///< Tells of the peer's death even if a forked child has its socket.
+  UniqueFd socket_;
+  UniqueFd process_;  ///< Tells of the peer's death even if a forked child has its socket.
 };
 
 /// Listens at a path that only this user may open, and removes it at the end.
@@ -55,12 +55,12 @@ class UnixListener {
   UnixListener& operator=(UnixListener&&) = delete;
 
   /// Waits for a connection. It is not valid after a failure, or `shut_down`.
-  [[nodiscard]] Descriptor accept() const;
+  [[nodiscard]] UniqueFd accept() const;
   void shut_down() const;
 
  private:
   std::string path_;
-  Descriptor socket_;
+  UniqueFd socket_;
   ino_t inode_ = 0;
 };
 

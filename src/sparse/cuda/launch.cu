@@ -116,7 +116,7 @@ Backend backend(Probes probes) {
 }  // namespace
 
 Backend gpu_backend(int device, std::uint32_t slots, std::uint32_t wanted) {
-  const gpu::BesideCaptures scope;
+  const gpu::RelaxedCaptureScope scope;
   int most = 0;
   check(cudaDeviceGetAttribute(&most, cudaDevAttrMaxSharedMemoryPerBlockOptin, device),
         "query GPU ", device);

@@ -23,16 +23,16 @@ Move::Move(Mover& mover, SpanPtr span, Stream stream, std::shared_ptr<Progress> 
       progress_(std::move(progress)),
       trace_(is_put() ? "put" : "restore"),
       gate_(device(), stream, is_put() ? "a put" : "a restore"),
-      outcome_(std::make_shared<Outcome>([cause = cause_](ErrorCode code) { cause->store(code); },
-                                         device().is_gpu() ? copy_spin_time() : spin_time(),
-                                         progress_)) {
+      state_(std::make_shared<HandleState>([cause = cause_](ErrorCode code) { cause->store(code); },
+                                           device().is_gpu() ? copy_spin_time() : spin_time(),
+                                           progress_)) {
   if (device().is_gpu()) mover.pinner->start(device().index);
 }
 
 Handle Move::nothing_to_do() {
-  const auto outcome = std::make_shared<Outcome>([](ErrorCode) {});
-  outcome->finish({}, std::nullopt);
-  return Handle(outcome);
+  const auto state = std::make_shared<HandleState>([](ErrorCode) {});
+  state->finish({}, std::nullopt);
+  return Handle(state);
 }
 
 bool Move::advance(bool closing) noexcept {
@@ -64,7 +64,7 @@ void Move::end(std::optional<Error> error) noexcept {
   }
   stats_.total_seconds = seconds(Clock::now() - start_);
   stats_.move_seconds = stats_.total_seconds - stats_.wait_seconds;
-  outcome_->finish(std::move(stats_), std::move(error));
+  state_->finish(std::move(stats_), std::move(error));
 }
 
 void Move::throw_if_cancelled() const {

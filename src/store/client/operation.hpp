@@ -19,7 +19,7 @@ class Move : public Job {
   Move(Mover& mover, SpanPtr span, Stream stream, std::shared_ptr<Progress> progress);
 
   static Handle nothing_to_do();
-  [[nodiscard]] Handle handle() const { return Handle(outcome_); }
+  [[nodiscard]] Handle handle() const { return Handle(state_); }
 
   bool advance(bool closing) noexcept final;
   void end(std::optional<Error> error) noexcept;
@@ -39,7 +39,7 @@ class Move : public Job {
 
   Mover* mover_;
   SpanPtr span_;
-  std::optional<LinkCopy> launched_;
+  std::optional<HostDeviceCopy> launched_;
 
  private:
   static constexpr ErrorCode kGoOn = ErrorCode::system;
@@ -51,13 +51,13 @@ class Move : public Job {
   std::shared_ptr<Progress> progress_;
   Time start_ = Clock::now();
   Trace trace_;
-  Marker gate_;
+  StreamEvent gate_;
   std::uint64_t ticket_ = 0;
   std::uint64_t dropped_pages_ = 0;
   PagePlan pages_;
   Stats stats_;
   std::shared_ptr<std::atomic<ErrorCode>> cause_ = std::make_shared<std::atomic<ErrorCode>>(kGoOn);
-  std::shared_ptr<Outcome> outcome_;
+  std::shared_ptr<HandleState> state_;
 };
 
 }  // namespace kvferry::detail::store

@@ -64,20 +64,21 @@ void add_stretch(std::vector<RowSet>& sets, std::int64_t first, std::int64_t cou
 }
 
 /// A rank's rows within `rows`: perhaps the end of one run, and then whole ones.
-void add_own_rows(std::vector<RowSet>& sets, const Deal& deal, Range rows) {
-  Range local = deal.local(rows);
+void add_own_rows(std::vector<RowSet>& sets, const RowShard& row_shard, Range rows) {
+  Range local = row_shard.local(rows);
   if (local.size() <= 0) return;
   const std::int64_t count =
-      deal.sharded() ? std::min(deal.run - local.start % deal.run, local.size()) : local.size();
-  if (count < deal.run || count == local.size()) {
-    add_stretch(sets, deal.global(local.start), count);
+      row_shard.sharded() ? std::min(row_shard.run - local.start % row_shard.run, local.size())
+                          : local.size();
+  if (count < row_shard.run || count == local.size()) {
+    add_stretch(sets, row_shard.global(local.start), count);
     local.start += count;
   }
   if (local.size() == 0) return;
-  sets.push_back({.first = deal.global(local.start),
+  sets.push_back({.first = row_shard.global(local.start),
                   .count = local.size(),
-                  .run = deal.run,
-                  .period = deal.period()});
+                  .run = row_shard.run,
+                  .period = row_shard.period()});
 }
 
 std::vector<RowSet> rows_of(const SpanData& span, std::size_t plane, const Extent& extent,
@@ -89,7 +90,7 @@ std::vector<RowSet> rows_of(const SpanData& span, std::size_t plane, const Exten
   const Range moved = span.rows(plane);
   std::vector<RowSet> sets;
   for (const Range stretch : extent.rows.empty() ? all : extent.rows) {
-    add_own_rows(sets, span.deal(plane),
+    add_own_rows(sets, span.row_shard(plane),
                  {.start = std::max(moved.start, origin + stretch.start),
                   .stop = std::min(moved.stop, origin + stretch.stop)});
   }

@@ -34,7 +34,7 @@ Pinner::~Pinner() {
   thread_ = {};
   if (pinned_bytes_ == 0) return;
   try {
-    const gpu::BesideCaptures relaxed;
+    const gpu::RelaxedCaptureScope relaxed;
     const gpu::DeviceScope scope(gpu_);
     for (std::size_t slice = 0; slice < pinned_.size(); ++slice) {
       if (pinned_[slice]) gpu::unpin(pool_->at(0) + slice * kSliceBytes);
@@ -70,7 +70,7 @@ void Pinner::pin_slice(std::size_t slice) {
   madvise(data, bytes, kPopulateWrite);
   const std::scoped_lock lock(mutex_);
   if (pinned_[slice]) return;
-  const gpu::BesideCaptures relaxed;
+  const gpu::RelaxedCaptureScope relaxed;
   const gpu::DeviceScope scope(gpu_);
   gpu::pin(data, bytes);
   const auto address = reinterpret_cast<std::uintptr_t>(data);

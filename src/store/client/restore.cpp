@@ -11,7 +11,7 @@ namespace {
 std::vector<int> layers_of(const SpanData& span) {
   std::vector<int> layers;
   for (std::size_t plane = 0; plane < span.planes.size(); ++plane) {
-    if (span.deal(plane).local(span.rows(plane)).size() == 0) continue;
+    if (span.row_shard(plane).local(span.rows(plane)).size() == 0) continue;
     const std::vector<int> before = std::exchange(layers, {});
     std::ranges::set_union(before, span.planes[plane].layers, std::back_inserter(layers));
   }

@@ -51,7 +51,7 @@ class Store::Impl {
 
   ~Impl() {
     // A forked child has neither the threads nor the right to end its parent's session.
-    if (maker_.forked())
+    if (fork_guard_.forked())
       static_cast<void>(client_.release());  // NOLINT(bugprone-unused-return-value)
   }
   Impl(const Impl&) = delete;
@@ -62,7 +62,7 @@ class Store::Impl {
   /// Calls `use(client)`, which `close` waits for.
   template <typename Use>
   auto with(const Use& use) {
-    require(!maker_.forked(),
+    require(!fork_guard_.forked(),
             "a store cannot be used after a fork; connect or make one in the child");
     require(!closed_, "the store is closed");
     const std::shared_lock lock(mutex_);
@@ -73,7 +73,7 @@ class Store::Impl {
   [[nodiscard]] bool closed() const { return closed_; }
 
   void close() noexcept {
-    if (maker_.forked()) return;
+    if (fork_guard_.forked()) return;
     closed_ = true;  // First, so that new calls cannot keep it waiting.
     const std::scoped_lock lock(mutex_);
     client_.reset();
@@ -82,7 +82,7 @@ class Store::Impl {
   const std::int64_t page_tokens;
 
  private:
-  Maker maker_;
+  ForkGuard fork_guard_;
   std::atomic<bool> closed_{false};
   std::shared_mutex mutex_;
   std::unique_ptr<Client> client_;

@@ -18,12 +18,12 @@ RowMask Need::rows(Range tokens, std::int64_t page) const {
   const Range moved = moved_rows(*spec, tokens);
   const std::int64_t first = page * page_rows();
   if (spec->state ||
-      (!deal.sharded() && contains(moved, {.start = first, .stop = first + page_rows()}))) {
+      (!row_shard.sharded() && contains(moved, {.start = first, .stop = first + page_rows()}))) {
     return RowMask::all(page_rows());
   }
   return RowMask::where(page_rows(), [&](std::int64_t row) {
     row += first;
-    return row >= moved.start && row < moved.stop && deal.holds(row);
+    return row >= moved.start && row < moved.stop && row_shard.holds(row);
   });
 }
 
@@ -34,7 +34,7 @@ std::vector<Need> needs_of(std::span<const CacheSpec> specs, const Catalogue& ca
       needs.push_back({.spec = &plane,
                        .kind = catalogue.find(PlaneKind::of(plane)),
                        .cells = Cells::of(plane),
-                       .deal = Deal::of(spec.token_shard, plane),
+                       .row_shard = RowShard::of(spec.token_shard, plane),
                        .page_tokens = catalogue.page_tokens()});
     }
   }

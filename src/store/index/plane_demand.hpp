@@ -15,7 +15,7 @@ struct Need {
   const PlaneSpec* spec = nullptr;
   const PlaneKind* kind = nullptr;  ///< Null if the store has never had such a plane.
   Cells cells;
-  Deal deal;
+  RowShard row_shard;
   std::int64_t page_tokens = 0;
 
   /// Whether which rows it takes depends on where the tokens stop.

@@ -31,7 +31,7 @@ std::string pack_specs(std::span<const CacheSpec> specs) {
 class Remote final : public Directory {
  public:
   Remote(std::string address, Duration timeout) : address_(std::move(address)), timeout_(timeout) {
-    Descriptor file;
+    UniqueFd file;
     try {
       welcome_ = greet(idle_, &file);
     } catch (const Error& error) {
@@ -86,7 +86,7 @@ class Remote final : public Directory {
     int unread = 0;  ///< Answers that nobody waits for.
   };
 
-  Welcome greet(std::list<Line>& lines, Descriptor* file) const {
+  Welcome greet(std::list<Line>& lines, UniqueFd* file) const {
     const Time deadline = Clock::now() + timeout_;
     UnixSocket& socket =
         lines.emplace_back(Line{.socket = UnixSocket::connect(address_, deadline)}).socket;

@@ -101,7 +101,7 @@ class StoreServer::Impl {
 
  private:
   struct Connection {
-    explicit Connection(Descriptor accepted) : socket(std::move(accepted)) {}
+    explicit Connection(UniqueFd accepted) : socket(std::move(accepted)) {}
 
     UnixSocket socket;
     std::atomic<bool> ended{false};
@@ -111,7 +111,7 @@ class StoreServer::Impl {
   void accept_all() {
     pthread_setname_np(pthread_self(), "kvferry-serve");
     while (!stopping_) {
-      Descriptor accepted = listener_.accept();
+      UniqueFd accepted = listener_.accept();
       connections_.remove_if([](const Connection& each) { return each.ended.load(); });
       try {
         require_system(accepted.valid(), "accept a connection");

@@ -9,8 +9,8 @@ namespace kvferry::detail::store {
 namespace {
 
 // Sealed, because a client that shrank it would make all others crash.
-Descriptor create(std::uint64_t bytes) {
-  Descriptor file(memfd_create("kvferry-store", MFD_CLOEXEC | MFD_ALLOW_SEALING));
+UniqueFd create(std::uint64_t bytes) {
+  UniqueFd file(memfd_create("kvferry-store", MFD_CLOEXEC | MFD_ALLOW_SEALING));
   require_system(file.valid() && ftruncate(file.get(), static_cast<off_t>(bytes)) == 0 &&
                      fcntl(file.get(), F_ADD_SEALS, F_SEAL_SHRINK | F_SEAL_GROW | F_SEAL_SEAL) == 0,
                  "make a pool of ", bytes, " B");
@@ -29,7 +29,7 @@ std::byte* map(int file, std::uint64_t bytes) {
 
 Pool::Pool(std::uint64_t bytes) : Pool(create(bytes), bytes) {}
 
-Pool::Pool(Descriptor file, std::uint64_t bytes)
+Pool::Pool(UniqueFd file, std::uint64_t bytes)
     : file_(std::move(file)), bytes_(bytes), data_(map(file_.get(), bytes)) {}
 
 Pool::~Pool() { munmap(data_, bytes_); }

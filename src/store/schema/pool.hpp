@@ -20,7 +20,7 @@ class Pool {
   /// A new one. Its memory is taken as it is first written.
   explicit Pool(std::uint64_t bytes);
   /// Another process's.
-  Pool(Descriptor file, std::uint64_t bytes);
+  Pool(UniqueFd file, std::uint64_t bytes);
   ~Pool();
   Pool(const Pool&) = delete;
   Pool& operator=(const Pool&) = delete;
@@ -33,7 +33,7 @@ class Pool {
   [[nodiscard]] std::byte* at(std::uint32_t slot) const { return data_ + slot * slot_bytes(); }
 
  private:
-  Descriptor file_;
+  UniqueFd file_;
   std::uint64_t bytes_;
   std::byte* data_;
 };

@@ -141,7 +141,7 @@ Grant Session::begin_restore(const Selection& selection, const Hit& hit) {
   Grant grant{.extents = extents_to_read(lease->pages, needs, tokens)};
   Ticket ticket{.pages = first_of(lease->pages, pages_through(tokens.stop, page_tokens()))};
   for (const Need& need : needs) {
-    const std::int64_t rows = need.deal.local(moved_rows(*need.spec, tokens)).size();
+    const std::int64_t rows = need.row_shard.local(moved_rows(*need.spec, tokens)).size();
     ticket.restored_bytes += bytes_per_row(*need.spec) * static_cast<std::uint64_t>(rows);
   }
   index_->hold(ticket.pages);

@@ -40,7 +40,7 @@ void check_format(int file, const std::string& path, std::int64_t page_tokens) {
 
 void write_format(int folder, const std::string& path, std::int64_t page_tokens) {
   const std::string text = concat("version ", kDiskVersion, "\npage_tokens ", page_tokens, "\n");
-  const Descriptor file(
+  const UniqueFd file(
       openat(folder, kNewFormatFile, O_WRONLY | O_CREAT | O_TRUNC | O_NOFOLLOW | O_CLOEXEC, 0600));
   require_system(file.valid() && write(file.get(), text.data(), text.size()) == std::ssize(text) &&
                      fsync(file.get()) == 0 &&
@@ -54,7 +54,7 @@ DiskFolder::DiskFolder(const std::string& path, std::int64_t page_tokens) {
   require(path.find('\0') == std::string::npos, "disk_path has a NUL");
   std::error_code error;
   if (std::filesystem::create_directories(path, error)) chmod(path.c_str(), 0700);
-  folder_ = Descriptor(open(path.c_str(), O_RDONLY | O_DIRECTORY | O_CLOEXEC));
+  folder_ = UniqueFd(open(path.c_str(), O_RDONLY | O_DIRECTORY | O_CLOEXEC));
   if (!folder_.valid()) {
     const std::error_code cause = error ? error : std::error_code(errno, std::generic_category());
     fail(ErrorCode::invalid_argument, "disk_path is '", path,
@@ -64,7 +64,7 @@ DiskFolder::DiskFolder(const std::string& path, std::int64_t page_tokens) {
   const bool locked = flock(get(), LOCK_EX | LOCK_NB) == 0;
   require(locked || errno != EWOULDBLOCK, "the folder '", path, "' is in use by another store");
   require_system(locked, "lock the folder '", path, "'");
-  const Descriptor file(openat(get(), kFormatFile, O_RDONLY | O_NONBLOCK | O_CLOEXEC));
+  const UniqueFd file(openat(get(), kFormatFile, O_RDONLY | O_NONBLOCK | O_CLOEXEC));
   require_system(file.valid() || errno == ENOENT, "open ", kFormatFile, " in '", path, "'");
   if (file.valid()) {
     check_format(file.get(), path, page_tokens);

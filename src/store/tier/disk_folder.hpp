@@ -22,7 +22,7 @@ class DiskFolder {
   [[nodiscard]] int get() const { return folder_.get(); }
 
  private:
-  Descriptor folder_;
+  UniqueFd folder_;
 };
 
 }  // namespace kvferry::detail::store

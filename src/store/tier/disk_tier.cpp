@@ -79,13 +79,12 @@ bool write_all(int file, std::span<const std::byte> from) {
 
 /// A record's file, read up to its data.
 struct Opened {
-  Descriptor file;
+  UniqueFd file;
   Header header;
   std::string label;
 
   Status open(int folder, std::uint64_t id) {
-    file =
-        Descriptor(openat(folder, name_of(id, kWhole).c_str(), O_RDONLY | O_NONBLOCK | O_CLOEXEC));
+    file = UniqueFd(openat(folder, name_of(id, kWhole).c_str(), O_RDONLY | O_NONBLOCK | O_CLOEXEC));
     struct stat facts{};
     if (!file.valid() || fstat(file.get(), &facts) != 0) return failure();
     Status status = read_all(file.get(), std::as_writable_bytes(std::span(&header, 1)));
@@ -140,7 +139,7 @@ class DiskTier final : public Tier {
     const std::uint64_t id = ++last_id_;
     const std::string name = name_of(id, kUnfinished);
     const int folder = folder_.get();
-    const Descriptor file(
+    const UniqueFd file(
         openat(folder, name.c_str(), O_WRONLY | O_CREAT | O_EXCL | O_CLOEXEC, 0600));
     if (file.valid() && write_all(file.get(), std::as_bytes(std::span(&header, 1))) &&
         write_all(file.get(), std::as_bytes(std::span(label))) && write_all(file.get(), data) &&

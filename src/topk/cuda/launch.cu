@@ -64,7 +64,7 @@ std::uint32_t attribute(cudaDeviceAttr name, int device) {
 }
 
 Chip prepare(int device) {
-  const gpu::BesideCaptures scope;
+  const gpu::RelaxedCaptureScope scope;
   Chip chip{.sm_count = attribute(cudaDevAttrMultiProcessorCount, device),
             .shared_bytes = attribute(cudaDevAttrMaxSharedMemoryPerBlockOptin, device)};
   // Code for an older GPU may run on this one, and has no clusters then.

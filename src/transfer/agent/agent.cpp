@@ -68,12 +68,12 @@ class Agent::Impl {
             "', which is not loopback and so needs a secret");
     const ProtocolOptions checked = protocol_options(options);
     require_unforked();
-    const gpu::BesideCaptures while_starting;
+    const gpu::RelaxedCaptureScope while_starting;
     std::unique_ptr<Transport> transport = make_transport(options, listen);
     address_ = transport->address();
     auto driver = std::make_unique<Driver>(checked, std::move(transport), *mailbox_, monitor_);
     thread_ = std::thread([this, driver = std::move(driver)]() mutable {
-      const gpu::BesideCaptures for_good;
+      const gpu::RelaxedCaptureScope for_good;
       driver->run();
       driver.reset();
       monitor_.arena_bytes = monitor_.arena_bytes_in_use = monitor_.connections = 0;
@@ -82,7 +82,7 @@ class Agent::Impl {
 
   [[nodiscard]] const std::string& address() const { return address_; }
   [[nodiscard]] const Monitor& monitor() const { return monitor_; }
-  [[nodiscard]] bool forked() const { return maker_.forked(); }
+  [[nodiscard]] bool forked() const { return fork_guard_.forked(); }
 
   Mailbox& mailbox() {
     require(!forked(), "an agent cannot be used after a fork");
@@ -118,7 +118,7 @@ class Agent::Impl {
   }
 
  private:
-  Maker maker_;
+  ForkGuard fork_guard_;
   bool loopback_ = true;
   bool ipv6_ = false;
   std::string address_;

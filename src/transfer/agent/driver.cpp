@@ -124,13 +124,13 @@ void Driver::abandon(const Error& error) {
 void Driver::obey(Command command) {
   Event& event = command.event;
   if (auto* send = std::get_if<event::Send>(&event)) {
-    begin(std::move(*send), std::move(command.marker));
+    begin(std::move(*send), std::move(command.stream_event));
   } else if (auto* receive = std::get_if<event::Receive>(&event)) {
-    begin(std::move(*receive), std::move(command.marker));
+    begin(std::move(*receive), std::move(command.stream_event));
   } else if (const auto* ready = std::get_if<event::Ready>(&event);
-             ready != nullptr && (command.marker || gates_.holds(ready->id))) {
+             ready != nullptr && (command.stream_event || gates_.holds(ready->id))) {
     const TransferId id = ready->id;
-    if (open_.contains(id)) gates_.add(id, std::move(command.marker), std::move(event));
+    if (open_.contains(id)) gates_.add(id, std::move(command.stream_event), std::move(event));
   } else {
     if (std::holds_alternative<event::Close>(event)) {
       closed_at_ = Clock::now();
@@ -141,22 +141,23 @@ void Driver::obey(Command command) {
 }
 
 // A send that waits for its stream is offered at once, so that the receiver plans meanwhile.
-void Driver::begin(event::Send send, Marker marker) {
+void Driver::begin(event::Send send, StreamEvent stream_event) {
   open_[send.id] = {.role = Role::sender, .trace = Trace("send")};
   send.exported = exporter_.export_of(send.span->cache);
-  if (marker) {
+  if (stream_event) {
     const bool whole = std::exchange(send.ready, false);
-    gates_.add(send.id, std::move(marker),
+    gates_.add(send.id, std::move(stream_event),
                event::Ready{.id = send.id, .more = whole ? Readiness::whole() : Readiness{}});
   }
   dispatch(std::move(send));
 }
 
-void Driver::begin(event::Receive receive, Marker marker) {
+void Driver::begin(event::Receive receive, StreamEvent stream_event) {
   open_[receive.id] = {.role = Role::receiver, .trace = Trace("receive")};
-  receive.ready = !marker;
+  receive.ready = !stream_event;
   if (maps_) receive.pinned_through = gpu_that_pinned(*receive.span);
-  if (marker) gates_.add(receive.id, std::move(marker), event::StreamReached{receive.id});
+  if (stream_event)
+    gates_.add(receive.id, std::move(stream_event), event::StreamReached{receive.id});
   dispatch(std::move(receive));
 }
 

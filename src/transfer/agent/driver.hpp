@@ -41,8 +41,8 @@ class Driver final : Transport::Listener {
   void rest(Time last_activity);
   void abandon(const Error& error);
   void obey(Command command);
-  void begin(event::Send send, Marker marker);
-  void begin(event::Receive receive, Marker marker);
+  void begin(event::Send send, StreamEvent stream_event);
+  void begin(event::Receive receive, StreamEvent stream_event);
   bool poll_work();
   void tell_callers();
 

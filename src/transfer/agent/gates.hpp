@@ -17,8 +17,8 @@ class Gates {
   [[nodiscard]] bool empty() const { return waiting_.empty(); }
   [[nodiscard]] bool holds(TransferId id) const { return waiting_.contains(id); }
 
-  void add(TransferId id, Marker marker, Event event) {
-    waiting_[id].emplace_back(std::move(marker), std::move(event));
+  void add(TransferId id, StreamEvent stream_event, Event event) {
+    waiting_[id].emplace_back(std::move(stream_event), std::move(event));
   }
   void forget(TransferId id) { waiting_.erase(id); }
 
@@ -38,7 +38,7 @@ class Gates {
   }
 
  private:
-  std::map<TransferId, std::deque<std::pair<Marker, Event>>> waiting_;
+  std::map<TransferId, std::deque<std::pair<StreamEvent, Event>>> waiting_;
 };
 
 }  // namespace kvferry::detail

@@ -42,7 +42,7 @@ Readiness to_readiness(const ReadyOptions& options, const SpanData& span,
 Handle Mailbox::start(event::Send send, Stream stream) {
   validate_meta(send.meta);
   const Device device = send.span->cache->device;
-  Marker marker(device, stream, kWork);
+  StreamEvent stream_event(device, stream, kWork);
   const std::scoped_lock lock(mutex_);
   require_room(open_.size() - receiving_.size(), "sends");
   require(sent_.insert(send.key, true), "key '", send.key,
@@ -51,17 +51,16 @@ Handle Mailbox::start(event::Send send, Stream stream) {
   send.id = last_id_;
   if (!send.ready) {
     opened.unready = send.span;
-    opened.outcome->on_ready(
-        [mailbox = weak_from_this(), id = send.id, device](const auto& options) {
-          if (const auto alive = mailbox.lock()) alive->ready(id, device, options);
-        });
+    opened.state->on_ready([mailbox = weak_from_this(), id = send.id, device](const auto& options) {
+      if (const auto alive = mailbox.lock()) alive->ready(id, device, options);
+    });
   }
-  post({.event = std::move(send), .marker = std::move(marker)});
-  return Handle(opened.outcome);
+  post({.event = std::move(send), .stream_event = std::move(stream_event)});
+  return Handle(opened.state);
 }
 
 Handle Mailbox::start(event::Receive receive, Stream stream) {
-  Marker marker(receive.span->cache->device, stream, kWork);
+  StreamEvent stream_event(receive.span->cache->device, stream, kWork);
   const std::scoped_lock lock(mutex_);
   require_room(receiving_.size(), "receives");
   const auto [key, fresh] = receiving_.insert(receive.key);
@@ -69,13 +68,13 @@ Handle Mailbox::start(event::Receive receive, Stream stream) {
   Open& opened = open();
   opened.received_key = &*key;
   receive.id = last_id_;
-  post({.event = std::move(receive), .marker = std::move(marker)});
-  return Handle(opened.outcome);
+  post({.event = std::move(receive), .stream_event = std::move(stream_event)});
+  return Handle(opened.state);
 }
 
 Mailbox::Open& Mailbox::open() {
   const TransferId id = ++last_id_;
-  return open_[id] = {.outcome = std::make_shared<Outcome>(
+  return open_[id] = {.state = std::make_shared<HandleState>(
                           [mailbox = weak_from_this(), id](ErrorCode cause) {
                             if (const auto alive = mailbox.lock()) alive->cancel(id, cause);
                           })};
@@ -83,14 +82,14 @@ Mailbox::Open& Mailbox::open() {
 
 void Mailbox::ready(TransferId id, Device device, const ReadyOptions& options) {
   validate_meta(options.meta);
-  Marker marker(device, options.stream, kWork);
+  StreamEvent stream_event(device, options.stream, kWork);
   const std::scoped_lock lock(mutex_);
   const auto found = open_.find(id);
   if (found == open_.end() || closed_) return;
   Readiness more = to_readiness(options, *found->second.unready, found->second.declared);
   found->second.declared.merge(more);
   post({.event = event::Ready{.id = id, .more = std::move(more), .meta = options.meta},
-        .marker = std::move(marker)});
+        .stream_event = std::move(stream_event)});
 }
 
 void Mailbox::notify(Event event) {
@@ -129,7 +128,7 @@ void Mailbox::take(std::vector<Command>& commands) {
 
 void Mailbox::rouse(TransferId id) {
   const std::scoped_lock lock(mutex_);
-  open_.at(id).outcome->rouse();
+  open_.at(id).state->rouse();
 }
 
 // Under one lock, so that whoever sees either the handle or the mailbox change sees both.
@@ -138,13 +137,13 @@ void Mailbox::finish(action::Finish finish) {
   const std::scoped_lock lock(mutex_);
   ended = std::move(open_.extract(finish.id).mapped());
   if (ended.received_key != nullptr) receiving_.erase(receiving_.find(*ended.received_key));
-  ended.outcome->finish(std::move(finish.stats), std::move(finish.error), std::move(finish.meta));
+  ended.state->finish(std::move(finish.stats), std::move(finish.error), std::move(finish.meta));
   if (open_.empty()) emptied_.notify_all();
 }
 
 void Mailbox::fail_all(const Error& error) {
   const std::scoped_lock lock(mutex_);
-  for (const auto& [id, opened] : open_) opened.outcome->finish({}, error);
+  for (const auto& [id, opened] : open_) opened.state->finish({}, error);
   open_.clear();
   receiving_.clear();
   emptied_.notify_all();

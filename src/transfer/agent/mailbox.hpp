@@ -21,7 +21,7 @@ struct Command {
   Event event;
   /// The point in the caller's stream. The agent polls it: waiting for it on the GPU would make a
   /// cancel wait for that stream.
-  Marker marker{};
+  StreamEvent stream_event{};
 };
 
 /// Carries commands from callers to the agent's thread, and refuses at once what cannot work.
@@ -49,7 +49,7 @@ class Mailbox : public std::enable_shared_from_this<Mailbox> {
 
  private:
   struct Open {
-    std::shared_ptr<Outcome> outcome;
+    std::shared_ptr<HandleState> state;
     const std::string* received_key = nullptr;
     SpanPtr unready{};     ///< For a send that takes `ready`,
     Readiness declared{};  ///< and what those calls have said.

@@ -14,9 +14,9 @@ void Mapper::start(action::FindRoute find, bool carries_device_memory) {
   job.route.cache = find.cache;
   job.route.reader = find.reader;
   job.route.carries_device_memory = carries_device_memory;
-  const bool slow = find.exported && !find.exported->lender.empty();
+  const bool slow = find.exported && !find.exported->fd_server.empty();
   auto map = [&job, doorbell = doorbell_, find = std::move(find)] {
-    const gpu::BesideCaptures scope;
+    const gpu::RelaxedCaptureScope scope;
     try {
       if (find.exported)
         job.route.mapping = import_cache(*find.described, *find.exported, find.reader);

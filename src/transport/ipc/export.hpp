@@ -24,10 +24,10 @@ struct Place {
 struct Export {
   std::uint64_t process = 0;  ///< Random, and different in each process; 0 if nothing is shared.
   std::uint64_t cache = 0;
-  std::string obstacle;  ///< Why no other process can map it, or empty.
-  std::string host;      ///< Its kernel's boot id.
-  std::string gpu;       ///< Its UUID.
-  std::string lender;    ///< The socket that hands out its segments, if it has any.
+  std::string obstacle;   ///< Why no other process can map it, or empty.
+  std::string host;       ///< Its kernel's boot id.
+  std::string gpu;        ///< Its UUID.
+  std::string fd_server;  ///< The socket that hands out its segments, if it has any.
   std::vector<SharedMemory> memories;
   std::vector<std::vector<Place>> places;  ///< By plane and layer.
 };
@@ -35,7 +35,7 @@ struct Export {
 auto fields(Like<SharedMemory> auto& x) { return std::tie(x.handle, x.segments); }
 auto fields(Like<Place> auto& x) { return std::tie(x.memory, x.offset); }
 auto fields(Like<Export> auto& x) {
-  return std::tie(x.process, x.cache, x.obstacle, x.host, x.gpu, x.lender, x.memories, x.places);
+  return std::tie(x.process, x.cache, x.obstacle, x.host, x.gpu, x.fd_server, x.memories, x.places);
 }
 
 }  // namespace kvferry::detail

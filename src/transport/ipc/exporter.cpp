@@ -97,8 +97,8 @@ Export Exporter::make_export(const CachePtr& cache, std::vector<gpu::Allocation>
     require(cache->device.is_gpu(), "the source's cache is in host memory");
     export_gpu_memory(*cache, exported, segments);
     if (!segments.empty()) {
-      if (!lender_) lender_.emplace(std::bind_front(&Exporter::supply, this));
-      exported.lender = lender_->name();
+      if (!fd_server_) fd_server_.emplace(std::bind_front(&Exporter::supply, this));
+      exported.fd_server = fd_server_->name();
     }
   } catch (const Error& error) {
     exported = withheld(error.what());
@@ -111,7 +111,7 @@ Export Exporter::make_export(const CachePtr& cache, std::vector<gpu::Allocation>
   return exported;
 }
 
-Descriptor Exporter::supply(std::uint64_t cache, std::uint64_t segment) {
+UniqueFd Exporter::supply(std::uint64_t cache, std::uint64_t segment) {
   const std::scoped_lock lock(mutex_);
   const auto known = exports_.find(cache);
   const CachePtr alive = known == exports_.end() ? nullptr : known->second.cache.lock();

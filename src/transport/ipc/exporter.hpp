@@ -31,12 +31,12 @@ class Exporter {
   };
 
   Export make_export(const CachePtr& cache, std::vector<gpu::Allocation>& segments);
-  Descriptor supply(std::uint64_t cache, std::uint64_t segment);
+  UniqueFd supply(std::uint64_t cache, std::uint64_t segment);
 
   bool share_;
   std::mutex mutex_;  ///< For the lender's thread, which only reads.
   std::map<std::uint64_t, Exported> exports_;
-  std::optional<Lender> lender_;
+  std::optional<FdServer> fd_server_;
 };
 
 }  // namespace kvferry::detail

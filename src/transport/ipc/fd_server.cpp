@@ -13,7 +13,7 @@ namespace {
 
 constexpr std::string_view kPrefix = "kvferry-";
 // A borrower outwaits several others that have stopped in mid-request.
-constexpr Duration kLenderPatience = std::chrono::seconds(1);
+constexpr Duration kFdServerTimeout = std::chrono::seconds(1);
 constexpr Duration kBorrowerPatience = std::chrono::seconds(5);
 
 struct Request {
@@ -25,20 +25,20 @@ auto fields(Like<Request> auto& x) { return std::tie(x.cache, x.segment); }
 
 }  // namespace
 
-Lender::Lender(Supply supply)
+FdServer::FdServer(Supply supply)
     : supply_(std::move(supply)),
       name_{concat(kPrefix, std::hex, random_token())},
       listener_(name_),
       thread_([this] { serve(); }) {}
 
-Lender::~Lender() {
+FdServer::~FdServer() {
   stopping_ = true;
   listener_.shut_down();
 }
 
-void Lender::serve() {
+void FdServer::serve() {
   pthread_setname_np(pthread_self(), "kvferry-lender");
-  const gpu::BesideCaptures for_good;
+  const gpu::RelaxedCaptureScope for_good;
   while (!stopping_) {
     try {
       answer(UnixSocket(listener_.accept()));
@@ -49,25 +49,25 @@ void Lender::serve() {
   }
 }
 
-void Lender::answer(UnixSocket socket) const {
-  const auto request = from_bytes<Request>(socket.receive(Clock::now() + kLenderPatience));
-  Descriptor file;
+void FdServer::answer(UnixSocket socket) const {
+  const auto request = from_bytes<Request>(socket.receive(Clock::now() + kFdServerTimeout));
+  UniqueFd file;
   std::string refusal;
   try {
     file = supply_(request.cache, request.segment);
   } catch (const Error& error) {
     refusal = error.what();
   }
-  socket.send(refusal, Clock::now() + kLenderPatience, file.get());
+  socket.send(refusal, Clock::now() + kFdServerTimeout, file.get());
 }
 
-Descriptor borrow(const std::string& lender, std::uint64_t cache, std::uint64_t segment) {
-  require(lender.starts_with(kPrefix), "its export names no socket of kvferry's");
+UniqueFd borrow(const std::string& fd_server, std::uint64_t cache, std::uint64_t segment) {
+  require(fd_server.starts_with(kPrefix), "its export names no socket of kvferry's");
   const Time deadline = Clock::now() + kBorrowerPatience;
-  Descriptor file;
+  UniqueFd file;
   std::string refusal;
   try {
-    UnixSocket socket = UnixSocket::connect(AbstractName{lender}, deadline);
+    UnixSocket socket = UnixSocket::connect(AbstractName{fd_server}, deadline);
     socket.send(to_bytes(Request{.cache = cache, .segment = segment}), deadline);
     refusal = socket.receive(deadline, &file);
   } catch (const Error& error) {

@@ -13,17 +13,17 @@ namespace kvferry::detail {
 
 /// Serves on a thread of its own. Each descriptor is made when it is asked for and closed at once,
 /// since a large cache has more segments than a process may have files open.
-class Lender {
+class FdServer {
  public:
   /// What it throws, `borrow` throws.
-  using Supply = std::function<Descriptor(std::uint64_t cache, std::uint64_t segment)>;
+  using Supply = std::function<UniqueFd(std::uint64_t cache, std::uint64_t segment)>;
 
-  explicit Lender(Supply supply);
-  ~Lender();
-  Lender(const Lender&) = delete;
-  Lender& operator=(const Lender&) = delete;
-  Lender(Lender&&) = delete;
-  Lender& operator=(Lender&&) = delete;
+  explicit FdServer(Supply supply);
+  ~FdServer();
+  FdServer(const FdServer&) = delete;
+  FdServer& operator=(const FdServer&) = delete;
+  FdServer(FdServer&&) = delete;
+  FdServer& operator=(FdServer&&) = delete;
 
   [[nodiscard]] const std::string& name() const { return name_.text; }
 
@@ -38,6 +38,6 @@ class Lender {
   std::jthread thread_;
 };
 
-Descriptor borrow(const std::string& lender, std::uint64_t cache, std::uint64_t segment);
+UniqueFd borrow(const std::string& fd_server, std::uint64_t cache, std::uint64_t segment);
 
 }  // namespace kvferry::detail

@@ -51,7 +51,7 @@ std::vector<gpu::Allocation> map_memories(const Export& exported, CacheData& cac
     }
     const auto range = std::make_shared<gpu::SegmentRange>(total, device);
     for (const std::uint64_t bytes : memory.segments)
-      range->append(borrow(exported.lender, exported.cache, segment++), bytes);
+      range->append(borrow(exported.fd_server, exported.cache, segment++), bytes);
     memories.push_back(range->open());
     cache.owners.push_back(range);
   }
@@ -91,7 +91,7 @@ Mapping import_cache(const CacheData& described, const Export& exported, Device 
   require(reader.is_gpu(), "the destination's cache is in host memory that is not pinned");
   require_reachable(exported, reader);
   // Segments are mapped anew even within a process, so that their owner's mapping stays as it is.
-  if (local && exported.lender.empty()) {
+  if (local && exported.fd_server.empty()) {
     const gpu::DeviceScope scope(reader.index);
     gpu::reach(local->device.index);
     return {.cache = local, .owner = nullptr};

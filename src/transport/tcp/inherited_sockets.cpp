@@ -53,7 +53,7 @@ void enter_child() noexcept {
   if (state.addresses.empty()) return;
   state.inherited = true;
   try {
-    const Descriptor nothing(open("/dev/null", O_RDWR | O_CLOEXEC));
+    const UniqueFd nothing(open("/dev/null", O_RDWR | O_CLOEXEC));
     for (const auto& entry : std::filesystem::directory_iterator("/proc/self/fd")) {
       const int socket = std::stoi(entry.path().filename());
       if (is_withheld(socket)) dup3(nothing.get(), socket, O_CLOEXEC);
