@@ -8,24 +8,25 @@
 #include "kvferry/store.hpp"
 #include "layout/span_data.hpp"
 #include "store/client/job_thread.hpp"
-#include "store/client/pinner.hpp"
+#include "store/client/pool_pinner.hpp"
 #include "store/schema/store_service.hpp"
 
 namespace kvferry::detail::store {
 
 /// What a client's moves share. It outlives their lanes.
-struct Mover {
-  Directory* directory;
-  Pinner* pinner;
+struct ClientContext {
+  StoreService* service;
+  PoolPinner* pinner;
   CopyPolicy policy;
   /// Puts that have claimed and not ended, oldest first, with their sizes. Only for their lane.
-  std::deque<std::pair<const Job*, std::uint64_t>> putting{};
-  const Job* next_put = nullptr;  ///< The first that was ready and had to wait.
+  std::deque<std::pair<const PolledJob*, std::uint64_t>> active_puts{};
+  const PolledJob* next_put = nullptr;  ///< The first that was ready and had to wait.
 };
 
 /// Both throw for what is wrong with the call, and leave the rest to the handle.
-Handle start_put(Mover& mover, Lane& lane, const SpanPtr& span, const PageKeys& keys,
-                 Stream stream);
-Handle start_restore(Mover& mover, Lane& lane, const SpanPtr& span, const Hit& hit, Stream stream);
+Handle start_put(ClientContext& context, JobThread& thread, const SpanPtr& span,
+                 const PageKeys& keys, Stream stream);
+Handle start_restore(ClientContext& context, JobThread& thread, const SpanPtr& span, const Hit& hit,
+                     Stream stream);
 
 }  // namespace kvferry::detail::store

@@ -8,13 +8,13 @@
 
 namespace kvferry::detail::store {
 
-Lane::Lane(const char* name)
+JobThread::JobThread(const char* name)
     : thread_([this, name] {
         pthread_setname_np(pthread_self(), name);
         run();
       }) {}
 
-Lane::~Lane() {
+JobThread::~JobThread() {
   {
     const std::scoped_lock lock(mutex_);
     closing_ = true;
@@ -23,7 +23,7 @@ Lane::~Lane() {
   thread_.join();
 }
 
-void Lane::post(std::unique_ptr<Job> job) {
+void JobThread::post(std::unique_ptr<PolledJob> job) {
   {
     const std::scoped_lock lock(mutex_);
     incoming_.push_back(std::move(job));
@@ -31,26 +31,26 @@ void Lane::post(std::unique_ptr<Job> job) {
   posted_.notify_one();
 }
 
-void Lane::run() {
-  std::list<std::unique_ptr<Job>> jobs;
-  Time last_news;
+void JobThread::run() {
+  std::list<std::unique_ptr<PolledJob>> jobs;
+  Time last_activity;
   while (true) {
     {
       std::unique_lock lock(mutex_);
       if (jobs.empty()) {
         posted_.wait(lock, [&] { return closing_ || !incoming_.empty(); });
         if (incoming_.empty()) return;
-      } else if (incoming_.empty() && Clock::now() - last_news > copy_spin_time()) {
+      } else if (incoming_.empty() && Clock::now() - last_activity > copy_spin_time()) {
         // A GPU rings no bell. Polling without a pause is only worth it for the length of a copy.
         posted_.wait_for(lock, std::chrono::microseconds(100));
       }
-      if (!incoming_.empty()) last_news = Clock::now();
+      if (!incoming_.empty()) last_activity = Clock::now();
       jobs.splice(jobs.end(), incoming_);
     }
     for (auto job = jobs.begin(); job != jobs.end();) {
       if ((*job)->advance(closing_)) {
         job = jobs.erase(job);
-        last_news = Clock::now();
+        last_activity = Clock::now();
       } else {
         ++job;
       }

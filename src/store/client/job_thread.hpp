@@ -9,38 +9,38 @@
 
 namespace kvferry::detail::store {
 
-class Job {
+class PolledJob {
  public:
-  Job() = default;
-  virtual ~Job() = default;
-  Job(const Job&) = delete;
-  Job& operator=(const Job&) = delete;
-  Job(Job&&) = delete;
-  Job& operator=(Job&&) = delete;
+  PolledJob() = default;
+  virtual ~PolledJob() = default;
+  PolledJob(const PolledJob&) = delete;
+  PolledJob& operator=(const PolledJob&) = delete;
+  PolledJob(PolledJob&&) = delete;
+  PolledJob& operator=(PolledJob&&) = delete;
 
   /// Does what it can without waiting for a caller's stream. Returns whether it has ended.
   virtual bool advance(bool closing) noexcept = 0;
 };
 
 /// A thread that takes jobs in order, passing over those that wait. It sleeps while it has none.
-class Lane {
+class JobThread {
  public:
-  explicit Lane(const char* name);
+  explicit JobThread(const char* name);
   /// Returns when all jobs have ended.
-  ~Lane();
-  Lane(const Lane&) = delete;
-  Lane& operator=(const Lane&) = delete;
-  Lane(Lane&&) = delete;
-  Lane& operator=(Lane&&) = delete;
+  ~JobThread();
+  JobThread(const JobThread&) = delete;
+  JobThread& operator=(const JobThread&) = delete;
+  JobThread(JobThread&&) = delete;
+  JobThread& operator=(JobThread&&) = delete;
 
-  void post(std::unique_ptr<Job> job);
+  void post(std::unique_ptr<PolledJob> job);
 
  private:
   void run();
 
   std::mutex mutex_;
   std::condition_variable posted_;
-  std::list<std::unique_ptr<Job>> incoming_;
+  std::list<std::unique_ptr<PolledJob>> incoming_;
   std::atomic<bool> closing_{false};
   std::thread thread_;
 };

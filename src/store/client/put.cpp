@@ -7,16 +7,16 @@ namespace kvferry::detail::store {
 namespace {
 
 /// It claims its cells only once it can write them, so that it keeps no other rank waiting.
-class Put final : public Move {
+class Put final : public Operation {
  public:
-  Put(Mover& mover, SpanPtr span, Stream stream, Selection selection, PageKeys keys)
-      : Move(mover, std::move(span), stream, nullptr),
+  Put(ClientContext& context, SpanPtr span, Stream stream, SpanSelection selection, PageKeys keys)
+      : Operation(context, std::move(span), stream, nullptr),
         selection_(std::move(selection)),
         keys_(std::move(keys)) {}
 
   ~Put() override {
-    if (mover_->next_put == this) mover_->next_put = nullptr;
-    if (claimed_) std::erase(mover_->putting, own_);
+    if (context_->next_put == this) context_->next_put = nullptr;
+    if (begun_) std::erase(context_->active_puts, entry_);
   }
   Put(const Put&) = delete;
   Put& operator=(const Put&) = delete;
@@ -25,52 +25,53 @@ class Put final : public Move {
 
  private:
   // Puts end in order, since one may have left its cells to the one before.
-  bool proceed() override {
-    if (!claimed_ && (!pass_gate() || !take_turn())) return false;
-    if (!claimed_) begin();
-    return mover_->putting.front() == own_ && (!launched_ || launched_->has_landed());
+  bool try_complete() override {
+    if (!begun_ && (!caller_stream_reached() || !take_turn())) return false;
+    if (!begun_) begin();
+    return context_->active_puts.front() == entry_ && (!gpu_copy_ || gpu_copy_->has_landed());
   }
 
   /// One put is prepared while another copies, unless what that holds could crowd it out.
   bool take_turn() {
-    if (mover_->next_put == nullptr) mover_->next_put = this;
-    if (mover_->next_put != this) return false;
-    const auto& putting = mover_->putting;
-    return putting.empty() || (putting.size() == 1 && putting.front().second + span_->bytes <=
-                                                          mover_->directory->pool().bytes() / 2);
+    if (context_->next_put == nullptr) context_->next_put = this;
+    if (context_->next_put != this) return false;
+    const auto& active_puts = context_->active_puts;
+    return active_puts.empty() ||
+           (active_puts.size() == 1 &&
+            active_puts.front().second + span_->bytes <= context_->service->pool().bytes() / 2);
   }
 
   void begin() {
-    mover_->putting.push_back(own_);
-    mover_->next_put = nullptr;
-    claimed_ = true;
-    const Grant grant = mover_->directory->begin_put(selection_, keys_);
-    accept(grant);
+    context_->active_puts.push_back(entry_);
+    context_->next_put = nullptr;
+    begun_ = true;
+    const PoolGrant grant = context_->service->begin_put(selection_, keys_);
+    accept_grant(grant);
     if (grant.extents.empty()) return;
     if (device().is_gpu()) {
-      launch();
+      launch_on_gpu();
     } else {
       run_on_cpu();
     }
   }
 
-  Selection selection_;
+  SpanSelection selection_;
   PageKeys keys_;
-  std::pair<const Job*, std::uint64_t> own_{this, span_->bytes};
-  bool claimed_ = false;
+  std::pair<const PolledJob*, std::uint64_t> entry_{this, span_->bytes};
+  bool begun_ = false;
 };
 
 }  // namespace
 
-Handle start_put(Mover& mover, Lane& lane, const SpanPtr& span, const PageKeys& keys,
-                 Stream stream) {
-  const Directory& directory = *mover.directory;
-  Selection selection = selection_of(*span);
-  if (selection.spec.planes.empty()) return Move::nothing_to_do();
-  require_puttable(selection, keys, directory.page_tokens(), directory.pool().bytes());
-  auto put = std::make_unique<Put>(mover, span, stream, std::move(selection), keys);
+Handle start_put(ClientContext& context, JobThread& thread, const SpanPtr& span,
+                 const PageKeys& keys, Stream stream) {
+  const StoreService& service = *context.service;
+  SpanSelection selection = selection_of(*span);
+  if (selection.spec.planes.empty()) return Operation::completed_handle();
+  require_valid_put(selection, keys, service.page_tokens(), service.pool().bytes());
+  auto put = std::make_unique<Put>(context, span, stream, std::move(selection), keys);
   Handle handle = put->handle();
-  lane.post(std::move(put));
+  thread.post(std::move(put));
   return handle;
 }
 

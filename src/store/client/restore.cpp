@@ -18,25 +18,25 @@ std::vector<int> layers_of(const SpanData& span) {
   return layers;
 }
 
-class Restore final : public Move {
+class Restore final : public Operation {
  public:
-  Restore(Mover& mover, const SpanPtr& span, Stream stream)
-      : Move(mover, span, stream, std::make_shared<Progress>(layers_of(*span))) {}
+  Restore(ClientContext& context, const SpanPtr& span, Stream stream)
+      : Operation(context, span, stream, std::make_shared<Progress>(layers_of(*span))) {}
 
   /// On the caller's thread. Where it can, it launches at once, behind the caller's stream: that
   /// stream can then wait for layers while the caller runs ahead.
-  void begin(const Grant& grant) {
-    accept(grant);
-    if (device().is_gpu() && is_pinned()) launch();
+  void begin(const PoolGrant& grant) {
+    accept_grant(grant);
+    if (device().is_gpu() && is_pinned()) launch_on_gpu();
   }
 
  private:
-  bool proceed() override {
+  bool try_complete() override {
     if (device().is_gpu()) {
-      if (!launched_) launch();
-      return launched_->has_landed();
+      if (!gpu_copy_) launch_on_gpu();
+      return gpu_copy_->has_landed();
     }
-    if (!pass_gate()) return false;
+    if (!caller_stream_reached()) return false;
     run_on_cpu();
     return true;
   }
@@ -44,19 +44,20 @@ class Restore final : public Move {
 
 }  // namespace
 
-Handle start_restore(Mover& mover, Lane& lane, const SpanPtr& span, const Hit& hit, Stream stream) {
+Handle start_restore(ClientContext& context, JobThread& thread, const SpanPtr& span, const Hit& hit,
+                     Stream stream) {
   require_writable(*span);
-  if (span->tokens.stop == 0 || span->bytes == 0) return Move::nothing_to_do();
-  auto restore = std::make_unique<Restore>(mover, span, stream);
+  if (span->tokens.stop == 0 || span->bytes == 0) return Operation::completed_handle();
+  auto restore = std::make_unique<Restore>(context, span, stream);
   Handle handle = restore->handle();
-  const Grant grant = mover.directory->begin_restore(selection_of(*span), hit);
+  const PoolGrant grant = context.service->begin_restore(selection_of(*span), hit);
   try {
     restore->begin(grant);
   } catch (const std::exception&) {
     restore->end(current_error());
     return handle;
   }
-  lane.post(std::move(restore));
+  thread.post(std::move(restore));
   return handle;
 }
 

@@ -26,28 +26,28 @@ void validate_client(const ClientOptions& options) {
 }
 
 /// Its members end in the order that is safe: copies, pins, and then the memory.
-struct Client {
-  Client(std::unique_ptr<Directory> own, const ClientOptions& options)
-      : directory(std::move(own)),
-        pinner(directory->pool()),
-        mover{.directory = directory.get(), .pinner = &pinner, .policy = options.policy} {
+struct StoreClient {
+  StoreClient(std::unique_ptr<StoreService> store_service, const ClientOptions& options)
+      : service(std::move(store_service)),
+        pinner(service->pool()),
+        context{.service = service.get(), .pinner = &pinner, .policy = options.policy} {
     if (options.gpu) pinner.start(*options.gpu);
   }
 
-  std::unique_ptr<Directory> directory;
-  Pinner pinner;
-  Mover mover;
-  Lane puts{"kvferry-put"};
-  Lane restores{"kvferry-restore"};
+  std::unique_ptr<StoreService> service;
+  PoolPinner pinner;
+  ClientContext context;
+  JobThread put_thread{"kvferry-put"};
+  JobThread restore_thread{"kvferry-restore"};
 };
 
 }  // namespace
 
 class Store::Impl {
  public:
-  Impl(std::unique_ptr<Directory> directory, const ClientOptions& options)
-      : page_tokens(directory->page_tokens()),
-        client_(std::make_unique<Client>(std::move(directory), options)) {}
+  Impl(std::unique_ptr<StoreService> service, const ClientOptions& options)
+      : page_tokens(service->page_tokens()),
+        client_(std::make_unique<StoreClient>(std::move(service), options)) {}
 
   ~Impl() {
     // A forked child has neither the threads nor the right to end its parent's session.
@@ -61,7 +61,7 @@ class Store::Impl {
 
   /// Calls `use(client)`, which `close` waits for.
   template <typename Use>
-  auto with(const Use& use) {
+  auto with_client(const Use& use) {
     require(!fork_guard_.forked(),
             "a store cannot be used after a fork; connect or make one in the child");
     require(!closed_, "the store is closed");
@@ -85,19 +85,19 @@ class Store::Impl {
   ForkGuard fork_guard_;
   std::atomic<bool> closed_{false};
   std::shared_mutex mutex_;
-  std::unique_ptr<Client> client_;
+  std::unique_ptr<StoreClient> client_;
 };
 
 Store::Store(const StoreOptions& options, const ClientOptions& client) {
   validate_client(client);
-  impl_ =
-      std::make_unique<Impl>(std::make_unique<Session>(std::make_shared<Keeper>(options)), client);
+  impl_ = std::make_unique<Impl>(
+      std::make_unique<LocalService>(std::make_shared<StoreCore>(options)), client);
 }
 
 Store Store::connect(const std::string& address, const ClientOptions& client) {
   validate_client(client);
   return Store(std::make_unique<Impl>(
-      connect_directory(address, to_duration(client.timeout, "timeout")), client));
+      connect_service(address, to_duration(client.timeout, "timeout")), client));
 }
 
 Store::Store(std::unique_ptr<Impl> impl) : impl_(std::move(impl)) {}
@@ -108,32 +108,32 @@ Store& Store::operator=(Store&& other) noexcept = default;
 std::int64_t Store::page_tokens() const { return impl_->page_tokens; }
 
 StoreStats Store::stats() const {
-  return impl_->with([](Client& client) {
-    StoreStats stats = client.directory->stats();
+  return impl_->with_client([](StoreClient& client) {
+    StoreStats stats = client.service->stats();
     stats.pinned_bytes = client.pinner.pinned_bytes();
     return stats;
   });
 }
 
 Handle Store::put(const Span& span, const PageKeys& keys, Stream stream) {
-  return impl_->with([&](Client& client) {
-    return start_put(client.mover, client.puts, Access::data(span), keys, stream);
+  return impl_->with_client([&](StoreClient& client) {
+    return start_put(client.context, client.put_thread, Access::data(span), keys, stream);
   });
 }
 
 std::int64_t Store::peek(std::span<const CacheSpec> specs, const PageKeys& keys) const {
-  return impl_->with([&](Client& client) { return client.directory->peek(specs, keys); });
+  return impl_->with_client([&](StoreClient& client) { return client.service->peek(specs, keys); });
 }
 
 Hit Store::lookup(std::span<const CacheSpec> specs, const PageKeys& keys, Seconds ttl) {
-  return impl_->with(
-      [&](Client& client) { return client.directory->lookup(specs, keys, ttl.count()); });
+  return impl_->with_client(
+      [&](StoreClient& client) { return client.service->lookup(specs, keys, ttl.count()); });
 }
 
 void Store::release(const Hit& hit) {
   if (hit.lease == 0) return;
   try {
-    impl_->with([&](Client& client) { client.directory->release(hit); });
+    impl_->with_client([&](StoreClient& client) { client.service->release(hit); });
   } catch (const Error& error) {
     // A lease ends with its client or its server.
     if (!impl_->closed() && error.code() != ErrorCode::peer_lost) throw;
@@ -141,18 +141,18 @@ void Store::release(const Hit& hit) {
 }
 
 Handle Store::restore(const Hit& hit, const Span& span, Stream stream) {
-  return impl_->with([&](Client& client) {
-    return start_restore(client.mover, client.restores, Access::data(span), hit, stream);
+  return impl_->with_client([&](StoreClient& client) {
+    return start_restore(client.context, client.restore_thread, Access::data(span), hit, stream);
   });
 }
 
 void Store::purge(const std::string& model) {
-  impl_->with([&](Client& client) { client.directory->purge(model); });
+  impl_->with_client([&](StoreClient& client) { client.service->purge(model); });
 }
 
 void Store::flush() {
   for (std::uint64_t left = ~std::uint64_t{0}; left > 0;) {
-    left = impl_->with([&](Client& client) { return client.directory->flush(left); });
+    left = impl_->with_client([&](StoreClient& client) { return client.service->flush(left); });
   }
 }
 

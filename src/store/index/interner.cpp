@@ -4,15 +4,16 @@
 
 namespace kvferry::detail::store {
 
-const Model* Catalogue::add(const std::string& model) {
-  return &models_.try_emplace(model, Model{.name = model, .seed = xxh64(model, 0)}).first->second;
+const InternedModel* Interner::intern(const std::string& model) {
+  return &models_.try_emplace(model, InternedModel{.name = model, .seed = xxh64(model, 0)})
+              .first->second;
 }
 
-const PlaneKind* Catalogue::add(const PlaneKind& plane) {
+const PlaneKind* Interner::intern(const PlaneKind& plane) {
   return &planes_.try_emplace(to_bytes(plane), plane).first->second;
 }
 
-const Shape* Catalogue::add(const PlaneKind* plane, const Cells& cells) {
+const PartShape* Interner::intern(const PlaneKind* plane, const CellRect& cells) {
   const auto [found, fresh] = shapes_.try_emplace(to_bytes(*plane) + to_bytes(cells));
   if (fresh) {
     const PlaneSpec spec = page_plane(*plane, cells, page_tokens_);
@@ -26,12 +27,12 @@ const Shape* Catalogue::add(const PlaneKind* plane, const Cells& cells) {
   return &found->second;
 }
 
-const Model* Catalogue::find(const std::string& model) const {
+const InternedModel* Interner::find(const std::string& model) const {
   const auto found = models_.find(model);
   return found == models_.end() ? nullptr : &found->second;
 }
 
-const PlaneKind* Catalogue::find(const PlaneKind& plane) const {
+const PlaneKind* Interner::find(const PlaneKind& plane) const {
   const auto found = planes_.find(to_bytes(plane));
   return found == planes_.end() ? nullptr : &found->second;
 }

@@ -4,8 +4,8 @@
 #include <mutex>
 
 #include "kvferry/store.hpp"
-#include "store/index/index.hpp"
-#include "store/schema/pool.hpp"
+#include "store/index/page_index.hpp"
+#include "store/schema/host_pool.hpp"
 
 namespace kvferry::detail::store {
 
@@ -26,14 +26,14 @@ class Unlocked {
 };
 
 /// A store's state, and the one lock that guards it. Nobody holds that during I/O or a copy.
-struct Ledger {
-  Ledger(std::int64_t page_tokens, std::uint64_t host_bytes, bool tiered)
+struct LockedState {
+  LockedState(std::int64_t page_tokens, std::uint64_t host_bytes, bool tiered)
       : pool(host_bytes), index(page_tokens, host_bytes, tiered) {}
 
-  const Pool pool;
+  const HostPool pool;
   std::mutex mutex;
   std::condition_variable changed;  ///< A page is no longer busy, or is to be saved.
-  Index index;
+  PageIndex index;
   StoreStats stats;
 };
 

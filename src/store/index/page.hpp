@@ -16,49 +16,50 @@ namespace kvferry::detail::store {
 /// One plane's cells of a page, as one rank put them. It has room for all rows of the page, so that
 /// context-parallel ranks, and chunks of a prefill, fill one part between them.
 struct Part {
-  const Shape* shape = nullptr;
+  const PartShape* shape = nullptr;
   std::optional<std::uint32_t> slot{};  ///< Where it is in the pool, if it is there.
   std::uint32_t writers = 0;
-  std::uint64_t record = 0;  ///< Its id in the tier, or 0.
+  std::uint64_t record_id = 0;  ///< Its id in the tier, or 0.
   std::uint64_t record_bytes = 0;
   RowMask filled{};
-  RowMask claimed{};  ///< Filled, or being written.
-  Time claimed_at{};
+  RowMask reserved{};  ///< Filled, or being written.
+  Time reserved_at{};
 };
 
 struct Page;
 
-struct Link {
+struct PageListHook {
   Page* older = nullptr;
   Page* newer = nullptr;
   bool linked = false;
 };
 
-/// A lookup reads only the members up to `disk`, so those come first.
+/// A lookup reads only the members up to `tier_lru_hook`, so those come first.
 struct Page {
   std::string key;
-  const Model* model = nullptr;
-  std::uint64_t signature = 0;  ///< The sum of the tags of its full parts.
-  std::uint32_t holds = 0;      ///< By leases, puts and restores. A held page is not evicted.
-  std::uint32_t absent = 0;     ///< Parts that only the tier has.
-  std::uint32_t position = 0;   ///< In its request.
-  bool owed = false;    ///< Used since the tier last had its turn, which it gets before eviction.
+  const InternedModel* model = nullptr;
+  std::uint64_t full_parts_signature = 0;  ///< The sum of the tags of its full parts.
+  std::uint32_t holds = 0;            ///< By leases, puts and restores. A held page is not evicted.
+  std::uint32_t tier_only_parts = 0;  ///< Parts that only the tier has.
+  std::uint32_t position = 0;         ///< In its request.
+  bool save_before_evict =
+      false;            ///< Used since the tier last had its turn, which it gets before eviction.
   bool purged = false;  ///< No key finds it, and it goes with its last hold.
-  Link host{};
-  Link disk{};
-  Link dirty{};
-  std::uint32_t resident = 0;
-  std::uint32_t unsaved = 0;  ///< Parts that the tier could take.
-  std::uint32_t busy = 0;     ///< The tier is reading or writing its parts.
+  PageListHook pool_lru_hook{};
+  PageListHook tier_lru_hook{};
+  PageListHook save_queue_hook{};
+  std::uint32_t resident_parts = 0;
+  std::uint32_t unsaved_parts = 0;  ///< Parts that the tier could take.
+  std::uint32_t io_count = 0;       ///< The tier is reading or writing its parts.
   std::uint64_t hash = 0;
-  std::uint64_t parent = 0;  ///< The hash of the page before it.
+  std::uint64_t parent_hash = 0;  ///< The hash of the page before it.
   std::list<Part> parts{};
 };
 
 /// A request's pages by position, with null for one that is not there.
-using Chain = std::vector<Page*>;
+using PageChain = std::vector<Page*>;
 
-template <Link Page::* Member>
+template <PageListHook Page::* Member>
 class PageList {
  public:
   [[nodiscard]] Page* oldest() const { return oldest_; }
@@ -74,11 +75,11 @@ class PageList {
   }
 
   void remove(Page& page) {
-    Link& link = page.*Member;
-    if (!link.linked) return;
-    (link.older == nullptr ? oldest_ : (link.older->*Member).newer) = link.newer;
-    (link.newer == nullptr ? newest_ : (link.newer->*Member).older) = link.older;
-    link = {};
+    PageListHook& hook = page.*Member;
+    if (!hook.linked) return;
+    (hook.older == nullptr ? oldest_ : (hook.older->*Member).newer) = hook.newer;
+    (hook.newer == nullptr ? newest_ : (hook.newer->*Member).older) = hook.older;
+    hook = {};
     --size_;
   }
 

@@ -17,13 +17,14 @@ class PageTable {
   [[nodiscard]] std::size_t size() const { return size_; }
 
   /// For the first `count` keys.
-  [[nodiscard]] Chain find(const Model* model, const PageKeys& keys, std::size_t count) const;
-  [[nodiscard]] std::vector<Page*> all_of(const Model* model) const;
-  Page& find_or_add(const Model* model, std::string_view key, std::size_t position);
+  [[nodiscard]] PageChain find(const InternedModel* model, const PageKeys& keys,
+                               std::size_t count) const;
+  [[nodiscard]] std::vector<Page*> all_of(const InternedModel* model) const;
+  Page& find_or_add(const InternedModel* model, std::string_view key, std::size_t position);
   void erase(const Page& page);
 
  private:
-  struct Slot {
+  struct Bucket {
     std::uint64_t hash = 0;
     std::unique_ptr<Page> page;
   };
@@ -31,10 +32,10 @@ class PageTable {
   /// The first slot from the hash's own that is empty, or has a page that `matches`.
   template <typename Matches>
   [[nodiscard]] std::size_t probe(std::uint64_t hash, const Matches& matches) const;
-  [[nodiscard]] std::size_t place_of(std::uint64_t hash, const Model* model, std::string_view key,
-                                     std::size_t position) const;
+  [[nodiscard]] std::size_t find_bucket(std::uint64_t hash, const InternedModel* model,
+                                        std::string_view key, std::size_t position) const;
 
-  std::vector<Slot> slots_{64};
+  std::vector<Bucket> buckets_{64};
   std::size_t size_ = 0;
 };
 

@@ -2,7 +2,7 @@
 
 namespace kvferry::detail::store {
 
-Range Need::pages(Range tokens) const {
+Range PlaneDemand::pages(Range tokens) const {
   if (spec->state) {
     const std::int64_t stop = tokens.stop / page_tokens;
     if (stop == 0 || tokens.stop % page_tokens != 0) return {};
@@ -13,7 +13,7 @@ Range Need::pages(Range tokens) const {
   return {.start = moved.start / page_rows(), .stop = (moved.stop - 1) / page_rows() + 1};
 }
 
-RowMask Need::rows(Range tokens, std::int64_t page) const {
+RowMask PlaneDemand::rows(Range tokens, std::int64_t page) const {
   if (!contains(pages(tokens), {.start = page, .stop = page + 1})) return {};
   const Range moved = moved_rows(*spec, tokens);
   const std::int64_t first = page * page_rows();
@@ -27,18 +27,18 @@ RowMask Need::rows(Range tokens, std::int64_t page) const {
   });
 }
 
-std::vector<Need> needs_of(std::span<const CacheSpec> specs, const Catalogue& catalogue) {
-  std::vector<Need> needs;
+std::vector<PlaneDemand> demands_of(std::span<const CacheSpec> specs, const Interner& interner) {
+  std::vector<PlaneDemand> demands;
   for (const CacheSpec& spec : specs) {
     for (const PlaneSpec& plane : spec.planes) {
-      needs.push_back({.spec = &plane,
-                       .kind = catalogue.find(PlaneKind::of(plane)),
-                       .cells = Cells::of(plane),
-                       .row_shard = RowShard::of(spec.token_shard, plane),
-                       .page_tokens = catalogue.page_tokens()});
+      demands.push_back({.spec = &plane,
+                         .kind = interner.find(PlaneKind::of(plane)),
+                         .cells = CellRect::of(plane),
+                         .row_shard = RowShard::of(spec.token_shard, plane),
+                         .page_tokens = interner.page_tokens()});
     }
   }
-  return needs;
+  return demands;
 }
 
 }  // namespace kvferry::detail::store

@@ -11,10 +11,10 @@
 namespace kvferry::detail::store {
 
 /// What one plane of a rank takes of each page. Its spec must outlive it.
-struct Need {
+struct PlaneDemand {
   const PlaneSpec* spec = nullptr;
   const PlaneKind* kind = nullptr;  ///< Null if the store has never had such a plane.
-  Cells cells;
+  CellRect cells;
   RowShard row_shard;
   std::int64_t page_tokens = 0;
 
@@ -26,6 +26,6 @@ struct Need {
   [[nodiscard]] RowMask rows(Range tokens, std::int64_t page) const;
 };
 
-std::vector<Need> needs_of(std::span<const CacheSpec> specs, const Catalogue& catalogue);
+std::vector<PlaneDemand> demands_of(std::span<const CacheSpec> specs, const Interner& interner);
 
 }  // namespace kvferry::detail::store

@@ -5,137 +5,144 @@
 
 namespace kvferry::detail::store {
 
-Claim::Claim(Index& index, std::span<const Need> needs, Range tokens, Time stalled_before)
-    : index_(&index), needs_(needs), tokens_(tokens), stalled_before_(stalled_before) {
-  for (const Need& need : needs) whole_.push_back(index.catalogue.add(need.kind, need.cells));
+WriteReservation::WriteReservation(PageIndex& index, std::span<const PlaneDemand> demands,
+                                   Range tokens, Time stalled_before)
+    : index_(&index), demands_(demands), tokens_(tokens), stalled_before_(stalled_before) {
+  for (const PlaneDemand& demand : demands)
+    full_shapes_.push_back(index.interner.intern(demand.kind, demand.cells));
 }
 
-bool Claim::stalled(const Part& part) const {
-  return part.writers > 0 && part.claimed_at < stalled_before_;
+bool WriteReservation::stalled(const Part& part) const {
+  return part.writers > 0 && part.reserved_at < stalled_before_;
 }
 
-void Claim::add_wish(Page& page, Wish wish) {
-  const auto begun = std::ranges::find_if(page.parts, [&](const Part& part) {
-    return part.shape == wish.shape && part.slot && !stalled(part);
+void WriteReservation::propose(Page& page, PendingWrite pending) {
+  const auto existing = std::ranges::find_if(page.parts, [&](const Part& part) {
+    return part.shape == pending.shape && part.slot && !stalled(part);
   });
-  if (begun != page.parts.end()) wish.begun = &*begun;
+  if (existing != page.parts.end()) pending.existing = &*existing;
   // Others will want to join a part that is not full, and must find it by its shape.
-  if (cuts_ == 1 || !wish.rows.full()) {
-    wishes_.push_back(std::move(wish));
+  if (layer_splits_ == 1 || !pending.rows.full()) {
+    pending_writes_.push_back(std::move(pending));
     return;
   }
-  const Shape& whole = *wish.shape;
-  const std::size_t each = (whole.cells.layers.size() + cuts_ - 1) / cuts_;
-  for (std::span<const int> left = whole.cells.layers; !left.empty();) {
-    const std::span<const int> layers = left.first(std::min(each, left.size()));
-    wish.shape = index_->catalogue.add(
-        whole.plane, {.layers = {layers.begin(), layers.end()}, .heads = whole.cells.heads});
-    wishes_.push_back(wish);
+  const PartShape& full_shape = *pending.shape;
+  const std::size_t layers_per_part =
+      (full_shape.cells.layers.size() + layer_splits_ - 1) / layer_splits_;
+  for (std::span<const int> left = full_shape.cells.layers; !left.empty();) {
+    const std::span<const int> layers = left.first(std::min(layers_per_part, left.size()));
+    pending.shape = index_->interner.intern(
+        full_shape.plane,
+        {.layers = {layers.begin(), layers.end()}, .heads = full_shape.cells.heads});
+    pending_writes_.push_back(pending);
     left = left.subspan(layers.size());
   }
 }
 
-void Claim::add_wishes(Page& page, std::uint32_t plane, const RowMask& rows) {
-  const Need& need = needs_[plane];
-  std::optional<std::vector<Patch>> open;
+void WriteReservation::propose_plane(Page& page, std::uint32_t plane, const RowMask& rows) {
+  const PlaneDemand& demand = demands_[plane];
+  std::optional<std::vector<PageRegion>> missing;
   for (const Part& part : page.parts) {
-    const RowMask& taken = stalled(part) ? part.filled : part.claimed;
-    if (part.shape->plane != need.kind || !taken.meets(rows)) continue;
-    if (part.shape == whole_[plane] && taken.full()) return;
-    if (!open) open.emplace().push_back({.cells = need.cells, .rows = rows});
-    carve(*open, part.shape->cells, taken);
+    const RowMask& unavailable = stalled(part) ? part.filled : part.reserved;
+    if (part.shape->plane != demand.kind || !unavailable.intersects(rows)) continue;
+    if (part.shape == full_shapes_[plane] && unavailable.full()) return;
+    if (!missing) missing.emplace().push_back({.cells = demand.cells, .rows = rows});
+    extract_overlap(*missing, part.shape->cells, unavailable);
   }
-  if (!open) {
-    add_wish(page, {.plane = plane, .shape = whole_[plane], .rows = rows});
+  if (!missing) {
+    propose(page, {.plane = plane, .shape = full_shapes_[plane], .rows = rows});
     return;
   }
-  for (const Patch& patch : *open) {
-    add_wish(page, {.plane = plane,
-                    .shape = index_->catalogue.add(need.kind, patch.cells),
-                    .rows = patch.rows,
-                    .all_rows = patch.rows.count() == rows.count()});
+  for (const PageRegion& region : *missing) {
+    propose(page, {.plane = plane,
+                   .shape = index_->interner.intern(demand.kind, region.cells),
+                   .rows = region.rows,
+                   .all_rows = region.rows.count() == rows.count()});
   }
 }
 
-bool Claim::allocate() {
-  const bool room = std::ranges::all_of(wishes_, [&](Wish& wish) {
-    if (wish.begun == nullptr) wish.slot = index_->allocate(*wish.shape);
-    return wish.begun != nullptr || wish.slot.has_value();
+bool WriteReservation::allocate_pending() {
+  const bool room = std::ranges::all_of(pending_writes_, [&](PendingWrite& pending) {
+    if (pending.existing == nullptr) pending.slot = index_->allocate(*pending.shape);
+    return pending.existing != nullptr || pending.slot.has_value();
   });
-  for (const Wish& wish : wishes_) {
-    if (!room && wish.slot) index_->deallocate(*wish.shape, *wish.slot);
+  for (const PendingWrite& pending : pending_writes_) {
+    if (!room && pending.slot) index_->deallocate(*pending.shape, *pending.slot);
   }
   return room;
 }
 
-bool Claim::cut_finer() {
+bool WriteReservation::split_finer() {
   std::uint64_t slots = 0;
-  bool can_cut = false;
-  for (const Wish& wish : wishes_) {
-    slots += index_->slots_for(*wish.shape);
-    can_cut = can_cut || (wish.rows.full() && wish.shape->cells.layers.size() > 1);
+  bool can_split = false;
+  for (const PendingWrite& pending : pending_writes_) {
+    slots += index_->slots_for(*pending.shape);
+    can_split = can_split || (pending.rows.full() && pending.shape->cells.layers.size() > 1);
   }
   // With less to spare, a little more eviction is the smaller harm: whole parts make shorter plans.
-  if (!can_cut || index_->free_slots() < 4 * slots) return false;
-  cuts_ *= 2;
+  if (!can_split || index_->free_slots() < 4 * slots) return false;
+  layer_splits_ *= 2;
   return true;
 }
 
-void Claim::grant(Page& page, std::int64_t position, const Wish& wish) {
-  Part& part = wish.begun != nullptr
-                   ? *wish.begun
-                   : page.parts.emplace_back(Part{.shape = wish.shape, .slot = wish.slot});
-  if (part.record != 0) outdated.push_back(&part);
-  part.claimed = part.claimed.with(wish.rows);
-  if (part.writers++ == 0) part.claimed_at = now_;
-  writes.push_back({.page = &page, .part = &part, .rows = wish.rows});
+void WriteReservation::reserve(Page& page, std::int64_t position, const PendingWrite& pending) {
+  Part& part = pending.existing != nullptr
+                   ? *pending.existing
+                   : page.parts.emplace_back(Part{.shape = pending.shape, .slot = pending.slot});
+  if (part.record_id != 0) stale_records.push_back(&part);
+  part.reserved = part.reserved.union_with(pending.rows);
+  if (part.writers++ == 0) part.reserved_at = now_;
+  writes.push_back({.page = &page, .part = &part, .rows = pending.rows});
 
-  const auto last = last_extent_.find(wish.shape);
-  if (wish.all_rows && last != last_extent_.end()) {
-    Extent& extent = extents[last->second];
+  const auto last = last_extent_.find(pending.shape);
+  if (pending.all_rows && last != last_extent_.end()) {
+    PartExtent& extent = extents[last->second];
     if (extent.rows.empty() && extent.first_page + std::ssize(extent.slots) == position) {
       extent.slots.push_back(*part.slot);
       return;
     }
   }
-  last_extent_[wish.shape] = extents.size();
-  extents.push_back({.plane = wish.plane,
-                     .stored = wish.shape->cells,
-                     .moved = wish.shape->cells,
+  last_extent_[pending.shape] = extents.size();
+  extents.push_back({.plane = pending.plane,
+                     .stored = pending.shape->cells,
+                     .copied = pending.shape->cells,
                      .first_page = position,
                      .slots = {*part.slot},
-                     .rows = wish.all_rows ? std::vector<Range>{} : wish.rows.stretches()});
+                     .rows = pending.all_rows ? std::vector<Range>{} : pending.rows.ranges()});
 }
 
-Claim::Result Claim::add(Page& page, std::int64_t position) {
-  wishes_.clear();
-  for (std::uint32_t plane = 0; plane < needs_.size(); ++plane) {
-    const RowMask rows = needs_[plane].rows(tokens_, position);
-    if (!rows.empty()) add_wishes(page, plane, rows);
+WriteReservation::Result WriteReservation::add(Page& page, std::int64_t position) {
+  pending_writes_.clear();
+  for (std::uint32_t plane = 0; plane < demands_.size(); ++plane) {
+    const RowMask rows = demands_[plane].rows(tokens_, position);
+    if (!rows.empty()) propose_plane(page, plane, rows);
   }
-  const auto joins = [](const Wish& wish) { return wish.begun != nullptr; };
-  if (page.busy > 0 && std::ranges::any_of(wishes_, joins)) return Result::busy;
-  if (!allocate()) return Result::no_room;
-  for (const Wish& wish : wishes_) grant(page, position, wish);
-  index_->settle(page);
-  return Result::claimed;
+  const auto joins_existing = [](const PendingWrite& pending) {
+    return pending.existing != nullptr;
+  };
+  if (page.io_count > 0 && std::ranges::any_of(pending_writes_, joins_existing))
+    return Result::wait_for_io;
+  if (!allocate_pending()) return Result::no_room;
+  for (const PendingWrite& pending : pending_writes_) reserve(page, position, pending);
+  index_->refresh_page(page);
+  return Result::reserved;
 }
 
-std::uint64_t end_writes(Index& index, std::span<const Write> writes, bool written) {
+std::uint64_t end_writes(PageIndex& index, std::span<const ReservedWrite> writes, bool written) {
   std::uint64_t bytes = 0;
   for (std::size_t i = 0; i < writes.size(); ++i) {
     const auto& [page, part, rows] = writes[i];
     bytes += part->shape->bytes / static_cast<std::uint64_t>(part->shape->rows) * rows.count();
     --part->writers;
     if (written) {
-      part->filled = part->filled.with(rows);
+      part->filled = part->filled.union_with(rows);
     } else {
-      part->claimed = part->claimed.without(rows);
+      part->reserved = part->reserved.difference(rows);
     }
     if (i + 1 < writes.size() && writes[i + 1].page == page) continue;
-    index.settle(*page);
+    index.refresh_page(*page);
     // From the first page to the last, so that a crash leaves a prefix on the disk.
-    if (index.tiered() && page->unsaved > 0) index.to_save.add(*page);
+    if (index.tiered() && page->unsaved_parts > 0) index.save_queue.add(*page);
   }
   return bytes;
 }

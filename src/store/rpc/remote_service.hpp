@@ -9,6 +9,6 @@
 namespace kvferry::detail::store {
 
 /// The directory of the server at `address`. Once a call has lost it or timed out, all fail.
-std::unique_ptr<Directory> connect_directory(const std::string& address, Duration timeout);
+std::unique_ptr<StoreService> connect_service(const std::string& address, Duration timeout);
 
 }  // namespace kvferry::detail::store

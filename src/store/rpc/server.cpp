@@ -19,59 +19,59 @@ namespace {
 using namespace detail;
 using namespace detail::store;
 
-constexpr auto kHelloTime = std::chrono::seconds(10);
+constexpr auto kHelloTimeout = std::chrono::seconds(10);
 // A killed client's socket can close while its GPU still writes. So its claims last until the
 // process is gone, or for this long where that cannot be seen.
-constexpr auto kDyingTime = std::chrono::seconds(5);
+constexpr auto kClientExitTimeout = std::chrono::seconds(5);
 
-std::string failure(const Error& error) {
-  return pack(true, error.code(), std::string(error.what()));
+std::string encode_error(const Error& error) {
+  return encode(true, error.code(), std::string(error.what()));
 }
 
-std::string result_of(Session& session, Reader& in) {
-  switch (in.read<Call>()) {
-    case Call::peek: {
+std::string dispatch(LocalService& session, Reader& in) {
+  switch (in.read<StoreCall>()) {
+    case StoreCall::peek: {
       const auto specs = in.read<std::vector<CacheSpec>>();
-      return pack(session.peek(specs, read_keys(in)));
+      return encode(session.peek(specs, decode_keys(in)));
     }
-    case Call::lookup: {
+    case StoreCall::lookup: {
       const auto ttl = in.read<double>();
       const auto specs = in.read<std::vector<CacheSpec>>();
-      return pack(session.lookup(specs, read_keys(in), ttl));
+      return encode(session.lookup(specs, decode_keys(in), ttl));
     }
-    case Call::release:
+    case StoreCall::release:
       session.release(in.read<Hit>());
       return {};
-    case Call::begin_put: {
-      const auto selection = in.read<Selection>();
-      return pack(session.begin_put(selection, read_keys(in)));
+    case StoreCall::begin_put: {
+      const auto selection = in.read<SpanSelection>();
+      return encode(session.begin_put(selection, decode_keys(in)));
     }
-    case Call::begin_restore: {
-      const auto selection = in.read<Selection>();
-      return pack(session.begin_restore(selection, in.read<Hit>()));
+    case StoreCall::begin_restore: {
+      const auto selection = in.read<SpanSelection>();
+      return encode(session.begin_restore(selection, in.read<Hit>()));
     }
-    case Call::finish: {
+    case StoreCall::finish: {
       const auto ticket = in.read<std::uint64_t>();
       session.finish(ticket, in.read<bool>());
       return {};
     }
-    case Call::flush:
-      return pack(session.flush(in.read<std::uint64_t>()));
-    case Call::stats:
-      return pack(session.stats());
-    case Call::purge:
+    case StoreCall::flush:
+      return encode(session.flush(in.read<std::uint64_t>()));
+    case StoreCall::stats:
+      return encode(session.stats());
+    case StoreCall::purge:
       session.purge(in.read<std::string>());
       return {};
   }
   fail(ErrorCode::invalid_argument, "the server knows no such call");
 }
 
-std::string answer(Session& session, const std::string& request) {
+std::string handle_request(LocalService& session, const std::string& request) {
   try {
     Reader in(request);
-    return pack(false) + result_of(session, in);
+    return encode(false) + dispatch(session, in);
   } catch (const std::exception&) {
-    return failure(current_error());
+    return encode_error(current_error());
   }
 }
 
@@ -82,14 +82,14 @@ class StoreServer::Impl {
  public:
   Impl(const std::string& address, const StoreOptions& options)
       : listener_(address),
-        keeper_(std::make_shared<Keeper>(options)),
-        acceptor_([this] { accept_all(); }) {}
+        core_(std::make_shared<StoreCore>(options)),
+        acceptor_([this] { accept_loop(); }) {}
 
   ~Impl() {
     stopping_ = true;
     listener_.shut_down();
     acceptor_.join();
-    for (const Connection& connection : connections_) connection.socket.shut_down();
+    for (const ServerConnection& connection : connections_) connection.socket.shut_down();
     connections_.clear();
   }
   Impl(const Impl&) = delete;
@@ -97,49 +97,50 @@ class StoreServer::Impl {
   Impl(Impl&&) = delete;
   Impl& operator=(Impl&&) = delete;
 
-  [[nodiscard]] StoreStats stats() const { return keeper_->stats(); }
+  [[nodiscard]] StoreStats stats() const { return core_->stats(); }
 
  private:
-  struct Connection {
-    explicit Connection(UniqueFd accepted) : socket(std::move(accepted)) {}
+  struct ServerConnection {
+    explicit ServerConnection(UniqueFd accepted) : socket(std::move(accepted)) {}
 
     UnixSocket socket;
     std::atomic<bool> ended{false};
     std::jthread thread;
   };
 
-  void accept_all() {
+  void accept_loop() {
     pthread_setname_np(pthread_self(), "kvferry-serve");
     while (!stopping_) {
       UniqueFd accepted = listener_.accept();
-      connections_.remove_if([](const Connection& each) { return each.ended.load(); });
+      connections_.remove_if([](const ServerConnection& each) { return each.ended.load(); });
       try {
         require_system(accepted.valid(), "accept a connection");
-        Connection& connection = connections_.emplace_back(std::move(accepted));
+        ServerConnection& connection = connections_.emplace_back(std::move(accepted));
         connection.thread =
             std::jthread(&Impl::serve, this, std::ref(connection), connections_.size());
       } catch (const std::exception&) {
         // Another user's, or there are no descriptors or threads just now.
-        connections_.remove_if([](const Connection& each) { return !each.thread.joinable(); });
+        connections_.remove_if(
+            [](const ServerConnection& each) { return !each.thread.joinable(); });
         std::this_thread::sleep_for(std::chrono::milliseconds(1));
       }
     }
   }
 
-  void serve(Connection& connection, std::size_t open) {
+  void serve(ServerConnection& connection, std::size_t open_connections) {
     UnixSocket& socket = connection.socket;
-    std::shared_ptr<Session> session;
+    std::shared_ptr<LocalService> session;
     try {
-      const std::string hello = socket.receive(Clock::now() + kHelloTime);
+      const std::string hello = socket.receive(Clock::now() + kHelloTimeout);
       try {
-        const Welcome welcome = admit(hello, open, session);
-        socket.send(pack(false, welcome), kNever, session->pool().file());
+        const StoreWelcome welcome = open_session(hello, open_connections, session);
+        socket.send(encode(false, welcome), kNever, session->pool().file());
       } catch (const Error& error) {
-        socket.send(failure(error), kNever);
+        socket.send(encode_error(error), kNever);
         throw;
       }
       while (true) {
-        const std::string reply = answer(*session, socket.receive(kNever));
+        const std::string reply = handle_request(*session, socket.receive(kNever));
         // Other sessions are ending, and it might grant memory that they still use.
         if (stopping_) break;
         socket.send(reply, kNever);
@@ -147,43 +148,45 @@ class StoreServer::Impl {
     } catch (const std::exception&) {  // NOLINT(bugprone-empty-catch): the connection is over.
     }
     socket.shut_down();
-    if (session && !stopping_ && session->writing()) socket.await_exit(Clock::now() + kDyingTime);
+    if (session && !stopping_ && session->writing())
+      socket.await_exit(Clock::now() + kClientExitTimeout);
     session.reset();
     connection.ended = true;
   }
 
-  Welcome admit(const std::string& message, std::size_t open, std::shared_ptr<Session>& session) {
+  StoreWelcome open_session(const std::string& message, std::size_t open_connections,
+                            std::shared_ptr<LocalService>& session) {
     Reader in(message);
     require(in.read<std::uint32_t>() == kWireMagic, "this is a kvferry store's socket");
     const auto version = in.read<std::uint32_t>();
     require_match(version == kWireVersion, "the server speaks version ", kWireVersion,
                   " of the protocol, and this client ", version, "; run one release in both");
-    if (open > kMaxConnections) {
+    if (open_connections > kMaxConnections) {
       fail(ErrorCode::system, "the server has its limit of ", kMaxConnections, " connections");
     }
-    auto hello = from_bytes<Hello>(message);
+    auto hello = from_bytes<StoreHello>(message);
     const std::scoped_lock lock(mutex_);
     std::erase_if(sessions_, [](const auto& each) { return each.second.expired(); });
     if (hello.session == 0) {
       hello.session = ++last_session_;
-      sessions_[hello.session] = session = std::make_shared<Session>(keeper_);
-    } else if (hello.store == keeper_->id) {
+      sessions_[hello.session] = session = std::make_shared<LocalService>(core_);
+    } else if (hello.store == core_->id) {
       session = sessions_[hello.session].lock();
     }
     if (!session) fail(ErrorCode::peer_lost, "the server has restarted");
-    return {.store = keeper_->id,
+    return {.store = core_->id,
             .session = hello.session,
             .page_tokens = session->page_tokens(),
             .pool_bytes = session->pool().bytes()};
   }
 
   UnixListener listener_;
-  std::shared_ptr<Keeper> keeper_;
+  std::shared_ptr<StoreCore> core_;
   std::atomic<bool> stopping_{false};
   std::mutex mutex_;
-  std::map<std::uint64_t, std::weak_ptr<Session>> sessions_;
+  std::map<std::uint64_t, std::weak_ptr<LocalService>> sessions_;
   std::uint64_t last_session_ = 0;
-  std::list<Connection> connections_;
+  std::list<ServerConnection> connections_;
   std::thread acceptor_;
 };
 

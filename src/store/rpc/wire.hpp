@@ -14,7 +14,7 @@ namespace kvferry::detail::store {
 constexpr std::uint32_t kWireMagic = 0x7473766B;
 constexpr std::uint32_t kWireVersion = 2;
 
-enum class Call : std::uint8_t {
+enum class StoreCall : std::uint8_t {
   peek,
   lookup,
   release,
@@ -27,7 +27,7 @@ enum class Call : std::uint8_t {
 };
 
 /// Opens each connection. A client has one for each call that it makes at once.
-struct Hello {
+struct StoreHello {
   std::uint32_t magic = kWireMagic;
   std::uint32_t version = kWireVersion;
   std::uint64_t store = 0;    ///< 0 in a client's first connection,
@@ -35,37 +35,37 @@ struct Hello {
 };
 
 /// The answer, with which the pool's descriptor comes.
-struct Welcome {
+struct StoreWelcome {
   std::uint64_t store = 0;
   std::uint64_t session = 0;
   std::int64_t page_tokens = 0;
   std::uint64_t pool_bytes = 0;
 };
 
-auto fields(Like<Hello> auto& x) { return std::tie(x.magic, x.version, x.store, x.session); }
-auto fields(Like<Welcome> auto& x) {
+auto fields(Like<StoreHello> auto& x) { return std::tie(x.magic, x.version, x.store, x.session); }
+auto fields(Like<StoreWelcome> auto& x) {
   return std::tie(x.store, x.session, x.page_tokens, x.pool_bytes);
 }
-auto fields(Like<Selection> auto& x) { return std::tie(x.spec, x.tokens); }
-auto fields(Like<Extent> auto& x) {
-  return std::tie(x.plane, x.stored, x.moved, x.first_page, x.slots, x.rows);
+auto fields(Like<SpanSelection> auto& x) { return std::tie(x.spec, x.tokens); }
+auto fields(Like<PartExtent> auto& x) {
+  return std::tie(x.plane, x.stored, x.copied, x.first_page, x.slots, x.rows);
 }
-auto fields(Like<Grant> auto& x) { return std::tie(x.ticket, x.extents, x.dropped_pages); }
+auto fields(Like<PoolGrant> auto& x) { return std::tie(x.ticket, x.extents, x.dropped_pages); }
 
 template <typename... Values>
-std::string pack(const Values&... values) {
+std::string encode(const Values&... values) {
   std::string bytes;
   (Writer(bytes).put(values), ...);
   return bytes;
 }
 
-inline std::string pack_keys(const PageKeys& keys) {
+inline std::string encode_keys(const PageKeys& keys) {
   std::string bytes = to_bytes(static_cast<std::uint32_t>(keys.size()));
   for (std::size_t i = 0; i < keys.size(); ++i) Writer(bytes).put(keys[i]);
   return bytes;
 }
 
-inline PageKeys read_keys(Reader& reader) {
+inline PageKeys decode_keys(Reader& reader) {
   PageKeys keys;
   for (auto left = reader.read<std::uint32_t>(); left > 0; --left) {
     keys.push_back(reader.read<std::string_view>());

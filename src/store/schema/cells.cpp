@@ -16,11 +16,11 @@ PlaneKind PlaneKind::of(const PlaneSpec& plane) {
           .state = plane.state};
 }
 
-Cells Cells::of(const PlaneSpec& plane) {
+CellRect CellRect::of(const PlaneSpec& plane) {
   return {.layers = plane.layers, .heads = {.start = plane.heads.start, .stop = plane.heads.stop}};
 }
 
-PlaneSpec page_plane(const PlaneKind& kind, const Cells& cells, std::int64_t page_tokens) {
+PlaneSpec page_plane(const PlaneKind& kind, const CellRect& cells, std::int64_t page_tokens) {
   return {.name = kind.name,
           .dtype = kind.dtype,
           .format = kind.format,
@@ -38,33 +38,34 @@ std::uint64_t bytes_per_row(const PlaneSpec& plane) {
          static_cast<std::uint64_t>((plane.heads.stop - plane.heads.start) * cell_bytes(plane));
 }
 
-std::vector<Patch> carve(std::vector<Patch>& open, const Cells& cut, const RowMask& rows) {
-  std::vector<Patch> taken;
-  for (Patch& patch : std::exchange(open, {})) {
-    const Cells& whole = patch.cells;
-    Cells inside{.layers = {},
-                 .heads = {.start = std::max(whole.heads.start, cut.heads.start),
-                           .stop = std::min(whole.heads.stop, cut.heads.stop)}};
-    if (inside.heads.size() > 0 && patch.rows.meets(rows)) {
-      std::ranges::set_intersection(whole.layers, cut.layers, std::back_inserter(inside.layers));
+std::vector<PageRegion> extract_overlap(std::vector<PageRegion>& remaining, const CellRect& cells,
+                                        const RowMask& rows) {
+  std::vector<PageRegion> extracted;
+  for (PageRegion& region : std::exchange(remaining, {})) {
+    const CellRect& whole = region.cells;
+    CellRect inside{.layers = {},
+                    .heads = {.start = std::max(whole.heads.start, cells.heads.start),
+                              .stop = std::min(whole.heads.stop, cells.heads.stop)}};
+    if (inside.heads.size() > 0 && region.rows.intersects(rows)) {
+      std::ranges::set_intersection(whole.layers, cells.layers, std::back_inserter(inside.layers));
     }
     if (inside.layers.empty()) {
-      open.push_back(std::move(patch));
+      remaining.push_back(std::move(region));
       continue;
     }
-    const auto leave = [&](const std::vector<int>& layers, Range heads, const RowMask& left) {
-      if (layers.empty() || heads.size() <= 0 || left.empty()) return;
-      open.push_back({.cells = {.layers = layers, .heads = heads}, .rows = left});
+    const auto keep = [&](const std::vector<int>& layers, Range heads, const RowMask& kept_rows) {
+      if (layers.empty() || heads.size() <= 0 || kept_rows.empty()) return;
+      remaining.push_back({.cells = {.layers = layers, .heads = heads}, .rows = kept_rows});
     };
     std::vector<int> other_layers;
-    std::ranges::set_difference(whole.layers, cut.layers, std::back_inserter(other_layers));
-    leave(other_layers, whole.heads, patch.rows);
-    leave(inside.layers, {.start = whole.heads.start, .stop = inside.heads.start}, patch.rows);
-    leave(inside.layers, {.start = inside.heads.stop, .stop = whole.heads.stop}, patch.rows);
-    leave(inside.layers, inside.heads, patch.rows.without(rows));
-    taken.push_back({.cells = std::move(inside), .rows = patch.rows.within(rows)});
+    std::ranges::set_difference(whole.layers, cells.layers, std::back_inserter(other_layers));
+    keep(other_layers, whole.heads, region.rows);
+    keep(inside.layers, {.start = whole.heads.start, .stop = inside.heads.start}, region.rows);
+    keep(inside.layers, {.start = inside.heads.stop, .stop = whole.heads.stop}, region.rows);
+    keep(inside.layers, inside.heads, region.rows.difference(rows));
+    extracted.push_back({.cells = std::move(inside), .rows = region.rows.intersection(rows)});
   }
-  return taken;
+  return extracted;
 }
 
 }  // namespace kvferry::detail::store

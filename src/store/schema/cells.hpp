@@ -24,21 +24,21 @@ struct PlaneKind {
 };
 
 /// Some heads of some layers.
-struct Cells {
+struct CellRect {
   std::vector<int> layers;  ///< Ascending.
   Range heads;
 
-  static Cells of(const PlaneSpec& plane);
+  static CellRect of(const PlaneSpec& plane);
 };
 
 // The disk format has these two.
 auto fields(Like<PlaneKind> auto& x) {
   return std::tie(x.name, x.dtype, x.format, x.row_shape, x.heads, x.tokens_per_row, x.state);
 }
-auto fields(Like<Cells> auto& x) { return std::tie(x.layers, x.heads); }
+auto fields(Like<CellRect> auto& x) { return std::tie(x.layers, x.heads); }
 
 /// The plane of an unsharded cache that holds just these cells, in blocks of a page.
-PlaneSpec page_plane(const PlaneKind& kind, const Cells& cells, std::int64_t page_tokens);
+PlaneSpec page_plane(const PlaneKind& kind, const CellRect& cells, std::int64_t page_tokens);
 
 inline std::int64_t rows_in_page(const PlaneSpec& plane, std::int64_t page_tokens) {
   return plane.state ? 1 : page_tokens / plane.tokens_per_row;
@@ -48,12 +48,14 @@ inline std::int64_t rows_in_page(const PlaneSpec& plane, std::int64_t page_token
 std::uint64_t bytes_per_row(const PlaneSpec& plane);
 
 /// Some rows of some cells of one page.
-struct Patch {
-  Cells cells;
+struct PageRegion {
+  CellRect cells;
   RowMask rows;
 };
 
-/// Takes those rows of `cut` out of `open`, whose members share no cell, and returns what it took.
-std::vector<Patch> carve(std::vector<Patch>& open, const Cells& cut, const RowMask& rows);
+/// Takes those rows of `cells` out of `remaining`, whose members share no cell, and returns what it
+/// took.
+std::vector<PageRegion> extract_overlap(std::vector<PageRegion>& remaining, const CellRect& cells,
+                                        const RowMask& rows);
 
 }  // namespace kvferry::detail::store

@@ -24,8 +24,8 @@ void require_storable(std::span<const CacheSpec> specs, std::int64_t page_tokens
   }
 }
 
-void require_puttable(const Selection& selection, const PageKeys& keys, std::int64_t page_tokens,
-                      std::uint64_t pool_bytes) {
+void require_valid_put(const SpanSelection& selection, const PageKeys& keys,
+                       std::int64_t page_tokens, std::uint64_t pool_bytes) {
   require_storable({&selection.spec, 1}, page_tokens);
   require_page_tokens(keys, page_tokens);
   const Range tokens = selection.tokens;
@@ -34,12 +34,13 @@ void require_puttable(const Selection& selection, const PageKeys& keys, std::int
   require(std::ssize(keys) >= tokens.stop / page_tokens, "there are ", keys.size(),
           " keys, but tokens ", tokens, " in pages of ", page_tokens, " need ",
           tokens.stop / page_tokens, "; keys count from the request's first page");
-  const std::uint64_t slot = slot_bytes_for(pool_bytes);
+  const std::uint64_t slot_bytes = slot_bytes_for(pool_bytes);
   std::uint64_t bytes = 0;
   for (const PlaneSpec& plane : selection.spec.planes) {
     const auto rows = static_cast<std::uint64_t>(rows_in_page(plane, page_tokens));
-    const std::uint64_t own = std::min<std::uint64_t>(bytes_per_row(plane) * rows, kMaxBytes);
-    bytes += (own + slot - 1) / slot * slot;
+    const std::uint64_t part_bytes =
+        std::min<std::uint64_t>(bytes_per_row(plane) * rows, kMaxBytes);
+    bytes += (part_bytes + slot_bytes - 1) / slot_bytes * slot_bytes;
   }
   require(bytes <= pool_bytes, "one page of this cache takes ", bytes,
           " B, but the store's host_bytes is ", pool_bytes);

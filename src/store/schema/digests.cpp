@@ -13,7 +13,7 @@ namespace kvferry::detail::store {
 namespace {
 
 template <typename Word>
-Word take(std::string_view& data) {
+Word read_word(std::string_view& data) {
   Word word{};
   std::memcpy(&word, &data.front(), sizeof word);
   data.remove_prefix(sizeof word);
@@ -24,8 +24,8 @@ constexpr std::array<std::uint64_t, 5> kPrimes{0x9E3779B185EBCA87, 0xC2B2AE3D27D
                                                0x165667B19E3779F9, 0x85EBCA77C2B2AE63,
                                                0x27D4EB2F165667C5};
 
-std::uint64_t absorb(std::uint64_t lane, std::uint64_t word) {
-  return std::rotl(lane + word * kPrimes[1], 31) * kPrimes[0];
+std::uint64_t xxh_round(std::uint64_t accumulator, std::uint64_t word) {
+  return std::rotl(accumulator + word * kPrimes[1], 31) * kPrimes[0];
 }
 
 }  // namespace
@@ -46,24 +46,28 @@ std::uint64_t xxh64(std::string_view data, std::uint64_t seed) {
   const std::uint64_t size = data.size();
   std::uint64_t hash = seed + kPrimes[4];
   if (size >= 32) {
-    std::array lanes{seed + kPrimes[0] + kPrimes[1], seed + kPrimes[1], seed, seed - kPrimes[0]};
+    std::array accumulators{seed + kPrimes[0] + kPrimes[1], seed + kPrimes[1], seed,
+                            seed - kPrimes[0]};
     while (data.size() >= 32) {
-      for (std::uint64_t& lane : lanes) lane = absorb(lane, take<std::uint64_t>(data));
+      for (std::uint64_t& accumulator : accumulators)
+        accumulator = xxh_round(accumulator, read_word<std::uint64_t>(data));
     }
-    hash = std::rotl(lanes[0], 1) + std::rotl(lanes[1], 7) + std::rotl(lanes[2], 12) +
-           std::rotl(lanes[3], 18);
-    for (const std::uint64_t lane : lanes)
-      hash = (hash ^ absorb(0, lane)) * kPrimes[0] + kPrimes[3];
+    hash = std::rotl(accumulators[0], 1) + std::rotl(accumulators[1], 7) +
+           std::rotl(accumulators[2], 12) + std::rotl(accumulators[3], 18);
+    for (const std::uint64_t accumulator : accumulators)
+      hash = (hash ^ xxh_round(0, accumulator)) * kPrimes[0] + kPrimes[3];
   }
   hash += size;
   while (data.size() >= 8) {
-    hash = std::rotl(hash ^ absorb(0, take<std::uint64_t>(data)), 27) * kPrimes[0] + kPrimes[3];
+    hash = std::rotl(hash ^ xxh_round(0, read_word<std::uint64_t>(data)), 27) * kPrimes[0] +
+           kPrimes[3];
   }
   if (data.size() >= 4) {
-    hash = std::rotl(hash ^ take<std::uint32_t>(data) * kPrimes[0], 23) * kPrimes[1] + kPrimes[2];
+    hash =
+        std::rotl(hash ^ read_word<std::uint32_t>(data) * kPrimes[0], 23) * kPrimes[1] + kPrimes[2];
   }
   while (!data.empty())
-    hash = std::rotl(hash ^ take<std::uint8_t>(data) * kPrimes[4], 11) * kPrimes[0];
+    hash = std::rotl(hash ^ read_word<std::uint8_t>(data) * kPrimes[4], 11) * kPrimes[0];
   hash = (hash ^ hash >> 33U) * kPrimes[1];
   hash = (hash ^ hash >> 29U) * kPrimes[2];
   return hash ^ hash >> 32U;

@@ -15,8 +15,8 @@ using namespace detail::store;
 
 namespace {
 
-constexpr std::string_view kMark = "kvf1";
-constexpr std::size_t kOwnKeyBytes = 40;
+constexpr std::string_view kKeyMagic = "kvf1";
+constexpr std::size_t kGeneratedKeyBytes = 40;
 constexpr std::int64_t kMaxExtraBytes = 1 << 30;
 
 }  // namespace
@@ -38,7 +38,8 @@ PageKeys page_keys(std::span<const std::int64_t> tokens, std::int64_t page_token
     require(position >= 0, "extra has position ", position, "; expected 0 or more");
     require_within(std::ssize(bytes), 0, kMaxExtraBytes, "the length of an extra");
   }
-  const std::string prefix = std::string(kMark) + to_bytes(static_cast<std::uint32_t>(page_tokens));
+  const std::string prefix =
+      std::string(kKeyMagic) + to_bytes(static_cast<std::uint32_t>(page_tokens));
   PageKeys keys = options.known;
   const std::int64_t start = std::ssize(keys) * page_tokens;
   require(start <= std::ssize(tokens), "known has ", keys.size(), " keys, but the tokens fill ",
@@ -46,7 +47,7 @@ PageKeys page_keys(std::span<const std::int64_t> tokens, std::int64_t page_token
   std::string digest = sha256(prefix + options.salt);
   if (start > 0) {
     const std::string_view last = keys[keys.size() - 1];
-    require(last.size() == kOwnKeyBytes && last.starts_with(prefix),
+    require(last.size() == kGeneratedKeyBytes && last.starts_with(prefix),
             "known has a key that page_keys did not make for pages of ", page_tokens, " tokens");
     digest = last.substr(prefix.size());
   }
@@ -69,10 +70,11 @@ PageKeys page_keys(std::span<const std::int64_t> tokens, std::int64_t page_token
 }
 
 void detail::store::require_page_tokens(const PageKeys& keys, std::int64_t page_tokens) {
-  if (keys.size() == 0 || keys[0].size() != kOwnKeyBytes || !keys[0].starts_with(kMark)) return;
-  const auto own = Reader(keys[0].substr(kMark.size())).read<std::uint32_t>();
-  require(std::cmp_equal(own, page_tokens), "the keys are for pages of ", own,
-          " tokens, but the store's have ", page_tokens);
+  if (keys.size() == 0 || keys[0].size() != kGeneratedKeyBytes || !keys[0].starts_with(kKeyMagic))
+    return;
+  const auto key_page_tokens = Reader(keys[0].substr(kKeyMagic.size())).read<std::uint32_t>();
+  require(std::cmp_equal(key_page_tokens, page_tokens), "the keys are for pages of ",
+          key_page_tokens, " tokens, but the store's have ", page_tokens);
 }
 
 }  // namespace kvferry

@@ -20,12 +20,12 @@ class RowMask {
   }
 
   /// The rows for which `has(row)`.
-  template <typename Has>
-  static RowMask where(std::int64_t rows, const Has& has) {
+  template <typename Predicate>
+  static RowMask where(std::int64_t rows, const Predicate& selected) {
     RowMask mask;
     mask.rows_ = static_cast<std::uint32_t>(rows);
     for (std::uint32_t row = 0; row < mask.rows_; ++row) {
-      mask.bits_.push_back(has(row));
+      mask.bits_.push_back(selected(row));
       mask.count_ += mask.bits_.back() ? 1U : 0U;
     }
     if (mask.empty() || mask.full()) mask.bits_ = std::vector<bool>();
@@ -35,33 +35,35 @@ class RowMask {
   [[nodiscard]] bool empty() const { return count_ == 0; }
   [[nodiscard]] bool full() const { return count_ > 0 && count_ == rows_; }
   [[nodiscard]] std::uint32_t count() const { return count_; }
-  [[nodiscard]] bool has(std::uint32_t row) const { return bits_.empty() ? full() : bits_[row]; }
+  [[nodiscard]] bool contains(std::uint32_t row) const {
+    return bits_.empty() ? full() : bits_[row];
+  }
   [[nodiscard]] bool covers(const RowMask& other) const {
-    return full() || (count_ >= other.count_ && other.without(*this).empty());
+    return full() || (count_ >= other.count_ && other.difference(*this).empty());
   }
 
-  [[nodiscard]] bool meets(const RowMask& other) const {
-    return !empty() && !other.empty() && (full() || other.full() || !within(other).empty());
+  [[nodiscard]] bool intersects(const RowMask& other) const {
+    return !empty() && !other.empty() && (full() || other.full() || !intersection(other).empty());
   }
 
-  [[nodiscard]] RowMask within(const RowMask& other) const {
+  [[nodiscard]] RowMask intersection(const RowMask& other) const {
     if (other.full()) return *this;
-    return where(rows_, [&](std::uint32_t row) { return has(row) && other.has(row); });
+    return where(rows_, [&](std::uint32_t row) { return contains(row) && other.contains(row); });
   }
-  [[nodiscard]] RowMask with(const RowMask& other) const {
+  [[nodiscard]] RowMask union_with(const RowMask& other) const {
     if (empty() || other.full()) return other;
-    return where(rows_, [&](std::uint32_t row) { return has(row) || other.has(row); });
+    return where(rows_, [&](std::uint32_t row) { return contains(row) || other.contains(row); });
   }
-  [[nodiscard]] RowMask without(const RowMask& other) const {
+  [[nodiscard]] RowMask difference(const RowMask& other) const {
     if (other.empty()) return *this;
     if (other.full()) return {};
-    return where(rows_, [&](std::uint32_t row) { return has(row) && !other.has(row); });
+    return where(rows_, [&](std::uint32_t row) { return contains(row) && !other.contains(row); });
   }
 
-  [[nodiscard]] std::vector<Range> stretches() const {
+  [[nodiscard]] std::vector<Range> ranges() const {
     std::vector<Range> found;
     for (std::uint32_t row = 0; row < rows_; ++row) {
-      if (!has(row)) continue;
+      if (!contains(row)) continue;
       if (found.empty() || std::cmp_less(found.back().stop, row))
         found.push_back({.start = row, .stop = row});
       ++found.back().stop;

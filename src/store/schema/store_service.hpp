@@ -9,21 +9,21 @@
 
 #include "kvferry/store.hpp"
 #include "store/schema/cells.hpp"
-#include "store/schema/pool.hpp"
+#include "store/schema/host_pool.hpp"
 
 namespace kvferry::detail::store {
 
 /// A span without its memory: its cache's spec, narrowed to its planes and layers.
-struct Selection {
+struct SpanSelection {
   CacheSpec spec;
   Range tokens;
 };
 
 /// Parts of one shape in consecutive pages, and which of their cells move.
-struct Extent {
+struct PartExtent {
   std::uint32_t plane = 0;  ///< Of the selection.
-  Cells stored;
-  Cells moved;
+  CellRect stored;
+  CellRect copied;
   std::int64_t first_page = 0;
   std::vector<std::uint32_t> slots{};
   /// Empty: all of the selection's rows. Otherwise there is one page, and just these of its rows.
@@ -31,34 +31,34 @@ struct Extent {
 };
 
 /// Memory that is the client's to read or write until it finishes the ticket.
-struct Grant {
+struct PoolGrant {
   std::uint64_t ticket = 0;
-  std::vector<Extent> extents{};
+  std::vector<PartExtent> extents{};
   std::uint64_t dropped_pages = 0;  ///< Of a put, for lack of room.
 };
 
 /// Thread-safe. When it is destroyed, its leases and tickets end.
-class Directory {
+class StoreService {
  public:
-  Directory() = default;
-  virtual ~Directory() = default;
-  Directory(const Directory&) = delete;
-  Directory& operator=(const Directory&) = delete;
-  Directory(Directory&&) = delete;
-  Directory& operator=(Directory&&) = delete;
+  StoreService() = default;
+  virtual ~StoreService() = default;
+  StoreService(const StoreService&) = delete;
+  StoreService& operator=(const StoreService&) = delete;
+  StoreService(StoreService&&) = delete;
+  StoreService& operator=(StoreService&&) = delete;
 
-  [[nodiscard]] virtual const Pool& pool() const = 0;
+  [[nodiscard]] virtual const HostPool& pool() const = 0;
   [[nodiscard]] virtual std::int64_t page_tokens() const = 0;
 
   virtual std::int64_t peek(std::span<const CacheSpec> specs, const PageKeys& keys) = 0;
   virtual Hit lookup(std::span<const CacheSpec> specs, const PageKeys& keys, double ttl) = 0;
   virtual void release(const Hit& hit) = 0;
-  virtual Grant begin_put(const Selection& selection, const PageKeys& keys) = 0;
-  virtual Grant begin_restore(const Selection& selection, const Hit& hit) = 0;
-  /// Only once nothing touches the grant's memory. `moved`: all of it was copied.
-  virtual void finish(std::uint64_t ticket, bool moved) = 0;
+  virtual PoolGrant begin_put(const SpanSelection& selection, const PageKeys& keys) = 0;
+  virtual PoolGrant begin_restore(const SpanSelection& selection, const Hit& hit) = 0;
+  /// Only once nothing touches the grant's memory. `copied`: all of it was copied.
+  virtual void finish(std::uint64_t ticket, bool copied) = 0;
   /// The same, but other clients may see it late. It still throws unless the grant lasted till now.
-  virtual void finish_soon(std::uint64_t ticket, bool moved) { finish(ticket, moved); }
+  virtual void finish_async(std::uint64_t ticket, bool copied) { finish(ticket, copied); }
   virtual void purge(const std::string& model) = 0;
   /// Saves up to `pages` that wait for the tier, for a moment. Returns how many of them are left.
   virtual std::uint64_t flush(std::uint64_t pages) = 0;

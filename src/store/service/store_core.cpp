@@ -33,55 +33,56 @@ std::uint64_t random_id() {
 
 }  // namespace
 
-Keeper::Keeper(const StoreOptions& options) : Keeper(options, open_tier(options)) {}
+StoreCore::StoreCore(const StoreOptions& options) : StoreCore(options, open_tier(options)) {}
 
-Keeper::Keeper(const StoreOptions& options, std::unique_ptr<Tier> tier)
+StoreCore::StoreCore(const StoreOptions& options, std::unique_ptr<Tier> tier)
     : id(random_id()),
       put_timeout(to_duration(options.put_timeout, "put_timeout")),
-      ledger(options.page_tokens, static_cast<std::uint64_t>(options.host_bytes), tier != nullptr),
-      tiering(ledger, std::move(tier), static_cast<std::uint64_t>(options.disk_bytes)) {
-  const Lock held(ledger.mutex);
-  ledger.stats.host_bytes = ledger.pool.bytes();
-  ledger.stats.disk_bytes = static_cast<std::uint64_t>(options.disk_bytes);
+      locked_state(options.page_tokens, static_cast<std::uint64_t>(options.host_bytes),
+                   tier != nullptr),
+      tiering(locked_state, std::move(tier), static_cast<std::uint64_t>(options.disk_bytes)) {
+  const Lock held(locked_state.mutex);
+  locked_state.stats.host_bytes = locked_state.pool.bytes();
+  locked_state.stats.disk_bytes = static_cast<std::uint64_t>(options.disk_bytes);
 }
 
-Lock Keeper::lock() {
-  Lock held(ledger.mutex);
+Lock StoreCore::lock() {
+  Lock held(locked_state.mutex);
   while (!deadlines_.empty() && deadlines_.begin()->first <= Clock::now()) {
     end_lease(deadlines_.begin()->second);
-    ++ledger.stats.expired_leases;
+    ++locked_state.stats.expired_leases;
   }
   return held;
 }
 
-StoreStats Keeper::stats() {
+StoreStats StoreCore::stats() {
   const Lock held = lock();
-  StoreStats stats = ledger.stats;
-  stats.pages = ledger.index.pages.size();
-  stats.host_bytes_in_use = ledger.index.bytes_in_use();
+  StoreStats stats = locked_state.stats;
+  stats.pages = locked_state.index.pages.size();
+  stats.host_bytes_in_use = locked_state.index.bytes_in_use();
   stats.leases = leases_.size();
   return stats;
 }
 
-std::uint64_t Keeper::add_lease(Lease lease) {
+std::uint64_t StoreCore::add_lease(HitLease lease) {
   deadlines_.emplace(lease.deadline, ++last_lease_);
   leases_.emplace(last_lease_, std::move(lease));
   return last_lease_;
 }
 
-const Lease* Keeper::find_lease(std::uint64_t number) const {
+const HitLease* StoreCore::find_lease(std::uint64_t number) const {
   const auto found = leases_.find(number);
   return found == leases_.end() ? nullptr : &found->second;
 }
 
-void Keeper::end_lease(std::uint64_t number) {
+void StoreCore::end_lease(std::uint64_t number) {
   const auto ended = leases_.extract(number);
   if (!ended) return;
   deadlines_.erase({ended.mapped().deadline, number});
-  let_go(ended.mapped().pages);
+  drop_holds(ended.mapped().pages);
 }
 
-void Keeper::end_leases_of(const void* owner) {
+void StoreCore::end_leases_of(const void* owner) {
   std::vector<std::uint64_t> own;
   for (const auto& [number, lease] : leases_) {
     if (lease.owner == owner) own.push_back(number);
@@ -89,9 +90,9 @@ void Keeper::end_leases_of(const void* owner) {
   for (const std::uint64_t number : own) end_lease(number);
 }
 
-void Keeper::let_go(const Chain& chain) {
-  ledger.index.let_go(chain);
-  if (ledger.index.to_save.size() > 0) ledger.changed.notify_all();
+void StoreCore::drop_holds(const PageChain& chain) {
+  locked_state.index.drop_holds(chain);
+  if (locked_state.index.save_queue.size() > 0) locked_state.changed.notify_all();
 }
 
 }  // namespace kvferry::detail::store

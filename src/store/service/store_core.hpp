@@ -11,19 +11,19 @@
 
 namespace kvferry::detail::store {
 
-struct Lease {
-  Chain pages;
-  const Model* model = nullptr;
+struct HitLease {
+  PageChain pages;
+  const InternedModel* model = nullptr;
   const void* owner = nullptr;
   Time deadline;
 };
 
 /// What all clients of a store share. Its leases are guarded by the ledger's lock.
-class Keeper {
+class StoreCore {
  public:
-  explicit Keeper(const StoreOptions& options);
+  explicit StoreCore(const StoreOptions& options);
   /// With a tier of the caller's, or none.
-  Keeper(const StoreOptions& options, std::unique_ptr<Tier> tier);
+  StoreCore(const StoreOptions& options, std::unique_ptr<Tier> tier);
 
   /// Takes the lock, and ends the leases whose time is up. So no timer is needed: nothing could
   /// tell a lease that has expired from one that has yet to be noticed.
@@ -31,19 +31,19 @@ class Keeper {
   [[nodiscard]] StoreStats stats();
 
   /// Its pages are held already.
-  std::uint64_t add_lease(Lease lease);
-  [[nodiscard]] const Lease* find_lease(std::uint64_t number) const;
+  std::uint64_t add_lease(HitLease lease);
+  [[nodiscard]] const HitLease* find_lease(std::uint64_t number) const;
   void end_lease(std::uint64_t number);
   void end_leases_of(const void* owner);
-  void let_go(const Chain& chain);
+  void drop_holds(const PageChain& chain);
 
   const std::uint64_t id;  ///< Random, so that a hit is not taken for another store's.
   const Duration put_timeout;
-  Ledger ledger;
+  LockedState locked_state;
   Tiering tiering;
 
  private:
-  std::map<std::uint64_t, Lease> leases_;
+  std::map<std::uint64_t, HitLease> leases_;
   std::set<std::pair<Time, std::uint64_t>> deadlines_;
   std::uint64_t last_lease_ = 0;
 };

@@ -33,9 +33,9 @@ void check_format(int file, const std::string& path, std::int64_t page_tokens) {
   const std::int64_t version = field("version");
   require(version <= kDiskVersion, "the folder '", path, "' has format version ", version,
           ", but this kvferry reads up to ", kDiskVersion, "; upgrade, or use another folder");
-  const std::int64_t own = field("page_tokens");
-  require(own == page_tokens, "the folder '", path, "' has pages of ", own,
-          " tokens, but page_tokens is ", page_tokens);
+  const std::int64_t folder_page_tokens = field("page_tokens");
+  require(folder_page_tokens == page_tokens, "the folder '", path, "' has pages of ",
+          folder_page_tokens, " tokens, but page_tokens is ", page_tokens);
 }
 
 void write_format(int folder, const std::string& path, std::int64_t page_tokens) {

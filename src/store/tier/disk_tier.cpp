@@ -22,47 +22,47 @@ namespace {
 using Status = Tier::Status;
 
 constexpr std::array kMagic{'k', 'v', 'f', 'e', 'r', 'r', 'y', '\0'};
-constexpr std::string_view kWhole = ".kvpart";
-constexpr std::string_view kUnfinished = ".kvtemp";
+constexpr std::string_view kRecordSuffix = ".kvpart";
+constexpr std::string_view kTemporarySuffix = ".kvtemp";
 constexpr std::size_t kIdDigits = 16;
-constexpr std::size_t kSummedBytes = 256U << 10U;
+constexpr std::size_t kChecksumRunBytes = 256U << 10U;
 constexpr std::uint32_t kMaxLabelBytes = 1U << 20U;
 constexpr std::uint64_t kFileBlockBytes = 4096;
 
-struct Header {
+struct RecordHeader {
   std::array<char, 8> magic = kMagic;
   std::uint32_t version = kDiskVersion;
   std::uint32_t label_bytes = 0;
   std::uint64_t data_bytes = 0;
-  std::uint64_t label_sum = 0;
-  std::uint64_t data_sum = 0;
+  std::uint64_t label_checksum = 0;
+  std::uint64_t data_checksum = 0;
 };
-static_assert(sizeof(Header) == 40);
+static_assert(sizeof(RecordHeader) == 40);
 
-std::string name_of(std::uint64_t id, std::string_view suffix) {
+std::string file_name(std::uint64_t id, std::string_view suffix) {
   return concat(std::hex, std::setfill('0'), std::setw(kIdDigits), id, suffix);
 }
 
 /// 0 for a file that is not ours.
-std::uint64_t id_in(std::string_view name, std::string_view suffix) {
+std::uint64_t parse_id(std::string_view name, std::string_view suffix) {
   std::uint64_t id = 0;
   std::from_chars(name.data(), name.data() + name.size(), id, 16);
-  return id >> 63U == 0 && name == name_of(id, suffix) ? id : 0;
+  return id >> 63U == 0 && name == file_name(id, suffix) ? id : 0;
 }
 
-std::string_view text_of(std::span<const std::byte> bytes) {
+std::string_view as_text(std::span<const std::byte> bytes) {
   return {reinterpret_cast<const char*>(bytes.data()), bytes.size()};
 }
 
-Status failure() {
-  return errno == EMFILE || errno == ENFILE || errno == ENOMEM ? Status::later : Status::failed;
+Status status_from_errno() {
+  return errno == EMFILE || errno == ENFILE || errno == ENOMEM ? Status::transient : Status::failed;
 }
 
 Status read_all(int file, std::span<std::byte> to) {
   while (!to.empty()) {
     const ssize_t count = read(file, to.data(), to.size());
     if (count == 0) return Status::corrupt;
-    if (count < 0 && errno != EINTR) return failure();
+    if (count < 0 && errno != EINTR) return status_from_errno();
     to = to.subspan(static_cast<std::size_t>(std::max<ssize_t>(count, 0)));
   }
   return Status::ok;
@@ -78,26 +78,28 @@ bool write_all(int file, std::span<const std::byte> from) {
 }
 
 /// A record's file, read up to its data.
-struct Opened {
+struct RecordFile {
   UniqueFd file;
-  Header header;
+  RecordHeader header;
   std::string label;
 
   Status open(int folder, std::uint64_t id) {
-    file = UniqueFd(openat(folder, name_of(id, kWhole).c_str(), O_RDONLY | O_NONBLOCK | O_CLOEXEC));
-    struct stat facts{};
-    if (!file.valid() || fstat(file.get(), &facts) != 0) return failure();
+    file = UniqueFd(
+        openat(folder, file_name(id, kRecordSuffix).c_str(), O_RDONLY | O_NONBLOCK | O_CLOEXEC));
+    struct stat file_info{};
+    if (!file.valid() || fstat(file.get(), &file_info) != 0) return status_from_errno();
     Status status = read_all(file.get(), std::as_writable_bytes(std::span(&header, 1)));
     if (status != Status::ok) return status;
     if (header.magic != kMagic || header.version != kDiskVersion ||
         header.label_bytes > kMaxLabelBytes ||
         header.data_bytes !=
-            static_cast<std::uint64_t>(facts.st_size) - sizeof header - header.label_bytes) {
+            static_cast<std::uint64_t>(file_info.st_size) - sizeof header - header.label_bytes) {
       return Status::corrupt;
     }
     label.resize(header.label_bytes);
     status = read_all(file.get(), std::as_writable_bytes(std::span(label)));
-    return status == Status::ok && xxh64(label, 0) != header.label_sum ? Status::corrupt : status;
+    return status == Status::ok && xxh64(label, 0) != header.label_checksum ? Status::corrupt
+                                                                            : status;
   }
 };
 
@@ -107,43 +109,44 @@ class DiskTier final : public Tier {
 
   [[nodiscard]] std::uint64_t footprint(std::uint64_t label_bytes,
                                         std::uint64_t data_bytes) const override {
-    const std::uint64_t bytes = sizeof(Header) + label_bytes + data_bytes;
+    const std::uint64_t bytes = sizeof(RecordHeader) + label_bytes + data_bytes;
     return (bytes + kFileBlockBytes - 1) / kFileBlockBytes * kFileBlockBytes;
   }
 
   void scan(const std::function<void(const Record&)>& visit) override {
-    for (const std::string& name : names()) {
-      if (id_in(name, kUnfinished) != 0) unlinkat(folder_.get(), name.c_str(), 0);
-      const std::uint64_t id = id_in(name, kWhole);
+    for (const std::string& name : list_files()) {
+      if (parse_id(name, kTemporarySuffix) != 0) unlinkat(folder_.get(), name.c_str(), 0);
+      const std::uint64_t id = parse_id(name, kRecordSuffix);
       if (id == 0) continue;
       last_id_ = std::max(last_id_.load(), id);
-      Opened opened;
-      const Status status = opened.open(folder_.get(), id);
+      RecordFile record;
+      const Status status = record.open(folder_.get(), id);
       visit({.status = status,
              .id = id,
-             .label = opened.label,
-             .data_bytes = opened.header.data_bytes});
+             .label = record.label,
+             .data_bytes = record.header.data_bytes});
     }
   }
 
   // No fsync: a killed process loses nothing by that, and what a power cut tears fails its
   // checksum.
   Record write(std::string_view label, std::span<const std::byte> data) override {
-    Header header{.label_bytes = static_cast<std::uint32_t>(label.size()),
-                  .data_bytes = data.size(),
-                  .label_sum = xxh64(label, 0)};
-    header.data_sum = header.label_sum;
-    for (std::size_t at = 0; at < data.size(); at += kSummedBytes) {
-      header.data_sum = xxh64(text_of(data).substr(at, kSummedBytes), header.data_sum);
+    RecordHeader header{.label_bytes = static_cast<std::uint32_t>(label.size()),
+                        .data_bytes = data.size(),
+                        .label_checksum = xxh64(label, 0)};
+    header.data_checksum = header.label_checksum;
+    for (std::size_t at = 0; at < data.size(); at += kChecksumRunBytes) {
+      header.data_checksum =
+          xxh64(as_text(data).substr(at, kChecksumRunBytes), header.data_checksum);
     }
     const std::uint64_t id = ++last_id_;
-    const std::string name = name_of(id, kUnfinished);
+    const std::string name = file_name(id, kTemporarySuffix);
     const int folder = folder_.get();
     const UniqueFd file(
         openat(folder, name.c_str(), O_WRONLY | O_CREAT | O_EXCL | O_CLOEXEC, 0600));
     if (file.valid() && write_all(file.get(), std::as_bytes(std::span(&header, 1))) &&
         write_all(file.get(), std::as_bytes(std::span(label))) && write_all(file.get(), data) &&
-        renameat(folder, name.c_str(), folder, name_of(id, kWhole).c_str()) == 0) {
+        renameat(folder, name.c_str(), folder, file_name(id, kRecordSuffix).c_str()) == 0) {
       return {.id = id};
     }
     const bool full = errno == ENOSPC || errno == EDQUOT;
@@ -152,24 +155,27 @@ class DiskTier final : public Tier {
   }
 
   Status read(std::uint64_t id, std::string_view label, std::span<std::byte> data) override {
-    Opened opened;
-    if (const Status status = opened.open(folder_.get(), id); status != Status::ok) return status;
-    if (opened.label != label || opened.header.data_bytes != data.size()) return Status::corrupt;
-    posix_fadvise(opened.file.get(), 0, 0, POSIX_FADV_SEQUENTIAL);
-    std::uint64_t sum = opened.header.label_sum;
-    for (std::size_t at = 0; at < data.size(); at += kSummedBytes) {
-      const std::span<std::byte> part = data.subspan(at, std::min(kSummedBytes, data.size() - at));
-      if (const Status status = read_all(opened.file.get(), part); status != Status::ok)
+    RecordFile record;
+    if (const Status status = record.open(folder_.get(), id); status != Status::ok) return status;
+    if (record.label != label || record.header.data_bytes != data.size()) return Status::corrupt;
+    posix_fadvise(record.file.get(), 0, 0, POSIX_FADV_SEQUENTIAL);
+    std::uint64_t checksum = record.header.label_checksum;
+    for (std::size_t at = 0; at < data.size(); at += kChecksumRunBytes) {
+      const std::span<std::byte> run =
+          data.subspan(at, std::min(kChecksumRunBytes, data.size() - at));
+      if (const Status status = read_all(record.file.get(), run); status != Status::ok)
         return status;
-      sum = xxh64(text_of(part), sum);
+      checksum = xxh64(as_text(run), checksum);
     }
-    return sum == opened.header.data_sum ? Status::ok : Status::corrupt;
+    return checksum == record.header.data_checksum ? Status::ok : Status::corrupt;
   }
 
-  void erase(std::uint64_t id) override { unlinkat(folder_.get(), name_of(id, kWhole).c_str(), 0); }
+  void erase(std::uint64_t id) override {
+    unlinkat(folder_.get(), file_name(id, kRecordSuffix).c_str(), 0);
+  }
 
  private:
-  [[nodiscard]] std::vector<std::string> names() const {
+  [[nodiscard]] std::vector<std::string> list_files() const {
     const std::unique_ptr<DIR, int (*)(DIR*)> listing(
         fdopendir(openat(folder_.get(), ".", O_RDONLY | O_CLOEXEC)), closedir);
     require_system(listing != nullptr, "list the disk tier's folder");

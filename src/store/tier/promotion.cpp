@@ -4,7 +4,7 @@
 #include <utility>
 
 #include "store/index/coverage.hpp"
-#include "store/tier/label.hpp"
+#include "store/tier/record_label.hpp"
 #include "store/tier/tiering.hpp"
 
 namespace kvferry::detail::store {
@@ -50,8 +50,8 @@ void Tiering::read(std::vector<Load>& loads) {
   const auto work = [&] {
     for (std::size_t i = next++; i < loads.size(); i = next++) {
       Load& load = loads[i];
-      load.status = tier_->read(load.part->record, load.label,
-                                {ledger_->pool.at(load.slot), load.part->shape->bytes});
+      load.status = tier_->read(load.part->record_id, load.label,
+                                {locked_state_->pool.at(load.slot), load.part->shape->bytes});
     }
   };
   std::vector<std::jthread> readers;
@@ -63,10 +63,11 @@ void Tiering::read(std::vector<Load>& loads) {
 }
 
 /// Returns to how many pages the hit must be cut before the next attempt.
-std::size_t Tiering::load(Lock& lock, std::span<Page* const> prefix, std::span<const Need> needs) {
-  Index& index = ledger_->index;
-  const auto absent = absent_parts(prefix, needs);
-  for (const auto& [position, part] : absent) ++prefix[position]->busy;
+std::size_t Tiering::load(Lock& lock, std::span<Page* const> prefix,
+                          std::span<const PlaneDemand> demands) {
+  PageIndex& index = locked_state_->index;
+  const auto absent = parts_to_promote(prefix, demands);
+  for (const auto& [position, part] : absent) ++prefix[position]->io_count;
   std::size_t fitted = prefix.size();
   std::vector<Load> loads;
   for (const auto& [position, part] : absent) {
@@ -88,42 +89,43 @@ std::size_t Tiering::load(Lock& lock, std::span<Page* const> prefix, std::span<c
   for (const Load& load : loads) {
     if (load.status == Status::ok) {
       load.part->slot = load.slot;
-      ledger_->stats.promoted_bytes += load.part->shape->bytes;
+      locked_state_->stats.promoted_bytes += load.part->shape->bytes;
     } else {
       index.deallocate(*load.part->shape, load.slot);
       count_failure(load.status);
-      if (load.status != Status::later) forget(*load.part);
-      if (load.status == Status::later) fitted = std::min<std::size_t>(fitted, load.page->position);
+      if (load.status != Status::transient) forget(*load.part);
+      if (load.status == Status::transient)
+        fitted = std::min<std::size_t>(fitted, load.page->position);
     }
   }
   for (const auto& [position, part] : absent) {
-    --prefix[position]->busy;
-    index.settle(*prefix[position]);
+    --prefix[position]->io_count;
+    index.refresh_page(*prefix[position]);
   }
   return fitted;
 }
 
-void Tiering::promote(Lock& lock, Chain& chain, std::span<const Need> needs) {
+void Tiering::promote(Lock& lock, PageChain& chain, std::span<const PlaneDemand> demands) {
   const auto cut_to = [&](std::size_t length) {
     if (length == chain.size()) return;
-    const Chain longer = chain;
+    const PageChain longer = chain;
     chain.resize(length);
-    ledger_->index.hold(chain);
-    ledger_->index.let_go(longer);
+    locked_state_->index.hold(chain);
+    locked_state_->index.drop_holds(longer);
   };
   // A part that fails, or does not fit, shortens the hit; that may then need other state.
   while (true) {
-    cut_to(hit_pages(chain, needs));
-    if (absent_parts(chain, needs).empty()) return;
+    cut_to(longest_hit(chain, demands));
+    if (parts_to_promote(chain, demands).empty()) return;
     // One at a time, so that ranks that ask for the same pages read them once.
     if (promoting_) {
-      ledger_->changed.wait(lock);
+      locked_state_->changed.wait(lock);
       continue;
     }
     promoting_ = true;
-    cut_to(load(lock, chain, needs));
+    cut_to(load(lock, chain, demands));
     promoting_ = false;
-    ledger_->changed.notify_all();
+    locked_state_->changed.notify_all();
   }
 }
 

@@ -3,7 +3,7 @@
 #include <unordered_map>
 #include <utility>
 
-#include "store/tier/label.hpp"
+#include "store/tier/record_label.hpp"
 #include "store/tier/tiering.hpp"
 
 namespace kvferry::detail::store {
@@ -11,12 +11,12 @@ namespace kvferry::detail::store {
 using Status = Tier::Status;
 
 void Tiering::recover() {
-  Lock lock(ledger_->mutex);
-  Index& index = ledger_->index;
-  Chain pages;
+  Lock lock(locked_state_->mutex);
+  PageIndex& index = locked_state_->index;
+  PageChain pages;
   std::unordered_map<std::uint64_t, std::uint64_t> latest;  // By a page's hash, a record's id.
   tier_->scan([&](const Tier::Record& record) {
-    Page* page = record.status == Status::ok ? add_record(index, record) : nullptr;
+    Page* page = record.status == Status::ok ? index_record(index, record) : nullptr;
     if (page == nullptr) {
       const Status status = record.status == Status::ok ? Status::corrupt : record.status;
       count_failure(status);
@@ -24,7 +24,7 @@ void Tiering::recover() {
       return;
     }
     page->parts.back().record_bytes = tier_->footprint(record.label.size(), record.data_bytes);
-    ledger_->stats.disk_bytes_in_use += page->parts.back().record_bytes;
+    locked_state_->stats.disk_bytes_in_use += page->parts.back().record_bytes;
     if (page->parts.size() == 1) pages.push_back(page);
     latest[page->hash] = std::max(latest[page->hash], record.id);
   });
@@ -38,11 +38,11 @@ void Tiering::recover() {
   std::ranges::sort(pages, std::greater{}, &Page::position);
   for (const Page* page : pages) {
     const std::uint64_t own = latest[page->hash];
-    latest[page->parent] = std::max(latest[page->parent], own);
+    latest[page->parent_hash] = std::max(latest[page->parent_hash], own);
   }
   std::ranges::sort(
       pages, {}, [&](const Page* page) { return std::pair(latest[page->hash], ~page->position); });
-  for (Page* page : pages) index.for_tier.add(*page);
+  for (Page* page : pages) index.tier_lru.add(*page);
   shrink_to(capacity_, nullptr);
   erase_forgotten(lock);
 }

@@ -17,7 +17,7 @@ class Tier {
     full,
     corrupt,
     failed,
-    later,  ///< It failed for want of descriptors or memory, and the record may be sound.
+    transient,  ///< It failed for want of descriptors or memory, and the record may be sound.
   };
 
   struct Record {

@@ -5,14 +5,14 @@
 #include <algorithm>
 #include <utility>
 
-#include "store/tier/label.hpp"
+#include "store/tier/record_label.hpp"
 
 namespace kvferry::detail::store {
 
 using Status = Tier::Status;
 
-Tiering::Tiering(Ledger& ledger, std::unique_ptr<Tier> tier, std::uint64_t capacity)
-    : ledger_(&ledger), tier_(std::move(tier)), capacity_(capacity) {
+Tiering::Tiering(LockedState& locked_state, std::unique_ptr<Tier> tier, std::uint64_t capacity)
+    : locked_state_(&locked_state), tier_(std::move(tier)), capacity_(capacity) {
   if (!tier_) return;
   recover();
   saver_ = std::thread([this] { save_in_background(); });
@@ -20,21 +20,22 @@ Tiering::Tiering(Ledger& ledger, std::unique_ptr<Tier> tier, std::uint64_t capac
 
 Tiering::~Tiering() {
   if (!tier_) return;
-  Lock lock(ledger_->mutex);
+  Lock lock(locked_state_->mutex);
   stopping_ = true;
-  ledger_->changed.notify_all();
+  locked_state_->changed.notify_all();
   lock.unlock();
   saver_.join();
 }
 
 void Tiering::count_failure(Status status) {
-  ++(status == Status::corrupt ? ledger_->stats.corrupt_parts : ledger_->stats.disk_errors);
+  ++(status == Status::corrupt ? locked_state_->stats.corrupt_parts
+                               : locked_state_->stats.disk_errors);
 }
 
 void Tiering::forget(Part& part) {
-  if (part.record == 0) return;
-  forgotten_.push_back(std::exchange(part.record, 0));
-  ledger_->stats.disk_bytes_in_use -= part.record_bytes;
+  if (part.record_id == 0) return;
+  forgotten_.push_back(std::exchange(part.record_id, 0));
+  locked_state_->stats.disk_bytes_in_use -= part.record_bytes;
 }
 
 void Tiering::erase_forgotten(Lock& lock) {
@@ -46,29 +47,29 @@ void Tiering::erase_forgotten(Lock& lock) {
 
 void Tiering::erase(Lock& lock, std::span<Page* const> pages) {
   // A save that is under way would add a record afterwards.
-  ledger_->changed.wait(lock, [&] {
-    return std::ranges::none_of(pages, [](const Page* page) { return page->busy > 0; });
+  locked_state_->changed.wait(lock, [&] {
+    return std::ranges::none_of(pages, [](const Page* page) { return page->io_count > 0; });
   });
   for (Page* page : pages) {
     for (Part& part : page->parts) forget(part);
-    ledger_->index.settle(*page);
+    locked_state_->index.refresh_page(*page);
   }
   erase_forgotten(lock);
 }
 
 /// Drops only pages that are older than `newest`.
 bool Tiering::shrink_to(std::uint64_t bytes, const Page* newest) {
-  Index& index = ledger_->index;
-  Page* next = index.for_tier.oldest();
-  while (ledger_->stats.disk_bytes_in_use > bytes) {
+  PageIndex& index = locked_state_->index;
+  Page* next = index.tier_lru.oldest();
+  while (locked_state_->stats.disk_bytes_in_use > bytes) {
     if (next == nullptr || next == newest) return false;
-    Page& page = *std::exchange(next, next->disk.newer);
-    if (page.busy > 0) continue;
+    Page& page = *std::exchange(next, next->tier_lru_hook.newer);
+    if (page.io_count > 0) continue;
     for (Part& part : page.parts) forget(part);
-    index.for_tier.remove(page);
-    index.to_save.remove(page);
-    page.owed = false;
-    index.settle(page);
+    index.tier_lru.remove(page);
+    index.save_queue.remove(page);
+    page.save_before_evict = false;
+    index.refresh_page(page);
   }
   return true;
 }
@@ -85,9 +86,9 @@ Tier::Record Tiering::erase_and_write(Lock& lock, std::string_view label,
 }
 
 bool Tiering::save(Lock& lock, Page& page, Part& part) {
-  StoreStats& stats = ledger_->stats;
+  StoreStats& stats = locked_state_->stats;
   const std::string label = label_of(page, part);
-  const std::span<const std::byte> data(ledger_->pool.at(*part.slot), part.shape->bytes);
+  const std::span<const std::byte> data(locked_state_->pool.at(*part.slot), part.shape->bytes);
   const std::uint64_t bytes = tier_->footprint(label.size(), data.size());
   // Where the disk fills before the capacity does, new pages must still displace old ones.
   std::uint64_t room = capacity_;
@@ -95,7 +96,7 @@ bool Tiering::save(Lock& lock, Page& page, Part& part) {
     stats.disk_bytes_in_use += bytes;
     const Tier::Record written = erase_and_write(lock, label, data, attempt > 0);
     if (written.status == Status::ok) {
-      part.record = written.id;
+      part.record_id = written.id;
       part.record_bytes = bytes;
       stats.demoted_bytes += data.size();
       return true;
@@ -109,39 +110,39 @@ bool Tiering::save(Lock& lock, Page& page, Part& part) {
 
 // While a page is busy, no part that has no writer changes or goes.
 void Tiering::save(Lock& lock, Page& page) {
-  if (page.busy > 0) {
-    ledger_->changed.wait(lock);
+  if (page.io_count > 0) {
+    locked_state_->changed.wait(lock);
     return;
   }
-  ledger_->index.to_save.remove(page);
-  page.owed = false;
-  ++page.busy;
+  locked_state_->index.save_queue.remove(page);
+  page.save_before_evict = false;
+  ++page.io_count;
   saving_.push_back(&page);
   std::vector<Part*> parts;
   for (Part& part : page.parts) {
-    if (part.record == 0 && part.writers == 0) parts.push_back(&part);
+    if (part.record_id == 0 && part.writers == 0) parts.push_back(&part);
   }
   for (Part* part : parts) {
     if (!save(lock, page, *part)) break;
   }
   std::erase(saving_, &page);
-  --page.busy;
-  ledger_->index.settle(page);
-  ledger_->changed.notify_all();
+  --page.io_count;
+  locked_state_->index.refresh_page(page);
+  locked_state_->changed.notify_all();
 }
 
 void Tiering::save_in_background() {
   pthread_setname_np(pthread_self(), "kvferry-disk");
-  Lock lock(ledger_->mutex);
+  Lock lock(locked_state_->mutex);
   while (true) {
-    if (Page* page = ledger_->index.to_save.oldest()) {
+    if (Page* page = locked_state_->index.save_queue.oldest()) {
       save(lock, *page);
     } else if (!forgotten_.empty()) {
       erase_forgotten(lock);
     } else if (stopping_) {
       return;
     } else {
-      ledger_->changed.wait(lock);
+      locked_state_->changed.wait(lock);
     }
   }
 }
@@ -149,27 +150,28 @@ void Tiering::save_in_background() {
 std::uint64_t Tiering::flush(Lock& lock, std::uint64_t pages) {
   const Time deadline = Clock::now() + std::chrono::milliseconds(50);
   // Only as many as waited at first, or steady traffic would never let it end.
-  auto& waiting = ledger_->index.to_save;
+  auto& waiting = locked_state_->index.save_queue;
   while ((pages = std::min<std::uint64_t>(pages, waiting.size())) > 0) {
     if (Clock::now() > deadline) return pages;
-    if (waiting.oldest()->busy == 0) --pages;
+    if (waiting.oldest()->io_count == 0) --pages;
     save(lock, *waiting.oldest());
   }
   for (const Page* page : std::vector(saving_)) {
-    ledger_->changed.wait(lock, [&] { return std::ranges::count(saving_, page) == 0; });
+    locked_state_->changed.wait(lock, [&] { return std::ranges::count(saving_, page) == 0; });
   }
   erase_forgotten(lock);
   return 0;
 }
 
 bool Tiering::make_room(Lock& lock) {
-  Page* page = ledger_->index.in_pool.oldest();
+  Page* page = locked_state_->index.pool_lru.oldest();
   if (page == nullptr) return false;
-  if (page->busy > 0 || page->dirty.linked || (page->owed && page->unsaved > 0)) {
+  if (page->io_count > 0 || page->save_queue_hook.linked ||
+      (page->save_before_evict && page->unsaved_parts > 0)) {
     save(lock, *page);
   } else {
-    ledger_->index.evict(*page);
-    ++ledger_->stats.evicted_pages;
+    locked_state_->index.evict(*page);
+    ++locked_state_->stats.evicted_pages;
   }
   return true;
 }

@@ -21,7 +21,7 @@ namespace kvferry::detail::store {
 /// A call that takes the ledger's lock may release it meanwhile.
 class Tiering {
  public:
-  Tiering(Ledger& ledger, std::unique_ptr<Tier> tier, std::uint64_t capacity);
+  Tiering(LockedState& locked_state, std::unique_ptr<Tier> tier, std::uint64_t capacity);
   /// Saves what is left.
   ~Tiering();
   Tiering(const Tiering&) = delete;
@@ -32,7 +32,7 @@ class Tiering {
   /// One step toward more room in the pool. False if all that is left is held.
   bool make_room(Lock& lock);
   /// Brings the longest hit among held pages into the pool, and lets go of the rest.
-  void promote(Lock& lock, Chain& chain, std::span<const Need> needs);
+  void promote(Lock& lock, PageChain& chain, std::span<const PlaneDemand> demands);
   /// Drops a part's record, if it has one. Its page must be settled afterwards.
   void forget(Part& part);
   /// Removes all records of pages that are purged and held.
@@ -51,11 +51,11 @@ class Tiering {
   void erase_forgotten(Lock& lock);
   Tier::Record erase_and_write(Lock& lock, std::string_view label, std::span<const std::byte> data,
                                bool alone);
-  std::size_t load(Lock& lock, std::span<Page* const> prefix, std::span<const Need> needs);
+  std::size_t load(Lock& lock, std::span<Page* const> prefix, std::span<const PlaneDemand> demands);
   void read(std::vector<Load>& loads);
   void count_failure(Tier::Status status);
 
-  Ledger* ledger_;
+  LockedState* locked_state_;
   std::unique_ptr<Tier> tier_;
   std::uint64_t capacity_;
   std::vector<std::uint64_t> forgotten_;

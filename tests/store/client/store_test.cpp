@@ -4,7 +4,7 @@
 #include <ranges>
 #include <thread>
 
-#include "store/client/page_plan.hpp"
+#include "store/client/pool_copy_plan.hpp"
 #include "store/service/local_service.hpp"
 #include "support/checks.hpp"
 #include "support/pages.hpp"
@@ -23,9 +23,9 @@ std::int64_t peek(const Store& store, const Rank& rank, std::uint64_t request, s
   return store.peek({&rank.cache().spec(), 1}, keys_of(request, pages)) / kPageTokens;
 }
 
-class Stores : public OnEachDevice {};
+class StoreOnDevice : public OnEachDevice {};
 
-TEST_P(Stores, AnyLayoutRestoresWhatAnyOtherPut) {
+TEST_P(StoreOnDevice, AnyLayoutRestoresWhatAnyOtherPut) {
   for (std::uint64_t seed = 0; seed < rounds(400); ++seed) {
     const std::int64_t page_tokens = Random(seed).among({4, 8, 12, 32});
     const Scenario scenario = random_scenario(seed, device(), device(), page_tokens);
@@ -38,7 +38,7 @@ TEST_P(Stores, AnyLayoutRestoresWhatAnyOtherPut) {
       handle.wait();
       written += handle.stats().bytes;
     }
-    const Selection wanted = selection_of(*detail::Access::data(scenario.target));
+    const SpanSelection wanted = selection_of(*detail::Access::data(scenario.target));
     if (wanted.spec.planes.empty()) continue;
     const Hit hit = store.lookup(wanted.spec, keys_of(seed, stop / page_tokens));
     ASSERT_EQ(hit.tokens, stop) << "seed " << seed;
@@ -49,7 +49,7 @@ TEST_P(Stores, AnyLayoutRestoresWhatAnyOtherPut) {
   }
 }
 
-TEST_P(Stores, PagesOfOnePrefixMayComeFromDifferentLayouts) {
+TEST_P(StoreOnDevice, PagesOfOnePrefixMayComeFromDifferentLayouts) {
   Store store(room_for(8));
   Rank left({.planes = {{.heads = heads(0, 1, 2)}}, .seed = 1}, device());
   Rank right({.planes = {{.heads = heads(1, 2, 2)}}, .seed = 2}, device());
@@ -64,7 +64,7 @@ TEST_P(Stores, PagesOfOnePrefixMayComeFromDifferentLayouts) {
   EXPECT_EQ(restore(store, destination, 1, 8), 8);
 }
 
-TEST_P(Stores, TheFirstWriterOfACellWins) {
+TEST_P(StoreOnDevice, TheFirstWriterOfACellWins) {
   Store store(room_for(8));
   Rank rank({}, device());
   store.put(rank.hold({.tokens = range(0, 5)}), keys_of(1, 2)).wait();
@@ -79,7 +79,7 @@ TEST_P(Stores, TheFirstWriterOfACellWins) {
   EXPECT_EQ(destination.difference(), "");
 }
 
-TEST_P(Stores, ALayerIsDoneOnlyWithAllItsPlanes) {
+TEST_P(StoreOnDevice, ALayerIsDoneOnlyWithAllItsPlanes) {
   // Large enough to be watched: 24 layers of 1 MiB of keys, and of a plane that is listed last.
   const DType wide{.name = "void1024", .bytes = 1024};
   RankShape shape{.planes = {{.layers = {}, .dtype = wide, .dims = {1}},
@@ -107,20 +107,20 @@ TEST_P(Stores, ALayerIsDoneOnlyWithAllItsPlanes) {
   EXPECT_TRUE(handle.layer_done(23));
 }
 
-INSTANTIATE_TEST_SUITE_P(On, Stores, each_device(), device_name);
+INSTANTIATE_TEST_SUITE_P(On, StoreOnDevice, each_device(), device_name);
 
 TEST(Store, StepsFinishEachLayerInAllPlanesFirst) {
   Rank rank({.planes = {{.layers = {0, 1, 2}}, {.name = "index", .layers = {1, 2}}}});
   const auto span = detail::Access::data(rank.hold(pages_of(1, 2)));
-  Session session(std::make_shared<Keeper>(room_for(8)));
-  const Grant grant = session.begin_put(selection_of(*span), keys_of(1, 2));
-  const auto plan = plan_pages(*span, grant.extents, true, session.pool(), kPageTokens).plan;
+  LocalService session(std::make_shared<StoreCore>(room_for(8)));
+  const PoolGrant grant = session.begin_put(selection_of(*span), keys_of(1, 2));
+  const auto plan = plan_pool_copy(*span, grant.extents, true, session.pool(), kPageTokens).plan;
   std::vector<std::pair<std::uint32_t, std::uint32_t>> order;
   for (const detail::Step& step : plan.steps()) order.emplace_back(step.piece, step.layers_done);
   EXPECT_EQ(order, (decltype(order){{0, 1}, {0, 0}, {1, 2}, {0, 0}, {1, 3}}));
 }
 
-TEST(Store, AHitEndsWhereStateAndWindowWerePutToo) {
+TEST(Store, AHitEndsAtTheLastPageWithStateAndWindow) {
   const RankShape shape{.planes = {{},
                                    {.name = "window", .window = 11, .group = "window"},
                                    {.name = "ssm", .rows = 1, .state = true, .group = "ssm"}}};
@@ -147,9 +147,9 @@ TEST(Store, ALeaseKeepsItsPagesUntilItEnds) {
   Rank rank({});
   put(store, rank, 1, 3);
   const Hit hit = store.lookup(rank.cache().spec(), keys_of(1, 3));
-  const Stats squeezed = put(store, rank, 2, 4);
-  EXPECT_EQ(squeezed.bytes, 1U * kPageBytes);
-  EXPECT_EQ(squeezed.reason, "there was no room for the last 3 pages");
+  const Stats truncated = put(store, rank, 2, 4);
+  EXPECT_EQ(truncated.bytes, 1U * kPageBytes);
+  EXPECT_EQ(truncated.reason, "there was no room for the last 3 pages");
   store.restore(hit, rank.expect(pages_of(1, 3))).wait();
   EXPECT_EQ(rank.difference(), "");
   store.release(hit);
@@ -163,30 +163,30 @@ TEST(Store, ALeaseKeepsItsPagesUntilItEnds) {
   EXPECT_EQ(store.stats().expired_leases, 1U);
 }
 
-TEST(Store, AnUnfinishedPutIsInvisibleAndReaped) {
+TEST(Store, AnUnfinishedPutIsInvisibleAndEndsWithItsClient) {
   StoreOptions options = room_for(8);
-  for (const bool patient : {true, false}) {
-    options.put_timeout = Seconds(patient ? 1000 : 0);
-    const auto keeper = std::make_shared<Keeper>(options);
+  for (const bool long_timeout : {true, false}) {
+    options.put_timeout = Seconds(long_timeout ? 1000 : 0);
+    const auto core = std::make_shared<StoreCore>(options);
     const Rank rank({});
-    const Selection selection = selection_of(*detail::Access::data(rank.span(pages_of(1, 2))));
-    Session other(keeper);
+    const SpanSelection selection = selection_of(*detail::Access::data(rank.span(pages_of(1, 2))));
+    LocalService other(core);
     {
-      Session stalled(keeper);
+      LocalService stalled(core);
       EXPECT_EQ(stalled.begin_put(selection, keys_of(1, 2)).extents.size(), 1U);
       EXPECT_EQ(other.peek({&selection.spec, 1}, keys_of(1, 2)), 0);
-      const Grant second = other.begin_put(selection, keys_of(1, 2));
-      EXPECT_EQ(second.extents.size(), patient ? 0U : 1U);
+      const PoolGrant second = other.begin_put(selection, keys_of(1, 2));
+      EXPECT_EQ(second.extents.size(), long_timeout ? 0U : 1U);
       other.finish(second.ticket, true);
     }
-    EXPECT_EQ(other.peek({&selection.spec, 1}, keys_of(1, 2)), patient ? 0 : 16);
-    EXPECT_EQ(other.stats().host_bytes_in_use, patient ? 0U : 2U * kPageBytes);
+    EXPECT_EQ(other.peek({&selection.spec, 1}, keys_of(1, 2)), long_timeout ? 0 : 16);
+    EXPECT_EQ(other.stats().host_bytes_in_use, long_timeout ? 0U : 2U * kPageBytes);
     EXPECT_EQ(other.stats().abandoned_puts, 1U);
   }
 }
 
 // Requests share prefixes in a tree, and the oracle is a list in the order of use.
-TEST(Store, LongTrafficHitsJustWhatLeastRecentlyUsedWould) {
+TEST(Store, HitsMatchAnLruModelUnderLongTraffic) {
   constexpr std::size_t kCapacity = 50;
   Store store(room_for(kCapacity));
   const Rank rank({});
@@ -229,7 +229,7 @@ TEST(Store, AKeyAtAnotherPositionIsAnotherPage) {
   EXPECT_EQ(destination.difference(), "");
 }
 
-TEST(Store, ALargePartFillsGapsInPlaceOfEmptyingThePool) {
+TEST(Store, ALargePartIsSplitIntoGapsInsteadOfEmptyingThePool) {
   Store store(room_for(1024));
   Rank small({});
   for (std::uint64_t request = 0; request < 1024; ++request) put(store, small, request, 1);
@@ -246,7 +246,7 @@ TEST(Store, ALargePartFillsGapsInPlaceOfEmptyingThePool) {
   EXPECT_EQ(restore(store, destination, 5000, 2), 2);
 }
 
-TEST(Store, PeekLeavesTheOrderOfEviction) {
+TEST(Store, PeekDoesNotChangeTheEvictionOrder) {
   Store store(room_for(4));
   Rank rank({});
   put(store, rank, 1, 2);

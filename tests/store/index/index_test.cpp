@@ -3,8 +3,8 @@
 #include <map>
 #include <set>
 
-#include "store/index/free_space.hpp"
 #include "store/index/page_table.hpp"
+#include "store/index/slot_allocator.hpp"
 #include "support/checks.hpp"
 #include "support/random.hpp"
 
@@ -13,16 +13,16 @@ namespace {
 
 using namespace detail::store;
 
-TEST(FreeSpace, RunsNeverOverlapAndAllMergeBack) {
+TEST(SlotAllocator, RunsNeverOverlapAndAllMergeBack) {
   constexpr std::uint32_t kSlots = 1000;
-  FreeSpace space(kSlots);
+  SlotAllocator allocator(kSlots);
   std::string used(kSlots, '.');
   std::vector<std::pair<std::uint32_t, std::uint32_t>> runs;
   Random random(0);
   for (int step = 0; step < 20000 || !runs.empty(); ++step) {
     if (step < 20000 && (runs.empty() || random.below(5) < 3)) {
       const auto count = static_cast<std::uint32_t>(random.between(1, 60));
-      const auto first = space.take(count);
+      const auto first = allocator.allocate(count);
       ASSERT_EQ(first.has_value(), used.find(std::string(count, '.')) != std::string::npos);
       if (!first) continue;
       ASSERT_EQ(used.substr(*first, count), std::string(count, '.'));
@@ -32,21 +32,21 @@ TEST(FreeSpace, RunsNeverOverlapAndAllMergeBack) {
       std::swap(runs[random.below(runs.size())], runs.back());
       const auto [first, count] = runs.back();
       runs.pop_back();
-      space.give(first, count);
+      allocator.deallocate(first, count);
       used.replace(first, count, count, '.');
     }
   }
-  EXPECT_EQ(space.take(kSlots), 0U);
+  EXPECT_EQ(allocator.allocate(kSlots), 0U);
 }
 
 TEST(PageTable, AgreesWithAMap) {
   // Equal seeds, so that the two models' hashes collide.
-  const std::array models{Model{.name = "a"}, Model{.name = "b"}};
+  const std::array models{InternedModel{.name = "a"}, InternedModel{.name = "b"}};
   PageTable table;
-  std::map<std::pair<const Model*, std::string>, Page*> known;
+  std::map<std::pair<const InternedModel*, std::string>, Page*> known;
   Random random(0);
   for (int step = 0; step < 30000; ++step) {
-    const Model* model = &models.at(random.below(2));
+    const InternedModel* model = &models.at(random.below(2));
     PageKeys keys;
     keys.push_back(std::to_string(random.below(500)));
     Page*& page = known[{model, std::string(keys[0])}];
@@ -61,13 +61,13 @@ TEST(PageTable, AgreesWithAMap) {
 
 using Points = std::multiset<std::tuple<int, std::int64_t, std::uint32_t>>;
 
-Points points_of(const std::vector<Patch>& patches) {
+Points points_of(const std::vector<PageRegion>& regions) {
   Points points;
-  for (const auto& [cells, rows] : patches) {
+  for (const auto& [cells, rows] : regions) {
     for (const int layer : cells.layers) {
       for (std::int64_t head = cells.heads.start; head < cells.heads.stop; ++head) {
         for (std::uint32_t row = 0; row < 3; ++row) {
-          if (rows.has(row)) points.emplace(layer, head, row);
+          if (rows.contains(row)) points.emplace(layer, head, row);
         }
       }
     }
@@ -75,8 +75,8 @@ Points points_of(const std::vector<Patch>& patches) {
   return points;
 }
 
-Patch random_patch(Random& random) {
-  Cells cells{.layers = {}, .heads = {.start = random.between(0, 5), .stop = 0}};
+PageRegion random_region(Random& random) {
+  CellRect cells{.layers = {}, .heads = {.start = random.between(0, 5), .stop = 0}};
   cells.heads.stop = random.between(cells.heads.start + 1, 8);
   for (int layer = 0; layer < 6; ++layer) {
     if (!random.one_in(3)) cells.layers.push_back(layer);
@@ -85,19 +85,19 @@ Patch random_patch(Random& random) {
           .rows = RowMask::where(3, [&](std::uint32_t) { return !random.one_in(4); })};
 }
 
-TEST(Carve, EachRowOfEachCellIsTakenOrLeftOnce) {
+TEST(ExtractOverlap, EachCellIsEitherExtractedOrLeft) {
   Random random(0);
   for (int round = 0; round < 300; ++round) {
-    std::vector<Patch> open{random_patch(random)};
+    std::vector<PageRegion> remaining{random_region(random)};
     for (int step = 0; step < 4; ++step) {
-      const Patch cut = random_patch(random);
+      const PageRegion cut = random_region(random);
       const Points inside = points_of({cut});
       Points taken;
       Points left;
-      for (const auto& point : points_of(open))
+      for (const auto& point : points_of(remaining))
         (inside.contains(point) ? taken : left).insert(point);
-      ASSERT_EQ(points_of(carve(open, cut.cells, cut.rows)), taken);
-      ASSERT_EQ(points_of(open), left);
+      ASSERT_EQ(points_of(extract_overlap(remaining, cut.cells, cut.rows)), taken);
+      ASSERT_EQ(points_of(remaining), left);
     }
   }
 }

@@ -11,7 +11,7 @@ namespace {
 using namespace detail;
 using namespace detail::store;
 
-class Served : public OnEachDevice {
+class ServedStore : public OnEachDevice {
  protected:
   TemporaryFolder folder;
   std::string address = folder.path() + "/socket";
@@ -20,7 +20,7 @@ class Served : public OnEachDevice {
       StoreOptions{.page_tokens = kPageTokens, .host_bytes = 64 * kPageBytes}};
 };
 
-TEST_P(Served, ClientsOnManyThreadsShareItsPages) {
+TEST_P(ServedStore, ClientsOnManyThreadsSharePages) {
   Store writer = Store::connect(address);
   Store reader = Store::connect(address);
   std::vector<std::jthread> threads;
@@ -43,20 +43,21 @@ TEST_P(Served, ClientsOnManyThreadsShareItsPages) {
   EXPECT_FALSE(std::filesystem::exists(address));
 }
 
-INSTANTIATE_TEST_SUITE_P(On, Served, each_device(), device_name);
+INSTANTIATE_TEST_SUITE_P(On, ServedStore, each_device(), device_name);
 
-TEST(Server, GarbledRequestsCostItNothing) {
+TEST(StoreServerProtocol, GarbledRequestsLeakNothing) {
   const TemporaryFolder folder;
   const std::string address = folder.path() + "/socket";
   const StoreServer server(address, {.page_tokens = kPageTokens, .host_bytes = 64 * kPageBytes});
   Rank rank({});
-  const Selection selection{.spec = rank.cache().spec(), .tokens = range(0, 16)};
+  const SpanSelection selection{.spec = rank.cache().spec(), .tokens = range(0, 16)};
   const std::vector<std::string> requests{
-      pack(Call::begin_put, selection) + pack_keys(keys_of(7, 2)),
-      pack(Call::lookup, 1.0, std::vector{selection.spec}) + pack_keys(keys_of(7, 2)),
-      pack(Call::begin_restore, selection, Hit{}), pack(Call::finish, std::uint64_t{1}, false)};
+      encode(StoreCall::begin_put, selection) + encode_keys(keys_of(7, 2)),
+      encode(StoreCall::lookup, 1.0, std::vector{selection.spec}) + encode_keys(keys_of(7, 2)),
+      encode(StoreCall::begin_restore, selection, Hit{}),
+      encode(StoreCall::finish, std::uint64_t{1}, false)};
   UnixSocket socket = UnixSocket::connect(address, kNever);
-  socket.send(pack(Hello{}), kNever);
+  socket.send(encode(StoreHello{}), kNever);
   socket.receive(kNever);
   Random random(0);
   for (std::uint64_t round = 1; round < 3000; ++round) {
@@ -65,8 +66,9 @@ TEST(Server, GarbledRequestsCostItNothing) {
     if (random.one_in(4)) request.resize(random.below(request.size()));
     socket.send(request, kNever);
     const std::string answer = socket.receive(kNever);
-    if (answer[0] != 0 || request[0] != static_cast<char>(Call::begin_put)) continue;
-    socket.send(pack(Call::finish, from_bytes<Grant>(answer.substr(1)).ticket, false), kNever);
+    if (answer[0] != 0 || request[0] != static_cast<char>(StoreCall::begin_put)) continue;
+    socket.send(encode(StoreCall::finish, from_bytes<PoolGrant>(answer.substr(1)).ticket, false),
+                kNever);
     socket.receive(kNever);
   }
   EXPECT_EQ(server.stats().pages, 0U);
@@ -75,7 +77,7 @@ TEST(Server, GarbledRequestsCostItNothing) {
   EXPECT_EQ(restore(store, rank, 1, 8), 8);
 
   UnixSocket newer = UnixSocket::connect(address, kNever);
-  newer.send(pack(Hello{.version = kWireVersion + 1}), kNever);
+  newer.send(encode(StoreHello{.version = kWireVersion + 1}), kNever);
   EXPECT_NE(newer.receive(kNever).find("run one release in both"), std::string::npos);
 }
 

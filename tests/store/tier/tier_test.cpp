@@ -3,7 +3,7 @@
 #include <thread>
 
 #include "store/client/client.hpp"
-#include "store/client/page_plan.hpp"
+#include "store/client/pool_copy_plan.hpp"
 #include "store/service/local_service.hpp"
 #include "store/tier/disk_tier.hpp"
 #include "support/checks.hpp"
@@ -18,13 +18,13 @@ using namespace detail::store;
 /// What a page of the default rank takes on disk.
 constexpr std::int64_t kFileBytes = 4096;
 
-class Disk : public testing::Test {
+class DiskStore : public testing::Test {
  protected:
-  [[nodiscard]] StoreOptions room_for(std::int64_t in_pool, std::int64_t on_disk) const {
+  [[nodiscard]] StoreOptions room_for(std::int64_t pool_pages, std::int64_t disk_pages) const {
     return {.page_tokens = kPageTokens,
-            .host_bytes = in_pool * kPageBytes,
+            .host_bytes = pool_pages * kPageBytes,
             .disk_path = folder.path(),
-            .disk_bytes = on_disk * kFileBytes};
+            .disk_bytes = disk_pages * kFileBytes};
   }
 
   [[nodiscard]] std::vector<std::filesystem::path> files() const {
@@ -41,14 +41,14 @@ class Disk : public testing::Test {
   Rank destination{{.seed = 2}};
 };
 
-TEST_F(Disk, AnyLayoutSurvivesARestart) {
+TEST_F(DiskStore, AnyLayoutSurvivesARestart) {
   for (std::uint64_t seed = 0; seed < 100; ++seed) {
     const Scenario scenario = random_scenario(seed, {}, {}, kPageTokens);
-    const Selection wanted = selection_of(*detail::Access::data(scenario.target));
+    const SpanSelection wanted = selection_of(*detail::Access::data(scenario.target));
     const std::int64_t pages = wanted.tokens.stop / kPageTokens;
-    const TemporaryFolder own;
+    const TemporaryFolder seed_folder;
     StoreOptions options = room_for(8192, 8192);
-    options.disk_path = own.path();
+    options.disk_path = seed_folder.path();
     {
       Store store(options);
       for (const Span& span : scenario.sources) store.put(span, keys_of(seed, pages + 1)).wait();
@@ -62,7 +62,7 @@ TEST_F(Disk, AnyLayoutSurvivesARestart) {
   }
 }
 
-TEST_F(Disk, PagesAreDemotedAndPromoted) {
+TEST_F(DiskStore, PagesAreDemotedAndPromoted) {
   Store store(room_for(6, 100));
   for (std::uint64_t request = 0; request < 10; ++request) put(store, source, request, 4);
   for (std::uint64_t request = 0; request < 10; ++request) {
@@ -72,7 +72,7 @@ TEST_F(Disk, PagesAreDemotedAndPromoted) {
   EXPECT_GE(store.stats().promoted_bytes, 34U * kPageBytes);
 }
 
-TEST_F(Disk, ASmallerPoolOrDiskKeepsTheFirstPages) {
+TEST_F(DiskStore, ASmallerPoolOrDiskKeepsTheFirstPages) {
   {
     Store store(room_for(8, 100));
     put(store, source, 1, 8);
@@ -87,7 +87,7 @@ TEST_F(Disk, ASmallerPoolOrDiskKeepsTheFirstPages) {
 }
 
 /// Puts some of request 1. `cells` has, for each token, a bit for each layer and head that was put.
-void put_scrap(Store& store, Random& random, std::vector<int>& cells) {
+void put_random_region(Store& store, Random& random, std::vector<int>& cells) {
   const std::int64_t head = random.between(0, 2);
   const std::int64_t size = random.among({1, 1, 2, 3});
   const RankShape shape{
@@ -108,17 +108,17 @@ void put_scrap(Store& store, Random& random, std::vector<int>& cells) {
 
 // Ranks of any layouts put scraps of a request, while other traffic sends those to the disk. The
 // oracle knows only which rows of which cells were put.
-TEST_F(Disk, APageHitsJustWhenAllItsCellsWerePutByAnyone) {
+TEST_F(DiskStore, APageHitsExactlyWhenAllItsCellsWerePut) {
   Rank filler({});
   for (std::uint64_t seed = 0; seed < 60; ++seed) {
-    const TemporaryFolder own;
+    const TemporaryFolder seed_folder;
     StoreOptions options = room_for(64, 10000);
-    options.disk_path = own.path();
+    options.disk_path = seed_folder.path();
     Store store(options);
     Random random(seed);
     std::vector<int> cells(4 * kPageTokens);
     for (std::uint64_t round = 0; round < 25; ++round) {
-      put_scrap(store, random, cells);
+      put_random_region(store, random, cells);
       for (std::uint64_t other = 0; seed % 2 == 0 && round % 5 == 0 && other < 8; ++other) {
         put(store, filler, 100 + 8 * round + other, 8);
       }
@@ -130,7 +130,7 @@ TEST_F(Disk, APageHitsJustWhenAllItsCellsWerePutByAnyone) {
   }
 }
 
-TEST_F(Disk, TheEndOfAPrefixMakesRoomForItsStart) {
+TEST_F(DiskStore, TheEndOfAPrefixMakesRoomForItsStart) {
   Store store(room_for(4, 100));
   put(store, source, 1, 4);
   put(store, source, 2, 4);
@@ -138,7 +138,7 @@ TEST_F(Disk, TheEndOfAPrefixMakesRoomForItsStart) {
   EXPECT_EQ(restore(store, destination, 1, 8), 4);
 }
 
-TEST_F(Disk, LookupsWriteNothingToADiskSmallerThanThePool) {
+TEST_F(DiskStore, LookupsWriteNothingToADiskSmallerThanThePool) {
   Store store(room_for(16, 4));
   for (std::uint64_t request = 0; request < 4; ++request) put(store, source, request, 4);
   store.flush();
@@ -150,7 +150,7 @@ TEST_F(Disk, LookupsWriteNothingToADiskSmallerThanThePool) {
   EXPECT_EQ(store.stats().demoted_bytes, written);
 }
 
-TEST_F(Disk, AfterARestartEqualPagesStillMakeOneExtentForEachRank) {
+TEST_F(DiskStore, AfterARestartEqualPagesStillMakeOneExtentForEachRank) {
   {
     Store store(room_for(16, 100));
     for (std::int64_t head = 0; head < 2; ++head) {
@@ -158,13 +158,13 @@ TEST_F(Disk, AfterARestartEqualPagesStillMakeOneExtentForEachRank) {
       put(store, rank, 1, 8);
     }
   }
-  Session session(std::make_shared<Keeper>(room_for(16, 100)));
-  const Selection all{.spec = source.cache().spec(), .tokens = pages_of(1, 8).tokens};
+  LocalService session(std::make_shared<StoreCore>(room_for(16, 100)));
+  const SpanSelection all{.spec = source.cache().spec(), .tokens = pages_of(1, 8).tokens};
   const Hit hit = session.lookup({&all.spec, 1}, keys_of(1, 8), 1000);
   EXPECT_EQ(session.begin_restore(all, hit).extents.size(), 2U);
 }
 
-TEST_F(Disk, AnyChangedByteIsACountedMiss) {
+TEST_F(DiskStore, AnyChangedByteIsACountedMiss) {
   const auto fill = [&] {
     Store store(room_for(8, 100));
     put(store, source, 1, 2);
@@ -186,11 +186,12 @@ TEST_F(Disk, AnyChangedByteIsACountedMiss) {
 }
 
 /// A disk that holds only so many records, and fails one call in `odds`.
-class PoorDisk final : public Tier {
+class FaultyDisk final : public Tier {
  public:
-  PoorDisk(const std::string& path, int most, std::uint64_t odds, detail::Duration after_erase = {})
+  FaultyDisk(const std::string& path, int max_records, std::uint64_t odds,
+             detail::Duration after_erase = {})
       : disk_(open_disk_tier(path, kPageTokens)),
-        free_(most),
+        free_(max_records),
         odds_(odds),
         after_erase_(after_erase) {}
 
@@ -207,7 +208,7 @@ class PoorDisk final : public Tier {
   Status read(std::uint64_t id, std::string_view label, std::span<std::byte> data) override {
     if (!fails()) return disk_->read(id, label, data);
     std::ranges::fill(data, std::byte{0xEE});
-    return id % 2 == 0 ? Status::failed : Status::later;
+    return id % 2 == 0 ? Status::failed : Status::transient;
   }
   void erase(std::uint64_t id) override {
     disk_->erase(id);
@@ -226,35 +227,35 @@ class PoorDisk final : public Tier {
 };
 
 /// A client of a store with a tier of the test's own.
-struct Client {
-  explicit Client(std::shared_ptr<Keeper> keeper) : session(std::move(keeper)) {}
+struct TestClient {
+  explicit TestClient(std::shared_ptr<StoreCore> core) : session(std::move(core)) {}
 
   Handle put(const Span& span, const PageKeys& keys) {
-    return start_put(mover, lane, detail::Access::data(span), keys, {});
+    return start_put(context, thread, detail::Access::data(span), keys, {});
   }
 
   std::int64_t restore(Rank& rank, std::uint64_t request, std::int64_t pages) {
     const Hit hit = session.lookup({&rank.cache().spec(), 1}, keys_of(request, pages), 1000);
     const std::int64_t found = hit.tokens / kPageTokens;
     const Span span = rank.expect(pages_of(request, found));
-    const Handle handle = start_restore(mover, lane, detail::Access::data(span), hit, {});
+    const Handle handle = start_restore(context, thread, detail::Access::data(span), hit, {});
     session.release(hit);
     handle.wait();
     EXPECT_EQ(rank.difference(), "");
     return found;
   }
 
-  Session session;
-  Pinner pinner{session.pool()};
-  Mover mover{.directory = &session, .pinner = &pinner, .policy = {}};
-  Lane lane{"test"};
+  LocalService session;
+  PoolPinner pinner{session.pool()};
+  ClientContext context{.service = &session, .pinner = &pinner, .policy = {}};
+  JobThread thread{"test"};
 };
 
 // The pause lets `flush` and the store's own thread each see the room that the other has made.
-TEST_F(Disk, AFullDiskStillTakesNewPagesForOld) {
-  Client client(std::make_shared<Keeper>(
+TEST_F(DiskStore, AFullDiskReplacesOldPagesWithNewOnes) {
+  TestClient client(std::make_shared<StoreCore>(
       room_for(2, 1000),
-      std::make_unique<PoorDisk>(folder.path(), 6, ~0ULL, std::chrono::milliseconds(5))));
+      std::make_unique<FaultyDisk>(folder.path(), 6, ~0ULL, std::chrono::milliseconds(5))));
   for (std::uint64_t request = 0; request < 10; ++request) {
     client.put(source.hold(pages_of(request, 2)), keys_of(request, 2)).wait();
     while (client.session.flush(2) > 0) {
@@ -266,9 +267,9 @@ TEST_F(Disk, AFullDiskStillTakesNewPagesForOld) {
   EXPECT_GT(client.session.stats().disk_errors, 0U);
 }
 
-TEST_F(Disk, ThreadsOfManyLayoutsOnAFailingDiskGetNoWrongByte) {
-  const auto keeper =
-      std::make_shared<Keeper>(room_for(24, 90), std::make_unique<PoorDisk>(folder.path(), 70, 30));
+TEST_F(DiskStore, ThreadsOfManyLayoutsOnAFailingDiskGetNoWrongByte) {
+  const auto core = std::make_shared<StoreCore>(
+      room_for(24, 90), std::make_unique<FaultyDisk>(folder.path(), 70, 30));
   const std::vector<RankShape> shapes{{},
                                       {.planes = {{.heads = heads(0, 1, 2)}}},
                                       {.planes = {{.heads = heads(1, 2, 2)}}},
@@ -280,7 +281,7 @@ TEST_F(Disk, ThreadsOfManyLayoutsOnAFailingDiskGetNoWrongByte) {
   threads.reserve(shapes.size());
   for (const RankShape& shape : shapes) {
     threads.emplace_back([&, seed = threads.size()] {
-      Client client(keeper);
+      TestClient client(core);
       Rank from(shape);
       Rank to(shape);
       Random random(seed);
@@ -296,9 +297,9 @@ TEST_F(Disk, ThreadsOfManyLayoutsOnAFailingDiskGetNoWrongByte) {
     });
   }
   threads.clear();
-  while (Session(keeper).flush(100) > 0) {
+  while (LocalService(core).flush(100) > 0) {
   }
-  const StoreStats stats = keeper->stats();
+  const StoreStats stats = core->stats();
   EXPECT_GT(hits, 400);
   EXPECT_GT(stats.promoted_bytes, 0U);
   EXPECT_GT(stats.disk_errors, 0U);

@@ -3,7 +3,7 @@
 
 #include <string>
 
-#include "store/index/index.hpp"
+#include "store/index/page_index.hpp"
 #include "store/tier/tier.hpp"
 
 namespace kvferry::detail::store {
@@ -12,6 +12,6 @@ std::string label_of(const Page& page, const Part& part);
 
 /// Adds the part that a record holds to its page, and returns that page; null if the label is not
 /// valid. The part is the page's last.
-Page* add_record(Index& index, const Tier::Record& record);
+Page* index_record(PageIndex& index, const Tier::Record& record);
 
 }  // namespace kvferry::detail::store

@@ -1,4 +1,4 @@
-#include "store/client/page_plan.hpp"
+#include "store/client/pool_copy_plan.hpp"
 
 #include <algorithm>
 #include <iterator>
@@ -10,16 +10,17 @@ namespace {
 /// The pool as a span of a cache, with a plane for each extent, whose table has its slots.
 class PoolSpan {
  public:
-  PoolSpan(const Pool& pool, std::int64_t page_tokens) : pool_(&pool), page_tokens_(page_tokens) {
+  PoolSpan(const HostPool& pool, std::int64_t page_tokens)
+      : pool_(&pool), page_tokens_(page_tokens) {
     span_.cache = cache_;
   }
 
   [[nodiscard]] const SpanData& span() const { return span_; }
 
   /// Returns the size of each of its parts.
-  std::int64_t add(const PlaneSpec& like, const Extent& extent) {
+  std::int64_t add(const PlaneSpec& rank_plane, const PartExtent& extent) {
     const PlaneSpec& plane = cache_->spec.planes.emplace_back(
-        page_plane(PlaneKind::of(like), extent.stored, page_tokens_));
+        page_plane(PlaneKind::of(rank_plane), extent.stored, page_tokens_));
     const std::int64_t rows = rows_in_page(plane, page_tokens_);
     Strides strides{.block = static_cast<std::int64_t>(pool_->slot_bytes()),
                     .row = plane.dtype.bytes,
@@ -44,14 +45,14 @@ class PoolSpan {
   }
 
  private:
-  const Pool* pool_;
+  const HostPool* pool_;
   std::int64_t page_tokens_;
   std::shared_ptr<CacheData> cache_ = std::make_shared<CacheData>();
   SpanData span_;
 };
 
 /// Adds consecutive rows. Where they repeat the last set's pattern, they join it.
-void add_stretch(std::vector<RowSet>& sets, std::int64_t first, std::int64_t count) {
+void add_row_range(std::vector<RowSet>& sets, std::int64_t first, std::int64_t count) {
   if (!sets.empty() && sets.back().run == count && sets.back().count % count == 0) {
     RowSet& last = sets.back();
     if (last.count == count) last.period = first - last.first;
@@ -64,14 +65,14 @@ void add_stretch(std::vector<RowSet>& sets, std::int64_t first, std::int64_t cou
 }
 
 /// A rank's rows within `rows`: perhaps the end of one run, and then whole ones.
-void add_own_rows(std::vector<RowSet>& sets, const RowShard& row_shard, Range rows) {
+void add_rank_rows(std::vector<RowSet>& sets, const RowShard& row_shard, Range rows) {
   Range local = row_shard.local(rows);
   if (local.size() <= 0) return;
   const std::int64_t count =
       row_shard.sharded() ? std::min(row_shard.run - local.start % row_shard.run, local.size())
                           : local.size();
   if (count < row_shard.run || count == local.size()) {
-    add_stretch(sets, row_shard.global(local.start), count);
+    add_row_range(sets, row_shard.global(local.start), count);
     local.start += count;
   }
   if (local.size() == 0) return;
@@ -81,26 +82,26 @@ void add_own_rows(std::vector<RowSet>& sets, const RowShard& row_shard, Range ro
                   .period = row_shard.period()});
 }
 
-std::vector<RowSet> rows_of(const SpanData& span, std::size_t plane, const Extent& extent,
-                            std::int64_t page_tokens) {
+std::vector<RowSet> row_sets_of(const SpanData& span, std::size_t plane, const PartExtent& extent,
+                                std::int64_t page_tokens) {
   if (span.spec(plane).state) return {{.first = 0, .count = 1}};
   const std::int64_t page_rows = rows_in_page(span.spec(plane), page_tokens);
   const std::int64_t origin = extent.first_page * page_rows;
   const std::vector<Range> all{{.start = 0, .stop = std::ssize(extent.slots) * page_rows}};
   const Range moved = span.rows(plane);
   std::vector<RowSet> sets;
-  for (const Range stretch : extent.rows.empty() ? all : extent.rows) {
-    add_own_rows(sets, span.row_shard(plane),
-                 {.start = std::max(moved.start, origin + stretch.start),
-                  .stop = std::min(moved.stop, origin + stretch.stop)});
+  for (const Range range : extent.rows.empty() ? all : extent.rows) {
+    add_rank_rows(sets, span.row_shard(plane),
+                  {.start = std::max(moved.start, origin + range.start),
+                   .stop = std::min(moved.stop, origin + range.stop)});
   }
   return sets;
 }
 
 }  // namespace
 
-Selection selection_of(const SpanData& span) {
-  Selection selection{.spec = span.cache->spec, .tokens = span.tokens};
+SpanSelection selection_of(const SpanData& span) {
+  SpanSelection selection{.spec = span.cache->spec, .tokens = span.tokens};
   for (std::size_t plane = 0; plane < span.planes.size(); ++plane) {
     selection.spec.planes[plane].layers = span.planes[plane].layers;
   }
@@ -108,30 +109,30 @@ Selection selection_of(const SpanData& span) {
   return selection;
 }
 
-PagePlan plan_pages(const SpanData& span, const std::vector<Extent>& extents, bool put,
-                    const Pool& pool, std::int64_t page_tokens) {
+PoolCopyPlan plan_pool_copy(const SpanData& span, const std::vector<PartExtent>& extents, bool put,
+                            const HostPool& pool, std::int64_t page_tokens) {
   std::vector<std::size_t> selected;
   for (std::size_t plane = 0; plane < span.planes.size(); ++plane) {
     if (!span.planes[plane].layers.empty()) selected.push_back(plane);
   }
-  PoolSpan pages(pool, page_tokens);
-  PagePlan result;
+  PoolSpan pool_span(pool, page_tokens);
+  PoolCopyPlan result;
   std::vector<BoxMove> moves;
   for (std::size_t i = 0; i < extents.size(); ++i) {
-    const Extent& extent = extents[i];
+    const PartExtent& extent = extents[i];
     const std::size_t plane = selected.at(extent.plane);
-    const std::int64_t part_bytes = pages.add(span.spec(plane), extent);
+    const std::int64_t part_bytes = pool_span.add(span.spec(plane), extent);
     for (const std::uint32_t slot : extent.slots) {
       const auto start = static_cast<std::int64_t>(slot * pool.slot_bytes());
-      result.parts.push_back({.start = start, .stop = start + part_bytes});
+      result.pool_ranges.push_back({.start = start, .stop = start + part_bytes});
     }
-    for (const RowSet& rows : rows_of(span, plane, extent, page_tokens)) {
+    for (const RowSet& rows : row_sets_of(span, plane, extent, page_tokens)) {
       BoxMove& move = moves.emplace_back(BoxMove{
-          .source = &pages.span(),
+          .source = &pool_span.span(),
           .source_plane = i,
           .destination = &span,
           .destination_plane = plane,
-          .box = {.layers = extent.moved.layers, .heads = extent.moved.heads, .rows = rows}});
+          .box = {.layers = extent.copied.layers, .heads = extent.copied.heads, .rows = rows}});
       if (!put) continue;
       std::swap(move.source, move.destination);
       std::swap(move.source_plane, move.destination_plane);

@@ -10,12 +10,12 @@ namespace kvferry::detail::store {
 
 /// Hands out runs of a pool's slots: the best fit, and of equals the lowest. Unlike the arena's
 /// buddy allocator it rounds to no power of two, which would waste up to half of a store.
-class FreeSpace {
+class SlotAllocator {
  public:
-  explicit FreeSpace(std::uint32_t slots) { give(0, slots); }
+  explicit SlotAllocator(std::uint32_t slots) { deallocate(0, slots); }
 
-  std::optional<std::uint32_t> take(std::uint64_t count);
-  void give(std::uint32_t first, std::uint32_t count);
+  std::optional<std::uint32_t> allocate(std::uint64_t count);
+  void deallocate(std::uint32_t first, std::uint32_t count);
 
  private:
   using Runs = std::map<std::uint32_t, std::uint32_t>;

@@ -7,21 +7,21 @@
 #include <vector>
 
 #include "kvferry/spec.hpp"
-#include "store/schema/pool.hpp"
+#include "store/schema/host_pool.hpp"
 
 namespace kvferry::detail::store {
 
 /// Pins a pool for this process's GPUs, slice by slice: in the background, and ahead of that
 /// wherever a copy needs it. Thread-safe.
-class Pinner {
+class PoolPinner {
  public:
-  explicit Pinner(const Pool& pool);
+  explicit PoolPinner(const HostPool& pool);
   /// Nothing may be copying.
-  ~Pinner();
-  Pinner(const Pinner&) = delete;
-  Pinner& operator=(const Pinner&) = delete;
-  Pinner(Pinner&&) = delete;
-  Pinner& operator=(Pinner&&) = delete;
+  ~PoolPinner();
+  PoolPinner(const PoolPinner&) = delete;
+  PoolPinner& operator=(const PoolPinner&) = delete;
+  PoolPinner(PoolPinner&&) = delete;
+  PoolPinner& operator=(PoolPinner&&) = delete;
 
   /// Begins in the background, through `gpu`, unless it has begun.
   void start(int gpu);
@@ -35,7 +35,7 @@ class Pinner {
   void pin_all(const std::stop_token& stop);
   void pin_slice(std::size_t slice);
 
-  const Pool* pool_;
+  const HostPool* pool_;
   std::vector<std::atomic<bool>> pinned_;
   std::atomic<std::uint64_t> pinned_bytes_{0};
   std::mutex mutex_;

@@ -15,17 +15,17 @@ inline std::uint64_t slot_bytes_for(std::uint64_t pool_bytes) {
 }
 
 /// A store's memory, mapped here. It has no name in any file system, so no crash can leave one.
-class Pool {
+class HostPool {
  public:
   /// A new one. Its memory is taken as it is first written.
-  explicit Pool(std::uint64_t bytes);
+  explicit HostPool(std::uint64_t bytes);
   /// Another process's.
-  Pool(UniqueFd file, std::uint64_t bytes);
-  ~Pool();
-  Pool(const Pool&) = delete;
-  Pool& operator=(const Pool&) = delete;
-  Pool(Pool&&) = delete;
-  Pool& operator=(Pool&&) = delete;
+  HostPool(UniqueFd file, std::uint64_t bytes);
+  ~HostPool();
+  HostPool(const HostPool&) = delete;
+  HostPool& operator=(const HostPool&) = delete;
+  HostPool(HostPool&&) = delete;
+  HostPool& operator=(HostPool&&) = delete;
 
   [[nodiscard]] int file() const { return file_.get(); }
   [[nodiscard]] std::uint64_t bytes() const { return bytes_; }

@@ -1,4 +1,4 @@
-#include "store/client/pinner.hpp"
+#include "store/client/pool_pinner.hpp"
 
 #include <pthread.h>
 #include <sys/mman.h>
@@ -27,10 +27,10 @@ std::uint64_t machine_bytes() {
 
 }  // namespace
 
-Pinner::Pinner(const Pool& pool)
+PoolPinner::PoolPinner(const HostPool& pool)
     : pool_(&pool), pinned_(slices_before(static_cast<std::int64_t>(pool.bytes()))) {}
 
-Pinner::~Pinner() {
+PoolPinner::~PoolPinner() {
   thread_ = {};
   if (pinned_bytes_ == 0) return;
   try {
@@ -43,7 +43,7 @@ Pinner::~Pinner() {
   }
 }
 
-void Pinner::start(int gpu) {
+void PoolPinner::start(int gpu) {
   std::call_once(started_, [&] {
     gpu_ = gpu;
     // Pinning more than the machine has would only get the process killed.
@@ -52,7 +52,7 @@ void Pinner::start(int gpu) {
   });
 }
 
-void Pinner::pin_all(const std::stop_token& stop) {
+void PoolPinner::pin_all(const std::stop_token& stop) {
   pthread_setname_np(pthread_self(), "kvferry-pin");
   try {
     for (std::size_t slice = 0; slice < pinned_.size() && !stop.stop_requested(); ++slice) {
@@ -62,7 +62,7 @@ void Pinner::pin_all(const std::stop_token& stop) {
   }
 }
 
-void Pinner::pin_slice(std::size_t slice) {
+void PoolPinner::pin_slice(std::size_t slice) {
   if (pinned_[slice]) return;
   std::byte* data = pool_->at(0) + slice * kSliceBytes;
   const auto bytes = std::min<std::uint64_t>(kSliceBytes, pool_->bytes() - slice * kSliceBytes);
@@ -82,14 +82,14 @@ void Pinner::pin_slice(std::size_t slice) {
   pinned_[slice] = true;
 }
 
-bool Pinner::is_pinned(Range bytes) const {
+bool PoolPinner::is_pinned(Range bytes) const {
   for (std::size_t slice = slice_of(bytes.start); slice < slices_before(bytes.stop); ++slice) {
     if (!pinned_[slice]) return false;
   }
   return true;
 }
 
-void Pinner::pin(Range bytes) {
+void PoolPinner::pin(Range bytes) {
   for (std::size_t slice = slice_of(bytes.start); slice < slices_before(bytes.stop); ++slice) {
     pin_slice(slice);
   }

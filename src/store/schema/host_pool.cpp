@@ -1,4 +1,4 @@
-#include "store/schema/pool.hpp"
+#include "store/schema/host_pool.hpp"
 
 #include <fcntl.h>
 #include <sys/mman.h>
@@ -9,7 +9,7 @@ namespace kvferry::detail::store {
 namespace {
 
 // Sealed, because a client that shrank it would make all others crash.
-UniqueFd create(std::uint64_t bytes) {
+UniqueFd create_sealed_file(std::uint64_t bytes) {
   UniqueFd file(memfd_create("kvferry-store", MFD_CLOEXEC | MFD_ALLOW_SEALING));
   require_system(file.valid() && ftruncate(file.get(), static_cast<off_t>(bytes)) == 0 &&
                      fcntl(file.get(), F_ADD_SEALS, F_SEAL_SHRINK | F_SEAL_GROW | F_SEAL_SEAL) == 0,
@@ -17,7 +17,7 @@ UniqueFd create(std::uint64_t bytes) {
   return file;
 }
 
-std::byte* map(int file, std::uint64_t bytes) {
+std::byte* map_shared(int file, std::uint64_t bytes) {
   void* data = mmap(nullptr, bytes, PROT_READ | PROT_WRITE, MAP_SHARED, file, 0);
   require_system(data != MAP_FAILED, "map a pool of ", bytes, " B");
   madvise(data, bytes, MADV_HUGEPAGE);
@@ -27,11 +27,11 @@ std::byte* map(int file, std::uint64_t bytes) {
 
 }  // namespace
 
-Pool::Pool(std::uint64_t bytes) : Pool(create(bytes), bytes) {}
+HostPool::HostPool(std::uint64_t bytes) : HostPool(create_sealed_file(bytes), bytes) {}
 
-Pool::Pool(UniqueFd file, std::uint64_t bytes)
-    : file_(std::move(file)), bytes_(bytes), data_(map(file_.get(), bytes)) {}
+HostPool::HostPool(UniqueFd file, std::uint64_t bytes)
+    : file_(std::move(file)), bytes_(bytes), data_(map_shared(file_.get(), bytes)) {}
 
-Pool::~Pool() { munmap(data_, bytes_); }
+HostPool::~HostPool() { munmap(data_, bytes_); }
 
 }  // namespace kvferry::detail::store
