@@ -46,6 +46,7 @@ add_executable(kvferry_tests
   transfer/protocol/protocol_test.cpp
   transfer/protocol/sharing_test.cpp
   transfer/agent/threads_test.cpp
+  store/schema/page_region_test.cpp
   store/index/index_test.cpp
   store/rpc/server_test.cpp
   store/client/store_test.cpp

@@ -4,6 +4,8 @@
 #include <iterator>
 #include <memory>
 
+#include "store/schema/page_region.hpp"
+
 namespace kvferry::detail::store {
 namespace {
 
@@ -91,9 +93,9 @@ std::vector<RowSet> row_sets_of(const SpanData& span, std::size_t plane, const P
   const Range moved = span.rows(plane);
   std::vector<RowSet> sets;
   for (const Range range : extent.rows.empty() ? all : extent.rows) {
-    add_rank_rows(sets, span.row_shard(plane),
-                  {.start = std::max(moved.start, origin + range.start),
-                   .stop = std::min(moved.stop, origin + range.stop)});
+    add_rank_rows(
+        sets, span.row_shard(plane),
+        intersect_ranges(moved, {.start = origin + range.start, .stop = origin + range.stop}));
   }
   return sets;
 }

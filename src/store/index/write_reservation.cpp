@@ -3,6 +3,8 @@
 #include <algorithm>
 #include <iterator>
 
+#include "store/schema/page_region.hpp"
+
 namespace kvferry::detail::store {
 
 WriteReservation::WriteReservation(PageIndex& index, std::span<const PlaneDemand> demands,

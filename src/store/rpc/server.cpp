@@ -170,11 +170,11 @@ class StoreServer::Impl {
     if (hello.session == 0) {
       hello.session = ++last_session_;
       sessions_[hello.session] = session = std::make_shared<LocalService>(core_);
-    } else if (hello.store == core_->id) {
+    } else if (hello.store == core_->id()) {
       session = sessions_[hello.session].lock();
     }
     if (!session) fail(ErrorCode::peer_lost, "the server has restarted");
-    return {.store = core_->id,
+    return {.store = core_->id(),
             .session = hello.session,
             .page_tokens = session->page_tokens(),
             .pool_bytes = session->pool().bytes()};

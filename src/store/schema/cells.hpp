@@ -6,7 +6,6 @@
 #include <vector>
 
 #include "layout/spec.hpp"
-#include "store/schema/row_mask.hpp"
 
 namespace kvferry::detail::store {
 
@@ -46,16 +45,5 @@ inline std::int64_t rows_in_page(const PlaneSpec& plane, std::int64_t page_token
 
 /// The size of one row of all its layers and heads.
 std::uint64_t bytes_per_row(const PlaneSpec& plane);
-
-/// Some rows of some cells of one page.
-struct PageRegion {
-  CellRect cells;
-  RowMask rows;
-};
-
-/// Takes those rows of `cells` out of `remaining`, whose members share no cell, and returns what it
-/// took.
-std::vector<PageRegion> extract_overlap(std::vector<PageRegion>& remaining, const CellRect& cells,
-                                        const RowMask& rows);
 
 }  // namespace kvferry::detail::store

@@ -1,7 +1,10 @@
+// The store's side of every call: lookups, and the beginning and end of puts and restores.
 #pragma once
 
+#include <cstdint>
 #include <map>
 #include <memory>
+#include <vector>
 
 #include "store/index/write_reservation.hpp"
 #include "store/schema/store_service.hpp"
@@ -9,18 +12,20 @@
 
 namespace kvferry::detail::store {
 
-/// One client's dealings with a store in this process. It trusts none of its arguments.
+/// Serves one client from a StoreCore in this process. A `Store` of its own process calls it
+/// directly, and a server has one for each remote client, so it validates all arguments.
 class LocalService final : public StoreService {
  public:
   explicit LocalService(std::shared_ptr<StoreCore> core);
+  /// Abandons the client's open grants, and ends its leases.
   ~LocalService() override;
   LocalService(const LocalService&) = delete;
   LocalService& operator=(const LocalService&) = delete;
   LocalService(LocalService&&) = delete;
   LocalService& operator=(LocalService&&) = delete;
 
-  [[nodiscard]] const HostPool& pool() const override { return core_->locked_state.pool; }
-  [[nodiscard]] std::int64_t page_tokens() const override { return index_->interner.page_tokens(); }
+  [[nodiscard]] const HostPool& pool() const override { return core_->pool(); }
+  [[nodiscard]] std::int64_t page_tokens() const override { return core_->page_tokens(); }
 
   std::int64_t peek(std::span<const CacheSpec> specs, const PageKeys& keys) override;
   Hit lookup(std::span<const CacheSpec> specs, const PageKeys& keys, double ttl) override;
@@ -32,24 +37,28 @@ class LocalService final : public StoreService {
   std::uint64_t flush(std::uint64_t pages) override;
   StoreStats stats() override { return core_->stats(); }
 
-  /// Whether its client may be writing in the pool.
+  /// Whether the client has an open put, and so may be writing to the pool.
   [[nodiscard]] bool writing() const;
 
  private:
+  /// What the store remembers of a PoolGrant until the client finishes it.
   struct OpenGrant {
-    PageChain pages;
-    std::vector<ReservedWrite> writes{};
-    std::uint64_t restored_bytes = 0;
+    PageChain pages;                      ///< The grant has one hold on each.
+    std::vector<ReservedWrite> writes{};  ///< For a put.
+    std::uint64_t restored_bytes = 0;     ///< For a restore.
   };
 
-  [[nodiscard]] PageChain find(std::span<const CacheSpec> specs, const PageKeys& keys) const;
-  bool reserve_page(Lock& lock, WriteReservation& reservation, Page& page, std::int64_t position);
-  std::uint64_t issue(OpenGrant ticket);
-  void end(const OpenGrant& ticket, bool copied);
+  [[nodiscard]] PageChain find_pages(StateLock& lock, std::span<const CacheSpec> specs,
+                                     const PageKeys& keys) const;
+  /// Evicts or waits as needed. Returns false if no room can be made. May unlock.
+  bool reserve_page(StateLock& lock, WriteReservation& reservation, Page& page,
+                    std::int64_t position);
+  /// Returns the grant's ticket.
+  std::uint64_t open_grant(StateLock& lock, OpenGrant grant);
+  static void close_grant(StateLock& lock, const OpenGrant& grant, bool copied);
 
   std::shared_ptr<StoreCore> core_;
-  PageIndex* index_;
-  std::map<std::uint64_t, OpenGrant> open_grants_;
+  std::map<std::uint64_t, OpenGrant> open_grants_;  ///< By ticket. Guarded by the store's lock.
   std::uint64_t last_ticket_ = 0;
 };
 

@@ -1,11 +1,11 @@
 #include "store/service/store_core.hpp"
 
-#include <limits>
 #include <random>
-#include <vector>
+#include <utility>
 
 #include "store/schema/limits.hpp"
 #include "store/tier/disk_tier.hpp"
+#include "store/tier/recovery.hpp"
 
 namespace kvferry::detail::store {
 namespace {
@@ -36,63 +36,35 @@ std::uint64_t random_id() {
 StoreCore::StoreCore(const StoreOptions& options) : StoreCore(options, open_tier(options)) {}
 
 StoreCore::StoreCore(const StoreOptions& options, std::unique_ptr<Tier> tier)
-    : id(random_id()),
-      put_timeout(to_duration(options.put_timeout, "put_timeout")),
-      locked_state(options.page_tokens, static_cast<std::uint64_t>(options.host_bytes),
-                   tier != nullptr),
-      tiering(locked_state, std::move(tier), static_cast<std::uint64_t>(options.disk_bytes)) {
-  const Lock held(locked_state.mutex);
-  locked_state.stats.host_bytes = locked_state.pool.bytes();
-  locked_state.stats.disk_bytes = static_cast<std::uint64_t>(options.disk_bytes);
+    : id_(random_id()),
+      page_tokens_(options.page_tokens),
+      put_timeout_(to_duration(options.put_timeout, "put_timeout")),
+      pool_(static_cast<std::uint64_t>(options.host_bytes)),
+      state_(page_tokens_, pool_.bytes(), tier != nullptr),
+      records_(std::move(tier), static_cast<std::uint64_t>(options.disk_bytes)),
+      saver_(state_, pool_, records_),
+      promoter_(pool_, records_, saver_) {
+  StateLock state_lock(state_);
+  state_lock.stats().host_bytes = pool_.bytes();
+  state_lock.stats().disk_bytes = records_.capacity();
+  if (!records_.has_tier()) return;
+  recover_index(state_lock, records_);
+  saver_.start();
 }
 
-Lock StoreCore::lock() {
-  Lock held(locked_state.mutex);
-  while (!deadlines_.empty() && deadlines_.begin()->first <= Clock::now()) {
-    end_lease(deadlines_.begin()->second);
-    ++locked_state.stats.expired_leases;
-  }
-  return held;
+StateLock StoreCore::lock() {
+  StateLock state_lock(state_);
+  leases_.end_expired_leases(state_lock);
+  return state_lock;
 }
 
 StoreStats StoreCore::stats() {
-  const Lock held = lock();
-  StoreStats stats = locked_state.stats;
-  stats.pages = locked_state.index.pages.size();
-  stats.host_bytes_in_use = locked_state.index.bytes_in_use();
-  stats.leases = leases_.size();
+  StateLock state_lock = lock();
+  StoreStats stats = state_lock.stats();
+  stats.pages = state_lock.index().pages.size();
+  stats.host_bytes_in_use = state_lock.index().bytes_in_use();
+  stats.leases = leases_.size(state_lock);
   return stats;
-}
-
-std::uint64_t StoreCore::add_lease(HitLease lease) {
-  deadlines_.emplace(lease.deadline, ++last_lease_);
-  leases_.emplace(last_lease_, std::move(lease));
-  return last_lease_;
-}
-
-const HitLease* StoreCore::find_lease(std::uint64_t number) const {
-  const auto found = leases_.find(number);
-  return found == leases_.end() ? nullptr : &found->second;
-}
-
-void StoreCore::end_lease(std::uint64_t number) {
-  const auto ended = leases_.extract(number);
-  if (!ended) return;
-  deadlines_.erase({ended.mapped().deadline, number});
-  drop_holds(ended.mapped().pages);
-}
-
-void StoreCore::end_leases_of(const void* owner) {
-  std::vector<std::uint64_t> own;
-  for (const auto& [number, lease] : leases_) {
-    if (lease.owner == owner) own.push_back(number);
-  }
-  for (const std::uint64_t number : own) end_lease(number);
-}
-
-void StoreCore::drop_holds(const PageChain& chain) {
-  locked_state.index.drop_holds(chain);
-  if (locked_state.index.save_queue.size() > 0) locked_state.changed.notify_all();
 }
 
 }  // namespace kvferry::detail::store

@@ -1,51 +1,53 @@
+// One store: the parts that all its clients share, put together.
 #pragma once
 
 #include <cstdint>
-#include <map>
 #include <memory>
-#include <set>
-#include <utility>
 
 #include "store/index/locked_state.hpp"
-#include "store/tier/tiering.hpp"
+#include "store/schema/host_pool.hpp"
+#include "store/service/lease_table.hpp"
+#include "store/tier/page_promoter.hpp"
+#include "store/tier/page_saver.hpp"
+#include "store/tier/tier_records.hpp"
 
 namespace kvferry::detail::store {
 
-struct HitLease {
-  PageChain pages;
-  const InternedModel* model = nullptr;
-  const void* owner = nullptr;
-  Time deadline;
-};
-
-/// What all clients of a store share. Its leases are guarded by the ledger's lock.
+/// Owns a store's pool, index, leases and tier. Each client reaches it through a LocalService.
 class StoreCore {
  public:
+  /// Checks the options, and opens and recovers the disk tier if they name one.
   explicit StoreCore(const StoreOptions& options);
-  /// With a tier of the caller's, or none.
+  /// Uses the given tier in place of `options.disk_path`. Null means no tier.
   StoreCore(const StoreOptions& options, std::unique_ptr<Tier> tier);
 
-  /// Takes the lock, and ends the leases whose time is up. So no timer is needed: nothing could
-  /// tell a lease that has expired from one that has yet to be noticed.
-  Lock lock();
+  /// Takes the store's lock, and ends the leases that have expired. Every call to the store starts
+  /// here, so no caller can see an expired lease, and no timer is needed.
+  [[nodiscard]] StateLock lock();
   [[nodiscard]] StoreStats stats();
 
-  /// Its pages are held already.
-  std::uint64_t add_lease(HitLease lease);
-  [[nodiscard]] const HitLease* find_lease(std::uint64_t number) const;
-  void end_lease(std::uint64_t number);
-  void end_leases_of(const void* owner);
-  void drop_holds(const PageChain& chain);
+  /// Random, so that a hit from another store, or from before a restart, is recognized.
+  [[nodiscard]] std::uint64_t id() const { return id_; }
+  [[nodiscard]] std::int64_t page_tokens() const { return page_tokens_; }
+  [[nodiscard]] Duration put_timeout() const { return put_timeout_; }
+  [[nodiscard]] const HostPool& pool() const { return pool_; }
 
-  const std::uint64_t id;  ///< Random, so that a hit is not taken for another store's.
-  const Duration put_timeout;
-  LockedState locked_state;
-  Tiering tiering;
+  // These four need a StateLock in each call that touches their state.
+  [[nodiscard]] LeaseTable& leases() { return leases_; }
+  [[nodiscard]] TierRecords& records() { return records_; }
+  [[nodiscard]] PageSaver& saver() { return saver_; }
+  [[nodiscard]] PagePromoter& promoter() { return promoter_; }
 
  private:
-  std::map<std::uint64_t, HitLease> leases_;
-  std::set<std::pair<Time, std::uint64_t>> deadlines_;
-  std::uint64_t last_lease_ = 0;
+  std::uint64_t id_;
+  std::int64_t page_tokens_;
+  Duration put_timeout_;
+  HostPool pool_;
+  LockedState state_;
+  TierRecords records_;
+  PageSaver saver_;  ///< Its thread uses the three members above, so it must come after them.
+  PagePromoter promoter_;
+  LeaseTable leases_;
 };
 
 }  // namespace kvferry::detail::store

@@ -1,50 +1,71 @@
-// The part of Tiering that learns what earlier runs left.
+#include "store/tier/recovery.hpp"
+
 #include <algorithm>
+#include <functional>
 #include <unordered_map>
 #include <utility>
+#include <vector>
 
 #include "store/tier/record_label.hpp"
-#include "store/tier/tiering.hpp"
 
 namespace kvferry::detail::store {
+namespace {
 
-using Status = Tier::Status;
+struct RecoveredPages {
+  std::vector<Page*> pages;
+  /// By a page's hash, the id of its latest record. Ids grow with time.
+  std::unordered_map<std::uint64_t, std::uint64_t> latest_record;
+};
 
-void Tiering::recover() {
-  Lock lock(locked_state_->mutex);
-  PageIndex& index = locked_state_->index;
-  PageChain pages;
-  std::unordered_map<std::uint64_t, std::uint64_t> latest;  // By a page's hash, a record's id.
-  tier_->scan([&](const Tier::Record& record) {
-    Page* page = record.status == Status::ok ? index_record(index, record) : nullptr;
+RecoveredPages scan_records(StateLock& lock, TierRecords& records) {
+  using enum Tier::Status;
+  RecoveredPages found;
+  records.tier().scan([&](const Tier::Record& record) {
+    Page* page = record.status == ok ? index_record(lock.index(), record) : nullptr;
     if (page == nullptr) {
-      const Status status = record.status == Status::ok ? Status::corrupt : record.status;
-      count_failure(status);
-      if (status == Status::corrupt) forgotten_.push_back(record.id);
+      const Tier::Status status = record.status == ok ? corrupt : record.status;
+      count_tier_failure(lock.stats(), status);
+      if (status == corrupt) records.drop_orphan(lock, record.id);
       return;
     }
-    page->parts.back().record_bytes = tier_->footprint(record.label.size(), record.data_bytes);
-    locked_state_->stats.disk_bytes_in_use += page->parts.back().record_bytes;
-    if (page->parts.size() == 1) pages.push_back(page);
-    latest[page->hash] = std::max(latest[page->hash], record.id);
+    Part& part = page->parts.back();
+    part.record_bytes = records.tier().footprint(record.label.size(), record.data_bytes);
+    lock.stats().disk_bytes_in_use += part.record_bytes;
+    if (page->parts.size() == 1) found.pages.push_back(page);
+    std::uint64_t& latest = found.latest_record[page->hash];
+    latest = std::max(latest, record.id);
   });
-  for (const Page* page : pages) {
+  return found;
+}
+
+/// Sorts from least to most recently used, as far as the records' ids tell. A page counts as used
+/// whenever a later page of its prefix was written, so that prefixes lose their last pages first.
+void sort_by_last_use(RecoveredPages& found) {
+  auto& latest = found.latest_record;
+  std::ranges::sort(found.pages, std::greater{}, &Page::position);
+  for (const Page* page : found.pages) {
+    const std::uint64_t id = latest[page->hash];
+    latest[page->parent_hash] = std::max(latest[page->parent_hash], id);
+  }
+  std::ranges::sort(found.pages, {}, [&](const Page* page) {
+    return std::pair(latest[page->hash], ~page->position);
+  });
+}
+
+}  // namespace
+
+void recover_index(StateLock& lock, TierRecords& records) {
+  RecoveredPages found = scan_records(lock, records);
+  for (const Page* page : found.pages) {
     std::uint64_t bytes = 0;
     for (const Part& part : page->parts) bytes += part.record_bytes;
-    require(bytes <= capacity_, "disk_bytes is ", capacity_, ", but one page in the folder takes ",
-            bytes, " B");
+    require(bytes <= records.capacity(), "disk_bytes is ", records.capacity(),
+            ", but one page in the folder takes ", bytes, " B");
   }
-  // A page counts as written when the last that continues it was, and then goes after that one.
-  std::ranges::sort(pages, std::greater{}, &Page::position);
-  for (const Page* page : pages) {
-    const std::uint64_t own = latest[page->hash];
-    latest[page->parent_hash] = std::max(latest[page->parent_hash], own);
-  }
-  std::ranges::sort(
-      pages, {}, [&](const Page* page) { return std::pair(latest[page->hash], ~page->position); });
-  for (Page* page : pages) index.tier_lru.add(*page);
-  shrink_to(capacity_, nullptr);
-  erase_forgotten(lock);
+  sort_by_last_use(found);
+  for (Page* page : found.pages) lock.index().tier_lru.add(*page);
+  records.shrink_to(lock, records.capacity(), nullptr);
+  records.erase_dropped(lock);
 }
 
 }  // namespace kvferry::detail::store
