@@ -3,7 +3,6 @@
 
 #include <cstdint>
 #include <deque>
-#include <utility>
 
 #include "kvferry/store.hpp"
 #include "layout/span_data.hpp"
@@ -13,13 +12,21 @@
 
 namespace kvferry::detail::store {
 
+/// A put that has asked for its grant and has not ended.
+struct ActivePut {
+  const PolledJob* job = nullptr;
+  std::uint64_t bytes = 0;
+
+  bool operator==(const ActivePut&) const = default;
+};
+
 /// What a client's moves share. It outlives their lanes.
 struct ClientContext {
   StoreService* service;
   PoolPinner* pinner;
   CopyPolicy policy;
   /// Puts that have claimed and not ended, oldest first, with their sizes. Only for their lane.
-  std::deque<std::pair<const PolledJob*, std::uint64_t>> active_puts{};
+  std::deque<ActivePut> active_puts{};
   const PolledJob* next_put = nullptr;  ///< The first that was ready and had to wait.
 };
 

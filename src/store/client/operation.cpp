@@ -8,22 +8,18 @@
 namespace kvferry::detail::store {
 namespace {
 
-bool has_state(const SpanData& span) {
-  for (std::size_t plane = 0; plane < span.planes.size(); ++plane) {
-    if (span.spec(plane).state && !span.planes[plane].layers.empty()) return true;
-  }
-  return false;
-}
+const char* name_of(OperationKind kind) { return kind == OperationKind::put ? "put" : "restore"; }
 
 }  // namespace
 
-Operation::Operation(ClientContext& context, SpanPtr span, Stream stream,
+Operation::Operation(OperationKind kind, ClientContext& context, SpanPtr span, Stream stream,
                      std::shared_ptr<Progress> progress)
     : context_(&context),
       span_(std::move(span)),
+      kind_(kind),
       progress_(std::move(progress)),
-      trace_(is_put() ? "put" : "restore"),
-      caller_event_(device(), stream, is_put() ? "a put" : "a restore"),
+      trace_(name_of(kind)),
+      caller_event_(device(), stream, kind == OperationKind::put ? "a put" : "a restore"),
       handle_state_(std::make_shared<HandleState>(
           [cause = cancel_cause_](ErrorCode code) { cause->store(code); },
           device().is_gpu() ? copy_spin_time() : spin_time(), progress_)) {
@@ -50,19 +46,13 @@ bool Operation::advance(bool closing) noexcept {
 
 void Operation::end(std::optional<Error> error) noexcept {
   try {
-    if (ticket_ != 0 && is_put()) context_->service->finish(ticket_, !error);
-    if (ticket_ != 0 && !is_put()) context_->service->finish_async(ticket_, !error);
+    if (ticket_ != 0) finish_grant(ticket_, !error);
   } catch (const std::exception&) {
     if (!error) error = current_error();
   }
   if (!error) stats_.bytes = copy_plan_.plan.payload_bytes();
   if (stats_.bytes > 0) stats_.path = "store";
-  if (dropped_pages_ > 0) {
-    note_reason(stats_, concat("there was no room for the last ", dropped_pages_, " pages"));
-  }
-  if (is_put() && span_->tokens.stop % context_->service->page_tokens() != 0 && has_state(*span_)) {
-    note_reason(stats_, "state was left out, since the tokens stop within a page");
-  }
+  note_omissions(stats_);
   stats_.total_seconds = seconds(Clock::now() - start_);
   stats_.move_seconds = stats_.total_seconds - stats_.wait_seconds;
   handle_state_->finish(std::move(stats_), std::move(error));
@@ -71,7 +61,7 @@ void Operation::end(std::optional<Error> error) noexcept {
 void Operation::throw_if_cancelled() const {
   if (!cancelled()) return;
   const ErrorCode cause = cancel_cause_->load();
-  fail(cause, is_put() ? "the put " : "the restore ",
+  fail(cause, "the ", name_of(kind_), " ",
        cause == ErrorCode::timeout ? "did not end before the wait expired" : "was cancelled");
 }
 
@@ -85,10 +75,8 @@ bool Operation::caller_stream_reached() {
 
 void Operation::accept_grant(const PoolGrant& grant) {
   ticket_ = grant.ticket;
-  dropped_pages_ = grant.dropped_pages;
   const StoreService& service = *context_->service;
-  copy_plan_ =
-      plan_pool_copy(*span_, grant.extents, is_put(), service.pool(), service.page_tokens());
+  copy_plan_ = plan_pool_copy(kind_, *span_, grant.extents, service.pool(), service.page_tokens());
 }
 
 bool Operation::is_pinned() const {
@@ -110,10 +98,11 @@ void Operation::launch_on_gpu() {
     throw_if_cancelled();
     context_->pinner->pin(range);
   }
-  const HostRoute route{.gpu = device().index,
-                        .direction = is_put() ? Direction::to_host : Direction::to_gpu,
-                        .stream = {},
-                        .policy = context_->policy};
+  const HostRoute route{
+      .gpu = device().index,
+      .direction = kind_ == OperationKind::put ? Direction::to_host : Direction::to_gpu,
+      .stream = {},
+      .policy = context_->policy};
   gpu_copy_.emplace(copy_plan_.plan, route, caller_event_, progress_.get(), stats_);
 }
 

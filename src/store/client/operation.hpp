@@ -1,6 +1,8 @@
+// What a put and a restore have in common. put.cpp and restore.cpp have the two subclasses.
 #pragma once
 
 #include <atomic>
+#include <cstdint>
 #include <memory>
 #include <optional>
 
@@ -8,55 +10,69 @@
 #include "runtime/handle_state.hpp"
 #include "runtime/trace.hpp"
 #include "store/client/client.hpp"
+#include "store/client/operation_kind.hpp"
 #include "store/client/pool_copy_plan.hpp"
 
 namespace kvferry::detail::store {
 
-/// What a put and a restore have in common: a gate, a ticket, a copy, and one ending.
+/// One put or restore. It gets a grant from the service, copies once the caller's stream has
+/// reached the call, returns the grant, and completes its handle.
 class Operation : public PolledJob {
  public:
-  /// A restore has `progress`, and a put has none.
-  Operation(ClientContext& context, SpanPtr span, Stream stream,
-            std::shared_ptr<Progress> progress);
-
+  /// The handle for a call that has nothing to copy.
   static Handle completed_handle();
   [[nodiscard]] Handle handle() const { return Handle(handle_state_); }
 
   bool advance(bool closing) noexcept final;
+  /// Returns the grant and completes the handle. Call once, when no copy is running.
   void end(std::optional<Error> error) noexcept;
 
  protected:
-  /// Returns whether it is complete. If it throws, nothing of it is still running.
+  /// `progress` tells the handle which layers are done. It is null if the handle needs none.
+  Operation(OperationKind kind, ClientContext& context, SpanPtr span, Stream stream,
+            std::shared_ptr<Progress> progress);
+
+  /// Does what can be done without waiting, and returns whether the copy is complete. If this
+  /// throws, no copy may still be running.
   virtual bool try_complete() = 0;
+  /// Returns the grant to the service.
+  virtual void finish_grant(std::uint64_t ticket, bool copied) = 0;
+  /// Adds to `stats.reason` whatever the operation left out.
+  virtual void note_omissions(Stats&) const {}
 
   [[nodiscard]] Device device() const { return span_->cache->device; }
-  /// Whether the caller's stream has come to the call. Throws if it was cancelled.
+  /// Whether the work that was on the caller's stream at the call has finished. Throws if the
+  /// operation was cancelled.
   bool caller_stream_reached();
+  /// Plans the copy. From here on, `end` returns the grant, even if planning throws.
   void accept_grant(const PoolGrant& grant);
+  /// Whether all pool memory that the copy touches is pinned.
   [[nodiscard]] bool is_pinned() const;
+  /// Runs the whole copy, and returns when it has finished.
   void run_on_cpu();
-  /// Pins what it must first.
+  /// Pins the memory that is not pinned yet, and enqueues the copy behind the caller's stream.
   void launch_on_gpu();
 
   ClientContext* context_;
   SpanPtr span_;
-  std::optional<HostDeviceCopy> gpu_copy_;
+  std::optional<HostDeviceCopy> gpu_copy_;  ///< Set by `launch_on_gpu`.
 
  private:
+  /// A cancellation's cause is `cancelled` or `timeout`, so this code is free to mean "none".
   static constexpr ErrorCode kNotCancelled = ErrorCode::system;
 
-  [[nodiscard]] bool is_put() const { return progress_ == nullptr; }
   [[nodiscard]] bool cancelled() const { return cancel_cause_->load() != kNotCancelled; }
   void throw_if_cancelled() const;
 
+  OperationKind kind_;
   std::shared_ptr<Progress> progress_;
   Time start_ = Clock::now();
   Trace trace_;
   StreamEvent caller_event_;
-  std::uint64_t ticket_ = 0;
-  std::uint64_t dropped_pages_ = 0;
+  std::uint64_t ticket_ = 0;  ///< 0 until there is a grant.
   PoolCopyPlan copy_plan_;
   Stats stats_;
+  /// Shared with the handle, which may outlive the operation.
   std::shared_ptr<std::atomic<ErrorCode>> cancel_cause_ =
       std::make_shared<std::atomic<ErrorCode>>(kNotCancelled);
   std::shared_ptr<HandleState> handle_state_;

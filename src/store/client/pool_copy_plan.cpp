@@ -111,8 +111,9 @@ SpanSelection selection_of(const SpanData& span) {
   return selection;
 }
 
-PoolCopyPlan plan_pool_copy(const SpanData& span, const std::vector<PartExtent>& extents, bool put,
-                            const HostPool& pool, std::int64_t page_tokens) {
+PoolCopyPlan plan_pool_copy(OperationKind kind, const SpanData& span,
+                            const std::vector<PartExtent>& extents, const HostPool& pool,
+                            std::int64_t page_tokens) {
   std::vector<std::size_t> selected;
   for (std::size_t plane = 0; plane < span.planes.size(); ++plane) {
     if (!span.planes[plane].layers.empty()) selected.push_back(plane);
@@ -135,7 +136,7 @@ PoolCopyPlan plan_pool_copy(const SpanData& span, const std::vector<PartExtent>&
           .destination = &span,
           .destination_plane = plane,
           .box = {.layers = extent.copied.layers, .heads = extent.copied.heads, .rows = rows}});
-      if (!put) continue;
+      if (kind == OperationKind::restore) continue;
       std::swap(move.source, move.destination);
       std::swap(move.source_plane, move.destination_plane);
     }

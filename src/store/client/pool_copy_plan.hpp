@@ -5,6 +5,7 @@
 #include <vector>
 
 #include "layout/plan.hpp"
+#include "store/client/operation_kind.hpp"
 #include "store/schema/store_service.hpp"
 
 namespace kvferry::detail::store {
@@ -17,7 +18,8 @@ struct PoolCopyPlan {
 };
 
 /// Between `span` and the extents that were granted for its selection.
-PoolCopyPlan plan_pool_copy(const SpanData& span, const std::vector<PartExtent>& extents, bool put,
-                            const HostPool& pool, std::int64_t page_tokens);
+PoolCopyPlan plan_pool_copy(OperationKind kind, const SpanData& span,
+                            const std::vector<PartExtent>& extents, const HostPool& pool,
+                            std::int64_t page_tokens);
 
 }  // namespace kvferry::detail::store

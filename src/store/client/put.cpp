@@ -6,11 +6,18 @@
 namespace kvferry::detail::store {
 namespace {
 
+bool has_state(const SpanData& span) {
+  for (std::size_t plane = 0; plane < span.planes.size(); ++plane) {
+    if (span.spec(plane).state && !span.planes[plane].layers.empty()) return true;
+  }
+  return false;
+}
+
 /// It claims its cells only once it can write them, so that it keeps no other rank waiting.
 class Put final : public Operation {
  public:
   Put(ClientContext& context, SpanPtr span, Stream stream, SpanSelection selection, PageKeys keys)
-      : Operation(context, std::move(span), stream, nullptr),
+      : Operation(OperationKind::put, context, std::move(span), stream, nullptr),
         selection_(std::move(selection)),
         keys_(std::move(keys)) {}
 
@@ -31,6 +38,19 @@ class Put final : public Operation {
     return context_->active_puts.front() == entry_ && (!gpu_copy_ || gpu_copy_->has_landed());
   }
 
+  void finish_grant(std::uint64_t ticket, bool copied) override {
+    context_->service->finish(ticket, copied);
+  }
+
+  void note_omissions(Stats& stats) const override {
+    if (dropped_pages_ > 0) {
+      note_reason(stats, concat("there was no room for the last ", dropped_pages_, " pages"));
+    }
+    if (span_->tokens.stop % context_->service->page_tokens() != 0 && has_state(*span_)) {
+      note_reason(stats, "state was left out, since the tokens stop within a page");
+    }
+  }
+
   /// One put is prepared while another copies, unless what that holds could crowd it out.
   bool take_turn() {
     if (context_->next_put == nullptr) context_->next_put = this;
@@ -38,7 +58,7 @@ class Put final : public Operation {
     const auto& active_puts = context_->active_puts;
     return active_puts.empty() ||
            (active_puts.size() == 1 &&
-            active_puts.front().second + span_->bytes <= context_->service->pool().bytes() / 2);
+            active_puts.front().bytes + span_->bytes <= context_->service->pool().bytes() / 2);
   }
 
   void begin() {
@@ -46,6 +66,7 @@ class Put final : public Operation {
     context_->next_put = nullptr;
     begun_ = true;
     const PoolGrant grant = context_->service->begin_put(selection_, keys_);
+    dropped_pages_ = grant.dropped_pages;
     accept_grant(grant);
     if (grant.extents.empty()) return;
     if (device().is_gpu()) {
@@ -57,8 +78,9 @@ class Put final : public Operation {
 
   SpanSelection selection_;
   PageKeys keys_;
-  std::pair<const PolledJob*, std::uint64_t> entry_{this, span_->bytes};
+  ActivePut entry_{.job = this, .bytes = span_->bytes};
   bool begun_ = false;
+  std::uint64_t dropped_pages_ = 0;
 };
 
 }  // namespace

@@ -21,7 +21,8 @@ std::vector<int> layers_of(const SpanData& span) {
 class Restore final : public Operation {
  public:
   Restore(ClientContext& context, const SpanPtr& span, Stream stream)
-      : Operation(context, span, stream, std::make_shared<Progress>(layers_of(*span))) {}
+      : Operation(OperationKind::restore, context, span, stream,
+                  std::make_shared<Progress>(layers_of(*span))) {}
 
   /// On the caller's thread. Where it can, it launches at once, behind the caller's stream: that
   /// stream can then wait for layers while the caller runs ahead.
@@ -39,6 +40,10 @@ class Restore final : public Operation {
     if (!caller_stream_reached()) return false;
     run_on_cpu();
     return true;
+  }
+
+  void finish_grant(std::uint64_t ticket, bool copied) override {
+    context_->service->finish_async(ticket, copied);
   }
 };
 

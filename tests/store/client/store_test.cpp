@@ -114,7 +114,8 @@ TEST(Store, StepsFinishEachLayerInAllPlanesFirst) {
   const auto span = detail::Access::data(rank.hold(pages_of(1, 2)));
   LocalService session(std::make_shared<StoreCore>(room_for(8)));
   const PoolGrant grant = session.begin_put(selection_of(*span), keys_of(1, 2));
-  const auto plan = plan_pool_copy(*span, grant.extents, true, session.pool(), kPageTokens).plan;
+  const auto plan =
+      plan_pool_copy(OperationKind::put, *span, grant.extents, session.pool(), kPageTokens).plan;
   std::vector<std::pair<std::uint32_t, std::uint32_t>> order;
   for (const detail::Step& step : plan.steps()) order.emplace_back(step.piece, step.layers_done);
   EXPECT_EQ(order, (decltype(order){{0, 1}, {0, 0}, {1, 2}, {0, 0}, {1, 3}}));
