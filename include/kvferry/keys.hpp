@@ -1,3 +1,4 @@
+// The keys by which a store finds a request's pages.
 #pragma once
 
 #include <cstddef>
@@ -12,8 +13,8 @@
 
 namespace kvferry {
 
-/// A request's keys, by page position from 0. Each is 1 to 256 opaque bytes, and stands for its
-/// page's tokens and all before them.
+/// A request's keys, by page position from 0. Each key is 1 to 256 opaque bytes, and stands for the
+/// tokens of its page and of all earlier pages.
 class KVFERRY_API PageKeys {
  public:
   void push_back(std::string_view key);
@@ -31,13 +32,15 @@ class KVFERRY_API PageKeys {
 
 struct KeyOptions {
   std::string salt{};  ///< Keeps tenants or adapters apart.
-  /// What token ids omit, such as an image's digest, by the position of its first token.
+  /// Inputs that token ids do not capture, such as an image's digest, by their first token's
+  /// position.
   std::map<std::int64_t, std::string> extra{};
   /// The keys of the first pages, from an earlier call. Those pages are not hashed again.
   PageKeys known{};
 };
 
-/// A key for each whole page of `tokens`, the same in every release. Ids must fit 32 signed bits.
+/// Makes a key for each whole page of `tokens`. The keys are the same in every release. Token ids
+/// must fit 32 signed bits.
 KVFERRY_API PageKeys page_keys(std::span<const std::int64_t> tokens, std::int64_t page_tokens,
                                const KeyOptions& options = {});
 

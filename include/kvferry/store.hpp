@@ -1,3 +1,4 @@
+// The store: offloads caches to host memory and disk, and restores them. See docs/store.md.
 #pragma once
 
 #include <cstdint>
@@ -16,30 +17,31 @@ namespace kvferry {
 
 struct StoreOptions {
   std::int64_t page_tokens = 256;
-  std::int64_t host_bytes = 0;  ///< Required.
-  std::string disk_path{};      ///< A folder for the disk tier. Empty: there is none.
-  std::int64_t disk_bytes = 0;  ///< Required with `disk_path`.
-  /// After this long, others may write the cells of a put that has not ended.
+  std::int64_t host_bytes = 0;  ///< The size of the pool. Required.
+  std::string disk_path{};      ///< A folder for the disk tier, or empty for no disk tier.
+  std::int64_t disk_bytes = 0;  ///< The disk tier's capacity. Required with `disk_path`.
+  /// If a put has not ended after this long, other puts may write its cells.
   Seconds put_timeout{60};
 };
 
 /// How one process uses a store.
 struct ClientOptions {
   CopyPolicy policy{};
-  /// Pins the pool through this GPU from the start. Otherwise the first span on a GPU starts that.
+  /// Starts pinning the pool at once, through this GPU. Otherwise pinning starts with the first put
+  /// or restore of a span on a GPU.
   std::optional<int> gpu{};
-  Seconds timeout{60};  ///< For each answer of a server.
+  Seconds timeout{60};  ///< How long to wait for each reply from a server.
 };
 
-/// A leased prefix. It is plain data, and valid in every client of the store.
+/// The result of a lookup: a leased prefix. It is plain data, valid in every client of the store.
 struct Hit {
-  std::int64_t tokens = 0;
-  std::uint64_t store = 0;
-  std::uint64_t lease = 0;
-  std::int64_t disk_tokens = 0;  ///< Those in pages that the lookup had to read from disk.
+  std::int64_t tokens = 0;       ///< The prefix's length; 0 for a miss.
+  std::uint64_t store = 0;       ///< Identifies the store.
+  std::uint64_t lease = 0;       ///< Identifies the lease; 0 for a miss.
+  std::int64_t disk_tokens = 0;  ///< The tokens in pages that the lookup read from disk.
 };
 
-/// docs/store.md explains each.
+/// Gauges and counters. docs/store.md explains each field.
 struct StoreStats {
   std::uint64_t pages = 0;
   std::uint64_t host_bytes = 0;
@@ -50,7 +52,7 @@ struct StoreStats {
   std::uint64_t clients = 0;
   std::uint64_t leases = 0;
   std::uint64_t moves = 0;
-  // These only grow.
+  // The rest are counters, which only grow.
   std::uint64_t lookups = 0;
   std::uint64_t lookup_tokens = 0;
   std::uint64_t hit_tokens = 0;
@@ -69,9 +71,9 @@ struct StoreStats {
 /// Pages of caches in host memory, which any parallel layout can restore. Thread-safe.
 class KVFERRY_API Store {
  public:
-  /// A store of this process alone.
+  /// Creates a store that only this process uses.
   explicit Store(const StoreOptions& options, const ClientOptions& client = {});
-  /// A client of the StoreServer at `address`.
+  /// Connects to the StoreServer at `address`.
   static Store connect(const std::string& address, const ClientOptions& client = {});
   ~Store();
   Store(const Store&) = delete;
@@ -82,30 +84,31 @@ class KVFERRY_API Store {
   [[nodiscard]] std::int64_t page_tokens() const;
   [[nodiscard]] StoreStats stats() const;
 
-  /// Stores those of the span's cells that are not there yet, as far as there is room. Nothing is
-  /// read before the work now on `stream` has finished.
+  /// Stores the span's cells that the store lacks, as far as there is room. Nothing is read before
+  /// the work now on `stream` has finished.
   Handle put(const Span& span, const PageKeys& keys, Stream stream = {});
 
-  /// The tokens that a lookup would find, unless the disk fails it. It has no side effect.
+  /// The number of tokens that a lookup would find if no disk read failed. Has no side effect.
   [[nodiscard]] std::int64_t peek(std::span<const CacheSpec> specs, const PageKeys& keys) const;
   /// Leases the longest prefix that has every cell of all `specs`, until `release` or for `ttl`.
-  /// It returns once that prefix is in host memory.
+  /// Returns once that prefix is in host memory.
   Hit lookup(std::span<const CacheSpec> specs, const PageKeys& keys, Seconds ttl = Seconds(60));
   Hit lookup(const CacheSpec& spec, const PageKeys& keys, Seconds ttl = Seconds(60)) {
     return lookup({&spec, 1}, keys, ttl);
   }
-  /// Restores under way go on. Does nothing if the lease has ended already.
+  /// Ends the hit's lease, unless it has ended already. Restores in progress continue.
   void release(const Hit& hit);
 
   /// Fills `span` from a hit, layer by layer. Nothing is written before the work now on `stream`
   /// has finished.
   Handle restore(const Hit& hit, const Span& span, Stream stream = {});
 
-  /// Removes all pages of `model`, from the disk too. Hits and moves under way go on.
+  /// Removes all pages of `model`, from the disk too. Existing hits stay valid, and puts and
+  /// restores in progress continue.
   void purge(const std::string& model);
   /// Waits until the pages of finished puts are on disk, or have failed to get there.
   void flush();
-  /// Cancels what has not begun, and returns once nothing touches a cache.
+  /// Cancels the puts and restores that have not begun, and returns once none touches a cache.
   void close() noexcept;
 
  private:
@@ -115,12 +118,12 @@ class KVFERRY_API Store {
   std::unique_ptr<Impl> impl_;
 };
 
-/// One store for this user's processes on this host, at the path of a Unix socket. It has threads
-/// of its own, and needs no GPU.
+/// Serves one store to this user's processes on this host. `address` is the path of a Unix socket.
+/// The server runs on threads of its own, and needs no GPU.
 class KVFERRY_API StoreServer {
  public:
   StoreServer(const std::string& address, const StoreOptions& options);
-  /// Drops its clients, flushes, and removes the socket.
+  /// Disconnects the clients, flushes, and removes the socket.
   ~StoreServer();
   StoreServer(const StoreServer&) = delete;
   StoreServer& operator=(const StoreServer&) = delete;

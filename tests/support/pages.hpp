@@ -1,4 +1,4 @@
-// What the store's tests share.
+// Helpers for the store's tests: numbered requests, and puts and restores that check their bytes.
 #pragma once
 
 #include <cstdlib>
@@ -11,10 +11,10 @@
 namespace kvferry::test {
 
 constexpr std::int64_t kPageTokens = 8;
-/// Of a rank of the default shape.
+/// The size of one page of a rank with the default RankShape.
 constexpr std::int64_t kPageBytes = 1024;
 
-/// Each request has keys of its own.
+/// Keys for the first `pages` pages of a request. No two requests share a key.
 inline PageKeys keys_of(std::uint64_t request, std::int64_t pages) {
   PageKeys keys;
   for (std::int64_t page = 0; page < pages; ++page) {
@@ -23,18 +23,20 @@ inline PageKeys keys_of(std::uint64_t request, std::int64_t pages) {
   return keys;
 }
 
+/// The tokens and content of the first `pages` pages of a request.
 inline Request pages_of(std::uint64_t request, std::int64_t pages) {
   return {.tokens = range(0, pages * kPageTokens), .content = request};
 }
 
+/// Puts the first `pages` pages of a request, and waits for the put.
 inline Stats put(Store& store, Rank& rank, std::uint64_t request, std::int64_t pages) {
   const Handle handle = store.put(rank.hold(pages_of(request, pages)), keys_of(request, pages));
   handle.wait();
   return handle.stats();
 }
 
-/// Restores as many pages of the request as there are, and returns that number; -1 if any byte of
-/// the rank is then wrong.
+/// Restores as many of the request's first `pages` pages as the store has. Returns their number, or
+/// -1 if any byte of the rank is then wrong.
 inline std::int64_t restore(Store& store, Rank& rank, std::uint64_t request, std::int64_t pages) {
   const Hit hit = store.lookup(rank.cache().spec(), keys_of(request, pages));
   const std::int64_t found = hit.tokens / kPageTokens;

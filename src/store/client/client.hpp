@@ -1,4 +1,4 @@
-// Puts and restores: a client's own copies between its cache and the pool.
+// Starts puts and restores, in which a client copies between its own cache and the pool.
 #pragma once
 
 #include <cstdint>
@@ -20,17 +20,17 @@ struct ActivePut {
   bool operator==(const ActivePut&) const = default;
 };
 
-/// What a client's moves share. It outlives their lanes.
+/// What all operations of one client share. It must outlive the client's JobThreads.
 struct ClientContext {
   StoreService* service;
   PoolPinner* pinner;
   CopyPolicy policy;
-  /// Puts that have claimed and not ended, oldest first, with their sizes. Only for their lane.
-  std::deque<ActivePut> active_puts{};
-  const PolledJob* next_put = nullptr;  ///< The first that was ready and had to wait.
+  // Only the thread that runs puts uses these two.
+  std::deque<ActivePut> active_puts{};  ///< Oldest first.
+  const PolledJob* next_put = nullptr;  ///< The first put that is ready and waits for its turn.
 };
 
-/// Both throw for what is wrong with the call, and leave the rest to the handle.
+/// Both functions throw if the arguments are wrong. Later failures are reported by the handle.
 Handle start_put(ClientContext& context, JobThread& thread, const SpanPtr& span,
                  const PageKeys& keys, Stream stream);
 Handle start_restore(ClientContext& context, JobThread& thread, const SpanPtr& span, const Hit& hit,

@@ -41,7 +41,8 @@ void JobThread::run() {
         posted_.wait(lock, [&] { return closing_ || !incoming_.empty(); });
         if (incoming_.empty()) return;
       } else if (incoming_.empty() && Clock::now() - last_activity > copy_spin_time()) {
-        // A GPU rings no bell. Polling without a pause is only worth it for the length of a copy.
+        // GPU completion does not wake this thread, so poll. Spin only for about as long as a copy
+        // takes, and after that pause between polls.
         posted_.wait_for(lock, std::chrono::microseconds(100));
       }
       if (!incoming_.empty()) last_activity = Clock::now();

@@ -1,3 +1,4 @@
+// The thread on which a client's puts, or its restores, run.
 #pragma once
 
 #include <atomic>
@@ -9,6 +10,7 @@
 
 namespace kvferry::detail::store {
 
+/// Work that a JobThread polls until it has ended.
 class PolledJob {
  public:
   PolledJob() = default;
@@ -18,15 +20,17 @@ class PolledJob {
   PolledJob(PolledJob&&) = delete;
   PolledJob& operator=(PolledJob&&) = delete;
 
-  /// Does what it can without waiting for a caller's stream. Returns whether it has ended.
+  /// Does what can be done without waiting for a stream, and returns whether the job has ended.
+  /// `closing` asks the job to end as soon as that is safe.
   virtual bool advance(bool closing) noexcept = 0;
 };
 
-/// A thread that takes jobs in order, passing over those that wait. It sleeps while it has none.
+/// Polls its jobs in the order of posting, so that a waiting job does not block later ones. The
+/// thread sleeps while it has no jobs.
 class JobThread {
  public:
   explicit JobThread(const char* name);
-  /// Returns when all jobs have ended.
+  /// Asks all jobs to end, and returns when they have.
   ~JobThread();
   JobThread(const JobThread&) = delete;
   JobThread& operator=(const JobThread&) = delete;

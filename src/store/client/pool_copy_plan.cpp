@@ -9,7 +9,8 @@
 namespace kvferry::detail::store {
 namespace {
 
-/// The pool as a span of a cache, with a plane for each extent, whose table has its slots.
+/// Presents the pool to the layout's planner as a span of a cache. Each extent becomes a plane,
+/// with the extent's slots as its block table.
 class PoolSpan {
  public:
   PoolSpan(const HostPool& pool, std::int64_t page_tokens)
@@ -19,7 +20,7 @@ class PoolSpan {
 
   [[nodiscard]] const SpanData& span() const { return span_; }
 
-  /// Returns the size of each of its parts.
+  /// Adds a plane for `extent`, and returns the size of one of the extent's parts.
   std::int64_t add(const PlaneSpec& rank_plane, const PartExtent& extent) {
     const PlaneSpec& plane = cache_->spec.planes.emplace_back(
         page_plane(PlaneKind::of(rank_plane), extent.stored, page_tokens_));
@@ -53,7 +54,7 @@ class PoolSpan {
   SpanData span_;
 };
 
-/// Adds consecutive rows. Where they repeat the last set's pattern, they join it.
+/// Adds `count` consecutive rows. If they continue the last set's pattern, that set is extended.
 void add_row_range(std::vector<RowSet>& sets, std::int64_t first, std::int64_t count) {
   if (!sets.empty() && sets.back().run == count && sets.back().count % count == 0) {
     RowSet& last = sets.back();
@@ -66,7 +67,7 @@ void add_row_range(std::vector<RowSet>& sets, std::int64_t first, std::int64_t c
   sets.push_back({.first = first, .count = count, .run = count, .period = count});
 }
 
-/// A rank's rows within `rows`: perhaps the end of one run, and then whole ones.
+/// Adds the rank's share of `rows`: the rest of a run that began earlier, if any, then the others.
 void add_rank_rows(std::vector<RowSet>& sets, const RowShard& row_shard, Range rows) {
   Range local = row_shard.local(rows);
   if (local.size() <= 0) return;
@@ -84,6 +85,7 @@ void add_rank_rows(std::vector<RowSet>& sets, const RowShard& row_shard, Range r
                   .period = row_shard.period()});
 }
 
+/// Converts the rows that an extent copies from the store's form to the layout's.
 std::vector<RowSet> row_sets_of(const SpanData& span, std::size_t plane, const PartExtent& extent,
                                 std::int64_t page_tokens) {
   if (span.spec(plane).state) return {{.first = 0, .count = 1}};

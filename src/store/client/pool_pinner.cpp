@@ -10,7 +10,7 @@
 namespace kvferry::detail::store {
 namespace {
 
-// Pinning stalls every launch in the process, so each stall is kept to a few milliseconds.
+// Pinning stalls every launch in the process. This size keeps each stall to a few milliseconds.
 constexpr std::int64_t kSliceBytes = 32 << 20;
 // MADV_POPULATE_WRITE, which older headers lack.
 constexpr int kPopulateWrite = 23;
@@ -39,7 +39,7 @@ PoolPinner::~PoolPinner() {
     for (std::size_t slice = 0; slice < pinned_.size(); ++slice) {
       if (pinned_[slice]) gpu::unpin(pool_->at(0) + slice * kSliceBytes);
     }
-  } catch (const Error&) {  // NOLINT(bugprone-empty-catch): CUDA is gone, and its pins with it.
+  } catch (const Error&) {  // NOLINT(bugprone-empty-catch): CUDA has shut down and unpinned all.
   }
 }
 
@@ -58,7 +58,7 @@ void PoolPinner::pin_all(const std::stop_token& stop) {
     for (std::size_t slice = 0; slice < pinned_.size() && !stop.stop_requested(); ++slice) {
       pin_slice(slice);
     }
-  } catch (const Error&) {  // NOLINT(bugprone-empty-catch): a copy that needs it will report it.
+  } catch (const Error&) {  // NOLINT(bugprone-empty-catch): a copy will retry, and report it.
   }
 }
 
@@ -66,7 +66,7 @@ void PoolPinner::pin_slice(std::size_t slice) {
   if (pinned_[slice]) return;
   std::byte* data = pool_->at(0) + slice * kSliceBytes;
   const auto bytes = std::min<std::uint64_t>(kSliceBytes, pool_->bytes() - slice * kSliceBytes);
-  // Faulting the memory in is most of the work, and done here it stalls nobody.
+  // Faulting the memory in is most of the work. Doing that before the pin stalls no launch.
   madvise(data, bytes, kPopulateWrite);
   const std::scoped_lock lock(mutex_);
   if (pinned_[slice]) return;

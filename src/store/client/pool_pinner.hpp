@@ -1,3 +1,4 @@
+// Pins the pool, so that this process's GPUs can copy to and from it.
 #pragma once
 
 #include <atomic>
@@ -11,22 +12,23 @@
 
 namespace kvferry::detail::store {
 
-/// Pins a pool for this process's GPUs, slice by slice: in the background, and ahead of that
-/// wherever a copy needs it. Thread-safe.
+/// Pins the pool slice by slice in the background. A copy that needs a slice sooner pins it on
+/// demand. Thread-safe.
 class PoolPinner {
  public:
   explicit PoolPinner(const HostPool& pool);
-  /// Nothing may be copying.
+  /// Unpins the pool. No copy may be running.
   ~PoolPinner();
   PoolPinner(const PoolPinner&) = delete;
   PoolPinner& operator=(const PoolPinner&) = delete;
   PoolPinner(PoolPinner&&) = delete;
   PoolPinner& operator=(PoolPinner&&) = delete;
 
-  /// Begins in the background, through `gpu`, unless it has begun.
+  /// Starts pinning in the background, through `gpu`. Only the first call has any effect.
   void start(int gpu);
-  /// For bytes of the pool. `pin` needs `start`.
+  /// `bytes` are offsets into the pool.
   [[nodiscard]] bool is_pinned(Range bytes) const;
+  /// Returns when `bytes` are pinned. Call `start` first.
   void pin(Range bytes);
 
   [[nodiscard]] std::uint64_t pinned_bytes() const { return pinned_bytes_; }

@@ -1,3 +1,9 @@
+// A put, on the client's side. All steps run on the put thread:
+//
+//   1. It waits for the caller's stream, and for its turn among the client's puts.
+//   2. `StoreService::begin_put` reserves the cells to write (index/write_reservation.hpp).
+//   3. `plan_pool_copy` turns that grant into a copy, which runs on the CPU or a GPU.
+//   4. `StoreService::finish` makes the cells visible to lookups.
 #include <utility>
 
 #include "store/client/operation.hpp"
@@ -13,7 +19,7 @@ bool has_state(const SpanData& span) {
   return false;
 }
 
-/// It claims its cells only once it can write them, so that it keeps no other rank waiting.
+/// Reserves its cells only once it can write them, so that it does not block other ranks' puts.
 class Put final : public Operation {
  public:
   Put(ClientContext& context, SpanPtr span, Stream stream, SpanSelection selection, PageKeys keys)
@@ -31,13 +37,14 @@ class Put final : public Operation {
   Put& operator=(Put&&) = delete;
 
  private:
-  // Puts end in order, since one may have left its cells to the one before.
+  // Puts end in order, because a put skips the cells that an earlier put is still writing.
   bool try_complete() override {
     if (!begun_ && (!caller_stream_reached() || !take_turn())) return false;
     if (!begun_) begin();
     return context_->active_puts.front() == entry_ && (!gpu_copy_ || gpu_copy_->has_landed());
   }
 
+  // Waits for the store, so that a lookup after the handle is done finds the cells.
   void finish_grant(std::uint64_t ticket, bool copied) override {
     context_->service->finish(ticket, copied);
   }
@@ -51,7 +58,8 @@ class Put final : public Operation {
     }
   }
 
-  /// One put is prepared while another copies, unless what that holds could crowd it out.
+  /// Whether this put may begin. It may overlap one earlier put, unless the two together exceed
+  /// half the pool: the pages that the earlier put holds could then leave no room.
   bool take_turn() {
     if (context_->next_put == nullptr) context_->next_put = this;
     if (context_->next_put != this) return false;

@@ -1,3 +1,9 @@
+// A restore, on the client's side:
+//
+//   1. `StoreService::begin_restore` chooses the parts to read (index/restore_plan.hpp).
+//   2. `plan_pool_copy` turns that grant into a copy. Both steps run on the caller's thread.
+//   3. The copy runs layer by layer, on the CPU or a GPU.
+//   4. The restore thread sees the copy end, and returns the grant.
 #include <algorithm>
 #include <iterator>
 #include <utility>
@@ -7,7 +13,7 @@
 namespace kvferry::detail::store {
 namespace {
 
-/// Those of which this rank has any cell.
+/// The layers in which the span has any cell on this rank, ascending.
 std::vector<int> layers_of(const SpanData& span) {
   std::vector<int> layers;
   for (std::size_t plane = 0; plane < span.planes.size(); ++plane) {
@@ -24,8 +30,8 @@ class Restore final : public Operation {
       : Operation(OperationKind::restore, context, span, stream,
                   std::make_shared<Progress>(layers_of(*span))) {}
 
-  /// On the caller's thread. Where it can, it launches at once, behind the caller's stream: that
-  /// stream can then wait for layers while the caller runs ahead.
+  /// Runs on the caller's thread. If the memory is pinned, a GPU copy is enqueued at once, so that
+  /// `wait_layer` can make a stream wait without blocking the caller.
   void begin(const PoolGrant& grant) {
     accept_grant(grant);
     if (device().is_gpu() && is_pinned()) launch_on_gpu();
@@ -42,6 +48,7 @@ class Restore final : public Operation {
     return true;
   }
 
+  // No other call depends on a restore's end, so the handle need not wait for the store.
   void finish_grant(std::uint64_t ticket, bool copied) override {
     context_->service->finish_async(ticket, copied);
   }

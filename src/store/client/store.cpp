@@ -1,3 +1,4 @@
+// The public class Store. It forwards each call to a StoreService, or starts a put or restore.
 #include "kvferry/store.hpp"
 
 #include <mutex>
@@ -25,7 +26,8 @@ void validate_client(const ClientOptions& options) {
           ", but this process has ", gpu_count(), " GPUs");
 }
 
-/// Its members end in the order that is safe: copies, pins, and then the memory.
+/// All that an open Store owns. The order of the members matters: destruction must end the copies
+/// first, then unpin the pool, and then unmap it.
 struct StoreClient {
   StoreClient(std::unique_ptr<StoreService> store_service, const ClientOptions& options)
       : service(std::move(store_service)),
@@ -50,7 +52,8 @@ class Store::Impl {
         client_(std::make_unique<StoreClient>(std::move(service), options)) {}
 
   ~Impl() {
-    // A forked child has neither the threads nor the right to end its parent's session.
+    // A forked child leaks the client: it has no threads to join, and must not end the parent's
+    // session.
     if (fork_guard_.forked())
       static_cast<void>(client_.release());  // NOLINT(bugprone-unused-return-value)
   }
@@ -59,7 +62,7 @@ class Store::Impl {
   Impl(Impl&&) = delete;
   Impl& operator=(Impl&&) = delete;
 
-  /// Calls `use(client)`, which `close` waits for.
+  /// Calls `use(client)`, or throws if the store is closed. `close` waits for such calls to return.
   template <typename Use>
   auto with_client(const Use& use) {
     require(!fork_guard_.forked(),
@@ -74,7 +77,7 @@ class Store::Impl {
 
   void close() noexcept {
     if (fork_guard_.forked()) return;
-    closed_ = true;  // First, so that new calls cannot keep it waiting.
+    closed_ = true;  // Set before locking, so that new calls cannot starve the close.
     const std::scoped_lock lock(mutex_);
     client_.reset();
   }
@@ -135,7 +138,7 @@ void Store::release(const Hit& hit) {
   try {
     impl_->with_client([&](StoreClient& client) { client.service->release(hit); });
   } catch (const Error& error) {
-    // A lease ends with its client or its server.
+    // If the client is closed or the server is gone, the lease has ended already.
     if (!impl_->closed() && error.code() != ErrorCode::peer_lost) throw;
   }
 }

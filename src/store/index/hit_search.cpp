@@ -9,7 +9,8 @@
 namespace kvferry::detail::store {
 namespace {
 
-/// With `only_full_parts`, only those count.
+/// Whether the page has `rows` of all the demand's cells. With `only_full_parts`, parts that are
+/// partly filled do not count.
 bool covers(const Page* page, const PlaneDemand& demand, const RowMask& rows,
             bool only_full_parts = false) {
   if (rows.empty()) return true;
@@ -26,9 +27,10 @@ Range tokens_of(std::size_t pages, const PlaneDemand& demand) {
   return {.start = 0, .stop = static_cast<std::int64_t>(pages) * demand.page_tokens};
 }
 
-/// Leaves anchored planes aside.
+/// The length of the longest prefix that meets the demands that are not anchored.
 std::size_t unanchored_prefix(std::span<Page* const> chain, std::span<const PlaneDemand> demands) {
-  // A request's pages mostly have equal parts, so that one check stands for all of them.
+  // A request's pages mostly have equal parts. Once a page's full parts meet all demands, any page
+  // with the same signature needs no check.
   std::optional<std::uint64_t> covering_signature;
   for (std::size_t i = 0; i < chain.size(); ++i) {
     const Page* page = chain[i];
@@ -50,13 +52,14 @@ std::size_t unanchored_prefix(std::span<Page* const> chain, std::span<const Plan
   return chain.size();
 }
 
-/// If a hit cannot end with `prefix`, a shorter length that it might have; otherwise its own.
+/// Returns the length of `prefix` if a hit that ends there meets the anchored demand. Otherwise
+/// returns the next shorter length that is worth trying.
 std::size_t anchored_prefix(std::span<Page* const> prefix, const PlaneDemand& demand) {
   const Range tokens = tokens_of(prefix.size(), demand);
   const Range pages = demand.pages(tokens);
   for (std::int64_t page = pages.stop; page-- > pages.start;) {
     const auto position = static_cast<std::size_t>(page);
-    // Any shorter prefix that still has this page needs at least the same rows of it.
+    // Skip all lengths that include this page: each would need at least the same rows of it.
     if (!covers(prefix[position], demand, demand.rows(tokens, page))) return position;
   }
   return prefix.size();
@@ -66,13 +69,14 @@ std::size_t anchored_prefix(std::span<Page* const> prefix, const PlaneDemand& de
 
 std::size_t longest_hit(std::span<Page* const> chain, std::span<const PlaneDemand> demands) {
   chain = chain.first(unanchored_prefix(chain, demands));
+  // Shortening the hit for one anchored plane may break another, so repeat until none shortens it.
   for (std::size_t before = chain.size() + 1; chain.size() < before;) {
     before = chain.size();
     for (const PlaneDemand& demand : demands) {
       if (demand.anchored()) chain = chain.first(anchored_prefix(chain, demand));
     }
   }
-  // A context-parallel rank may need nothing of the first pages, but that alone is no hit.
+  // A context-parallel rank may need no row of the first pages, but missing pages alone are no hit.
   return std::ranges::count(chain, nullptr) == std::ssize(chain) ? 0 : chain.size();
 }
 

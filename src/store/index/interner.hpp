@@ -1,3 +1,4 @@
+// The models, kinds of plane and shapes of parts that a store has seen.
 #pragma once
 
 #include <cstdint>
@@ -8,22 +9,23 @@
 
 namespace kvferry::detail::store {
 
-/// Which cells a part has. They lie in the order layer, head, row, dim, so that any rank of any
-/// layout reads whole heads of a page in one run.
+/// Which cells a part has room for. They are stored in the order layer, head, row, dim, so that a
+/// rank of any layout reads each whole head of a page in one run.
 struct PartShape {
   const PlaneKind* plane = nullptr;
   CellRect cells;
   std::int64_t rows = 0;
   std::uint64_t bytes = 0;
-  std::uint64_t tag = 0;  ///< Random-looking, and its own.
+  std::uint64_t tag = 0;  ///< A hash that identifies the shape.
 };
 
 struct InternedModel {
   std::string name;
-  std::uint64_t seed = 0;  ///< For the hashes of its keys.
+  std::uint64_t seed = 0;  ///< Seeds the hashes of the model's page keys.
 };
 
-/// Keeps one copy of each model, kind of plane and shape, for good, so that pointers compare them.
+/// Keeps one copy of each distinct value, so that values can be compared by pointer. Entries are
+/// never removed.
 class Interner {
  public:
   explicit Interner(std::int64_t page_tokens) : page_tokens_(page_tokens) {}
@@ -33,7 +35,7 @@ class Interner {
   const InternedModel* intern(const std::string& model);
   const PlaneKind* intern(const PlaneKind& plane);
   const PartShape* intern(const PlaneKind* plane, const CellRect& cells);
-  /// Null for one that was never added.
+  /// Both return null for a value that was never interned.
   [[nodiscard]] const InternedModel* find(const std::string& model) const;
   [[nodiscard]] const PlaneKind* find(const PlaneKind& plane) const;
 

@@ -26,7 +26,7 @@ PageChain PageTable::find(const InternedModel* model, const PageKeys& keys,
                           std::size_t count) const {
   PageChain chain(count);
   if (model == nullptr) return chain;
-  // Each pass asks for the memory that the next will read: slots, pages, keys.
+  // Each pass prefetches what the next one reads: first buckets, then pages, then keys.
   std::vector<std::uint64_t> hashes(count);
   for (std::size_t i = 0; i < count; ++i) {
     hashes[i] = xxh64(keys[i], model->seed + i);
@@ -79,7 +79,7 @@ Page& PageTable::find_or_add(const InternedModel* model, std::string_view key,
   return *bucket.page;
 }
 
-// Later slots of the same run move up, so that no probe stops short at the hole.
+// Backward-shift deletion: later entries move into the hole, so that no probe stops early there.
 void PageTable::erase(const Page& page) {
   const std::size_t mask = buckets_.size() - 1;
   std::size_t hole = probe(page.hash, [&](const Page& other) { return &other == &page; });

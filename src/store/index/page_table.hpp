@@ -1,3 +1,4 @@
+// The hash table that owns the pages and finds them by key.
 #pragma once
 
 #include <cstdint>
@@ -10,13 +11,13 @@
 
 namespace kvferry::detail::store {
 
-/// Owns pages, by model, key and position. Open addressing lets it fetch all of a request's slots
-/// at once, where a map of nodes would wait for memory three times a key.
+/// Maps a model, key and position to a page. With open addressing, a lookup can prefetch the
+/// buckets of all its keys at once; a node-based map would miss the cache three times per key.
 class PageTable {
  public:
   [[nodiscard]] std::size_t size() const { return size_; }
 
-  /// For the first `count` keys.
+  /// The pages of the first `count` keys. A null `model` has no pages.
   [[nodiscard]] PageChain find(const InternedModel* model, const PageKeys& keys,
                                std::size_t count) const;
   [[nodiscard]] std::vector<Page*> all_of(const InternedModel* model) const;
@@ -29,13 +30,14 @@ class PageTable {
     std::unique_ptr<Page> page;
   };
 
-  /// The first slot from the hash's own that is empty, or has a page that `matches`.
+  /// Probes linearly from the hash's home bucket. Returns the first bucket that is empty, or whose
+  /// page has this hash and `matches`.
   template <typename Matches>
   [[nodiscard]] std::size_t probe(std::uint64_t hash, const Matches& matches) const;
   [[nodiscard]] std::size_t find_bucket(std::uint64_t hash, const InternedModel* model,
                                         std::string_view key, std::size_t position) const;
 
-  std::vector<Bucket> buckets_{64};
+  std::vector<Bucket> buckets_{64};  ///< The size is a power of two.
   std::size_t size_ = 0;
 };
 

@@ -1,3 +1,4 @@
+// Which cells of each page a rank puts, looks up or restores.
 #pragma once
 
 #include <cstdint>
@@ -10,22 +11,25 @@
 
 namespace kvferry::detail::store {
 
-/// What one plane of a rank takes of each page. Its spec must outlive it.
+/// The demand of one plane of one rank. `*spec` must outlive the demand.
 struct PlaneDemand {
   const PlaneSpec* spec = nullptr;
-  const PlaneKind* kind = nullptr;  ///< Null if the store has never had such a plane.
+  const PlaneKind* kind = nullptr;  ///< Null if the store has never seen such a plane.
   CellRect cells;
   RowShard row_shard;
   std::int64_t page_tokens = 0;
 
-  /// Whether which rows it takes depends on where the tokens stop.
+  /// Whether the demanded rows depend on where the tokens stop, as with state or a window.
   [[nodiscard]] bool anchored() const { return spec->state || spec->window > 0; }
   [[nodiscard]] std::int64_t page_rows() const { return rows_in_page(*spec, page_tokens); }
-  /// State belongs to the page that ends where the tokens stop, if there is one.
+  /// The positions of the pages that have rows of `tokens`. State belongs to the page that ends at
+  /// `tokens.stop`, and to no page if the tokens stop within one.
   [[nodiscard]] Range pages(Range tokens) const;
+  /// The rank's rows of `tokens` in the page at position `page`.
   [[nodiscard]] RowMask rows(Range tokens, std::int64_t page) const;
 };
 
+/// One demand for each plane of each spec, in order.
 std::vector<PlaneDemand> demands_of(std::span<const CacheSpec> specs, const Interner& interner);
 
 }  // namespace kvferry::detail::store

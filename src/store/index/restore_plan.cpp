@@ -8,7 +8,8 @@
 namespace kvferry::detail::store {
 namespace {
 
-/// Builds one plane's extents, page after page.
+/// Builds one plane's extents, page after page. A page whose parts match the previous page's only
+/// adds its slots to the open extents, which keeps the plan short.
 class PlaneExtentBuilder {
  public:
   PlaneExtentBuilder(const PlaneDemand& demand, std::uint32_t plane,
@@ -24,7 +25,7 @@ class PlaneExtentBuilder {
         }
       }
     }
-    // Pages that have equal parts, in whatever order they got them, continue the same extents.
+    // Sort, so that pages with equal parts match whatever the order in which the parts were put.
     std::ranges::sort(parts_, {}, [](const Part* part) { return part->shape->tag; });
     const bool all_filled =
         std::ranges::all_of(parts_, [&](const Part* part) { return part->filled.covers(rows); });
@@ -39,6 +40,7 @@ class PlaneExtentBuilder {
   }
 
  private:
+  /// Takes each demanded cell from the first of `parts_` that has it.
   void start_extents(std::int64_t position, const RowMask& rows) {
     shapes_.clear();
     std::vector<PageRegion> missing{{.cells = demand_->cells, .rows = rows}};
@@ -63,10 +65,11 @@ class PlaneExtentBuilder {
   const PlaneDemand* demand_;
   std::uint32_t plane_;
   std::vector<PartExtent>* extents_;
-  std::vector<const Part*> parts_;
-  bool all_filled_ = false;               ///< Each of those has all the rows.
+  std::vector<const Part*> parts_;        ///< The current page's parts that have demanded rows.
+  bool all_filled_ = false;               ///< Each of `parts_` has all the demanded rows.
   std::vector<const PartShape*> shapes_;  ///< Of the parts that `open_extents_` was made for.
-  std::vector<std::pair<std::size_t, std::size_t>> open_extents_;  ///< A part, and its extent.
+  /// The extents that the next page may continue: an index into `parts_`, and one into `extents_`.
+  std::vector<std::pair<std::size_t, std::size_t>> open_extents_;
 };
 
 }  // namespace

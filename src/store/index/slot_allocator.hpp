@@ -1,3 +1,4 @@
+// Allocates the pool's slots.
 #pragma once
 
 #include <cstdint>
@@ -8,12 +9,13 @@
 
 namespace kvferry::detail::store {
 
-/// Hands out runs of a pool's slots: the best fit, and of equals the lowest. Unlike the arena's
-/// buddy allocator it rounds to no power of two, which would waste up to half of a store.
+/// A best-fit allocator of runs of consecutive slots; of equal fits it takes the lowest. A buddy
+/// allocator like the arena's would round to powers of two, and so waste up to half of a store.
 class SlotAllocator {
  public:
   explicit SlotAllocator(std::uint32_t slots) { deallocate(0, slots); }
 
+  /// Returns the run's first slot, or nothing if no free run is long enough.
   std::optional<std::uint32_t> allocate(std::uint64_t count);
   void deallocate(std::uint32_t first, std::uint32_t count);
 
@@ -22,8 +24,8 @@ class SlotAllocator {
 
   Runs::iterator remove(Runs::iterator run);
 
-  Runs by_first_;
-  std::set<std::pair<std::uint64_t, std::uint32_t>> by_count_;
+  Runs by_first_;  ///< The free runs: first slot to length.
+  std::set<std::pair<std::uint64_t, std::uint32_t>> by_count_;  ///< The same, as (length, first).
 };
 
 }  // namespace kvferry::detail::store

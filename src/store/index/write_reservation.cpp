@@ -23,7 +23,7 @@ void WriteReservation::propose(Page& page, PendingWrite pending) {
     return part.shape == pending.shape && part.slot && !stalled(part);
   });
   if (existing != page.parts.end()) pending.existing = &*existing;
-  // Others will want to join a part that is not full, and must find it by its shape.
+  // Never split a partial write: other puts will add rows to the part, and find it by its shape.
   if (layer_splits_ == 1 || !pending.rows.full()) {
     pending_writes_.push_back(std::move(pending));
     return;
@@ -81,7 +81,7 @@ bool WriteReservation::split_finer() {
     slots += index_->slots_for(*pending.shape);
     can_split = can_split || (pending.rows.full() && pending.shape->cells.layers.size() > 1);
   }
-  // With less to spare, a little more eviction is the smaller harm: whole parts make shorter plans.
+  // With little free room, prefer to evict some more, since unsplit parts make shorter plans.
   if (!can_split || index_->free_slots() < 4 * slots) return false;
   layer_splits_ *= 2;
   return true;
@@ -143,7 +143,7 @@ std::uint64_t end_writes(PageIndex& index, std::span<const ReservedWrite> writes
     }
     if (i + 1 < writes.size() && writes[i + 1].page == page) continue;
     index.refresh_page(*page);
-    // From the first page to the last, so that a crash leaves a prefix on the disk.
+    // Pages are queued from first to last, so that a crash leaves a prefix on the disk.
     if (index.tiered() && page->unsaved_parts > 0) index.save_queue.add(*page);
   }
   return bytes;

@@ -1,3 +1,4 @@
+// Plans a put: chooses the cells to write and the parts to write them to, and reserves them.
 #pragma once
 
 #include <cstdint>
@@ -19,39 +20,49 @@ struct ReservedWrite {
   RowMask rows;
 };
 
-/// Claims for one put, page after page, the cells that no other has written or is writing.
+/// Reserves for one put, page after page, the cells that no other put has written or is writing.
+/// Call its methods only with the store's lock held.
 class WriteReservation {
  public:
-  enum class Result : std::uint8_t { reserved, no_room, wait_for_io };
+  enum class Result : std::uint8_t {
+    reserved,
+    no_room,      ///< Split finer or evict, and try again.
+    wait_for_io,  ///< A part to be written may be in use by the tier. Wait, and try again.
+  };
 
-  /// The claims of puts that began before `stalled_before` keep nobody out.
+  /// Reservations made before `stalled_before` count as stalled, and do not block this one.
   WriteReservation(PageIndex& index, std::span<const PlaneDemand> demands, Range tokens,
                    Time stalled_before);
 
-  /// All that it needs of a held page, or nothing.
+  /// Reserves all that the put will write of `page`, which must be held, or else nothing of it.
   Result add(Page& page, std::int64_t position);
 
-  /// After `no_room`: if the pool has room in pieces, has it cut later parts by layers into twice
-  /// as many. Evicting until one run is free could otherwise empty most of the pool.
+  /// Call after `no_room`. If the pool has enough free room but in short runs, splits later parts
+  /// by layers into twice as many, and returns true. Evicting until one long run is free could
+  /// otherwise empty most of the pool.
   bool split_finer();
 
-  std::vector<ReservedWrite> writes;
-  std::vector<PartExtent> extents;
-  std::vector<Part*> stale_records;  ///< The tier must forget these, which are about to change.
+  std::vector<ReservedWrite> writes;  ///< For `end_writes`.
+  std::vector<PartExtent> extents;    ///< The same writes, for the client.
+  /// Parts that are about to change. The caller must drop their records before it unlocks.
+  std::vector<Part*> stale_records;
 
  private:
+  /// A write to the current page. It is reserved only once all of the page's writes have room.
   struct PendingWrite {
     std::uint32_t plane = 0;
     const PartShape* shape = nullptr;
     RowMask rows;
-    bool all_rows = true;      ///< That the rank has of the page.
-    Part* existing = nullptr;  ///< A part of that shape in the pool, which lacks these rows.
-    std::optional<std::uint32_t> slot{};
+    bool all_rows = true;                 ///< `rows` are all that the put has of the page.
+    Part* existing = nullptr;             ///< A part of this shape in the pool, to add the rows to.
+    std::optional<std::uint32_t> slot{};  ///< Otherwise, the room for a new part.
   };
 
   [[nodiscard]] bool stalled(const Part& part) const;
+  /// Adds pending writes for the cells of one plane that no other put has reserved.
   void propose_plane(Page& page, std::uint32_t plane, const RowMask& rows);
   void propose(Page& page, PendingWrite pending);
+  /// Allocates room for all pending writes, or for none.
   bool allocate_pending();
   void reserve(Page& page, std::int64_t position, const PendingWrite& pending);
 
@@ -60,13 +71,14 @@ class WriteReservation {
   Range tokens_;
   Time stalled_before_;
   Time now_ = Clock::now();
-  std::vector<const PartShape*> full_shapes_;  ///< For each need.
-  std::size_t layer_splits_ = 1;
+  std::vector<const PartShape*> full_shapes_;  ///< For each demand, a part with all its cells.
+  std::size_t layer_splits_ = 1;               ///< Into how many parts a full write is split.
   std::vector<PendingWrite> pending_writes_;
-  std::map<const PartShape*, std::size_t> last_extent_;
+  std::map<const PartShape*, std::size_t> last_extent_;  ///< An index into `extents`.
 };
 
-/// Ends a put's writes. Returns their bytes.
+/// Ends a put's writes: their rows become filled if `written`, and free for other puts if not.
+/// Returns the size of those rows in either case.
 std::uint64_t end_writes(PageIndex& index, std::span<const ReservedWrite> writes, bool written);
 
 }  // namespace kvferry::detail::store

@@ -12,6 +12,7 @@
 namespace kvferry::detail::store {
 namespace {
 
+/// Returns the result in a reply, or throws the error in it.
 template <typename Result>
 Result decode_reply(const std::string& reply) {
   Reader reader(reply);
@@ -71,7 +72,7 @@ class RemoteService final : public StoreService {
   void finish(std::uint64_t ticket, bool copied) override {
     call<void>(encode(StoreCall::finish, ticket, copied));
   }
-  // That it can be sent shows that the session still stands.
+  // The reply is not awaited. A successful send shows that the session, and so the grant, lasted.
   void finish_async(std::uint64_t ticket, bool copied) override {
     send_request(encode(StoreCall::finish, ticket, copied), false);
   }
@@ -84,7 +85,7 @@ class RemoteService final : public StoreService {
  private:
   struct ClientConnection {
     UnixSocket socket;
-    int unread_replies = 0;  ///< Answers that nobody waits for.
+    int unread_replies = 0;  ///< Replies to `finish_async`, which the next call skips.
   };
 
   StoreWelcome open_connection(std::list<ClientConnection>& connections, UniqueFd* file) const {
@@ -102,7 +103,8 @@ class RemoteService final : public StoreService {
     return decode_reply<Result>(send_request(request, true));
   }
 
-  /// A lookup that reads the disk keeps its line for long, so other calls open more if they can.
+  /// Takes an idle connection, as a list of one. If none is idle, tries to open another before it
+  /// waits, because a lookup that reads the disk occupies its connection for a long time.
   std::list<ClientConnection> take_connection() {
     std::list<ClientConnection> taken;
     std::unique_lock lock(mutex_);
@@ -137,7 +139,8 @@ class RemoteService final : public StoreService {
       returned_.notify_one();
       return reply;
     } catch (const Error& error) {
-      // It stays open: the server must not reuse memory that copies of ours may still touch.
+      // Keep the connection open. Closing it could end the session, and the server would then reuse
+      // memory that this client's copies may still touch.
       lock.lock();
       failed_.splice(failed_.end(), taken);
       failure_.emplace(
@@ -157,7 +160,7 @@ class RemoteService final : public StoreService {
   std::condition_variable returned_;
   std::list<ClientConnection> idle_;
   std::list<ClientConnection> failed_;
-  std::optional<Error> failure_;
+  std::optional<Error> failure_;  ///< Once set, every call throws it.
 };
 
 }  // namespace

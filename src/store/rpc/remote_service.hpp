@@ -1,3 +1,4 @@
+// The client's side of the socket: a StoreService whose calls go to a StoreServer.
 #pragma once
 
 #include <memory>
@@ -8,7 +9,8 @@
 
 namespace kvferry::detail::store {
 
-/// The directory of the server at `address`. Once a call has lost it or timed out, all fail.
+/// Connects to the server at `address`. `timeout` limits each call. Once a call has timed out or
+/// lost the server, all later calls fail too.
 std::unique_ptr<StoreService> connect_service(const std::string& address, Duration timeout);
 
 }  // namespace kvferry::detail::store

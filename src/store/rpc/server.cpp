@@ -1,3 +1,4 @@
+// StoreServer: accepts connections, and passes each request to its client's LocalService.
 #include <pthread.h>
 
 #include <atomic>
@@ -20,8 +21,8 @@ using namespace detail;
 using namespace detail::store;
 
 constexpr auto kHelloTimeout = std::chrono::seconds(10);
-// A killed client's socket can close while its GPU still writes. So its claims last until the
-// process is gone, or for this long where that cannot be seen.
+// A killed client's socket can close while its GPU is still writing to the pool. Its reservations
+// therefore last until the process is gone, or for this long if its exit cannot be observed.
 constexpr auto kClientExitTimeout = std::chrono::seconds(5);
 
 std::string encode_error(const Error& error) {
@@ -77,7 +78,7 @@ std::string handle_request(LocalService& session, const std::string& request) {
 
 }  // namespace
 
-/// A thread for each connection: a host has few, and a lookup may wait for the disk.
+/// Runs a thread for each connection: a host has few clients, and a lookup may wait for the disk.
 class StoreServer::Impl {
  public:
   Impl(const std::string& address, const StoreOptions& options)
@@ -119,7 +120,7 @@ class StoreServer::Impl {
         connection.thread =
             std::jthread(&Impl::serve, this, std::ref(connection), connections_.size());
       } catch (const std::exception&) {
-        // Another user's, or there are no descriptors or threads just now.
+        // The peer is another user, or descriptors or threads have run out for now.
         connections_.remove_if(
             [](const ServerConnection& each) { return !each.thread.joinable(); });
         std::this_thread::sleep_for(std::chrono::milliseconds(1));
@@ -141,7 +142,8 @@ class StoreServer::Impl {
       }
       while (true) {
         const std::string reply = handle_request(*session, socket.receive(kNever));
-        // Other sessions are ending, and it might grant memory that they still use.
+        // Sessions end at shutdown while their clients still copy, so this reply might grant memory
+        // that is in use. Do not send it.
         if (stopping_) break;
         socket.send(reply, kNever);
       }
@@ -154,6 +156,7 @@ class StoreServer::Impl {
     connection.ended = true;
   }
 
+  /// Checks a StoreHello, and sets `session` to a new session or to the one that the hello names.
   StoreWelcome open_session(const std::string& message, std::size_t open_connections,
                             std::shared_ptr<LocalService>& session) {
     Reader in(message);
@@ -184,6 +187,7 @@ class StoreServer::Impl {
   std::shared_ptr<StoreCore> core_;
   std::atomic<bool> stopping_{false};
   std::mutex mutex_;
+  /// Owned by the threads of their connections, so a session ends with its last connection.
   std::map<std::uint64_t, std::weak_ptr<LocalService>> sessions_;
   std::uint64_t last_session_ = 0;
   std::list<ServerConnection> connections_;

@@ -1,5 +1,7 @@
-// A Directory's calls as messages. A request is a Call and its arguments; an answer is 0 and the
-// result, or 1 with an error's code and message.
+// The messages between a RemoteService and the server.
+//
+// A connection opens with a StoreHello. Each later request is a StoreCall and its arguments. A
+// reply is 0 and the result, or 1 and an error's code and message.
 #pragma once
 
 #include <cstdint>
@@ -14,6 +16,7 @@ namespace kvferry::detail::store {
 constexpr std::uint32_t kWireMagic = 0x7473766B;
 constexpr std::uint32_t kWireVersion = 2;
 
+/// The methods of StoreService. The values are part of the wire format.
 enum class StoreCall : std::uint8_t {
   peek,
   lookup,
@@ -26,15 +29,16 @@ enum class StoreCall : std::uint8_t {
   purge
 };
 
-/// Opens each connection. A client has one for each call that it makes at once.
+/// The first message on a connection. A client has one connection for each call that it makes at
+/// once. They all share one session, which is one LocalService in the server.
 struct StoreHello {
   std::uint32_t magic = kWireMagic;
   std::uint32_t version = kWireVersion;
-  std::uint64_t store = 0;    ///< 0 in a client's first connection,
-  std::uint64_t session = 0;  ///< and afterwards what it was told.
+  std::uint64_t store = 0;    ///< 0 on a client's first connection; later, from the welcome.
+  std::uint64_t session = 0;  ///< Likewise.
 };
 
-/// The answer, with which the pool's descriptor comes.
+/// The reply to a StoreHello. The pool's descriptor is sent along with it.
 struct StoreWelcome {
   std::uint64_t store = 0;
   std::uint64_t session = 0;

@@ -1,4 +1,4 @@
-// What both a client and the store itself ask of a call.
+// Checks of a call's arguments. A client runs them to fail early, and the service runs them again.
 #pragma once
 
 #include <cstdint>
@@ -8,9 +8,10 @@
 
 namespace kvferry::detail::store {
 
-/// Throws unless a store with such pages can hold these caches, which are of one model.
+/// Throws unless `specs` are valid, name the same model, and fit pages of `page_tokens` tokens.
 void require_storable(std::span<const CacheSpec> specs, std::int64_t page_tokens);
-/// Throws unless a store of this size and with such pages can take the put.
+/// Throws unless the selection is storable, each of its whole pages has a key, and one of its
+/// pages fits in the pool.
 void require_valid_put(const SpanSelection& selection, const PageKeys& keys,
                        std::int64_t page_tokens, std::uint64_t pool_bytes);
 

@@ -7,8 +7,9 @@
 
 namespace kvferry::detail::store {
 
-/// The 32 bytes of FIPS 180-4's SHA-256.
+/// Returns the 32 raw bytes of the digest.
 std::string sha256(std::string_view data);
+/// The XXH64 function of xxHash.
 std::uint64_t xxh64(std::string_view data, std::uint64_t seed);
 
 }  // namespace kvferry::detail::store

@@ -1,4 +1,4 @@
-// The members of public results, in the order of their declaration.
+// How the public structs Hit and StoreStats are serialized. The order is part of the wire format.
 #pragma once
 
 #include "kvferry/store.hpp"

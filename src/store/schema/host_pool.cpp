@@ -8,7 +8,7 @@
 namespace kvferry::detail::store {
 namespace {
 
-// Sealed, because a client that shrank it would make all others crash.
+// The size is sealed, because a client that shrank the file would make all other clients crash.
 UniqueFd create_sealed_file(std::uint64_t bytes) {
   UniqueFd file(memfd_create("kvferry-store", MFD_CLOEXEC | MFD_ALLOW_SEALING));
   require_system(file.valid() && ftruncate(file.get(), static_cast<off_t>(bytes)) == 0 &&

@@ -1,3 +1,4 @@
+// The pool: the shared host memory that holds a store's pages.
 #pragma once
 
 #include <algorithm>
@@ -9,17 +10,19 @@
 
 namespace kvferry::detail::store {
 
-/// Parts start at multiples of this, which lets a plan's table name any in 32 bits.
+/// The size of a slot, the pool's unit of allocation. It grows with the pool, so that every slot's
+/// number fits the 32-bit entries of a plan's block table.
 inline std::uint64_t slot_bytes_for(std::uint64_t pool_bytes) {
   return std::max<std::uint64_t>(256, std::bit_ceil(pool_bytes) >> 31U);
 }
 
-/// A store's memory, mapped here. It has no name in any file system, so no crash can leave one.
+/// This process's mapping of a pool. The memory is a memfd with no name in any file system, so a
+/// crash cannot leave it behind.
 class HostPool {
  public:
-  /// A new one. Its memory is taken as it is first written.
+  /// Creates a pool. Physical memory is committed as it is first written.
   explicit HostPool(std::uint64_t bytes);
-  /// Another process's.
+  /// Maps the pool of another process, given its descriptor.
   HostPool(UniqueFd file, std::uint64_t bytes);
   ~HostPool();
   HostPool(const HostPool&) = delete;

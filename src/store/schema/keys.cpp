@@ -28,7 +28,7 @@ void PageKeys::push_back(std::string_view key) {
   ends_.push_back(static_cast<std::uint32_t>(bytes_.size()));
 }
 
-// docs/store-format.md states these bytes. They must never change: users' disks hold them.
+// docs/store-format.md specifies these keys. They are on users' disks, and must never change.
 PageKeys page_keys(std::span<const std::int64_t> tokens, std::int64_t page_tokens,
                    const KeyOptions& options) {
   using Id = std::numeric_limits<std::int32_t>;

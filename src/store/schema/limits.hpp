@@ -1,4 +1,4 @@
-// Stated in docs/store.md.
+// The store's limits. docs/store.md states the same figures.
 #pragma once
 
 #include <cstdint>

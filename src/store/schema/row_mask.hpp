@@ -1,3 +1,4 @@
+// A set of rows within one page. page_region.hpp says why the layout's RowSet cannot serve.
 #pragma once
 
 #include <cstdint>
@@ -8,7 +9,7 @@
 
 namespace kvferry::detail::store {
 
-/// Some of a page's rows. None and all, the usual cases, take no memory.
+/// Any subset of a page's rows. The usual cases, no rows and all rows, allocate no memory.
 class RowMask {
  public:
   RowMask() = default;
@@ -19,7 +20,7 @@ class RowMask {
     return mask;
   }
 
-  /// The rows for which `has(row)`.
+  /// The rows, out of `rows`, for which `selected(row)` is true.
   template <typename Predicate>
   static RowMask where(std::int64_t rows, const Predicate& selected) {
     RowMask mask;
@@ -38,6 +39,7 @@ class RowMask {
   [[nodiscard]] bool contains(std::uint32_t row) const {
     return bits_.empty() ? full() : bits_[row];
   }
+  /// Whether every row of `other` is in this mask.
   [[nodiscard]] bool covers(const RowMask& other) const {
     return full() || (count_ >= other.count_ && other.difference(*this).empty());
   }
@@ -60,6 +62,7 @@ class RowMask {
     return where(rows_, [&](std::uint32_t row) { return contains(row) && !other.contains(row); });
   }
 
+  /// The rows as maximal ranges, ascending.
   [[nodiscard]] std::vector<Range> ranges() const {
     std::vector<Range> found;
     for (std::uint32_t row = 0; row < rows_; ++row) {
@@ -72,9 +75,9 @@ class RowMask {
   }
 
  private:
-  std::uint32_t rows_ = 0;
-  std::uint32_t count_ = 0;
-  std::vector<bool> bits_;
+  std::uint32_t rows_ = 0;   ///< In the page.
+  std::uint32_t count_ = 0;  ///< In the set.
+  std::vector<bool> bits_;   ///< Empty if the set is empty or full.
 };
 
 }  // namespace kvferry::detail::store

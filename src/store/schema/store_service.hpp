@@ -1,4 +1,5 @@
-// All that a client asks of a store. No byte of a page passes through it.
+// The interface between a client and a store. Only metadata passes through it: a client copies the
+// bytes of pages itself, through its own mapping of the pool.
 #pragma once
 
 #include <cstdint>
@@ -13,31 +14,34 @@
 
 namespace kvferry::detail::store {
 
-/// A span without its memory: its cache's spec, narrowed to its planes and layers.
+/// A span without its memory: the cache's spec, narrowed to the span's planes and layers.
 struct SpanSelection {
   CacheSpec spec;
   Range tokens;
 };
 
-/// Parts of one shape in consecutive pages, and which of their cells move.
+/// One part in each of some consecutive pages, all of the same shape, and the cells to copy.
 struct PartExtent {
-  std::uint32_t plane = 0;  ///< Of the selection.
-  CellRect stored;
-  CellRect copied;
+  std::uint32_t plane = 0;  ///< An index into the selection's planes.
+  CellRect stored;          ///< The cells that each part holds.
+  CellRect copied;          ///< The subset of `stored` to copy.
   std::int64_t first_page = 0;
-  std::vector<std::uint32_t> slots{};
-  /// Empty: all of the selection's rows. Otherwise there is one page, and just these of its rows.
+  std::vector<std::uint32_t> slots{};  ///< For each page, the first slot of its part.
+  /// If empty, all of the selection's rows are copied. Otherwise the extent has one page, and only
+  /// these rows of that page are copied.
   std::vector<Range> rows{};
 };
 
-/// Memory that is the client's to read or write until it finishes the ticket.
+/// Pool memory that a client may write (in a put) or read (in a restore) until it calls `finish`.
 struct PoolGrant {
-  std::uint64_t ticket = 0;
+  std::uint64_t ticket = 0;  ///< Identifies the grant in `finish`. Never 0.
   std::vector<PartExtent> extents{};
-  std::uint64_t dropped_pages = 0;  ///< Of a put, for lack of room.
+  std::uint64_t dropped_pages = 0;  ///< How many of a put's last pages found no room.
 };
 
-/// Thread-safe. When it is destroyed, its leases and tickets end.
+/// One client's access to a store: a LocalService, or a RemoteService behind a server's socket.
+/// Methods without a comment act like those of `Store`. Thread-safe. Destroying the service ends
+/// the client's leases and grants.
 class StoreService {
  public:
   StoreService() = default;
@@ -53,14 +57,19 @@ class StoreService {
   virtual std::int64_t peek(std::span<const CacheSpec> specs, const PageKeys& keys) = 0;
   virtual Hit lookup(std::span<const CacheSpec> specs, const PageKeys& keys, double ttl) = 0;
   virtual void release(const Hit& hit) = 0;
+  /// Reserves the selected cells that no other put has written or is writing.
   virtual PoolGrant begin_put(const SpanSelection& selection, const PageKeys& keys) = 0;
+  /// Finds the selected cells in the hit's pages, and holds those pages.
   virtual PoolGrant begin_restore(const SpanSelection& selection, const Hit& hit) = 0;
-  /// Only once nothing touches the grant's memory. `copied`: all of it was copied.
+  /// Ends a grant. Call only when no copy touches its memory any more. `copied` tells whether the
+  /// whole copy succeeded.
   virtual void finish(std::uint64_t ticket, bool copied) = 0;
-  /// The same, but other clients may see it late. It still throws unless the grant lasted till now.
+  /// Like `finish`, but may return before the store has seen the call. It still throws if the grant
+  /// was lost before now.
   virtual void finish_async(std::uint64_t ticket, bool copied) { finish(ticket, copied); }
   virtual void purge(const std::string& model) = 0;
-  /// Saves up to `pages` that wait for the tier, for a moment. Returns how many of them are left.
+  /// Saves up to `pages` of the pages that wait for the tier. Stops early after a short time, so
+  /// that no call times out, and returns the number of those pages that are left.
   virtual std::uint64_t flush(std::uint64_t pages) = 0;
   virtual StoreStats stats() = 0;
 };

@@ -14,6 +14,7 @@
 namespace kvferry::detail::store {
 namespace {
 
+/// The number of pages that have any of the tokens before `stop`.
 std::size_t pages_through(std::int64_t stop, std::int64_t page_tokens) {
   return static_cast<std::size_t>((stop + page_tokens - 1) / page_tokens);
 }
@@ -118,7 +119,8 @@ PoolGrant LocalService::begin_put(const SpanSelection& selection, const PageKeys
     if (reserve_page(lock, reservation, *chain[next], static_cast<std::int64_t>(next))) {
       ++next;
     } else {
-      // What other ranks put of its last pages is of no use without the first, and makes room.
+      // No room. Give up the put's last page and retry: what other ranks put there is of no use
+      // without the earlier pages, and can now be evicted.
       lock.drop_holds({chain.back()});
       chain.pop_back();
     }

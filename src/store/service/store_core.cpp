@@ -10,7 +10,7 @@
 namespace kvferry::detail::store {
 namespace {
 
-/// Checks all options first, so that a bad one leaves the folder untouched.
+/// Checks all options first, so that a bad option leaves the folder untouched.
 std::unique_ptr<Tier> open_tier(const StoreOptions& options) {
   require_within(options.page_tokens, 1, kMaxPageTokens, "page_tokens");
   require_within(options.host_bytes, static_cast<std::int64_t>(slot_bytes_for(0)), kMaxHostBytes,

@@ -60,7 +60,7 @@ DiskFolder::DiskFolder(const std::string& path, std::int64_t page_tokens) {
     fail(ErrorCode::invalid_argument, "disk_path is '", path,
          "', which cannot be used as a folder: ", cause.message());
   }
-  // The lock is on the folder itself, so that taking it changes nothing there.
+  // Lock the folder itself. A lock file would change a folder that may yet be refused.
   const bool locked = flock(get(), LOCK_EX | LOCK_NB) == 0;
   require(locked || errno != EWOULDBLOCK, "the folder '", path, "' is in use by another store");
   require_system(locked, "lock the folder '", path, "'");
@@ -73,7 +73,7 @@ DiskFolder::DiskFolder(const std::string& path, std::int64_t page_tokens) {
   }
 }
 
-// Closing alone would leave the lock to any forked child.
+// Unlock explicitly: a forked child shares the descriptor, and would keep the lock after a close.
 DiskFolder::~DiskFolder() { flock(get(), LOCK_UN); }
 
 }  // namespace kvferry::detail::store

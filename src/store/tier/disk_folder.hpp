@@ -1,3 +1,4 @@
+// The disk tier's folder, with its lock and its format file.
 #pragma once
 
 #include <cstdint>
@@ -9,7 +10,7 @@ namespace kvferry::detail::store {
 
 constexpr int kDiskVersion = 1;
 
-/// The disk tier's folder: made if need be, of this format, and locked for as long as this lives.
+/// Opens or creates a folder, checks its format, and keeps other stores out until destruction.
 class DiskFolder {
  public:
   DiskFolder(const std::string& path, std::int64_t page_tokens);
@@ -19,6 +20,7 @@ class DiskFolder {
   DiskFolder(DiskFolder&&) = delete;
   DiskFolder& operator=(DiskFolder&&) = delete;
 
+  /// The folder's descriptor, for `openat`.
   [[nodiscard]] int get() const { return folder_.get(); }
 
  private:

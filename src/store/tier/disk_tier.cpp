@@ -43,7 +43,7 @@ std::string file_name(std::uint64_t id, std::string_view suffix) {
   return concat(std::hex, std::setfill('0'), std::setw(kIdDigits), id, suffix);
 }
 
-/// 0 for a file that is not ours.
+/// The id in a name that `file_name` made with this suffix, or 0 for any other name.
 std::uint64_t parse_id(std::string_view name, std::string_view suffix) {
   std::uint64_t id = 0;
   std::from_chars(name.data(), name.data() + name.size(), id, 16);
@@ -77,7 +77,7 @@ bool write_all(int file, std::span<const std::byte> from) {
   return true;
 }
 
-/// A record's file, read up to its data.
+/// A record's file. `open` reads and checks the header and label, and stops where the data begins.
 struct RecordFile {
   UniqueFd file;
   RecordHeader header;
@@ -128,8 +128,8 @@ class DiskTier final : public Tier {
     }
   }
 
-  // No fsync: a killed process loses nothing by that, and what a power cut tears fails its
-  // checksum.
+  // No fsync is needed: the writes of a killed process still reach the disk, and a file that a
+  // power cut tears fails its checksum.
   Record write(std::string_view label, std::span<const std::byte> data) override {
     RecordHeader header{.label_bytes = static_cast<std::uint32_t>(label.size()),
                         .data_bytes = data.size(),

@@ -1,3 +1,4 @@
+// The tier on a local disk.
 #pragma once
 
 #include <cstdint>
@@ -8,8 +9,8 @@
 
 namespace kvferry::detail::store {
 
-/// A file for each record, in the format of docs/store-format.md. A folder that is in use, or of
-/// another format or page size, is refused before anything in it is touched.
+/// Opens a tier that keeps one file for each record, as docs/store-format.md specifies. Throws,
+/// without changing the folder, if that is in use or has a newer format or another page size.
 std::unique_ptr<Tier> open_disk_tier(const std::string& path, std::int64_t page_tokens);
 
 }  // namespace kvferry::detail::store

@@ -9,7 +9,7 @@
 namespace kvferry::detail::store {
 namespace {
 
-/// As docs/store-format.md states it.
+/// docs/store-format.md specifies these fields and their order.
 struct RecordLabel {
   std::string model;
   std::string key;
@@ -17,7 +17,7 @@ struct RecordLabel {
   std::uint64_t parent_hash = 0;
   PlaneKind plane;
   CellRect cells;
-  std::vector<std::uint8_t> rows{};  ///< 1 for each that is filled. Empty: all are.
+  std::vector<std::uint8_t> rows{};  ///< 1 for each filled row. Empty if all are filled.
 };
 
 auto fields(Like<RecordLabel> auto& x) {

@@ -1,4 +1,5 @@
-// What a tier is told of a part, which is all that a restart knows of it.
+// A record's label says which part of which page the record holds. After a restart, the index is
+// rebuilt from the labels alone.
 #pragma once
 
 #include <string>
@@ -10,8 +11,8 @@ namespace kvferry::detail::store {
 
 std::string label_of(const Page& page, const Part& part);
 
-/// Adds the part that a record holds to its page, and returns that page; null if the label is not
-/// valid. The part is the page's last.
+/// Adds the record's part to the index, as the last part of its page. Returns that page, or null
+/// if the label is not valid.
 Page* index_record(PageIndex& index, const Tier::Record& record);
 
 }  // namespace kvferry::detail::store

@@ -1,3 +1,4 @@
+// The interface to storage below host memory. disk_tier.hpp implements it.
 #pragma once
 
 #include <cstddef>
@@ -8,8 +9,8 @@
 
 namespace kvferry::detail::store {
 
-/// A place below host memory for records: a label, and data that never changes. It knows nothing
-/// of pages. Thread-safe; its failures are results, never exceptions.
+/// Stores immutable records, each a label and some data. A tier knows nothing of pages.
+/// Thread-safe. Failures of single records are returned as a Status, and never thrown.
 class Tier {
  public:
   enum class Status : std::uint8_t {
@@ -17,7 +18,7 @@ class Tier {
     full,
     corrupt,
     failed,
-    transient,  ///< It failed for want of descriptors or memory, and the record may be sound.
+    transient,  ///< Out of descriptors or memory. The record itself may be intact.
   };
 
   struct Record {
@@ -34,14 +35,14 @@ class Tier {
   Tier(Tier&&) = delete;
   Tier& operator=(Tier&&) = delete;
 
-  /// What such a record counts toward the capacity.
+  /// How many bytes of the tier's capacity a record of these sizes takes.
   [[nodiscard]] virtual std::uint64_t footprint(std::uint64_t label_bytes,
                                                 std::uint64_t data_bytes) const = 0;
-  /// Tells of each record that earlier runs left. Called once, before all else.
+  /// Visits each record that earlier runs left. Call once, before any read, write or erasure.
   virtual void scan(const std::function<void(const Record&)>& visit) = 0;
-  /// A record appears whole or not at all.
+  /// Adds a record atomically: it appears whole or not at all.
   virtual Record write(std::string_view label, std::span<const std::byte> data) = 0;
-  /// `ok` only if the record has this label, and `data` is now just what was written.
+  /// Returns `ok` only if the record has this label, and `data` now holds exactly what was written.
   virtual Status read(std::uint64_t id, std::string_view label, std::span<std::byte> data) = 0;
   virtual void erase(std::uint64_t id) = 0;
 };

@@ -1,3 +1,4 @@
+// Puts, lookups, restores and eviction in a store without a disk tier.
 #include <algorithm>
 #include <list>
 #include <numeric>
@@ -80,7 +81,7 @@ TEST_P(StoreOnDevice, TheFirstWriterOfACellWins) {
 }
 
 TEST_P(StoreOnDevice, ALayerIsDoneOnlyWithAllItsPlanes) {
-  // Large enough to be watched: 24 layers of 1 MiB of keys, and of a plane that is listed last.
+  // Large enough that early layers finish well before the end: 24 layers, 1 MiB each in two planes.
   const DType wide{.name = "void1024", .bytes = 1024};
   RankShape shape{.planes = {{.layers = {}, .dtype = wide, .dims = {1}},
                              {.name = "index", .layers = {}, .dtype = wide, .dims = {1}}},
@@ -186,7 +187,7 @@ TEST(Store, AnUnfinishedPutIsInvisibleAndEndsWithItsClient) {
   }
 }
 
-// Requests share prefixes in a tree, and the oracle is a list in the order of use.
+// The requests share prefixes, in a tree. The oracle is a list of pages in the order of use.
 TEST(Store, HitsMatchAnLruModelUnderLongTraffic) {
   constexpr std::size_t kCapacity = 50;
   Store store(room_for(kCapacity));

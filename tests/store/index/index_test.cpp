@@ -1,4 +1,4 @@
-// The parts of the index, each against a plain model.
+// The index's containers, each against a simple reference model.
 #include <algorithm>
 #include <map>
 

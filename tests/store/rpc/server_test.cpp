@@ -1,3 +1,4 @@
+// A StoreServer and its clients, over a real socket.
 #include <thread>
 
 #include "runtime/os/unix_socket.hpp"

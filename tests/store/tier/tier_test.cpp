@@ -1,3 +1,4 @@
+// A store with a disk tier: saving, promotion, restarts and failing disks.
 #include <atomic>
 #include <fstream>
 #include <thread>
@@ -86,7 +87,8 @@ TEST_F(DiskStore, ASmallerPoolOrDiskKeepsTheFirstPages) {
   EXPECT_EQ(restore(store, destination, 2, 4), 4);
 }
 
-/// Puts some of request 1. `cells` has, for each token, a bit for each layer and head that was put.
+/// Puts a random region of request 1 from a random layout, and notes the region in `cells`, which
+/// has for each token a bit for each layer and head.
 void put_random_region(Store& store, Random& random, std::vector<int>& cells) {
   const std::int64_t head = random.between(0, 2);
   const std::int64_t size = random.among({1, 1, 2, 3});
@@ -106,8 +108,8 @@ void put_random_region(Store& store, Random& random, std::vector<int>& cells) {
   }
 }
 
-// Ranks of any layouts put scraps of a request, while other traffic sends those to the disk. The
-// oracle knows only which rows of which cells were put.
+// Ranks of many layouts put fragments of a request, while other traffic evicts the fragments to the
+// disk. The oracle knows only which cells were put.
 TEST_F(DiskStore, APageHitsExactlyWhenAllItsCellsWerePut) {
   Rank filler({});
   for (std::uint64_t seed = 0; seed < 60; ++seed) {
@@ -185,7 +187,7 @@ TEST_F(DiskStore, AnyChangedByteIsACountedMiss) {
   }
 }
 
-/// A disk that holds only so many records, and fails one call in `odds`.
+/// A disk that holds at most `max_records` records, and fails one call in `odds`.
 class FaultyDisk final : public Tier {
  public:
   FaultyDisk(const std::string& path, int max_records, std::uint64_t odds,
@@ -226,7 +228,7 @@ class FaultyDisk final : public Tier {
   std::atomic<std::uint64_t> calls_{0};
 };
 
-/// A client of a store with a tier of the test's own.
+/// A client of a given StoreCore. The public Store offers no way to pass in a FaultyDisk.
 struct TestClient {
   explicit TestClient(std::shared_ptr<StoreCore> core) : session(std::move(core)) {}
 
@@ -251,7 +253,7 @@ struct TestClient {
   JobThread thread{"test"};
 };
 
-// The pause lets `flush` and the store's own thread each see the room that the other has made.
+// The pause after each erasure lets `flush` and the saver's thread race for the freed room.
 TEST_F(DiskStore, AFullDiskReplacesOldPagesWithNewOnes) {
   TestClient client(std::make_shared<StoreCore>(
       room_for(2, 1000),
