@@ -5,6 +5,7 @@ from ._cache import Cache, Plane, Span
 from ._completions import Completions
 from ._copy import PlanSummary, copy, plan
 from ._core import __version__, gpu_count
+from ._domains import Domains
 from ._errors import Cancelled, Error, InvalidArgument, Mismatch, PeerLost, Timeout
 from ._handle import Handle, Stats
 from ._hot_cache import HotCache, HotStats
@@ -14,7 +15,7 @@ from ._segments import Buffers, copy_segments
 from ._spec import CacheSpec, Heads, PlaneSpec
 from ._store import Hit, Store
 from ._store_stats import StoreStats
-from ._topk import Domains, topk
+from ._topk import topk
 
 __all__ = [
     "Agent",

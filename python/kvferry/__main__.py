@@ -1,4 +1,4 @@
-from ._cli import main
+from ._main import main
 
 if __name__ == "__main__":
     raise SystemExit(main())

@@ -5,9 +5,9 @@ from typing import Any
 import torch
 
 from . import _core
+from ._domains import DOMAINS_BY_NUMBER, Domains
 from ._errors import InvalidArgument
 from ._frameworks import tensor_allocator
-from ._topk import DOMAINS_BY_NUMBER, Domains
 
 _SCHEMA = (
     "(Tensor scores, SymInt k, Tensor? lengths, SymInt next_n, SymInt compress_ratio, "

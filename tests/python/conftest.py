@@ -3,7 +3,7 @@ from hypothesis import HealthCheck, settings
 from peer import Peer
 
 import kvferry as kv
-from kvferry._cli import main
+from kvferry._main import main
 
 settings.register_profile(
     "quick", derandomize=True, deadline=None, max_examples=100, suppress_health_check=HealthCheck

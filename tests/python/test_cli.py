@@ -165,15 +165,15 @@ def test_bench_prints_nothing_but_json_if_asked():
 
 def test_bench_identity_leaves_no_file(cli, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    monkeypatch.setattr("kvferry._cli.bench.identity._FILE_BYTES", 1 << 20)
-    monkeypatch.setattr("kvferry._cli.bench.identity._PARAMETER_BYTES", {"cpu": 1 << 20})
+    monkeypatch.setattr("kvferry._bench.identity._FILE_BYTES", 1 << 20)
+    monkeypatch.setattr("kvferry._bench.identity._PARAMETER_BYTES", {"cpu": 1 << 20})
     suites = json.loads(cli("bench", "identity", "--device", "cpu", "--json"))["suites"]
     assert [len(suites[name]) for name in ("hashing weights", "naming")] == [3, 4]
     assert not list(tmp_path.iterdir())
 
 
 def test_bench_store_on_the_cpu(cli, small_model, monkeypatch):
-    monkeypatch.setattr("kvferry._cli.bench.store._INDEXED_PAGES", 2048)
+    monkeypatch.setattr("kvferry._bench.store._INDEXED_PAGES", 2048)
     out = cli("bench", "host", "store", "--device", "cpu", "--model", small_model, "--tokens", 512)
     for words in ("embedded, put", "served, restore tep2", "plain read", "512 pages among 2,048"):
         assert words in out

@@ -6,9 +6,10 @@ import pytest
 
 import kvferry as kv
 from kvferry._agent import packaged_nixl
-from kvferry._cli import findings, main
+from kvferry._cli import findings
 from kvferry._cli.doctor import group_limit
 from kvferry._cli.findings import Driver, Ucx
+from kvferry._main import main
 
 WHEEL, WITH_VERBS = (Ucx("/lib/libucp.so.0", "1.22.0", verbs) for verbs in (False, True))
 

@@ -2,14 +2,14 @@
 
 from statistics import median
 
-from . import output
+from . import console
 from .cluster import Cluster, Move
 
 _WARM_ROUNDS = 3
 
 
 def demo(move: Move, device: str, **agent_options: object) -> None:
-    with output.progress() as step, Cluster(move.sources, move.destinations, device) as cluster:
+    with console.progress() as step, Cluster(move.sources, move.destinations, device) as cluster:
         step(f"starting {len(cluster.prefill)} prefill and {len(cluster.decode)} decode processes")
         cluster.fill()
         cluster.clear()
@@ -28,21 +28,21 @@ def demo(move: Move, device: str, **agent_options: object) -> None:
         rows.append(
             (
                 names[index],
-                output.size(stats.bytes),
+                console.size(stats.bytes),
                 stats.path,
                 str(stats.chunks),
                 str(stats.launches),
-                output.duration(cold),
-                output.duration(seconds),
-                output.speed(stats.bytes, seconds),
+                console.duration(cold),
+                console.duration(seconds),
+                console.speed(stats.bytes, seconds),
             )
         )
-    title = f"{move.name}, {move.tokens:,} tokens, on {output.machine(device)}"
-    output.print_table(
+    title = f"{move.name}, {move.tokens:,} tokens, on {console.machine(device)}"
+    console.print_table(
         title, ("receiver", "moved", "path", "chunks", "launches", "first", "warm", "speed"), rows
     )
-    console = output.console()
+    console = console.plain()
     for reason in sorted({stats.reason for _, stats in first} - {""}):
         console.print(f"Staged because {reason}.")
-    total = output.size(sum(stats.bytes for _, stats in first))
+    total = console.size(sum(stats.bytes for _, stats in first))
     console.print(f"Every byte is right: {total} arrived, and nothing else changed.", style="green")

@@ -9,7 +9,7 @@ from .. import _core
 from .._errors import Error
 from .._handle import Stats
 from .._models import Model, attention
-from . import findings, output
+from . import console, findings
 from .cluster import Cluster, Move, Worker, free_host_bytes
 from .findings import Driver, Finding, Ucx
 from .layouts import parse_layout
@@ -101,10 +101,10 @@ def _examine(ucx_library: str | None) -> list[Finding]:
 
 
 def doctor(ucx_library: str | None) -> None:
-    with output.progress() as step:
+    with console.progress() as step:
         step("trying transfers between processes")
         found = _examine(ucx_library)
-    console = output.console()
+    console = console.plain()
     for each in found:
         mark, style = ("note", "yellow") if each.consequence else ("ok", "green")
         console.print(

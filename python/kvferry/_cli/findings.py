@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-from . import output
+from . import console
 
 _OLDEST_CUDA = 12080  # As the driver counts: 12.8.
 _ARENA_BYTES = 32 << 20
@@ -92,7 +92,7 @@ def nixl(failure: str) -> Finding:
 def locked_memory(limit: int | None, cards: list[str]) -> Finding:
     if limit is None:
         return Finding("locked memory", "no limit")
-    fact = f"at most {output.size(limit)}"
+    fact = f"at most {console.size(limit)}"
     if not cards or limit >= 2 * _ARENA_BYTES:
         return Finding("locked memory", f"{fact}, which binds RDMA but not CUDA's pinning")
     remedy = "Run `ulimit -l unlimited`, or give containers --ulimit memlock=-1."
@@ -101,10 +101,10 @@ def locked_memory(limit: int | None, cards: list[str]) -> Finding:
 
 def pinned_memory(available: int, group_limit: int | None) -> Finding:
     if group_limit is None or group_limit >= available:
-        return Finding("pinned memory", f"{output.size(available)} of memory are available")
+        return Finding("pinned memory", f"{console.size(available)} of memory are available")
     return Finding(
         "pinned memory",
-        f"{output.size(available)} are available, but the cgroup allows {output.size(group_limit)}",
+        f"{console.size(available)} are available, but the cgroup allows {console.size(group_limit)}",
         "Pinned memory cannot be swapped out: past that limit, the kernel kills a process.",
         "Keep stores and host caches below it, or raise the container's memory limit.",
     )

@@ -1,7 +1,7 @@
 """kvferry plan"""
 
 from .._copy import plan
-from . import output
+from . import console
 from .cluster import Move
 from .rank import Rank
 
@@ -23,12 +23,12 @@ def show_plan(move: Move) -> None:
             if share:
                 boxes = "\n".join(cells[f"source {index}"])
                 rows.append(
-                    (sources[index].geometry.name, geometry.name, output.size(share), boxes)
+                    (sources[index].geometry.name, geometry.name, console.size(share), boxes)
                 )
-    output.print_table(
+    console.print_table(
         f"{move.name}, {move.tokens:,} tokens", ("from", "to", "size", "cells"), rows
     )
-    console = output.console()
+    console = console.plain()
     for rank, total in zip(sources, sent, strict=True):
-        console.print(f"{rank.geometry.name} sends {output.size(total)}")
-    console.print(f"The largest plan takes {output.size(largest)}.")
+        console.print(f"{rank.geometry.name} sends {console.size(total)}")
+    console.print(f"The largest plan takes {console.size(largest)}.")

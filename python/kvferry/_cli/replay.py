@@ -12,9 +12,9 @@ from .. import _core
 from .._cache import Cache, Plane
 from .._errors import Error, InvalidArgument
 from .._store import Store
-from . import output
+from . import console
 from .cluster import free_host_bytes
-from .outputs import Outputs
+from .result_files import ResultFiles
 
 
 @dataclass(frozen=True)
@@ -92,7 +92,7 @@ def _capacities(text: str | None, distinct: int) -> list[int]:
 
 
 def _speed(count: int, seconds: float) -> str:
-    return output.speed(count, seconds) if count else ""
+    return console.speed(count, seconds) if count else ""
 
 
 def _plot(runs: list[Run], title: str, path: Path) -> None:
@@ -115,7 +115,11 @@ def _plot(runs: list[Run], title: str, path: Path) -> None:
 
 
 def replay(
-    requests: list[list[int]], capacity: str | None, page_bytes: int, device: str, outputs: Outputs
+    requests: list[list[int]],
+    capacity: str | None,
+    page_bytes: int,
+    device: str,
+    files: ResultFiles,
 ) -> None:
     if page_bytes <= 0 or page_bytes % 256 or page_bytes > 1 << 30:
         raise InvalidArgument(
@@ -127,30 +131,30 @@ def replay(
     needed = (min(capacities[-1], distinct) + 5 * longest) * page_bytes
     if needed > free_host_bytes():
         raise InvalidArgument(
-            f"the replay needs {output.size(needed)}, and {output.size(free_host_bytes())} are "
+            f"the replay needs {console.size(needed)}, and {console.size(free_host_bytes())} are "
             "free; use a smaller --capacity or --page-bytes"
         )
     engine, runs = Engine(longest, page_bytes, device), []
-    with output.progress() as step:
+    with console.progress() as step:
         for pages in capacities:
             step(f"replay: a capacity of {pages:,} pages")
             runs.append(replace(_run(requests, min(pages, distinct), engine), capacity_pages=pages))
 
-    machine = output.machine(device)
-    title = f"{len(requests):,} requests, pages of {output.size(page_bytes)}, on {machine}"
-    if outputs.tables:
+    machine = console.machine(device)
+    title = f"{len(requests):,} requests, pages of {console.size(page_bytes)}, on {machine}"
+    if files.leaves_stdout_free:
         header = ("capacity in pages", "size", "hit rate", "put", "restore")
         rows = (
             (
                 f"{run.capacity_pages:,}",
-                output.size(run.capacity_pages * page_bytes),
+                console.size(run.capacity_pages * page_bytes),
                 f"{run.hit_rate:.4f}",
                 _speed(run.put_bytes, run.put_seconds),
                 _speed(run.restored_bytes, run.restore_seconds),
             )
             for run in runs
         )
-        output.print_table(title, header, rows)
+        console.print_table(title, header, rows)
     document = {
         "version": _core.__version__,
         "machine": machine,
@@ -158,4 +162,4 @@ def replay(
         "page_bytes": page_bytes,
         "runs": [asdict(run) | {"hit_rate": run.hit_rate} for run in runs],
     }
-    outputs.write(json.dumps(document, indent=2) + "\n", lambda path: _plot(runs, title, path))
+    files.write(json.dumps(document, indent=2) + "\n", lambda path: _plot(runs, title, path))

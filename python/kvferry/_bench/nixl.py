@@ -5,12 +5,12 @@ import time
 from collections.abc import Iterator
 from statistics import median
 
-from ... import _core
-from ..._agent import packaged_nixl
-from ..cluster import Cluster, Worker
-from ..geometry import Geometry
-from ..processes import call_all
-from ..rank import Rank
+from .. import _core
+from .._agent import packaged_nixl
+from .._cli.cluster import Cluster, Worker
+from .._cli.geometry import Geometry
+from .._cli.processes import call_all
+from .._cli.rank import Rank
 from .local import elected_sources
 from .results import Result, Setup, Step
 from .timing import noise_buffer

@@ -6,7 +6,7 @@ from typing import Any
 
 import torch
 
-from ... import _core
+from .. import _core
 
 _MOST_CALLS = 32
 _POOL_BYTES = 2 << 30

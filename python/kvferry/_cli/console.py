@@ -13,11 +13,11 @@ from rich.table import Table
 from .. import _core
 
 
-def console(*, stderr: bool = False) -> Console:
-    plain = Console(stderr=stderr, markup=False, highlight=False, emoji=False)
-    if not plain.is_terminal:
-        plain.width = 200
-    return plain
+def plain(*, stderr: bool = False) -> Console:
+    console = Console(stderr=stderr, markup=False, highlight=False, emoji=False)
+    if not console.is_terminal:
+        console.width = 200
+    return console
 
 
 def print_table(title: str, header: Sequence[str], rows: Iterable[Sequence[str]]) -> None:
@@ -28,7 +28,7 @@ def print_table(title: str, header: Sequence[str], rows: Iterable[Sequence[str]]
         table.add_column(name, justify="right" if numeric else "left", overflow="fold")
     for row in body:
         table.add_row(*row)
-    out = console()
+    out = plain()
     out.print(title, style="bold")
     out.print(table)
     out.print()
@@ -37,7 +37,7 @@ def print_table(title: str, header: Sequence[str], rows: Iterable[Sequence[str]]
 @contextmanager
 def progress() -> Iterator[Callable[[str], None]]:
     """Yields what announces a step: a spinner on a terminal, otherwise a line, on stderr."""
-    errors = console(stderr=True)
+    errors = plain(stderr=True)
     if not errors.is_terminal:
         yield lambda step: errors.print(f"{step} ...")
         return

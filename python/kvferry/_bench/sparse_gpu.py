@@ -8,13 +8,13 @@ from typing import Any
 
 import torch
 
-from ... import _core
-from ..._errors import Error
-from ..._hot_cache import HotCache
-from ..._topk import topk
+from .. import _core
+from .._errors import Error
+from .._hot_cache import HotCache
+from .._topk import topk
 from .graphs import REPLAYS, GraphTimer
 from .results import Result, Step
-from .sparse import BLOCK_TOKENS, LASTING, ROW_BYTES, SLOTS, TOKENS, K, latents
+from .sparse_shapes import BLOCK_TOKENS, LASTING, ROW_BYTES, SLOTS, TOKENS, K, latents
 
 _REQUESTS = (1, 8, 64)
 _LAYERS = range(16)

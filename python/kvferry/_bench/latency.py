@@ -8,13 +8,13 @@ from dataclasses import replace
 from functools import cached_property
 from statistics import median
 
-from ..._agent import packaged_nixl
-from ..._cache import Span
-from ..._copy import copy
-from ..._errors import Error, PeerLost
-from ..cluster import Cluster, Move, Worker
-from ..processes import call_all
-from ..rank import Rank
+from .._agent import packaged_nixl
+from .._cache import Span
+from .._cli.cluster import Cluster, Move, Worker
+from .._cli.processes import call_all
+from .._cli.rank import Rank
+from .._copy import copy
+from .._errors import Error, PeerLost
 from .local import elected_sources
 from .results import Result, Setup, Step, Tables
 from .transfers import timed

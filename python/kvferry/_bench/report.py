@@ -4,8 +4,8 @@ import json
 from dataclasses import asdict
 from pathlib import Path
 
-from ... import _core
-from .. import output
+from .. import _core
+from .._cli import console
 from .results import Result, Tables
 
 _WITH_SPEED_RATIO = (
@@ -24,9 +24,9 @@ _WITH_SPEED_RATIO = (
 
 def _detail(name: str, value: int | float | str) -> str:
     if isinstance(value, float) and name.endswith("seconds"):
-        return output.duration(value)
+        return console.duration(value)
     if isinstance(value, int):
-        return output.size(value) if name.endswith("bytes") else f"{value:,}"
+        return console.size(value) if name.endswith("bytes") else f"{value:,}"
     return f"{value:.2f}" if isinstance(value, float) else value
 
 
@@ -35,15 +35,15 @@ def print_suite(name: str, results: list[Result]) -> None:
     for result in results:
         row = {
             "case": result.case,
-            "size": output.size(result.bytes),
-            "time": output.duration(result.seconds),
+            "size": console.size(result.bytes),
+            "time": console.duration(result.seconds),
         }
         if not any(each.bytes for each in results):
             del row["size"]
         if result.baseline_seconds is not None:
             ratio = result.seconds / result.baseline_seconds
-            row["speed"] = output.speed(result.bytes, result.seconds)
-            row["baseline"] = f"{result.baseline}, {output.duration(result.baseline_seconds)}"
+            row["speed"] = console.speed(result.bytes, result.seconds)
+            row["baseline"] = f"{result.baseline}, {console.duration(result.baseline_seconds)}"
             row["time ratio"] = f"{ratio:,.2f}"
             if name in _WITH_SPEED_RATIO:
                 row["speed ratio"] = f"{1 / ratio:.2f}"
@@ -51,7 +51,7 @@ def print_suite(name: str, results: list[Result]) -> None:
             row[key.removesuffix(" seconds")] = _detail(key, value)
         rows.append(row)
     if rows:
-        output.print_table(name, list(rows[0]), [list(row.values()) for row in rows])
+        console.print_table(name, list(rows[0]), [list(row.values()) for row in rows])
 
 
 def to_json(suites: Tables, machine: str, tokens: int) -> str:
@@ -83,7 +83,7 @@ def plot(suites: Tables, machine: str, path: Path) -> None:
         for panel, (name, results) in zip(panels, shown.items(), strict=False):
             rows = range(len(results))
             bars = panel.barh(rows, [r.seconds * 1e3 for r in results], color="#2a6fbb")
-            panel.bar_label(bars, [output.duration(r.seconds) for r in results], padding=8)
+            panel.bar_label(bars, [console.duration(r.seconds) for r in results], padding=8)
             marks = [
                 (r.baseline_seconds * 1e3, i) for i, r in enumerate(results) if r.baseline_seconds
             ]

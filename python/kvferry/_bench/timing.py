@@ -4,7 +4,7 @@ from statistics import median
 
 import numpy as np
 
-from ... import _core
+from .. import _core
 
 Work = Callable[[], object]
 

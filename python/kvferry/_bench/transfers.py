@@ -4,8 +4,8 @@ from collections.abc import Iterator
 from dataclasses import replace
 from statistics import median
 
-from ..._handle import Stats
-from ..cluster import Cluster, Move, free_host_bytes
+from .._cli.cluster import Cluster, Move, free_host_bytes
+from .._handle import Stats
 from .peers import BaselineWorker, Pair
 from .results import Result, Setup, Step
 from .timing import PlainCopy

@@ -13,8 +13,8 @@ from unittest.mock import patch
 
 import numpy as np
 
-from ..._engine.file_digests import FileSet, Stamp, hashing_threads
-from ..._engine.keys import Context, Media, RequestKeys
+from .._engine.file_digests import FileSet, Stamp, hashing_threads
+from .._engine.keys import Context, Media, RequestKeys
 from .results import Result, Setup, Step, Tables
 from .timing import medians, wall_seconds
 
@@ -101,7 +101,7 @@ def _keys() -> Iterator[Result]:
 def _fingerprint(device: str) -> Result:
     import torch
 
-    from ..._engine.weight_log import WeightLog
+    from .._engine.weight_log import WeightLog
 
     size, count = _PARAMETER_BYTES[device], 256
     tensors = [(str(n), torch.rand(size // count // 4, device=device)) for n in range(count)]

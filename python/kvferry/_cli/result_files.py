@@ -18,13 +18,13 @@ def _require_writable(path: Path, option: str) -> None:
 
 
 @dataclass(frozen=True)
-class Outputs:
+class ResultFiles:
     json: str | None
     """A file, or "-" for stdout."""
     plot: Path | None
 
     def __post_init__(self) -> None:
-        if self.json is not None and self.tables:
+        if self.json is not None and self.leaves_stdout_free:
             _require_writable(Path(self.json), "--json")
         if self.plot is None:
             return
@@ -37,18 +37,17 @@ class Outputs:
             raise InvalidArgument("--plot needs matplotlib: pip install matplotlib")
 
     @property
-    def tables(self) -> bool:
-        """Whether stdout is free for them."""
+    def leaves_stdout_free(self) -> bool:
         return self.json != "-"
 
     def require_apart(self, source: Path) -> None:
-        for path in (self.plot, Path(self.json) if self.json and self.tables else None):
+        for path in (self.plot, Path(self.json) if self.json and self.leaves_stdout_free else None):
             if path is not None and path.exists() and path.samefile(source):
                 raise InvalidArgument(f"the results would overwrite '{source}'")
 
     def write(self, document: str, draw: Callable[[Path], None]) -> None:
         try:
-            if not self.tables:
+            if not self.leaves_stdout_free:
                 print(document, end="")
             elif self.json is not None:
                 Path(self.json).write_text(document, encoding="utf-8")

@@ -9,11 +9,11 @@ from statistics import median
 
 import numpy as np
 
-from ..._completions import Completions
-from ..._models import PRESETS
-from ..cluster import Cluster, Move, Worker, free_host_bytes
-from ..layouts import parse_layout
-from ..processes import call_all
+from .._cli.cluster import Cluster, Move, Worker, free_host_bytes
+from .._cli.layouts import parse_layout
+from .._cli.processes import call_all
+from .._completions import Completions
+from .._models import PRESETS
 from .results import Result, Setup, Step, Tables
 
 _REQUESTS = 64

@@ -7,8 +7,8 @@ from time import perf_counter
 
 import torch
 
-from ..._policy import CopyPolicy
-from .host import Fragments
+from .._policy import CopyPolicy
+from .fragments import Fragments
 from .results import Result
 
 _SHAPES = {"prefill": (4096, 8192, 8192), "decode": (64, 28672, 8192)}
@@ -41,7 +41,7 @@ def _beside(
 ) -> tuple[float, float, float]:
     """A product's time alone and beside the copies, and a copy's."""
     alone = _alone(product)
-    copies = torch.cuda.ExternalStream(fragments.link.stream)
+    copies = torch.cuda.ExternalStream(fragments.memory.stream)
     start = perf_counter()
     for _ in range(_COPIES):
         fragments.copy(policy)

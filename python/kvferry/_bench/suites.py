@@ -1,10 +1,25 @@
-"""kvferry bench"""
+"""`kvferry bench`: runs the suites that were asked for, and reports their tables."""
 
 from collections.abc import Callable, Iterable, Iterator
 from functools import partial
 
-from ..._errors import InvalidArgument
-from ..outputs import Outputs
+from .._cli import console
+from .._cli.result_files import ResultFiles
+from .._errors import InvalidArgument
+from . import (
+    designs,
+    host,
+    identity,
+    latency,
+    load,
+    local,
+    nixl,
+    report,
+    sparse,
+    store,
+    topk,
+    transfers,
+)
 from .results import Result, Setup, Step, Tables
 
 
@@ -14,24 +29,7 @@ def _one_table(
     return {name: list(suite(setup, step))}
 
 
-def bench(names: Iterable[str], setup: Setup, outputs: Outputs) -> None:
-    # Late, because each rank's process imports this package too.
-    from .. import output
-    from . import (
-        designs,
-        host,
-        identity,
-        latency,
-        load,
-        local,
-        nixl,
-        report,
-        sparse,
-        store,
-        topk,
-        transfers,
-    )
-
+def bench(names: Iterable[str], setup: Setup, files: ResultFiles) -> None:
     simple = {
         "copy": local.copy_suite,
         "planning": local.planning_suite,
@@ -54,16 +52,16 @@ def bench(names: Iterable[str], setup: Setup, outputs: Outputs) -> None:
         raise InvalidArgument(
             "the first decode rank holds nothing of the request; use more --tokens"
         )
-    machine = output.machine(setup.device)
-    if outputs.tables:
-        output.console().print(f"{setup.move.tokens:,} tokens, on {machine}\n")
+    machine = console.machine(setup.device)
+    if files.leaves_stdout_free:
+        console.plain().print(f"{setup.move.tokens:,} tokens, on {machine}\n")
     results: Tables = {}
     for name in dict.fromkeys(names):
-        with output.progress() as step:
+        with console.progress() as step:
             tables = suites[name](setup, step)
         results |= tables
-        if outputs.tables:
+        if files.leaves_stdout_free:
             for title, table in tables.items():
                 report.print_suite(title, table)
     document = report.to_json(results, machine, setup.move.tokens)
-    outputs.write(document, partial(report.plot, results, machine))
+    files.write(document, partial(report.plot, results, machine))

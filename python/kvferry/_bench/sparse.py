@@ -9,20 +9,12 @@ from typing import Any
 
 import numpy as np
 
-from ..._cache import Cache, Plane
-from ..._hot_cache import HotCache
-from ..._topk import topk
+from .._hot_cache import HotCache
+from .._topk import topk
 from .results import Result, Setup, Step, Tables
-
-K, SLOTS, ROW_BYTES, TOKENS, BLOCK_TOKENS = 2048, 4096, 656, 131072, 64
-LASTING = 0.25
-"""The share of a score's variance that stays from step to step."""
+from .sparse_shapes import BLOCK_TOKENS, LASTING, ROW_BYTES, SLOTS, TOKENS, K, latents
 
 _STEPS = 100
-
-
-def latents(layers: list[Any]) -> Cache:
-    return Cache([Plane("latent", layers, axes="block token dim", replicated=True)])
 
 
 def _selections(correlation: float) -> list[Any]:

@@ -4,11 +4,11 @@ from collections.abc import Iterator
 from functools import partial
 from statistics import median
 
-from ... import _core
-from ..._copy import copy, plan
-from ..cluster import Move, require_room
-from ..geometry import Geometry
-from ..rank import Rank
+from .. import _core
+from .._cli.cluster import Move, require_room
+from .._cli.geometry import Geometry
+from .._cli.rank import Rank
+from .._copy import copy, plan
 from .results import Result, Setup, Step
 from .timing import PlainCopy, medians, sustained_seconds, wall_seconds
 

@@ -3,9 +3,9 @@
 from collections.abc import Callable
 from dataclasses import dataclass, field, replace
 
-from ..._models import PRESETS
-from ..cluster import Move
-from ..layouts import parse_layout
+from .._cli.cluster import Move
+from .._cli.layouts import parse_layout
+from .._models import PRESETS
 
 Step = Callable[[str], None]
 

@@ -13,8 +13,9 @@ from unittest.mock import patch
 
 import torch
 
-from ... import _core
-from ..._topk import Domains, topk
+from .. import _core
+from .._domains import Domains
+from .._topk import topk
 from . import scores
 from .graphs import GraphTimer, read_floor
 from .results import Result, Step

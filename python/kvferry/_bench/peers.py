@@ -4,11 +4,11 @@ import time
 from statistics import median
 from typing import Any
 
-from ... import _core
-from ..._agent import packaged_ucx
-from ..cluster import Cluster, Worker
-from ..geometry import Geometry
-from ..rank import Rank
+from .. import _core
+from .._agent import packaged_ucx
+from .._cli.cluster import Cluster, Worker
+from .._cli.geometry import Geometry
+from .._cli.rank import Rank
 from .timing import noise_buffer
 
 

@@ -12,15 +12,15 @@ from tempfile import TemporaryDirectory
 
 import numpy as np
 
-from ... import _core
-from ..._cache import Cache, Plane
-from ..._errors import Error
-from ..._handle import Handle
-from ..._keys import page_keys
-from ..._store import Store, store_options
-from ..cluster import Move, require_room
-from ..processes import Remote, stop_all
-from ..rank import Rank
+from .. import _core
+from .._cache import Cache, Plane
+from .._cli.cluster import Move, require_room
+from .._cli.processes import Remote, stop_all
+from .._cli.rank import Rank
+from .._errors import Error
+from .._handle import Handle
+from .._keys import page_keys
+from .._store import Store, store_options
 from .local import elected_sources
 from .results import Result, Setup, Step, Tables
 from .timing import Work, medians, noise_buffer, wall_seconds

@@ -4,8 +4,8 @@ from collections.abc import Iterator
 from importlib.util import find_spec
 from typing import Any
 
-from ..cluster import Cluster
-from ..geometry import Geometry, Section, Slab
+from .._cli.cluster import Cluster
+from .._cli.geometry import Geometry, Section, Slab
 from .local import elected_sources
 from .peers import BaselineWorker, Pair
 from .results import Result, Setup, Step

@@ -7,7 +7,7 @@ from importlib.util import find_spec
 
 import numpy as np
 
-from ..._topk import topk
+from .._topk import topk
 from .results import Result, Setup, Step, Tables
 from .timing import medians, wall_seconds
 

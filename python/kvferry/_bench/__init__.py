@@ -1,0 +1,1 @@
+"""The suites of `kvferry bench`, one module or two for each."""

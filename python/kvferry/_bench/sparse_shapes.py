@@ -1,0 +1,13 @@
+"""The shapes of the sparse-fetch suite, on the CPU and the GPU."""
+
+from typing import Any
+
+from .._cache import Cache, Plane
+
+K, SLOTS, ROW_BYTES, TOKENS, BLOCK_TOKENS = 2048, 4096, 656, 131072, 64
+LASTING = 0.25
+"""The share of a score's variance that stays from step to step."""
+
+
+def latents(layers: list[Any]) -> Cache:
+    return Cache([Plane("latent", layers, axes="block token dim", replicated=True)])

@@ -1,0 +1,134 @@
+"""The kvferry command."""
+
+import argparse
+import os
+import sys
+from collections.abc import Sequence
+
+from . import _core
+from ._cli.cluster import Move
+from ._cli.layouts import parse_layout
+from ._cli.parser import SUITES, make_parser
+from ._cli.result_files import ResultFiles
+from ._errors import Error, InvalidArgument
+from ._models import load_model
+from ._sizes import parse_size
+from ._store import store_options
+
+_MAX_TOKENS = 1 << 24
+
+
+def _move(arguments: argparse.Namespace) -> Move:
+    if not 1 <= arguments.tokens <= _MAX_TOKENS:
+        raise InvalidArgument(f"--tokens is {arguments.tokens}; expected 1 to {_MAX_TOKENS}")
+    return Move(
+        load_model("minimax-m3" if arguments.model is None else arguments.model),
+        parse_layout("dep2" if arguments.prefill is None else arguments.prefill),
+        parse_layout("tep2" if arguments.decode is None else arguments.decode),
+        arguments.tokens,
+    )
+
+
+def _device(asked: str | None) -> str:
+    if asked == "cuda" and _core.gpu_count() == 0:
+        raise InvalidArgument(
+            "--device is cuda, but there is no GPU, or kvferry was built without nvcc"
+        )
+    return asked or ("cuda" if _core.gpu_count() > 0 else "cpu")
+
+
+def _size(text: str | None, option: str) -> int | None:
+    return None if text is None else parse_size(text, option)
+
+
+# The commands are imported late because each rank's process imports this package too.
+def _plan(arguments: argparse.Namespace) -> None:
+    from ._cli.plan import show_plan
+
+    show_plan(_move(arguments))
+
+
+def _demo(arguments: argparse.Namespace) -> None:
+    from ._cli.demo import demo
+
+    demo(
+        _move(arguments),
+        _device(arguments.device),
+        path=arguments.path,
+        transport=arguments.transport,
+        arena_bytes=_size(arguments.arena_bytes, "--arena-bytes"),
+    )
+
+
+def _bench(arguments: argparse.Namespace) -> None:
+    from ._bench.results import Setup
+    from ._bench.suites import bench
+
+    if unknown := [suite for suite in arguments.suites if suite not in SUITES]:
+        raise InvalidArgument(f"there is no suite '{unknown[0]}'; expected {', '.join(SUITES)}")
+    if arguments.json in SUITES:
+        raise InvalidArgument(f"--json took '{arguments.json}' for its file; name suites before it")
+    arena_bytes = _size(arguments.arena_bytes, "--arena-bytes")
+    standard = not (arguments.model or arguments.prefill or arguments.decode)
+    setup = Setup(_move(arguments), standard, _device(arguments.device), arena_bytes)
+    bench(arguments.suites or SUITES, setup, ResultFiles(arguments.json, arguments.plot))
+
+
+def _doctor(arguments: argparse.Namespace) -> None:
+    from ._cli.doctor import doctor
+
+    doctor(arguments.ucx_library)
+
+
+def _serve(arguments: argparse.Namespace) -> None:
+    from ._cli.serve import serve
+
+    disk_bytes = _size(arguments.disk_bytes, "--disk-bytes")
+    if (disk_bytes is None) != (arguments.disk_path is None):
+        raise InvalidArgument("--disk-path and --disk-bytes go together")
+    options = store_options(
+        arguments.page_tokens,
+        parse_size(arguments.host_bytes, "--host-bytes"),
+        arguments.disk_path,
+        disk_bytes,
+        arguments.put_timeout,
+    )
+    serve(arguments.address, options, arguments.metrics)
+
+
+def _replay(arguments: argparse.Namespace) -> None:
+    from ._cli.replay import replay
+    from ._cli.trace import read_trace
+
+    if arguments.page_tokens < 1:
+        raise InvalidArgument(f"--page-tokens is {arguments.page_tokens}; expected 1 or more")
+    files = ResultFiles(arguments.json, arguments.plot)
+    page_bytes = parse_size(arguments.page_bytes, "--page-bytes")
+    requests = read_trace(arguments.trace, arguments.page_tokens, arguments.keep_partial)
+    files.require_apart(arguments.trace)
+    replay(requests, arguments.capacity, page_bytes, _device(arguments.device), files)
+
+
+_COMMANDS = {
+    "plan": _plan,
+    "demo": _demo,
+    "bench": _bench,
+    "doctor": _doctor,
+    "serve": _serve,
+    "replay": _replay,
+}
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    arguments = make_parser().parse_args(argv)
+    try:
+        _COMMANDS[arguments.command](arguments)
+    except Error as error:
+        print(f"kvferry: {error}", file=sys.stderr)
+        return 2 if isinstance(error, InvalidArgument) else 1
+    except KeyboardInterrupt:
+        return 130
+    except BrokenPipeError:
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        return 141
+    return 0
