@@ -5,9 +5,15 @@ find_package(nanobind CONFIG REQUIRED)
 
 add_subdirectory("${PROJECT_SOURCE_DIR}/bench/baselines" baselines)
 
-nanobind_add_module(_core NB_SUPPRESS_WARNINGS NOMINSIZE
+function(kvferry_add_module name)
+  nanobind_add_module(${name} NB_SUPPRESS_WARNINGS NOMINSIZE ${ARGN})
+  kvferry_warnings(${name})
+  # The host program has a CUDA runtime of its own, and the two must not meet.
+  target_link_options(${name} PRIVATE LINKER:--exclude-libs,ALL)
+endfunction()
+
+kvferry_add_module(_core
   bindings/arrays.cpp
-  bindings/bench.cpp
   bindings/borrowed.cpp
   bindings/copy.cpp
   bindings/layout.cpp
@@ -17,13 +23,16 @@ nanobind_add_module(_core NB_SUPPRESS_WARNINGS NOMINSIZE
   bindings/store.cpp
   bindings/topk.cpp
   bindings/transfer.cpp)
-kvferry_warnings(_core)
 kvferry_unity_by_folder(_core)
-target_link_libraries(_core PRIVATE kvferry_baselines kvferry_core)
+target_link_libraries(_core PRIVATE kvferry_core)
 target_compile_definitions(_core PRIVATE KVFERRY_VERSION="${PROJECT_VERSION}")
-# The host program has a CUDA runtime of its own, and the two must not meet.
-target_link_options(_core PRIVATE LINKER:--exclude-libs,ALL)
+
+kvferry_add_module(_baselines bindings/baselines_module.cpp)
+target_link_libraries(_baselines PRIVATE kvferry_baselines)
 
 if(SKBUILD)
-  install(TARGETS _core DESTINATION kvferry)
+  nanobind_add_stub(_core_stub MODULE _core OUTPUT _core.pyi INCLUDE_PRIVATE
+    PYTHON_PATH $<TARGET_FILE_DIR:_core> DEPENDS _core)
+  install(TARGETS _core _baselines DESTINATION kvferry)
+  install(FILES "${CMAKE_CURRENT_BINARY_DIR}/_core.pyi" DESTINATION kvferry)
 endif()

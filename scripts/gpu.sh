@@ -3,10 +3,10 @@
 #
 #   scripts/gpu.sh [STEP...]      steps: build test sanitize bench (default: all, in that order)
 #
-# The machine needs nvcc, CMake, Ninja, and a python3 with nanobind, NumPy, rich, pytest, pytest-timeout,
-# Hypothesis, matplotlib, PyTorch and transformers. GoogleTest, libucx-cu13 and the optional NIXL and
+# The machine needs nvcc, CMake, Ninja, and a python3 with nanobind, NumPy, prometheus-client, rich, pytest,
+# pytest-timeout, Hypothesis, matplotlib, PyTorch and transformers. GoogleTest, libucx-cu13 and the optional NIXL and
 # FlashInfer come from offline/ if scripts/pack-offline.sh has filled it, and otherwise from the machine.
-# FlashInfer also needs nvidia-ml-py, requests and tqdm. Three tests skip without xxhash and prometheus-client.
+# FlashInfer also needs nvidia-ml-py, requests and tqdm. One test skips without xxhash.
 # Results go to $RESULTS (default: build/gpu/results).
 # $CUDAARCHS names the architectures to build for (default: the machine's GPU).
 set -euo pipefail
@@ -31,7 +31,7 @@ step_build() {
   cmake --build "$build" -- --quiet
   rm -rf "$build/site/kvferry"
   cp -r python/kvferry "$build/site/"
-  cp "$build"/python/_core*.so "$build/site/kvferry/"
+  cp "$build"/python/_*.so "$build/site/kvferry/"
   require_gpu
 }
 

@@ -2,9 +2,12 @@
 #pragma once
 
 #include <nanobind/nanobind.h>
+#include <nanobind/stl/map.h>
+#include <nanobind/stl/string.h>
 #include <unistd.h>
 
 #include <cstdint>
+#include <map>
 #include <string>
 #include <tuple>
 #include <utility>
@@ -17,6 +20,8 @@ namespace kvferry::python {
 namespace nb = nanobind;
 
 using Triple = std::tuple<std::int64_t, std::int64_t, std::int64_t>;
+/// The keyword arguments of a Python dataclass of stats.
+using NamedCounts = std::map<std::string, std::uint64_t>;
 
 inline Stream to_stream(std::uintptr_t handle) { return {reinterpret_cast<void*>(handle)}; }
 
@@ -25,7 +30,7 @@ inline nb::bytes to_python(const std::string& bytes) {
   return nb::bytes(bytes.data(), bytes.size());
 }
 
-/// In the order of kvferry.Stats' fields.
+/// In the order of kvferry.Stats' fields. By position, because every copy returns one.
 inline auto to_tuple(Stats stats) {
   return std::tuple(std::move(stats.path), std::move(stats.reason), stats.bytes, stats.chunks,
                     stats.launches, stats.staging_bytes, stats.wait_seconds, stats.move_seconds,
@@ -68,6 +73,5 @@ void bind_transfer(nb::module_& module);
 void bind_store(nb::module_& module);
 void bind_topk(nb::module_& module);
 void bind_sparse(nb::module_& module);
-void bind_bench(nb::module_& module);
 
 }  // namespace kvferry::python

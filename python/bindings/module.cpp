@@ -46,5 +46,4 @@ NB_MODULE(_core, module) {  // NOLINT: the macro's own code.
   bind_store(module);
   bind_topk(module);
   bind_sparse(module);
-  bind_bench(module);
 }

@@ -90,8 +90,10 @@ void bind_sparse(nb::module_& module) {
           "stats",
           [](const BoundHotCache& self, std::uintptr_t stream) {
             const HotStats stats = self.cache.stats(to_stream(stream));
-            return std::tuple(stats.hits, stats.misses, stats.out_of_range,
-                              stats.bookkeeping_bytes);
+            return NamedCounts{{"hits", stats.hits},
+                               {"misses", stats.misses},
+                               {"out_of_range", stats.out_of_range},
+                               {"bookkeeping_bytes", stats.bookkeeping_bytes}};
           },
           WithoutGil());
 }

@@ -10,13 +10,14 @@
 #include <memory>
 
 #include "bindings.hpp"
-#include "store/schema/fields.hpp"
+#include "runtime/require.hpp"
 
 namespace kvferry::python {
 namespace {
 
 using namespace nb::literals;
 using Tokens = nb::ndarray<const std::int64_t, nb::ndim<1>, nb::c_contig, nb::device::cpu>;
+/// A hit as kvferry.Hit holds and pickles it.
 using HitTuple = std::tuple<std::int64_t, std::uint64_t, std::uint64_t, std::int64_t>;
 
 PageKeys to_keys(const nb::list& list) {
@@ -44,9 +45,36 @@ nb::list make_keys(const Tokens& tokens, std::int64_t page_tokens, const nb::byt
   return list;
 }
 
-/// In the order of kvferry.StoreStats' fields.
-std::vector<std::uint64_t> to_list(const StoreStats& stats) {
-  return std::apply([](auto... values) { return std::vector{values...}; }, fields(stats));
+NamedCounts by_name(const StoreStats& stats) {
+  return {{"pages", stats.pages},
+          {"host_bytes", stats.host_bytes},
+          {"host_bytes_in_use", stats.host_bytes_in_use},
+          {"pinned_bytes", stats.pinned_bytes},
+          {"disk_bytes", stats.disk_bytes},
+          {"disk_bytes_in_use", stats.disk_bytes_in_use},
+          {"clients", stats.clients},
+          {"leases", stats.leases},
+          {"moves", stats.moves},
+          {"lookups", stats.lookups},
+          {"lookup_tokens", stats.lookup_tokens},
+          {"hit_tokens", stats.hit_tokens},
+          {"put_bytes", stats.put_bytes},
+          {"restored_bytes", stats.restored_bytes},
+          {"demoted_bytes", stats.demoted_bytes},
+          {"promoted_bytes", stats.promoted_bytes},
+          {"evicted_pages", stats.evicted_pages},
+          {"dropped_pages", stats.dropped_pages},
+          {"expired_leases", stats.expired_leases},
+          {"abandoned_puts", stats.abandoned_puts},
+          {"corrupt_parts", stats.corrupt_parts},
+          {"disk_errors", stats.disk_errors}};
+}
+
+HitTuple to_tuple(const Hit& hit) { return {hit.tokens, hit.store, hit.lease, hit.disk_tokens}; }
+
+Hit to_hit(const HitTuple& tuple) {
+  const auto [tokens, store, lease, disk_tokens] = tuple;
+  return {.tokens = tokens, .store = store, .lease = lease, .disk_tokens = disk_tokens};
 }
 
 void bind_spec(nb::module_& module) {
@@ -108,7 +136,7 @@ void bind_client(nb::module_& module) {
                   })
       .def_prop_ro("page_tokens", &Store::page_tokens)
       .def(
-          "stats", [](const Store& store) { return to_list(store.stats()); }, WithoutGil())
+          "stats", [](const Store& store) { return by_name(store.stats()); }, WithoutGil())
       .def("put",
            [](Store& store, const Span& span, const nb::list& list, std::uintptr_t stream) {
              const PageKeys keys = to_keys(list);
@@ -125,17 +153,15 @@ void bind_client(nb::module_& module) {
            [](Store& store, const std::vector<CacheSpec>& specs, const nb::list& list, double ttl) {
              const PageKeys keys = to_keys(list);
              const GilRelease release;
-             const Hit hit = store.lookup(specs, keys, Seconds(ttl));
-             return HitTuple(fields(hit));
+             return to_tuple(store.lookup(specs, keys, Seconds(ttl)));
            })
       .def(
-          "release",
-          [](Store& store, const HitTuple& hit) { store.release(std::make_from_tuple<Hit>(hit)); },
+          "release", [](Store& store, const HitTuple& hit) { store.release(to_hit(hit)); },
           WithoutGil())
       .def(
           "restore",
           [](Store& store, const HitTuple& hit, const Span& span, std::uintptr_t stream) {
-            return store.restore(std::make_from_tuple<Hit>(hit), span, to_stream(stream));
+            return store.restore(to_hit(hit), span, to_stream(stream));
           },
           WithoutGil())
       .def("purge", &Store::purge, WithoutGil())
@@ -156,7 +182,7 @@ void bind_server(nb::module_& module) {
       .def("stats",
            [](const Server& server) {
              detail::require(server.running != nullptr, "the server is closed");
-             return to_list(server.running->stats());
+             return by_name(server.running->stats());
            })
       .def("close", [](Server& server) {
         auto last = std::move(server.running);

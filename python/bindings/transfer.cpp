@@ -111,8 +111,10 @@ void bind_agent(nb::module_& module) {
       .def("stats",
            [](const Agent& agent) {
              const AgentStats stats = agent.stats();
-             return std::tuple(stats.arena_bytes, stats.arena_bytes_in_use, stats.connections,
-                               stats.open_transfers);
+             return NamedCounts{{"arena_bytes", stats.arena_bytes},
+                                {"arena_bytes_in_use", stats.arena_bytes_in_use},
+                                {"connections", stats.connections},
+                                {"open_transfers", stats.open_transfers}};
            })
       .def("metrics", &Agent::metrics)
       .def(

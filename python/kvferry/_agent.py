@@ -122,7 +122,7 @@ class Agent:
 
     @property
     def stats(self) -> AgentStats:
-        return AgentStats(*self._native.stats())
+        return AgentStats(**self._native.stats())
 
     def metrics(self) -> str:
         """Its counters, histograms and gauges, in Prometheus's text format."""

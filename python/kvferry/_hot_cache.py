@@ -152,7 +152,7 @@ class HotCache:
 
     def stats(self, *, stream: Any = None) -> HotStats:
         """Waits for the stream."""
-        return HotStats(*self._native.stats(self._stream(stream)))
+        return HotStats(**self._native.stats(self._stream(stream)))
 
     def _stream(self, stream: Any) -> int:
         return _frameworks.stream_handle(stream, self._hot._current_stream)

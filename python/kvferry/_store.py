@@ -182,7 +182,7 @@ class Store:
 
     @property
     def stats(self) -> StoreStats:
-        return StoreStats(*self._native.stats())
+        return StoreStats(**self._native.stats())
 
     def put(self, span: Span, keys: Iterable[bytes], *, stream: Any = None) -> Handle:
         """Stores those of the span's cells that are not there yet, as far as there is room.

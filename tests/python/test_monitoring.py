@@ -5,13 +5,13 @@ import threading
 
 import pytest
 from oracle import Rank
+from prometheus_client import parser
 from support import eventually
 
 import kvferry as kv
 
 
 def test_metrics_count_what_happened(sender, receiver):
-    parser = pytest.importorskip("prometheus_client.parser")
     source, destination = Rank().fill(), Rank()
     sender.send("good", source.span)
     good = receiver.receive("good", destination.span, sender.address)

@@ -12,6 +12,7 @@ from urllib.parse import urlsplit
 
 import pytest
 from oracle import Rank
+from prometheus_client import parser
 from store_support import (
     LAYOUT,
     PAGE,
@@ -74,7 +75,6 @@ def test_a_path_may_be_longer_than_a_sockets_address(tmp_path):
 
 
 def test_metrics_are_what_prometheus_reads(address):
-    parser = pytest.importorskip("prometheus_client.parser")
     with server(address, "--metrics", 0) as child, kv.Store.connect(address) as store:
         url = urlsplit(child.stdout.readline().split()[-1])
         assert url.hostname == "127.0.0.1"

@@ -3,7 +3,7 @@
 import numpy as np
 from numpy.typing import NDArray
 
-from .. import _core
+from .. import _baselines
 from .._errors import Error
 from .._handle import Stats
 from .._policy import CopyPolicy
@@ -20,7 +20,7 @@ class HostAndGpuMemory:
     def __init__(self) -> None:
         self.pool = noise_buffer(_POOL_BYTES, "pinned")
         self.device = noise_buffer(_MOVED_BYTES, "cuda")
-        self.stream = _core.own_stream()
+        self.stream = _baselines.own_stream()
         self.buffers = Buffers(
             buffer.array(0, "uint8", 1, (size,), (1,))
             for buffer, size in ((self.pool, _POOL_BYTES), (self.device, _MOVED_BYTES))
@@ -29,7 +29,7 @@ class HostAndGpuMemory:
     def seconds(self, work: Work, calls: int) -> float:
         """A call among others back to back, by CUDA events."""
         work()
-        return _core.gpu_seconds(lambda: [work() for _ in range(calls)], self.stream) / calls
+        return _baselines.gpu_seconds(lambda: [work() for _ in range(calls)], self.stream) / calls
 
 
 class Fragments:

@@ -6,7 +6,7 @@ from typing import Any
 
 import torch
 
-from .. import _core
+from .. import _baselines
 
 _MOST_CALLS = 32
 _POOL_BYTES = 2 << 30
@@ -15,7 +15,7 @@ REPLAYS = 7
 
 
 def read_floor(array: Any) -> None:
-    _core.read_floor(array.data_ptr(), array.nbytes, torch.cuda.current_stream().cuda_stream)
+    _baselines.read_floor(array.data_ptr(), array.nbytes, torch.cuda.current_stream().cuda_stream)
 
 
 class GraphTimer:

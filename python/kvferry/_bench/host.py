@@ -5,7 +5,7 @@ from functools import partial
 from importlib.util import find_spec
 from statistics import median
 
-from .. import _core
+from .. import _baselines
 from .._cli import console
 from .._policy import CopyPolicy
 from .fragments import Fragments, HostAndGpuMemory
@@ -23,7 +23,7 @@ def _measure(fragments: Fragments) -> Result:
     memory, count = fragments.memory, fragments.count
     stats = fragments.copy(wait=True)
     fragments.check()
-    plain = _core.HostFragments(
+    plain = _baselines.HostFragments(
         fragments.sources, fragments.destinations, fragments.size, memory.stream
     )
     few = min(count, _MOST_FOR_DMA)

@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from functools import partial
 from statistics import median
 
-from .. import _core
+from .. import _baselines
 from .._cli.cluster import Move, require_room
 from .._cli.geometry import Geometry
 from .._cli.rank import Rank
@@ -66,6 +66,8 @@ def planning_suite(setup: Setup, step: Step) -> Iterator[Result]:
         sources = [Rank(source, None).span for source in move.sources]
         destination = Rank(move.destinations[0], None).span
         natives = [source._native for source in sources]
-        seconds = median(_core.planning_seconds(natives, destination._native) for _ in range(201))
+        seconds = median(
+            _baselines.planning_seconds(natives, destination._native) for _ in range(201)
+        )
         size = plan(sources, destination).plan_bytes
         yield Result(move.name, destination.bytes, seconds, details={"plan bytes": size})

@@ -5,7 +5,7 @@ import time
 from collections.abc import Iterator
 from statistics import median
 
-from .. import _core
+from .. import _baselines, _core
 from .._agent import packaged_nixl
 from .._cli.cluster import Cluster, Worker
 from .._cli.geometry import Geometry
@@ -23,7 +23,7 @@ class NixlWorker(Worker):
         os.environ["UCX_TLS"] = "tcp,cuda_copy" if _core.gpu_count() else "tcp"
 
     def expose(self, serves: bool, size: int, device: str) -> tuple[bytes, int, int]:
-        self.wire = _core.NixlWire(packaged_nixl(), serves)
+        self.wire = _baselines.NixlWire(packaged_nixl(), serves)
         self.flat = noise_buffer(size, device)
         self.wire.expose(self.flat)
         self.wire.expose(self.buffer)

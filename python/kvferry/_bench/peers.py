@@ -4,7 +4,7 @@ import time
 from statistics import median
 from typing import Any
 
-from .. import _core
+from .. import _baselines
 from .._agent import packaged_ucx
 from .._cli.cluster import Cluster, Worker
 from .._cli.geometry import Geometry
@@ -16,7 +16,7 @@ class BaselineWorker(Worker):
     """A rank that can also move its bytes without an agent."""
 
     def open_wire(self, tcp_only: bool, size: int, device: str, peer: Geometry) -> str:
-        self.wire = _core.Wire(tcp_only, packaged_ucx())
+        self.wire = _baselines.Wire(tcp_only, packaged_ucx())
         self.flat = noise_buffer(size, device)
         self.peer = Rank(peer, None)
         return self.wire.address

@@ -8,7 +8,7 @@ from typing import Any
 
 import torch
 
-from .. import _core
+from .. import _baselines
 from .._errors import Error
 from .._hot_cache import HotCache
 from .._topk import topk
@@ -113,7 +113,7 @@ class Bench:
         def gather(threads: int, layer: int) -> None:
             addresses = (sources[layer].data_ptr(), destinations[layer].data_ptr())
             stream = torch.cuda.current_stream().cuda_stream
-            _core.gather_rows(*addresses, count, ROW_BYTES, threads, stream)
+            _baselines.gather_rows(*addresses, count, ROW_BYTES, threads, stream)
 
         return min(
             self.timer.seconds(partial(gather, threads), _LAYERS, lambda i: sources.copy_(lists[i]))

@@ -12,7 +12,7 @@ from tempfile import TemporaryDirectory
 
 import numpy as np
 
-from .. import _core
+from .. import _baselines, _core
 from .._cache import Cache, Plane
 from .._cli.cluster import Move, require_room
 from .._cli.processes import Remote, stop_all
@@ -71,7 +71,7 @@ class Request:
 
     def plain_copy(self, size: int, put: bool) -> Work:
         ends = (self._host, self._own) if put else (self._own, self._host)
-        return partial(_core.plain_copy, *ends, size)
+        return partial(_baselines.plain_copy, *ends, size)
 
     def fresh_keys(self) -> list[bytes]:
         return page_keys(np.arange(self.move.tokens), _PAGE_TOKENS, salt=str(next(self._salts)))

@@ -4,7 +4,7 @@ from statistics import median
 
 import numpy as np
 
-from .. import _core
+from .. import _baselines
 
 Work = Callable[[], object]
 
@@ -16,7 +16,7 @@ def wall_seconds(work: Work, device: str) -> float:
     start = time.perf_counter()
     work()
     if device == "cuda":
-        _core.synchronize()
+        _baselines.synchronize()
     return time.perf_counter() - start
 
 
@@ -25,7 +25,10 @@ def sustained_seconds(work: Work, device: str) -> float:
     if device != "cuda":
         return wall_seconds(work, device)
     work()
-    return _core.gpu_seconds(lambda: [work() for _ in range(_CALLS_IN_A_ROW)], 0) / _CALLS_IN_A_ROW
+    return (
+        _baselines.gpu_seconds(lambda: [work() for _ in range(_CALLS_IN_A_ROW)], 0)
+        / _CALLS_IN_A_ROW
+    )
 
 
 def medians(timer: Callable[[Work, str], float], works: Sequence[Work], device: str) -> list[float]:
@@ -34,10 +37,10 @@ def medians(timer: Callable[[Work, str], float], works: Sequence[Work], device: 
     return [median(times) for times in zip(*rounds[1:], strict=True)]
 
 
-def noise_buffer(size: int, device: str) -> _core.Buffer:
+def noise_buffer(size: int, device: str) -> _baselines.Buffer:
     """Contiguous memory whose pages all exist, and hold no zeros. `device` may be "pinned"."""
     pinned = device == "pinned"
-    buffer = _core.Buffer.pinned(size) if pinned else _core.Buffer(size, device == "cuda")
+    buffer = _baselines.Buffer.pinned(size) if pinned else _baselines.Buffer(size, device == "cuda")
     noise = np.random.default_rng(int(pinned)).integers(1, 256, min(size, 16 << 20), np.uint8)
     for offset in range(0, size, noise.size):
         buffer.write(offset, noise[: size - offset])
@@ -52,10 +55,10 @@ class PlainCopy:
         self._arguments = (noise_buffer(size, device), noise_buffer(size, device), size)
 
     def __call__(self) -> None:
-        _core.plain_copy(*self._arguments)
+        _baselines.plain_copy(*self._arguments)
 
     def on_all_threads(self) -> None:
-        _core.threaded_memcpy(*self._arguments)
+        _baselines.threaded_memcpy(*self._arguments)
 
     def seconds(self) -> float:
         return medians(sustained_seconds, [self], self._device)[0]

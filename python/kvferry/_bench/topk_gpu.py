@@ -13,7 +13,7 @@ from unittest.mock import patch
 
 import torch
 
-from .. import _core
+from .. import _baselines
 from .._domains import Domains
 from .._topk import topk
 from . import scores
@@ -31,7 +31,9 @@ def _name(rows: int, width: int, k: int) -> str:
 def _without_overlap(each: Any, k: int) -> None:
     rows, width = each.shape
     out, stream = each.new_empty((rows, k), dtype=torch.int32), torch.cuda.current_stream()
-    _core.topk_without_overlap(each.data_ptr(), rows, width, k, out.data_ptr(), stream.cuda_stream)
+    _baselines.topk_without_overlap(
+        each.data_ptr(), rows, width, k, out.data_ptr(), stream.cuda_stream
+    )
 
 
 def _peer_seconds(timer: GraphTimer, inputs: Any, k: int) -> dict[str, float]:

@@ -10,7 +10,7 @@ from rich import box
 from rich.console import Console
 from rich.table import Table
 
-from .. import _core
+from .. import _baselines
 
 
 def plain(*, stderr: bool = False) -> Console:
@@ -69,4 +69,4 @@ def machine(device: str) -> str:
     lines = Path("/proc/cpuinfo").read_text().splitlines()
     names = [line.partition(":")[2].strip() for line in lines if line.startswith("model name")]
     cpu = f"{len(os.sched_getaffinity(0))} cores of {names[0] if names else platform.machine()}"
-    return f"{_core.gpu_name()}, {cpu}" if device == "cuda" else cpu
+    return f"{_baselines.gpu_name()}, {cpu}" if device == "cuda" else cpu

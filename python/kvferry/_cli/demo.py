@@ -41,8 +41,8 @@ def demo(move: Move, device: str, **agent_options: object) -> None:
     console.print_table(
         title, ("receiver", "moved", "path", "chunks", "launches", "first", "warm", "speed"), rows
     )
-    console = console.plain()
+    out = console.plain()
     for reason in sorted({stats.reason for _, stats in first} - {""}):
-        console.print(f"Staged because {reason}.")
+        out.print(f"Staged because {reason}.")
     total = console.size(sum(stats.bytes for _, stats in first))
-    console.print(f"Every byte is right: {total} arrived, and nothing else changed.", style="green")
+    out.print(f"Every byte is right: {total} arrived, and nothing else changed.", style="green")

@@ -104,14 +104,14 @@ def doctor(ucx_library: str | None) -> None:
     with console.progress() as step:
         step("trying transfers between processes")
         found = _examine(ucx_library)
-    console = console.plain()
+    out = console.plain()
     for each in found:
         mark, style = ("note", "yellow") if each.consequence else ("ok", "green")
-        console.print(
+        out.print(
             f"{'FAIL' if each.fatal else mark:6}", style="red" if each.fatal else style, end=""
         )
-        console.print(f"{each.topic}: {each.fact}", soft_wrap=True)
+        out.print(f"{each.topic}: {each.fact}", soft_wrap=True)
         for line in filter(None, (each.consequence, each.remedy)):
-            console.print(f"{'':6}{line}", soft_wrap=True)
+            out.print(f"{'':6}{line}", soft_wrap=True)
     if any(each.fatal for each in found):
         raise Error("transfers cannot work here")

@@ -104,7 +104,8 @@ def pinned_memory(available: int, group_limit: int | None) -> Finding:
         return Finding("pinned memory", f"{console.size(available)} of memory are available")
     return Finding(
         "pinned memory",
-        f"{console.size(available)} are available, but the cgroup allows {console.size(group_limit)}",
+        f"{console.size(available)} are available, "
+        f"but the cgroup allows {console.size(group_limit)}",
         "Pinned memory cannot be swapped out: past that limit, the kernel kills a process.",
         "Keep stores and host caches below it, or raise the container's memory limit.",
     )

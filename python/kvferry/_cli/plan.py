@@ -28,7 +28,7 @@ def show_plan(move: Move) -> None:
     console.print_table(
         f"{move.name}, {move.tokens:,} tokens", ("from", "to", "size", "cells"), rows
     )
-    console = console.plain()
+    out = console.plain()
     for rank, total in zip(sources, sent, strict=True):
-        console.print(f"{rank.geometry.name} sends {console.size(total)}")
-    console.print(f"The largest plan takes {console.size(largest)}.")
+        out.print(f"{rank.geometry.name} sends {console.size(total)}")
+    out.print(f"The largest plan takes {console.size(largest)}.")

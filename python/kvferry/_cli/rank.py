@@ -7,7 +7,7 @@ from itertools import cycle
 import numpy as np
 from numpy.typing import NDArray
 
-from .. import _core
+from .. import _baselines, _core
 from .._cache import Cache, Plane, Span
 from .._errors import Error
 from .._models import ITEM_BYTES
@@ -23,7 +23,7 @@ class Rank:
 
     def __init__(self, geometry: Geometry, device: str | None) -> None:
         self.geometry = geometry
-        self.buffer = _core.Buffer(geometry.size if device else 1, device == "cuda")
+        self.buffer = _baselines.Buffer(geometry.size if device else 1, device == "cuda")
         self._origin = 0 if device else next(_STAND_IN_ORIGINS)
         arrays: dict[Section, dict[int, _core.Array]] = {}
         for slab in geometry.slabs:

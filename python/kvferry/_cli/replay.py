@@ -8,7 +8,7 @@ from pathlib import Path
 import numpy as np
 from numpy.typing import NDArray
 
-from .. import _core
+from .. import _baselines, _core
 from .._cache import Cache, Plane
 from .._errors import Error, InvalidArgument
 from .._store import Store
@@ -37,7 +37,7 @@ class Engine:
 
     def __init__(self, longest: int, page_bytes: int, device: str) -> None:
         self.page_bytes = page_bytes
-        self._buffer = _core.Buffer(longest * page_bytes, device == "cuda")
+        self._buffer = _baselines.Buffer(longest * page_bytes, device == "cuda")
         array = self._buffer.array(0, "uint8", 1, (longest, page_bytes), (page_bytes, 1))
         plane = Plane("kv", [array], axes="block dim", replicated=True)
         self._cache = Cache([plane], model="replay")

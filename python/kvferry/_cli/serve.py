@@ -23,7 +23,7 @@ def serve(address: str, options: _core.StoreOptions, metrics: str | None) -> Non
         lines = [f"serving at {address}"]
         if endpoint is not None:
             url = stack.enter_context(
-                serving_metrics(endpoint, lambda: StoreStats(*server.stats()))
+                serving_metrics(endpoint, lambda: StoreStats(**server.stats()))
             )
             lines.append(f"metrics at {url}")
         for number in (signal.SIGINT, signal.SIGTERM):

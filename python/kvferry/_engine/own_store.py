@@ -122,7 +122,7 @@ class OwnStore:
 
     def stats(self) -> StoreStats | None:
         """None while another engine runs it."""
-        return None if self._server is None else StoreStats(*self._server.stats())
+        return None if self._server is None else StoreStats(**self._server.stats())
 
     def _serve_privately(self) -> None:
         _sweep()

@@ -1,5 +1,6 @@
-// What the command line needs beyond the public interface: memory without a framework, clocks,
-// and the baselines.
+// The private module kvferry._baselines: what the command line needs beyond the public interface.
+// That is memory without a framework, clocks, and the baselines of the benchmarks. Its calls take
+// raw pointers and check little, so `import kvferry` does not load it.
 #include <nanobind/ndarray.h>
 #include <nanobind/stl/optional.h>
 #include <nanobind/stl/shared_ptr.h>
@@ -17,7 +18,6 @@
 namespace kvferry::python {
 namespace {
 
-using namespace nb::literals;
 using namespace baselines;
 using Bytes = nb::ndarray<std::uint8_t, nb::c_contig, nb::device::cpu>;
 
@@ -103,12 +103,7 @@ void bind_host(nb::module_& module) {
   });
 }
 
-}  // namespace
-
-void bind_bench(nb::module_& module) {
-  bind_buffer(module);
-  bind_wire(module);
-  bind_host(module);
+void bind_functions(nb::module_& module) {
   module.def("gpu_name", [] { return gpu::properties(0).name; });
   module.def("synchronize", [] { gpu::synchronize(Stream{}); });
   module.def("plain_copy", plain_copy);
@@ -133,4 +128,14 @@ void bind_bench(nb::module_& module) {
   });
 }
 
+}  // namespace
 }  // namespace kvferry::python
+
+NB_MODULE(_baselines, module) {  // NOLINT: the macro's own code.
+  using namespace kvferry::python;
+  nb::module_::import_("kvferry._core");  // Binds Array and Span, and translates errors.
+  bind_buffer(module);
+  bind_wire(module);
+  bind_host(module);
+  bind_functions(module);
+}
