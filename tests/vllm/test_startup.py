@@ -1,6 +1,7 @@
 """How vLLM finds the connector, and what is refused before an engine serves."""
 
 import json
+import shutil
 import tempfile
 
 import pytest
@@ -26,6 +27,11 @@ def refusal(*arguments, **options):
 
 def test_a_store_that_is_not_there(dense, address):
     assert str(address) in refusal(dense.path, connector(store=str(address)))
+
+
+def test_a_mistyped_option_is_refused_before_the_weights_load(dense, tmp_path):
+    shutil.copy(dense.path / "config.json", tmp_path)  # Loading would fail for lack of weights.
+    assert "no option 'host_byte'" in refusal(tmp_path, connector(host_byte="1GiB"))
 
 
 def test_pages_that_would_split_packed_blocks(models, address):

@@ -52,7 +52,10 @@ class Offer:
         signature, _, body = str(text).partition(".")
         expected = _signature(body, key).encode()
         if not hmac.compare_digest(signature.encode(errors="replace"), expected):
-            raise Mismatch("its signature is wrong; do the engines' secrets or releases differ?")
+            raise Mismatch(
+                "its signature is wrong: a client or proxy has changed it, "
+                "or the engines' secrets or releases differ"
+            )
         fields = json.loads(body)
         if (version := fields.pop("version")) != _VERSION:
             raise Mismatch(f"it has version {version}; expected {_VERSION}")

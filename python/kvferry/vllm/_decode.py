@@ -66,7 +66,9 @@ class Decode:
         if not asks_for(request, "do_remote_prefill"):
             return
         name, text = request.request_id, request.kv_transfer_params.get("kvferry")
-        if text is None:  # It is another connector's.
+        if text is None:
+            if self._shared.config.kv_transfer_config.kv_connector != "MultiConnector":
+                self._refuse(request, "signature", "its kv_transfer_params lack the field kvferry")
             return
         try:
             offer = Offer.read(text, self._shared.options.secret.for_offers)
@@ -82,6 +84,7 @@ class Decode:
         if offer.key in self._takers:
             if fits:
                 self._behind[name] = self._takers[offer.key]
+                logger.info("Request %r brings an offer that another request has taken", name)
             return
         self._takers[offer.key] = name
         if len(self._takers) > _REMEMBERED_KEYS:

@@ -27,9 +27,12 @@ def _watch_workers() -> None:
 
     @wraps(init_device)
     def watching(wrapper: Any) -> None:
-        if connector_options(wrapper.vllm_config.kv_transfer_config):
+        if configured := connector_options(wrapper.vllm_config.kv_transfer_config):
+            from .._engine.options import read_options
             from ._rank_watch import RankWatch
 
+            for options in configured:
+                read_options(options)  # Refuses a typo before minutes of loading weights.
             RankWatch.install(wrapper.worker)
         init_device(wrapper)
 
