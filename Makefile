@@ -3,18 +3,26 @@ PYTHON ?= python3
 # Whether warnings are errors. They are in CI, but a newer compiler must not stop a user.
 STRICT ?= OFF
 # Whether a folder is compiled as one file: faster from scratch, slower after an edit.
-UNITY ?= OFF
+UNITY ?= ON
+# The GPU back end is built for the GPUs that are here, and left out if there is none. To build it
+# anyway, name architectures as CMake does: CUDAARCHS="80-real;90-real".
+ARCHS := $(or $(CUDAARCHS),$(shell nvidia-smi -L >/dev/null 2>&1 && echo native))
+# With ON, a missing nvcc is an error.
+KVFERRY_CUDA ?= $(if $(ARCHS),AUTO,OFF)
+
 BIN := .venv/bin
 PIP := $(BIN)/python -m pip install --quiet
-NATIVE := CMakeLists.txt $(shell find cmake include src bench/baselines python/bindings -type f) python/CMakeLists.txt
-# With the flags of build/dev, so that ccache compiles the library once for both.
-PACKAGE := --no-build-isolation --no-deps --config-settings build-dir=build/python \
-  --config-settings cmake.define.CMAKE_UNITY_BUILD=$(UNITY) \
-  --config-settings cmake.define.CMAKE_COMPILE_WARNING_AS_ERROR=$(STRICT)
+NATIVE := CMakeLists.txt python/CMakeLists.txt $(shell find cmake include src bench/baselines python/bindings -type f)
+# All builds share these, so that ccache compiles the library once.
+COMMON := CMAKE_UNITY_BUILD=$(UNITY) CMAKE_COMPILE_WARNING_AS_ERROR=$(STRICT)
+SETTINGS := $(COMMON) KVFERRY_CUDA=$(KVFERRY_CUDA) $(if $(ARCHS),'CMAKE_CUDA_ARCHITECTURES=$(ARCHS)')
+PACKAGE := --no-build-isolation --no-deps
+REPORTS := $(CURDIR)/build/reports
 export PATH := $(CURDIR)/$(BIN):$(PATH)
 export CMAKE_BUILD_PARALLEL_LEVEL ?= $(shell nproc)
 
-.PHONY: demo bench wheel test test-cpp test-python test-vllm sanitize simulate fuzz lint format clean
+.PHONY: demo bench wheel test test-cpp test-python test-vllm sanitize simulate fuzz
+.PHONY: lint lint-cpp lint-python format clean FORCE
 
 demo: .venv/kvferry.stamp
 	$(BIN)/kvferry demo
@@ -22,18 +30,24 @@ demo: .venv/kvferry.stamp
 bench: .venv/kvferry.stamp
 	$(BIN)/kvferry bench
 
-wheel: .venv/build.stamp
-	rm -f dist/*.whl
-	$(BIN)/python -m pip wheel --quiet $(PACKAGE) --wheel-dir dist .
+wheel: build/wheel.stamp
+
+# For any machine: auditwheel puts OpenSSL's libcrypto in it, and tags it as manylinux.
+build/wheel.stamp: .venv/build.stamp .venv/wheel.stamp .venv/settings $(NATIVE) $(shell find python/kvferry -name '*.py')
+	rm -f dist/*.whl build/wheel/*.whl
+	$(BIN)/python -m pip wheel --quiet $(PACKAGE) -Cbuild-dir=build/wheel \
+	  $(addprefix -Ccmake.define.,$(COMMON)) --wheel-dir build/wheel .
+	auditwheel repair --wheel-dir dist build/wheel/*.whl
+	@touch $@
 
 test: test-cpp test-python
 
 test-cpp: build/dev/build.ninja
 	cmake --build build/dev
-	ctest --test-dir build/dev -j 2 --output-on-failure --timeout 300
+	ctest --test-dir build/dev -j 2 --output-on-failure --timeout 300 --output-junit $(REPORTS)/cpp.xml
 
 test-python: .venv/kvferry.stamp .venv/test.stamp
-	$(BIN)/python -m pytest
+	$(BIN)/python -m pytest --junitxml $(REPORTS)/python.xml
 
 # Real engines, on the CPU.
 VLLM := build/vllm
@@ -42,7 +56,7 @@ test-vllm: $(VLLM)/ready wheel
 	$(VLLM)/bin/python -m pip install --quiet --no-deps --force-reinstall dist/*.whl
 	env -u PYTHONDONTWRITEBYTECODE VLLM_TARGET_DEVICE=cpu CUDA_VISIBLE_DEVICES= TRITON_INTERPRET=1 \
 	  VLLM_CPU_OMP_THREADS_BIND=nobind OMP_NUM_THREADS=1 \
-	  $(VLLM)/bin/python -m pytest tests/vllm $(PYTEST_FLAGS)
+	  $(VLLM)/bin/python -m pytest tests/vllm --junitxml $(REPORTS)/vllm.xml $(PYTEST_FLAGS)
 
 $(VLLM)/ready: scripts/vllm-env.sh
 	PYTHON=$(PYTHON) scripts/vllm-env.sh $(VLLM)
@@ -56,7 +70,7 @@ SANITIZED := cmake -S . -G Ninja -DKVFERRY_DEVELOP=ON -DKVFERRY_CUDA=OFF -DCMAKE
 sanitize: .venv/build.stamp
 	$(SANITIZED) -B build/asan -DKVFERRY_SANITIZE=address,undefined
 	cmake --build build/asan
-	ctest --test-dir build/asan -j 2 --output-on-failure --timeout 300
+	ctest --test-dir build/asan -j 2 --output-on-failure --timeout 300 --output-junit $(REPORTS)/asan.xml
 	$(SANITIZED) -B build/tsan -DKVFERRY_SANITIZE=thread
 	cmake --build build/tsan --target kvferry_emulated_tests kvferry_threaded_tests
 	printf '%s\n' build/tsan/tests/kvferry_threaded_tests build/tsan/tests/kvferry_emulated_tests \
@@ -75,8 +89,20 @@ fuzz: .venv/build.stamp
 	mkdir -p build/fuzz/corpus
 	cd build/fuzz && tests/fuzzer -max_total_time=$(FUZZ_SECONDS) -verbosity=0 -print_funcs=0 -print_final_stats=1 corpus
 
-lint: .venv/build.stamp .venv/run.stamp .venv/lint.stamp
-	scripts/lint.sh
+lint: lint-cpp lint-python
+
+lint-cpp: .venv/build.stamp .venv/lint.stamp
+	scripts/lint-cpp.sh
+
+# mypy reads the extensions' generated stubs, and the real vLLM and PyTorch.
+lint-python: .venv/kvferry.stamp .venv/lint.stamp $(VLLM)/ready
+	ruff format --check
+	ruff check
+	lint-imports --no-cache
+	for name in _core _baselines; do \
+	  python -m nanobind.stubgen --quiet --include-private -m kvferry.$$name -o python/kvferry/$$name.pyi || exit; \
+	done
+	mypy --python-executable $(VLLM)/bin/python
 
 format: .venv/lint.stamp
 	git ls-files -z '*.cpp' '*.h' '*.hpp' '*.cu' '*.cuh' | xargs -0 clang-format -i
@@ -86,14 +112,17 @@ clean:
 	rm -rf .venv build dist
 
 # The tests' group has NIXL, which CMake looks for.
-build/dev/build.ninja: .venv/build.stamp .venv/test.stamp
-	cmake -S . -B build/dev -G Ninja -DKVFERRY_DEVELOP=ON -DCMAKE_COMPILE_WARNING_AS_ERROR=$(STRICT) \
-	  -DCMAKE_UNITY_BUILD=$(UNITY)
+build/dev/build.ninja: .venv/build.stamp .venv/test.stamp .venv/settings
+	cmake -S . -B build/dev -G Ninja -DKVFERRY_DEVELOP=ON $(addprefix -D,$(SETTINGS))
 
-.venv/kvferry.stamp: .venv/build.stamp .venv/run.stamp $(NATIVE)
-	@echo "Building kvferry; the first time takes a few minutes."
-	$(PIP) $(PACKAGE) --editable .
+.venv/kvferry.stamp: .venv/build.stamp .venv/run.stamp .venv/settings $(NATIVE)
+	@echo "Building kvferry with KVFERRY_CUDA=$(KVFERRY_CUDA); the first time takes a few minutes."
+	$(PIP) $(PACKAGE) -Cbuild-dir=build/python $(addprefix -Ccmake.define.,$(SETTINGS)) --editable .
 	@touch $@
+
+# Rewritten only when the settings change, so that what depends on it is then built again.
+.venv/settings: FORCE | .venv/ready
+	@echo $(SETTINGS) | cmp -s - $@ || echo $(SETTINGS) >$@
 
 # One for each dependency group in pyproject.toml.
 .venv/%.stamp: pyproject.toml | .venv/ready

@@ -70,7 +70,7 @@ NamedCounts by_name(const StoreStats& stats) {
           {"disk_errors", stats.disk_errors}};
 }
 
-HitTuple to_tuple(const Hit& hit) { return {hit.tokens, hit.store, hit.lease, hit.disk_tokens}; }
+HitTuple from_hit(const Hit& hit) { return {hit.tokens, hit.store, hit.lease, hit.disk_tokens}; }
 
 Hit to_hit(const HitTuple& tuple) {
   const auto [tokens, store, lease, disk_tokens] = tuple;
@@ -153,7 +153,7 @@ void bind_client(nb::module_& module) {
            [](Store& store, const std::vector<CacheSpec>& specs, const nb::list& list, double ttl) {
              const PageKeys keys = to_keys(list);
              const GilRelease release;
-             return to_tuple(store.lookup(specs, keys, Seconds(ttl)));
+             return from_hit(store.lookup(specs, keys, Seconds(ttl)));
            })
       .def(
           "release", [](Store& store, const HitTuple& hit) { store.release(to_hit(hit)); },

@@ -142,7 +142,8 @@ def test_a_forged_offer_is_ignored(dense, prefill, decode, tokens):
     for forged in (offer.replace('"tokens":49', '"tokens":48'), offer[1:], "", None, 7, {}):
         dense.check(prompt, decode.generate(prompt, 1, params={**params, "kvferry": forged}))
     counted = decode.counted()
-    assert (counted["kvferry_moves receive"], counted["kvferry_offers_refused signature"]) == (0, 5)
+    assert (counted["kvferry_moves receive"], counted["kvferry_offers_refused signature"]) == (0, 6)
+    assert "lack the field kvferry" in decode.log()
     decode.generate(prompt, 1, params=params)
     assert decode.counted()[LOADED] == 49
 

@@ -14,8 +14,6 @@ from models import COMMON, VOCABULARY, Model
 from PIL import Image
 from safetensors.torch import load, load_file, save_file
 
-pytestmark = pytest.mark.slow
-
 PLACEHOLDER, PATCHES = 2, 64
 SEEING = {"skip_tokenizer_init": False}
 

@@ -9,7 +9,6 @@ from round_trips import hands_off, share_caches
 
 pytestmark = pytest.mark.skipif(ON_GPU, reason="these are the CPU's back ends and ranks")
 
-slow = pytest.mark.slow
 TP2, PP2 = {"tensor_parallel_size": 2}, {"pipeline_parallel_size": 2}
 # The CPU's state kernels can keep a state only at the end of a step.
 STATES = {"block_size": 128, "max_num_batched_tokens": 128, "enable_prefix_caching": True}
@@ -32,13 +31,13 @@ def drafting(dense, tmp_path_factory):
 @pytest.mark.parametrize(
     ("kind", "first", "second"),
     [
-        pytest.param("dense", TP2, PP2 | {"block_size": 64}, id="tensor-pipeline", marks=slow),
-        pytest.param("one-head", TP2, {}, id="duplicated-head", marks=slow),
-        pytest.param("packed", TP2, {}, id="packed", marks=slow),
+        pytest.param("dense", TP2, PP2 | {"block_size": 64}, id="tensor-pipeline"),
+        pytest.param("one-head", TP2, {}, id="duplicated-head"),
+        pytest.param("packed", TP2, {}, id="packed"),
         pytest.param("dense", {}, DRAFTS, id="drafts"),
         pytest.param("window", {}, {"block_size": 64}, id="window"),
         pytest.param("latent", {}, {}, id="latent"),
-        pytest.param("mamba2", TP2 | STATES, STATES, id="mamba2-tensor", marks=slow),
+        pytest.param("mamba2", TP2 | STATES, STATES, id="mamba2-tensor"),
         pytest.param("mamba2", STATES, STATES, id="mamba2"),
     ],
 )
@@ -68,7 +67,6 @@ def test_a_draft_model_has_its_cache_moved_too(dense, drafting, tokens, length):
         assert counted["spec_decode_num_accepted_tokens"] == 4  # One token, then twice three.
 
 
-@slow
 def test_gated_deltanet_is_resharded(models, tokens):
     model = models("deltanet")
     with (

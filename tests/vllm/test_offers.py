@@ -43,14 +43,6 @@ def test_a_client_cannot_sign_an_offer_for_another_prompt(dense, pair, tokens, k
     assert decode.restored(dense, victim) == 96
 
 
-def test_an_offer_that_a_proxy_dropped_is_counted_and_logged(dense, pair, tokens):
-    decode, _ = pair
-    prompt = tokens(100)
-    dense.check(prompt, decode.generate(prompt, 3, params={"do_remote_prefill": True}))
-    assert decode.counted()["kvferry_offers_refused signature"] == 1
-    assert "lack the field kvferry" in decode.log()
-
-
 def test_offers_that_nobody_takes_leave_room_for_other_requests(dense, pair, tokens):
     engine, _ = pair
     hoarding = [engine.submit(tokens(310, seed), 1, params=FOR_DECODE) for seed in range(3)]

@@ -1,12 +1,10 @@
 #!/usr/bin/env bash
-# Checks format, lint and types. `make lint` installs the tools and runs this.
+# Checks the C++ and CUDA code: format, the order of folders, clang-tidy. `make lint` runs this.
 set -euo pipefail
 cd "$(dirname "$0")/.."
 
 git ls-files -z '*.cpp' '*.h' '*.hpp' '*.cu' '*.cuh' | xargs -0 clang-format --dry-run --Werror
-ruff format --check
-ruff check
-mypy
+python scripts/check_includes.py src
 
 # Flags are given here, not taken from a build, so that both back ends' files are checked. The
 # analyzer's deep mode would take as long again as all else.
@@ -19,11 +17,8 @@ tidy() { xargs -0 -r -P "$(nproc)" -I{} clang-tidy --quiet {} -- "${flags[@]}" "
 
 git ls-files -z '*.cpp' ':!*/cuda/*' ':!*/emulator/*' | tidy
 git ls-files -z '*/emulator/*.cpp' | tidy -iquote tests/emulator -Itests/emulator
-if command -v nvcc >/dev/null; then
-  cuda=$(dirname "$(dirname "$(readlink -f "$(command -v nvcc)")")")
-  git ls-files -z '*/cuda/*.cpp' | tidy -isystem "$cuda/include"
-  git ls-files -z '*.cu' | tidy -x cuda --cuda-host-only --cuda-path="$cuda" -nocudalib \
-    -isystem "$cuda/include" -isystem "$cuda/include/cccl" -Wno-unknown-cuda-version
-else
-  echo "There is no nvcc, so clang-tidy skips the CUDA files."
-fi
+nvcc=$(command -v nvcc) || { echo "clang-tidy needs the CUDA toolkit, and there is no nvcc" >&2; exit 1; }
+cuda=$(dirname "$(dirname "$(readlink -f "$nvcc")")")
+git ls-files -z '*/cuda/*.cpp' | tidy -isystem "$cuda/include"
+git ls-files -z '*.cu' | tidy -x cuda --cuda-host-only --cuda-path="$cuda" -nocudalib \
+  -isystem "$cuda/include" -isystem "$cuda/include/cccl" -Wno-unknown-cuda-version
