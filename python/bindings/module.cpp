@@ -37,7 +37,7 @@ NB_MODULE(_core, module) {  // NOLINT: the macro's own code.
   // Arrays that an agent's thread let go of last may outlive the interpreter.
   nb::set_leak_warnings(false);
   nb::register_exception_translator(translate);
-  module.attr("__version__") = KVFERRY_VERSION;
+  module.attr("VERSION") = KVFERRY_VERSION;
   module.def("gpu_count", kvferry::gpu_count);
   bind_arrays(module);
   bind_layout(module);

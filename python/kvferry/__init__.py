@@ -4,7 +4,8 @@ from ._agent import Agent, AgentStats
 from ._cache import Cache, Plane, Span
 from ._completions import Completions
 from ._copy import PlanSummary, copy, plan
-from ._core import __version__, gpu_count
+from ._core import VERSION as __version__
+from ._core import gpu_count
 from ._domains import Domains
 from ._errors import Cancelled, Error, InvalidArgument, Mismatch, PeerLost, Timeout
 from ._handle import Handle, Stats

@@ -3,7 +3,7 @@
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from numbers import Integral
-from typing import Any, TypeVar
+from typing import Any, TypeVar, cast
 
 from . import _checks, _core, _frameworks
 from ._cache import Cache
@@ -106,8 +106,7 @@ class HotCache:
 
         number = _checks.integer(layer, "layer", bits=32)
         batch = (lengths, block_table, seats, handle)
-        result: Array = self._native.fetch(number, indices, batch, out, allocate)
-        return result
+        return cast(Array, self._native.fetch(number, indices, batch, out, allocate))
 
     def write(
         self,

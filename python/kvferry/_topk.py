@@ -51,7 +51,7 @@ def topk(
             result = traced_topk(scores, k, rows, deterministic, out, domains, stream)
             return result
         allocate = _frameworks.tensor_allocator(torch)
-    result = _core.topk(
+    result = _core.topk(  # type: ignore[assignment]  # A call to `cast` would cost time.
         scores,
         k,
         lengths,

@@ -22,7 +22,8 @@ def _run(scores: Any, k: int, *rest: Any) -> Any:
     if number and domains is None:
         raise InvalidArgument("the domains that this graph was compiled with are gone")
     native = None if domains is None else domains._native
-    return _core.topk(scores, k, *rows, deterministic, None, native, None, tensor_allocator(torch))
+    arguments: list[Any] = [*rows, deterministic, None, native, None, tensor_allocator(torch)]
+    return _core.topk(scores, k, *arguments)
 
 
 def _shape_only(scores: Any, k: int, *_: Any) -> Any:

@@ -60,7 +60,7 @@ def to_json(suites: Tables, machine: str, tokens: int) -> str:
         for name, found in suites.items()
     }
     document = {
-        "version": _core.__version__,
+        "version": _core.VERSION,
         "machine": machine,
         "tokens": tokens,
         "suites": results,

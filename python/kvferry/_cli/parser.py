@@ -97,7 +97,7 @@ def make_parser() -> argparse.ArgumentParser:
     # An abbreviation that works today would break with the next flag.
     exact = partial(argparse.ArgumentParser, allow_abbrev=False)
     parser = exact(prog="kvferry", description="The KV-cache data plane for LLM serving.")
-    parser.add_argument("--version", action="version", version=f"kvferry {_core.__version__}")
+    parser.add_argument("--version", action="version", version=f"kvferry {_core.VERSION}")
     commands = parser.add_subparsers(dest="command", required=True, parser_class=cast(Any, exact))
     demo = commands.add_parser(
         "demo", parents=[move, run], help="move a request between processes, and check every byte"

@@ -156,7 +156,7 @@ def replay(
         )
         console.print_table(title, header, rows)
     document = {
-        "version": _core.__version__,
+        "version": _core.VERSION,
         "machine": machine,
         "requests": len(requests),
         "page_bytes": page_bytes,

@@ -61,7 +61,7 @@ def _kernel_rows(layer: Layer) -> int:
 def _whole_blocks(layer: Layer) -> torch.Tensor:
     tensor = layer.tensor
     if _kernel_rows(layer) == tensor.shape[2]:
-        return tensor.unflatten(0, (layer.blocks, -1))
+        return torch.unflatten(tensor, 0, (layer.blocks, -1))
     # Those smaller blocks are spread over the page, its padding included.
     items = layer.spec.page_size_bytes // tensor.element_size()
     return tensor.as_strided((layer.blocks, items), (tensor.stride(0), 1))

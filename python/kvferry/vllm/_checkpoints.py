@@ -22,7 +22,8 @@ _FILES: dict[type, Callable[[Any], Iterable[str | Path]]] = {
 
 def load_formats(config: VllmConfig) -> list[Any]:
     """The load configurations of the model and of its draft."""
-    own = config.speculative_config.draft_load_config if draft_model_config(config) else None
+    speculation = config.speculative_config
+    own = speculation.draft_load_config if speculation and draft_model_config(config) else None
     return [config.load_config] if own is None else [config.load_config, own]
 
 

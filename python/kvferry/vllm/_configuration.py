@@ -64,13 +64,16 @@ def draft_model_config(config: VllmConfig) -> Any:
 def configuration_digest(config: VllmConfig) -> str:
     """Take it before the model is built: some models write to their configuration."""
     speculation, draft = config.speculative_config, draft_model_config(config)
+    of_the_draft = None
+    if speculation is not None and draft is not None:
+        of_the_draft = [_model(draft), speculation.method, speculation.kv_cache_dtype]
     return digest_of(
         {
             "model": _model(config.model_config),
             "encoding": _encoding(config.cache_config.cache_dtype, config.model_config),
             "cache": _pick(config.cache_config, _OF_THE_CACHE),
             "attention": _pick(config.attention_config, _OF_ATTENTION),
-            "draft": draft and [_model(draft), speculation.method, speculation.kv_cache_dtype],
+            "draft": of_the_draft,
         }
     )
 

@@ -6,7 +6,7 @@ import logging
 import socket
 from copy import deepcopy
 from functools import partial
-from typing import Any
+from typing import Any, cast
 
 import torch
 from vllm.config import VllmConfig
@@ -35,11 +35,13 @@ from ._caches import describe
 from ._engine_core import attach_to_cores
 from ._groups import Groups, require_supported
 from ._metrics import Metrics, Samples
+from ._optional import present
 from ._rank_watch import RankWatch
 from ._scheduler import Scheduler
 from ._transfer_config import settle_failure_policy
 
 logger.parent = logging.getLogger("vllm.kvferry")  # So that its lines are in vLLM's log.
+# A type checker cannot follow these, hence the casts below.
 KVConnectorHandshakeMetadata.register(Rank)
 KVConnectorMetadata.register(Orders)
 KVConnectorWorkerMetadata.register(Report)
@@ -121,14 +123,14 @@ class KVFerryConnector(KVConnectorBase_V1, SupportsHMA):
     def kvferry_drain(self, given_up_before: int) -> None:
         self._worker.drain(given_up_before)
 
-    def get_handshake_metadata(self) -> Rank:
+    def get_handshake_metadata(self) -> KVConnectorHandshakeMetadata:
         if self._introduction is None:  # vLLM asks again when an engine wakes.
             worker, origin = self._worker, self._watch.origin(self._options.model)
             self._introduction = Rank(socket.gethostname(), worker.address, worker.specs, origin)
-        return self._introduction
+        return cast(KVConnectorHandshakeMetadata, self._introduction)
 
     def start_load_kv(self, forward_context: object, **kwargs: Any) -> None:
-        self._worker.start_loads(self._get_connector_metadata())
+        self._worker.start_loads(cast(Orders, self._get_connector_metadata()))
 
     def wait_for_layer_load(self, layer_name: str) -> None:
         """A request runs only once its load has ended."""
@@ -139,24 +141,26 @@ class KVFerryConnector(KVConnectorBase_V1, SupportsHMA):
         """All layers are saved after the step, so that a CUDA graph may hold all of it."""
 
     def wait_for_save(self) -> None:
-        self._worker.start_saves(self._get_connector_metadata())
+        self._worker.start_saves(cast(Orders, self._get_connector_metadata()))
 
     def get_transfer_results(self, finished_req_ids: set[str]) -> KVConnectorTransferResults:
         loads = self._worker.collect(finished_req_ids)
         return KVConnectorTransferResults(finished_recving=loads.ended, failed_recving=loads.failed)
 
-    def build_connector_worker_meta(self) -> Report | None:
+    def build_connector_worker_meta(self) -> KVConnectorWorkerMetadata | None:
         report = self._worker.take_report()
         report.weights_loaded = self._watch.weights_loaded
         report.adapters = self._watch.take_new_adapters()
-        return report or None
+        return cast(KVConnectorWorkerMetadata, report) if report else None
 
     # In the scheduler.
 
-    def set_xfer_handshake_metadata_pp_aware(self, metadata: dict[tuple[int, int], Rank]) -> None:
+    def set_xfer_handshake_metadata_pp_aware(
+        self, metadata: dict[tuple[int, int], KVConnectorHandshakeMetadata]
+    ) -> None:
         if not hasattr(self, "_scheduler"):  # vLLM repeats it when an engine wakes.
-            ranks = [metadata[place] for place in sorted(metadata)]
-            groups = Groups(self._kv_cache_config, self._kv_cache_manager, ranks)
+            ranks = [cast(Rank, metadata[place]) for place in sorted(metadata)]
+            groups = Groups(self._kv_cache_config, present(self._kv_cache_manager), ranks)
             self._scheduler = Scheduler(self._vllm_config, self._options, groups, ranks)
 
     def kvferry_attach(self, core: Any) -> None:
@@ -197,8 +201,8 @@ class KVFerryConnector(KVConnectorBase_V1, SupportsHMA):
         else:
             self._scheduler.pass_over(request.request_id)
 
-    def build_connector_meta(self, scheduler_output: SchedulerOutput) -> Orders:
-        return self._scheduler.order(scheduler_output)
+    def build_connector_meta(self, scheduler_output: SchedulerOutput) -> KVConnectorMetadata:
+        return cast(KVConnectorMetadata, self._scheduler.order(scheduler_output))
 
     def update_connector_output(self, connector_output: KVConnectorOutput) -> None:
         self._scheduler.hear(connector_output)

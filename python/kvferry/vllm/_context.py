@@ -14,10 +14,12 @@ from vllm.v1.request import Request
 from .._engine.identity import digest_of, encode, unique_digest
 from .._engine.keys import Context, Media, Tokens
 from ._configuration import media_settings_digest
+from ._optional import present
 
 
 def tokens_of(request: Request) -> Tokens:
-    return np.frombuffer(request._all_token_ids, np.int32).astype(np.int64)
+    tokens: Any = request._all_token_ids  # A buffer of int32, which vLLM types as a list.
+    return np.frombuffer(tokens, np.int32).astype(np.int64)
 
 
 def set_apart(request: Request, salt: str) -> None:
@@ -29,12 +31,12 @@ def set_apart(request: Request, salt: str) -> None:
 
 def _tensor_digest(tensor: torch.Tensor) -> str:
     digest = hashlib.sha256(encode([str(tensor.dtype).removeprefix("torch."), list(tensor.shape)]))
-    digest.update(tensor.cpu().contiguous().view(-1).view(torch.uint8).numpy())
+    digest.update(tensor.cpu().contiguous().view(-1).view(torch.uint8).numpy().data)
     return digest.hexdigest()
 
 
 def _embeddings_digest(request: Request, start: int, stop: int) -> str:
-    rows = request.prompt_embeds[start:stop]
+    rows = present(request.prompt_embeds)[start:stop]
     if not len(rows):
         return ""
     if request.prompt_is_token_ids is None:

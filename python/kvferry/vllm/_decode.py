@@ -13,6 +13,7 @@ from .._engine.orders import Orders, Receive, RemoteOffer
 from .._errors import Mismatch
 from ._context import set_apart, tokens_of
 from ._naming import Named
+from ._optional import present
 from ._shared import Shared, Tables, asks_for
 
 _REMEMBERED_KEYS = 16384
@@ -65,9 +66,9 @@ class Decode:
         """It may give the request another salt."""
         if not asks_for(request, "do_remote_prefill"):
             return
-        name, text = request.request_id, request.kv_transfer_params.get("kvferry")
+        name, text = request.request_id, present(request.kv_transfer_params).get("kvferry")
         if text is None:
-            if self._shared.config.kv_transfer_config.kv_connector != "MultiConnector":
+            if self._shared.transfer_config.kv_connector != "MultiConnector":
                 self._refuse(request, "signature", "its kv_transfer_params lack the field kvferry")
             return
         try:

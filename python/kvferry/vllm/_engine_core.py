@@ -46,14 +46,15 @@ def attach_to_cores() -> None:
     """From now on, an engine core that starts introduces itself to its kvferry connectors."""
     from vllm.v1.engine.core import EngineCore
 
-    introduce_workers = EngineCore._set_kv_connector_handshake_metadata
+    core_class: Any = EngineCore
+    introduce_workers = core_class._set_kv_connector_handshake_metadata
 
     @wraps(introduce_workers)
     def introduce_all(core: Any) -> None:
         introduce_workers(core)
         _call_connectors(core.scheduler.get_kv_connector(), "kvferry_attach", core)
 
-    EngineCore._set_kv_connector_handshake_metadata = introduce_all
+    core_class._set_kv_connector_handshake_metadata = introduce_all
 
 
 def _drain(_worker: Any, given_up_before: int) -> None:

@@ -4,7 +4,7 @@ import math
 from collections import defaultdict
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
-from typing import Any
+from typing import Any, cast
 
 from vllm.config import VllmConfig
 from vllm.utils.math_utils import cdiv, round_down, round_up
@@ -14,6 +14,7 @@ from vllm.v1.kv_cache_interface import KVCacheConfig, KVCacheGroup
 
 from .._engine.orders import Place, Rank, Section
 from .._errors import InvalidArgument
+from ._optional import present
 
 # Exactly these: a subclass may keep other tokens, or rows that depend on more than their prefix.
 _WHOLE = (managers.FullAttentionManager, managers.SinkFullAttentionManager)
@@ -65,9 +66,10 @@ class Groups:
         group = self.layout.kv_cache_groups[section.group]
         if group.manager_cls not in _WINDOWS:
             return None
+        params = group.manager_config.params
         tokens = (
-            group.manager_config.params.attention_chunk_size
-            if group.manager_cls is managers.ChunkedLocalAttentionManager
+            params.attention_chunk_size
+            if isinstance(params, managers.ChunkedLocalAttentionManager.Params)
             else group.sliding_window_reach
         )
         return int(round_up(tokens, self._manager(section).block_size))
@@ -111,9 +113,10 @@ class Groups:
         unit = math.lcm(*(section.unit for section in self.sections))
         if not all(group.prefix_cacheable for group in layout.kv_cache_groups):
             # Those are rebuilt after a hit, but only where vLLM's own hits could end.
-            unit = math.lcm(unit, layout.cache_hit_alignment_tokens)
+            unit = math.lcm(unit, present(layout.cache_hit_alignment_tokens))
         states = [group for group in layout.prefix_cacheable_groups if is_state(group)]
-        if not all(group.manager_config.params.enable_prefix_caching for group in states):
+        params = [cast(managers.MambaManager.Params, g.manager_config.params) for g in states]
+        if not all(each.enable_prefix_caching for each in params):
             raise InvalidArgument(
                 "a store needs --enable-prefix-caching for a model with recurrent state: without "
                 "it, vLLM keeps no state to put"

@@ -22,7 +22,7 @@ from .._engine.metrics import (
 
 @dataclass
 class Samples(KVConnectorStats):
-    def aggregate(self, other: Samples) -> Samples:
+    def aggregate(self, other: KVConnectorStats) -> Samples:
         merge_samples(self.data, other.data)
         return self
 

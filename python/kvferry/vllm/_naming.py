@@ -16,6 +16,7 @@ from .._engine.identity import ModelIdentity, Updates, digest_of
 from .._engine.keys import Context
 from .._engine.orders import Rank
 from ._configuration import adapter_settings_digest
+from ._optional import present
 
 # Far more than an adapter's known files take. New ones are picked up in a later step.
 _PATIENCE_SECONDS = 0.002
@@ -127,7 +128,7 @@ class Naming:
         self._last_adapter.clear()
 
     def _name_adapter(self, named: Named) -> bool:
-        lora, scope = named.request.lora_request, _scope(named.request)
+        lora, scope = present(named.request.lora_request), _scope(named.request)
         if named.adapter_files is None:
             named.adapter_files = self.adapters.read(lora.lora_int_id, lora.lora_path)
             wait([named.adapter_files], _PATIENCE_SECONDS)

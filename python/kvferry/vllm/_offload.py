@@ -20,6 +20,7 @@ from ._context import tokens_of
 from ._groups import is_state
 from ._holds import Holds
 from ._naming import Named
+from ._optional import present
 from ._shared import Shared, Tables
 
 _PAGE_TOKENS = 256
@@ -162,7 +163,7 @@ class Offload:
             if (tracked := self._tracked.get(name)) is not None and self._rows:
                 computed = tracked.named.request.num_computed_tokens + scheduled
                 self._put_rows(tracked, computed, orders)
-        for name, states in step.kv_connector_block_state.boundary_state_offloads.items():
+        for name, states in present(step.kv_connector_block_state).boundary_state_offloads.items():
             if (tracked := self._tracked.get(name)) is not None:
                 for group, block, tokens in states:
                     self._put_state(tracked, group, block, tokens, orders)

@@ -39,7 +39,8 @@ class PlaneNames:
         self._first_draft = min(map(_number, self._drafts), default=0)
         self._mixed_drafts = _mixed_families(self._drafts.values())
         self._draft_heads: frozenset[int] = frozenset()
-        if self._drafts and (draft := config.speculative_config.draft_model_config) is not None:
+        draft = config.speculative_config and config.speculative_config.draft_model_config
+        if self._drafts and draft is not None:
             self._draft_heads = declared_head_counts(draft)
         if len(self._draft_heads) > 1:
             self._mixed_drafts.add("attention")

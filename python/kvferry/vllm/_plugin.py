@@ -23,7 +23,7 @@ def _watch_workers() -> None:
     """vLLM makes a worker's connector only after the weights are loaded, which is too late."""
     from vllm.v1.worker.worker_base import WorkerWrapperBase
 
-    init_device = WorkerWrapperBase.init_device
+    init_device: Any = WorkerWrapperBase.init_device
 
     @wraps(init_device)
     def watching(wrapper: Any) -> None:
@@ -36,7 +36,7 @@ def _watch_workers() -> None:
             RankWatch.install(wrapper.worker)
         init_device(wrapper)
 
-    WorkerWrapperBase.init_device = watching
+    WorkerWrapperBase.init_device = watching  # type: ignore[method-assign]
 
 
 @cache

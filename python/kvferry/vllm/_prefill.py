@@ -16,6 +16,7 @@ from .._engine.offer_budget import OfferBudget
 from .._engine.orders import Orders, Report, Send, Sources
 from ._context import tokens_of
 from ._holds import Holds
+from ._optional import present
 from ._shared import Shared, Tables, asks_for
 
 _COMPLETED = (RequestStatus.FINISHED_LENGTH_CAPPED, RequestStatus.FINISHED_STOPPED)
@@ -64,7 +65,7 @@ class Prefill:
         config = self._shared.config
         if (
             not asks_for(request, "do_remote_decode")
-            or not config.kv_transfer_config.is_kv_producer
+            or not self._shared.transfer_config.is_kv_producer
         ):
             return
         # Decode computes at least the last token, for its logits.
@@ -143,7 +144,7 @@ class Prefill:
         return {
             "do_remote_prefill": True,
             "do_remote_decode": False,
-            "remote_engine_id": self._shared.config.kv_transfer_config.engine_id,
+            "remote_engine_id": self._shared.transfer_config.engine_id,
             "remote_request_id": name,
             "kvferry": self._describe(prompt, held).write(self._shared.options.secret.for_offers),
         }
@@ -157,7 +158,8 @@ class Prefill:
         del request._all_token_ids[tokens:]
         request.num_prompt_tokens, request.max_tokens = tokens, 1
         request.truncate_block_hashes(
-            self._groups.layout.hash_block_size, self._shared.config.num_hash_lookahead_tokens
+            present(self._groups.layout.hash_block_size),
+            self._shared.config.num_hash_lookahead_tokens,
         )
 
     def _offer(self, prompt: _Prompt, tables: Tables) -> None:

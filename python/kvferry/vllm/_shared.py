@@ -4,7 +4,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from itertools import count
 
-from vllm.config import VllmConfig
+from vllm.config import KVTransferConfig, VllmConfig
 from vllm.v1.request import Request
 
 from .._engine.metrics import Recorder
@@ -12,6 +12,7 @@ from .._engine.options import Options
 from .._engine.orders import Rank
 from ._groups import Groups
 from ._naming import Naming
+from ._optional import present
 
 Tables = Sequence[Sequence[int]]
 """A request's block ids in each of vLLM's cache groups."""
@@ -27,6 +28,10 @@ class Shared:
     metrics: Recorder = field(default_factory=Recorder)
     numbers: Iterator[int] = field(default_factory=count)
     """For the orders that move blocks."""
+
+    @property
+    def transfer_config(self) -> KVTransferConfig:
+        return present(self.config.kv_transfer_config)
 
 
 def asks_for(request: Request, flag: str) -> bool:

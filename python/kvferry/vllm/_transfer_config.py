@@ -34,11 +34,12 @@ def remember_failure_policy() -> None:
     from pydantic.dataclasses import rebuild_dataclass
     from vllm.config.kv_transfer import KVTransferConfig
 
+    config_class: Any = KVTransferConfig  # Pydantic adds members that its type lacks.
     # Equal to vLLM's default, but another object than any value that passes validation.
     default = "".join(("fa", "il"))
-    KVTransferConfig.__dataclass_fields__["kv_load_failure_policy"].default = default
-    KVTransferConfig.__pydantic_fields__["kv_load_failure_policy"].default = default
-    check = KVTransferConfig.__post_init__
+    config_class.__dataclass_fields__["kv_load_failure_policy"].default = default
+    config_class.__pydantic_fields__["kv_load_failure_policy"].default = default
+    check = config_class.__post_init__
 
     @wraps(check)
     def remembering(config: Any) -> None:
@@ -48,5 +49,5 @@ def remember_failure_policy() -> None:
             config.kv_connector_extra_config = {_OPTION: "fail"} | config.kv_connector_extra_config
         settle_failure_policy(config)
 
-    KVTransferConfig.__post_init__ = remembering
-    rebuild_dataclass(KVTransferConfig, force=True)
+    config_class.__post_init__ = remembering
+    rebuild_dataclass(config_class, force=True)
