@@ -22,7 +22,7 @@ using namespace kvferry::detail;
 constexpr std::int64_t kTokens = 8192;
 constexpr std::size_t kImageBytes = 10240;
 
-struct Rank {
+struct RankLayout {
   std::int64_t heads;
   std::int64_t head_bytes;
   std::int64_t block;
@@ -32,8 +32,8 @@ struct Rank {
 struct Case {
   std::string name;
   std::int64_t arrays;
-  Rank source;
-  Rank destination;
+  RankLayout source;
+  RankLayout destination;
 };
 
 struct Prepared {
@@ -42,7 +42,7 @@ struct Prepared {
   double plain_seconds;
 };
 
-SpanPtr make_rank(const Buffer& pool, const Rank& rank, std::int64_t arrays,
+SpanPtr make_rank(const Buffer& pool, const RankLayout& rank, std::int64_t arrays,
                   std::int64_t total_heads, unsigned seed) {
   const std::int64_t blocks = kTokens / rank.block * 5 / 4;
   Plane plane{.name = "kv",
@@ -81,26 +81,26 @@ double median_seconds(const Enqueue& enqueue) {
   return times[times.size() / 2];
 }
 
-template <typename Shape>
+template <typename Tiling>
 void sweep(const std::vector<Prepared>& cases) {
   const auto sm_count = static_cast<std::uint64_t>(gpu::properties(0).sm_count);
   for (const bool uploaded : {false, true}) {
-    for (const std::uint64_t per_sm : {std::uint64_t{Shape::kMinBlocks}, std::uint64_t{1024}}) {
-      std::printf("%4u x%u min %2u %4lu/SM %-8s", Shape::kThreads, Shape::kLoads, Shape::kMinBlocks,
-                  per_sm, uploaded ? "uploaded" : "inline");
+    for (const std::uint64_t per_sm : {std::uint64_t{Tiling::kMinBlocks}, std::uint64_t{1024}}) {
+      std::printf("%4u x%u min %2u %4lu/SM %-8s", Tiling::kThreads, Tiling::kLoads,
+                  Tiling::kMinBlocks, per_sm, uploaded ? "uploaded" : "inline");
       for (const Prepared& each : cases) {
         const Chunk whole = each.plan.whole();
         const auto blocks =
-            static_cast<unsigned>(std::min(whole.size() / Shape::kBytes + 1, sm_count * per_sm));
+            static_cast<unsigned>(std::min(whole.size() / Tiling::kBytes + 1, sm_count * per_sm));
         gpu::InlineImage<kImageBytes> image{};
         std::memcpy(image.bytes, each.plan.image().data(), each.plan.image().size());
         PlanView view = each.plan.view();
         view.image = each.image.data();
         const double time = median_seconds([&] {
           if (uploaded) {
-            gpu::run_uploaded_plan<Shape><<<blocks, Shape::kThreads>>>(view, whole);
+            gpu::run_uploaded_plan<Tiling><<<blocks, Tiling::kThreads>>>(view, whole);
           } else {
-            gpu::run_inline_plan<Shape><<<blocks, Shape::kThreads>>>(view, whole, image);
+            gpu::run_inline_plan<Tiling><<<blocks, Tiling::kThreads>>>(view, whole, image);
           }
         });
         std::printf(" %10.3f", each.plain_seconds / time);

@@ -39,7 +39,8 @@ class Timer {
   }
 
   /// A graph of up to 32 calls, each on its own input, replayed after the L2 cache is flushed.
-  double microseconds(Shape shape, const std::function<void(const Problem&, Stream)>& call) const {
+  double microseconds(ProblemShape shape,
+                      const std::function<void(const Problem&, Stream)>& call) const {
     const std::size_t bytes = sizeof(float) * shape.rows * shape.width;
     const std::size_t calls = std::min<std::size_t>(32, kInputBytes / bytes);
     cudaStream_t stream = gpu::native(stream_);
@@ -77,24 +78,26 @@ class Timer {
   gpu::Event stop_ = gpu::create_event(true);
 };
 
-void sweep(const Timer& timer, Shape shape, const Chip& chip) {
+void sweep(const Timer& timer, ProblemShape shape, const GpuCaps& caps) {
   const double floor = timer.microseconds(shape, [&](const Problem& problem, Stream stream) {
     baselines::read_floor(problem.scores, sizeof(float) * shape.rows * shape.width, stream);
   });
   std::printf("%ux%u k%u floor %.1f, chosen %s:", shape.rows, shape.width, shape.k, floor,
-              concat(choose_route(shape, chip)).c_str());
-  for (const auto kind : {Route::Kind::registers, Route::Kind::stream, Route::Kind::cluster}) {
+              concat(choose_route(shape, caps)).c_str());
+  for (const auto kind :
+       {KernelRoute::Kind::registers, KernelRoute::Kind::stream, KernelRoute::Kind::cluster}) {
     for (const std::uint32_t threads : {256U, 512U, 1024U}) {
       for (const std::uint32_t cluster : {1U, 2U, 4U, 8U, 16U}) {
-        Route route{.kind = kind, .threads = threads, .cluster = cluster};
-        const bool idle = kind != Route::Kind::registers && shape.width <= kHeld * threads;
-        const bool crowded = cluster > 1 && shape.rows * cluster > 4 * chip.sm_count;
-        if (idle || crowded || !can_run(route, shape, chip)) continue;
+        KernelRoute route{.kind = kind, .threads = threads, .cluster = cluster};
+        const bool idle =
+            kind != KernelRoute::Kind::registers && shape.width <= kScoresPerThread * threads;
+        const bool crowded = cluster > 1 && shape.rows * cluster > 4 * caps.sm_count;
+        if (idle || crowded || !can_run(route, shape, caps)) continue;
         const auto call = [&](const Problem& problem, Stream stream) {
           launch(route, problem, stream);
         };
         std::printf(" | %s %.1f", concat(route).c_str(), timer.microseconds(shape, call));
-        route.overlap = chip.overlaps;
+        route.overlap = caps.overlaps;
         std::printf("/%.1f", timer.microseconds(shape, call));
       }
     }
@@ -112,7 +115,7 @@ int main() {
     for (const std::uint32_t rows : {1U, 8U, 24U, 64U, 128U, 256U, 1024U}) {
       for (const std::uint32_t width : {4096U, 16384U, 65536U, 262144U}) {
         for (const std::uint32_t k : {512U, 2048U}) {
-          sweep(timer, {.rows = rows, .width = width, .k = k}, chip_of(0));
+          sweep(timer, {.rows = rows, .width = width, .k = k}, gpu_caps(0));
         }
       }
     }

@@ -49,7 +49,7 @@ void topk_without_overlap(const Scores& scores, std::int64_t k, std::int32_t* ou
   using namespace detail::topk;
   const gpu::DeviceScope scope(0);
   const Problem problem = Problem::of(scores, k, out, {});
-  Route route = choose_route(shape_of(problem), chip_of(0));
+  KernelRoute route = choose_route(shape_of(problem), gpu_caps(0));
   route.overlap = false;
   launch(route, problem, stream);
 }

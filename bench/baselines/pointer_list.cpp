@@ -32,8 +32,8 @@ void PointerList::build(const Plan& plan, const std::byte* packed) {
   const PlanView view = plan.view(plan.whole(), packed);
   view.for_each_piece(plan.whole(), [&](const Piece& piece, std::uint32_t, std::uint32_t bytes) {
     const std::uint32_t row_bytes = piece.row_bytes.value;
-    for (std::uint32_t line = 0; line < bytes / row_bytes; ++line) {
-      const AddressPair row = view.locate(piece, line);
+    for (std::uint32_t flat_row = 0; flat_row < bytes / row_bytes; ++flat_row) {
+      const AddressPair row = view.locate(piece, flat_row);
       for (std::uint32_t offset = 0; offset < row_bytes; offset += piece.run_bytes()) {
         const AddressPair delta = PlanView::within_row(piece, offset);
         append({.from = row.source + delta.source,

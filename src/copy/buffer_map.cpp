@@ -66,28 +66,28 @@ BufferMap::BufferMap(const std::vector<Array>& arrays) {
 }
 
 const BufferMap::Entry* BufferMap::find(std::uint64_t address, std::uint64_t bytes,
-                                        std::size_t segment, const char* end) const {
+                                        std::size_t segment, const char* side) const {
   const auto found = std::ranges::upper_bound(entries_, address, {}, &Entry::stop);
-  require(found != entries_.end() && found->start <= address, "the ", end, " of segment ", segment,
+  require(found != entries_.end() && found->start <= address, "the ", side, " of segment ", segment,
           ", 0x", std::hex, address, ", is in none of the buffers");
   require(static_cast<std::int64_t>(bytes) >= 0, "segment ", segment, " has ",
           static_cast<std::int64_t>(bytes), " B; expected 0 or more");
   require(bytes <= found->stop - address, "segment ", segment, " has ", bytes,
-          " B, but the buffer of its ", end, " ends after ", found->stop - address, " B");
+          " B, but the buffer of its ", side, " ends after ", found->stop - address, " B");
   return &*found;
 }
 
 /// Takes segments from `first` on while they stay in these two buffers. Returns where it stopped.
 /// A batch can have a million, so the loop keeps all that it needs in registers.
 std::size_t BufferMap::take_run(const Segments& segments, std::size_t first, Entry from, Entry to,
-                                Traffic& traffic) {
+                                SegmentGroup& group) {
   const auto [sources, destinations, sizes] = segments;
   std::uint64_t source = sources[first];
   std::uint64_t destination = destinations[first];
   std::uint64_t merged = 0;
   std::uint64_t total = 0;
   const auto emit = [&] {
-    Segment& segment = traffic.segments.emplace_back();
+    Segment& segment = group.segments.emplace_back();
     segment.source = source;
     segment.destination = destination;
     segment.bytes = merged;
@@ -113,16 +113,16 @@ std::size_t BufferMap::take_run(const Segments& segments, std::size_t first, Ent
     merged += bytes;
   }
   emit();
-  traffic.bytes += total;
+  group.bytes += total;
   return i;
 }
 
 /// From `first` to the end of the sizes.
-std::vector<Traffic> BufferMap::sort_slice(const Segments& segments, std::size_t first,
-                                           SegmentList spare) const {
+std::vector<SegmentGroup> BufferMap::group_slice(const Segments& segments, std::size_t first,
+                                                 SegmentList spare) const {
   spare.clear();
   spare.reserve(segments.sizes.size() - first);
-  std::vector<Traffic> all;
+  std::vector<SegmentGroup> all;
   for (std::size_t i = first; i < segments.sizes.size();) {
     if (segments.sizes[i] == 0) {
       ++i;
@@ -131,34 +131,36 @@ std::vector<Traffic> BufferMap::sort_slice(const Segments& segments, std::size_t
     const Entry& from = *find(segments.sources[i], segments.sizes[i], i, "source");
     const Entry& to = *find(segments.destinations[i], segments.sizes[i], i, "destination");
     require(!to.read_only, "the destination of segment ", i, " is read-only");
-    auto traffic = std::ranges::find_if(
-        all, [&](const Traffic& each) { return each.from == from.device && each.to == to.device; });
-    if (traffic == all.end()) {
-      traffic = all.insert(
-          traffic, {.from = from.device, .to = to.device, .segments = std::exchange(spare, {})});
+    auto group = std::ranges::find_if(all, [&](const SegmentGroup& each) {
+      return each.from == from.device && each.to == to.device;
+    });
+    if (group == all.end()) {
+      group = all.insert(
+          group, {.from = from.device, .to = to.device, .segments = std::exchange(spare, {})});
     }
     const Entry& host = from.device.is_gpu() ? to : from;
-    traffic->host_start = std::min(traffic->host_start, host.start);
-    traffic->host_stop = std::max(traffic->host_stop, host.stop);
-    i = take_run(segments, i, from, to, *traffic);
+    group->host_start = std::min(group->host_start, host.start);
+    group->host_stop = std::max(group->host_stop, host.stop);
+    i = take_run(segments, i, from, to, *group);
   }
   return all;
 }
 
-std::vector<Traffic> BufferMap::sort(const Segments& segments, std::vector<Traffic> spare) const {
+std::vector<SegmentGroup> BufferMap::group_by_device(const Segments& segments,
+                                                     std::vector<SegmentGroup> spare) const {
   const std::size_t count = segments.sizes.size();
   require(segments.sources.size() == count && segments.destinations.size() == count, "there are ",
           segments.sources.size(), " sources, ", segments.destinations.size(), " destinations and ",
           count, " sizes; expected as many of each");
-  std::vector<std::vector<Traffic>> slices((count + kSliceSegments - 1) / kSliceSegments);
+  std::vector<std::vector<SegmentGroup>> slices((count + kSliceSegments - 1) / kSliceSegments);
   spare.resize(slices.size());
   for_each_task(slices.size(), [&](std::size_t slice) {
-    Segments own = segments;
-    own.sizes = own.sizes.first(std::min(count, (slice + 1) * kSliceSegments));
-    slices[slice] = sort_slice(own, slice * kSliceSegments, std::move(spare[slice].segments));
+    Segments prefix = segments;
+    prefix.sizes = prefix.sizes.first(std::min(count, (slice + 1) * kSliceSegments));
+    slices[slice] = group_slice(prefix, slice * kSliceSegments, std::move(spare[slice].segments));
   });
-  std::vector<Traffic> all;
-  for (std::vector<Traffic>& slice : slices) std::ranges::move(slice, std::back_inserter(all));
+  std::vector<SegmentGroup> all;
+  for (std::vector<SegmentGroup>& slice : slices) std::ranges::move(slice, std::back_inserter(all));
   return all;
 }
 

@@ -10,7 +10,7 @@
 namespace kvferry::detail {
 
 /// The segments that go from one device to another, or stay on one.
-struct Traffic {
+struct SegmentGroup {
   Device from;
   Device to;
   SegmentList segments{};
@@ -32,8 +32,8 @@ class BufferMap {
   /// Checks every segment, drops empty ones, merges neighbours, and sorts them by their devices.
   /// A long batch is cut into slices for several threads, each of which has traffic of its own.
   /// Lists take their memory from those of `spare`, an earlier result.
-  [[nodiscard]] std::vector<Traffic> sort(const Segments& segments,
-                                          std::vector<Traffic> spare = {}) const;
+  [[nodiscard]] std::vector<SegmentGroup> group_by_device(
+      const Segments& segments, std::vector<SegmentGroup> spare = {}) const;
 
  private:
   struct Entry {
@@ -48,11 +48,11 @@ class BufferMap {
   };
 
   const Entry* find(std::uint64_t address, std::uint64_t bytes, std::size_t segment,
-                    const char* end) const;
-  [[nodiscard]] std::vector<Traffic> sort_slice(const Segments& segments, std::size_t first,
-                                                SegmentList spare) const;
+                    const char* side) const;
+  [[nodiscard]] std::vector<SegmentGroup> group_slice(const Segments& segments, std::size_t first,
+                                                      SegmentList spare) const;
   static std::size_t take_run(const Segments& segments, std::size_t first, Entry from, Entry to,
-                              Traffic& traffic);
+                              SegmentGroup& group);
 
   std::vector<Entry> entries_;  ///< Ascending, and apart.
   Device first_gpu_;

@@ -19,9 +19,9 @@ namespace {
 using namespace detail;
 
 /// A plan, ready to run on one device.
-class Runner {
+class PlanRunner {
  public:
-  Runner(Plan plan, Device device, Stream stream)
+  PlanRunner(Plan plan, Device device, Stream stream)
       : plan_(std::move(plan)), device_(device), stream_(stream) {
     if (!device.is_gpu()) return;
     const gpu::DeviceScope scope(device.index);
@@ -37,7 +37,7 @@ class Runner {
     }
     const gpu::DeviceScope scope(device_.index);
     gpu::launch_plan(plan_, chunk, packed, upload_.image(), device_.index, stream_);
-    upload_.keep_for(stream_);
+    upload_.keep_alive_for(stream_);
     if (wait) gpu::synchronize(stream_);
   }
 
@@ -49,7 +49,7 @@ class Runner {
 };
 
 /// Moves a share between devices through pinned memory, which both can address.
-void bounce(const Runner& gather, const Runner& scatter, int gpu_index, Stats& stats) {
+void bounce(const PlanRunner& gather, const PlanRunner& scatter, int gpu_index, Stats& stats) {
   const gpu::DeviceScope scope(gpu_index);
   const ContextPool::Lease context = ContextPool::shared().acquire(gpu_index, kBounceBytes);
   std::byte* buffer = context->pinned(kBounceBytes);
@@ -66,30 +66,30 @@ void bounce(const Runner& gather, const Runner& scatter, int gpu_index, Stats& s
 
 /// Moves, and empties, the shares of sources on other devices than the destination's.
 void move_between_devices(const std::vector<SpanPtr>& sources, std::vector<Share>& shares,
-                          const SpanData& destination, HostRoute route, Stats& stats) {
+                          const SpanData& destination, HostRoute config, Stats& stats) {
   const Device target = destination.cache->device;
-  const Device own = Device::gpu(route.gpu);
+  const Device stream_gpu = Device::gpu(config.gpu);
   std::vector<Share> pinned(shares.size());
   for (std::size_t i = 0; i < sources.size(); ++i) {
     const Device origin = sources[i]->cache->device;
     if (origin == target || shares[i].boxes.empty()) continue;
-    const gpu::DeviceScope scope(route.gpu);
-    require(!gpu::capturing(route.stream), "a graph cannot capture a copy from ", origin, " to ",
+    const gpu::DeviceScope scope(config.gpu);
+    require(!gpu::capturing(config.stream), "a graph cannot capture a copy from ", origin, " to ",
             target);
-    const bool with_host = !origin.is_gpu() || (origin == own && !target.is_gpu());
+    const bool with_host = !origin.is_gpu() || (origin == stream_gpu && !target.is_gpu());
     if (with_host && PinnedMemory().covers(origin.is_gpu() ? destination : *sources[i])) {
       pinned[i] = std::exchange(shares[i], {});
       continue;
     }
-    gpu::synchronize(route.stream);
+    gpu::synchronize(config.stream);
     const std::vector<Box> boxes = std::exchange(shares[i].boxes, {});
-    bounce({Plan::gather(*sources[i], boxes), origin, origin == own ? route.stream : Stream{}},
-           {Plan::scatter(*sources[i], boxes, destination), target, route.stream}, route.gpu,
-           stats);
-    note_method(stats, "bounce", with_host ? kPageable : "it involves a second GPU");
+    bounce(
+        {Plan::gather(*sources[i], boxes), origin, origin == stream_gpu ? config.stream : Stream{}},
+        {Plan::scatter(*sources[i], boxes, destination), target, config.stream}, config.gpu, stats);
+    note_method(stats, "bounce", with_host ? kPageableReason : "it involves a second GPU");
   }
   const Plan plan = Plan::copy(sources, pinned, destination);
-  if (plan.packed_bytes() > 0) enqueue_host_plan(plan, route, {}, stats);
+  if (plan.packed_bytes() > 0) enqueue_host_plan(plan, config, {}, stats);
 }
 
 }  // namespace
@@ -103,9 +103,9 @@ Stats copy(std::span<const Span> sources, const Span& destination, Stream stream
   const SpanData& to = *Access::data(destination);
   std::vector<Share> shares = elect_local(from, to);
   const Device target = to.cache->device;
-  Device streams_device = target;
+  Device stream_device = target;
   for (const SpanPtr& source : from) {
-    if (!streams_device.is_gpu()) streams_device = source->cache->device;
+    if (!stream_device.is_gpu()) stream_device = source->cache->device;
   }
 
   Stats stats;
@@ -114,7 +114,7 @@ Stats copy(std::span<const Span> sources, const Span& destination, Stream stream
   if (std::ranges::any_of(from,
                           [&](const SpanPtr& each) { return each->cache->device != target; })) {
     move_between_devices(from, shares, to,
-                         {.gpu = streams_device.index,
+                         {.gpu = stream_device.index,
                           .direction = target.is_gpu() ? Direction::to_gpu : Direction::to_host,
                           .stream = stream,
                           .policy = options.policy},
@@ -126,11 +126,11 @@ Stats copy(std::span<const Span> sources, const Span& destination, Stream stream
     // Host memory may be pinned, and still be written by the stream that the caller named.
     if (!target.is_gpu() && stream.handle != nullptr) gpu::synchronize(stream);
     const Chunk whole = plan.whole();
-    Runner(std::move(plan), target, stream).run(whole, nullptr, false);
+    PlanRunner(std::move(plan), target, stream).run(whole, nullptr, false);
     ++stats.launches;
   }
   if (wait) {
-    const gpu::DeviceScope scope(streams_device.index);
+    const gpu::DeviceScope scope(stream_device.index);
     gpu::synchronize(stream);
   }
   stats.move_seconds = stats.total_seconds = seconds(Clock::now() - start);

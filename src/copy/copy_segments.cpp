@@ -20,7 +20,7 @@ using namespace detail;
 
 // The lists of a batch of up to this many segments are kept for the thread's next: fresh memory
 // would cost more than all the checks.
-constexpr std::size_t kMostKept = 1U << 21U;
+constexpr std::size_t kMaxCachedSegments = 1U << 21U;
 
 std::uint64_t bytes_of(const SegmentList& segments) {
   return std::transform_reduce(segments.begin(), segments.end(), std::uint64_t{0}, std::plus{},
@@ -34,27 +34,26 @@ class GpuBatch {
   GpuBatch(int gpu, Stream stream, const CopyPolicy& policy, Stats& stats)
       : gpu_(gpu), stream_(stream), policy_(policy), stats_(&stats) {}
 
-  void run(const std::vector<Traffic*>& all) {
+  void run(const std::vector<SegmentGroup*>& all) {
     require(!gpu::capturing(stream_), "a graph cannot capture copy_segments");
     std::map<Direction, SegmentLists> pinned;
     std::map<Direction, SegmentList> pageable;
     PinnedMemory memory;
-    for (Traffic* traffic : all) {
-      if (traffic->from.is_gpu() && traffic->to.is_gpu()) {
-        SegmentLists& lists = traffic->from == traffic->to ? for_kernel_ : for_dma_;
-        lists.add({.segments = traffic->segments}, traffic->bytes);
+    for (SegmentGroup* group : all) {
+      if (group->from.is_gpu() && group->to.is_gpu()) {
+        SegmentLists& lists = group->from == group->to ? for_kernel_ : for_dma_;
+        lists.add({.segments = group->segments}, group->bytes);
         continue;
       }
-      const Direction direction = traffic->to.is_gpu() ? Direction::to_gpu : Direction::to_host;
-      std::uint64_t bytes = traffic->bytes;
-      if (!memory.covers_at_once(traffic->host_start, traffic->host_stop)) {
-        const SegmentList rest = memory.resolve(traffic->segments, direction);
+      const Direction direction = group->to.is_gpu() ? Direction::to_gpu : Direction::to_host;
+      std::uint64_t bytes = group->bytes;
+      if (!memory.covers_in_one_range(group->host_start, group->host_stop)) {
+        const SegmentList rest = memory.resolve(group->segments, direction);
         std::ranges::copy(rest, std::back_inserter(pageable[direction]));
         bytes -= bytes_of(rest);
       }
       if (bytes == 0) continue;
-      pinned[direction].add({.segments = traffic->segments, .to_host = !traffic->to.is_gpu()},
-                            bytes);
+      pinned[direction].add({.segments = group->segments, .to_host = !group->to.is_gpu()}, bytes);
     }
     for (const auto& [direction, lists] : pinned) note_method(*stats_, add(lists, direction));
     enqueue();
@@ -63,19 +62,19 @@ class GpuBatch {
 
  private:
   /// The lists must last until `enqueue`.
-  Choice add(const SegmentLists& pinned, Direction direction) {
-    Choice choice = choose_method(policy_, direction, pinned.count, pinned.bytes);
-    capped_ = capped_ || choice.method == CopyMethod::kernel;
+  MethodChoice add(const SegmentLists& pinned, Direction direction) {
+    MethodChoice choice = choose_method(policy_, direction, pinned.count, pinned.bytes);
+    touches_host_ = touches_host_ || choice.method == CopyMethod::kernel;
     (choice.method == CopyMethod::kernel ? for_kernel_ : for_dma_).add(pinned);
     return choice;
   }
 
   void enqueue() {
     if (for_kernel_.count > 0) {
-      const int most = capped_ ? policy_.max_sms : std::numeric_limits<int>::max();
-      const unsigned sms = sms_for(for_kernel_.bytes, most, gpu_);
+      const int max_sms = touches_host_ ? policy_.max_sms : std::numeric_limits<int>::max();
+      const unsigned sms = sms_for(for_kernel_.bytes, max_sms, gpu_);
       enqueue_kernel(std::exchange(for_kernel_, {}), sms, gpu_, stream_);
-      if (capped_) stats_->sms = std::max<std::uint64_t>(stats_->sms, sms);
+      if (touches_host_) stats_->sms = std::max<std::uint64_t>(stats_->sms, sms);
       ++stats_->launches;
     }
     if (for_dma_.count > 0) {
@@ -112,7 +111,7 @@ class GpuBatch {
       if (!to_gpu) cpu::run_segments(out);
     }
     stats_->staging_bytes = kBounceBytes;
-    note_method(*stats_, "bounce", kPageable);
+    note_method(*stats_, "bounce", kPageableReason);
   }
 
   int gpu_;
@@ -121,7 +120,7 @@ class GpuBatch {
   Stats* stats_;
   SegmentLists for_kernel_;
   SegmentLists for_dma_;
-  bool capped_ = false;  ///< The kernel touches host memory.
+  bool touches_host_ = false;  ///< The kernel touches host memory.
 };
 
 }  // namespace
@@ -132,42 +131,44 @@ Stats copy_segments(const Segments& segments, const Buffers& buffers, Stream str
   const Time start = Clock::now();
   validate(options.policy);
   const BufferMap& map = BufferMap::of(buffers);
-  thread_local std::vector<Traffic> spare;
-  std::vector<Traffic> all = map.sort(segments, std::exchange(spare, {}));
-  const Device own =
+  thread_local std::vector<SegmentGroup> spare;
+  std::vector<SegmentGroup> all = map.group_by_device(segments, std::exchange(spare, {}));
+  const Device stream_gpu =
       stream.handle == nullptr ? map.first_gpu() : Device::gpu(gpu::device_of(stream));
 
   Stats stats;
-  std::map<int, std::vector<Traffic*>> by_gpu;
-  std::vector<const Traffic*> on_cpu;
-  bool elsewhere = false;  // Whether some of it involves more than `stream` can order.
-  for (Traffic& traffic : all) {
-    stats.bytes += traffic.bytes;
-    const Device worker = traffic.to.is_gpu() ? traffic.to : traffic.from;
-    elsewhere = elsewhere || worker != own || (traffic.from.is_gpu() && traffic.from != own);
+  std::map<int, std::vector<SegmentGroup*>> by_gpu;
+  std::vector<const SegmentGroup*> on_cpu;
+  bool needs_sync = false;  // Whether some of it involves more than `stream` can order.
+  for (SegmentGroup& group : all) {
+    stats.bytes += group.bytes;
+    const Device worker = group.to.is_gpu() ? group.to : group.from;
+    needs_sync =
+        needs_sync || worker != stream_gpu || (group.from.is_gpu() && group.from != stream_gpu);
     if (worker.is_gpu()) {
-      by_gpu[worker.index].push_back(&traffic);
+      by_gpu[worker.index].push_back(&group);
     } else {
-      on_cpu.push_back(&traffic);
+      on_cpu.push_back(&group);
     }
   }
-  const auto finish = [&](int gpu) {
+  const auto synchronize_gpu = [&](int gpu) {
     const gpu::DeviceScope scope(gpu);
-    const Stream used = Device::gpu(gpu) == own ? stream : Stream{};
+    const Stream used = Device::gpu(gpu) == stream_gpu ? stream : Stream{};
     require(!gpu::capturing(used), "a graph cannot capture copy_segments");
     gpu::synchronize(used);
   };
-  if (elsewhere && own.is_gpu()) finish(own.index);
-  for (const auto& [gpu, traffic] : by_gpu) {
+  if (needs_sync && stream_gpu.is_gpu()) synchronize_gpu(stream_gpu.index);
+  for (const auto& [gpu, group] : by_gpu) {
     const gpu::DeviceScope scope(gpu);
-    GpuBatch(gpu, Device::gpu(gpu) == own ? stream : Stream{}, options.policy, stats).run(traffic);
+    GpuBatch(gpu, Device::gpu(gpu) == stream_gpu ? stream : Stream{}, options.policy, stats)
+        .run(group);
   }
-  for (const Traffic* traffic : on_cpu) cpu::run_segments(traffic->segments);
+  for (const SegmentGroup* group : on_cpu) cpu::run_segments(group->segments);
   if (!on_cpu.empty()) ++stats.launches;
-  if (elsewhere || (!stats.method.empty() && !options.non_blocking)) {
-    for (const auto& [gpu, traffic] : by_gpu) finish(gpu);
+  if (needs_sync || (!stats.method.empty() && !options.non_blocking)) {
+    for (const auto& [gpu, group] : by_gpu) synchronize_gpu(gpu);
   }
-  if (segments.sizes.size() <= kMostKept) spare = std::move(all);
+  if (segments.sizes.size() <= kMaxCachedSegments) spare = std::move(all);
   if (stats.bytes > 0) stats.path = "local";
   stats.move_seconds = stats.total_seconds = seconds(Clock::now() - start);
   return stats;

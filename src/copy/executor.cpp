@@ -22,12 +22,12 @@ Executor::~Executor() {
   for (const auto& job : running_) {
     while (!has_ended(*job)) std::this_thread::yield();
   }
-  while (on_pool_.load() > 0) std::this_thread::yield();
+  while (jobs_on_pool_.load() > 0) std::this_thread::yield();
 }
 
 void Executor::Job::run(std::size_t task) noexcept {
-  if (work.sum) {
-    checksum += cpu::sum_cells(*work.plan, part(task));
+  if (spec.sum) {
+    checksum += cpu::sum_cells(*spec.plan, part(task));
   } else {
     PlanBatch::run(task);
   }
@@ -37,20 +37,20 @@ void Executor::Job::finished() noexcept {
   Executor& owner = *executor;
   done.store(true);
   owner.doorbell_->ring();
-  --owner.on_pool_;
+  --owner.jobs_on_pool_;
 }
 
-void Executor::start(Work work) {
+void Executor::start(JobSpec spec) {
   if (spare_.empty()) spare_.push_back(std::make_unique<Job>());
   Job& job = *running_.emplace_back(std::move(spare_.back()));
   spare_.pop_back();
   job.executor = this;
-  job.trace = Trace(work.name);
-  job.work = std::move(work);
+  job.trace = Trace(spec.name);
+  job.spec = std::move(spec);
   job.done.store(false);
   job.checksum.store(0);
   try {
-    if (job.work.device.is_gpu()) {
+    if (job.spec.device.is_gpu()) {
       start_on_gpu(job);
     } else {
       start_on_cpu(job);
@@ -62,8 +62,8 @@ void Executor::start(Work work) {
 }
 
 void Executor::start_on_cpu(Job& job) {
-  const Work& work = job.work;
-  const std::size_t tasks = job.prepare(*work.plan, work.chunk, work.packed);
+  const JobSpec& spec = job.spec;
+  const std::size_t tasks = job.prepare(*spec.plan, spec.chunk, spec.packed);
   // Handing over a single task takes longer than running it.
   if (tasks <= 1) {
     job.run(0);
@@ -71,33 +71,33 @@ void Executor::start_on_cpu(Job& job) {
     return;
   }
   ThreadPool& pool = ThreadPool::shared();
-  ++on_pool_;
+  ++jobs_on_pool_;
   pool.submit(job, tasks);
 }
 
 void Executor::start_on_gpu(Job& job) {
-  const Work& work = job.work;
-  const int device = work.device.index;
+  const JobSpec& spec = job.spec;
+  const int device = spec.device.index;
   const gpu::DeviceScope scope(device);
   if (prepared_gpus_.insert(device).second) contexts_->reserve(device, depth_);
-  if (work.sum) {
+  if (spec.sum) {
     sum_on_gpu(job);
     return;
   }
   job.context = contexts_->acquire(device);
-  const Stream stream = work.packed == nullptr ? job.context->stream() : lane_of(work);
-  if (work.to_host) {
+  const Stream stream = spec.packed == nullptr ? job.context->stream() : ordered_stream(spec);
+  if (spec.to_host) {
     Stats unused;
     try {
       enqueue_host_plan(
-          *work.plan,
+          *spec.plan,
           {.gpu = device, .direction = Direction::to_host, .stream = stream, .policy = {}}, {},
           unused);
     } catch (const std::exception&) {
       job.error = current_error();  // It has not ended before what was enqueued has.
     }
   } else {
-    gpu::launch_plan(*work.plan, work.chunk, work.packed, image_on_gpu(work, stream), device,
+    gpu::launch_plan(*spec.plan, spec.chunk, spec.packed, image_on_gpu(spec, stream), device,
                      stream);
   }
   gpu::record(job.context->event(), stream);
@@ -105,37 +105,38 @@ void Executor::start_on_gpu(Job& job) {
 
 // The parts lie in pinned memory, ahead of the plan's image on its way to the GPU.
 void Executor::sum_on_gpu(Job& job) {
-  constexpr std::size_t kPartsBytes = gpu::kMostSumParts * sizeof(std::uint64_t);
-  const std::span<const std::byte> image = job.work.plan->image();
-  const std::size_t room = kPartsBytes + image.size();
-  job.context = contexts_->acquire(job.work.device.index, room);
+  constexpr std::size_t kPartialSumsBytes = gpu::kMaxPartialSums * sizeof(std::uint64_t);
+  const std::span<const std::byte> image = job.spec.plan->image();
+  const std::size_t bytes = kPartialSumsBytes + image.size();
+  job.context = contexts_->acquire(job.spec.device.index, bytes);
   const Stream stream = job.context->stream();
-  std::byte* pinned = job.context->pinned(room);
-  std::byte* uploaded = job.context->scratch(room);
-  std::ranges::copy(image, pinned + kPartsBytes);
-  gpu::copy_async(uploaded, pinned + kPartsBytes, image.size(), stream);
-  auto* parts = reinterpret_cast<std::uint64_t*>(pinned);
-  job.parts = {parts, gpu::launch_sum(*job.work.plan, uploaded, parts, stream)};
+  std::byte* pinned = job.context->pinned(bytes);
+  std::byte* uploaded = job.context->scratch(bytes);
+  std::ranges::copy(image, pinned + kPartialSumsBytes);
+  gpu::copy_async(uploaded, pinned + kPartialSumsBytes, image.size(), stream);
+  auto* partial_sums = reinterpret_cast<std::uint64_t*>(pinned);
+  job.partial_sums = {partial_sums,
+                      gpu::launch_sum(*job.spec.plan, uploaded, partial_sums, stream)};
   gpu::record(job.context->event(), stream);
 }
 
 // Chunks of one phase run in order: side by side they would all end late, and nothing could follow.
-Stream Executor::lane_of(const Work& work) {
-  ContextPool::Lease& lane = lanes_[{work.device.index, work.name}];
-  if (!lane) lane = contexts_->acquire(work.device.index);
-  return lane->stream();
+Stream Executor::ordered_stream(const JobSpec& spec) {
+  ContextPool::Lease& context = ordered_streams_[{spec.device.index, spec.name}];
+  if (!context) context = contexts_->acquire(spec.device.index);
+  return context->stream();
 }
 
 // A large plan is uploaded once for all its chunks.
-const std::byte* Executor::image_on_gpu(const Work& work, Stream stream) {
-  if (!gpu::needs_upload(*work.plan)) return nullptr;
-  for (const Uploaded& known : uploads_) {
-    if (known.plan.lock() != work.plan) continue;
-    known.upload.order(stream);
-    return known.upload.image();
+const std::byte* Executor::image_on_gpu(const JobSpec& spec, Stream stream) {
+  if (!gpu::needs_upload(*spec.plan)) return nullptr;
+  for (const CachedUpload& cached : uploads_) {
+    if (cached.plan.lock() != spec.plan) continue;
+    cached.upload.enqueue_wait(stream);
+    return cached.upload.image();
   }
   uploads_.push_back(
-      {.plan = work.plan, .upload = Upload(*work.plan, *contexts_, work.device.index, stream)});
+      {.plan = spec.plan, .upload = Upload(*spec.plan, *contexts_, spec.device.index, stream)});
   return uploads_.back().upload.image();
 }
 
@@ -152,21 +153,22 @@ bool Executor::has_ended(Job& job) {
 void Executor::collect(std::vector<Result>& results) {
   for (auto& job : running_) {
     if (!has_ended(*job)) continue;
-    const auto parts = std::exchange(job->parts, {});
-    results.push_back({.tag = job->work.tag,
-                       .error = std::exchange(job->error, {}),
-                       .checksum = std::reduce(parts.begin(), parts.end(), job->checksum.load())});
-    job->work = {};
+    const auto partial_sums = std::exchange(job->partial_sums, {});
+    results.push_back(
+        {.tag = job->spec.tag,
+         .error = std::exchange(job->error, {}),
+         .checksum = std::reduce(partial_sums.begin(), partial_sums.end(), job->checksum.load())});
+    job->spec = {};
     job->trace = {};
     job->context.reset();
     spare_.push_back(std::move(job));
   }
   std::erase(running_, nullptr);
-  std::erase_if(uploads_, [](const Uploaded& known) { return known.plan.expired(); });
+  std::erase_if(uploads_, [](const CachedUpload& cached) { return cached.plan.expired(); });
 }
 
 bool Executor::needs_polling() const {
-  return std::ranges::any_of(running_, [](const auto& job) { return job->work.device.is_gpu(); });
+  return std::ranges::any_of(running_, [](const auto& job) { return job->spec.device.is_gpu(); });
 }
 
 }  // namespace kvferry::detail

@@ -28,7 +28,7 @@ using PlanPtr = std::shared_ptr<const Plan>;
 /// Once warm it allocates nothing.
 class Executor {
  public:
-  struct Work {
+  struct JobSpec {
     std::uint64_t tag = 0;  ///< The caller's; comes back in the result.
     const char* name = "";  ///< For profilers.
     PlanPtr plan;
@@ -55,7 +55,7 @@ class Executor {
   Executor& operator=(Executor&&) = delete;
 
   /// Every call leads to one result, also where the work cannot start.
-  void start(Work work);
+  void start(JobSpec spec);
   /// Appends the results of work that has ended: its writes are then visible to all.
   void collect(std::vector<Result>& results);
 
@@ -68,16 +68,16 @@ class Executor {
     void finished() noexcept override;
 
     Executor* executor = nullptr;
-    Work work;
+    JobSpec spec;
     Trace trace;
     ContextPool::Lease context;
     std::optional<Error> error;
     std::atomic<bool> done{false};
     std::atomic<std::uint64_t> checksum{0};
-    std::span<const std::uint64_t> parts;  ///< Of a checksum on a GPU.
+    std::span<const std::uint64_t> partial_sums;  ///< Of a checksum on a GPU.
   };
 
-  struct Uploaded {
+  struct CachedUpload {
     std::weak_ptr<const Plan> plan;
     Upload upload;
   };
@@ -85,8 +85,8 @@ class Executor {
   void start_on_cpu(Job& job);
   void start_on_gpu(Job& job);
   void sum_on_gpu(Job& job);
-  Stream lane_of(const Work& work);
-  const std::byte* image_on_gpu(const Work& work, Stream stream);
+  Stream ordered_stream(const JobSpec& spec);
+  const std::byte* image_on_gpu(const JobSpec& spec, Stream stream);
   static bool has_ended(Job& job);
 
   ContextPool* contexts_;
@@ -95,9 +95,9 @@ class Executor {
   std::set<int> prepared_gpus_;
   std::vector<std::unique_ptr<Job>> running_;
   std::vector<std::unique_ptr<Job>> spare_;
-  std::map<std::pair<int, std::string_view>, ContextPool::Lease> lanes_;
-  std::vector<Uploaded> uploads_;
-  std::atomic<int> on_pool_{0};  ///< Jobs whose pool thread may still touch this object.
+  std::map<std::pair<int, std::string_view>, ContextPool::Lease> ordered_streams_;
+  std::vector<CachedUpload> uploads_;
+  std::atomic<int> jobs_on_pool_{0};  ///< Jobs whose pool thread may still touch this object.
 };
 
 }  // namespace kvferry::detail

@@ -13,10 +13,10 @@ namespace kvferry::detail {
 /// SMs than one does, and one pinned word can tell how far all have come.
 class HostDeviceCopy {
  public:
-  /// Enqueues it behind `gate`, and lets `progress`, if there is one,
+  /// Enqueues it behind `start_after`, and lets `progress`, if there is one,
   /// follow its layers. The route's stream is ignored. If it throws, nothing of it still runs.
-  HostDeviceCopy(const Plan& plan, HostRoute route, const StreamEvent& gate, Progress* progress,
-                 Stats& stats);
+  HostDeviceCopy(const Plan& plan, HostRoute config, const StreamEvent& start_after,
+                 Progress* progress, Stats& stats);
 
   /// Whether all its writes are visible. Throws if the GPU has failed.
   bool has_landed();
@@ -25,7 +25,7 @@ class HostDeviceCopy {
   int gpu_;
   Stream stream_;
   Progress end_{{0}};
-  Time checked_;
+  Time last_error_check_;
 };
 
 }  // namespace kvferry::detail

@@ -15,20 +15,21 @@ namespace kvferry::detail {
 namespace {
 
 // DMA that is forced on small fragments goes in batches of this many, which bounds their list.
-constexpr std::size_t kMostInBatch = 1U << 16U;
+constexpr std::size_t kMaxDmaBatch = 1U << 16U;
 // Finding large fragments must cost far less than moving them, so it looks at no finer grain.
-constexpr std::uint64_t kBytesPerLook = 16U << 10U;
+constexpr std::uint64_t kBytesPerCountedRun = 16U << 10U;
 
 /// Appends a step's fragments to `list`, for as long as `go_on()` says so. Returns whether it did.
-template <typename GoOn>
-bool list_fragments(const Plan& plan, const Step& step, SegmentList& list, const GoOn& go_on) {
+template <typename KeepGoing>
+bool list_fragments(const Plan& plan, const Step& step, SegmentList& list,
+                    const KeepGoing& keep_going) {
   const PlanView view = plan.view();
   const Piece& piece = view.piece(step.piece);
-  const cpu::Walk walk(view, piece, ~0U, false);
+  const cpu::PieceWalker walk(view, piece, ~0U, false);
   const std::uint32_t layer_bytes = piece.rows.value * piece.row_bytes.value;
   for (std::uint32_t start = step.start; start < step.stop; start += layer_bytes) {
     bool may_merge = false;  // Layers may be neighbours, and yet allocations of their own.
-    const bool whole = walk.each(start, start + layer_bytes, [&](cpu::Strided runs) {
+    const bool whole = walk.for_each_run(start, start + layer_bytes, [&](cpu::StridedRuns runs) {
       if (std::cmp_equal(runs.to_stride, runs.bytes) && runs.from_stride == runs.to_stride) {
         runs.bytes *= std::exchange(runs.count, 1);
       }
@@ -39,7 +40,7 @@ bool list_fragments(const Plan& plan, const Step& step, SegmentList& list, const
                 .destination = reinterpret_cast<std::uintptr_t>(runs.to),
                 .bytes = runs.bytes},
                std::exchange(may_merge, true));
-        if (!go_on()) return false;
+        if (!keep_going()) return false;
       }
       return true;
     });
@@ -48,11 +49,11 @@ bool list_fragments(const Plan& plan, const Step& step, SegmentList& list, const
   return true;
 }
 
-/// The plan's fragments, or `most` + 1 if there are more or they are too fine to count.
-std::uint64_t count_fragments(const Plan& plan, std::uint64_t most) {
+/// The plan's fragments, or `max_fragments` + 1 if there are more or they are too fine to count.
+std::uint64_t count_fragments(const Plan& plan, std::uint64_t max_fragments) {
   const PlanView view = plan.view();
-  std::uint64_t looks =
-      std::max({std::uint64_t{1024}, 2 * most, plan.packed_bytes() / kBytesPerLook});
+  std::uint64_t runs_left =
+      std::max({std::uint64_t{1024}, 2 * max_fragments, plan.packed_bytes() / kBytesPerCountedRun});
   std::uint64_t count = 0;
   SegmentList list;
   // All layers of a piece fall into fragments alike, so the first stands for them.
@@ -61,74 +62,78 @@ std::uint64_t count_fragments(const Plan& plan, std::uint64_t most) {
     const Step first{.piece = index, .stop = piece.rows.value * piece.row_bytes.value};
     const std::uint64_t layers = piece.bytes / first.stop;
     list.clear();
-    const auto go_on = [&] { return count + list.size() * layers <= most && --looks > 0; };
-    if (!list_fragments(plan, first, list, go_on)) return most + 1;
+    const auto keep_going = [&] {
+      return count + list.size() * layers <= max_fragments && --runs_left > 0;
+    };
+    if (!list_fragments(plan, first, list, keep_going)) return max_fragments + 1;
     count += list.size() * layers;
   }
   return count;
 }
 
-Choice choose(const Plan& plan, const HostRoute& route) {
+MethodChoice choose_plan_method(const Plan& plan, const HostRoute& config) {
   const std::uint64_t bytes = plan.payload_bytes();
-  const std::uint64_t most = most_dma_fragments(route.policy, route.direction, bytes);
-  const bool forced = route.policy.method != CopyMethod::automatic;
-  return choose_method(route.policy, route.direction, forced ? 0 : count_fragments(plan, most),
-                       bytes);
+  const std::uint64_t max_fragments = max_dma_fragments(config.policy, config.direction, bytes);
+  const bool forced = config.policy.method != CopyMethod::automatic;
+  return choose_method(config.policy, config.direction,
+                       forced ? 0 : count_fragments(plan, max_fragments), bytes);
 }
 
-void by_dma(const Plan& plan, const std::vector<Step>& steps, const HostRoute& route, Signal signal,
-            Stats& stats) {
+void enqueue_by_dma(const Plan& plan, const std::vector<Step>& steps, const HostRoute& config,
+                    LayerSignal signal, Stats& stats) {
   PinnedMemory pinned;
   SegmentList list;
   const auto flush = [&] {
     if (list.empty()) return;
-    require(pinned.resolve(list, route.direction).empty(), "the host memory is no longer pinned");
-    enqueue_dma({.lists = {{.segments = list}}}, route.gpu, route.stream);
+    require(pinned.resolve(list, config.direction).empty(), "the host memory is no longer pinned");
+    enqueue_dma({.lists = {{.segments = list}}}, config.gpu, config.stream);
     list.clear();
     ++stats.launches;
   };
   for (const Step& step : steps) {
     list_fragments(plan, step, list, [&] {
-      if (list.size() >= kMostInBatch) flush();
+      if (list.size() >= kMaxDmaBatch) flush();
       return true;
     });
     if (signal.word == nullptr || step.layers_done == 0) continue;
     flush();
-    gpu::write_word(route.stream, signal.word, signal.base + step.layers_done);
+    gpu::write_word(config.stream, signal.word, signal.base + step.layers_done);
   }
   flush();
 }
 
-void by_kernel(const Plan& plan, const std::vector<Step>& steps, const HostRoute& route,
-               Signal signal, Stats& stats) {
+void enqueue_by_kernel(const Plan& plan, const std::vector<Step>& steps, const HostRoute& config,
+                       LayerSignal signal, Stats& stats) {
   const std::span<const std::byte> image = plan.image();
   const std::size_t steps_at = image.size();
-  const std::size_t zero_at = steps_at + steps.size() * sizeof(Step);
+  const std::size_t counter_at = steps_at + steps.size() * sizeof(Step);
   const auto fill = [&](std::byte* pinned) {
     std::memcpy(pinned, image.data(), image.size());
-    std::memcpy(pinned + steps_at, steps.data(), zero_at - steps_at);
-    std::memset(pinned + zero_at, 0, sizeof(std::uint32_t));
+    std::memcpy(pinned + steps_at, steps.data(), counter_at - steps_at);
+    std::memset(pinned + counter_at, 0, sizeof(std::uint32_t));
   };
-  const Upload upload(zero_at + sizeof(std::uint32_t), fill, ContextPool::shared(), route.gpu,
-                      route.stream);
+  const Upload upload(counter_at + sizeof(std::uint32_t), fill, ContextPool::shared(), config.gpu,
+                      config.stream);
   PlanView view = plan.view();
   view.image = upload.image();
-  const unsigned sms = sms_for(plan.packed_bytes(), route.policy.max_sms, route.gpu);
+  const unsigned sms = sms_for(plan.packed_bytes(), config.policy.max_sms, config.gpu);
   gpu::launch_steps(view, {reinterpret_cast<Step*>(upload.image() + steps_at), steps.size()},
-                    reinterpret_cast<std::uint32_t*>(upload.image() + zero_at), signal, sms,
-                    route.stream);
-  upload.keep_for(route.stream);
+                    reinterpret_cast<std::uint32_t*>(upload.image() + counter_at), signal, sms,
+                    config.stream);
+  upload.keep_alive_for(config.stream);
   stats.sms = sms;
   ++stats.launches;
 }
 
 }  // namespace
 
-void enqueue_host_plan(const Plan& plan, const HostRoute& route, Signal signal, Stats& stats) {
-  const gpu::DeviceScope scope(route.gpu);
+void enqueue_host_plan(const Plan& plan, const HostRoute& config, LayerSignal signal,
+                       Stats& stats) {
+  const gpu::DeviceScope scope(config.gpu);
   const std::vector<Step> steps = plan.steps();
-  const Choice choice = choose(plan, route);
-  (choice.method == CopyMethod::dma ? by_dma : by_kernel)(plan, steps, route, signal, stats);
+  const MethodChoice choice = choose_plan_method(plan, config);
+  (choice.method == CopyMethod::dma ? enqueue_by_dma : enqueue_by_kernel)(plan, steps, config,
+                                                                          signal, stats);
   note_method(stats, choice);
 }
 

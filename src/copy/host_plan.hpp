@@ -16,6 +16,6 @@ struct HostRoute {
 
 /// Enqueues a plan between a GPU and host memory that is pinned in place, by the method that the
 /// policy picks, and adds that to `stats`. A plan by layer reports to `signal`, if it has a word.
-void enqueue_host_plan(const Plan& plan, const HostRoute& route, Signal signal, Stats& stats);
+void enqueue_host_plan(const Plan& plan, const HostRoute& config, LayerSignal signal, Stats& stats);
 
 }  // namespace kvferry::detail

@@ -22,20 +22,21 @@ inline bool needs_upload(const Plan& plan) { return plan.image().size() > kMaxIn
 void launch_plan(const Plan& plan, Chunk chunk, std::byte* packed, const std::byte* uploaded,
                  int device, Stream stream);
 
-constexpr unsigned kMostSumParts = 4096;
+constexpr unsigned kMaxPartialSums = 4096;
 
 /// Enqueues one kernel that takes the checksum of a gather's or a scatter's cells. `uploaded` is
-/// the plan's image in device memory. Returns how many `parts`, in pinned memory, add up to it.
-unsigned launch_sum(const Plan& plan, const std::byte* uploaded, std::uint64_t* parts,
+/// the plan's image in device memory. Returns how many `partial_sums`, in pinned memory, add up to
+/// it.
+unsigned launch_sum(const Plan& plan, const std::byte* uploaded, std::uint64_t* partial_sums,
                     Stream stream);
 
 /// What one block of the two kernels below moves at a time. Such a block fills an SM.
 constexpr std::uint64_t kSmTileBytes = 64U << 10U;
 
-/// Enqueues one kernel that runs a plan's steps in order. It, they and `zero`, a word for the
-/// kernel to count in, are in device memory.
-void launch_steps(PlanView plan, std::span<Step> steps, std::uint32_t* zero, Signal signal,
-                  unsigned sms, Stream stream);
+/// Enqueues one kernel that runs a plan's steps in order. It, they and `tile_counter`, a word for
+/// the kernel to count in, are in device memory.
+void launch_steps(PlanView plan, std::span<Step> steps, std::uint32_t* tile_counter,
+                  LayerSignal signal, unsigned sms, Stream stream);
 /// Enqueues one kernel that copies strips, which are in device memory.
 void launch_strips(StripList strips, unsigned blocks, Stream stream);
 

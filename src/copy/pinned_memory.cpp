@@ -4,11 +4,11 @@
 
 namespace kvferry::detail {
 
-const gpu::Pinned* PinnedMemory::around(std::uintptr_t address) {
+const gpu::PinnedRange* PinnedMemory::range_of(std::uintptr_t address) {
   if (address >= last_.start && address < last_.stop) return &last_;
   auto known = by_stop_.upper_bound(address);
   if (known == by_stop_.end() || known->second.start > address) {
-    const std::optional<gpu::Pinned> found = gpu::pinned_around(address);
+    const std::optional<gpu::PinnedRange> found = gpu::pinned_around(address);
     if (!found) return nullptr;
     known = by_stop_.emplace(found->stop, *found).first;
   }
@@ -18,7 +18,7 @@ const gpu::Pinned* PinnedMemory::around(std::uintptr_t address) {
 
 bool PinnedMemory::covers_in_place(std::uintptr_t start, std::uintptr_t stop) {
   while (start < stop) {
-    const gpu::Pinned* pinned = around(start);
+    const gpu::PinnedRange* pinned = range_of(start);
     if (pinned == nullptr || pinned->shift != 0) return false;
     start = pinned->stop;
   }
@@ -26,10 +26,10 @@ bool PinnedMemory::covers_in_place(std::uintptr_t start, std::uintptr_t stop) {
 }
 
 bool PinnedMemory::covers(const CacheData& cache, std::size_t plane, std::size_t layer) {
-  const Range reach = footprint(cache.spec.planes[plane], cache.layouts[plane], layer);
+  const Range bytes = footprint(cache.spec.planes[plane], cache.layouts[plane], layer);
   const std::uintptr_t base = cache.bases[plane][layer];
-  return covers_in_place(base + static_cast<std::uintptr_t>(reach.start),
-                         base + static_cast<std::uintptr_t>(reach.stop));
+  return covers_in_place(base + static_cast<std::uintptr_t>(bytes.start),
+                         base + static_cast<std::uintptr_t>(bytes.stop));
 }
 
 bool PinnedMemory::covers(const SpanData& span) {
@@ -64,7 +64,7 @@ SegmentList PinnedMemory::resolve(SegmentList& segments, Direction direction) {
   // The rest of a segment that is cut joins the end of the list, and has its turn there.
   for (std::size_t i = 0; i < segments.size(); ++i) {
     Segment segment = segments[i];
-    const gpu::Pinned* pinned = around(segment.*host);
+    const gpu::PinnedRange* pinned = range_of(segment.*host);
     if (pinned == nullptr) {
       pageable.push_back(segment);
       continue;

@@ -20,7 +20,7 @@ class PinnedMemory {
   bool covers(const CacheData& cache, std::size_t plane, std::size_t layer);
   bool covers(const SpanData& span);
   /// The same, by a single registration.
-  bool covers_at_once(std::uintptr_t start, std::uintptr_t stop) {
+  bool covers_in_one_range(std::uintptr_t start, std::uintptr_t stop) {
     return covers_in_place(start, start + 1) && last_.stop >= stop;
   }
 
@@ -29,10 +29,10 @@ class PinnedMemory {
   SegmentList resolve(SegmentList& segments, Direction direction);
 
  private:
-  const gpu::Pinned* around(std::uintptr_t address);
+  const gpu::PinnedRange* range_of(std::uintptr_t address);
 
-  std::map<std::uintptr_t, gpu::Pinned> by_stop_;
-  gpu::Pinned last_;
+  std::map<std::uintptr_t, gpu::PinnedRange> by_stop_;
+  gpu::PinnedRange last_;
 };
 
 /// The GPU through which all of a span in host memory is pinned in place, if any. It starts no GPU

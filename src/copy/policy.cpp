@@ -16,26 +16,26 @@ std::uint64_t dma_bytes(const CopyPolicy& policy, Direction direction) {
 }  // namespace
 
 void validate(const CopyPolicy& policy) {
-  constexpr std::int64_t kMost = std::numeric_limits<std::int64_t>::max();
+  constexpr std::int64_t kNoLimit = std::numeric_limits<std::int64_t>::max();
   require(policy.method <= CopyMethod::dma, "the method is unknown");
-  require_within(policy.dma_bytes_to_gpu, 1, kMost, "dma_bytes_to_gpu");
-  require_within(policy.dma_bytes_to_host, 1, kMost, "dma_bytes_to_host");
+  require_within(policy.dma_bytes_to_gpu, 1, kNoLimit, "dma_bytes_to_gpu");
+  require_within(policy.dma_bytes_to_host, 1, kNoLimit, "dma_bytes_to_host");
   require_within(policy.max_sms, 1, 1 << 16, "max_sms");
 }
 
 // DMA costs a fixed time for each fragment, so their mean size decides, however they vary.
-std::uint64_t most_dma_fragments(const CopyPolicy& policy, Direction direction,
-                                 std::uint64_t bytes) {
+std::uint64_t max_dma_fragments(const CopyPolicy& policy, Direction direction,
+                                std::uint64_t bytes) {
   return std::max<std::uint64_t>(1, bytes / dma_bytes(policy, direction));
 }
 
-Choice choose_method(const CopyPolicy& policy, Direction direction, std::uint64_t fragments,
-                     std::uint64_t bytes) {
+MethodChoice choose_method(const CopyPolicy& policy, Direction direction, std::uint64_t fragments,
+                           std::uint64_t bytes) {
   if (policy.method != CopyMethod::automatic) {
     return {.method = policy.method, .reason = "the policy asks for it"};
   }
   if (fragments == 1) return {.method = CopyMethod::dma, .reason = "it is one fragment"};
-  const bool large = fragments <= most_dma_fragments(policy, direction, bytes);
+  const bool large = fragments <= max_dma_fragments(policy, direction, bytes);
   std::string reason = direction == Direction::to_gpu ? "fragments to the GPU average "
                                                       : "fragments to the host average ";
   reason += large ? "at least " : "under ";
@@ -54,7 +54,7 @@ void note_reason(Stats& stats, std::string_view reason) {
   stats.reason += reason;
 }
 
-void note_method(Stats& stats, const Choice& choice) {
+void note_method(Stats& stats, const MethodChoice& choice) {
   note_method(stats, choice.method == CopyMethod::dma ? "dma" : "kernel", choice.reason);
 }
 

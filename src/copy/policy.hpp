@@ -11,11 +11,11 @@ namespace kvferry::detail {
 
 /// Pageable memory passes through a pinned buffer of this size.
 constexpr std::uint64_t kBounceBytes = 16U << 20U;
-constexpr std::string_view kPageable = "the host memory is not pinned";
+constexpr std::string_view kPageableReason = "the host memory is not pinned";
 
 enum class Direction : std::uint8_t { to_gpu, to_host };
 
-struct Choice {
+struct MethodChoice {
   CopyMethod method = CopyMethod::kernel;
   std::string reason;
 };
@@ -23,14 +23,13 @@ struct Choice {
 void validate(const CopyPolicy& policy);
 
 /// Into how many fragments `bytes` may fall for an automatic policy to choose DMA.
-std::uint64_t most_dma_fragments(const CopyPolicy& policy, Direction direction,
-                                 std::uint64_t bytes);
-Choice choose_method(const CopyPolicy& policy, Direction direction, std::uint64_t fragments,
-                     std::uint64_t bytes);
+std::uint64_t max_dma_fragments(const CopyPolicy& policy, Direction direction, std::uint64_t bytes);
+MethodChoice choose_method(const CopyPolicy& policy, Direction direction, std::uint64_t fragments,
+                           std::uint64_t bytes);
 
 /// Adds to what the stats say of methods.
 void note_method(Stats& stats, std::string_view method, std::string_view reason);
-void note_method(Stats& stats, const Choice& choice);
+void note_method(Stats& stats, const MethodChoice& choice);
 void note_reason(Stats& stats, std::string_view reason);
 
 }  // namespace kvferry::detail

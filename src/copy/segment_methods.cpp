@@ -17,15 +17,15 @@ namespace {
 
 constexpr std::size_t kZones = 256;
 
-using Zones = std::array<std::uint64_t, kZones>;
+using ZoneCounts = std::array<std::uint64_t, kZones>;
 
 /// Calls `visit(segment, next)` for each, with the count of its list and zone.
 template <typename Visit>
-void for_each_segment(const SegmentLists& segments, std::vector<Zones>& counts,
+void for_each_segment(const SegmentLists& segments, std::vector<ZoneCounts>& counts,
                       const Visit& visit) {
   const auto run = [&](std::size_t index) {
     const auto [list, to_host] = segments.lists[index];
-    Zones& zones = counts[index];
+    ZoneCounts& zones = counts[index];
     for (const Segment segment : list) {
       visit(segment,
             zones[((to_host ? segment.destination : segment.source) / kZoneBytes) % kZones]);
@@ -40,39 +40,39 @@ void for_each_segment(const SegmentLists& segments, std::vector<Zones>& counts,
 
 }  // namespace
 
-unsigned sms_for(std::uint64_t bytes, int most, int gpu) {
-  const auto usable = static_cast<std::uint64_t>(std::min(most, gpu::properties(gpu).sm_count));
+unsigned sms_for(std::uint64_t bytes, int max_sms, int gpu) {
+  const auto usable = static_cast<std::uint64_t>(std::min(max_sms, gpu::properties(gpu).sm_count));
   return static_cast<unsigned>(std::min(usable, bytes / gpu::kSmTileBytes + 1));
 }
 
 void enqueue_kernel(const SegmentLists& segments, unsigned blocks, int gpu, Stream stream) {
-  std::vector<Zones> counts(segments.lists.size());
+  std::vector<ZoneCounts> counts(segments.lists.size());
   for_each_segment(segments, counts, [](Segment segment, std::uint64_t& strips) {
-    strips += (segment.bytes + Strip::kMostBytes - 1) / Strip::kMostBytes;
+    strips += (segment.bytes + Strip::kMaxStripBytes - 1) / Strip::kMaxStripBytes;
   });
   std::uint64_t count = 0;
   for (std::size_t zone = 0; zone < kZones; ++zone) {
-    for (Zones& zones : counts) count += std::exchange(zones[zone], count);
+    for (ZoneCounts& zones : counts) count += std::exchange(zones[zone], count);
   }
   require_within(static_cast<std::int64_t>(count), 1, std::numeric_limits<std::int32_t>::max(),
                  "the number of 8 KiB strips in the batch");
   const auto fill = [&](std::byte* image) {
     for_each_segment(segments, counts, [image](Segment segment, std::uint64_t& next) {
-      for (std::uint64_t at = 0; at < segment.bytes; at += Strip::kMostBytes) {
+      for (std::uint64_t at = 0; at < segment.bytes; at += Strip::kMaxStripBytes) {
         reinterpret_cast<Strip*>(image)[next++] =
             Strip::of(segment.source + at, segment.destination + at,
-                      std::min<std::uint64_t>(Strip::kMostBytes, segment.bytes - at));
+                      std::min<std::uint64_t>(Strip::kMaxStripBytes, segment.bytes - at));
       }
     });
   };
   const Upload upload(count * sizeof(Strip), fill, ContextPool::shared(), gpu, stream);
   const std::uint64_t bundle =
-      std::min<std::uint64_t>(32, Strip::kMostBytes * count / segments.bytes);
+      std::min<std::uint64_t>(32, Strip::kMaxStripBytes * count / segments.bytes);
   gpu::launch_strips({.strips = reinterpret_cast<const Strip*>(upload.image()),
                       .count = static_cast<std::uint32_t>(count),
                       .bundle = static_cast<std::uint32_t>(bundle)},
                      blocks, stream);
-  upload.keep_for(stream);
+  upload.keep_alive_for(stream);
 }
 
 void enqueue_dma(const SegmentLists& segments, int gpu, Stream stream) {
@@ -100,12 +100,12 @@ void enqueue_dma(const SegmentLists& segments, int gpu, Stream stream) {
     submit(stream);
   } else {
     // A batch cannot go on the default stream, so it makes a detour.
-    const ContextPool::Lease detour = ContextPool::shared().acquire(gpu);
-    gpu::record(detour->event(), stream);
-    gpu::wait(detour->stream(), detour->event());
-    submit(detour->stream());
-    gpu::record(detour->event(), detour->stream());
-    gpu::wait(stream, detour->event());
+    const ContextPool::Lease side_context = ContextPool::shared().acquire(gpu);
+    gpu::record(side_context->event(), stream);
+    gpu::wait(side_context->stream(), side_context->event());
+    submit(side_context->stream());
+    gpu::record(side_context->event(), side_context->stream());
+    gpu::wait(stream, side_context->event());
   }
 }
 

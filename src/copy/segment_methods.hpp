@@ -10,8 +10,8 @@
 
 namespace kvferry::detail {
 
-/// How many of `most` SMs a kernel can keep busy with `bytes`.
-unsigned sms_for(std::uint64_t bytes, int most, int gpu);
+/// How many of `max_sms` SMs a kernel can keep busy with `bytes`.
+unsigned sms_for(std::uint64_t bytes, int max_sms, int gpu);
 
 /// Segments in any number of lists, which it only refers to.
 struct SegmentLists {

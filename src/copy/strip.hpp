@@ -9,7 +9,7 @@ namespace kvferry::detail {
 
 /// A segment, or as much of one as a warp takes. Its size lies in the addresses' top bytes.
 struct alignas(16) Strip {
-  static constexpr std::uint32_t kMostBytes = 8U << 10U;
+  static constexpr std::uint32_t kMaxStripBytes = 8U << 10U;
   static constexpr std::uint32_t kAddressBits = 56;
   static constexpr std::uint64_t kAddressMask = (std::uint64_t{1} << kAddressBits) - 1;
 

@@ -21,22 +21,22 @@ Upload::Upload(const Plan& plan, ContextPool& contexts, int device, Stream strea
 Upload::Upload(std::size_t bytes, const std::function<void(std::byte*)>& fill,
                ContextPool& contexts, int device, Stream stream) {
   // Never so little that the next, slightly larger, would have to free it and so stall the GPU.
-  const std::size_t room = std::max<std::size_t>(bytes, 64U << 10U);
-  context_ = contexts.acquire(device, room);
-  std::byte* pinned = context_->pinned(room);
-  image_ = context_->scratch(room);
+  const std::size_t capacity = std::max<std::size_t>(bytes, 64U << 10U);
+  context_ = contexts.acquire(device, capacity);
+  std::byte* pinned = context_->pinned(capacity);
+  image_ = context_->scratch(capacity);
   fill(pinned);
   // On a stream of its own, so that it is over by the time that the caller's is ready for it.
   gpu::copy_async(image_, pinned, bytes, context_->stream());
-  keep_for(context_->stream());
-  order(stream);
+  keep_alive_for(context_->stream());
+  enqueue_wait(stream);
 }
 
-void Upload::order(Stream stream) const {
+void Upload::enqueue_wait(Stream stream) const {
   if (context_) gpu::wait(stream, context_->event());
 }
 
-void Upload::keep_for(Stream stream) const {
+void Upload::keep_alive_for(Stream stream) const {
   if (context_) gpu::record(context_->event(), stream);
 }
 

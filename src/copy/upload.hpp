@@ -22,9 +22,9 @@ class Upload {
 
   [[nodiscard]] std::byte* image() const { return image_; }
   /// Orders another stream after the upload.
-  void order(Stream stream) const;
+  void enqueue_wait(Stream stream) const;
   /// Lets the object be dropped while the work now on `stream` still reads the image.
-  void keep_for(Stream stream) const;
+  void keep_alive_for(Stream stream) const;
 
  private:
   ContextPool::Lease context_;

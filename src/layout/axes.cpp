@@ -25,7 +25,7 @@ std::vector<std::int64_t> byte_strides(const Array& array, int layer) {
   std::int64_t dense = 1;
   for (std::size_t i = rank; i-- > 0;) {
     const std::int64_t extent = array.shape[i];
-    require(extent >= 1, "layer ", layer, " has shape ", Shape{&array.shape},
+    require(extent >= 1, "layer ", layer, " has shape ", PrintedShape{&array.shape},
             "; expected no empty axis");
     if (extent == 1) continue;
     const std::int64_t stride = array.strides.empty() ? dense : array.strides[i];
@@ -45,10 +45,10 @@ bool may_overlap(const Array& array, const std::vector<std::int64_t>& strides) {
     if (array.shape[i] > 1) axes.emplace_back(std::abs(strides[i]), array.shape[i]);
   }
   std::ranges::sort(axes);
-  std::int64_t reach = array.dtype.bytes;
+  std::int64_t spanned_bytes = array.dtype.bytes;
   for (const auto& [stride, extent] : axes) {
-    if (stride < reach) return true;
-    reach += stride * (extent - 1);
+    if (stride < spanned_bytes) return true;
+    spanned_bytes += stride * (extent - 1);
   }
   return false;
 }
@@ -71,8 +71,8 @@ Axes::Axes(std::string text, bool state) : text_(std::move(text)), state_(state)
 }
 
 ArrayLayout Axes::read(const Array& array, int layer) const {
-  require(array.shape.size() == axes_.size(), "layer ", layer, " has shape ", Shape{&array.shape},
-          ", but axes '", text_, "' names ", axes_.size(), " axes");
+  require(array.shape.size() == axes_.size(), "layer ", layer, " has shape ",
+          PrintedShape{&array.shape}, ", but axes '", text_, "' names ", axes_.size(), " axes");
   const std::vector<std::int64_t> strides = byte_strides(array, layer);
   require(array.data != nullptr, "layer ", layer, " has no memory");
   ArrayLayout layout;

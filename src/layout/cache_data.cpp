@@ -65,19 +65,21 @@ void add_plane(CacheData& cache, const Plane& plane) {
   layout.blocks = first.blocks;
   layout.rows_per_block = first.rows;
   for (const auto& [id, array] : plane.layers) {
-    const ArrayLayout own = axes.read(array, id);
+    const ArrayLayout layer_layout = axes.read(array, id);
     require(array.device == cache.device, "layer ", id, " is on ", array.device,
             ", but the cache's first array is on ", cache.device);
     require(array.dtype == spec.dtype, "layer ", id, " is ", array.dtype.name, ", but layer ",
             first_id, " is ", spec.dtype.name);
-    require(own.rows == first.rows && own.heads == first.heads && own.row_shape == first.row_shape,
-            "layer ", id, " has shape ", Shape{&array.shape}, ", but layer ", first_id, " has ",
-            Shape{&first_array.shape}, "; only the number of blocks may differ");
+    require(layer_layout.rows == first.rows && layer_layout.heads == first.heads &&
+                layer_layout.row_shape == first.row_shape,
+            "layer ", id, " has shape ", PrintedShape{&array.shape}, ", but layer ", first_id,
+            " has ", PrintedShape{&first_array.shape}, "; only the number of blocks may differ");
     if (array.read_only) unwritable = concat("layer ", id, " is read-only");
-    if (own.overlaps) unwritable = concat("the strides of layer ", id, " make its cells overlap");
+    if (layer_layout.overlaps)
+      unwritable = concat("the strides of layer ", id, " make its cells overlap");
     spec.layers.push_back(id);
-    layout.blocks = std::min(layout.blocks, own.blocks);
-    add_strides(layout, own.strides);
+    layout.blocks = std::min(layout.blocks, layer_layout.blocks);
+    add_strides(layout, layer_layout.strides);
     bases.push_back(reinterpret_cast<std::uintptr_t>(array.data));
     if (array.owner) cache.owners.push_back(array.owner);
   }
@@ -107,10 +109,12 @@ CachePtr make_cache(const std::vector<Plane>& planes, const CacheOptions& option
   cache->id = next_cache_id();
   cache->spec.model = options.model;
   cache->spec.token_shard = options.token_shard;
-  for (const Plane& plane : planes) about_plane(plane.name, [&] { add_plane(*cache, plane); });
+  for (const Plane& plane : planes)
+    name_plane_in_errors(plane.name, [&] { add_plane(*cache, plane); });
   validate(*cache);
   std::vector<std::uintptr_t> bases;
-  for (const auto& own : cache->bases) bases.insert(bases.end(), own.begin(), own.end());
+  for (const auto& plane_bases : cache->bases)
+    bases.insert(bases.end(), plane_bases.begin(), plane_bases.end());
   std::ranges::sort(bases);
   cache->aliased = std::ranges::adjacent_find(bases) != bases.end();
   return cache;
@@ -121,7 +125,7 @@ void validate(const CacheDescription& cache) {
   require(cache.layouts.size() == cache.spec.planes.size(), "some planes have no layout");
   for (std::size_t i = 0; i < cache.layouts.size(); ++i) {
     const PlaneSpec& plane = cache.spec.planes[i];
-    about_plane(plane.name, [&] { validate(plane, cache.layouts[i]); });
+    name_plane_in_errors(plane.name, [&] { validate(plane, cache.layouts[i]); });
   }
 }
 

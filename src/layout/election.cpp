@@ -21,7 +21,7 @@ struct Holder {
 };
 
 /// Cells that have the same holders throughout.
-struct Ballot {
+struct UnassignedBox {
   std::span<const int> layers;
   Range heads;
   RowSet rows;
@@ -30,7 +30,7 @@ struct Ballot {
 };
 
 /// How the holders of some rows repeat.
-struct Rhythm {
+struct ShardPattern {
   std::int64_t period = 1;
   std::int64_t longest_run = 0;
 };
@@ -40,7 +40,8 @@ Range heads_of(const PlaneSpec& plane) {
 }
 
 /// `whole`, cut wherever a holder's range starts or stops.
-std::vector<Range> cut(Range whole, const std::vector<Holder>& holders, Range Holder::* range) {
+std::vector<Range> split_at_holders(Range whole, const std::vector<Holder>& holders,
+                                    Range Holder::* range) {
   std::vector<std::int64_t> cuts{whole.start, whole.stop};
   for (const Holder& holder : holders) {
     for (const std::int64_t edge : {(holder.*range).start, (holder.*range).stop}) {
@@ -56,20 +57,21 @@ std::vector<Range> cut(Range whole, const std::vector<Holder>& holders, Range Ho
 }
 
 /// Divides one plane of the destination into ballots.
-class Canvass {
+class PlaneSplitter {
  public:
-  Canvass(const SpanData& destination, std::size_t plane, std::vector<Ballot>& ballots)
+  PlaneSplitter(const SpanData& destination, std::size_t plane,
+                std::vector<UnassignedBox>& unassigned)
       : destination_(&destination),
         plane_(plane),
         spec_(&destination.spec(plane)),
         row_shard_(destination.row_shard(plane)),
-        ballots_(&ballots) {}
+        unassigned_(&unassigned) {}
 
   void run(std::span<const SpanPtr> sources) {
     const std::vector<Holder> holders = find_holders(sources);
     std::span<const int> layers = destination_->planes[plane_].layers;
     while (!layers.empty()) {
-      std::vector<Holder> present;
+      std::vector<Holder> layer_holders;
       std::size_t count = layers.size();
       for (const Holder& holder : holders) {
         // The run goes on while this holder has all of its layers, or none.
@@ -80,9 +82,9 @@ class Canvass {
         const auto stop = has ? std::mismatch(layers.begin(), layers.end(), at, end).first
                               : std::ranges::lower_bound(layers, *at);
         count = std::min(count, static_cast<std::size_t>(stop - layers.begin()));
-        if (has) present.push_back(holder);
+        if (has) layer_holders.push_back(holder);
       }
-      divide_heads_and_rows(layers.first(count), present);
+      divide_heads_and_rows(layers.first(count), layer_holders);
       layers = layers.subspan(count);
     }
   }
@@ -98,9 +100,9 @@ class Canvass {
       if (source.planes[plane].layers.empty()) continue;
       const PlaneSpec& spec = source.spec(plane);
       require_compatible(spec, *spec_);
-      const bool anchored = spec.state || spec.window > 0 || spec_->window > 0;
-      require_match(!anchored || source.tokens.stop == destination_->tokens.stop, "plane '",
-                    spec.name, "': with ", spec.state ? "state" : "a window",
+      const bool needs_equal_stops = spec.state || spec.window > 0 || spec_->window > 0;
+      require_match(!needs_equal_stops || source.tokens.stop == destination_->tokens.stop,
+                    "plane '", spec.name, "': with ", spec.state ? "state" : "a window",
                     " the stops must be equal, but tokens stop at ", source.tokens.stop,
                     " at the source and ", destination_->tokens.stop, " at the destination");
       holders.push_back({.source = i,
@@ -113,13 +115,15 @@ class Canvass {
     return holders;
   }
 
-  void divide_heads_and_rows(std::span<const int> layers, const std::vector<Holder>& present) {
-    const std::vector<Range> row_parts = cut(destination_->rows(plane_), present, &Holder::rows);
+  void divide_heads_and_rows(std::span<const int> layers,
+                             const std::vector<Holder>& layer_holders) {
+    const std::vector<Range> row_parts =
+        split_at_holders(destination_->rows(plane_), layer_holders, &Holder::rows);
     std::vector<Holder> holders;
-    for (const Range heads : cut(heads_of(*spec_), present, &Holder::heads)) {
+    for (const Range heads : split_at_holders(heads_of(*spec_), layer_holders, &Holder::heads)) {
       for (const Range rows : row_parts) {
         holders.clear();
-        std::ranges::copy_if(present, std::back_inserter(holders), [&](const Holder& holder) {
+        std::ranges::copy_if(layer_holders, std::back_inserter(holders), [&](const Holder& holder) {
           return contains(holder.heads, heads) && contains(holder.rows, rows);
         });
         divide_runs(layers, heads, rows, holders);
@@ -131,24 +135,24 @@ class Canvass {
   // the rows are first cut into the long runs, since within each only the short ones repeat.
   void divide_runs(std::span<const int> layers, Range heads, Range rows,
                    const std::vector<Holder>& holders) {
-    const Rhythm all = rhythm(rows, holders, kMaxTokens + 1);
+    const ShardPattern all = shard_pattern(rows, holders, kMaxTokens + 1);
     const std::int64_t run = all.longest_run;
-    const Rhythm within = rhythm(rows, holders, run);
+    const ShardPattern within = shard_pattern(rows, holders, run);
     if (within.longest_run == 0 || (rows.size() / run + 2) * within.period >= all.period) {
       walk_period(layers, heads, rows, holders, all.period);
       return;
     }
     for (std::int64_t start = rows.start; start < rows.stop;) {
       const Range part{.start = start, .stop = std::min(rows.stop, (start / run + 1) * run)};
-      walk_period(layers, heads, part, holders, rhythm(part, holders, run).period);
+      walk_period(layers, heads, part, holders, shard_pattern(part, holders, run).period);
       start = part.stop;
     }
   }
 
   /// Of the deals with runs shorter than `limit` that change hands within `rows`.
-  [[nodiscard]] Rhythm rhythm(Range rows, const std::vector<Holder>& holders,
-                              std::int64_t limit) const {
-    Rhythm found;
+  [[nodiscard]] ShardPattern shard_pattern(Range rows, const std::vector<Holder>& holders,
+                                           std::int64_t limit) const {
+    ShardPattern found;
     const auto add = [&](const RowShard& row_shard) {
       if (!row_shard.sharded() || row_shard.run >= limit ||
           row_shard.run_end(rows.start) >= rows.stop)
@@ -178,7 +182,7 @@ class Canvass {
       const std::int64_t run = next - row;
       const std::int64_t left = rows.stop - row;
       const std::int64_t count = left / period * run + std::min(run, left % period);
-      ballots_->push_back(
+      unassigned_->push_back(
           {.layers = layers,
            .heads = heads,
            .rows = {.first = row, .count = count, .run = run, .period = period},
@@ -198,36 +202,36 @@ class Canvass {
   std::size_t plane_;
   const PlaneSpec* spec_;
   RowShard row_shard_;
-  std::vector<Ballot>* ballots_;
+  std::vector<UnassignedBox>* unassigned_;
 };
 
 /// Deals the ballot's layers to the least loaded candidates; each gets its own in one stretch.
-void award(const Ballot& ballot, std::vector<Share>& shares) {
+void assign_layers(const UnassignedBox& box, std::vector<Share>& shares) {
   const auto load = [&](const Holder& holder) -> std::uint64_t& {
     return shares[holder.source].bytes;
   };
-  std::vector<std::size_t> counts(ballot.candidates.size());
-  for (std::size_t i = 0; i < ballot.layers.size(); ++i) {
-    const auto winner = std::ranges::min_element(ballot.candidates, {}, load);
-    load(*winner) += ballot.layer_bytes;
-    ++counts[static_cast<std::size_t>(winner - ballot.candidates.begin())];
+  std::vector<std::size_t> counts(box.candidates.size());
+  for (std::size_t i = 0; i < box.layers.size(); ++i) {
+    const auto least_loaded = std::ranges::min_element(box.candidates, {}, load);
+    load(*least_loaded) += box.layer_bytes;
+    ++counts[static_cast<std::size_t>(least_loaded - box.candidates.begin())];
   }
-  std::span<const int> layers = ballot.layers;
+  std::span<const int> layers = box.layers;
   for (std::size_t i = 0; i < counts.size(); ++i) {
     if (counts[i] == 0) continue;
-    const std::span<const int> won = layers.first(counts[i]);
-    shares[ballot.candidates[i].source].boxes.push_back({.plane = ballot.candidates[i].plane,
-                                                         .layers = {won.begin(), won.end()},
-                                                         .heads = ballot.heads,
-                                                         .rows = ballot.rows});
+    const std::span<const int> assigned = layers.first(counts[i]);
+    shares[box.candidates[i].source].boxes.push_back({.plane = box.candidates[i].plane,
+                                                      .layers = {assigned.begin(), assigned.end()},
+                                                      .heads = box.heads,
+                                                      .rows = box.rows});
     layers = layers.subspan(counts[i]);
   }
 }
 
 bool holds_rows(const SpanData& span, std::size_t plane, const RowSet& rows) {
-  const auto sane = [](std::int64_t value) { return value >= 1 && value <= kMaxTokens; };
-  if (rows.first < 0 || rows.first > kMaxTokens || !sane(rows.count) || !sane(rows.run) ||
-      !sane(rows.period) || rows.period < rows.run) {
+  const auto within_limits = [](std::int64_t value) { return value >= 1 && value <= kMaxTokens; };
+  if (rows.first < 0 || rows.first > kMaxTokens || !within_limits(rows.count) ||
+      !within_limits(rows.run) || !within_limits(rows.period) || rows.period < rows.run) {
     return false;
   }
   if (!contains(span.rows(plane), {.start = rows.first, .stop = rows.at(rows.count - 1) + 1})) {
@@ -249,16 +253,16 @@ std::vector<Share> elect(std::span<const SpanPtr> sources, const SpanData& desti
     require_match(source->cache->spec.model == model, "the model is '", source->cache->spec.model,
                   "' at the source and '", model, "' at the destination");
   }
-  std::vector<Ballot> ballots;
+  std::vector<UnassignedBox> unassigned;
   for (std::size_t plane = 0; plane < destination.planes.size(); ++plane) {
     if (!destination.planes[plane].layers.empty())
-      Canvass(destination, plane, ballots).run(sources);
+      PlaneSplitter(destination, plane, unassigned).run(sources);
   }
   // Cells with one holder go first, so that the others can even out what those leave.
   std::vector<Share> shares(sources.size());
-  for (const bool contested : {false, true}) {
-    for (const Ballot& ballot : ballots) {
-      if ((ballot.candidates.size() > 1) == contested) award(ballot, shares);
+  for (const bool has_choice : {false, true}) {
+    for (const UnassignedBox& box : unassigned) {
+      if ((box.candidates.size() > 1) == has_choice) assign_layers(box, shares);
     }
   }
   return shares;

@@ -16,7 +16,7 @@ constexpr std::int64_t kMaxPieceBytes = (std::int64_t{1} << 31) - 1;
 // NOLINTBEGIN(*-avoid-c-arrays): std::array's members are not device functions.
 
 /// Where a piece's rows lie on one side: in a cache, or packed.
-struct Side {
+struct PieceSide {
   std::int64_t entry_stride = 0;
   std::int64_t block_stride = 0;
   std::int64_t row_stride = 0;
@@ -45,8 +45,8 @@ struct Piece {
   Divider run;
   std::uint32_t axes = 0;
   Divider axis_bytes[kMaxAxes];  ///< The packed size of one step along each, outermost first.
-  Side source;
-  Side destination;
+  PieceSide source;
+  PieceSide destination;
 
   [[nodiscard]] std::uint32_t run_bytes() const {
     return axes == 0 ? row_bytes.value : axis_bytes[axes - 1].value;
@@ -111,52 +111,53 @@ struct PlanView {
   template <typename Visit>
   KVFERRY_HOST_DEVICE void for_each_piece(Chunk chunk, const Visit& visit) const {
     for (std::uint32_t index = find(chunk.start); index < pieces; ++index) {
-      const Piece& own = piece(index);
-      if (own.packed_start >= chunk.stop) break;
+      const Piece& current = piece(index);
+      if (current.packed_start >= chunk.stop) break;
       const std::uint64_t start =
-          chunk.start > own.packed_start ? chunk.start - own.packed_start : 0;
-      const std::uint64_t room = chunk.stop - own.packed_start;
-      const std::uint64_t stop = room < own.bytes ? room : own.bytes;
+          chunk.start > current.packed_start ? chunk.start - current.packed_start : 0;
+      const std::uint64_t room = chunk.stop - current.packed_start;
+      const std::uint64_t stop = room < current.bytes ? room : current.bytes;
       if (start < stop)
-        visit(own, static_cast<std::uint32_t>(start), static_cast<std::uint32_t>(stop));
+        visit(current, static_cast<std::uint32_t>(start), static_cast<std::uint32_t>(stop));
     }
   }
 
-  /// Where a row starts. `line` counts the piece's rows through all its layers.
-  [[nodiscard]] KVFERRY_HOST_DEVICE AddressPair locate(const Piece& own, std::uint32_t line) const {
+  /// Where a row starts. `flat_row` counts the piece's rows through all its layers.
+  [[nodiscard]] KVFERRY_HOST_DEVICE AddressPair locate(const Piece& piece,
+                                                       std::uint32_t flat_row) const {
     const std::uint64_t packed =
-        packed_origin + own.packed_start + std::uint64_t{line} * own.row_bytes.value;
-    const std::uint32_t layer = own.rows.split(line);
-    const std::uint32_t row = global_row(own, line);
-    return {
-        .source = own.source.bases == 0 ? packed : locate(own.source, layer, row),
-        .destination = own.destination.bases == 0 ? packed : locate(own.destination, layer, row)};
+        packed_origin + piece.packed_start + std::uint64_t{flat_row} * piece.row_bytes.value;
+    const std::uint32_t layer = piece.rows.split(flat_row);
+    const std::uint32_t row = global_row(piece, flat_row);
+    return {.source = piece.source.bases == 0 ? packed : locate(piece.source, layer, row),
+            .destination =
+                piece.destination.bases == 0 ? packed : locate(piece.destination, layer, row)};
   }
 
-  static KVFERRY_HOST_DEVICE std::uint32_t global_row(const Piece& own, std::uint32_t index) {
-    index += own.first_index;
-    const std::uint32_t repeat = own.run.split(index);
-    return own.first_row + repeat * own.period + index;
+  static KVFERRY_HOST_DEVICE std::uint32_t global_row(const Piece& piece, std::uint32_t index) {
+    index += piece.first_index;
+    const std::uint32_t repeat = piece.run.split(index);
+    return piece.first_row + repeat * piece.period + index;
   }
 
-  static KVFERRY_HOST_DEVICE std::uint32_t local_row(const Side& side, std::uint32_t row) {
+  static KVFERRY_HOST_DEVICE std::uint32_t local_row(const PieceSide& side, std::uint32_t row) {
     const std::uint32_t round = side.shard_period.split(row);
     return round * side.shard_run + row - side.shard_offset;
   }
 
   /// How far from the start of its row the byte at `offset` of a packed row lies.
-  static KVFERRY_HOST_DEVICE AddressPair within_row(const Piece& own, std::uint32_t offset) {
+  static KVFERRY_HOST_DEVICE AddressPair within_row(const Piece& piece, std::uint32_t offset) {
     AddressPair delta;
-    for (std::uint32_t axis = 0; axis < own.axes; ++axis) {
-      const std::uint64_t step = own.axis_bytes[axis].split(offset);
-      delta.source += step * static_cast<std::uint64_t>(own.source.axis_strides[axis]);
-      delta.destination += step * static_cast<std::uint64_t>(own.destination.axis_strides[axis]);
+    for (std::uint32_t axis = 0; axis < piece.axes; ++axis) {
+      const std::uint64_t step = piece.axis_bytes[axis].split(offset);
+      delta.source += step * static_cast<std::uint64_t>(piece.source.axis_strides[axis]);
+      delta.destination += step * static_cast<std::uint64_t>(piece.destination.axis_strides[axis]);
     }
     return {.source = delta.source + offset, .destination = delta.destination + offset};
   }
 
  private:
-  [[nodiscard]] KVFERRY_HOST_DEVICE std::uint64_t locate(const Side& side, std::uint32_t layer,
+  [[nodiscard]] KVFERRY_HOST_DEVICE std::uint64_t locate(const PieceSide& side, std::uint32_t layer,
                                                          std::uint32_t row) const {
     std::uint32_t local = local_row(side, row);
     const std::uint32_t entry = side.rows_per_entry.split(local);

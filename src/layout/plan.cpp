@@ -20,7 +20,7 @@ constexpr std::uint64_t kBoxAlignment = 64;
 constexpr std::int64_t kShortRowBytes = 64;
 
 /// One side of a box: a plane of a span, or the packed order if `span` is null.
-struct End {
+struct BoxSide {
   const SpanData* span = nullptr;
   std::size_t plane = 0;
   std::size_t layer = 0;  ///< The position, among the plane's layers, of the one in hand.
@@ -37,7 +37,7 @@ struct End {
   }
 };
 
-End same_plane_in(const SpanData& destination, const PlaneSpec& plane) {
+BoxSide same_plane_in(const SpanData& destination, const PlaneSpec& plane) {
   return {.span = &destination,
           .plane = static_cast<std::size_t>(find_plane(destination.cache->spec, plane.name))};
 }
@@ -48,12 +48,12 @@ class PlanBuilder {
  public:
   explicit PlanBuilder(bool by_layer = false) : by_layer_(by_layer) {}
 
-  void add(const PlaneSpec& spec, const Box& box, End source, End destination) {
+  void add(const PlaneSpec& spec, const Box& box, BoxSide source, BoxSide destination) {
     packed_bytes_ = (packed_bytes_ + kBoxAlignment - 1) / kBoxAlignment * kBoxAlignment;
     const std::int64_t row_bytes = box.heads.size() * cell_bytes(spec);
-    const std::int64_t most_rows = kMaxPieceBytes / row_bytes;
-    const auto most_layers =
-        static_cast<std::size_t>(std::max<std::int64_t>(1, most_rows / box.rows.count));
+    const std::int64_t max_rows = kMaxPieceBytes / row_bytes;
+    const auto max_layers =
+        static_cast<std::size_t>(std::max<std::int64_t>(1, max_rows / box.rows.count));
 
     // A piece takes layers for as long as their strides stay the same and it stays small enough.
     for (std::size_t next = 0; next < box.layers.size();) {
@@ -61,7 +61,7 @@ class PlanBuilder {
       destination.seek(box.layers[next]);
       const std::span<const int> left = std::span(box.layers).subspan(next);
       const std::span<const int> layers = left.first(
-          std::min({most_layers, same_strides(source, left), same_strides(destination, left)}));
+          std::min({max_layers, same_strides(source, left), same_strides(destination, left)}));
       Piece piece;
       piece.row_bytes = Divider::by(row_bytes);
       piece.first_row = static_cast<std::uint32_t>(box.rows.first);
@@ -69,11 +69,11 @@ class PlanBuilder {
       piece.run = Divider::by(box.rows.run);
       auto bits = static_cast<std::uint64_t>(
           merge_axes(piece, spec, box.heads.size(), source.strides(), destination.strides()));
-      bits |= place(piece.source, source, layers, box);
-      bits |= place(piece.destination, destination, layers, box);
+      bits |= fill_side(piece.source, source, layers, box);
+      bits |= fill_side(piece.destination, destination, layers, box);
       piece.word_bytes = widest_word(bits);
-      for (std::int64_t first = 0; first < box.rows.count; first += most_rows) {
-        const std::int64_t rows = std::min(most_rows, box.rows.count - first);
+      for (std::int64_t first = 0; first < box.rows.count; first += max_rows) {
+        const std::int64_t rows = std::min(max_rows, box.rows.count - first);
         piece.first_index = static_cast<std::uint32_t>(first);
         piece.rows = Divider::by(rows);
         piece.bytes = static_cast<std::uint32_t>(std::ssize(layers) * rows * row_bytes);
@@ -95,7 +95,7 @@ class PlanBuilder {
     require(size <= std::numeric_limits<std::uint32_t>::max(), "the plan would take ", size,
             " B; the limit is 4 GiB");
     for (Piece& piece : pieces_) {
-      for (Side* side : {&piece.source, &piece.destination}) {
+      for (PieceSide* side : {&piece.source, &piece.destination}) {
         if (side->bases == 0) continue;
         side->bases =
             static_cast<std::uint32_t>(bases_start + (side->bases - 1) * sizeof(std::uint64_t));
@@ -157,33 +157,34 @@ class PlanBuilder {
   }
 
   /// How many of `layers` have the strides of the first.
-  static std::size_t same_strides(End end, std::span<const int> layers) {
-    if (end.span == nullptr || end.layout().strides.size() == 1) return layers.size();
-    const Strides* first = end.strides();
+  static std::size_t same_strides(BoxSide box_side, std::span<const int> layers) {
+    if (box_side.span == nullptr || box_side.layout().strides.size() == 1) return layers.size();
+    const Strides* first = box_side.strides();
     const auto other = std::ranges::find_if(layers, [&](int id) {
-      end.seek(id);
-      return end.strides() != first;
+      box_side.seek(id);
+      return box_side.strides() != first;
     });
     return static_cast<std::size_t>(other - layers.begin());
   }
 
   /// Fills in a side, and returns the bits set in any of its bases and strides. Until `finish`,
   /// `bases` is an index from 1 and `table` an index from 0.
-  std::uint64_t place(Side& side, End end, std::span<const int> layers, const Box& box) {
-    if (end.span == nullptr) return 0;
-    const PlaneSpec& spec = end.span->spec(end.plane);
-    const Strides& strides = *end.strides();
-    const Table& table = end.span->tables[end.span->planes[end.plane].table];
-    const RowShard row_shard = end.span->row_shard(end.plane);
-    const std::int64_t blocks = blocks_per_entry(spec, end.layout());
-    const std::int64_t rows = end.layout().rows_per_block;
+  std::uint64_t fill_side(PieceSide& side, BoxSide box_side, std::span<const int> layers,
+                          const Box& box) {
+    if (box_side.span == nullptr) return 0;
+    const PlaneSpec& spec = box_side.span->spec(box_side.plane);
+    const Strides& strides = *box_side.strides();
+    const Table& table = box_side.span->tables[box_side.span->planes[box_side.plane].table];
+    const RowShard row_shard = box_side.span->row_shard(box_side.plane);
+    const std::int64_t blocks = blocks_per_entry(spec, box_side.layout());
+    const std::int64_t rows = box_side.layout().rows_per_block;
     // The blocks of one entry count as one where its rows are evenly spaced throughout.
-    const bool even = blocks == 1 || rows == 1 || strides.block == rows * strides.row;
+    const bool evenly_spaced = blocks == 1 || rows == 1 || strides.block == rows * strides.row;
     side.entry_stride = blocks * strides.block;
-    side.block_stride = even ? 0 : strides.block;
+    side.block_stride = evenly_spaced ? 0 : strides.block;
     side.row_stride = rows == 1 ? strides.block : strides.row;
     side.rows_per_entry = Divider::by(blocks * rows);
-    side.rows_per_block = even ? side.rows_per_entry : Divider::by(rows);
+    side.rows_per_block = evenly_spaced ? side.rows_per_entry : Divider::by(rows);
     side.shard_period = Divider::by(row_shard.period());
     side.shard_run = static_cast<std::uint32_t>(row_shard.run);
     side.shard_offset = static_cast<std::uint32_t>(row_shard.rank * row_shard.run);
@@ -191,15 +192,16 @@ class PlanBuilder {
     const auto entry_of = [&](std::int64_t index) {
       return row_shard.before(box.rows.at(index)) / (blocks * rows) - side.first_entry;
     };
-    side.table = use(table, {.start = entry_of(0), .stop = entry_of(box.rows.count - 1) + 1});
+    side.table = use_table(table, {.start = entry_of(0), .stop = entry_of(box.rows.count - 1) + 1});
 
     const std::size_t start = bases_.size();
     std::uint64_t bits = stride_bits(side);
     const auto head_offset =
         static_cast<std::uint64_t>((box.heads.start - spec.heads.start) * strides.head);
     for (const int id : layers) {
-      end.seek(id);
-      bits |= bases_.emplace_back(end.span->cache->bases[end.plane][end.layer] + head_offset);
+      box_side.seek(id);
+      bits |= bases_.emplace_back(box_side.span->cache->bases[box_side.plane][box_side.layer] +
+                                  head_offset);
     }
     side.bases = static_cast<std::uint32_t>(share_bases(start) + 1);
     return bits;
@@ -208,10 +210,10 @@ class PlanBuilder {
   /// Drops the bases from `start` on if an earlier piece has the same. Returns where they are.
   std::size_t share_bases(std::size_t start) {
     const std::span<const std::uint64_t> all = bases_;
-    const std::span<const std::uint64_t> own = all.subspan(start);
-    std::size_t& earlier = starts_.try_emplace(own.front(), start).first->second;
-    if (earlier + own.size() <= start &&
-        std::ranges::equal(own, all.subspan(earlier, own.size()))) {
+    const std::span<const std::uint64_t> added = all.subspan(start);
+    std::size_t& earlier = starts_.try_emplace(added.front(), start).first->second;
+    if (earlier + added.size() <= start &&
+        std::ranges::equal(added, all.subspan(earlier, added.size()))) {
       bases_.resize(start);
     } else {
       earlier = start;
@@ -220,7 +222,7 @@ class PlanBuilder {
   }
 
   /// Returns its index in `tables_`.
-  std::uint32_t use(const Table& table, Range entries) {
+  std::uint32_t use_table(const Table& table, Range entries) {
     const auto [known, fresh] =
         indices_.try_emplace(&table, static_cast<std::uint32_t>(tables_.size()));
     if (fresh) tables_.push_back({.whole = &table, .entries = entries});

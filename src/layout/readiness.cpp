@@ -92,7 +92,7 @@ bool covers(const Readiness& ready, const std::vector<Box>& boxes, const SpanDat
 Share newly_ready(const Share& share, const SpanData& span, const Readiness& before,
                   const Readiness& now) {
   if (before.empty() && now.everywhere >= span.tokens.stop) return share;
-  Share fresh;
+  Share added;
   for (const Box& box : share.boxes) {
     const auto part_of = [&](int layer) {
       return Range{.start = ready_rows(before, layer, box, span),
@@ -101,14 +101,14 @@ Share newly_ready(const Share& share, const SpanData& span, const Readiness& bef
     const std::int64_t row_bytes = box.heads.size() * cell_bytes(span.spec(box.plane));
     for (std::span<const int> left = box.layers; !left.empty();) {
       const Range part = part_of(left.front());
-      const std::span<const int> alike(
+      const std::span<const int> same_rows(
           left.begin(), std::ranges::find_if(left, [&](int id) { return part_of(id) != part; }));
-      add_rows(fresh, box, alike, part);
-      fresh.bytes += alike.size() * static_cast<std::uint64_t>(part.size() * row_bytes);
-      left = left.subspan(alike.size());
+      add_rows(added, box, same_rows, part);
+      added.bytes += same_rows.size() * static_cast<std::uint64_t>(part.size() * row_bytes);
+      left = left.subspan(same_rows.size());
     }
   }
-  return fresh;
+  return added;
 }
 
 }  // namespace kvferry::detail

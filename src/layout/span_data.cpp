@@ -79,7 +79,7 @@ void count_bytes(SpanData& span) {
   }
 }
 
-std::vector<PlaneShare> select(const CacheSpec& spec, const SpanOptions& options) {
+std::vector<PlaneShare> select_planes(const CacheSpec& spec, const SpanOptions& options) {
   std::vector<bool> wanted(spec.planes.size(), !options.planes.has_value());
   for (const std::string& name : options.planes.value_or(std::vector<std::string>{})) {
     const int plane = find_plane(spec, name);
@@ -89,14 +89,14 @@ std::vector<PlaneShare> select(const CacheSpec& spec, const SpanOptions& options
   std::vector<int> layers = options.layers.value_or(std::vector<int>{});
   for (const int layer : layers) require_within(layer, 0, kMaxLayerId, "a layer id");
   std::ranges::sort(layers);
-  std::vector<PlaneShare> shares(spec.planes.size());
-  for (std::size_t plane = 0; plane < shares.size(); ++plane) {
+  std::vector<PlaneShare> selections(spec.planes.size());
+  for (std::size_t plane = 0; plane < selections.size(); ++plane) {
     if (!wanted[plane]) continue;
     const std::vector<int>& held = spec.planes[plane].layers;
     std::ranges::set_intersection(held, options.layers ? layers : held,
-                                  std::back_inserter(shares[plane].layers));
+                                  std::back_inserter(selections[plane].layers));
   }
-  return shares;
+  return selections;
 }
 
 void add_table(SpanData& span, std::size_t plane, BlockTable blocks) {
@@ -126,7 +126,7 @@ SpanPtr assemble(CachePtr cache, Range tokens, const SpanOptions& options,
   validate_tokens(tokens);
   auto span = std::make_shared<SpanData>();
   span->tokens = tokens;
-  span->planes = select(cache->spec, options);
+  span->planes = select_planes(cache->spec, options);
   span->cache = std::move(cache);
   for (std::size_t plane = 0; plane < span->planes.size(); ++plane) {
     if (!span->planes[plane].layers.empty()) add_table(*span, plane, table_of(span->spec(plane)));
@@ -136,7 +136,8 @@ SpanPtr assemble(CachePtr cache, Range tokens, const SpanOptions& options,
 }
 
 /// Whether some layer of both shares is the same array.
-bool share_memory(const SpanData& a, std::size_t plane_a, const SpanData& b, std::size_t plane_b) {
+bool have_common_array(const SpanData& a, std::size_t plane_a, const SpanData& b,
+                       std::size_t plane_b) {
   const std::vector<int>& ids_a = a.spec(plane_a).layers;
   const std::vector<int>& ids_b = b.spec(plane_b).layers;
   for (std::size_t i = 0, j = 0; i < ids_a.size() && j < ids_b.size();) {
@@ -200,13 +201,13 @@ SpanPtr make_span(CachePtr cache, SpanDescription description) {
   require(span->planes.size() == span->cache->spec.planes.size(),
           "the span's planes are not its cache's");
   for (std::size_t plane = 0; plane < span->planes.size(); ++plane) {
-    const PlaneShare& share = span->planes[plane];
-    if (share.layers.empty()) continue;
-    require(std::ranges::is_sorted(share.layers) &&
-                std::ranges::includes(span->spec(plane).layers, share.layers),
+    const PlaneShare& selection = span->planes[plane];
+    if (selection.layers.empty()) continue;
+    require(std::ranges::is_sorted(selection.layers) &&
+                std::ranges::includes(span->spec(plane).layers, selection.layers),
             "the span's layers are not its cache's");
-    require(share.table < span->tables.size(), "the span lacks a table");
-    const Table& table = span->tables[share.table];
+    require(selection.table < span->tables.size(), "the span lacks a table");
+    const Table& table = span->tables[selection.table];
     const Range entries = entries_of(*span, plane);
     require(table.first_entry == entries.start && std::ssize(table.blocks) == entries.size(),
             "the span's table does not fit its tokens");
@@ -220,14 +221,14 @@ void require_writable(const SpanData& span) {
   if (span.cache->aliased) require_distinct_arrays(span);
   std::vector<bool> checked(span.tables.size());
   for (std::size_t plane = 0; plane < span.planes.size(); ++plane) {
-    const PlaneShare& share = span.planes[plane];
-    if (share.layers.empty()) continue;
+    const PlaneShare& selection = span.planes[plane];
+    if (selection.layers.empty()) continue;
     const std::string& name = span.spec(plane).name;
-    const std::string& obstacle = span.cache->unwritable[plane];
-    require(obstacle.empty(), "plane '", name, "' cannot be a destination: ", obstacle);
-    if (checked[share.table]) continue;
-    checked[share.table] = true;
-    const std::vector<std::uint32_t>& blocks = span.tables[share.table].blocks;
+    const std::string& reason = span.cache->unwritable[plane];
+    require(reason.empty(), "plane '", name, "' cannot be a destination: ", reason);
+    if (checked[selection.table]) continue;
+    checked[selection.table] = true;
+    const std::vector<std::uint32_t>& blocks = span.tables[selection.table].blocks;
     BlockSet seen(blocks.size());
     for (const std::uint32_t block : blocks) {
       require(seen.insert(block), "plane '", name, "': the destination's table names block ", block,
@@ -242,7 +243,7 @@ void require_apart(const SpanData& source, const SpanData& destination) {
     const int found = find_plane(source.cache->spec, name);
     if (found < 0) continue;
     const auto source_plane = static_cast<std::size_t>(found);
-    if (!share_memory(source, source_plane, destination, plane)) continue;
+    if (!have_common_array(source, source_plane, destination, plane)) continue;
     const auto& read = source.tables[source.planes[source_plane].table].blocks;
     BlockSet in_source(read.size());
     for (const std::uint32_t block : read) in_source.insert(block);

@@ -78,7 +78,7 @@ void require_same(const PlaneSpec& plane, const char* what, const Value& source,
 
 }  // namespace
 
-std::ostream& operator<<(std::ostream& out, Shape shape) {
+std::ostream& operator<<(std::ostream& out, PrintedShape shape) {
   out << '[';
   const char* separator = "";
   for (const std::int64_t extent : *shape.extents) out << std::exchange(separator, ", ") << extent;
@@ -102,7 +102,7 @@ void validate(const CacheSpec& spec) {
   for (int index = 0; const PlaneSpec& plane : spec.planes) {
     require_within(std::ssize(plane.name), 1, kMaxTextBytes, "the length of a plane's name");
     require(find_plane(spec, plane.name) == index++, "two planes are named '", plane.name, "'");
-    about_plane(plane.name, [&] { validate(plane, shard); });
+    name_plane_in_errors(plane.name, [&] { validate(plane, shard); });
   }
 }
 
@@ -110,8 +110,8 @@ void require_compatible(const PlaneSpec& source, const PlaneSpec& destination) {
   require_same(source, "the dtype is ", source.dtype.name, destination.dtype.name);
   require_same(source, "rows are ", cell_bytes(source), cell_bytes(destination), " B");
   require_match(source.row_shape == destination.row_shape, "plane '", source.name,
-                "': the row shape is ", Shape{&source.row_shape}, " at the source and ",
-                Shape{&destination.row_shape}, " at the destination");
+                "': the row shape is ", PrintedShape{&source.row_shape}, " at the source and ",
+                PrintedShape{&destination.row_shape}, " at the destination");
   require_match(source.format == destination.format, "plane '", source.name, "': the format is '",
                 source.format, "' at the source and '", destination.format, "' at the destination");
   require_same(source, "the total of heads is ", source.heads.total, destination.heads.total);

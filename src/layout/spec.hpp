@@ -30,14 +30,14 @@ inline std::ostream& operator<<(std::ostream& out, Range range) {
 namespace detail {
 
 /// Prints as "[2, 16, 128]".
-struct Shape {
+struct PrintedShape {
   const std::vector<std::int64_t>* extents;
 };
-std::ostream& operator<<(std::ostream& out, Shape shape);
+std::ostream& operator<<(std::ostream& out, PrintedShape shape);
 
 /// Runs `check`, and names the plane in any error.
 template <typename Check>
-void about_plane(const std::string& name, const Check& check) {
+void name_plane_in_errors(const std::string& name, const Check& check) {
   try {
     check();
   } catch (const Error& error) {

@@ -44,7 +44,7 @@ std::int64_t merge_axes(Piece& piece, const PlaneSpec& spec, std::int64_t heads,
   return axes[0].extent;
 }
 
-std::uint64_t stride_bits(const Side& side) {
+std::uint64_t stride_bits(const PieceSide& side) {
   auto bits = static_cast<std::uint64_t>(side.entry_stride) |
               static_cast<std::uint64_t>(side.block_stride) |
               static_cast<std::uint64_t>(side.row_stride);

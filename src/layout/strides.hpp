@@ -14,7 +14,7 @@ std::int64_t merge_axes(Piece& piece, const PlaneSpec& spec, std::int64_t heads,
                         const Strides* source, const Strides* destination);
 
 /// The bits that any of a side's strides has set.
-std::uint64_t stride_bits(const Side& side);
+std::uint64_t stride_bits(const PieceSide& side);
 
 /// The largest of 1 to 16 bytes that divides all the numbers whose bits these are.
 inline std::uint32_t widest_word(std::uint64_t bits) {

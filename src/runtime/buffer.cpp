@@ -29,7 +29,7 @@ void* map_host(std::size_t bytes) {
   return data;
 }
 
-void* obtain(Memory memory, std::size_t bytes) {
+void* allocate_memory(Memory memory, std::size_t bytes) {
   if (memory.kind == Memory::Kind::host) return map_host(bytes);
   const gpu::DeviceScope scope(memory.gpu);
   if (memory.kind == Memory::Kind::pinned) return gpu::allocate_pinned(bytes);
@@ -43,7 +43,8 @@ void* obtain(Memory memory, std::size_t bytes) {
 }  // namespace
 
 Buffer::Buffer(Memory memory, std::size_t bytes)
-    : data_(static_cast<std::byte*>(obtain(memory, bytes)), {.memory = memory, .bytes = bytes}) {
+    : data_(static_cast<std::byte*>(allocate_memory(memory, bytes)),
+            {.memory = memory, .bytes = bytes}) {
   count_allocation();
 }
 

@@ -15,9 +15,9 @@ namespace kvferry {
 struct Completions::Queue {
   void push(std::uint64_t tag) {
     const std::scoped_lock lock(mutex);
-    if (tags.empty()) eventfd_write(bell.get(), 1);
+    if (tags.empty()) eventfd_write(event_fd.get(), 1);
     tags.push_back(tag);
-    filled.notify_all();
+    not_empty.notify_all();
   }
 
   // A child would empty its parent's descriptor.
@@ -26,14 +26,14 @@ struct Completions::Queue {
   }
 
   detail::ForkGuard fork_guard;
-  detail::UniqueFd bell{eventfd(0, EFD_NONBLOCK | EFD_CLOEXEC)};
+  detail::UniqueFd event_fd{eventfd(0, EFD_NONBLOCK | EFD_CLOEXEC)};
   std::mutex mutex;
-  std::condition_variable filled;
+  std::condition_variable not_empty;
   std::vector<std::uint64_t> tags;
 };
 
 Completions::Completions() : queue_(std::make_shared<Queue>()) {
-  detail::require_system(queue_->bell.valid(), "open an eventfd");
+  detail::require_system(queue_->event_fd.valid(), "open an eventfd");
 }
 
 void Completions::add(const Handle& handle, std::uint64_t tag) const {
@@ -44,17 +44,16 @@ void Completions::add(const Handle& handle, std::uint64_t tag) const {
 }
 
 std::vector<std::uint64_t> Completions::collect(Seconds timeout) const {
-  const detail::Duration patience = detail::to_duration(timeout, "timeout");
+  const detail::Duration limit = detail::to_duration(timeout, "timeout");
   Queue& queue = *queue_;
   queue.require_own_process();
   std::unique_lock lock(queue.mutex);
-  if (patience.count() > 0)
-    queue.filled.wait_for(lock, patience, [&] { return !queue.tags.empty(); });
-  eventfd_t rings = 0;
-  if (!queue.tags.empty()) eventfd_read(queue.bell.get(), &rings);
+  if (limit.count() > 0) queue.not_empty.wait_for(lock, limit, [&] { return !queue.tags.empty(); });
+  eventfd_t counter = 0;
+  if (!queue.tags.empty()) eventfd_read(queue.event_fd.get(), &counter);
   return std::exchange(queue.tags, {});
 }
 
-int Completions::descriptor() const { return queue_->bell.get(); }
+int Completions::descriptor() const { return queue_->event_fd.get(); }
 
 }  // namespace kvferry

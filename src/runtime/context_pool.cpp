@@ -9,11 +9,11 @@ namespace kvferry::detail {
 namespace {
 
 // A caller that enqueues faster than the GPU runs is made to wait once this many are pending.
-constexpr std::size_t kMostPending = 64;
+constexpr std::size_t kMaxPendingContexts = 64;
 
 }  // namespace
 
-Context::Context(int device) : device_(device), stream_(gpu::create_stream()) {
+ExecutionContext::ExecutionContext(int device) : device_(device), stream_(gpu::create_stream()) {
   try {
     event_ = gpu::create_event();
   } catch (...) {
@@ -23,28 +23,28 @@ Context::Context(int device) : device_(device), stream_(gpu::create_stream()) {
   count_allocation();
 }
 
-Context::~Context() {
+ExecutionContext::~ExecutionContext() {
   gpu::destroy(event_);
   gpu::destroy(stream_);
 }
 
 // Freeing would wait for all work on the GPU, such as a prefill. Sizes double, so all that a buffer
 // has outgrown take less than it does.
-std::byte* Context::at_least(Buffer& buffer, Memory memory, std::size_t bytes) {
+std::byte* ExecutionContext::grow_to(Buffer& buffer, Memory memory, std::size_t bytes) {
   if (buffer.size() < bytes)
     outgrown_.push_back(std::exchange(buffer, Buffer(memory, std::bit_ceil(bytes))));
   return buffer.data();
 }
 
-std::byte* Context::scratch(std::size_t bytes) {
-  return at_least(scratch_, {.kind = Memory::Kind::device, .gpu = device_}, bytes);
+std::byte* ExecutionContext::scratch(std::size_t bytes) {
+  return grow_to(scratch_, {.kind = Memory::Kind::device, .gpu = device_}, bytes);
 }
 
-std::byte* Context::pinned(std::size_t bytes) {
-  return at_least(pinned_, {.kind = Memory::Kind::pinned, .gpu = device_}, bytes);
+std::byte* ExecutionContext::pinned(std::size_t bytes) {
+  return grow_to(pinned_, {.kind = Memory::Kind::pinned, .gpu = device_}, bytes);
 }
 
-void ContextPool::GiveBack::operator()(Context* context) const noexcept {
+void ContextPool::ReturnToPool::operator()(ExecutionContext* context) const noexcept {
   const std::scoped_lock lock(pool->mutex_);
   pool->free_.emplace_back(context);  // Cannot throw: there is room for all that were made.
 }
@@ -61,26 +61,26 @@ ContextPool::Lease ContextPool::acquire(int device, std::size_t pinned_bytes) {
   std::size_t pending = 0;
   // The one used last goes first, since a stream that has rested is slower to start.
   for (auto it = free_.end(); it != free_.begin();) {
-    const Context& context = **--it;
+    const ExecutionContext& context = **--it;
     if (context.device() != device) continue;
     // Those who need no buffer leave the contexts that have one to those who do.
-    const bool suits =
+    const bool fits =
         pinned_bytes == 0 ? context.pinned_.size() == 0 : context.pinned_.size() >= pinned_bytes;
-    if (!suits && chosen != free_.end()) continue;
+    if (!fits && chosen != free_.end()) continue;
     if (gpu::reached(context.event())) {
       chosen = it;
-      if (suits) break;
+      if (fits) break;
     } else {
       ++pending;
       oldest_pending = it;
     }
   }
-  const bool must_wait = chosen == free_.end() && pending >= kMostPending;
+  const bool must_wait = chosen == free_.end() && pending >= kMaxPendingContexts;
   if (must_wait) chosen = oldest_pending;
   if (chosen == free_.end()) {
-    free_.reserve(++made_);
+    free_.reserve(++created_);
     lock.unlock();
-    return {std::make_unique<Context>(device).release(), {this}};
+    return {std::make_unique<ExecutionContext>(device).release(), {this}};
   }
   Lease lease(chosen->release(), {this});
   free_.erase(chosen);

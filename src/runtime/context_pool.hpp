@@ -12,14 +12,14 @@
 namespace kvferry::detail {
 
 /// What one piece of GPU work needs, kept between uses because each part is slow to make.
-class Context {
+class ExecutionContext {
  public:
-  explicit Context(int device);
-  ~Context();
-  Context(const Context&) = delete;
-  Context& operator=(const Context&) = delete;
-  Context(Context&&) = delete;
-  Context& operator=(Context&&) = delete;
+  explicit ExecutionContext(int device);
+  ~ExecutionContext();
+  ExecutionContext(const ExecutionContext&) = delete;
+  ExecutionContext& operator=(const ExecutionContext&) = delete;
+  ExecutionContext(ExecutionContext&&) = delete;
+  ExecutionContext& operator=(ExecutionContext&&) = delete;
 
   [[nodiscard]] int device() const { return device_; }
   [[nodiscard]] Stream stream() const { return stream_; }
@@ -32,7 +32,7 @@ class Context {
  private:
   friend class ContextPool;
 
-  std::byte* at_least(Buffer& buffer, Memory memory, std::size_t bytes);
+  std::byte* grow_to(Buffer& buffer, Memory memory, std::size_t bytes);
 
   int device_;
   Stream stream_;
@@ -46,11 +46,11 @@ class Context {
 /// the event behind its last use and need not wait. Thread-safe; must outlive its leases.
 class ContextPool {
  public:
-  struct GiveBack {
+  struct ReturnToPool {
     ContextPool* pool;
-    void operator()(Context* context) const noexcept;
+    void operator()(ExecutionContext* context) const noexcept;
   };
-  using Lease = std::unique_ptr<Context, GiveBack>;
+  using Lease = std::unique_ptr<ExecutionContext, ReturnToPool>;
 
   /// For calls that belong to no agent. Never destroyed, since CUDA may be gone by then.
   static ContextPool& shared();
@@ -62,8 +62,8 @@ class ContextPool {
 
  private:
   std::mutex mutex_;
-  std::vector<std::unique_ptr<Context>> free_;  ///< The longest unused first.
-  std::size_t made_ = 0;
+  std::vector<std::unique_ptr<ExecutionContext>> free_;  ///< The longest unused first.
+  std::size_t created_ = 0;
 };
 
 }  // namespace kvferry::detail

@@ -67,13 +67,13 @@ void pin(void* memory, std::size_t bytes);
 void unpin(void* memory) noexcept;
 
 /// One registration of host memory. A kernel may run over into the next, but DMA may not.
-struct Pinned {
+struct PinnedRange {
   std::uintptr_t start = 0;
   std::uintptr_t stop = 0;
   std::uintptr_t shift = 0;  ///< Added to a host address, it gives the GPU's.
 };
 
-std::optional<Pinned> pinned_around(std::uintptr_t address);
+std::optional<PinnedRange> pinned_around(std::uintptr_t address);
 /// The device through which host memory was pinned, if it was. Needs no scope.
 std::optional<int> pinned_through(std::uintptr_t address);
 /// Copies in any order. The lists are only read during the call. Not on the default stream.
@@ -92,8 +92,8 @@ inline bool is_default(Stream stream) {
 }
 bool idle(Stream stream);
 /// Tells apart the graph captures that streams are in; 0 for none.
-std::uint64_t capture_of(Stream stream);
-inline bool capturing(Stream stream) { return capture_of(stream) != 0; }
+std::uint64_t capture_id(Stream stream);
+inline bool capturing(Stream stream) { return capture_id(stream) != 0; }
 void synchronize(Stream stream);
 
 /// Some of a GPU's SMs, and a stream whose kernels run only on them while `owner` lives.
@@ -104,8 +104,8 @@ struct Partition {
 };
 
 /// Cuts all of a GPU into `count` parts, equal but for the last, which takes what is left. With
-/// `any_sms` the cuts may go through the groups of SMs that run a cluster.
-std::vector<Partition> partition(int device, int count, bool any_sms);
+/// `split_sm_groups` the cuts may go through the groups of SMs that run a cluster.
+std::vector<Partition> partition(int device, int count, bool split_sm_groups);
 
 struct Event {
   void* handle = nullptr;

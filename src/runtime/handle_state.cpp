@@ -17,12 +17,12 @@ void HandleState::finish(Stats stats, std::optional<Error> error, std::string me
   const std::scoped_lock lock(mutex_);
   done_.store(true, std::memory_order_release);
   finished_.notify_all();
-  for (const auto& notify : std::exchange(to_notify_, {})) notify();
+  for (const auto& notify : std::exchange(done_callbacks_, {})) notify();
 }
 
 void HandleState::rouse() {
   const std::scoped_lock lock(mutex_);
-  ++rousings_;
+  ++wakeups_;
   finished_.notify_all();
 }
 
@@ -31,7 +31,7 @@ void HandleState::when_done(std::function<void()> notify) {
     require_own_process();
     const std::scoped_lock lock(mutex_);
     if (!done()) {
-      to_notify_.push_back(std::move(notify));
+      done_callbacks_.push_back(std::move(notify));
       return;
     }
   }
@@ -50,8 +50,8 @@ bool HandleState::wait_until(Time deadline) {
     while (!done() && Clock::now() < spin_end) std::this_thread::yield();
     if (done()) return true;
     std::unique_lock lock(mutex_);
-    const std::uint64_t seen = rousings_;
-    finished_.wait_until(lock, deadline, [&] { return done() || rousings_ != seen; });
+    const std::uint64_t seen = wakeups_;
+    finished_.wait_until(lock, deadline, [&] { return done() || wakeups_ != seen; });
     if (Clock::now() >= deadline) return done();
   }
 }
@@ -97,7 +97,7 @@ bool Handle::wait_layer_within(int layer, Stream stream, Seconds timeout) const 
   const Time deadline = Clock::now() + to_duration(timeout, "timeout");
   const Progress* progress = state_->progress();
   while (!done()) {
-    if (progress != nullptr && progress->order(stream, layer)) return true;
+    if (progress != nullptr && progress->enqueue_wait(stream, layer)) return true;
     const Time now = Clock::now();
     if (now >= deadline) return false;
     state_->wait_until(progress == nullptr ? deadline : now + std::chrono::microseconds(20));

@@ -58,11 +58,11 @@ class HandleState {
   std::mutex mutex_;
   std::condition_variable finished_;
   std::atomic<bool> done_{false};
-  std::uint64_t rousings_ = 0;
+  std::uint64_t wakeups_ = 0;
   Stats stats_;
   std::optional<Error> error_;
   std::string meta_;
-  std::vector<std::function<void()>> to_notify_;
+  std::vector<std::function<void()>> done_callbacks_;
 };
 
 }  // namespace kvferry::detail

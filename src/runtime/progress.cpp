@@ -7,7 +7,7 @@
 
 namespace kvferry::detail {
 
-void Progress::follow(Signal signal, int gpu) {
+void Progress::follow_signal(LayerSignal signal, int gpu) {
   signal_ = signal;
   gpu_ = gpu;
   following_.store(true, std::memory_order_release);
@@ -25,7 +25,7 @@ bool Progress::reached(int layer) const {
   return static_cast<std::int32_t>(word - (signal_.base + count)) >= 0;
 }
 
-bool Progress::order(Stream stream, int layer) const {
+bool Progress::enqueue_wait(Stream stream, int layer) const {
   if (reached(layer)) return true;
   if (!following_.load(std::memory_order_acquire)) return false;
   const gpu::DeviceScope scope(gpu_);

@@ -19,48 +19,49 @@ class EventPool {
   }
 
   /// Call within the device's scope.
-  gpu::Event take(int device) {
+  gpu::Event acquire(int device) {
     const std::scoped_lock lock(mutex_);
-    Shelf& shelf = shelves_[device];
-    if (shelf.free.empty()) {
-      if (++shelf.made > shelf.free.capacity()) shelf.free.reserve(2 * shelf.made);
+    DeviceEvents& events = by_device_[device];
+    if (events.free.empty()) {
+      if (++events.created > events.free.capacity()) events.free.reserve(2 * events.created);
       count_allocation();
       return gpu::create_event();
     }
-    const gpu::Event event = shelf.free.back();
-    shelf.free.pop_back();
+    const gpu::Event event = events.free.back();
+    events.free.pop_back();
     return event;
   }
 
-  void give_back(int device, gpu::Event event) {
+  void release(int device, gpu::Event event) {
     const std::scoped_lock lock(mutex_);
-    shelves_[device].free.push_back(event);  // Cannot throw: there is room for all that were made.
+    by_device_[device].free.push_back(
+        event);  // Cannot throw: there is room for all that were made.
   }
 
  private:
-  struct Shelf {
+  struct DeviceEvents {
     std::vector<gpu::Event> free;
-    std::size_t made = 0;
+    std::size_t created = 0;
   };
 
   std::mutex mutex_;
-  std::map<int, Shelf> shelves_;
+  std::map<int, DeviceEvents> by_device_;
 };
 
 }  // namespace
 
-StreamEvent::StreamEvent(Device device, Stream stream, const char* work) {
+StreamEvent::StreamEvent(Device device, Stream stream, const char* operation) {
   if (!device.is_gpu() && stream.handle == nullptr) return;
   const int index = stream.handle == nullptr ? device.index : gpu::device_of(stream);
   const gpu::DeviceScope scope(index);
-  require(!gpu::capturing(stream), "a graph cannot capture ", work);
+  require(!gpu::capturing(stream), "a graph cannot capture ", operation);
   if (gpu::idle(stream)) return;
-  event_ = {EventPool::get().take(index).handle, {index}};
+  event_ = {EventPool::get().acquire(index).handle, {index}};
   gpu::record(event(), stream);
 }
 
-void StreamEvent::GiveBack::operator()(void* event) const noexcept {
-  EventPool::get().give_back(device, {event});
+void StreamEvent::ReturnToPool::operator()(void* event) const noexcept {
+  EventPool::get().release(device, {event});
 }
 
 }  // namespace kvferry::detail

@@ -12,9 +12,9 @@ class StreamEvent {
  public:
   /// Marks nothing, and so is reached.
   StreamEvent() = default;
-  /// The present point of the stream that work on `device` is ordered after. `work` names it,
+  /// The present point of the stream that work on `device` is ordered after. `operation` names it,
   /// should a graph be capturing.
-  StreamEvent(Device device, Stream stream, const char* work);
+  StreamEvent(Device device, Stream stream, const char* operation);
 
   /// Whether there was anything to wait for.
   explicit operator bool() const { return event_ != nullptr; }
@@ -22,12 +22,12 @@ class StreamEvent {
   [[nodiscard]] bool reached() const { return event_ == nullptr || gpu::reached(event()); }
 
  private:
-  struct GiveBack {
+  struct ReturnToPool {
     int device;
     void operator()(void* event) const noexcept;
   };
 
-  std::unique_ptr<void, GiveBack> event_;
+  std::unique_ptr<void, ReturnToPool> event_;
 };
 
 }  // namespace kvferry::detail

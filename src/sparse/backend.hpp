@@ -11,10 +11,10 @@
 namespace kvferry::detail::sparse {
 
 struct Backend {
-  void (*fetch)(const Fetch&, Device, Stream);
-  void (*write)(const Write&, Device, Stream);
-  void (*invalidate)(const Invalidation&, Device, Stream);
-  Probes probes;
+  void (*fetch)(const FetchCall&, Device, Stream);
+  void (*write)(const WriteCall&, Device, Stream);
+  void (*invalidate)(const InvalidateCall&, Device, Stream);
+  ProbeSequence probes;
 };
 
 Backend cpu_backend(std::uint32_t wanted);

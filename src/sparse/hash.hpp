@@ -9,15 +9,15 @@
 namespace kvferry::detail::sparse {
 
 /// The order in which a row probes a table of a request's wanted rows, kept by open addressing.
-struct Probes {
+struct ProbeSequence {
   std::uint32_t bits;
 
-  static constexpr std::uint32_t kMostBits = 14;
+  static constexpr std::uint32_t kMaxBits = 14;
 
   /// With `spread` entries for each row, as far as the largest table has them.
-  static Probes for_rows(std::uint32_t rows, std::uint32_t spread) {
+  static ProbeSequence for_rows(std::uint32_t rows, std::uint32_t spread) {
     return {
-        std::clamp(static_cast<std::uint32_t>(std::bit_width(rows * spread - 1)), 3U, kMostBits)};
+        std::clamp(static_cast<std::uint32_t>(std::bit_width(rows * spread - 1)), 3U, kMaxBits)};
   }
 
   [[nodiscard]] KVFERRY_HOST_DEVICE std::uint32_t size() const { return 1U << bits; }

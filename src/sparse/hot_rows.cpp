@@ -17,9 +17,9 @@ constexpr MatrixView kNoOutput{
     .data = nullptr, .item_bytes = 4, .rows = 0, .columns = 0, .row_stride = 0};
 
 /// Deals out one allocation. With no origin it only measures.
-class Carver {
+class BumpAllocator {
  public:
-  explicit Carver(std::byte* origin) : origin_(reinterpret_cast<std::uintptr_t>(origin)) {}
+  explicit BumpAllocator(std::byte* origin) : origin_(reinterpret_cast<std::uintptr_t>(origin)) {}
 
   template <typename T>
   T* take(std::size_t count) {
@@ -33,14 +33,14 @@ class Carver {
   std::size_t used_ = 0;
 };
 
-void choose_zones(Fetch& fetch, const Target& target, std::uint64_t zone_bytes) {
-  const Side& host = target.piece.source;
+void choose_zones(FetchCall& fetch, const CopyTarget& target, std::uint64_t zone_bytes) {
+  const PieceSide& host = target.piece.source;
   const std::uint64_t rows =
-      std::uint64_t{fetch.resolution.entries} * fetch.resolution.rows_per_entry.value;
+      std::uint64_t{fetch.selection.entries} * fetch.selection.rows_per_entry.value;
   const std::uint64_t bytes =
       rows / host.rows_per_block.value * static_cast<std::uint64_t>(std::abs(host.block_stride));
   fetch.zones = static_cast<std::uint32_t>(std::clamp<std::uint64_t>(
-      bytes / zone_bytes, 1, std::min(kMaxZones, kMaxCells / fetch.requests)));
+      bytes / zone_bytes, 1, std::min(kMaxZones, kMaxMissRanges / fetch.requests)));
   fetch.zone_rows = Divider::by(static_cast<std::int64_t>(
       std::max<std::uint64_t>(1, (rows + fetch.zones - 1) / fetch.zones)));
 }
@@ -60,8 +60,8 @@ std::int64_t require_row_shape(const Array& array, const PlaneSpec& spec) {
     items *= clamp(array.shape[axis], 0, inner.back() + 1);
     fits = std::ranges::binary_search(inner, items);
   }
-  require(fits && items == inner.back(), "the new rows have shape ", Shape{&array.shape},
-          "; expected each to be ", Shape{&whole}, ", or that flattened");
+  require(fits && items == inner.back(), "the new rows have shape ", PrintedShape{&array.shape},
+          "; expected each to be ", PrintedShape{&whole}, ", or that flattened");
   return items;
 }
 
@@ -75,15 +75,15 @@ HotRows::HotRows(CachePtr host, CachePtr hot, const HotCacheOptions& options, co
       wanted_(static_cast<std::uint32_t>(options.k * options.next_n)),
       backend_(tuning.backend.value_or(cpu_backend(wanted_))),
       zone_bytes_(tuning.zone_bytes) {
-  seating_.slots = static_cast<std::uint32_t>(options.slots);
-  seating_.seat_count = pairing_.seats;
+  call_base_.slots = static_cast<std::uint32_t>(options.slots);
+  call_base_.seat_count = pairing_.seats;
   const Device device = hot_->device;
   std::optional<gpu::DeviceScope> scope;
   if (device.is_gpu()) {
     scope.emplace(device.index);
     require(!gpu::capturing(options.stream), "a graph cannot capture the making of a HotCache");
     require_pinned();
-    backend_ = gpu_backend(device.index, seating_.slots, wanted_);
+    backend_ = gpu_backend(device.index, call_base_.slots, wanted_);
   }
   allocate();
   invalidate({.start = 0, .stop = seats()}, 0, options.stream);
@@ -104,34 +104,36 @@ void HotRows::require_pinned() const {
 
 void HotRows::allocate() {
   const std::size_t batch = std::min(seats(), kMaxBatch);
-  Resolution* resolutions = nullptr;
-  Target* targets = nullptr;
-  const auto carve = [&](std::byte* origin) {
-    Carver carver(origin);
-    seating_.counters = carver.take<Counters>(1);
-    resolutions_ = resolutions = carver.take<Resolution>(pairing_.resolutions.size());
-    targets_ = targets = carver.take<Target>(pairing_.targets.size());
+  SelectionState* selections = nullptr;
+  CopyTarget* targets = nullptr;
+  const auto lay_out = [&](std::byte* origin) {
+    BumpAllocator allocator(origin);
+    call_base_.counters = allocator.take<Counters>(1);
+    selections_ = selections = allocator.take<SelectionState>(pairing_.selections.size());
+    targets_ = targets = allocator.take<CopyTarget>(pairing_.targets.size());
     std::size_t first_target = 0;
-    for (Resolution& resolution : pairing_.resolutions) {
-      const std::size_t slots = std::size_t{seats()} * seating_.pitch();
-      resolution.seats = {.rows = carver.take<std::uint32_t>(slots),
-                          .order = carver.take<std::uint16_t>(slots)};
-      resolution.misses = carver.take<Miss>(batch * wanted_);
-      resolution.cells = carver.take<Cell>(std::min<std::size_t>(batch * kMaxZones, kMaxCells));
-      resolution.targets = reinterpret_cast<const Target*>(
-          reinterpret_cast<std::uintptr_t>(targets) + first_target * sizeof(Target));
-      first_target += resolution.target_count;
+    for (SelectionState& selection : pairing_.selections) {
+      const std::size_t slots = std::size_t{seats()} * call_base_.pitch();
+      selection.seats = {.rows = allocator.take<std::uint32_t>(slots),
+                         .order = allocator.take<std::uint16_t>(slots)};
+      selection.misses = allocator.take<Miss>(batch * wanted_);
+      selection.miss_ranges =
+          allocator.take<MissRange>(std::min<std::size_t>(batch * kMaxZones, kMaxMissRanges));
+      selection.targets = reinterpret_cast<const CopyTarget*>(
+          reinterpret_cast<std::uintptr_t>(targets) + first_target * sizeof(CopyTarget));
+      first_target += selection.target_count;
     }
-    return carver.used();
+    return allocator.used();
   };
   const Device device = hot_->device;
-  memory_ = Buffer(Memory::of(device), carve(nullptr));
-  carve(memory_.data());
+  memory_ = Buffer(Memory::of(device), lay_out(nullptr));
+  lay_out(memory_.data());
   const Counters zeros{};
-  copy_and_wait(seating_.counters, &zeros, sizeof zeros, device);
-  copy_and_wait(resolutions, pairing_.resolutions.data(),
-                pairing_.resolutions.size() * sizeof(Resolution), device);
-  copy_and_wait(targets, pairing_.targets.data(), pairing_.targets.size() * sizeof(Target), device);
+  copy_and_wait(call_base_.counters, &zeros, sizeof zeros, device);
+  copy_and_wait(selections, pairing_.selections.data(),
+                pairing_.selections.size() * sizeof(SelectionState), device);
+  copy_and_wait(targets, pairing_.targets.data(), pairing_.targets.size() * sizeof(CopyTarget),
+                device);
 }
 
 template <typename Call>
@@ -146,7 +148,7 @@ const Pairing::Layer& HotRows::find(int layer) const {
   return found->second;
 }
 
-std::int64_t HotRows::describe(Step& step, const Pairing::Layer& layer, const Batch& batch,
+std::int64_t HotRows::describe(DecodeStep& step, const Pairing::Layer& layer, const Batch& batch,
                                std::int64_t rows, const char* name, const MatrixView& out) const {
   require(batch.lengths.item_bytes != 0 && batch.block_table.item_bytes != 0,
           "a batch needs lengths and a block_table");
@@ -161,10 +163,10 @@ std::int64_t HotRows::describe(Step& step, const Pairing::Layer& layer, const Ba
   require_within(rows, 0, kMaxNewRows, "the number of rows in ", name);
   require(requests == 0 ? rows == 0 : rows % requests == 0, name, " has ", rows,
           " rows; expected equally many for each of the ", requests, " requests");
-  static_cast<Seating&>(step) = seating_;
+  static_cast<CallBase&>(step) = call_base_;
   step.requests = static_cast<std::uint32_t>(requests);
   step.seats = batch.seats;
-  step.resolution = pairing_.resolutions[layer.resolution];
+  step.selection = pairing_.selections[layer.selection];
   step.lengths = batch.lengths;
   step.block_table = batch.block_table;
   if (rows > 0) step.next_n = Divider::by(rows / requests);
@@ -173,8 +175,8 @@ std::int64_t HotRows::describe(Step& step, const Pairing::Layer& layer, const Ba
 
 void HotRows::fetch(int layer, const Integers& indices, const Batch& batch, std::int32_t* out,
                     std::int64_t out_stride) {
-  const Pairing::Layer& own = find(layer);
-  require(own.leader == layer, "layer ", layer, " shares the selection of layer ", own.leader,
+  const Pairing::Layer& paired = find(layer);
+  require(paired.leader == layer, "layer ", layer, " shares the selection of layer ", paired.leader,
           ", whose fetch has brought its rows too; use the slots from that");
   require(indices.item_bytes != 0, "indices is absent");
   const MatrixView result{.data = out,
@@ -189,8 +191,8 @@ void HotRows::fetch(int layer, const Integers& indices, const Batch& batch, std:
       indices.data == out && indices.item_bytes == 4 && indices.row_stride == result.row_stride;
   validate(indices, "indices", indices.rows, "row", in_place ? kNoOutput : result);
 
-  Fetch call;
-  const std::int64_t next_n = describe(call, own, batch, indices.rows, "indices", result);
+  FetchCall call;
+  const std::int64_t next_n = describe(call, paired, batch, indices.rows, "indices", result);
   require(next_n * indices.columns <= wanted_, "indices has ", next_n, " x ", indices.columns,
           " for each request, but the hot cache was made for k * next_n = ", wanted_);
   if (result.empty()) return;
@@ -201,7 +203,7 @@ void HotRows::fetch(int layer, const Integers& indices, const Batch& batch, std:
   call.dense = indices.item_bytes == 4 && (next_n == 1 || (indices.row_stride == indices.columns &&
                                                            result.row_stride == indices.columns));
   call.probes = backend_.probes;
-  choose_zones(call, pairing_.targets[own.parts.front().target], zone_bytes_);
+  choose_zones(call, pairing_.targets[paired.parts.front().target], zone_bytes_);
   run(backend_.fetch, call, batch.stream);
 }
 
@@ -233,15 +235,15 @@ NewRows HotRows::describe(const Pairing::Part& part, const Array& array) const {
 }
 
 void HotRows::write(int layer, const std::map<std::string, Array>& rows, const Batch& batch) {
-  const Pairing::Layer& own = find(layer);
-  Write call;
+  const Pairing::Layer& paired = find(layer);
+  WriteCall call;
   std::optional<std::int64_t> count;
-  for (const Pairing::Part& part : own.parts) {
+  for (const Pairing::Part& part : paired.parts) {
     const std::string& name = host_->spec.planes[part.host_plane].name;
     const auto found = rows.find(name);
     require(found != rows.end(), "rows lacks plane '", name, "' of layer ", layer);
     const Array& array = found->second;
-    about_plane(name, [&] {
+    name_plane_in_errors(name, [&] {
       require(!array.shape.empty(), "the new rows have no axes");
       require(count.value_or(array.shape[0]) == array.shape[0], "it has ", array.shape[0],
               " new rows, and the plane before it ", count.value_or(0));
@@ -249,26 +251,26 @@ void HotRows::write(int layer, const std::map<std::string, Array>& rows, const B
     });
     count = array.shape[0];
   }
-  require(rows.size() == own.parts.size(), "rows has ", rows.size(),
-          " planes, and the hot cache has ", own.parts.size(), " in layer ", layer);
-  const std::int64_t tokens = describe(call, own, batch, *count, "rows", kNoOutput);
+  require(rows.size() == paired.parts.size(), "rows has ", rows.size(),
+          " planes, and the hot cache has ", paired.parts.size(), " in layer ", layer);
+  const std::int64_t tokens = describe(call, paired, batch, *count, "rows", kNoOutput);
   require(tokens <= next_n_, "rows has ", tokens,
           " tokens of each request, but the hot cache was made for next_n = ", next_n_);
   if (tokens > 0) run(backend_.write, call, batch.stream);
 }
 
-Invalidation HotRows::invalidation(std::int64_t requests) const {
-  Invalidation call;
-  static_cast<Seating&>(call) = seating_;
+InvalidateCall HotRows::invalidation(std::int64_t requests) const {
+  InvalidateCall call;
+  static_cast<CallBase&>(call) = call_base_;
   call.requests = static_cast<std::uint32_t>(requests);
-  call.resolutions = resolutions_;
-  call.resolution_count = static_cast<std::uint32_t>(pairing_.resolutions.size());
+  call.selections = selections_;
+  call.selection_count = static_cast<std::uint32_t>(pairing_.selections.size());
   return call;
 }
 
 void HotRows::invalidate(Range seats, std::int64_t start, Stream stream) {
   require(start >= 0, "start is ", start, "; expected a token position from 0");
-  Invalidation call = invalidation(seats.size());
+  InvalidateCall call = invalidation(seats.size());
   call.first_seat = static_cast<std::uint32_t>(seats.start);
   call.start = start;
   run(backend_.invalidate, call, stream);
@@ -280,7 +282,7 @@ void HotRows::invalidate(const Integers& seats, const Integers& starts, Stream s
   validate(seats, "seats", seats.rows, "request", kNoOutput);
   validate(starts, "start", seats.rows, "seat", kNoOutput);
   require(seats.columns == 1 && starts.columns == 1, "seats and start are vectors");
-  Invalidation call = invalidation(seats.rows);
+  InvalidateCall call = invalidation(seats.rows);
   call.seats = seats;
   call.starts = starts;
   if (seats.rows > 0) run(backend_.invalidate, call, stream);
@@ -292,11 +294,11 @@ HotStats HotRows::stats(Stream stream) {
   if (device.is_gpu()) {
     const gpu::DeviceScope scope(device.index);
     require(!gpu::capturing(stream), "a graph cannot capture the reading of stats");
-    gpu::copy_async(&counters, seating_.counters, sizeof counters, stream);
+    gpu::copy_async(&counters, call_base_.counters, sizeof counters, stream);
     gpu::synchronize(stream);
   } else {
     const std::scoped_lock lock(mutex_);
-    counters = *seating_.counters;
+    counters = *call_base_.counters;
   }
   return {.hits = counters.hits,
           .misses = counters.misses,

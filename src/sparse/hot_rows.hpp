@@ -39,10 +39,10 @@ class HotRows {
   void allocate();
   [[nodiscard]] const Pairing::Layer& find(int layer) const;
   /// Returns the rows that each request has of `rows`, which `name` has.
-  std::int64_t describe(Step& step, const Pairing::Layer& layer, const Batch& batch,
+  std::int64_t describe(DecodeStep& step, const Pairing::Layer& layer, const Batch& batch,
                         std::int64_t rows, const char* name, const MatrixView& out) const;
   [[nodiscard]] NewRows describe(const Pairing::Part& part, const Array& array) const;
-  [[nodiscard]] Invalidation invalidation(std::int64_t requests) const;
+  [[nodiscard]] InvalidateCall invalidation(std::int64_t requests) const;
   template <typename Call>
   void run(void (*function)(const Call&, Device, Stream), const Call& call, Stream stream);
 
@@ -51,12 +51,12 @@ class HotRows {
   Pairing pairing_;
   std::int64_t next_n_;
   std::uint32_t wanted_;
-  Seating seating_;
+  CallBase call_base_;
   Backend backend_;
   std::uint64_t zone_bytes_;
   Buffer memory_;
-  const Resolution* resolutions_ = nullptr;  ///< On the device, as are the next.
-  const Target* targets_ = nullptr;
+  const SelectionState* selections_ = nullptr;  ///< On the device, as are the next.
+  const CopyTarget* targets_ = nullptr;
   std::mutex mutex_;
 };
 

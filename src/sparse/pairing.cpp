@@ -15,7 +15,7 @@ constexpr std::int64_t kMaxCacheRows = std::numeric_limits<std::int32_t>::max();
 constexpr std::size_t kMaxSharing = 4096;
 
 /// One plane of one layer of a cache.
-struct Place {
+struct PlaneLayer {
   const CacheData* cache;
   std::size_t plane;
   std::size_t layer;
@@ -35,7 +35,7 @@ struct Place {
   }
 
   /// Returns the bits that bound the size of a word.
-  std::uint64_t describe(Side& side) const {
+  std::uint64_t describe(PieceSide& side) const {
     side.block_stride = strides().block;
     side.row_stride = strides().row;
     side.rows_per_block = Divider::by(layout().rows_per_block);
@@ -43,9 +43,9 @@ struct Place {
   }
 };
 
-struct Pair {
-  Place host;
-  Place hot;
+struct PlaneLayerPair {
+  PlaneLayer host;
+  PlaneLayer hot;
 };
 
 void validate(const HotCacheOptions& options) {
@@ -60,38 +60,38 @@ void validate(const HotCacheOptions& options) {
 }
 
 /// The host's plane of that name.
-std::size_t match(const CacheData& host, const CacheData& hot, std::size_t plane) {
+std::size_t find_host_plane(const CacheData& host, const CacheData& hot, std::size_t plane) {
   PlaneSpec spec = hot.spec.planes[plane];
   const int found = find_plane(host.spec, spec.name);
   require_match(found >= 0, "the hot cache has plane '", spec.name,
                 "', and the host cache has not");
-  const PlaneSpec& whole = host.spec.planes[static_cast<std::size_t>(found)];
-  require(!whole.state && !spec.state, "plane '", spec.name,
+  const PlaneSpec& host_spec = host.spec.planes[static_cast<std::size_t>(found)];
+  require(!host_spec.state && !spec.state, "plane '", spec.name,
           "' is state, which has no rows to select");
   require(hot.unwritable[plane].empty(), "the hot cache's plane '", spec.name,
           "' cannot be written: ", hot.unwritable[plane]);
-  spec.tokens_per_row = whole.tokens_per_row;  // A slot holds a row, of however many tokens.
+  spec.tokens_per_row = host_spec.tokens_per_row;  // A slot holds a row, of however many tokens.
   try {
-    require_compatible(whole, spec);
+    require_compatible(host_spec, spec);
   } catch (const Error& error) {
     fail(error.code(),
          "the host cache is the source, and the hot one the destination: ", error.what());
   }
-  require_match(whole.heads == spec.heads, "plane '", spec.name, "': the host cache has heads ",
-                Range{.start = whole.heads.start, .stop = whole.heads.stop}, " and the hot cache ",
-                Range{.start = spec.heads.start, .stop = spec.heads.stop});
+  require_match(host_spec.heads == spec.heads, "plane '", spec.name, "': the host cache has heads ",
+                Range{.start = host_spec.heads.start, .stop = host_spec.heads.stop},
+                " and the hot cache ", Range{.start = spec.heads.start, .stop = spec.heads.stop});
   return static_cast<std::size_t>(found);
 }
 
-std::map<int, std::vector<Pair>> pair_up(const CacheData& host, const CacheData& hot) {
+std::map<int, std::vector<PlaneLayerPair>> pair_up(const CacheData& host, const CacheData& hot) {
   require(!host.device.is_gpu(), "the host cache is on ", host.device, "; expected host memory");
   require_match(hot.spec.model.empty() || hot.spec.model == host.spec.model,
                 "the host cache is of model '", host.spec.model, "', and the hot cache of '",
                 hot.spec.model, "'");
   require(!hot.aliased, "some of the hot cache's arrays are the same memory");
-  std::map<int, std::vector<Pair>> pairs;
+  std::map<int, std::vector<PlaneLayerPair>> pairs;
   for (std::size_t plane = 0; plane < hot.layouts.size(); ++plane) {
-    const std::size_t host_plane = match(host, hot, plane);
+    const std::size_t host_plane = find_host_plane(host, hot, plane);
     const std::vector<int>& held = host.spec.planes[host_plane].layers;
     const PlaneSpec& spec = hot.spec.planes[plane];
     for (std::size_t layer = 0; layer < spec.layers.size(); ++layer) {
@@ -99,10 +99,10 @@ std::map<int, std::vector<Pair>> pair_up(const CacheData& host, const CacheData&
       const auto found = std::ranges::lower_bound(held, id);
       require_match(found != held.end() && *found == id, "plane '", spec.name,
                     "': the hot cache has layer ", id, ", and the host cache has not");
-      const Pair pair{.host = {.cache = &host,
-                               .plane = host_plane,
-                               .layer = static_cast<std::size_t>(found - held.begin())},
-                      .hot = {.cache = &hot, .plane = plane, .layer = layer}};
+      const PlaneLayerPair pair{.host = {.cache = &host,
+                                         .plane = host_plane,
+                                         .layer = static_cast<std::size_t>(found - held.begin())},
+                                .hot = {.cache = &hot, .plane = plane, .layer = layer}};
       require(pair.host.extent().stop <= pair.hot.extent().start ||
                   pair.hot.extent().stop <= pair.host.extent().start,
               "plane '", spec.name, "': layer ", id, " is the same memory in both caches");
@@ -115,8 +115,9 @@ std::map<int, std::vector<Pair>> pair_up(const CacheData& host, const CacheData&
 }
 
 /// Every layer, in a list with those that share its selection. The lowest comes first.
-std::vector<std::set<int>> sharing(const std::map<int, std::vector<Pair>>& pairs,
-                                   const std::vector<std::vector<int>>& shared) {
+std::vector<std::set<int>> layers_by_selection(
+    const std::map<int, std::vector<PlaneLayerPair>>& pairs,
+    const std::vector<std::vector<int>>& shared) {
   std::vector<std::set<int>> lists;
   std::set<int> listed;
   for (const std::vector<int>& ids : shared) {
@@ -127,16 +128,17 @@ std::vector<std::set<int>> sharing(const std::map<int, std::vector<Pair>>& pairs
     }
     if (!ids.empty()) lists.emplace_back(ids.begin(), ids.end());
   }
-  for (const auto& [id, own] : pairs) {
+  for (const auto& [id, layer_pairs] : pairs) {
     if (!listed.contains(id)) lists.push_back({id});
   }
   return lists;
 }
 
-Target make_target(const Pair& pair) {
+CopyTarget make_target(const PlaneLayerPair& pair) {
   const PlaneSpec& spec = pair.host.spec();
   const std::int64_t heads = spec.heads.stop - spec.heads.start;
-  Target target{.piece = {}, .bases = {.source = pair.host.base(), .destination = pair.hot.base()}};
+  CopyTarget target{.piece = {},
+                    .bases = {.source = pair.host.base(), .destination = pair.hot.base()}};
   Piece& piece = target.piece;
   piece.row_bytes = Divider::by(heads * cell_bytes(spec));
   const std::int64_t run =
@@ -147,20 +149,20 @@ Target make_target(const Pair& pair) {
   return target;
 }
 
-Resolution make_resolution(const Place& host) {
+SelectionState make_selection(const PlaneLayer& host) {
   const PlaneSpec& spec = host.spec();
   const RowShard row_shard = RowShard::of(host.cache->spec.token_shard, spec);
-  Resolution resolution;
-  resolution.entries = kNone;
-  resolution.rows_per_entry = Divider::by(spec.block_tokens / spec.tokens_per_row);
-  resolution.tokens_per_row = Divider::by(spec.tokens_per_row);
-  resolution.period = Divider::by(row_shard.period());
-  resolution.run = static_cast<std::uint32_t>(row_shard.run);
-  resolution.offset = static_cast<std::uint32_t>(row_shard.rank * row_shard.run);
-  return resolution;
+  SelectionState selection;
+  selection.entries = kNone;
+  selection.rows_per_entry = Divider::by(spec.block_tokens / spec.tokens_per_row);
+  selection.tokens_per_row = Divider::by(spec.tokens_per_row);
+  selection.period = Divider::by(row_shard.period());
+  selection.run = static_cast<std::uint32_t>(row_shard.run);
+  selection.offset = static_cast<std::uint32_t>(row_shard.rank * row_shard.run);
+  return selection;
 }
 
-void join(Resolution& resolution, const Place& first, const Place& host) {
+void add_to_selection(SelectionState& selection, const PlaneLayer& first, const PlaneLayer& host) {
   const auto require_same = [&](const char* what, const auto& one, const auto& other) {
     require(one == other, "planes '", first.spec().name, "' and '", host.spec().name,
             "' would have one selection, but their ", what, " is ", one, " and ", other,
@@ -171,26 +173,25 @@ void join(Resolution& resolution, const Place& first, const Place& host) {
   require_same("group", first.spec().group, host.spec().group);
   require_within(host.rows(), 1, kMaxCacheRows, "the number of rows in the host cache's plane '",
                  host.spec().name, "'");
-  resolution.entries =
-      std::min(resolution.entries,
-               static_cast<std::uint32_t>(host.rows() / resolution.rows_per_entry.value));
-  ++resolution.target_count;
+  selection.entries = std::min(
+      selection.entries, static_cast<std::uint32_t>(host.rows() / selection.rows_per_entry.value));
+  ++selection.target_count;
 }
 
 }  // namespace
 
 Pairing::Pairing(const CacheData& host, const CacheData& hot, const HotCacheOptions& options) {
   validate(options);
-  const std::map<int, std::vector<Pair>> pairs = pair_up(host, hot);
+  const std::map<int, std::vector<PlaneLayerPair>> pairs = pair_up(host, hot);
   std::int64_t hot_rows = kMaxCacheRows;
-  for (const std::set<int>& ids : sharing(pairs, options.shared)) {
-    const Place& first = pairs.at(*ids.begin()).front().host;
-    Resolution& resolution = resolutions.emplace_back(make_resolution(first));
+  for (const std::set<int>& ids : layers_by_selection(pairs, options.shared)) {
+    const PlaneLayer& first = pairs.at(*ids.begin()).front().host;
+    SelectionState& selection = selections.emplace_back(make_selection(first));
     for (const int id : ids) {
       Layer& layer =
-          layers[id] = {.resolution = resolutions.size() - 1, .leader = *ids.begin(), .parts = {}};
-      for (const Pair& pair : pairs.at(id)) {
-        join(resolution, first, pair.host);
+          layers[id] = {.selection = selections.size() - 1, .leader = *ids.begin(), .parts = {}};
+      for (const PlaneLayerPair& pair : pairs.at(id)) {
+        add_to_selection(selection, first, pair.host);
         layer.parts.push_back({.host_plane = pair.host.plane,
                                .host_layer = pair.host.layer,
                                .target = targets.size()});

@@ -20,7 +20,7 @@ struct Pairing {
   };
 
   struct Layer {
-    std::size_t resolution = 0;
+    std::size_t selection = 0;
     int leader = 0;  ///< The layer to fetch by.
     std::vector<Part> parts;
   };
@@ -31,8 +31,8 @@ struct Pairing {
   std::uint32_t seats = 0;
   std::map<int, Layer> layers;
   /// Their pointers are unset. Each has the next `target_count` targets.
-  std::vector<Resolution> resolutions;
-  std::vector<Target> targets;
+  std::vector<SelectionState> selections;
+  std::vector<CopyTarget> targets;
 };
 
 }  // namespace kvferry::detail::sparse

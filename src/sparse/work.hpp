@@ -18,13 +18,13 @@ constexpr std::uint32_t kMaxBatch = 4096;
 constexpr std::uint32_t kMaxLayerPlanes = 8;
 /// Misses are read by zones of host memory, each request's part of one zone being a cell.
 constexpr std::uint32_t kMaxZones = 32;
-constexpr std::uint32_t kMaxCells = kMaxBatch;
+constexpr std::uint32_t kMaxMissRanges = kMaxBatch;
 
 constexpr std::uint32_t kNone = ~0U;
 
 /// One request's slots in one resolution. Both lists are filled up to a multiple of four with slots
 /// that are never given out.
-struct Seat {
+struct SeatLists {
   std::uint32_t* rows;   ///< For each slot, the request's row that it holds, or kNone.
   std::uint16_t* order;  ///< The slots, from the least recently used on.
 };
@@ -35,7 +35,7 @@ struct alignas(8) Miss {
 };
 
 /// Where among a request's misses those of one zone are.
-struct alignas(4) Cell {
+struct alignas(4) MissRange {
   std::uint16_t first;
   std::uint16_t count;
 };
@@ -48,7 +48,7 @@ struct Counters {
 };
 
 /// One plane of one layer, in both caches. Its piece describes a row, with the host as the source.
-struct Target {
+struct CopyTarget {
   Piece piece;
   AddressPair bases;
 
@@ -58,7 +58,7 @@ struct Target {
   }
 
  private:
-  static KVFERRY_HOST_DEVICE std::uint64_t offset(const Side& side, std::uint32_t row) {
+  static KVFERRY_HOST_DEVICE std::uint64_t offset(const PieceSide& side, std::uint32_t row) {
     const std::uint64_t block = side.rows_per_block.split(row);
     return block * static_cast<std::uint64_t>(side.block_stride) +
            row * static_cast<std::uint64_t>(side.row_stride);
@@ -66,11 +66,11 @@ struct Target {
 };
 
 /// Layers that have one selection, and so their rows in the same slots.
-struct Resolution {
-  Seat seats{};            ///< The first; the others follow in both lists.
-  Miss* misses = nullptr;  ///< Of the last fetch: [request, wanted]
-  Cell* cells = nullptr;   ///< Likewise: [zone, request]
-  const Target* targets = nullptr;
+struct SelectionState {
+  SeatLists seats{};                 ///< The first; the others follow in both lists.
+  Miss* misses = nullptr;            ///< Of the last fetch: [request, wanted]
+  MissRange* miss_ranges = nullptr;  ///< Likewise: [zone, request]
+  const CopyTarget* targets = nullptr;
   std::uint32_t target_count = 0;
   std::uint32_t entries = 0;  ///< A block table's ids lie below this.
   Divider rows_per_entry;
@@ -100,7 +100,7 @@ struct Resolution {
 };
 
 /// What all calls have.
-struct Seating {
+struct CallBase {
   Counters* counters = nullptr;
   std::uint32_t slots = 0;
   std::uint32_t seat_count = 0;
@@ -116,16 +116,16 @@ struct Seating {
   }
   /// The length of a seat's lists.
   [[nodiscard]] KVFERRY_HOST_DEVICE std::uint32_t pitch() const { return (slots + 3) & ~3U; }
-  [[nodiscard]] KVFERRY_HOST_DEVICE Seat lists(const Resolution& resolution,
-                                               std::int64_t number) const {
+  [[nodiscard]] KVFERRY_HOST_DEVICE SeatLists lists(const SelectionState& selection,
+                                                    std::int64_t number) const {
     const std::uint64_t first = std::uint64_t{static_cast<std::uint32_t>(number)} * pitch();
-    return {.rows = resolution.seats.rows + first, .order = resolution.seats.order + first};
+    return {.rows = selection.seats.rows + first, .order = selection.seats.order + first};
   }
 };
 
 /// What a fetch and a write have.
-struct Step : Seating {
-  Resolution resolution;
+struct DecodeStep : CallBase {
+  SelectionState selection;
   Integers lengths;
   Integers block_table;
   Divider next_n;
@@ -141,13 +141,13 @@ struct Step : Seating {
   }
 };
 
-struct Fetch : Step {
+struct FetchCall : DecodeStep {
   Integers indices;
   Divider k;
   std::int32_t* out = nullptr;
   std::int64_t out_stride = 0;
   bool dense = false;  ///< A request's indices are one run of int32, and so are its results.
-  Probes probes{};
+  ProbeSequence probes{};
   std::uint32_t zones = 1;
   Divider zone_rows;
 
@@ -172,13 +172,13 @@ struct Fetch : Step {
 
 /// One plane's new rows, each packed.
 struct NewRows {
-  const Target* target = nullptr;
+  const CopyTarget* target = nullptr;
   const std::byte* data = nullptr;
   std::int64_t stride = 0;
   std::uint32_t word_bytes = 1;
 };
 
-struct Write : Step {
+struct WriteCall : DecodeStep {
   NewRows planes[kMaxLayerPlanes];  // NOLINT(*-avoid-c-arrays): std::array is not for the device.
   std::uint32_t plane_count = 0;
 
@@ -187,24 +187,24 @@ struct Write : Step {
                                                       std::uint32_t token) const {
     const std::int64_t position =
         clamp(element(lengths, request), 0, INT32_MAX) - next_n.value + token;
-    const std::uint32_t before = resolution.rows_of(position);
-    return resolution.rows_of(position + 1) > before ? before : kNone;
+    const std::uint32_t before = selection.rows_of(position);
+    return selection.rows_of(position + 1) > before ? before : kNone;
   }
 };
 
-struct Invalidation : Seating {
-  const Resolution* resolutions = nullptr;
-  std::uint32_t resolution_count = 0;
+struct InvalidateCall : CallBase {
+  const SelectionState* selections = nullptr;
+  std::uint32_t selection_count = 0;
   Integers starts;
   std::int64_t start = 0;  ///< If `starts` is absent.
 
-  [[nodiscard]] KVFERRY_HOST_DEVICE std::uint32_t rows_kept(const Resolution& resolution,
+  [[nodiscard]] KVFERRY_HOST_DEVICE std::uint32_t rows_kept(const SelectionState& selection,
                                                             std::uint32_t request) const {
-    return resolution.rows_of(starts.item_bytes == 0 ? start : element(starts, request));
+    return selection.rows_of(starts.item_bytes == 0 ? start : element(starts, request));
   }
 
   /// Where nothing is kept it reads nothing, and so also sets up a new seat.
-  static KVFERRY_HOST_DEVICE void apply(Seat seat, std::uint32_t slot, std::uint32_t kept) {
+  static KVFERRY_HOST_DEVICE void apply(SeatLists seat, std::uint32_t slot, std::uint32_t kept) {
     if (kept == 0) seat.order[slot] = static_cast<std::uint16_t>(slot);
     if (kept == 0 || seat.rows[slot] >= kept) seat.rows[slot] = kNone;
   }

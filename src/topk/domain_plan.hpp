@@ -16,7 +16,7 @@ struct DomainShare {
 
 /// Shares out whole requests, of `next_n` rows each, in proportion to the partitions' SMs. Returns
 /// a share for each partition, which may be empty; or none, if the whole GPU should do the work.
-std::vector<DomainShare> plan_domains(const Shape& shape, std::uint32_t next_n,
-                                      std::span<const Chip> partitions, std::int64_t min_scores);
+std::vector<DomainShare> plan_domains(const ProblemShape& shape, std::uint32_t next_n,
+                                      std::span<const GpuCaps> partitions, std::int64_t min_scores);
 
 }  // namespace kvferry::detail::topk

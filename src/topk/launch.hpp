@@ -10,15 +10,15 @@ namespace kvferry::detail::topk {
 // Call these within the device's scope.
 
 /// The first call for a device also readies its kernels. It may come during a graph capture.
-Chip chip_of(int device);
+GpuCaps gpu_caps(int device);
 
 /// The largest cluster, up to `most`, that can be launched on a stream of a partition.
 std::uint32_t largest_cluster(Stream stream, std::uint32_t most);
 
-/// Enqueues one kernel, after `chip_of`. The route must be one that `can_run`.
-void launch(const Route& route, const Problem& problem, Stream stream);
+/// Enqueues one kernel, after `gpu_caps`. The route must be one that `can_run`.
+void launch(const KernelRoute& route, const Problem& problem, Stream stream);
 
-inline Shape shape_of(const Problem& problem) {
+inline ProblemShape shape_of(const Problem& problem) {
   return {.rows = problem.rows, .width = problem.width, .k = problem.k};
 }
 

@@ -27,15 +27,15 @@ Partitions::Partitions(const DomainOptions& options) : options_(options) {
   require(options.stream.handle == nullptr || !gpu::capturing(options.stream),
           "domains cannot be made during a graph capture");
   const gpu::DeviceScope scope(options.gpu);
-  const topk::Chip whole = topk::chip_of(options.gpu);
+  const topk::GpuCaps whole = topk::gpu_caps(options.gpu);
   partitions_ = gpu::partition(options.gpu, options.count, options.balanced);
   for (const gpu::Partition& partition : partitions_) {
     const std::uint32_t most =
         std::min(whole.largest_cluster, options.balanced ? kBalancedCluster : kStrictCluster);
-    chips_.push_back({.sm_count = partition.sm_count,
-                      .largest_cluster = topk::largest_cluster(partition.stream, most),
-                      .shared_bytes = whole.shared_bytes,
-                      .overlaps = false});
+    partition_caps_.push_back({.sm_count = partition.sm_count,
+                               .largest_cluster = topk::largest_cluster(partition.stream, most),
+                               .shared_bytes = whole.shared_bytes,
+                               .overlaps = false});
     events_.push_back(make_event());
   }
   events_.push_back(make_event());
@@ -43,14 +43,15 @@ Partitions::Partitions(const DomainOptions& options) : options_(options) {
 
 bool Partitions::run(const topk::Problem& problem, Stream stream) {
   const std::vector<topk::DomainShare> shares = topk::plan_domains(
-      topk::shape_of(problem), problem.next_n.value, chips_, options_.min_scores);
+      topk::shape_of(problem), problem.next_n.value, partition_caps_, options_.min_scores);
   if (shares.empty()) return false;
   const std::scoped_lock lock(mutex_);
   // Its streams belong to a capture until that ends, and other work would end up in that graph.
-  const std::uint64_t capture = gpu::capture_of(stream);
+  const std::uint64_t capture = gpu::capture_id(stream);
   for (const gpu::Partition& partition : partitions_) {
-    const std::uint64_t own = gpu::capture_of(partition.stream);
-    require(own == 0 || own == capture, "these domains are in use by another graph capture");
+    const std::uint64_t partition_capture = gpu::capture_id(partition.stream);
+    require(partition_capture == 0 || partition_capture == capture,
+            "these domains are in use by another graph capture");
   }
   const gpu::Event fork{events_.back().get()};
   gpu::record(fork, stream);
@@ -59,11 +60,12 @@ bool Partitions::run(const topk::Problem& problem, Stream stream) {
     topk::Problem part = problem;
     part.first_row = shares[i].first_row;
     part.rows = shares[i].rows;
-    const Stream own = partitions_[i].stream;
+    const Stream partition_stream = partitions_[i].stream;
     const gpu::Event end{events_[i].get()};
-    gpu::wait(own, fork);
-    topk::launch(topk::choose_route(topk::shape_of(part), chips_[i]), part, own);
-    gpu::record(end, own);
+    gpu::wait(partition_stream, fork);
+    topk::launch(topk::choose_route(topk::shape_of(part), partition_caps_[i]), part,
+                 partition_stream);
+    gpu::record(end, partition_stream);
     gpu::wait(stream, end);
   }
   return true;
@@ -76,7 +78,8 @@ Domains::Domains(const DomainOptions& options)
 
 std::vector<int> Domains::sm_counts() const {
   std::vector<int> counts;
-  for (const auto& chip : partitions_->chips()) counts.push_back(static_cast<int>(chip.sm_count));
+  for (const auto& caps : partitions_->partition_caps())
+    counts.push_back(static_cast<int>(caps.sm_count));
   return counts;
 }
 

@@ -19,7 +19,7 @@ class Partitions {
   explicit Partitions(const DomainOptions& options);
 
   [[nodiscard]] int gpu() const { return options_.gpu; }
-  [[nodiscard]] const std::vector<topk::Chip>& chips() const { return chips_; }
+  [[nodiscard]] const std::vector<topk::GpuCaps>& partition_caps() const { return partition_caps_; }
 
   /// Runs the problem on the partitions, ordered on `stream`, and returns true; or returns false,
   /// if the whole GPU should. Call within the GPU's scope.
@@ -32,7 +32,7 @@ class Partitions {
 
   DomainOptions options_;
   std::vector<gpu::Partition> partitions_;
-  std::vector<topk::Chip> chips_;
+  std::vector<topk::GpuCaps> partition_caps_;
   std::mutex mutex_;
   std::vector<OwnedEvent> events_;  ///< One for each partition's end, and then one for the fork.
 };

@@ -18,7 +18,7 @@ constexpr std::uint32_t kFloatInfinity = 0x7F800000U;
 constexpr std::int64_t bytes_of(ScoreType type) { return type == ScoreType::float32 ? 4 : 2; }
 
 /// The scores of one row that count.
-struct Extent {
+struct RowExtent {
   std::int64_t offset = 0;  ///< Of the first, in elements.
   std::uint32_t count = 0;
 };
@@ -46,20 +46,22 @@ struct Problem {
   static Problem of(const Scores& scores, std::int64_t k, std::int32_t* out,
                     const TopkOptions& options);
 
-  [[nodiscard]] KVFERRY_HOST_DEVICE Extent extent(std::uint32_t row) const {
-    Extent own{.offset = row * row_stride, .count = width};
+  [[nodiscard]] KVFERRY_HOST_DEVICE RowExtent extent(std::uint32_t row) const {
+    RowExtent range{.offset = row * row_stride, .count = width};
     if (lengths.item_bytes != 0) {
       const std::uint32_t request = next_n.split(row);
-      const std::int64_t later = next_n.value - 1 - row;  // Rows of its request that follow it.
+      const std::int64_t later_rows =
+          next_n.value - 1 - row;  // Rows of its request that follow it.
       const std::int64_t most = std::int64_t{width} * compress_ratio.value;
-      const std::int64_t tokens = clamp(element(lengths, request), later, most + later) - later;
-      own.count = compress_ratio.quotient(static_cast<std::uint32_t>(tokens));
+      const std::int64_t tokens =
+          clamp(element(lengths, request), later_rows, most + later_rows) - later_rows;
+      range.count = compress_ratio.quotient(static_cast<std::uint32_t>(tokens));
     } else if (starts.item_bytes != 0) {
       const std::int64_t start = clamp(element(starts, row), 0, width);
-      own.offset += start;
-      own.count = static_cast<std::uint32_t>(clamp(element(ends, row), start, width) - start);
+      range.offset += start;
+      range.count = static_cast<std::uint32_t>(clamp(element(ends, row), start, width) - start);
     }
-    return own;
+    return range;
   }
 
   /// What the result holds for a row's score at `index`.

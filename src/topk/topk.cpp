@@ -14,8 +14,9 @@ void topk(const Scores& scores, std::int64_t k, std::int32_t* out, const TopkOpt
   const Problem problem = Problem::of(scores, k, out, options);
   Partitions* partitions = options.domains == nullptr ? nullptr : &Partitions::of(*options.domains);
   if (partitions != nullptr) {
-    const Device own = Device::gpu(partitions->gpu());
-    require(scores.device == own, "the domains are of ", own, ", but scores is on ", scores.device);
+    const Device domains_gpu = Device::gpu(partitions->gpu());
+    require(scores.device == domains_gpu, "the domains are of ", domains_gpu, ", but scores is on ",
+            scores.device);
   }
   if (problem.rows == 0) return;
   if (!scores.device.is_gpu()) {
@@ -24,7 +25,7 @@ void topk(const Scores& scores, std::int64_t k, std::int32_t* out, const TopkOpt
   }
   const gpu::DeviceScope scope(scores.device.index);
   if (partitions != nullptr && partitions->run(problem, options.stream)) return;
-  launch(choose_route(shape_of(problem), chip_of(scores.device.index)), problem, options.stream);
+  launch(choose_route(shape_of(problem), gpu_caps(scores.device.index)), problem, options.stream);
 }
 
 }  // namespace kvferry

@@ -67,7 +67,7 @@ Plan gather_all(const Span& span) {
   return Plan::gather(*data, elect({&data, 1}, *data)[0].boxes);
 }
 
-TEST_P(Checksum, ALargeOneAddsUpFromManyThreadsOrBlocks) {
+TEST_P(Checksum, ALargeSumAddsUpFromManyThreadsOrBlocks) {
   const Request request{.tokens = range(0, 40000)};  // More tiles than the kernel has blocks.
   Rank on_host(bulky(1, 40000));
   Rank here(bulky(2, 40000), device());
@@ -79,21 +79,21 @@ TEST(ChecksumOfCells, EveryFlippedBitAndEverySwapOfTwoRowsIsSeen) {
   Rank rank({.planes = {{.layers = {0}}}, .tokens = 8});
   const Plan plan = gather_all(rank.hold({.tokens = range(0, 8)}));
   const auto sum = [&] { return detail::cpu::sum_cells(plan, plan.whole()); };
-  const auto row = [&](std::uint32_t line) {
-    const std::uint64_t address = plan.view().locate(plan.view().piece(0), line).source;
+  const auto row = [&](std::uint32_t flat_row) {
+    const std::uint64_t address = plan.view().locate(plan.view().piece(0), flat_row).source;
     return std::span(reinterpret_cast<std::byte*>(address), 64);
   };
   std::set<std::uint64_t> seen = {sum()};
-  for (std::uint32_t line = 0; line < 8; ++line) {
+  for (std::uint32_t flat_row = 0; flat_row < 8; ++flat_row) {
     for (std::size_t bit = 0; bit < 512; ++bit) {
-      row(line)[bit / 8] ^= std::byte{1} << bit % 8;
+      row(flat_row)[bit / 8] ^= std::byte{1} << bit % 8;
       EXPECT_TRUE(seen.insert(sum()).second);
-      row(line)[bit / 8] ^= std::byte{1} << bit % 8;
+      row(flat_row)[bit / 8] ^= std::byte{1} << bit % 8;
     }
-    for (std::uint32_t other = 0; other < line; ++other) {
-      std::ranges::swap_ranges(row(line), row(other));
+    for (std::uint32_t other = 0; other < flat_row; ++other) {
+      std::ranges::swap_ranges(row(flat_row), row(other));
       EXPECT_TRUE(seen.insert(sum()).second);
-      std::ranges::swap_ranges(row(line), row(other));
+      std::ranges::swap_ranges(row(flat_row), row(other));
     }
   }
 }

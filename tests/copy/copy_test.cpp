@@ -61,8 +61,8 @@ class Copy : public OnEachDevice {
 TEST_P(Copy, RandomLayoutsMatchTheOracle) { check_random_copies(rounds(1000), device(), device()); }
 
 TEST_P(Copy, TwoHeadsReachFourRanks) {
-  const std::array<std::int64_t, 4> due = {0, 0, 1, 1};
-  for (std::int64_t rank = 0; const std::int64_t head : due) {
+  const std::array<std::int64_t, 4> expected = {0, 0, 1, 1};
+  for (std::int64_t rank = 0; const std::int64_t head : expected) {
     const Heads share = Heads::shard(2, 4, rank++);
     EXPECT_EQ(share, heads(head, head + 1, 2));
     check({{}}, {.planes = {{.heads = share}}});
@@ -184,7 +184,7 @@ TEST_P(Copy, ALargeRequest) {
   check({large_rank("block token head dim")}, large_rank("block head token dim"), range(3, 9000));
 }
 
-TEST_P(Copy, APlanTooLargeToTravelInItsLaunch) {
+TEST_P(Copy, APlanTooLargeForLaunchParameters) {
   RankShape shape{.planes = {{.axes = "block head dim", .rows = 1, .dims = {8}}}, .tokens = 5000};
   Rank source(shape, device());
   shape.seed = 1;
@@ -276,7 +276,7 @@ TEST_F(CopyGpu, CopiesOnOneStreamRunInOrder) {
   const Span held = first.hold({.tokens = kTokens});
   const Span between = second.expect({.tokens = kTokens});
   const detail::gpu::DeviceScope scope(0);
-  const detail::Context context(0);
+  const detail::ExecutionContext context(0);
   copy(held, between, context.stream());
   copy(between, third.expect({.tokens = kTokens}), context.stream());
   detail::gpu::synchronize(context.stream());

@@ -10,7 +10,7 @@ namespace {
 using detail::choose_method;
 using detail::Direction;
 
-TEST(Policy, GoesByDirectionAndMeanSize) {
+TEST(Policy, ChoosesByDirectionAndMeanSize) {
   const CopyPolicy policy{.dma_bytes_to_gpu = 1000, .dma_bytes_to_host = 100};
   EXPECT_EQ(choose_method(policy, Direction::to_gpu, 10, 9999).method, CopyMethod::kernel);
   EXPECT_EQ(choose_method(policy, Direction::to_gpu, 10, 10000).method, CopyMethod::dma);
@@ -28,7 +28,7 @@ TEST(Policy, AMethodCanBeForced) {
             CopyMethod::dma);
 }
 
-TEST(Policy, NonsenseIsRefused) {
+TEST(Policy, ValuesOutOfRangeAreRefused) {
   EXPECT_TRUE(refused([] { detail::validate(CopyPolicy{.max_sms = 0}); }, {"max_sms is 0"}));
   EXPECT_TRUE(refused([] { detail::validate(CopyPolicy{.dma_bytes_to_host = -1}); },
                       {"dma_bytes_to_host is -1"}));
@@ -65,7 +65,7 @@ RankShape large_blocks(const char* axes, std::uint64_t seed) {
           .seed = seed};
 }
 
-TEST_F(HostCopyGpu, ThePathFollowsTheFragments) {
+TEST_F(HostCopyGpu, TheMethodFollowsTheFragmentSize) {
   const CopyOptions options{
       .policy = {.dma_bytes_to_gpu = 256 << 10, .dma_bytes_to_host = 4 << 20}};
   const Request request{.tokens = range(0, 2048)};

@@ -24,8 +24,8 @@ Array array_of(const Buffer& buffer, Device device) {
 }
 
 /// Memory full of noise, and on the host what it should hold.
-struct MatrixView {
-  MatrixView(Device where, std::size_t bytes, std::uint64_t seed)
+struct CheckedBuffer {
+  CheckedBuffer(Device where, std::size_t bytes, std::uint64_t seed)
       : device(where), buffer(detail::Memory::of(where), bytes), expected(bytes) {
     Random random(seed);
     std::ranges::generate(expected, [&] { return static_cast<std::byte>(random.bits()); });
@@ -36,7 +36,7 @@ struct MatrixView {
     return reinterpret_cast<std::uintptr_t>(buffer.data()) + offset;
   }
   [[nodiscard]] std::span<std::byte> memory() const { return {buffer.data(), buffer.size()}; }
-  [[nodiscard]] bool right() const {
+  [[nodiscard]] bool as_expected() const {
     std::vector<std::byte> actual(expected.size());
     copy_and_wait(actual.data(), buffer.data(), actual.size(), device);
     return actual == expected;
@@ -48,8 +48,8 @@ struct MatrixView {
 };
 
 struct Batch {
-  void add(const MatrixView& from, std::size_t source, MatrixView& to, std::size_t destination,
-           std::size_t bytes) {
+  void add(const CheckedBuffer& from, std::size_t source, CheckedBuffer& to,
+           std::size_t destination, std::size_t bytes) {
     std::ranges::copy(std::span(from.expected).subspan(source, bytes),
                       to.expected.data() + destination);
     sources.push_back(from.at(source));
@@ -58,7 +58,7 @@ struct Batch {
   }
 
   /// From `first` on, with gaps and without, empty and odd.
-  void add_random(const MatrixView& from, MatrixView& to, std::size_t first, std::size_t stop,
+  void add_random(const CheckedBuffer& from, CheckedBuffer& to, std::size_t first, std::size_t stop,
                   Random& random) {
     const auto grain = static_cast<std::size_t>(random.among({1, 2, 4, 16, 16, 256}));
     const auto longest = static_cast<std::size_t>(random.among({2, 40, 3000})) * grain;
@@ -85,10 +85,10 @@ struct Batch {
   std::vector<std::uint64_t> sizes;
 };
 
-Buffers buffers_of(std::initializer_list<const MatrixView*> matrices) {
+Buffers buffers_of(std::initializer_list<const CheckedBuffer*> buffers) {
   std::vector<Array> arrays;
-  for (const MatrixView* matrix : matrices)
-    arrays.push_back(array_of(matrix->buffer, matrix->device));
+  for (const CheckedBuffer* checked : buffers)
+    arrays.push_back(array_of(checked->buffer, checked->device));
   return Buffers(arrays);
 }
 
@@ -97,21 +97,21 @@ constexpr std::size_t kBytes = 3U << 19U;
 class CopySegments : public OnEachDevice {};
 
 TEST_P(CopySegments, RandomBatches) {
-  const MatrixView from(device(), kBytes, 1);
-  MatrixView to(device(), kBytes, 2);
+  const CheckedBuffer from(device(), kBytes, 1);
+  CheckedBuffer to(device(), kBytes, 2);
   for (std::uint64_t seed = 0; seed < 40; ++seed) {
     Random random(seed);
     Batch batch;
     batch.add_random(from, to, 0, kBytes, random);
     EXPECT_LE(copy_segments(batch.segments(), buffers_of({&from, &to})).launches, 1U);
-    ASSERT_TRUE(to.right()) << "seed " << seed;
+    ASSERT_TRUE(to.as_expected()) << "seed " << seed;
   }
-  EXPECT_TRUE(from.right());
+  EXPECT_TRUE(from.as_expected());
 }
 
 TEST_P(CopySegments, ABadSegmentMovesNothing) {
-  const MatrixView from(device(), 4096, 1);
-  const MatrixView to(device(), 4096, 2);
+  const CheckedBuffer from(device(), 4096, 1);
+  const CheckedBuffer to(device(), 4096, 2);
   const auto call = [&](std::uint64_t source, std::uint64_t destination, std::uint64_t bytes) {
     return [&, source, destination, bytes] {
       const Batch batch{.sources = {from.at(0), source},
@@ -126,28 +126,28 @@ TEST_P(CopySegments, ABadSegmentMovesNothing) {
   EXPECT_TRUE(refused(call(~0ULL - 8, to.at(16), 16), {"none of the buffers"}));
   EXPECT_TRUE(refused(call(0, to.at(16), 16), {"none of the buffers"}));
   EXPECT_TRUE(refused(call(to.at(100), to.at(110), 11), {"overlap"}));
-  EXPECT_TRUE(to.right());
+  EXPECT_TRUE(to.as_expected());
 }
 
 TEST_P(CopySegments, ABatchForSeveralThreads) {
-  const MatrixView from(Device::cpu(), kBytes, 1);
-  MatrixView to(device(), kBytes, 2);
+  const CheckedBuffer from(Device::cpu(), kBytes, 1);
+  CheckedBuffer to(device(), kBytes, 2);
   const Pin pinned = device().is_gpu() ? pin(from.memory()) : Pin(nullptr, nullptr);
   Batch batch;
   for (std::size_t at = 0; at < kBytes; at += 16)
     batch.add(from, kBytes - 16 - at, to, at, at % 17);
   const Buffers buffers = buffers_of({&from, &to});
   EXPECT_EQ(copy_segments(batch.segments(), buffers).launches, 1U);
-  EXPECT_TRUE(to.right());
+  EXPECT_TRUE(to.as_expected());
   batch.sources[0] = from.at(0);
   batch.sizes[0] = 16;
   batch.sizes[70000] = batch.sizes[40000] = kBytes;
   EXPECT_TRUE(refused([&] { copy_segments(batch.segments(), buffers); }, {"segment 40000"}));
-  EXPECT_TRUE(to.right());
+  EXPECT_TRUE(to.as_expected());
 }
 
 TEST_P(CopySegments, OffsetsPast4GiB) {
-  const MatrixView from(Device::cpu(), 4096, 1);
+  const CheckedBuffer from(Device::cpu(), 4096, 1);
   const Buffer large(detail::Memory::of(device()), (std::size_t{4} << 30U) + 8192);
   const std::uint64_t far = reinterpret_cast<std::uintptr_t>(large.data()) + large.size() - 4097;
   const Batch batch{.sources = {from.at(0), from.at(2001)},
@@ -162,28 +162,28 @@ TEST_P(CopySegments, OffsetsPast4GiB) {
 }
 
 TEST_P(CopySegments, EightThreads) {
-  std::array<bool, 8> right{};
+  std::array<bool, 8> ok{};
   {
     std::vector<std::jthread> threads;
-    threads.reserve(right.size());
-    for (bool& own : right) {
-      threads.emplace_back([&own, seed = threads.size(), on = device()] {
-        const MatrixView from(Device::cpu(), 1U << 16U, seed);
-        MatrixView to(on, 1U << 16U, seed + 8);
+    threads.reserve(ok.size());
+    for (bool& thread_ok : ok) {
+      threads.emplace_back([&thread_ok, seed = threads.size(), on = device()] {
+        const CheckedBuffer from(Device::cpu(), 1U << 16U, seed);
+        CheckedBuffer to(on, 1U << 16U, seed + 8);
         const Pin pinned =
             on.is_gpu() && seed % 2 == 0 ? pin(from.memory()) : Pin(nullptr, nullptr);
         Random random(seed);
-        own = true;
+        thread_ok = true;
         for (int round = 0; round < 20; ++round) {
           Batch batch;
           batch.add_random(from, to, 0, to.expected.size(), random);
           copy_segments(batch.segments(), buffers_of({&from, &to}));
-          own = own && to.right();
+          thread_ok = thread_ok && to.as_expected();
         }
       });
     }
   }
-  EXPECT_EQ(std::ranges::count(right, true), 8);
+  EXPECT_EQ(std::ranges::count(ok, true), 8);
 }
 
 INSTANTIATE_TEST_SUITE_P(On, CopySegments, each_device(), device_name);
@@ -198,7 +198,8 @@ TEST(BufferMap, NeighboursMergeWithinABufferOnly) {
   const Batch batch{.sources = {at + 80, 0, at + 90, at + 100},
                     .destinations = {at + 200, 0, at + 210, at + 220},
                     .sizes = {10, 0, 10, 10}};
-  const auto all = detail::BufferMap({third(0), third(1), third(2)}).sort(batch.segments());
+  const auto all =
+      detail::BufferMap({third(0), third(1), third(2)}).group_by_device(batch.segments());
   ASSERT_EQ(all.size(), 1U);
   ASSERT_EQ(all[0].segments.size(), 2U);
   EXPECT_EQ(all[0].segments[0].bytes, 20U);
@@ -207,16 +208,16 @@ TEST(BufferMap, NeighboursMergeWithinABufferOnly) {
 using CopySegmentsGpu = NeedsGpu;
 
 TEST_F(CopySegmentsGpu, RandomBatchesBothWaysHoweverMuchIsPinned) {
-  const MatrixView host_source(Device::cpu(), kBytes, 1);
-  const MatrixView gpu_source(Device::gpu(), kBytes, 2);
-  MatrixView host(Device::cpu(), kBytes, 3);
-  MatrixView gpu(Device::gpu(), kBytes, 4);
+  const CheckedBuffer host_source(Device::cpu(), kBytes, 1);
+  const CheckedBuffer gpu_source(Device::gpu(), kBytes, 2);
+  CheckedBuffer host(Device::cpu(), kBytes, 3);
+  CheckedBuffer gpu(Device::gpu(), kBytes, 4);
   const Buffers buffers = buffers_of({&host_source, &gpu_source, &host, &gpu});
   for (std::uint64_t seed = 0; seed < 48; ++seed) {
     std::vector<Pin> pins;
-    for (const MatrixView* matrix : {&host_source, &std::as_const(host)}) {
-      if ((seed & 1U) != 0) pins.push_back(pin(matrix->memory().first(kBytes / 2)));
-      if ((seed & 2U) != 0) pins.push_back(pin(matrix->memory().subspan(kBytes / 2)));
+    for (const CheckedBuffer* checked : {&host_source, &std::as_const(host)}) {
+      if ((seed & 1U) != 0) pins.push_back(pin(checked->memory().first(kBytes / 2)));
+      if ((seed & 2U) != 0) pins.push_back(pin(checked->memory().subspan(kBytes / 2)));
     }
     Random random(seed);
     std::array<Batch, 3> parts;
@@ -232,18 +233,18 @@ TEST_F(CopySegmentsGpu, RandomBatchesBothWaysHoweverMuchIsPinned) {
     const auto method = static_cast<CopyMethod>(seed % 3);
     const Stats stats =
         copy_segments(batch.segments(), buffers, {}, {.policy = {.method = method}});
-    ASSERT_TRUE(host.right() && gpu.right()) << "seed " << seed;
+    ASSERT_TRUE(host.as_expected() && gpu.as_expected()) << "seed " << seed;
     if (pins.size() == 4 && method == CopyMethod::kernel) {
       EXPECT_EQ(stats.launches, 1U);
     }
   }
 }
 
-TEST_F(CopySegmentsGpu, ThePathFollowsTheFragments) {
-  MatrixView host(Device::cpu(), kBytes, 1);
-  MatrixView gpu(Device::gpu(), kBytes, 2);
+TEST_F(CopySegmentsGpu, TheMethodFollowsTheFragmentSize) {
+  CheckedBuffer host(Device::cpu(), kBytes, 1);
+  CheckedBuffer gpu(Device::gpu(), kBytes, 2);
   const Pin pinned = pin(host.memory());
-  const auto run = [&](const MatrixView& from, MatrixView& to, std::size_t bytes,
+  const auto run = [&](const CheckedBuffer& from, CheckedBuffer& to, std::size_t bytes,
                        std::size_t stride) {
     Batch batch;
     for (std::size_t at = 0; at + stride <= kBytes; at += stride) {
@@ -252,7 +253,7 @@ TEST_F(CopySegmentsGpu, ThePathFollowsTheFragments) {
     const Stats stats = copy_segments(
         batch.segments(), buffers_of({&host, &gpu}), {},
         {.policy = {.dma_bytes_to_gpu = 1 << 20, .dma_bytes_to_host = 1 << 17, .max_sms = 2}});
-    EXPECT_TRUE(to.right());
+    EXPECT_TRUE(to.as_expected());
     EXPECT_EQ(stats.launches, 1U);
     EXPECT_EQ(stats.sms, stats.method == "kernel" ? 2U : 0U);
     return stats.method + ": " + stats.reason;
@@ -268,9 +269,9 @@ TEST_F(CopySegmentsGpu, ThePathFollowsTheFragments) {
 
 TEST_F(CopySegmentsGpu, MoreThanTheBounceBufferHolds) {
   constexpr std::size_t kMany = 17U << 20U;
-  const MatrixView from(Device::cpu(), kMany, 1);
-  MatrixView gpu(Device::gpu(), kMany, 2);
-  MatrixView back(Device::cpu(), kMany, 3);
+  const CheckedBuffer from(Device::cpu(), kMany, 1);
+  CheckedBuffer gpu(Device::gpu(), kMany, 2);
+  CheckedBuffer back(Device::cpu(), kMany, 3);
   const Buffers buffers = buffers_of({&from, &gpu, &back});
   for (const auto& [source, destination] : {std::pair(&from, &gpu), {&gpu, &back}}) {
     Batch batch;
@@ -279,7 +280,7 @@ TEST_F(CopySegmentsGpu, MoreThanTheBounceBufferHolds) {
     const Stats stats = copy_segments(batch.segments(), buffers);
     EXPECT_EQ(stats.method, "bounce");
     EXPECT_EQ(stats.chunks, 2U);
-    EXPECT_TRUE(destination->right());
+    EXPECT_TRUE(destination->as_expected());
   }
 }
 

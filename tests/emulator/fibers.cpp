@@ -35,7 +35,7 @@ struct Barrier {
 
 struct Fiber {
   ucontext_t context{};
-  void* watched = nullptr;
+  void* tsan_fiber = nullptr;
   const Barrier* barrier = nullptr;
   std::uint32_t round = 0;
   std::uint32_t cluster_round = 0;
@@ -57,11 +57,11 @@ struct Machine {
   std::vector<Fiber> fibers;
   std::vector<Warp> warps;
   std::vector<Barrier> blocks;
-  Barrier whole;
+  Barrier cluster_barrier;
   std::vector<std::vector<std::byte>> shared;
   std::vector<std::byte> stacks;
   ucontext_t scheduler{};
-  void* watched_scheduler = nullptr;
+  void* tsan_scheduler = nullptr;
   std::uint64_t launched = 0;
   std::uint64_t finished = 0;
   std::uint32_t current = 0;
@@ -79,12 +79,12 @@ void wait(const Barrier& barrier, std::uint32_t round) {
   fiber.barrier = &barrier;
   fiber.round = round;
   if (fiber.can_run()) return;
-  races::switch_to(machine().watched_scheduler);
+  races::switch_to(machine().tsan_scheduler);
   swapcontext(&fiber.context, &machine().scheduler);
 }
 
 /// Also sees what the others have published.
-void wait_and_see(Barrier& barrier, std::uint32_t round) {
+void wait_and_acquire(Barrier& barrier, std::uint32_t round) {
   wait(barrier, round);
   races::acquire(&barrier.tokens.at(round % 2));
 }
@@ -95,12 +95,12 @@ void enter() {
   m.body();
   m.fibers[m.current].done = true;
   races::release(&m.finished);
-  races::switch_to(m.watched_scheduler);
+  races::switch_to(m.tsan_scheduler);
 }
 
 void start(std::size_t number) {
   Fiber& fiber = machine().fibers[number];
-  fiber.watched = races::thread(number);
+  fiber.tsan_fiber = races::thread(number);
   getcontext(&fiber.context);
   fiber.context.uc_stack.ss_sp = &machine().stacks[number * kStackBytes];
   fiber.context.uc_stack.ss_size = kStackBytes;
@@ -116,7 +116,7 @@ void start(std::size_t number) {
   for (m.current = 32 * warp; m.current < 32 * warp + 32; ++m.current) {
     Fiber& fiber = m.fibers[m.current];
     if (!fiber.can_run()) continue;
-    races::switch_to(fiber.watched);
+    races::switch_to(fiber.tsan_fiber);
     swapcontext(&m.scheduler, &fiber.context);
   }
   return true;
@@ -132,12 +132,12 @@ void run(const Cluster& cluster, const std::function<void()>& thread) {
   m.fibers.assign(count, {});
   m.warps.assign(count / 32, {});
   m.blocks.assign(cluster.blocks, {});
-  m.whole = {};
+  m.cluster_barrier = {};
   m.shared.assign(cluster.blocks, std::vector(cluster.shared_bytes + kGuardBytes, kJunk));
   m.stacks.resize(std::max(m.stacks.size(), count * kStackBytes));
   m.stray_read = false;
   for (std::size_t i = 0; i < count; ++i) start(i);
-  m.watched_scheduler = races::current();
+  m.tsan_scheduler = races::current();
   races::release(&m.launched);
 
   std::vector<std::uint32_t> order(m.warps.size());
@@ -149,7 +149,7 @@ void run(const Cluster& cluster, const std::function<void()>& thread) {
     }
   }
   races::acquire(&m.finished);
-  if (!std::ranges::all_of(m.fibers, &Fiber::done) || m.whole.arrived != 0) {
+  if (!std::ranges::all_of(m.fibers, &Fiber::done) || m.cluster_barrier.arrived != 0) {
     throw std::logic_error("some threads never reach a barrier");
   }
   if (m.stray_read) throw std::logic_error("a load is outside the row, or not aligned");
@@ -183,17 +183,17 @@ const std::array<std::uint32_t, 32>& exchange(std::uint32_t value) {
 
 void sync_block() {
   Barrier& barrier = machine().blocks[block()];
-  wait_and_see(barrier, barrier.arrive(cluster().threads, true));
+  wait_and_acquire(barrier, barrier.arrive(cluster().threads, true));
 }
 
 void arrive_at_cluster(bool publishes) {
   Machine& m = machine();
   m.fibers[m.current].cluster_round =
-      m.whole.arrive(cluster().blocks * cluster().threads, publishes);
+      m.cluster_barrier.arrive(cluster().blocks * cluster().threads, publishes);
 }
 
 void wait_for_cluster() {
-  wait_and_see(machine().whole, machine().fibers[machine().current].cluster_round);
+  wait_and_acquire(machine().cluster_barrier, machine().fibers[machine().current].cluster_round);
 }
 
 }  // namespace kvferry::test::emulator

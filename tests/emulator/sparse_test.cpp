@@ -27,45 +27,48 @@ void run_grid(std::uint32_t blocks, std::uint32_t threads, std::size_t shared_by
   }
 }
 
-void fetch(const Fetch& call, Device /*device*/, Stream /*stream*/) {
+void fetch(const FetchCall& call, Device /*device*/, Stream /*stream*/) {
   run_grid(call.requests, kResolveThreads,
            resolve_shared_bytes(call.probes, call.slots, call.wanted()),
            [&](std::byte* shared) { RequestResolver<2>(call, shared).run(); });
-  run_grid(kFewBlocks * call.resolution.target_count, kGatherThreads, sizeof(GatherShared),
+  run_grid(kFewBlocks * call.selection.target_count, kGatherThreads, sizeof(GatherShared),
            [&](std::byte* shared) {
              gather_misses(call, kFewBlocks, *reinterpret_cast<GatherShared*>(shared));
            });
 }
 
-void write(const Write& call, Device /*device*/, Stream /*stream*/) {
+void write(const WriteCall& call, Device /*device*/, Stream /*stream*/) {
   run_grid(
       call.requests * call.next_n.value * call.plane_count, kUpdateThreads, 4,
       [&](std::byte* shared) { write_through(call, *reinterpret_cast<std::uint32_t*>(shared)); });
 }
 
-void invalidate(const Invalidation& call, Device /*device*/, Stream /*stream*/) {
-  run_grid(kFewBlocks, kUpdateThreads, 0, [&](std::byte*) { forget_rows(call, kFewBlocks); });
+void invalidate(const InvalidateCall& call, Device /*device*/, Stream /*stream*/) {
+  run_grid(kFewBlocks, kUpdateThreads, 0, [&](std::byte*) { invalidate_seats(call, kFewBlocks); });
 }
 
-std::string fault(const DecodingCase& shape) {
-  return decoding_fault(
-      shape, Device::cpu(),
+std::string check_emulated(const DecodingCase& test_case) {
+  return check_decoding(
+      test_case, Device::cpu(),
       Backend{.fetch = fetch,
               .write = write,
               .invalidate = invalidate,
-              .probes = Probes::for_rows(static_cast<std::uint32_t>(shape.k * shape.next_n), 2)});
+              .probes = ProbeSequence::for_rows(
+                  static_cast<std::uint32_t>(test_case.k * test_case.next_n), 2)});
 }
 
 TEST(EmulatedHotCache, RandomStepsMatchTheOracle) {
   for (std::uint64_t seed = 0; seed < 6; ++seed) {
-    DecodingCase shape = random_decoding_case(seed);
-    shape.steps = 5;
-    EXPECT_EQ(fault(shape), "");
+    DecodingCase test_case = random_decoding_case(seed);
+    test_case.steps = 5;
+    EXPECT_EQ(check_emulated(test_case), "");
   }
 }
 
 TEST(EmulatedHotCache, AThreadHasSeveralSlotsAndIndices) {
-  EXPECT_EQ(fault({.seed = 1, .slots = 5001, .k = 1300, .next_n = 2, .seats = 1, .steps = 6}), "");
+  EXPECT_EQ(
+      check_emulated({.seed = 1, .slots = 5001, .k = 1300, .next_n = 2, .seats = 1, .steps = 6}),
+      "");
 }
 
 }  // namespace

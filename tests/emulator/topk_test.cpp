@@ -15,64 +15,66 @@ namespace kvferry::test {
 namespace {
 
 namespace inner = detail::topk;
-using Kind = inner::Route::Kind;
+using Kind = inner::KernelRoute::Kind;
 
-constexpr inner::Chip kChip{.sm_count = 132, .largest_cluster = 16, .shared_bytes = 227U << 10U};
+constexpr inner::GpuCaps kCaps{.sm_count = 132, .largest_cluster = 16, .shared_bytes = 227U << 10U};
 
 template <typename Format, std::uint32_t Threads, Kind Which>
-void select_row(const inner::Launch& launch) {
-  inner::RowSelection<Format, Threads, Which>(launch, emulator::shared(emulator::block())).run();
+void select_row(const inner::KernelArgs& arguments) {
+  inner::RowSelection<Format, Threads, Which>(arguments, emulator::shared(emulator::block())).run();
 }
 
 template <std::uint32_t Threads, Kind Which, std::uint32_t Blocks = 1>
 struct Emulated {
-  static constexpr inner::Route kRoute{.kind = Which, .threads = Threads, .cluster = Blocks};
+  static constexpr inner::KernelRoute kRoute{.kind = Which, .threads = Threads, .cluster = Blocks};
 
   static void run(const Scores& scores, std::int64_t k, std::int32_t* out,
                   const TopkOptions& options) {
     const auto problem = inner::Problem::of(scores, k, out, options);
-    const inner::Launch launch{problem, inner::longest_for_small_sample(Threads, problem.k)};
+    const inner::KernelArgs arguments{problem, inner::longest_for_small_sample(Threads, problem.k)};
     constexpr std::array kByType{select_row<inner::Float32, Threads, Which>,
-                                 select_row<inner::Narrow<ScoreType::bfloat16>, Threads, Which>,
-                                 select_row<inner::Narrow<ScoreType::float16>, Threads, Which>};
+                                 select_row<inner::HalfFormat<ScoreType::bfloat16>, Threads, Which>,
+                                 select_row<inner::HalfFormat<ScoreType::float16>, Threads, Which>};
     const std::int64_t item = inner::bytes_of(scores.type);
     for (std::uint32_t row = 0; row < problem.rows; ++row) {
-      const inner::Extent extent = problem.extent(row);
+      const inner::RowExtent extent = problem.extent(row);
       emulator::run({.number = row,
                      .blocks = Blocks,
                      .threads = Threads,
                      .shared_bytes = shared_bytes(kRoute, inner::shape_of(problem)),
                      .readable = {static_cast<const std::byte*>(scores.data) + extent.offset * item,
                                   static_cast<std::size_t>(extent.count * item)}},
-                    [&] { kByType.at(static_cast<std::size_t>(scores.type))(launch); });
+                    [&] { kByType.at(static_cast<std::size_t>(scores.type))(arguments); });
     }
   }
 };
 
-template <typename Way>
+template <typename Variant>
 class EmulatedKernel : public testing::Test {
  protected:
-  static void check(const TopkCase& shape) {
-    const inner::Shape size{.rows = 1,
-                            .width = static_cast<std::uint32_t>(shape.width),
-                            .k = static_cast<std::uint32_t>(shape.k)};
-    ASSERT_TRUE(can_run(Way::kRoute, size, kChip));
-    EXPECT_EQ(TopkTrial(shape, Device::cpu()).fault(shape.seed % 3 == 0, Way::run), "")
-        << Way::kRoute << ", seed " << shape.seed;
+  static void check(const TopkCase& test_case) {
+    const inner::ProblemShape size{.rows = 1,
+                                   .width = static_cast<std::uint32_t>(test_case.width),
+                                   .k = static_cast<std::uint32_t>(test_case.k)};
+    ASSERT_TRUE(can_run(Variant::kRoute, size, kCaps));
+    EXPECT_EQ(
+        TopkTrial(test_case, Device::cpu()).run_and_check(test_case.seed % 3 == 0, Variant::run),
+        "")
+        << Variant::kRoute << ", seed " << test_case.seed;
   }
 
-  static constexpr bool kShort = Way::kRoute.kind == Kind::registers;
+  static constexpr bool kShort = Variant::kRoute.kind == Kind::registers;
 };
 
-using Ways = testing::Types<Emulated<256, Kind::registers>, Emulated<1024, Kind::stream>,
-                            Emulated<512, Kind::cluster, 2>>;
-TYPED_TEST_SUITE(EmulatedKernel, Ways);
+using Variants = testing::Types<Emulated<256, Kind::registers>, Emulated<1024, Kind::stream>,
+                                Emulated<512, Kind::cluster, 2>>;
+TYPED_TEST_SUITE(EmulatedKernel, Variants);
 
 TYPED_TEST(EmulatedKernel, RandomCasesMatchTheOracle) {
   for (std::uint64_t seed = 0; seed < 40; ++seed) {
-    TopkCase shape = random_topk_case(seed, this->kShort ? 4096 : 60000);
-    if (this->kShort) shape.width = std::min<std::int64_t>(shape.width, 4096);
-    this->check(shape);
+    TopkCase test_case = random_topk_case(seed, this->kShort ? 4096 : 60000);
+    if (this->kShort) test_case.width = std::min<std::int64_t>(test_case.width, 4096);
+    this->check(test_case);
   }
 }
 
@@ -86,7 +88,7 @@ TYPED_TEST(EmulatedKernel, EveryPattern) {
 TEST(EmulatedCluster, ARowThatMisleadsEverySample) {
   for (const float bias : {2.0F, -2.0F}) {
     TopkTrial trial(misleading_case(bias), Device::cpu());
-    EXPECT_EQ(trial.fault(true, Emulated<512, Kind::cluster, 4>::run), "");
+    EXPECT_EQ(trial.run_and_check(true, Emulated<512, Kind::cluster, 4>::run), "");
   }
 }
 

@@ -71,7 +71,7 @@ TEST(Plan, MiniMaxTakesUnder16KiB) {
   EXPECT_LT(plan(std::array{minimax(2, 0), minimax(2, 1)}, minimax(1, 0)).plan_bytes, 16384U);
 }
 
-TEST(Plan, ItsSizeFollowsLayersPlusBlocks) {
+TEST(Plan, SizeGrowsWithLayersPlusBlocks) {
   const auto size = [](std::int64_t tokens, int layers) {
     return plan(std::array{minimax(1, 0, tokens, layers)}, minimax(2, 0, tokens, layers))
         .plan_bytes;
@@ -80,7 +80,7 @@ TEST(Plan, ItsSizeFollowsLayersPlusBlocks) {
   EXPECT_LE(size(10240, 60) - size(1024, 60), 72U * 16);
 }
 
-TEST(Plan, ShortRunsIntoLongOnesStaySmall) {
+TEST(Plan, ShortShardRunsIntoLongOnesGiveASmallPlan) {
   constexpr std::int64_t kTokens = 32768;
   const auto rank = [](TokenShard shard) {
     const std::int64_t blocks = kTokens / shard.size / 64;
@@ -100,8 +100,8 @@ TEST(Plan, ShortRunsIntoLongOnesStaySmall) {
 TEST(Plan, AReplicatedPlaneIsSentOnceAndSpread) {
   const PlanSummary summary = plan(std::array{minimax(2, 0), minimax(2, 1)}, minimax(1, 0));
   EXPECT_EQ(summary.bytes, (2 * 480 + 114) * kMiB);
-  const std::vector<std::uint64_t> due = {(480 + 58) * kMiB, (480 + 56) * kMiB};
-  EXPECT_EQ(summary.source_bytes, due);
+  const std::vector<std::uint64_t> expected = {(480 + 58) * kMiB, (480 + 56) * kMiB};
+  EXPECT_EQ(summary.source_bytes, expected);
 }
 
 TEST(Plan, ReplicatedCellsEvenOutUnequalShares) {
@@ -131,7 +131,7 @@ TEST(Plan, DuplicatedHeadsAreTakenOnceAndFromAllHolders) {
   EXPECT_LE(most - least, 2U * 256 * 256);
 }
 
-TEST(Plan, ItPrintsWhoSendsWhat) {
+TEST(Plan, SummaryPrintsEachBoxAndItsSource) {
   const Request request{.tokens = range(0, 16)};
   const Rank even({.token_shard = {.rank = 0, .size = 2, .run = 4}});
   const Rank odd({.token_shard = {.rank = 1, .size = 2, .run = 4}});
@@ -217,9 +217,9 @@ TEST(Plan, LayersLargerThan2GiBAreCutIntoPieces) {
     for (const int layer : {0, 1}) plane.layers[layer] = sparse_array({kBlocks, kRows, kRowBytes});
     spans.push_back(Cache({plane}).span(tables.at(spans.size()), range(0, kBlocks * kRows)));
   }
-  const auto address = [&](std::size_t side, std::int64_t line) {
-    const std::int64_t row = line % (kBlocks * kRows);
-    const Array& array = planes.at(side).layers.at(static_cast<int>(line / (kBlocks * kRows)));
+  const auto address = [&](std::size_t side, std::int64_t flat_row) {
+    const std::int64_t row = flat_row % (kBlocks * kRows);
+    const Array& array = planes.at(side).layers.at(static_cast<int>(flat_row / (kBlocks * kRows)));
     const std::int64_t block = tables.at(side)[static_cast<std::size_t>(row / kRows)];
     return reinterpret_cast<std::uintptr_t>(array.data) +
            static_cast<std::uintptr_t>((block * kRows + row % kRows) * kRowBytes);
@@ -228,14 +228,14 @@ TEST(Plan, LayersLargerThan2GiBAreCutIntoPieces) {
   const detail::Plan plan = plan_of(std::span(spans).first(1), spans[1]);
   ASSERT_EQ(plan.packed_bytes(), 2 * kBlocks * kRows * kRowBytes);
   const detail::PlanView view = plan.view();
-  for (std::int64_t line = 0; line < 2 * kBlocks * kRows; ++line) {
-    const auto packed = static_cast<std::uint64_t>(line * kRowBytes);
+  for (std::int64_t flat_row = 0; flat_row < 2 * kBlocks * kRows; ++flat_row) {
+    const auto packed = static_cast<std::uint64_t>(flat_row * kRowBytes);
     const detail::Piece& piece = view.piece(view.find(packed));
     ASSERT_LT(piece.bytes, 2 * kGiB);
     const auto offset = static_cast<std::uint32_t>(packed - piece.packed_start);
     const detail::AddressPair row = view.locate(piece, piece.row_bytes.quotient(offset));
-    ASSERT_EQ(row.source, address(0, line)) << line;
-    ASSERT_EQ(row.destination, address(1, line)) << line;
+    ASSERT_EQ(row.source, address(0, flat_row)) << flat_row;
+    ASSERT_EQ(row.destination, address(1, flat_row)) << flat_row;
   }
 }
 

@@ -62,7 +62,7 @@ TEST(Doorbell, NoRingIsLost) {
   EXPECT_TRUE(detail::Clock::now() < deadline);
 }
 
-TEST(Bytes, ASpecSurvivesTheRoundTrip) {
+TEST(Serialize, ASpecSurvivesTheRoundTrip) {
   CacheSpec spec{
       .model = "org/model", .token_shard = {.rank = 1, .size = 2, .run = 8}, .planes = {}};
   PlaneSpec& plane = spec.planes.emplace_back();
@@ -73,7 +73,7 @@ TEST(Bytes, ASpecSurvivesTheRoundTrip) {
   EXPECT_TRUE(detail::from_bytes<CacheSpec>(detail::to_bytes(spec)) == spec);
 }
 
-TEST(Bytes, AHugeCountIsRefusedBeforeItIsAllocated) {
+TEST(Serialize, AHugeCountIsRefusedBeforeItIsAllocated) {
   const std::string count(4, '\xff');
   EXPECT_TRUE(
       refused([&] { detail::from_bytes<std::vector<std::int64_t>>(count); }, {"cut short"}));
@@ -82,7 +82,7 @@ TEST(Bytes, AHugeCountIsRefusedBeforeItIsAllocated) {
 
 using ContextPoolGpu = NeedsGpu;
 
-TEST_F(ContextPoolGpu, AWarmPoolLendsWithoutAllocating) {
+TEST_F(ContextPoolGpu, AWarmPoolAcquiresWithoutAllocating) {
   const detail::gpu::DeviceScope scope(0);
   detail::ContextPool pool;
   pool.reserve(0, 2);
@@ -95,19 +95,19 @@ TEST_F(ContextPoolGpu, AWarmPoolLendsWithoutAllocating) {
   EXPECT_EQ(detail::allocation_count(), before);
 }
 
-TEST(HandleState, RousingEndsNoWait) {
+TEST(HandleState, WakingWaitersDoesNotEndAWait) {
   using namespace std::chrono_literals;
-  detail::HandleState outcome([](ErrorCode) {}, 10us);
+  detail::HandleState state([](ErrorCode) {}, 10us);
   std::atomic<bool> expired{false};
   const std::jthread worker([&] {
-    while (!expired) outcome.rouse();
-    outcome.finish({}, std::nullopt);
+    while (!expired) state.rouse();
+    state.finish({}, std::nullopt);
   });
   const detail::Time deadline = detail::Clock::now() + 20ms;
-  EXPECT_FALSE(outcome.wait_until(deadline));
+  EXPECT_FALSE(state.wait_until(deadline));
   EXPECT_GE(detail::Clock::now(), deadline);
   expired = true;
-  EXPECT_TRUE(outcome.wait_until(detail::kNever));
+  EXPECT_TRUE(state.wait_until(detail::kNever));
 }
 
 }  // namespace

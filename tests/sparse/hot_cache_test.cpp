@@ -15,19 +15,19 @@ INSTANTIATE_TEST_SUITE_P(, HotCaches, each_device(), device_name);
 
 TEST_P(HotCaches, RandomStepsMatchTheOracle) {
   for (std::uint64_t seed = 0; seed < rounds(100); ++seed) {
-    DecodingCase shape = random_decoding_case(seed);
-    shape.steps = 20;
-    ASSERT_EQ(decoding_fault(shape, device()), "");
+    DecodingCase test_case = random_decoding_case(seed);
+    test_case.steps = 20;
+    ASSERT_EQ(check_decoding(test_case, device()), "");
   }
 }
 
 TEST_P(HotCaches, AtRealSizesAndAtTheLimits) {
-  for (const DecodingCase& shape : std::vector<DecodingCase>{
+  for (const DecodingCase& test_case : std::vector<DecodingCase>{
            {.seed = 1, .slots = 4096, .k = 2048, .next_n = 1, .seats = 2, .steps = 8},
            {.seed = 2, .slots = 4097, .k = 1000, .next_n = 4, .seats = 2, .steps = 4},
            {.seed = 3, .slots = 16384, .k = 2048, .next_n = 6, .seats = 1, .steps = 4},
            {.seed = 4, .slots = 8, .k = 4, .next_n = 1, .seats = 1500, .steps = 2}}) {
-    EXPECT_EQ(decoding_fault(shape, device()), "");
+    EXPECT_EQ(check_decoding(test_case, device()), "");
   }
 }
 
@@ -67,7 +67,7 @@ class SmallHotCache : public testing::Test {
   std::array<std::int32_t, 4> out_{};
 };
 
-TEST_F(SmallHotCache, FetchesWritesAndForgets) {
+TEST_F(SmallHotCache, FetchesWritesAndInvalidates) {
   HotCacheOptions shared = options();
   shared.shared = {{0, 1}};
   const HotCache cache(over(host_), over(hot_), shared);

@@ -49,23 +49,24 @@ struct RowShape {
 };
 
 /// A cache at random strides, and what its memory should hold.
-class Mirrored {
+class MirroredCache {
  public:
-  Mirrored(const std::vector<RowShape>& shapes, std::int64_t rows, Memory memory, Random& random)
+  MirroredCache(const std::vector<RowShape>& shapes, std::int64_t rows, Memory memory,
+                Random& random)
       : shapes_(&shapes) {
     std::int64_t end = 0;
     for (const RowShape& shape : shapes) {
-      Strides& own = strides_.emplace_back();
-      own.rows = random.among({1, 2, 4});
-      own.blocks = (rows + own.rows - 1) / own.rows;
+      Strides& layout = strides_.emplace_back();
+      layout.rows = random.among({1, 2, 4});
+      layout.blocks = (rows + layout.rows - 1) / layout.rows;
       const bool heads_outside = random.one_in(2);
       const std::int64_t inner = shape.dim + random.among({0, 0, 0, 1, 16});
-      own.row = heads_outside ? inner : inner * shape.heads;
-      own.head = heads_outside ? inner * own.rows : inner;
-      own.block = inner * shape.heads * own.rows;
-      own.layer_bytes = own.block * own.blocks * shape.item;
-      own.start = (end + 15) / 16 * 16 + random.among({0, 0, 16, 1}) * shape.item;
-      end = own.start + kLayers * own.layer_bytes;
+      layout.row = heads_outside ? inner : inner * shape.heads;
+      layout.head = heads_outside ? inner * layout.rows : inner;
+      layout.block = inner * shape.heads * layout.rows;
+      layout.layer_bytes = layout.block * layout.blocks * shape.item;
+      layout.start = (end + 15) / 16 * 16 + random.among({0, 0, 16, 1}) * shape.item;
+      end = layout.start + kLayers * layout.layer_bytes;
     }
     expected_.resize(static_cast<std::size_t>(end));
     randomize(expected_, random);
@@ -78,14 +79,14 @@ class Mirrored {
   [[nodiscard]] detail::CachePtr describe(const Plane& like, TokenShard shard) const {
     std::vector<Plane> planes;
     for (const RowShape& shape : *shapes_) {
-      const Strides& own = strides_[planes.size()];
+      const Strides& layout = strides_[planes.size()];
       Plane& plane = planes.emplace_back(like);
       plane.name = shape.name;
       for (int layer = 0; layer < kLayers; ++layer) {
-        plane.layers[layer] = {.data = memory_.data() + own.start + layer * own.layer_bytes,
+        plane.layers[layer] = {.data = memory_.data() + layout.start + layer * layout.layer_bytes,
                                .dtype = shape.dtype(),
-                               .shape = {own.blocks, own.rows, shape.heads, shape.dim},
-                               .strides = {own.block, own.row, own.head, 1},
+                               .shape = {layout.blocks, layout.rows, shape.heads, shape.dim},
+                               .strides = {layout.block, layout.row, layout.head, 1},
                                .device = device_};
       }
     }
@@ -93,11 +94,11 @@ class Mirrored {
   }
 
   std::span<std::byte> cell(std::size_t plane, int layer, std::int64_t row, std::int64_t head) {
-    const Strides& own = strides_[plane];
+    const Strides& layout = strides_[plane];
     const RowShape& shape = (*shapes_)[plane];
     const std::int64_t items =
-        row / own.rows * own.block + row % own.rows * own.row + head * own.head;
-    return {&nth(expected_, own.start + layer * own.layer_bytes + items * shape.item),
+        row / layout.rows * layout.block + row % layout.rows * layout.row + head * layout.head;
+    return {&nth(expected_, layout.start + layer * layout.layer_bytes + items * shape.item),
             static_cast<std::size_t>(shape.cell())};
   }
 
@@ -123,21 +124,22 @@ class Mirrored {
   Device device_;
 };
 
-class Decoding {
+class DecodingOracle {
  public:
-  Decoding(const DecodingCase& shape, Device device, std::optional<detail::sparse::Backend> backend)
-      : shape_(shape),
+  DecodingOracle(const DecodingCase& test_case, Device device,
+                 std::optional<detail::sparse::Backend> backend)
+      : case_(test_case),
         device_(device),
-        random_(shape.seed),
+        random_(test_case.seed),
         tokens_per_row_(random_.among({1, 1, 4})),
         entry_rows_(random_.among({4, 8, 12})),
-        columns_((3 * shape.slots + entry_rows_ - 1) / entry_rows_),
+        columns_((3 * test_case.slots + entry_rows_ - 1) / entry_rows_),
         shard_(random_.one_in(4) ? TokenShard{.rank = 1, .size = 3, .run = 2 * tokens_per_row_}
                                  : TokenShard{}),
         shapes_(choose_shapes()),
-        host_(shapes_, shape.seats * columns_ * entry_rows_,
+        host_(shapes_, test_case.seats * columns_ * entry_rows_,
               {.kind = device.is_gpu() ? Memory::Kind::pinned : Memory::Kind::host}, random_),
-        hot_(shapes_, shape.seats * shape.slots, Memory::of(device), random_),
+        hot_(shapes_, test_case.seats * test_case.slots, Memory::of(device), random_),
         sharing_(random_.one_in(2) ? std::vector<std::vector<int>>{{0, 2}, {1}}
                                    : std::vector<std::vector<int>>{{0}, {1}, {2}}),
         rows_(host_.describe({.replicated = true,
@@ -145,21 +147,24 @@ class Decoding {
                               .block_tokens = entry_rows_ * tokens_per_row_},
                              shard_),
               hot_.describe({.replicated = true}, {}),
-              {.slots = shape.slots, .k = shape.k, .next_n = shape.next_n, .shared = sharing_},
+              {.slots = test_case.slots,
+               .k = test_case.k,
+               .next_n = test_case.next_n,
+               .shared = sharing_},
               {.backend = backend, .zone_bytes = random_.one_in(3) ? 1U << 30U : 512U}),
-        table_(static_cast<std::size_t>(shape.seats * columns_)),
-        lengths_(static_cast<std::size_t>(shape.seats)) {
+        table_(static_cast<std::size_t>(test_case.seats * columns_)),
+        lengths_(static_cast<std::size_t>(test_case.seats)) {
     std::iota(table_.begin(), table_.end(), 0);
     random_.shuffle(table_);
-    for (std::int64_t token = 0; std::ssize(completing_) < columns_ * entry_rows_ + 4; ++token) {
+    for (std::int64_t token = 0; std::ssize(last_tokens_) < columns_ * entry_rows_ + 4; ++token) {
       if ((token + 1) % tokens_per_row_ == 0 && token / shard_.run % shard_.size == shard_.rank)
-        completing_.push_back(token);
+        last_tokens_.push_back(token);
     }
-    for (std::int64_t seat = 0; seat < shape.seats; ++seat) {
+    for (std::int64_t seat = 0; seat < test_case.seats; ++seat) {
       if (random_.one_in(3))
         nth(table_, seat * columns_ + random_.between(0, columns_ - 1)) =
             random_.among({-1, 1LL << 30U});
-      nth(lengths_, seat) = random_.between(0, completing_.back());
+      nth(lengths_, seat) = random_.between(0, last_tokens_.back());
     }
   }
 
@@ -172,21 +177,21 @@ class Decoding {
       fetch(layers);
       for (const int layer : std::span(layers).subspan(1)) write(layer);
     }
-    const std::int64_t seat = random_.between(0, shape_.seats - 1);
+    const std::int64_t seat = random_.between(0, case_.seats - 1);
     if (random_.one_in(3)) nth(lengths_, seat) -= std::min(nth(lengths_, seat), next_n_);
     if (random_.one_in(4)) replace(seat);
   }
 
  private:
   /// What a slot holds.
-  struct Held {
+  struct SlotState {
     std::int64_t row = -1;
     int used = 0;
   };
 
   std::vector<RowShape> choose_shapes() {
     std::vector<RowShape> shapes;
-    const bool small = shape_.slots * shape_.seats > 1000;
+    const bool small = case_.slots * case_.seats > 1000;
     for (std::int64_t i = random_.between(1, small ? 1 : 3); i > 0; --i) {
       shapes.push_back(
           {.name = detail::concat("plane", i),
@@ -212,9 +217,9 @@ class Decoding {
     return {static_cast<std::int32_t*>(place(std::as_bytes(std::span(narrow)))), rows, columns};
   }
 
-  [[nodiscard]] bool exists(std::int64_t seat) const { return seat >= 0 && seat < shape_.seats; }
+  [[nodiscard]] bool exists(std::int64_t seat) const { return seat >= 0 && seat < case_.seats; }
   [[nodiscard]] std::int64_t rows_of(std::int64_t tokens) const {
-    return std::ranges::lower_bound(completing_, tokens) - completing_.begin();
+    return std::ranges::lower_bound(last_tokens_, tokens) - last_tokens_.begin();
   }
 
   /// Or -1.
@@ -224,11 +229,12 @@ class Decoding {
     return id < 0 || id >= std::ssize(table_) ? -1 : id * entry_rows_ + row % entry_rows_;
   }
 
-  std::vector<Held>& slots(int layer, std::int64_t seat) {
+  std::vector<SlotState>& slots(int layer, std::int64_t seat) {
     const auto has = [&](const auto& layers) { return std::ranges::count(layers, layer) > 0; };
-    std::vector<Held>& own = held_[{std::ranges::find_if(sharing_, has)->front(), seat}];
-    own.resize(static_cast<std::size_t>(shape_.slots));
-    return own;
+    std::vector<SlotState>& seat_slots =
+        slot_states_[{std::ranges::find_if(sharing_, has)->front(), seat}];
+    seat_slots.resize(static_cast<std::size_t>(case_.slots));
+    return seat_slots;
   }
 
   template <typename Visit>
@@ -239,26 +245,28 @@ class Decoding {
   }
 
   void choose_batch() {
-    next_n_ = random_.one_in(4) ? random_.between(1, shape_.next_n) : shape_.next_n;
-    seats_.resize(static_cast<std::size_t>(shape_.seats));
+    next_n_ = random_.one_in(4) ? random_.between(1, case_.next_n) : case_.next_n;
+    seats_.resize(static_cast<std::size_t>(case_.seats));
     std::iota(seats_.begin(), seats_.end(), 0);
     const bool named = !random_.one_in(4);
     if (named) random_.shuffle(seats_);
-    seats_.resize(static_cast<std::size_t>(random_.between(shape_.seats / 2 + 1, shape_.seats)));
+    seats_.resize(static_cast<std::size_t>(random_.between(case_.seats / 2 + 1, case_.seats)));
     batch_lengths_.clear();
     served_.clear();
     Numbers table;
     std::set<std::int64_t> taken;
     for (std::int64_t& seat : seats_) {
-      if (named && random_.one_in(8)) seat = random_.among({-1, -7, shape_.seats, seats_[0]});
+      if (named && random_.one_in(8)) seat = random_.among({-1, -7, case_.seats, seats_[0]});
       const bool padding = random_.one_in(10);
       const bool served =
           served_.emplace_back(exists(seat) && !padding && taken.insert(seat).second) != 0;
-      const std::int64_t own = exists(seat) ? seat : 0;
-      if (served) nth(lengths_, own) = std::min(nth(lengths_, own) + next_n_, completing_.back());
-      batch_lengths_.push_back(padding ? random_.among({0, -3}) : nth(lengths_, own));
-      table.insert(table.end(), table_.begin() + own * columns_,
-                   table_.begin() + (own + 1) * columns_);
+      const std::int64_t table_seat = exists(seat) ? seat : 0;
+      if (served)
+        nth(lengths_, table_seat) =
+            std::min(nth(lengths_, table_seat) + next_n_, last_tokens_.back());
+      batch_lengths_.push_back(padding ? random_.among({0, -3}) : nth(lengths_, table_seat));
+      table.insert(table.end(), table_.begin() + table_seat * columns_,
+                   table_.begin() + (table_seat + 1) * columns_);
     }
     batch_ = {.lengths = place(batch_lengths_),
               .block_table = place(table, columns_),
@@ -288,21 +296,22 @@ class Decoding {
       const std::int64_t request = line / next_n_;
       const std::int64_t token = nth(batch_lengths_, request) - next_n_ + line % next_n_;
       const std::int64_t seat = nth(seats_, request);
-      if (!std::ranges::binary_search(completing_, token) || seat == -1) continue;
+      if (!std::ranges::binary_search(last_tokens_, token) || seat == -1) continue;
       const std::int64_t row = rows_of(token);
-      std::vector<Held>& own = slots(layer, seat);
-      const std::int64_t slot = std::ranges::find(own, row, &Held::row) - own.begin();
+      std::vector<SlotState>& seat_slots = slots(layer, seat);
+      const std::int64_t slot =
+          std::ranges::find(seat_slots, row, &SlotState::row) - seat_slots.begin();
       if (nth(served_, request) == 0 || lost || host_row(seat, row) < 0) {
         ++counts_.out_of_range;
-        if (nth(served_, request) != 0 && slot < shape_.slots) nth(own, slot) = {};
+        if (nth(served_, request) != 0 && slot < case_.slots) nth(seat_slots, slot) = {};
         continue;
       }
       for_each_cell([&](std::size_t plane, std::int64_t head) {
         const std::span<std::byte> to = host_.cell(plane, layer, host_row(seat, row), head);
         std::memcpy(to.data(), &nth(fresh[plane], line * strides[plane] + head * std::ssize(to)),
                     to.size());
-        if (slot < shape_.slots)
-          std::ranges::copy(to, hot_.cell(plane, layer, seat * shape_.slots + slot, head).begin());
+        if (slot < case_.slots)
+          std::ranges::copy(to, hot_.cell(plane, layer, seat * case_.slots + slot, head).begin());
       });
     }
     check("a write");
@@ -313,7 +322,7 @@ class Decoding {
     Numbers indices;
     for (const std::int64_t length : batch_lengths_) {
       const std::int64_t rows = rows_of(length);
-      const std::int64_t reach = random_.among({k / 2 + 1, shape_.slots, rows + 1});
+      const std::int64_t reach = random_.among({k / 2 + 1, case_.slots, rows + 1});
       const bool all_distinct = random_.one_in(4);
       for (std::int64_t i = 0; i < next_n_ * k; ++i) {
         if (all_distinct) {
@@ -329,7 +338,7 @@ class Decoding {
   }
 
   void fetch(const std::vector<int>& layers) {
-    const std::int64_t k = random_.one_in(4) ? random_.between(1, shape_.k) : shape_.k;
+    const std::int64_t k = random_.one_in(4) ? random_.between(1, case_.k) : case_.k;
     const Numbers indices = choose_indices(k);
     const Integers placed = place(indices, k);
     std::vector<std::int32_t> results(indices.size(), 77);
@@ -352,8 +361,8 @@ class Decoding {
           counts_.out_of_range += row == -1 || padding ? 0 : 1;
           continue;
         }
-        const std::int64_t slot = nth(results, i) - seat * shape_.slots;
-        expect(slot >= 0 && slot < shape_.slots, "row ", row, " is not in its seat");
+        const std::int64_t slot = nth(results, i) - seat * case_.slots;
+        expect(slot >= 0 && slot < case_.slots, "row ", row, " is not in its seat");
         expect(slot_of.emplace(row, slot).first->second == slot, "row ", row, " has two slots");
       }
       if (!slot_of.empty()) take_slots(layers, seat, slot_of);
@@ -363,20 +372,20 @@ class Decoding {
 
   void take_slots(const std::vector<int>& layers, std::int64_t seat,
                   const std::map<std::int64_t, std::int64_t>& slot_of) {
-    std::vector<Held>& own = slots(layers[0], seat);
-    for (std::int64_t slot = 0; slot < shape_.slots; ++slot) {
-      const auto wanted = slot_of.find(nth(own, slot).row);
+    std::vector<SlotState>& seat_slots = slots(layers[0], seat);
+    for (std::int64_t slot = 0; slot < case_.slots; ++slot) {
+      const auto wanted = slot_of.find(nth(seat_slots, slot).row);
       expect(wanted == slot_of.end() || wanted->second == slot, "a present row has moved");
     }
     int newest_victim = 0;
     for (const auto& [row, slot] : slot_of) {
-      const Held before = std::exchange(nth(own, slot), {.row = row, .used = clock_});
+      const SlotState before = std::exchange(nth(seat_slots, slot), {.row = row, .used = clock_});
       expect(before.used != clock_, "two rows have slot ", slot);
       ++(before.row == row ? counts_.hits : counts_.misses);
       if (before.row == row) continue;
       newest_victim = std::max(newest_victim, before.used);
       const std::int64_t from = host_row(seat, row);
-      const std::int64_t to = seat * shape_.slots + slot;
+      const std::int64_t to = seat * case_.slots + slot;
       for (const int layer : layers) {
         for_each_cell([&](std::size_t plane, std::int64_t head) {
           std::ranges::copy(host_.cell(plane, layer, from, head),
@@ -384,7 +393,7 @@ class Decoding {
         });
       }
     }
-    expect(std::ranges::min(own, {}, &Held::used).used >= newest_victim,
+    expect(std::ranges::min(seat_slots, {}, &SlotState::used).used >= newest_victim,
            "a row was evicted before an older one, or while a slot was empty");
   }
 
@@ -398,17 +407,17 @@ class Decoding {
           randomize(host_.cell(plane, layer, host_row(seat, row), head), random_);
         });
       }
-      for (Held& held : slots(layer, seat)) {
-        if (held.row >= rows_of(start)) held = {};
+      for (SlotState& slot_state : slots(layer, seat)) {
+        if (slot_state.row >= rows_of(start)) slot_state = {};
       }
     }
     host_.upload();
-    nth(lengths_, seat) = random_.between(start, completing_.back());
+    nth(lengths_, seat) = random_.between(start, last_tokens_.back());
     if (random_.one_in(2)) {
       rows_.invalidate({.start = seat, .stop = seat + 1}, start, {});
     } else {
       const Integers starts = start == 0 ? Integers{} : place({0, start, 0});
-      rows_.invalidate(place({-1, seat, shape_.seats}), starts, {});
+      rows_.invalidate(place({-1, seat, case_.seats}), starts, {});
       ++counts_.out_of_range;
     }
     check("an invalidation");
@@ -425,7 +434,7 @@ class Decoding {
     expect(hot_.as_expected(), "after ", call, " the hot cache has wrong bytes");
   }
 
-  DecodingCase shape_;
+  DecodingCase case_;
   Device device_;
   Random random_;
   std::int64_t tokens_per_row_;
@@ -433,15 +442,15 @@ class Decoding {
   std::int64_t columns_;
   TokenShard shard_;
   std::vector<RowShape> shapes_;
-  Mirrored host_;
-  Mirrored hot_;
+  MirroredCache host_;
+  MirroredCache hot_;
   std::vector<std::vector<int>> sharing_;
   detail::sparse::HotRows rows_;
 
-  Numbers completing_;  ///< For each row of this rank, the last of its tokens.
+  Numbers last_tokens_;  ///< For each row of this rank, the last of its tokens.
   Numbers table_;
   Numbers lengths_;
-  std::map<std::pair<int, std::int64_t>, std::vector<Held>> held_;
+  std::map<std::pair<int, std::int64_t>, std::vector<SlotState>> slot_states_;
   HotStats counts_;
   int clock_ = 0;
 
@@ -457,21 +466,22 @@ class Decoding {
 
 DecodingCase random_decoding_case(std::uint64_t seed) {
   Random random(~seed);
-  DecodingCase shape{
+  DecodingCase test_case{
       .seed = seed, .k = random.among({1, 5, 16, 33}), .next_n = random.between(1, 3)};
-  shape.slots = std::max<std::int64_t>(4, shape.k * shape.next_n + random.among({0, 0, 3, 40}));
-  shape.seats = random.between(1, 4);
-  return shape;
+  test_case.slots =
+      std::max<std::int64_t>(4, test_case.k * test_case.next_n + random.among({0, 0, 3, 40}));
+  test_case.seats = random.between(1, 4);
+  return test_case;
 }
 
-std::string decoding_fault(const DecodingCase& shape, Device device,
+std::string check_decoding(const DecodingCase& test_case, Device device,
                            std::optional<detail::sparse::Backend> backend) {
-  Decoding decoding(shape, device, backend);
-  for (int step = 0; step < shape.steps; ++step) {
+  DecodingOracle decoding(test_case, device, backend);
+  for (int step = 0; step < test_case.steps; ++step) {
     try {
       decoding.step();
-    } catch (const std::logic_error& fault) {
-      return detail::concat("seed ", shape.seed, ", step ", step, ": ", fault.what());
+    } catch (const std::logic_error& error) {
+      return detail::concat("seed ", test_case.seed, ", step ", step, ": ", error.what());
     }
   }
   return "";

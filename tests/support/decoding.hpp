@@ -22,7 +22,7 @@ DecodingCase random_decoding_case(std::uint64_t seed);
 
 /// Empty if after each call all memory, every result and every counter is right, and no row was
 /// evicted before an older one.
-std::string decoding_fault(const DecodingCase& shape, Device device,
+std::string check_decoding(const DecodingCase& test_case, Device device,
                            std::optional<detail::sparse::Backend> backend = {});
 
 }  // namespace kvferry::test

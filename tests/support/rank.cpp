@@ -49,8 +49,8 @@ Range moved_rows(const PlaneShape& plane, Range tokens) {
 }
 
 /// Where a row lies among this rank's own, unless it is another rank's.
-std::optional<std::int64_t> own_row(const PlaneShape& plane, const TokenShard& shard,
-                                    std::int64_t row, Range tokens) {
+std::optional<std::int64_t> local_row(const PlaneShape& plane, const TokenShard& shard,
+                                      std::int64_t row, Range tokens) {
   if (plane.state) return plane.block_tokens ? (tokens.stop - 1) / *plane.block_tokens : 0;
   const std::int64_t token = row * plane.tokens_per_row;
   if (token / shard.run % shard.size != shard.rank) return std::nullopt;
@@ -212,11 +212,12 @@ void Rank::place_layer(std::size_t index, int layer, const Request& request) {
   const std::uint64_t seed = combine(request.content + std::hash<std::string>{}(plane.name), layer);
   const Range rows = moved_rows(plane, request.tokens);
   for (std::int64_t row = rows.start; row < rows.stop; ++row) {
-    const auto own = own_row(plane, shape_.token_shard, row, request.tokens);
-    if (!own) continue;
-    const std::int64_t entry = blocks[static_cast<std::size_t>(*own / per_entry)];
-    const std::int64_t block = (entry * per_entry + *own % per_entry) / plane.rows;
-    const std::int64_t start = block * stride_of["block"] + *own % plane.rows * stride_of["token"];
+    const auto local = local_row(plane, shape_.token_shard, row, request.tokens);
+    if (!local) continue;
+    const std::int64_t entry = blocks[static_cast<std::size_t>(*local / per_entry)];
+    const std::int64_t block = (entry * per_entry + *local % per_entry) / plane.rows;
+    const std::int64_t start =
+        block * stride_of["block"] + *local % plane.rows * stride_of["token"];
     for (std::int64_t head = plane.heads.start; head < plane.heads.stop; ++head) {
       const std::int64_t cell = start + (head - plane.heads.start) * stride_of["head"];
       std::uint64_t value = combine(combine(seed, row), head);

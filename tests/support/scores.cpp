@@ -117,7 +117,7 @@ TopkCase misleading_case(float bias) {
   std::vector<bool> sampled(kWidth);
   for (std::uint32_t bits = 9; bits <= 12; ++bits) {
     for (std::uint32_t i = 0; i < 4U << bits; ++i) {
-      const std::ptrdiff_t quad = detail::topk::sample_place(i / 4, bits, kWidth / 4, i % 4);
+      const std::ptrdiff_t quad = detail::topk::sample_position(i / 4, bits, kWidth / 4, i % 4);
       std::fill_n(sampled.begin() + 4 * quad, 4, true);
     }
   }
@@ -134,34 +134,37 @@ const Pattern& pattern(const std::string& name) {
 
 TopkCase random_topk_case(std::uint64_t seed, std::int64_t widest) {
   Random random(seed);
-  TopkCase shape{.scores = patterns()[random.below(patterns().size())], .seed = seed};
-  shape.k = random.one_in(2) ? random.among({1, 512, 1024, 2048, 4096}) : random.between(1, 4096);
-  shape.width = random.one_in(3)
-                    ? random.among({shape.k, 4096, 8192, 16384}) + random.between(-1, 4)
-                    : random.between(1, widest);
-  shape.type = static_cast<ScoreType>(random.below(3));
-  shape.skew = random.one_in(2) ? 0 : random.between(1, 7);
-  shape.padding = random.one_in(2) ? 0 : random.between(1, 9);
-  shape.block_tokens = random.one_in(4) ? random.among({1, 64, 100}) : 0;
+  TopkCase test_case{.scores = patterns()[random.below(patterns().size())], .seed = seed};
+  test_case.k =
+      random.one_in(2) ? random.among({1, 512, 1024, 2048, 4096}) : random.between(1, 4096);
+  test_case.width = random.one_in(3)
+                        ? random.among({test_case.k, 4096, 8192, 16384}) + random.between(-1, 4)
+                        : random.between(1, widest);
+  test_case.type = static_cast<ScoreType>(random.below(3));
+  test_case.skew = random.one_in(2) ? 0 : random.between(1, 7);
+  test_case.padding = random.one_in(2) ? 0 : random.between(1, 9);
+  test_case.block_tokens = random.one_in(4) ? random.among({1, 64, 100}) : 0;
   const std::int64_t requests = random.between(1, 3);
   const std::size_t mode = random.below(3);
   if (mode == 1) {
-    shape.next_n = random.between(1, 3);
-    shape.compress_ratio = random.among({1, 1, 4, 7});
+    test_case.next_n = random.between(1, 3);
+    test_case.compress_ratio = random.among({1, 1, 4, 7});
   }
-  shape.rows = requests * shape.next_n;
+  test_case.rows = requests * test_case.next_n;
   for (std::int64_t i = 0; i < requests; ++i) {
     if (mode == 1) {
-      shape.lengths.push_back(random.between(-2, shape.width * shape.compress_ratio * 9 / 8));
+      test_case.lengths.push_back(
+          random.between(-2, test_case.width * test_case.compress_ratio * 9 / 8));
     } else if (mode == 2) {
-      shape.starts.push_back(random.between(-2, shape.width / 2));
-      shape.ends.push_back(random.between(shape.width / 3, shape.width * 9 / 8));
+      test_case.starts.push_back(random.between(-2, test_case.width / 2));
+      test_case.ends.push_back(random.between(test_case.width / 3, test_case.width * 9 / 8));
     }
   }
-  return shape;
+  return test_case;
 }
 
-TopkTrial::TopkTrial(TopkCase shape, Device device) : case_(std::move(shape)), device_(device) {
+TopkTrial::TopkTrial(TopkCase test_case, Device device)
+    : case_(std::move(test_case)), device_(device) {
   make_rows();
   make_options();
   out_.resize(static_cast<std::size_t>(case_.rows * options_.out_stride));
@@ -241,7 +244,7 @@ void TopkTrial::make_options() {
   options_.block_table = {place(table_), c.rows / c.next_n, columns};
 }
 
-std::string TopkTrial::fault(bool deterministic, const Run& run) {
+std::string TopkTrial::run_and_check(bool deterministic, const Run& run) {
   auto* out = reinterpret_cast<std::int32_t*>(buffers_.back().data());
   const std::size_t bytes = out_.size() * sizeof *out;
   std::ranges::fill(out_, kPoison);
@@ -253,7 +256,7 @@ std::string TopkTrial::fault(bool deterministic, const Run& run) {
     return "a slot was left unwritten, or the padding was written";
   }
   for (Index row = 0; row < case_.rows; ++row) {
-    if (const std::string found = fault_of(row, deterministic); !found.empty()) {
+    if (const std::string found = check_row(row, deterministic); !found.empty()) {
       return concat(case_.scores.name, ", k ", case_.k, ", row ", row, " of ",
                     rows_[static_cast<std::size_t>(row)].scores.size(), ": ", found);
     }
@@ -266,7 +269,7 @@ std::vector<std::int32_t> TopkTrial::result(std::int64_t row) const {
   return {start, start + case_.k};
 }
 
-std::string TopkTrial::fault_of(std::int64_t number, bool deterministic) const {
+std::string TopkTrial::check_row(std::int64_t number, bool deterministic) const {
   const Row& row = rows_[static_cast<std::size_t>(number)];
   std::vector<std::int32_t> got = result(number);
   while (got.size() > row.winners.size()) {

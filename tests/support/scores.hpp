@@ -49,10 +49,10 @@ class TopkTrial {
  public:
   using Run = std::function<void(const Scores&, std::int64_t, std::int32_t*, const TopkOptions&)>;
 
-  TopkTrial(TopkCase shape, Device device);
+  TopkTrial(TopkCase test_case, Device device);
 
   /// Runs it into a poisoned result. Returns what is wrong with that, or nothing.
-  std::string fault(bool deterministic, const Run& run = topk);
+  std::string run_and_check(bool deterministic, const Run& run = topk);
   /// Of the last run, without the padding.
   [[nodiscard]] std::vector<std::int32_t> result(std::int64_t row) const;
 
@@ -66,7 +66,7 @@ class TopkTrial {
   T* place(const std::vector<T>& values);
   void make_rows();
   void make_options();
-  [[nodiscard]] std::string fault_of(std::int64_t number, bool deterministic) const;
+  [[nodiscard]] std::string check_row(std::int64_t number, bool deterministic) const;
 
   TopkCase case_;
   Device device_;

@@ -11,35 +11,35 @@
 namespace kvferry::test {
 namespace {
 
-using detail::topk::Chip;
 using detail::topk::DomainShare;
-using detail::topk::Route;
-using detail::topk::Shape;
+using detail::topk::GpuCaps;
+using detail::topk::KernelRoute;
+using detail::topk::ProblemShape;
 
-constexpr Chip kLarge{.sm_count = 132, .largest_cluster = 16, .shared_bytes = 227U << 10U};
-constexpr Chip kNoClusters{.sm_count = 108, .shared_bytes = 163U << 10U};
-constexpr Chip kSmall{.sm_count = 8, .largest_cluster = 2, .shared_bytes = 99U << 10U};
+constexpr GpuCaps kLarge{.sm_count = 132, .largest_cluster = 16, .shared_bytes = 227U << 10U};
+constexpr GpuCaps kNoClusters{.sm_count = 108, .shared_bytes = 163U << 10U};
+constexpr GpuCaps kSmall{.sm_count = 8, .largest_cluster = 2, .shared_bytes = 99U << 10U};
 
-std::string route_of(std::uint32_t rows, std::uint32_t width, const Chip& chip) {
-  return detail::concat(choose_route({.rows = rows, .width = width, .k = 2048}, chip));
+std::string route_of(std::uint32_t rows, std::uint32_t width, const GpuCaps& caps) {
+  return detail::concat(choose_route({.rows = rows, .width = width, .k = 2048}, caps));
 }
 
-TEST(Route, EveryShapeHasOneThatRuns) {
-  for (const Chip& chip : {kLarge, kNoClusters, kSmall}) {
+TEST(KernelRoute, EveryShapeHasARunnableRoute) {
+  for (const GpuCaps& caps : {kLarge, kNoClusters, kSmall}) {
     for (const std::uint32_t rows : {1U, 2U, 7U, 33U, 66U, 67U, 133U, 1024U, 1U << 26U}) {
       for (const std::uint32_t width : {0U, 1U, 4096U, 4097U, 16384U, 16385U, 100000U, 1U << 30U}) {
         for (const std::uint32_t k : {1U, 512U, 2048U, 2049U, 4096U}) {
-          const Shape shape{.rows = rows, .width = width, .k = k};
-          const Route route = choose_route(shape, chip);
-          ASSERT_TRUE(can_run(route, shape, chip)) << rows << " x " << width << ", k " << k;
-          ASSERT_TRUE(route.cluster == 1 || rows * route.cluster <= chip.sm_count) << route;
+          const ProblemShape shape{.rows = rows, .width = width, .k = k};
+          const KernelRoute route = choose_route(shape, caps);
+          ASSERT_TRUE(can_run(route, shape, caps)) << rows << " x " << width << ", k " << k;
+          ASSERT_TRUE(route.cluster == 1 || rows * route.cluster <= caps.sm_count) << route;
         }
       }
     }
   }
 }
 
-TEST(Route, ItFollowsTheShapeAndTheChip) {
+TEST(KernelRoute, DependsOnTheShapeAndTheGpu) {
   EXPECT_EQ(route_of(1024, 4096, kLarge), "registers 256");
   EXPECT_EQ(route_of(1, 262144, kLarge), "cluster 16x512");
   EXPECT_EQ(route_of(64, 262144, kLarge), "cluster 2x512");
@@ -48,48 +48,53 @@ TEST(Route, ItFollowsTheShapeAndTheChip) {
   EXPECT_EQ(route_of(8, 262144, kSmall), "stream 512");
 }
 
-TEST(Route, TooLittleSharedMemoryIsNamed) {
+TEST(KernelRoute, TooLittleSharedMemoryIsNamed) {
   const auto error = error_of([] { route_of(1, 100000, {.sm_count = 1, .shared_bytes = 49152}); });
   EXPECT_TRUE(is_error(error, ErrorCode::system, {"shared memory", "49152 B"}));
 }
 
-std::vector<Chip> topology(const std::vector<std::uint32_t>& sm_counts) {
-  std::vector<Chip> chips;
-  chips.reserve(sm_counts.size());
+std::vector<GpuCaps> topology(const std::vector<std::uint32_t>& sm_counts) {
+  std::vector<GpuCaps> partition_caps;
+  partition_caps.reserve(sm_counts.size());
   for (const std::uint32_t sms : sm_counts) {
-    chips.push_back({.sm_count = sms, .largest_cluster = 8, .shared_bytes = kLarge.shared_bytes});
+    partition_caps.push_back(
+        {.sm_count = sms, .largest_cluster = 8, .shared_bytes = kLarge.shared_bytes});
   }
-  return chips;
+  return partition_caps;
 }
 
 /// Empty if the shares keep requests whole, follow each other, cover all and are in proportion.
-std::string_view fault_of(const Shape& shape, std::uint32_t next_n,
-                          const std::vector<Chip>& chips) {
-  const std::vector<DomainShare> shares = plan_domains(shape, next_n, chips, 0);
+std::string_view check_shares(const ProblemShape& shape, std::uint32_t next_n,
+                              const std::vector<GpuCaps>& partition_caps) {
+  const std::vector<DomainShare> shares = plan_domains(shape, next_n, partition_caps, 0);
   double total = 0;
-  for (const Chip& chip : chips) total += chip.sm_count;
+  for (const GpuCaps& caps : partition_caps) total += caps.sm_count;
   if (shares.empty()) return shape.rows / next_n < 16 ? "" : "it is not sharded";
   std::uint32_t next = 0;
-  for (std::size_t i = 0; i < chips.size(); ++i) {
+  for (std::size_t i = 0; i < partition_caps.size(); ++i) {
     const DomainShare share = shares.at(i);
-    const Shape part{.rows = share.rows, .width = shape.width, .k = shape.k};
+    const ProblemShape part{.rows = share.rows, .width = shape.width, .k = shape.k};
     if (share.first_row != next) return "shares overlap, or leave a gap";
     if (share.rows % next_n != 0) return "a request is split";
-    if (std::abs(share.rows - shape.rows * (chips[i].sm_count / total)) > next_n) return "unfair";
-    if (!can_run(choose_route(part, chips[i]), part, chips[i])) return "a share cannot run";
+    if (std::abs(share.rows - shape.rows * (partition_caps[i].sm_count / total)) > next_n)
+      return "unfair";
+    if (!can_run(choose_route(part, partition_caps[i]), part, partition_caps[i]))
+      return "a share cannot run";
     next += share.rows;
   }
   return next == shape.rows ? "" : "rows are left out";
 }
 
 TEST(DomainPlan, KeepsRequestsWholeAndCoversEachOnce) {
-  for (const std::vector<Chip>& chips : {topology({66, 66}), topology({64, 68}), topology({8, 124}),
-                                         topology({40, 40, 52}), topology({32, 32, 32, 36})}) {
+  for (const std::vector<GpuCaps>& partition_caps :
+       {topology({66, 66}), topology({64, 68}), topology({8, 124}), topology({40, 40, 52}),
+        topology({32, 32, 32, 36})}) {
     for (std::uint32_t requests = 1; requests <= 1024; ++requests) {
       for (const std::uint32_t next_n : {1U, 2U, 3U, 4U}) {
         for (const std::uint32_t width : {4096U, 16384U, 65536U, 262144U}) {
           for (const std::uint32_t k : {512U, 1024U, 2048U}) {
-            ASSERT_EQ(fault_of({.rows = requests * next_n, .width = width, .k = k}, next_n, chips),
+            ASSERT_EQ(check_shares({.rows = requests * next_n, .width = width, .k = k}, next_n,
+                                   partition_caps),
                       "")
                 << requests << " requests of " << next_n << " rows";
           }
@@ -100,10 +105,11 @@ TEST(DomainPlan, KeepsRequestsWholeAndCoversEachOnce) {
 }
 
 TEST(DomainPlan, OneRequestOrLittleWorkTakesTheWholeGpu) {
-  const std::vector<Chip> chips = topology({64, 68});
-  EXPECT_TRUE(plan_domains({.rows = 4, .width = 1U << 20U, .k = 512}, 4, chips, 0).empty());
-  EXPECT_TRUE(plan_domains({.rows = 10, .width = 100, .k = 8}, 1, chips, 1001).empty());
-  EXPECT_EQ(plan_domains({.rows = 10, .width = 100, .k = 8}, 1, chips, 1000).size(), 2U);
+  const std::vector<GpuCaps> partition_caps = topology({64, 68});
+  EXPECT_TRUE(
+      plan_domains({.rows = 4, .width = 1U << 20U, .k = 512}, 4, partition_caps, 0).empty());
+  EXPECT_TRUE(plan_domains({.rows = 10, .width = 100, .k = 8}, 1, partition_caps, 1001).empty());
+  EXPECT_EQ(plan_domains({.rows = 10, .width = 100, .k = 8}, 1, partition_caps, 1000).size(), 2U);
 }
 
 TEST(TopkArguments, WhatPythonCannotPassIsRefusedToo) {

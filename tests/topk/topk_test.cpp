@@ -14,10 +14,10 @@ namespace kvferry::test {
 namespace {
 
 namespace inner = detail::topk;
-using Kind = inner::Route::Kind;
-using Ways = std::map<std::string, TopkTrial::Run>;
+using Kind = inner::KernelRoute::Kind;
+using Variants = std::map<std::string, TopkTrial::Run>;
 
-Ways cpu_ways() {
+Variants cpu_variants() {
   const auto portable = [](const Scores& scores, std::int64_t k, std::int32_t* out,
                            const TopkOptions& options) {
     inner::select_on_cpu(inner::Problem::of(scores, k, out, options), inner::portable_loops());
@@ -26,35 +26,37 @@ Ways cpu_ways() {
 }
 
 /// Those without clusters are what a GPU that has none would run.
-Ways gpu_ways(const TopkCase& shape) {
-  Ways ways = {{"routed", topk}};
+Variants gpu_variants(const TopkCase& test_case) {
+  Variants variants = {{"routed", topk}};
   const detail::gpu::DeviceScope scope(0);
-  const inner::Shape size{.rows = static_cast<std::uint32_t>(shape.rows),
-                          .width = static_cast<std::uint32_t>(shape.width),
-                          .k = static_cast<std::uint32_t>(shape.k)};
+  const inner::ProblemShape size{.rows = static_cast<std::uint32_t>(test_case.rows),
+                                 .width = static_cast<std::uint32_t>(test_case.width),
+                                 .k = static_cast<std::uint32_t>(test_case.k)};
   for (const Kind kind : {Kind::registers, Kind::stream, Kind::cluster}) {
     for (const std::uint32_t threads : {256U, 512U, 1024U}) {
       for (const std::uint32_t cluster : {1U, 2U, 8U}) {
-        const inner::Route route{.kind = kind, .threads = threads, .cluster = cluster};
-        if (!can_run(route, size, inner::chip_of(0))) continue;
-        ways[detail::concat(route)] = [route](const Scores& scores, std::int64_t k,
-                                              std::int32_t* out, const TopkOptions& options) {
+        const inner::KernelRoute route{.kind = kind, .threads = threads, .cluster = cluster};
+        if (!can_run(route, size, inner::gpu_caps(0))) continue;
+        variants[detail::concat(route)] = [route](const Scores& scores, std::int64_t k,
+                                                  std::int32_t* out, const TopkOptions& options) {
           launch(route, inner::Problem::of(scores, k, out, options), {});
         };
       }
     }
   }
-  return ways;
+  return variants;
 }
 
 class Topk : public OnEachDevice {
  protected:
   /// Returns the deterministic result.
-  static TopkTrial check(const TopkCase& shape) {
-    TopkTrial trial(shape, device());
-    for (const auto& [name, way] : device().is_gpu() ? gpu_ways(shape) : cpu_ways()) {
-      EXPECT_EQ(trial.fault(false, way), "") << name << ", seed " << shape.seed;
-      EXPECT_EQ(trial.fault(true, way), "") << name << ", seed " << shape.seed << ", deterministic";
+  static TopkTrial check(const TopkCase& test_case) {
+    TopkTrial trial(test_case, device());
+    for (const auto& [name, variant] :
+         device().is_gpu() ? gpu_variants(test_case) : cpu_variants()) {
+      EXPECT_EQ(trial.run_and_check(false, variant), "") << name << ", seed " << test_case.seed;
+      EXPECT_EQ(trial.run_and_check(true, variant), "")
+          << name << ", seed " << test_case.seed << ", deterministic";
     }
     return trial;
   }
@@ -83,7 +85,7 @@ TEST_P(Topk, AMillionScores) {
   for (const std::int64_t k : {1, 4096}) check({.width = 1U << 20U, .k = k});
 }
 
-TEST_P(Topk, OneInfinityIsAmongThem) {
+TEST_P(Topk, ASingleInfinityIsSelected) {
   const std::vector<std::int32_t> got =
       check({.scores = pattern("one infinity"), .k = 1024}).result(0);
   EXPECT_EQ(std::ranges::count(got, 4096 / 3), 1);
@@ -104,7 +106,7 @@ TEST_P(Topk, FortyFiveTiesAtRankKGoTheSameWayEachTime) {
                        return i % 10 == 0 && i < 20300 ? 1.0F : -1.0F;
                      }};
   TopkTrial trial = check({.scores = ties, .width = 22500});
-  for (int call = 0; call < 10; ++call) EXPECT_EQ(trial.fault(true), "");
+  for (int call = 0; call < 10; ++call) EXPECT_EQ(trial.run_and_check(true), "");
 }
 
 TEST_P(Topk, ARowThatMisleadsEverySample) {
@@ -137,7 +139,7 @@ TEST_F(TopkGpu, DomainsGiveTheSameResult) {
     };
     for (std::uint64_t seed = 0; seed < 20; ++seed) {
       TopkTrial trial(random_topk_case(seed, 100000), Device::gpu());
-      EXPECT_EQ(trial.fault(seed % 2 == 0, sharded), "") << "seed " << seed;
+      EXPECT_EQ(trial.run_and_check(seed % 2 == 0, sharded), "") << "seed " << seed;
     }
   }
 }

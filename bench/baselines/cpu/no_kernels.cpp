@@ -5,14 +5,16 @@
 namespace kvferry::baselines {
 namespace {
 
-[[noreturn]] void absent() { fail(ErrorCode::system, "this build of kvferry has no GPU kernels"); }
+[[noreturn]] void fail_without_gpu() {
+  fail(ErrorCode::system, "this build of kvferry has no GPU kernels");
+}
 
 }  // namespace
 
 void launch_gather_kernel(void* const*, void* const*, std::size_t, std::size_t, unsigned, Stream) {
-  absent();
+  fail_without_gpu();
 }
-void launch_list_kernel(const Fragment*, std::size_t) { absent(); }
-void read_floor(const void*, std::size_t, Stream) { absent(); }
+void launch_list_kernel(const Fragment*, std::size_t) { fail_without_gpu(); }
+void read_floor(const void*, std::size_t, Stream) { fail_without_gpu(); }
 
 }  // namespace kvferry::baselines

@@ -8,26 +8,27 @@
 namespace kvferry::baselines {
 namespace {
 
-constexpr unsigned kMostThreads = 1024;
+constexpr unsigned kMaxThreads = 1024;
 constexpr unsigned kLoads = 4;
 
-__global__ void __launch_bounds__(kMostThreads)
-    gather(void* const* from, void* const* to, unsigned words, Divider each) {
+__global__ void __launch_bounds__(kMaxThreads)
+    gather(void* const* from, void* const* to, unsigned words, Divider fragment_words) {
   for (unsigned start = blockIdx.x * blockDim.x * kLoads + threadIdx.x; start < words;
        start += gridDim.x * blockDim.x * kLoads) {
-    uint4 held[kLoads];  // NOLINT(*-avoid-c-arrays): std::array's members are not device functions.
+    uint4
+        loaded[kLoads];  // NOLINT(*-avoid-c-arrays): std::array's members are not device functions.
 #pragma unroll
     for (unsigned i = 0; i < kLoads; ++i) {
       unsigned word = min(start + i * blockDim.x, words - 1);
-      const unsigned fragment = each.split(word);
-      held[i] = static_cast<const uint4*>(from[fragment])[word];
+      const unsigned fragment = fragment_words.split(word);
+      loaded[i] = static_cast<const uint4*>(from[fragment])[word];
     }
 #pragma unroll
     for (unsigned i = 0; i < kLoads; ++i) {
       unsigned word = start + i * blockDim.x;
       if (word >= words) break;
-      const unsigned fragment = each.split(word);
-      static_cast<uint4*>(to[fragment])[word] = held[i];
+      const unsigned fragment = fragment_words.split(word);
+      static_cast<uint4*>(to[fragment])[word] = loaded[i];
     }
   }
 }
@@ -36,10 +37,11 @@ __global__ void __launch_bounds__(kMostThreads)
 
 void launch_gather_kernel(void* const* from, void* const* to, std::size_t count, std::size_t bytes,
                           unsigned threads, Stream stream) {
-  const std::size_t each = bytes / sizeof(uint4);
+  const std::size_t fragment_words = bytes / sizeof(uint4);
   const auto blocks = static_cast<unsigned>(gpu::properties(0).sm_count);
-  gather<<<blocks, threads, 0, gpu::native(stream)>>>(from, to, static_cast<unsigned>(count * each),
-                                                      Divider::by(static_cast<std::int64_t>(each)));
+  gather<<<blocks, threads, 0, gpu::native(stream)>>>(
+      from, to, static_cast<unsigned>(count * fragment_words),
+      Divider::by(static_cast<std::int64_t>(fragment_words)));
   gpu::check(cudaGetLastError(), "launch the gather kernel");
 }
 

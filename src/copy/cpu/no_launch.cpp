@@ -4,13 +4,19 @@
 namespace kvferry::detail::gpu {
 namespace {
 
-[[noreturn]] void absent() { fail(ErrorCode::system, "this build of kvferry has no GPU kernels"); }
+[[noreturn]] void fail_without_gpu() {
+  fail(ErrorCode::system, "this build of kvferry has no GPU kernels");
+}
 
 }  // namespace
 
-void launch_plan(const Plan&, Chunk, std::byte*, const std::byte*, int, Stream) { absent(); }
-unsigned launch_sum(const Plan&, const std::byte*, std::uint64_t*, Stream) { absent(); }
-void launch_steps(PlanView, std::span<Step>, std::uint32_t*, Signal, unsigned, Stream) { absent(); }
-void launch_strips(StripList, unsigned, Stream) { absent(); }
+void launch_plan(const Plan&, Chunk, std::byte*, const std::byte*, int, Stream) {
+  fail_without_gpu();
+}
+unsigned launch_sum(const Plan&, const std::byte*, std::uint64_t*, Stream) { fail_without_gpu(); }
+void launch_steps(PlanView, std::span<Step>, std::uint32_t*, LayerSignal, unsigned, Stream) {
+  fail_without_gpu();
+}
+void launch_strips(StripList, unsigned, Stream) { fail_without_gpu(); }
 
 }  // namespace kvferry::detail::gpu

@@ -86,10 +86,11 @@ void PlanBatch::run(std::size_t task) noexcept {
   view_.for_each_piece(part(task), [&](const Piece& piece, std::uint32_t from, std::uint32_t to) {
     // Packed bytes are read again at once, so they should stay in the cache.
     const bool bypass = bypass_cache_ && piece.destination.bases != 0;
-    std::ignore = Walk(view_, piece, Walk::kStretchBytes, bypass).each(from, to, [&](Strided runs) {
-      copy_strided(runs, bypass);
-      return true;
-    });
+    std::ignore = PieceWalker(view_, piece, PieceWalker::kRowGroupBytes, bypass)
+                      .for_each_run(from, to, [&](StridedRuns runs) {
+                        copy_strided(runs, bypass);
+                        return true;
+                      });
   });
   publish_stores();
 }

@@ -17,7 +17,7 @@ constexpr std::size_t kPrefetchBytes = 2048;
 
 /// `Bytes` is the length where it is known at compile time, or 0.
 template <std::size_t Bytes>
-void copy_each(const Strided& runs) {
+void copy_each(const StridedRuns& runs) {
   for (std::int64_t i = 0; std::cmp_less(i, runs.count); ++i) {
     std::memcpy(runs.to + i * runs.to_stride, runs.from + i * runs.from_stride,
                 Bytes == 0 ? runs.bytes : Bytes);
@@ -27,7 +27,7 @@ void copy_each(const Strided& runs) {
 #ifdef __x86_64__
 
 // A streaming store pays only where it fills whole cache lines.
-bool can_stream(const Strided& runs) {
+bool can_stream(const StridedRuns& runs) {
   const auto bits = reinterpret_cast<std::uintptr_t>(runs.to) | runs.bytes |
                     (runs.count > 1 ? static_cast<std::uintptr_t>(runs.to_stride) : 0);
   const bool dense = runs.count == 1 || std::cmp_equal(runs.to_stride, runs.bytes);
@@ -36,12 +36,12 @@ bool can_stream(const Strided& runs) {
 }
 
 // SSE2 is in every x86-64 processor, and wider vectors gain nothing against memory.
-void stream_each(const Strided& runs) {
+void stream_each(const StridedRuns& runs) {
   const std::size_t runs_ahead = std::min(kPrefetchBytes / runs.bytes, runs.count);
   const auto start_of = [&](std::size_t run) {
-    const bool own = run < runs.count;
-    return (own ? reinterpret_cast<std::uintptr_t>(runs.from) : runs.next) +
-           (own ? run : run - runs.count) * static_cast<std::uintptr_t>(runs.from_stride);
+    const bool in_this_call = run < runs.count;
+    return (in_this_call ? reinterpret_cast<std::uintptr_t>(runs.from) : runs.next) +
+           (in_this_call ? run : run - runs.count) * static_cast<std::uintptr_t>(runs.from_stride);
   };
   for (std::int64_t i = 0; std::cmp_less(i, runs.count); ++i) {
     const std::byte* from = runs.from + i * runs.from_stride;
@@ -50,14 +50,15 @@ void stream_each(const Strided& runs) {
       _mm_stream_si128(reinterpret_cast<__m128i*>(to + at),
                        _mm_loadu_si128(reinterpret_cast<const __m128i*>(from + at)));
     };
-    // Within a long run it looks ahead in that run, until `turn`; otherwise into a later one.
-    const std::size_t turn = runs_ahead > 0 ? 0 : runs.bytes - kPrefetchBytes;
-    const std::uintptr_t soon = reinterpret_cast<std::uintptr_t>(from) + kPrefetchBytes;
-    const std::uintptr_t later =
-        start_of(static_cast<std::size_t>(i) + std::max<std::size_t>(runs_ahead, 1)) - turn;
+    // Within a long run it looks ahead in that run, until `switch_at`; otherwise into a later one.
+    const std::size_t switch_at = runs_ahead > 0 ? 0 : runs.bytes - kPrefetchBytes;
+    const std::uintptr_t in_this_run = reinterpret_cast<std::uintptr_t>(from) + kPrefetchBytes;
+    const std::uintptr_t in_later_run =
+        start_of(static_cast<std::size_t>(i) + std::max<std::size_t>(runs_ahead, 1)) - switch_at;
     std::size_t at = 0;
     for (; at + kLineBytes <= runs.bytes; at += kLineBytes) {
-      __builtin_prefetch(reinterpret_cast<const void*>((at < turn ? soon : later) + at));
+      __builtin_prefetch(
+          reinterpret_cast<const void*>((at < switch_at ? in_this_run : in_later_run) + at));
       move(at);
       move(at + 16);
       move(at + 32);
@@ -71,7 +72,7 @@ void stream_each(const Strided& runs) {
 
 }  // namespace
 
-void copy_strided(Strided runs, [[maybe_unused]] bool bypass_cache) {
+void copy_strided(StridedRuns runs, [[maybe_unused]] bool bypass_cache) {
   const auto bytes = static_cast<std::int64_t>(runs.bytes);
   if (runs.to_stride == bytes && runs.from_stride == bytes) {
     runs.bytes *= runs.count;

@@ -6,7 +6,7 @@
 namespace kvferry::detail::cpu {
 
 /// `count` runs of `bytes` each, a fixed stride apart on each side.
-struct Strided {
+struct StridedRuns {
   std::byte* to;
   const std::byte* from;
   std::int64_t to_stride;
@@ -18,7 +18,7 @@ struct Strided {
 
 /// With `bypass_cache` it may use streaming stores, which other threads see only after
 /// `publish_stores`.
-void copy_strided(Strided runs, bool bypass_cache);
+void copy_strided(StridedRuns runs, bool bypass_cache);
 void publish_stores();
 
 }  // namespace kvferry::detail::cpu

@@ -34,17 +34,18 @@ std::uint64_t sum_cells(const Plan& plan, Chunk chunk) {
   std::uint64_t sum = 0;
   view.for_each_piece(chunk, [&](const Piece& piece, std::uint32_t start, std::uint32_t stop) {
     const bool gather = piece.source.bases != 0;
-    std::ignore =
-        Walk(view, piece, Walk::kStretchBytes, false).each(start, stop, [&](Strided runs) {
-          const std::byte* cells = gather ? runs.from : runs.to;
-          const std::int64_t stride = gather ? runs.from_stride : runs.to_stride;
-          const auto position = reinterpret_cast<std::uintptr_t>(gather ? runs.to : runs.from);
-          for (std::size_t row = 0; row < runs.count; ++row) {
-            sum += sum_run(cells + static_cast<std::int64_t>(row) * stride,
-                           position + row * piece.row_bytes.value, runs.bytes);
-          }
-          return true;
-        });
+    std::ignore = PieceWalker(view, piece, PieceWalker::kRowGroupBytes, false)
+                      .for_each_run(start, stop, [&](StridedRuns runs) {
+                        const std::byte* cells = gather ? runs.from : runs.to;
+                        const std::int64_t stride = gather ? runs.from_stride : runs.to_stride;
+                        const auto position =
+                            reinterpret_cast<std::uintptr_t>(gather ? runs.to : runs.from);
+                        for (std::size_t row = 0; row < runs.count; ++row) {
+                          sum += sum_run(cells + static_cast<std::int64_t>(row) * stride,
+                                         position + row * piece.row_bytes.value, runs.bytes);
+                        }
+                        return true;
+                      });
   });
   return sum;
 }

@@ -9,49 +9,51 @@
 namespace kvferry::detail::cpu {
 
 /// Goes through a piece on the host, as runs that are evenly spaced on both sides.
-class Walk {
+class PieceWalker {
  public:
   /// Few enough rows to stay in the cache from one head to the next.
-  static constexpr std::uint32_t kStretchBytes = 64U << 10U;
+  static constexpr std::uint32_t kRowGroupBytes = 64U << 10U;
 
-  /// It takes rows of up to `stretch_bytes` at a time, head by head.
-  Walk(const PlanView& plan, const Piece& piece, std::uint32_t stretch_bytes, bool look_ahead)
+  /// It takes rows of up to `row_group_bytes` at a time, head by head.
+  PieceWalker(const PlanView& plan, const Piece& piece, std::uint32_t row_group_bytes,
+              bool prefetch)
       : plan_(&plan),
         piece_(&piece),
-        most_rows_(std::max(1U, stretch_bytes / piece.row_bytes.value)),
-        look_ahead_(look_ahead) {}
+        max_rows_(std::max(1U, row_group_bytes / piece.row_bytes.value)),
+        prefetch_(prefetch) {}
 
   /// Calls `visit(Strided)` for bytes [start, stop) while that returns true. Returns if it did.
   template <typename Visit>
-  [[nodiscard]] bool each(std::uint32_t start, std::uint32_t stop, const Visit& visit) const {
+  [[nodiscard]] bool for_each_run(std::uint32_t start, std::uint32_t stop,
+                                  const Visit& visit) const {
     const Divider& row_bytes = piece_->row_bytes;
     while (start < stop) {
       std::uint32_t offset = start;
-      const std::uint32_t line = row_bytes.split(offset);
+      const std::uint32_t flat_row = row_bytes.split(offset);
       const std::uint32_t length = std::min(row_bytes.value - offset, stop - start);
-      const std::uint32_t rows =
-          length < row_bytes.value
-              ? 1
-              : std::min({row_bytes.quotient(stop - start), most_rows_, even_rows(line)});
-      if (!each_of_rows(line, rows, offset, offset + length, visit)) return false;
+      const std::uint32_t rows = length < row_bytes.value
+                                     ? 1
+                                     : std::min({row_bytes.quotient(stop - start), max_rows_,
+                                                 evenly_spaced_rows(flat_row)});
+      if (!visit_rows(flat_row, rows, offset, offset + length, visit)) return false;
       start += rows * length;
     }
     return true;
   }
 
  private:
-  /// How many rows from `line` on are evenly spaced on both sides.
-  [[nodiscard]] std::uint32_t even_rows(std::uint32_t line) const {
+  /// How many rows from `flat_row` on are evenly spaced on both sides.
+  [[nodiscard]] std::uint32_t evenly_spaced_rows(std::uint32_t flat_row) const {
     const Piece& piece = *piece_;
-    piece.rows.split(line);
-    const std::uint32_t row = PlanView::global_row(piece, line);
-    std::uint32_t count = piece.rows.value - line;
+    piece.rows.split(flat_row);
+    const std::uint32_t row = PlanView::global_row(piece, flat_row);
+    std::uint32_t count = piece.rows.value - flat_row;
     const auto limit_to = [&](const Divider& unit, std::uint32_t position) {
       unit.split(position);
       count = std::min(count, unit.value - position);
     };
-    limit_to(piece.run, piece.first_index + line);
-    for (const Side* side : {&piece.source, &piece.destination}) {
+    limit_to(piece.run, piece.first_index + flat_row);
+    for (const PieceSide* side : {&piece.source, &piece.destination}) {
       if (side->bases != 0) limit_to(side->rows_per_block, PlanView::local_row(*side, row));
     }
     return count;
@@ -59,26 +61,27 @@ class Walk {
 
   /// Bytes [start, stop) of each of `rows` evenly spaced rows.
   template <typename Visit>
-  [[nodiscard]] bool each_of_rows(std::uint32_t line, std::uint32_t rows, std::uint32_t start,
-                                  std::uint32_t stop, const Visit& visit) const {
+  [[nodiscard]] bool visit_rows(std::uint32_t flat_row, std::uint32_t rows, std::uint32_t start,
+                                std::uint32_t stop, const Visit& visit) const {
     const Piece& piece = *piece_;
-    const auto row_stride = [&](const Side& side) {
+    const auto row_stride = [&](const PieceSide& side) {
       return side.bases == 0 ? std::int64_t{piece.row_bytes.value} : side.row_stride;
     };
-    const AddressPair row = plan_->locate(piece, line);
-    const bool more = look_ahead_ && line + rows < piece.row_bytes.quotient(piece.bytes);
-    const std::uint64_t next = more ? plan_->locate(piece, line + rows).source : row.source;
+    const AddressPair row = plan_->locate(piece, flat_row);
+    const bool more = prefetch_ && flat_row + rows < piece.row_bytes.quotient(piece.bytes);
+    const std::uint64_t next = more ? plan_->locate(piece, flat_row + rows).source : row.source;
     const std::uint32_t run = piece.run_bytes();
     for (std::uint32_t offset = start, length = run - start % run; offset < stop;
          offset += length, length = run) {
       const AddressPair delta = PlanView::within_row(piece, offset);
-      const Strided runs{.to = reinterpret_cast<std::byte*>(row.destination + delta.destination),
-                         .from = reinterpret_cast<const std::byte*>(row.source + delta.source),
-                         .to_stride = row_stride(piece.destination),
-                         .from_stride = row_stride(piece.source),
-                         .bytes = std::min(length, stop - offset),
-                         .count = rows,
-                         .next = next + delta.source};
+      const StridedRuns runs{
+          .to = reinterpret_cast<std::byte*>(row.destination + delta.destination),
+          .from = reinterpret_cast<const std::byte*>(row.source + delta.source),
+          .to_stride = row_stride(piece.destination),
+          .from_stride = row_stride(piece.source),
+          .bytes = std::min(length, stop - offset),
+          .count = rows,
+          .next = next + delta.source};
       if (!visit(runs)) return false;
     }
     return true;
@@ -86,8 +89,8 @@ class Walk {
 
   const PlanView* plan_;
   const Piece* piece_;
-  std::uint32_t most_rows_;
-  bool look_ahead_;
+  std::uint32_t max_rows_;
+  bool prefetch_;
 };
 
 }  // namespace kvferry::detail::cpu

@@ -14,14 +14,14 @@ namespace kvferry::detail::gpu {
 namespace {
 
 // Chosen with bench/tune_copy.cu.
-using Shape = TileShape<256, 4, 4>;
+using PlanTileShape = TileShape<256, 4, 4>;
 
 // One block fills an SM, so the number of blocks says what a copy takes from the model.
-using SmShape = TileShape<1024, 4, 1>;
-static_assert(SmShape::kBytes == kSmTileBytes);
+using SmTileShape = TileShape<1024, 4, 1>;
+static_assert(SmTileShape::kBytes == kSmTileBytes);
 
 // Far more than fit at once: a grid that just fills the GPU and loops is 7% slower.
-constexpr std::uint64_t kMostBlocksPerSm = 1024;
+constexpr std::uint64_t kMaxBlocksPerSm = 1024;
 
 // A launch copies all of its parameters, so the image takes the smallest size that holds it.
 template <std::size_t Bytes>
@@ -29,21 +29,23 @@ void launch_inline(const Plan& plan, const PlanView& view, Chunk chunk, unsigned
                    Stream stream) {
   InlineImage<Bytes> image;
   std::memcpy(image.bytes, plan.image().data(), plan.image().size());
-  run_inline_plan<Shape><<<blocks, Shape::kThreads, 0, native(stream)>>>(view, chunk, image);
+  run_inline_plan<PlanTileShape>
+      <<<blocks, PlanTileShape::kThreads, 0, native(stream)>>>(view, chunk, image);
 }
 
 }  // namespace
 
 void launch_plan(const Plan& plan, Chunk chunk, std::byte* packed, const std::byte* uploaded,
                  int device, Stream stream) {
-  const std::uint64_t tiles = (chunk.size() + Shape::kBytes - 1) / Shape::kBytes;
+  const std::uint64_t tiles = (chunk.size() + PlanTileShape::kBytes - 1) / PlanTileShape::kBytes;
   const auto sm_count = static_cast<std::uint64_t>(properties(device).sm_count);
-  const auto blocks = static_cast<unsigned>(std::min(tiles, sm_count * kMostBlocksPerSm));
+  const auto blocks = static_cast<unsigned>(std::min(tiles, sm_count * kMaxBlocksPerSm));
   PlanView view = plan.view(chunk, packed);
   const std::size_t size = plan.image().size();
   if (needs_upload(plan)) {
     view.image = uploaded;
-    run_uploaded_plan<Shape><<<blocks, Shape::kThreads, 0, native(stream)>>>(view, chunk);
+    run_uploaded_plan<PlanTileShape>
+        <<<blocks, PlanTileShape::kThreads, 0, native(stream)>>>(view, chunk);
   } else if (size <= 3968) {
     launch_inline<3968>(plan, view, chunk, blocks, stream);
   } else if (size <= 10240) {
@@ -54,26 +56,28 @@ void launch_plan(const Plan& plan, Chunk chunk, std::byte* packed, const std::by
   check(cudaGetLastError(), "launch the copy kernel");
 }
 
-unsigned launch_sum(const Plan& plan, const std::byte* uploaded, std::uint64_t* parts,
+unsigned launch_sum(const Plan& plan, const std::byte* uploaded, std::uint64_t* partial_sums,
                     Stream stream) {
-  const std::uint64_t tiles = (plan.packed_bytes() + Shape::kBytes - 1) / Shape::kBytes;
-  const auto blocks = static_cast<unsigned>(std::min<std::uint64_t>(tiles, kMostSumParts));
+  const std::uint64_t tiles =
+      (plan.packed_bytes() + PlanTileShape::kBytes - 1) / PlanTileShape::kBytes;
+  const auto blocks = static_cast<unsigned>(std::min<std::uint64_t>(tiles, kMaxPartialSums));
   PlanView view = plan.view();
   view.image = uploaded;
-  sum_plan<Shape><<<blocks, Shape::kThreads, 0, native(stream)>>>(view, plan.whole(), parts);
+  sum_plan<PlanTileShape>
+      <<<blocks, PlanTileShape::kThreads, 0, native(stream)>>>(view, plan.whole(), partial_sums);
   check(cudaGetLastError(), "launch the checksum kernel");
   return blocks;
 }
 
-void launch_steps(PlanView plan, std::span<Step> steps, std::uint32_t* zero, Signal signal,
-                  unsigned sms, Stream stream) {
-  run_steps<SmShape><<<sms, SmShape::kThreads, 0, native(stream)>>>(
-      plan, steps.data(), static_cast<std::uint32_t>(steps.size()), zero, signal);
+void launch_steps(PlanView plan, std::span<Step> steps, std::uint32_t* tile_counter,
+                  LayerSignal signal, unsigned sms, Stream stream) {
+  run_steps<SmTileShape><<<sms, SmTileShape::kThreads, 0, native(stream)>>>(
+      plan, steps.data(), static_cast<std::uint32_t>(steps.size()), tile_counter, signal);
   check(cudaGetLastError(), "launch the copy kernel");
 }
 
 void launch_strips(StripList strips, unsigned blocks, Stream stream) {
-  copy_strips<SmShape><<<blocks, SmShape::kThreads, 0, native(stream)>>>(strips);
+  copy_strips<SmTileShape><<<blocks, SmTileShape::kThreads, 0, native(stream)>>>(strips);
   check(cudaGetLastError(), "launch the copy kernel");
 }
 

@@ -25,33 +25,34 @@ struct TileShape {
 
 /// One warp loads the `Loads` x 32 words of a piece from byte `start`, as far as `stop`, and calls
 /// `use(destination, word)` for each. `orient` may swap a word's two addresses first.
-template <typename Shape, typename Word, typename Orient, typename Use>
+template <typename Tiling, typename Word, typename Orient, typename Use>
 __device__ __forceinline__ void visit_words(const PlanView& plan, const Piece& piece,
                                             std::uint32_t start, std::uint32_t stop,
                                             const Orient& orient, const Use& use) {
   constexpr std::uint32_t kStep = kWarpSize * sizeof(Word);
   const std::uint32_t lane = lane_id();
-  const std::uint32_t last = min(stop, start + Shape::kLoads * kStep) - sizeof(Word);
-  const std::uint32_t first_line = piece.row_bytes.quotient(start);
-  const std::uint32_t more_lines = piece.row_bytes.quotient(last) - first_line;
+  const std::uint32_t last = min(stop, start + Tiling::kLoads * kStep) - sizeof(Word);
+  const std::uint32_t first_flat_row = piece.row_bytes.quotient(start);
+  const std::uint32_t more_rows = piece.row_bytes.quotient(last) - first_flat_row;
 
   // Each lane looks up one row for the whole warp, unless rows are too short for that.
-  const bool shared = more_lines < kWarpSize;
-  AddressPair mine;
-  if (shared) mine = plan.locate(piece, first_line + min(lane, more_lines));
+  const bool rows_in_lanes = more_rows < kWarpSize;
+  AddressPair lane_row;
+  if (rows_in_lanes) lane_row = plan.locate(piece, first_flat_row + min(lane, more_rows));
 
   // Every load is issued before the first store. Lanes past the end reload the last word.
-  Word words[Shape::kLoads];
-  std::uint64_t targets[Shape::kLoads];
+  Word words[Tiling::kLoads];
+  std::uint64_t targets[Tiling::kLoads];
 #pragma unroll
-  for (std::uint32_t i = 0; i < Shape::kLoads; ++i) {
+  for (std::uint32_t i = 0; i < Tiling::kLoads; ++i) {
     std::uint32_t offset = min(last, start + i * kStep + lane * std::uint32_t{sizeof(Word)});
-    const std::uint32_t line = piece.row_bytes.split(offset);
-    const auto owner = static_cast<int>(line - first_line);
+    const std::uint32_t flat_row = piece.row_bytes.split(offset);
+    const auto owner = static_cast<int>(flat_row - first_flat_row);
     const AddressPair row =
-        shared ? AddressPair{.source = __shfl_sync(kAllLanes, mine.source, owner),
-                             .destination = __shfl_sync(kAllLanes, mine.destination, owner)}
-               : plan.locate(piece, line);
+        rows_in_lanes
+            ? AddressPair{.source = __shfl_sync(kAllLanes, lane_row.source, owner),
+                          .destination = __shfl_sync(kAllLanes, lane_row.destination, owner)}
+            : plan.locate(piece, flat_row);
     const AddressPair delta = PlanView::within_row(piece, offset);
     const AddressPair word = orient(AddressPair{
         .source = row.source + delta.source, .destination = row.destination + delta.destination});
@@ -59,26 +60,26 @@ __device__ __forceinline__ void visit_words(const PlanView& plan, const Piece& p
     targets[i] = word.destination;
   }
 #pragma unroll
-  for (std::uint32_t i = 0; i < Shape::kLoads; ++i) {
+  for (std::uint32_t i = 0; i < Tiling::kLoads; ++i) {
     if (start + i * kStep + lane * sizeof(Word) <= last) use(targets[i], words[i]);
   }
 }
 
-template <typename Shape, typename Word>
+template <typename Tiling, typename Word>
 __device__ __forceinline__ void move_words(const PlanView& plan, const Piece& piece,
                                            std::uint32_t start, std::uint32_t stop) {
-  visit_words<Shape, Word>(
+  visit_words<Tiling, Word>(
       plan, piece, start, stop, [](AddressPair word) { return word; },
       [](std::uint64_t target, Word word) { __stcg(reinterpret_cast<Word*>(target), word); });
 }
 
 /// Deals bytes [start, stop) to the block's warps, and tells this one where each of its parts
 /// starts.
-template <typename Shape, typename Word, typename Visit>
+template <typename Tiling, typename Word, typename Visit>
 __device__ __forceinline__ void for_each_warp_start(std::uint32_t start, std::uint32_t stop,
                                                     const Visit& visit) {
-  constexpr std::uint32_t kWarpBytes = Shape::kLoads * kWarpSize * sizeof(Word);
-  constexpr std::uint32_t kBlockBytes = Shape::kLoads * Shape::kThreads * sizeof(Word);
+  constexpr std::uint32_t kWarpBytes = Tiling::kLoads * kWarpSize * sizeof(Word);
+  constexpr std::uint32_t kBlockBytes = Tiling::kLoads * Tiling::kThreads * sizeof(Word);
 #pragma unroll 1
   for (start += warp_id() * kWarpBytes; start < stop; start += kBlockBytes) {
     visit(start);
@@ -86,13 +87,13 @@ __device__ __forceinline__ void for_each_warp_start(std::uint32_t start, std::ui
 }
 
 /// Calls `visit(piece, start, stop, Word{})` for each piece in each of this block's tiles.
-template <typename Shape, typename Visit>
+template <typename Tiling, typename Visit>
 __device__ __forceinline__ void for_each_tile(const PlanView& plan, Chunk chunk,
                                               const Visit& visit) {
-  const std::uint64_t step = std::uint64_t{gridDim.x} * Shape::kBytes;
-  for (std::uint64_t tile = chunk.start + std::uint64_t{blockIdx.x} * Shape::kBytes;
+  const std::uint64_t step = std::uint64_t{gridDim.x} * Tiling::kBytes;
+  for (std::uint64_t tile = chunk.start + std::uint64_t{blockIdx.x} * Tiling::kBytes;
        tile < chunk.stop; tile += step) {
-    const std::uint64_t end = tile + Shape::kBytes;
+    const std::uint64_t end = tile + Tiling::kBytes;
     plan.for_each_piece({.start = tile, .stop = end < chunk.stop ? end : chunk.stop},
                         [&](const Piece& piece, std::uint32_t start, std::uint32_t stop) {
                           with_word(piece.word_bytes,
@@ -101,13 +102,13 @@ __device__ __forceinline__ void for_each_tile(const PlanView& plan, Chunk chunk,
   }
 }
 
-template <typename Shape>
+template <typename Tiling>
 __device__ __forceinline__ void move_tiles(const PlanView& plan, Chunk chunk) {
-  for_each_tile<Shape>(
+  for_each_tile<Tiling>(
       plan, chunk,
       [&]<typename Word>(const Piece& piece, std::uint32_t start, std::uint32_t stop, Word) {
-        for_each_warp_start<Shape, Word>(start, stop, [&](std::uint32_t own) {
-          move_words<Shape, Word>(plan, piece, own, stop);
+        for_each_warp_start<Tiling, Word>(start, stop, [&](std::uint32_t warp_start) {
+          move_words<Tiling, Word>(plan, piece, warp_start, stop);
         });
       });
 }
@@ -117,18 +118,18 @@ struct alignas(16) InlineImage {
   std::byte bytes[Bytes];
 };
 
-template <typename Shape>
-__global__ void __launch_bounds__(Shape::kThreads, Shape::kMinBlocks)
+template <typename Tiling>
+__global__ void __launch_bounds__(Tiling::kThreads, Tiling::kMinBlocks)
     run_uploaded_plan(PlanView plan, Chunk chunk) {
   __builtin_assume(__isGlobal(plan.image));
-  move_tiles<Shape>(plan, chunk);
+  move_tiles<Tiling>(plan, chunk);
 }
 
-template <typename Shape, std::size_t Bytes>
-__global__ void __launch_bounds__(Shape::kThreads, Shape::kMinBlocks)
+template <typename Tiling, std::size_t Bytes>
+__global__ void __launch_bounds__(Tiling::kThreads, Tiling::kMinBlocks)
     run_inline_plan(PlanView plan, Chunk chunk, const __grid_constant__ InlineImage<Bytes> image) {
   plan.image = image.bytes;
-  move_tiles<Shape>(plan, chunk);
+  move_tiles<Tiling>(plan, chunk);
 }
 
 // NOLINTEND(*-avoid-c-arrays)

@@ -22,14 +22,14 @@ __device__ __forceinline__ std::uint64_t sum_word(std::uint64_t position, Word w
 
 /// This thread's part of bytes [start, stop) of a piece. The plan has no buffer behind its packed
 /// side, whose addresses are therefore positions.
-template <typename Shape, typename Word>
+template <typename Tiling, typename Word>
 __device__ __forceinline__ std::uint64_t sum_piece(const PlanView& plan, const Piece& piece,
                                                    std::uint32_t start, std::uint32_t stop) {
   const bool gather = piece.source.bases != 0;
   std::uint64_t sum = 0;
-  for_each_warp_start<Shape, Word>(start, stop, [&](std::uint32_t own) {
-    visit_words<Shape, Word>(
-        plan, piece, own, stop,
+  for_each_warp_start<Tiling, Word>(start, stop, [&](std::uint32_t warp_start) {
+    visit_words<Tiling, Word>(
+        plan, piece, warp_start, stop,
         [&](AddressPair word) {
           return gather ? word
                         : AddressPair{.source = word.destination, .destination = word.source};
@@ -39,19 +39,19 @@ __device__ __forceinline__ std::uint64_t sum_piece(const PlanView& plan, const P
   return sum;
 }
 
-/// Each block leaves its part of the sum in `parts`.
-template <typename Shape>
-__global__ void __launch_bounds__(Shape::kThreads)
-    sum_plan(PlanView plan, Chunk chunk, std::uint64_t* parts) {
+/// Each block leaves its part of the sum in `partial_sums`.
+template <typename Tiling>
+__global__ void __launch_bounds__(Tiling::kThreads)
+    sum_plan(PlanView plan, Chunk chunk, std::uint64_t* partial_sums) {
   __builtin_assume(__isGlobal(plan.image));
   std::uint64_t sum = 0;
-  for_each_tile<Shape>(
+  for_each_tile<Tiling>(
       plan, chunk,
       [&]<typename Word>(const Piece& piece, std::uint32_t start, std::uint32_t stop, Word) {
-        sum += sum_piece<Shape, Word>(plan, piece, start, stop);
+        sum += sum_piece<Tiling, Word>(plan, piece, start, stop);
       });
-  sum = cub::BlockReduce<std::uint64_t, Shape::kThreads>().Sum(sum);
-  if (threadIdx.x == 0) parts[blockIdx.x] = sum;
+  sum = cub::BlockReduce<std::uint64_t, Tiling::kThreads>().Sum(sum);
+  if (threadIdx.x == 0) partial_sums[blockIdx.x] = sum;
 }
 
 }  // namespace kvferry::detail::gpu

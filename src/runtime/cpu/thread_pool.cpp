@@ -13,7 +13,7 @@ namespace kvferry::detail {
 namespace {
 
 // Copies are bound by memory, which this many threads come close to filling.
-constexpr unsigned kMostThreads = 8;
+constexpr unsigned kMaxPoolThreads = 8;
 
 }  // namespace
 
@@ -31,23 +31,23 @@ Duration spin_time() {
 }
 
 ThreadPool& ThreadPool::shared() {
-  struct Owned {
+  struct ProcessPool {
     ForkGuard fork_guard;
-    ThreadPool pool{std::min(usable_cores(), kMostThreads)};
+    ThreadPool pool{std::min(usable_cores(), kMaxPoolThreads)};
   };
   // Never destroyed: agents may outlive static destructors, and a child cannot join its parent's
   // threads. No lock, since a fork could catch it held.
-  static std::atomic<Owned*> current{nullptr};
-  Owned* seen = current.load();
+  static std::atomic<ProcessPool*> current{nullptr};
+  ProcessPool* seen = current.load();
   if (seen != nullptr && !seen->fork_guard.forked()) return seen->pool;
-  auto fresh = std::make_unique<Owned>();
+  auto fresh = std::make_unique<ProcessPool>();
   return current.compare_exchange_strong(seen, fresh.get()) ? fresh.release()->pool : seen->pool;
 }
 
 ThreadPool::ThreadPool(unsigned threads) {
   threads_.reserve(threads);
   try {
-    for (unsigned i = 0; i < threads; ++i) threads_.emplace_back([this] { work(); });
+    for (unsigned i = 0; i < threads; ++i) threads_.emplace_back([this] { worker_loop(); });
   } catch (const std::system_error& error) {
     if (threads_.empty()) fail(ErrorCode::system, "could not start a thread: ", error.what());
   }
@@ -84,7 +84,7 @@ void ThreadPool::enqueue(Batch& batch, std::size_t tasks, bool awaited) {
   for (std::size_t i = 0; i < std::min(tasks, size()); ++i) has_work_.notify_one();
 }
 
-void ThreadPool::work() {
+void ThreadPool::worker_loop() {
   pthread_setname_np(pthread_self(), "kvferry-copy");
   std::unique_lock lock(mutex_);
   while (true) {
@@ -112,7 +112,7 @@ void for_each_task(std::size_t tasks, const std::function<void(std::size_t)>& ru
     if (tasks == 1) run(0);
     return;
   }
-  struct Calls final : ThreadPool::Batch {
+  struct FunctionBatch final : ThreadPool::Batch {
     void run(std::size_t task) noexcept override {
       try {
         (*call)(task);
@@ -123,11 +123,11 @@ void for_each_task(std::size_t tasks, const std::function<void(std::size_t)>& ru
 
     const std::function<void(std::size_t)>* call = nullptr;
     std::vector<std::exception_ptr> errors;
-  } calls;
-  calls.call = &run;
-  calls.errors.resize(tasks);
-  ThreadPool::shared().run(calls, tasks);
-  for (const std::exception_ptr& error : calls.errors) {
+  } batch;
+  batch.call = &run;
+  batch.errors.resize(tasks);
+  ThreadPool::shared().run(batch, tasks);
+  for (const std::exception_ptr& error : batch.errors) {
     if (error) std::rethrow_exception(error);
   }
 }

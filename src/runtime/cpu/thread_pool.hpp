@@ -68,7 +68,7 @@ class ThreadPool {
 
  private:
   void enqueue(Batch& batch, std::size_t tasks, bool awaited);
-  void work();
+  void worker_loop();
 
   std::mutex mutex_;
   std::condition_variable has_work_;

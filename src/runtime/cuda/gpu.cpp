@@ -142,7 +142,7 @@ int device_of(Stream stream) {
 
 bool idle(Stream stream) { return finished(cudaStreamQuery(native(stream))); }
 
-std::uint64_t capture_of(Stream stream) {
+std::uint64_t capture_id(Stream stream) {
   cudaStreamCaptureStatus status = cudaStreamCaptureStatusNone;
   unsigned long long id = 0;
   check(cudaStreamGetCaptureInfo(native(stream), &status, &id), "query a stream");

@@ -44,13 +44,13 @@ Partition make_partition(CUdevice device, CUdevResource& sms) {
 
 }  // namespace
 
-std::vector<Partition> partition(int device, int count, bool any_sms) {
+std::vector<Partition> partition(int device, int count, bool split_sm_groups) {
   CUdevice native = 0;
   check_driver(KVFERRY_GREEN(cuDeviceGet)(&native, device), "find the GPU");
   CUdevResource all{};
   check_driver(KVFERRY_GREEN(cuDeviceGetDevResource)(native, &all, CU_DEV_RESOURCE_TYPE_SM),
                "list the GPU's SMs");
-  const unsigned flags = any_sms ? CU_DEV_SM_RESOURCE_SPLIT_IGNORE_SM_COSCHEDULING : 0;
+  const unsigned flags = split_sm_groups ? CU_DEV_SM_RESOURCE_SPLIT_IGNORE_SM_COSCHEDULING : 0;
   const auto wanted = static_cast<unsigned>(count);
   std::vector<CUdevResource> parts(wanted);
 
@@ -67,7 +67,7 @@ std::vector<Partition> partition(int device, int count, bool any_sms) {
     return partitions;
   }
   fail(ErrorCode::invalid_argument, "the ", all.sm.smCount, " SMs of GPU ", device,
-       " cannot be cut into ", count, any_sms ? " balanced" : " strict", " partitions");
+       " cannot be cut into ", count, split_sm_groups ? " balanced" : " strict", " partitions");
 }
 
 }  // namespace kvferry::detail::gpu

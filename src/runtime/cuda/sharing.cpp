@@ -131,9 +131,9 @@ Allocation SegmentRange::open() const {
 }
 
 bool can_reach(int reader, int owner) {
-  int reaches = 0;
-  check(cudaDeviceCanAccessPeer(&reaches, reader, owner), "query GPU ", owner);
-  return reaches != 0;
+  int can_access = 0;
+  check(cudaDeviceCanAccessPeer(&can_access, reader, owner), "query GPU ", owner);
+  return can_access != 0;
 }
 
 void reach(int owner) {

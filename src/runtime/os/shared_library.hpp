@@ -35,7 +35,7 @@ class KeepSignals {
 class Library {
  public:
   /// What to load if the user names nothing, and what to say if that fails.
-  struct Usual {
+  struct Defaults {
     const char* name;
     const char* built_with;
     const char* on_system;
@@ -43,15 +43,15 @@ class Library {
   };
 
   Library() = default;
-  Library(const std::string& path, const Usual& usual) : name_(usual.name) {
-    const KeepSignals kept;
-    handle_ = dlopen(path.empty() ? usual.built_with : path.c_str(), RTLD_NOW | RTLD_LOCAL);
+  Library(const std::string& path, const Defaults& defaults) : name_(defaults.name) {
+    const KeepSignals signal_guard;
+    handle_ = dlopen(path.empty() ? defaults.built_with : path.c_str(), RTLD_NOW | RTLD_LOCAL);
     if (handle_ == nullptr && path.empty())
-      handle_ = dlopen(usual.on_system, RTLD_NOW | RTLD_LOCAL);
+      handle_ = dlopen(defaults.on_system, RTLD_NOW | RTLD_LOCAL);
     if (handle_ == nullptr) {
       fail(ErrorCode::system, "could not load ", name_, " (",
            dlerror(),  // NOLINT(concurrency-mt-unsafe)
-           "); ", usual.remedy);
+           "); ", defaults.remedy);
     }
   }
 

@@ -14,23 +14,23 @@ namespace kvferry::detail {
 class UniqueFd {
  public:
   UniqueFd() = default;
-  explicit UniqueFd(int number) : number_(number) {}
+  explicit UniqueFd(int fd) : fd_(fd) {}
   ~UniqueFd() {
-    if (number_ >= 0) close(number_);
+    if (fd_ >= 0) close(fd_);
   }
   UniqueFd(const UniqueFd&) = delete;
   UniqueFd& operator=(const UniqueFd&) = delete;
-  UniqueFd(UniqueFd&& other) noexcept : number_(std::exchange(other.number_, -1)) {}
+  UniqueFd(UniqueFd&& other) noexcept : fd_(std::exchange(other.fd_, -1)) {}
   UniqueFd& operator=(UniqueFd&& other) noexcept {
-    std::swap(number_, other.number_);
+    std::swap(fd_, other.fd_);
     return *this;
   }
 
-  [[nodiscard]] int get() const { return number_; }
-  [[nodiscard]] bool valid() const { return number_ >= 0; }
+  [[nodiscard]] int get() const { return fd_; }
+  [[nodiscard]] bool valid() const { return fd_ >= 0; }
 
  private:
-  int number_ = -1;
+  int fd_ = -1;
 };
 
 /// Checks a system call. `doing...` completes "could not".

@@ -26,7 +26,7 @@ constexpr std::uint32_t kMaxFrameBytes = 1U << 29U;
 constexpr std::size_t kReadBytes = 1U << 20U;
 
 /// Room for one descriptor beside a message.
-struct alignas(cmsghdr) Control {
+struct alignas(cmsghdr) ControlBuffer {
   std::array<char, CMSG_SPACE(sizeof(int))> bytes{};
 };
 
@@ -95,7 +95,7 @@ int milliseconds_until(Time deadline) {
   return static_cast<int>(std::clamp<std::int64_t>(left.count(), 0, 3'600'000));
 }
 
-[[noreturn]] void lost() { fail(ErrorCode::peer_lost, "the connection has ended"); }
+[[noreturn]] void fail_peer_lost() { fail(ErrorCode::peer_lost, "the connection has ended"); }
 
 }  // namespace
 
@@ -124,14 +124,14 @@ void UnixSocket::await(short event, Time deadline) const {
                                  {.fd = process_.get(), .events = POLLIN, .revents = 0}}};
   poll(watched.data(), watched.size(), milliseconds_until(deadline));
   if (watched[0].revents != 0) return;
-  if (watched[1].revents != 0) lost();
+  if (watched[1].revents != 0) fail_peer_lost();
   if (Clock::now() >= deadline) fail(ErrorCode::timeout, "it did not answer in time");
 }
 
 void UnixSocket::send(std::string_view message, Time deadline, int file) {
   require_within(std::ssize(message), 0, kMaxFrameBytes, "the size of a message");
   std::string frame = to_bytes(static_cast<std::uint32_t>(message.size())).append(message);
-  Control control;
+  ControlBuffer control;
   for (std::size_t sent = 0; sent < frame.size();) {
     iovec rest{.iov_base = &frame[sent], .iov_len = frame.size() - sent};
     msghdr header{};
@@ -152,7 +152,7 @@ void UnixSocket::send(std::string_view message, Time deadline, int file) {
     } else if (errno == EAGAIN || errno == EINTR) {
       await(POLLOUT, deadline);
     } else {
-      lost();
+      fail_peer_lost();
     }
   }
 }
@@ -163,14 +163,14 @@ void UnixSocket::read(std::string& to, std::size_t bytes, Time deadline, UniqueF
   for (std::size_t have = 0; have < bytes;) {
     to.resize(std::max(to.size(), std::min(bytes, have + kReadBytes)));
     iovec rest{.iov_base = &to[have], .iov_len = to.size() - have};
-    Control control;
+    ControlBuffer control;
     msghdr header{};
     header.msg_iov = &rest;
     header.msg_iovlen = 1;
     header.msg_control = &control;
     header.msg_controllen = file == nullptr ? 0 : CMSG_LEN(sizeof(int));
     const ssize_t count = recvmsg(socket_.get(), &header, MSG_CMSG_CLOEXEC | MSG_DONTWAIT);
-    if (count == 0 || (count < 0 && errno != EAGAIN && errno != EINTR)) lost();
+    if (count == 0 || (count < 0 && errno != EAGAIN && errno != EINTR)) fail_peer_lost();
     if (count < 0) {
       if (Clock::now() >= spin_end) await(POLLIN, deadline);
       std::this_thread::yield();
@@ -207,18 +207,19 @@ void UnixSocket::await_exit(Time deadline) const {
 
 UnixListener::UnixListener(std::string path) : path_(std::move(path)), socket_(open_socket(0)) {
   const SocketAddress address(path_);
-  struct stat facts{};
-  if (lstat(path_.c_str(), &facts) == 0) {
-    require(S_ISSOCK(facts.st_mode), "the address is '", path_, "', which exists and is no socket");
+  struct stat status{};
+  if (lstat(path_.c_str(), &status) == 0) {
+    require(S_ISSOCK(status.st_mode), "the address is '", path_,
+            "', which exists and is no socket");
     require(try_connect(open_socket(SOCK_NONBLOCK), address) == ECONNREFUSED, "the address '",
             path_, "' is in use by another server");
     unlink(path_.c_str());
   }
   // The file takes the socket's mode as it is made, so it is never open to others.
   require_system(fchmod(socket_.get(), 0600) == 0 && listen_at(socket_, address) &&
-                     lstat(path_.c_str(), &facts) == 0,
+                     lstat(path_.c_str(), &status) == 0,
                  "listen at '", path_, "'");
-  inode_ = facts.st_ino;
+  inode_ = status.st_ino;
   path_ = std::filesystem::absolute(path_);
 }
 
@@ -227,8 +228,8 @@ UnixListener::UnixListener(const AbstractName& name) : socket_(open_socket(0)) {
 }
 
 UnixListener::~UnixListener() {
-  struct stat facts{};
-  if (lstat(path_.c_str(), &facts) == 0 && facts.st_ino == inode_) unlink(path_.c_str());
+  struct stat status{};
+  if (lstat(path_.c_str(), &status) == 0 && status.st_ino == inode_) unlink(path_.c_str());
 }
 
 UniqueFd UnixListener::accept() const {

@@ -20,7 +20,7 @@ constexpr std::size_t kRowsAhead = 4;
 void add(Counters::Count& counter, std::uint64_t amount) { std::atomic_ref(counter) += amount; }
 
 /// Each request's seat, or kNone if it cannot have it.
-std::vector<std::uint32_t> take_seats(const Step& step) {
+std::vector<std::uint32_t> assign_seats(const DecodeStep& step) {
   std::vector<std::uint32_t> seats(step.requests, kNone);
   std::unordered_set<std::int64_t> taken;
   for (std::uint32_t request = 0; request < step.requests; ++request) {
@@ -42,25 +42,25 @@ void for_each_run(const Piece& piece, const Copy& copy) {
 void* at(std::uint64_t address) { return reinterpret_cast<void*>(address); }
 
 /// Resolves requests, one after another.
-class Resolver {
+class CpuResolver {
  public:
-  explicit Resolver(const Fetch& fetch)
+  explicit CpuResolver(const FetchCall& fetch)
       : fetch_(&fetch), probes_(fetch.probes), entries_(fetch.wanted()) {}
 
   /// Returns its misses.
   std::span<const Miss> run(std::uint32_t request, std::uint32_t seat) {
-    const Fetch& fetch = *fetch_;
+    const FetchCall& fetch = *fetch_;
     list_wanted(request, seat != kNone);
     const std::span<const Miss> misses =
-        seat == kNone ? std::span<const Miss>() : give_slots(request, seat);
-    std::uint64_t lost = 0;
+        seat == kNone ? std::span<const Miss>() : assign_slots(request, seat);
+    std::uint64_t unresolved = 0;
     for (std::uint32_t place = 0; place < fetch.wanted(); ++place) {
       const std::uint32_t slot = entries_[place] == kNone ? kNone : table_[entries_[place]].slot;
-      lost += slot == kNone && fetch.index(request, place) != -1 ? 1U : 0U;
+      unresolved += slot == kNone && fetch.index(request, place) != -1 ? 1U : 0U;
       fetch.result(request, place) =
           slot == kNone ? -1 : static_cast<std::int32_t>(seat * fetch.slots + slot);
     }
-    if (!fetch.is_padding(request)) add(fetch.counters->out_of_range, lost);
+    if (!fetch.is_padding(request)) add(fetch.counters->out_of_range, unresolved);
     return misses;
   }
 
@@ -78,9 +78,9 @@ class Resolver {
   }
 
   void list_wanted(std::uint32_t request, bool seated) {
-    const Fetch& fetch = *fetch_;
+    const FetchCall& fetch = *fetch_;
     const std::uint32_t rows =
-        seated ? fetch.resolution.rows_of(element(fetch.lengths, request)) : 0;
+        seated ? fetch.selection.rows_of(element(fetch.lengths, request)) : 0;
     table_.assign(probes_.size(), {.row = kNone, .slot = kNone});
     distinct_.clear();
     for (std::uint32_t place = 0; place < fetch.wanted(); ++place) {
@@ -93,9 +93,9 @@ class Resolver {
     }
   }
 
-  std::span<const Miss> give_slots(std::uint32_t request, std::uint32_t seat) {
-    const Fetch& fetch = *fetch_;
-    const Seat lists = fetch.lists(fetch.resolution, seat);
+  std::span<const Miss> assign_slots(std::uint32_t request, std::uint32_t seat) {
+    const FetchCall& fetch = *fetch_;
+    const SeatLists lists = fetch.lists(fetch.selection, seat);
     const std::span order(lists.order, fetch.pitch());
     free_.clear();
     cold_.clear();
@@ -113,13 +113,13 @@ class Resolver {
     free_.insert(free_.end(), cold_.begin(), cold_.end());
     add(fetch.counters->hits, fetch.slots - free_.size());
 
-    Miss* misses = fetch.resolution.misses + std::size_t{request} * fetch.wanted();
+    Miss* misses = fetch.selection.misses + std::size_t{request} * fetch.wanted();
     std::size_t count = 0;
     for (const std::uint32_t entry : distinct_) {
       Entry& wanted = table_[entry];
       if (wanted.slot != kNone) continue;
       const std::uint32_t host_row =
-          fetch.resolution.host_row(fetch.block_table, request, wanted.row);
+          fetch.selection.host_row(fetch.block_table, request, wanted.row);
       if (host_row == kNone) continue;
       wanted.slot = used_.emplace_back(free_[count]);
       lists.rows[wanted.slot] = wanted.row;
@@ -130,8 +130,8 @@ class Resolver {
     return {misses, count};
   }
 
-  const Fetch* fetch_;
-  Probes probes_;
+  const FetchCall* fetch_;
+  ProbeSequence probes_;
   std::vector<Entry> table_;
   std::vector<std::uint32_t> entries_;  ///< For each index.
   std::vector<std::uint32_t> distinct_;
@@ -140,7 +140,7 @@ class Resolver {
   std::vector<std::uint16_t> used_;
 };
 
-void gather(const Target& target, std::span<const Miss> misses) {
+void gather(const CopyTarget& target, std::span<const Miss> misses) {
   for (std::size_t i = 0; i < misses.size(); ++i) {
     if (i + kRowsAhead < misses.size())
       __builtin_prefetch(at(target.locate(misses[i + kRowsAhead]).source));
@@ -151,34 +151,39 @@ void gather(const Target& target, std::span<const Miss> misses) {
   }
 }
 
-void fetch_on_cpu(const Fetch& fetch, Device /*device*/, Stream /*stream*/) {
-  const std::vector<std::uint32_t> seats = take_seats(fetch);
+void fetch_on_cpu(const FetchCall& fetch, Device /*device*/, Stream /*stream*/) {
+  const std::vector<std::uint32_t> seats = assign_seats(fetch);
   std::vector<std::span<const Miss>> found(fetch.requests);
-  const std::uint32_t each = std::max(1U, kTaskIndices / (fetch.wanted() + fetch.slots));
-  for_each_task((fetch.requests + each - 1) / each, [&](std::size_t task) {
-    Resolver resolver(fetch);
-    const auto first = static_cast<std::uint32_t>(task) * each;
-    for (std::uint32_t request = first; request < std::min(fetch.requests, first + each); ++request)
-      found[request] = resolver.run(request, seats[request]);
-  });
+  const std::uint32_t requests_per_task =
+      std::max(1U, kTaskIndices / (fetch.wanted() + fetch.slots));
+  for_each_task((fetch.requests + requests_per_task - 1) / requests_per_task,
+                [&](std::size_t task) {
+                  CpuResolver resolver(fetch);
+                  const auto first = static_cast<std::uint32_t>(task) * requests_per_task;
+                  for (std::uint32_t request = first;
+                       request < std::min(fetch.requests, first + requests_per_task); ++request)
+                    found[request] = resolver.run(request, seats[request]);
+                });
 
   std::vector<Miss> misses;
-  for (const std::span<const Miss> own : found) misses.insert(misses.end(), own.begin(), own.end());
-  const std::span targets(fetch.resolution.targets, fetch.resolution.target_count);
+  for (const std::span<const Miss> request_misses : found)
+    misses.insert(misses.end(), request_misses.begin(), request_misses.end());
+  const std::span targets(fetch.selection.targets, fetch.selection.target_count);
   std::uint64_t row_bytes = 0;
-  for (const Target& target : targets) row_bytes += target.piece.row_bytes.value;
+  for (const CopyTarget& target : targets) row_bytes += target.piece.row_bytes.value;
   const std::size_t rows = 1 + kTaskBytes / std::max<std::uint64_t>(1, row_bytes);
   for_each_task((misses.size() + rows - 1) / rows, [&](std::size_t task) {
     const std::span<const Miss> rest = std::span(misses).subspan(task * rows);
-    for (const Target& target : targets) gather(target, rest.first(std::min(rows, rest.size())));
+    for (const CopyTarget& target : targets)
+      gather(target, rest.first(std::min(rows, rest.size())));
   });
 }
 
 /// `hot_row` may be kNone.
-void write_row(const Write& write, std::uint32_t line, Miss rows) {
+void write_row(const WriteCall& write, std::uint32_t new_row, Miss rows) {
   for (const NewRows& plane : std::span(write.planes).first(write.plane_count)) {
     const AddressPair row = plane.target->locate(rows);
-    const std::byte* from = plane.data + line * plane.stride;
+    const std::byte* from = plane.data + new_row * plane.stride;
     for_each_run(plane.target->piece,
                  [&](std::uint32_t offset, AddressPair delta, std::uint32_t bytes) {
                    std::memmove(at(row.source + delta.source), from + offset, bytes);
@@ -188,18 +193,18 @@ void write_row(const Write& write, std::uint32_t line, Miss rows) {
   }
 }
 
-void write_on_cpu(const Write& write, Device /*device*/, Stream /*stream*/) {
-  const std::vector<std::uint32_t> seats = take_seats(write);
-  for (std::uint32_t line = 0; line < write.requests * write.next_n.value; ++line) {
-    std::uint32_t token = line;
+void write_on_cpu(const WriteCall& write, Device /*device*/, Stream /*stream*/) {
+  const std::vector<std::uint32_t> seats = assign_seats(write);
+  for (std::uint32_t new_row = 0; new_row < write.requests * write.next_n.value; ++new_row) {
+    std::uint32_t token = new_row;
     const std::uint32_t request = write.next_n.split(token);
     const std::uint32_t row = write.row(request, token);
     if (row == kNone || write.seat(request) == -1) continue;
-    const std::uint32_t host_row = write.resolution.host_row(write.block_table, request, row);
+    const std::uint32_t host_row = write.selection.host_row(write.block_table, request, row);
     const std::uint32_t seat = seats[request];
     if (host_row == kNone || seat == kNone) add(write.counters->out_of_range, 1);
     if (seat == kNone) continue;
-    const std::span rows(write.lists(write.resolution, seat).rows, write.slots);
+    const std::span rows(write.lists(write.selection, seat).rows, write.slots);
     const auto slot = static_cast<std::uint32_t>(std::ranges::find(rows, row) - rows.begin());
     if (host_row == kNone) {
       // Or its slot would go on holding the token that was there before.
@@ -207,22 +212,22 @@ void write_on_cpu(const Write& write, Device /*device*/, Stream /*stream*/) {
       continue;
     }
     write_row(
-        write, line,
+        write, new_row,
         {.host_row = host_row, .hot_row = slot == write.slots ? kNone : seat * write.slots + slot});
   }
 }
 
-void invalidate_on_cpu(const Invalidation& call, Device /*device*/, Stream /*stream*/) {
+void invalidate_on_cpu(const InvalidateCall& call, Device /*device*/, Stream /*stream*/) {
   for (std::uint32_t request = 0; request < call.requests; ++request) {
     const std::int64_t seat = call.seat(request);
     if (!call.exists(seat)) {
       add(call.counters->out_of_range, seat == -1 ? 0 : 1);
       continue;
     }
-    for (const Resolution& resolution : std::span(call.resolutions, call.resolution_count)) {
-      const std::uint32_t kept = call.rows_kept(resolution, request);
-      const Seat lists = call.lists(resolution, seat);
-      for (std::uint32_t i = 0; i < call.pitch(); ++i) Invalidation::apply(lists, i, kept);
+    for (const SelectionState& selection : std::span(call.selections, call.selection_count)) {
+      const std::uint32_t kept = call.rows_kept(selection, request);
+      const SeatLists lists = call.lists(selection, seat);
+      for (std::uint32_t i = 0; i < call.pitch(); ++i) InvalidateCall::apply(lists, i, kept);
     }
   }
 }
@@ -233,7 +238,7 @@ Backend cpu_backend(std::uint32_t wanted) {
   return {.fetch = fetch_on_cpu,
           .write = write_on_cpu,
           .invalidate = invalidate_on_cpu,
-          .probes = Probes::for_rows(wanted, 4)};
+          .probes = ProbeSequence::for_rows(wanted, 4)};
 }
 
 }  // namespace kvferry::detail::sparse

@@ -31,8 +31,8 @@ __device__ __forceinline__ void count(Counters::Count& counter, std::uint32_t am
 }
 
 /// Whether an earlier request is in that seat, among those that this thread of `threads` looks at.
-__device__ __forceinline__ bool sees_occupied(const Step& step, std::uint32_t request,
-                                              std::int64_t seat, std::uint32_t threads) {
+__device__ __forceinline__ bool seat_taken_earlier(const DecodeStep& step, std::uint32_t request,
+                                                   std::int64_t seat, std::uint32_t threads) {
   bool taken = false;
   if (step.seats.item_bytes == 0) return taken;
   for (std::uint32_t other = threadIdx.x; other < request; other += threads)

@@ -12,10 +12,10 @@ constexpr std::uint32_t kGatherThreads = 256;
 constexpr std::uint32_t kGatherWarps = kGatherThreads / kWarpSize;
 
 struct GatherShared {
-  Target target;
+  CopyTarget target;
   std::uint32_t warp_misses[kGatherWarps];
-  std::uint32_t stops[kMaxCells];  ///< For each cell, the misses in it and in all before it.
-  std::uint16_t ends[kMaxCells];   ///< And where they end in its request's list.
+  std::uint32_t stops[kMaxMissRanges];  ///< For each cell, the misses in it and in all before it.
+  std::uint16_t ends[kMaxMissRanges];   ///< And where they end in its request's list.
 };
 
 /// By one warp.
@@ -25,9 +25,10 @@ __device__ __forceinline__ void fetch_row(const Piece& piece, AddressPair row) {
   constexpr std::uint32_t kStep = kWarpSize * sizeof(Word);
   const std::uint32_t bytes = piece.row_bytes.value;
   // The link carries lines of 128 B, and one that two loads share would be asked for twice.
-  const std::uint32_t lead = piece.axes == 0 ? static_cast<std::uint32_t>(row.source % 128) : 0;
-  for (std::uint32_t start = 0; start < lead + bytes; start += kLoads * kStep) {
-    const std::uint32_t first = start + lane_id() * std::uint32_t{sizeof(Word)} - lead;
+  const std::uint32_t line_offset =
+      piece.axes == 0 ? static_cast<std::uint32_t>(row.source % 128) : 0;
+  for (std::uint32_t start = 0; start < line_offset + bytes; start += kLoads * kStep) {
+    const std::uint32_t first = start + lane_id() * std::uint32_t{sizeof(Word)} - line_offset;
     Word words[kLoads];
     std::uint64_t targets[kLoads];
 #pragma unroll
@@ -45,35 +46,36 @@ __device__ __forceinline__ void fetch_row(const Piece& piece, AddressPair row) {
 }
 
 /// Fills `stops` and `ends`, and returns all misses.
-__device__ __forceinline__ std::uint32_t sum_cells(const Fetch& fetch, GatherShared& shared) {
-  const std::uint32_t cells = fetch.zones * fetch.requests;
+__device__ __forceinline__ std::uint32_t scan_miss_ranges(const FetchCall& fetch,
+                                                          GatherShared& shared) {
+  const std::uint32_t miss_ranges = fetch.zones * fetch.requests;
   // Every load is issued before the first is used.
-  Cell loaded[kMaxCells / kGatherThreads] = {};
+  MissRange loaded[kMaxMissRanges / kGatherThreads] = {};
 #pragma unroll
-  for (std::uint32_t i = 0; i < kMaxCells / kGatherThreads; ++i) {
-    if (i * kGatherThreads + threadIdx.x < cells)
-      loaded[i] = fetch.resolution.cells[i * kGatherThreads + threadIdx.x];
+  for (std::uint32_t i = 0; i < kMaxMissRanges / kGatherThreads; ++i) {
+    if (i * kGatherThreads + threadIdx.x < miss_ranges)
+      loaded[i] = fetch.selection.miss_ranges[i * kGatherThreads + threadIdx.x];
   }
   bool any = false;
 #pragma unroll
-  for (std::uint32_t i = 0; i < kMaxCells / kGatherThreads; ++i) {
-    if (i * kGatherThreads >= cells) break;
+  for (std::uint32_t i = 0; i < kMaxMissRanges / kGatherThreads; ++i) {
+    if (i * kGatherThreads >= miss_ranges) break;
     any |= loaded[i].count != 0;
     shared.stops[i * kGatherThreads + threadIdx.x] = loaded[i].count;
     shared.ends[i * kGatherThreads + threadIdx.x] =
         static_cast<std::uint16_t>(loaded[i].first + loaded[i].count);
   }
   if (__syncthreads_or(static_cast<int>(any)) == 0) return 0;
-  const std::uint32_t each = (cells + kGatherThreads - 1) / kGatherThreads;
-  const std::uint32_t start = min(cells, threadIdx.x * each);
-  const std::uint32_t stop = min(cells, start + each);
-  std::uint32_t own = 0;
-  for (std::uint32_t i = start; i < stop; ++i) own += shared.stops[i];
-  std::uint32_t sum = warp_scan(own);
+  const std::uint32_t per_thread = (miss_ranges + kGatherThreads - 1) / kGatherThreads;
+  const std::uint32_t start = min(miss_ranges, threadIdx.x * per_thread);
+  const std::uint32_t stop = min(miss_ranges, start + per_thread);
+  std::uint32_t thread_misses = 0;
+  for (std::uint32_t i = start; i < stop; ++i) thread_misses += shared.stops[i];
+  std::uint32_t sum = warp_scan(thread_misses);
   if (lane_id() == kWarpSize - 1) shared.warp_misses[warp_id()] = sum;
   __syncthreads();
   std::uint32_t all = 0;
-  sum -= own;
+  sum -= thread_misses;
 #pragma unroll
   for (std::uint32_t warp = 0; warp < kGatherWarps; ++warp) {
     if (warp < warp_id()) sum += shared.warp_misses[warp];
@@ -85,32 +87,33 @@ __device__ __forceinline__ std::uint32_t sum_cells(const Fetch& fetch, GatherSha
 }
 
 /// The miss of that number, in the order zone, request.
-__device__ __forceinline__ Miss find_miss(const Fetch& fetch, const GatherShared& shared,
+__device__ __forceinline__ Miss find_miss(const FetchCall& fetch, const GatherShared& shared,
                                           std::uint32_t number) {
-  std::uint32_t cell = 0;
-  for (std::uint32_t high = fetch.zones * fetch.requests - 1; cell < high;) {
-    const std::uint32_t middle = (cell + high) / 2;
+  std::uint32_t range_index = 0;
+  for (std::uint32_t high = fetch.zones * fetch.requests - 1; range_index < high;) {
+    const std::uint32_t middle = (range_index + high) / 2;
     if (shared.stops[middle] > number) {
       high = middle;
     } else {
-      cell = middle + 1;
+      range_index = middle + 1;
     }
   }
-  const std::size_t list = std::size_t{cell % fetch.requests} * fetch.wanted();
-  return fetch.resolution.misses[list + shared.ends[cell] - (shared.stops[cell] - number)];
+  const std::size_t list = std::size_t{range_index % fetch.requests} * fetch.wanted();
+  return fetch.selection
+      .misses[list + shared.ends[range_index] - (shared.stops[range_index] - number)];
 }
 
 /// The grid has `blocks` blocks for each target.
-__device__ __forceinline__ void gather_misses(const Fetch& fetch, std::uint32_t blocks,
+__device__ __forceinline__ void gather_misses(const FetchCall& fetch, std::uint32_t blocks,
                                               GatherShared& shared) {
   let_next_kernel_start();
-  if (threadIdx.x < sizeof(Target) / 8) {
+  if (threadIdx.x < sizeof(CopyTarget) / 8) {
     reinterpret_cast<std::uint64_t*>(&shared.target)[threadIdx.x] =
-        reinterpret_cast<const std::uint64_t*>(fetch.resolution.targets +
+        reinterpret_cast<const std::uint64_t*>(fetch.selection.targets +
                                                blockIdx.x / blocks)[threadIdx.x];
   }
   await_earlier_kernels();
-  const std::uint32_t misses = sum_cells(fetch, shared);
+  const std::uint32_t misses = scan_miss_ranges(fetch, shared);
   const std::uint32_t warps = blocks * kGatherWarps;
   std::uint32_t number = warp_id() * blocks + blockIdx.x % blocks;
   if (number >= misses) return;

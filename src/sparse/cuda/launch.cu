@@ -20,33 +20,34 @@ using gpu::check;
 constexpr std::uint32_t kGatherBlocks = 64;
 constexpr std::uint32_t kLargeBatch = 16;
 constexpr std::uint32_t kLargeBatchBlocks = 40;
-constexpr std::uint64_t kMostForgettingBlocks = 1U << 16U;
+constexpr std::uint64_t kMaxInvalidateBlocks = 1U << 16U;
 
 // NOLINTBEGIN(*-avoid-c-arrays): shared memory is declared so.
 
 template <std::uint32_t Quads>
 __global__ void __launch_bounds__(kResolveThreads)
-    resolve_rows(const __grid_constant__ Fetch fetch) {
+    resolve_rows(const __grid_constant__ FetchCall fetch) {
   extern __shared__ uint4 resolver_memory[];
   RequestResolver<Quads>(fetch, reinterpret_cast<std::byte*>(resolver_memory)).run();
 }
 
 __global__ void __launch_bounds__(kGatherThreads)
-    gather_rows(const __grid_constant__ Fetch fetch, std::uint32_t blocks) {
+    gather_rows(const __grid_constant__ FetchCall fetch, std::uint32_t blocks) {
   __shared__ uint4 memory[(sizeof(GatherShared) + 15) / 16];
   gather_misses(fetch, blocks, *reinterpret_cast<GatherShared*>(memory));
 }
 
 // NOLINTEND(*-avoid-c-arrays)
 
-__global__ void __launch_bounds__(kUpdateThreads) write_rows(const __grid_constant__ Write write) {
+__global__ void __launch_bounds__(kUpdateThreads)
+    write_rows(const __grid_constant__ WriteCall write) {
   __shared__ std::uint32_t hot_row;
   write_through(write, hot_row);
 }
 
 __global__ void __launch_bounds__(kUpdateThreads)
-    invalidate_rows(const __grid_constant__ Invalidation call) {
-  forget_rows(call, gridDim.x);
+    invalidate_rows(const __grid_constant__ InvalidateCall call) {
+  invalidate_seats(call, gridDim.x);
 }
 
 /// Each for twice the slots of the one before.
@@ -76,14 +77,14 @@ void launch(void (*kernel)(Parameters...), Grid grid, Stream stream,
 }
 
 template <bool Overlap>
-void fetch_on_gpu(const Fetch& fetch, Device device, Stream stream) {
+void fetch_on_gpu(const FetchCall& fetch, Device device, Stream stream) {
   const gpu::DeviceScope scope(device.index);
   launch<Overlap>(kResolvers.at(std::bit_width((fetch.slots - 1) / (4 * kResolveThreads))),
                   {.blocks = fetch.requests,
                    .threads = kResolveThreads,
                    .shared_bytes = resolve_shared_bytes(fetch.probes, fetch.slots, fetch.wanted())},
                   stream, fetch);
-  const std::uint32_t targets = fetch.resolution.target_count;
+  const std::uint32_t targets = fetch.selection.target_count;
   const std::uint32_t all = fetch.requests < kLargeBatch ? kGatherBlocks : kLargeBatchBlocks;
   const std::uint32_t blocks = all / std::min(targets, 4U);
   launch<Overlap>(gather_rows, {.blocks = blocks * targets, .threads = kGatherThreads}, stream,
@@ -91,22 +92,22 @@ void fetch_on_gpu(const Fetch& fetch, Device device, Stream stream) {
 }
 
 template <bool Overlap>
-void write_on_gpu(const Write& write, Device device, Stream stream) {
+void write_on_gpu(const WriteCall& write, Device device, Stream stream) {
   const gpu::DeviceScope scope(device.index);
   const std::uint32_t blocks = write.requests * write.next_n.value * write.plane_count;
   launch<Overlap>(write_rows, {.blocks = blocks, .threads = kUpdateThreads}, stream, write);
 }
 
 template <bool Overlap>
-void invalidate_on_gpu(const Invalidation& call, Device device, Stream stream) {
+void invalidate_on_gpu(const InvalidateCall& call, Device device, Stream stream) {
   const gpu::DeviceScope scope(device.index);
   const auto blocks = static_cast<std::uint32_t>(
-      std::min(std::uint64_t{call.requests} * call.resolution_count, kMostForgettingBlocks));
+      std::min(std::uint64_t{call.requests} * call.selection_count, kMaxInvalidateBlocks));
   launch<Overlap>(invalidate_rows, {.blocks = blocks, .threads = kUpdateThreads}, stream, call);
 }
 
 template <bool Overlap>
-Backend backend(Probes probes) {
+Backend backend(ProbeSequence probes) {
   return {.fetch = fetch_on_gpu<Overlap>,
           .write = write_on_gpu<Overlap>,
           .invalidate = invalidate_on_gpu<Overlap>,
@@ -121,7 +122,7 @@ Backend gpu_backend(int device, std::uint32_t slots, std::uint32_t wanted) {
   check(cudaDeviceGetAttribute(&most, cudaDevAttrMaxSharedMemoryPerBlockOptin, device),
         "query GPU ", device);
   // A warp probes for as long as its unluckiest lane, so a table is best nearly empty.
-  Probes probes = Probes::for_rows(wanted, 8);
+  ProbeSequence probes = ProbeSequence::for_rows(wanted, 8);
   if (std::cmp_greater(resolve_shared_bytes(probes, slots, wanted), most) &&
       probes.size() >= 4 * wanted)
     --probes.bits;

@@ -18,7 +18,8 @@ struct alignas(16) ResolveCounts {
   std::uint32_t rows;  ///< Of the request.
 };
 
-inline std::size_t resolve_shared_bytes(Probes probes, std::uint32_t slots, std::uint32_t wanted) {
+inline std::size_t resolve_shared_bytes(ProbeSequence probes, std::uint32_t slots,
+                                        std::uint32_t wanted) {
   return sizeof(ResolveCounts) + 6 * std::size_t{probes.size()} + 3 * (std::size_t{slots} + 3) +
          2 * std::size_t{wanted};
 }
@@ -27,7 +28,7 @@ inline std::size_t resolve_shared_bytes(Probes probes, std::uint32_t slots, std:
 template <std::uint32_t Quads>
 class RequestResolver {
  public:
-  __device__ __forceinline__ RequestResolver(const Fetch& fetch, std::byte* shared)
+  __device__ __forceinline__ RequestResolver(const FetchCall& fetch, std::byte* shared)
       : fetch_(fetch),
         probes_(fetch.probes),
         counts_(*reinterpret_cast<ResolveCounts*>(shared)),
@@ -48,12 +49,12 @@ class RequestResolver {
     const std::int64_t seat = fetch_.seat(request());
     const bool exists = fetch_.exists(seat);
     if (exists) load_lists(seat);
-    const bool padding = !note_length();
+    const bool padding = !load_length();
     list_wanted();
-    const bool unserved = padding || sees_occupied(fetch_, request(), seat, kResolveThreads);
+    const bool unserved = padding || seat_taken_earlier(fetch_, request(), seat, kResolveThreads);
     if (__syncthreads_or(static_cast<int>(unserved)) != 0 || !exists) {
       write_results();
-      write_cells();
+      write_miss_ranges();
       return;
     }
     first_row_ = static_cast<std::uint32_t>(seat) * fetch_.slots;
@@ -64,18 +65,18 @@ class RequestResolver {
 
     // The slots are ranked by those kinds, and within each as they were.
     count_kinds();
-    const bool missing = __syncthreads_or(static_cast<int>(sees_missing())) != 0;
+    const bool missing = __syncthreads_or(static_cast<int>(any_missing())) != 0;
     rank_slots();
     __syncthreads();
 
     // Missing rows take the first slots, which then go last.
     if (missing) {
-      take_slots();
+      assign_miss_slots();
       __syncthreads();
     }
     const std::uint32_t misses = counts_.misses;
     write_results();
-    write_cells();
+    write_miss_ranges();
     store_order(misses);
     if (misses == 0) return;
 
@@ -90,7 +91,8 @@ class RequestResolver {
   static constexpr std::uint32_t kOwner = 0x8000;
   static constexpr std::uint32_t kPadding = 0x7FFE;
   static constexpr std::uint32_t kOutOfRange = 0x7FFF;
-  static_assert(kMaxWanted < 1U << Probes::kMostBits && 1U << Probes::kMostBits <= kPadding);
+  static_assert(kMaxWanted < 1U << ProbeSequence::kMaxBits &&
+                1U << ProbeSequence::kMaxBits <= kPadding);
   static constexpr std::uint32_t kHit = 0;
   static constexpr std::uint32_t kEmpty = 1;
   static constexpr std::uint32_t kCold = 2;
@@ -130,7 +132,7 @@ class RequestResolver {
   __device__ __forceinline__ void prefetch() const {
     const std::int64_t seat = fetch_.seat(request());
     if (!fetch_.exists(seat)) return;
-    const Seat lists = fetch_.lists(fetch_.resolution, seat);
+    const SeatLists lists = fetch_.lists(fetch_.selection, seat);
     for_each_quad([&](std::uint32_t, std::uint32_t first) {
       prefetch_to_l2(lists.rows + first);
       prefetch_to_l2(lists.order + first);
@@ -146,9 +148,9 @@ class RequestResolver {
   }
 
   __device__ __forceinline__ void load_lists(std::int64_t seat) {
-    lists_ = fetch_.lists(fetch_.resolution, seat);
+    lists_ = fetch_.lists(fetch_.selection, seat);
     for_each_quad([&](std::uint32_t quad, std::uint32_t first) {
-      held_[quad] = *reinterpret_cast<const uint4*>(lists_.rows + first);
+      slot_rows_[quad] = *reinterpret_cast<const uint4*>(lists_.rows + first);
       order_[quad] = *reinterpret_cast<const uint2*>(lists_.order + first);
     });
   }
@@ -189,10 +191,10 @@ class RequestResolver {
   }
 
   /// Returns false on one thread if the request is padding.
-  __device__ __forceinline__ bool note_length() {
+  __device__ __forceinline__ bool load_length() {
     if (threadIdx.x != 0) return true;
     const std::int64_t length = element(fetch_.lengths, request());
-    counts_.rows = fetch_.resolution.rows_of(length);
+    counts_.rows = fetch_.selection.rows_of(length);
     return length > 0;
   }
 
@@ -210,7 +212,7 @@ class RequestResolver {
   __device__ __forceinline__ void find_kinds() {
     const std::uint32_t rows = counts_.rows;
     for_each_quad([&](std::uint32_t quad, std::uint32_t first) {
-      const uint4 four = held_[quad];
+      const uint4 four = slot_rows_[quad];
       std::uint32_t kinds = look_up(first, four.x, rows) | look_up(first + 1, four.y, rows) << 8U |
                             look_up(first + 2, four.z, rows) << 16U |
                             look_up(first + 3, four.w, rows) << 24U;
@@ -221,11 +223,12 @@ class RequestResolver {
   }
 
   __device__ __forceinline__ void count_kinds() {
-    std::uint32_t own = 0;
-    for_each_in_order([&](std::uint32_t, std::uint32_t kind) { own += kind * 0x8001U & 0x10001U; });
-    const std::uint32_t sum = warp_scan(own);
+    std::uint32_t thread_kinds = 0;
+    for_each_in_order(
+        [&](std::uint32_t, std::uint32_t kind) { thread_kinds += kind * 0x8001U & 0x10001U; });
+    const std::uint32_t sum = warp_scan(thread_kinds);
     if (lane_id() == kWarpSize - 1) counts_.warp_kinds[warp_id()] = sum;
-    kinds_before_ = sum - own;
+    kinds_before_ = sum - thread_kinds;
   }
 
   __device__ __forceinline__ void rank_slots() {
@@ -251,19 +254,19 @@ class RequestResolver {
     return entry >= kOwner && slots_[entry - kOwner] == kNoSlot;
   }
 
-  [[nodiscard]] __device__ __forceinline__ bool sees_missing() const {
+  [[nodiscard]] __device__ __forceinline__ bool any_missing() const {
     bool missing = false;
     for_each_place([&](std::uint32_t place) { missing |= is_missing(entries_[place]); });
     return missing;
   }
 
   /// Afterwards only the misses' owners are marked, and their entries hold host rows.
-  __device__ __forceinline__ void take_slots() {
+  __device__ __forceinline__ void assign_miss_slots() {
     for_each_place([&](std::uint32_t place) {
       const std::uint32_t entry = entries_[place] & ~kOwner;
       const std::uint32_t host_row =
           is_missing(entries_[place]) && rows_[entry] < counts_.rows
-              ? fetch_.resolution.host_row(fetch_.block_table, request(), rows_[entry])
+              ? fetch_.selection.host_row(fetch_.block_table, request(), rows_[entry])
               : kNone;
       if (host_row == kNone) {
         entries_[place] = static_cast<std::uint16_t>(entry);
@@ -277,11 +280,11 @@ class RequestResolver {
   }
 
   __device__ __forceinline__ void write_results() const {
-    std::uint32_t lost = 0;
+    std::uint32_t unresolved = 0;
     const auto result = [&](std::uint32_t place) {
       const std::uint32_t entry = entries_[place] & ~kOwner;
       const std::uint32_t slot = entry < kPadding ? slots_[entry] : kNoSlot;
-      lost += slot == kNoSlot && entry != kPadding ? 1 : 0;
+      unresolved += slot == kNoSlot && entry != kPadding ? 1 : 0;
       return slot == kNoSlot ? -1 : static_cast<std::int32_t>(first_row_ + slot);
     };
     if (fetch_.dense) {
@@ -290,16 +293,17 @@ class RequestResolver {
     } else {
       for_each_place([&](std::uint32_t place) { fetch_.result(request(), place) = result(place); });
     }
-    if (lost != 0 && !fetch_.is_padding(request())) count(fetch_.counters->out_of_range, lost);
+    if (unresolved != 0 && !fetch_.is_padding(request()))
+      count(fetch_.counters->out_of_range, unresolved);
   }
 
-  __device__ __forceinline__ void write_cells() {
+  __device__ __forceinline__ void write_miss_ranges() {
     if (warp_id() != 0) return;
     const std::uint32_t misses = counts_.zone_misses[lane_id()];
     const std::uint32_t first = counts_.zone_next[lane_id()] = warp_scan(misses) - misses;
     if (lane_id() == kWarpSize - 1) count(fetch_.counters->misses, first + misses);
     if (lane_id() >= fetch_.zones) return;
-    fetch_.resolution.cells[lane_id() * fetch_.requests + request()] = {
+    fetch_.selection.miss_ranges[lane_id() * fetch_.requests + request()] = {
         .first = static_cast<std::uint16_t>(first), .count = static_cast<std::uint16_t>(misses)};
   }
 
@@ -315,7 +319,7 @@ class RequestResolver {
   }
 
   __device__ __forceinline__ void list_misses() {
-    Miss* misses = fetch_.resolution.misses + std::size_t{request()} * fetch_.wanted();
+    Miss* misses = fetch_.selection.misses + std::size_t{request()} * fetch_.wanted();
     for_each_place([&](std::uint32_t place) {
       if (entries_[place] < kOwner) return;
       const std::uint32_t entry = entries_[place] - kOwner;
@@ -325,16 +329,16 @@ class RequestResolver {
     });
   }
 
-  const Fetch& fetch_;
-  Probes probes_;
+  const FetchCall& fetch_;
+  ProbeSequence probes_;
   ResolveCounts& counts_;
   std::uint32_t* rows_;  ///< The table of wanted rows, with the next.
   std::uint16_t* slots_;
   std::uint16_t* ranked_;
   std::uint8_t* kinds_;     ///< For each slot.
   std::uint16_t* entries_;  ///< For each index.
-  Seat lists_{};
-  uint4 held_[Quads] = {};
+  SeatLists lists_{};
+  uint4 slot_rows_[Quads] = {};
   uint2 order_[Quads] = {};
   std::uint32_t first_row_ = 0;
   std::uint32_t kinds_before_ = 0;  ///< In its warp.

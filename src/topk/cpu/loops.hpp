@@ -40,30 +40,30 @@ struct HostRow {
 };
 
 /// Keys and their indices, side by side.
-struct Keyed {
+struct KeyedIndices {
   std::uint32_t* keys;
   std::uint32_t* indices;
 
-  [[nodiscard]] Keyed operator+(std::uint32_t count) const {
+  [[nodiscard]] KeyedIndices operator+(std::uint32_t count) const {
     return {.keys = keys + count, .indices = indices + count};
   }
 };
 
 /// Those that write keep the order, and return how many they kept.
-struct Loops {
+struct InnerLoops {
   /// `filter` may write this many entries more than it keeps.
   static constexpr std::uint32_t kSlack = 8;
 
-  /// Writes the scores in [start, stop) whose keys are `least` or more.
-  std::uint32_t (*filter)(HostRow row, std::uint32_t start, std::uint32_t stop, std::uint32_t least,
-                          Keyed to);
-  /// Drops, in place, those of `count` whose keys are below `least`.
-  std::uint32_t (*keep)(Keyed all, std::uint32_t count, std::uint32_t least);
-  std::uint32_t (*count_at_least)(std::span<const std::uint32_t> keys, std::uint32_t least);
+  /// Writes the scores in [start, stop) whose keys are `min_key` or more.
+  std::uint32_t (*filter)(HostRow row, std::uint32_t start, std::uint32_t stop,
+                          std::uint32_t min_key, KeyedIndices to);
+  /// Drops, in place, those of `count` whose keys are below `min_key`.
+  std::uint32_t (*keep)(KeyedIndices all, std::uint32_t count, std::uint32_t min_key);
+  std::uint32_t (*count_at_least)(std::span<const std::uint32_t> keys, std::uint32_t min_key);
 };
 
-Loops portable_loops();
+InnerLoops portable_loops();
 /// With AVX2, if this processor has it.
-Loops best_loops();
+InnerLoops best_loops();
 
 }  // namespace kvferry::detail::topk

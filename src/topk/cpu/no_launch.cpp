@@ -5,12 +5,14 @@
 namespace kvferry::detail::topk {
 namespace {
 
-[[noreturn]] void absent() { fail(ErrorCode::system, "this build of kvferry has no GPU support"); }
+[[noreturn]] void fail_without_gpu() {
+  fail(ErrorCode::system, "this build of kvferry has no GPU support");
+}
 
 }  // namespace
 
-Chip chip_of(int) { absent(); }
-std::uint32_t largest_cluster(Stream, std::uint32_t) { absent(); }
-void launch(const Route&, const Problem&, Stream) { absent(); }
+GpuCaps gpu_caps(int) { fail_without_gpu(); }
+std::uint32_t largest_cluster(Stream, std::uint32_t) { fail_without_gpu(); }
+void launch(const KernelRoute&, const Problem&, Stream) { fail_without_gpu(); }
 
 }  // namespace kvferry::detail::topk

@@ -14,27 +14,27 @@
 namespace kvferry::detail::topk {
 namespace {
 
-constexpr std::uint32_t kStretch = 4096;
-constexpr std::uint32_t kMostKeys = 4 * kMaxTopk;
-constexpr std::size_t kRoom = kMostKeys + kStretch + Loops::kSlack;
+constexpr std::uint32_t kFilterScores = 4096;
+constexpr std::uint32_t kMaxCandidateKeys = 4 * kMaxTopk;
+constexpr std::size_t kScratchEntries = kMaxCandidateKeys + kFilterScores + InnerLoops::kSlack;
 // A row's sample is one score in this many, or up to twice that.
 constexpr std::uint32_t kSampleSpacing = 32;
-constexpr std::uint32_t kLeastSampleBits = 8;
+constexpr std::uint32_t kMinSampleBits = 8;
 // Less than this is done sooner than another thread wakes.
 constexpr std::uint64_t kTaskScores = 1U << 17U;
 
 /// For one thread.
 class RowSelector {
  public:
-  RowSelector(const Problem& problem, Loops loops) : problem_(&problem), loops_(loops) {}
+  RowSelector(const Problem& problem, InnerLoops loops) : problem_(&problem), loops_(loops) {}
 
-  void select(std::uint32_t number) {
+  void select(std::uint32_t row_index) {
     const std::uint32_t k = problem_->k;
-    const Extent extent = problem_->extent(number);
-    std::int32_t* out = problem_->out + number * problem_->out_stride;
+    const RowExtent extent = problem_->extent(row_index);
+    std::int32_t* out = problem_->out + row_index * problem_->out_stride;
     if (extent.count <= k) {
       for (std::uint32_t i = 0; i < k; ++i)
-        out[i] = i < extent.count ? problem_->result(number, i) : -1;
+        out[i] = i < extent.count ? problem_->result(row_index, i) : -1;
       return;
     }
     const HostRow row{.data = static_cast<const std::byte*>(problem_->scores) +
@@ -45,13 +45,13 @@ class RowSelector {
     refine();
     std::copy_n(indices_.begin(), k, out);
     if (problem_->block_table.item_bytes == 0) return;
-    for (std::uint32_t i = 0; i < k; ++i) out[i] = problem_->result(number, indices_[i]);
+    for (std::uint32_t i = 0; i < k; ++i) out[i] = problem_->result(row_index, indices_[i]);
   }
 
  private:
   std::uint32_t guess(HostRow row, std::uint32_t count) {
-    const std::uint32_t size = std::min(std::bit_floor(count / kSampleSpacing), kMostKeys);
-    if (size < 1U << kLeastSampleBits) return 0;
+    const std::uint32_t size = std::min(std::bit_floor(count / kSampleSpacing), kMaxCandidateKeys);
+    if (size < 1U << kMinSampleBits) return 0;
     const float share = static_cast<float>(size) / static_cast<float>(count);
     const auto rank =
         static_cast<std::uint32_t>(safe_rank(static_cast<float>(problem_->k) * share));
@@ -59,36 +59,36 @@ class RowSelector {
     // Four at a place, since each place costs a cache miss.
     const auto bits = static_cast<std::uint32_t>(std::countr_zero(size / 4));
     for (std::uint32_t i = 0; i < size / 4; ++i) {
-      indices_[i] = 4 * sample_place(i, bits, count / 4, 0);
+      indices_[i] = 4 * sample_position(i, bits, count / 4, 0);
       __builtin_prefetch(row.data + indices_[i] * bytes_of(row.type));
     }
     for (std::uint32_t i = 0; i < size; ++i) keys_[i] = row.key(indices_[i / 4] + i % 4);
     return cut_at(size, rank);
   }
 
-  /// Keeps at least k candidates if that many reach `least`. Once it has k, a later score that only
-  /// ties with `least` cannot win; and it raises `least` before they can fill much memory.
-  void verify(HostRow row, std::uint32_t count, std::uint32_t least) {
+  /// Keeps at least k candidates if that many reach `min_key`. Once it has k, a later score that
+  /// only ties with `min_key` cannot win; and it raises `min_key` before they can fill much memory.
+  void verify(HostRow row, std::uint32_t count, std::uint32_t min_key) {
     const std::uint32_t k = problem_->k;
     count_ = 0;
-    for (std::uint32_t start = 0; start < count; start += kStretch) {
-      if (count_ > kMostKeys) least = refine();
-      count_ += loops_.filter(row, start, std::min(count, start + kStretch),
-                              least + (count_ >= k ? 1 : 0), candidates() + count_);
+    for (std::uint32_t start = 0; start < count; start += kFilterScores) {
+      if (count_ > kMaxCandidateKeys) min_key = refine();
+      count_ += loops_.filter(row, start, std::min(count, start + kFilterScores),
+                              min_key + (count_ >= k ? 1 : 0), candidates() + count_);
     }
   }
 
   /// Keeps just the k best candidates, in order. Returns a key that they all reach.
   std::uint32_t refine() {
-    const std::uint32_t least = cut_at(count_, problem_->k);
-    count_ = loops_.keep(candidates(), count_, least);
+    const std::uint32_t min_key = cut_at(count_, problem_->k);
+    count_ = loops_.keep(candidates(), count_, min_key);
     // Any too many tie with the cut, and the last of those go.
     std::uint32_t first = count_;
     for (std::uint32_t surplus = count_ - problem_->k; surplus > 0;) {
-      if (keys_[--first] == least) --surplus;
+      if (keys_[--first] == min_key) --surplus;
     }
-    count_ = first + loops_.keep(candidates() + first, count_ - first, least + 1);
-    return least;
+    count_ = first + loops_.keep(candidates() + first, count_ - first, min_key + 1);
+    return min_key;
   }
 
   /// A key that just `rank` of the first `count` reach; or if ties allow none, that of this rank.
@@ -96,36 +96,38 @@ class RowSelector {
   [[nodiscard]] std::uint32_t cut_at(std::uint32_t count, std::uint32_t rank) const {
     std::uint32_t cut = 0;
     for (std::uint32_t bit = kSignBit; bit != 0; bit /= 2) {
-      const std::uint32_t reach = loops_.count_at_least(keys_.first(count), cut | bit);
-      if (reach >= rank) cut |= bit;
-      if (reach == rank) break;
+      const std::uint32_t passing = loops_.count_at_least(keys_.first(count), cut | bit);
+      if (passing >= rank) cut |= bit;
+      if (passing == rank) break;
     }
     return cut;
   }
 
-  [[nodiscard]] Keyed candidates() { return {.keys = keys_.data(), .indices = indices_.data()}; }
+  [[nodiscard]] KeyedIndices candidates() {
+    return {.keys = keys_.data(), .indices = indices_.data()};
+  }
 
   /// A thread keeps its memory: getting it anew would take as long as a row does.
   static std::span<std::uint32_t> scratch() {
-    thread_local std::vector<std::uint32_t> memory(2 * kRoom);
+    thread_local std::vector<std::uint32_t> memory(2 * kScratchEntries);
     return memory;
   }
 
   const Problem* problem_;
-  Loops loops_;
-  std::span<std::uint32_t> keys_ = scratch().first(kRoom);
-  std::span<std::uint32_t> indices_ = scratch().last(kRoom);
+  InnerLoops loops_;
+  std::span<std::uint32_t> keys_ = scratch().first(kScratchEntries);
+  std::span<std::uint32_t> indices_ = scratch().last(kScratchEntries);
   std::uint32_t count_ = 0;  ///< Of the candidates.
 };
 
 /// Each task takes the next few rows until none is left, which evens out ragged lengths.
 class RowBatch final : public ThreadPool::Batch {
  public:
-  RowBatch(const Problem& problem, Loops loops) : problem_(&problem), loops_(loops) {}
+  RowBatch(const Problem& problem, InnerLoops loops) : problem_(&problem), loops_(loops) {}
 
   void run(std::size_t /*task*/) noexcept override {
-    constexpr std::uint32_t kLeastScores = 16384;
-    const std::uint32_t step = 1 + kLeastScores / (problem_->width + problem_->k);
+    constexpr std::uint32_t kMinScores = 16384;
+    const std::uint32_t step = 1 + kMinScores / (problem_->width + problem_->k);
     try {
       RowSelector selector(*problem_, loops_);
       for (std::uint32_t row = 0; (row = next_.fetch_add(step)) < problem_->rows;) {
@@ -142,14 +144,14 @@ class RowBatch final : public ThreadPool::Batch {
 
  private:
   const Problem* problem_;
-  Loops loops_;
+  InnerLoops loops_;
   std::atomic<std::uint32_t> next_ = 0;
   std::atomic<bool> failed_ = false;
 };
 
 }  // namespace
 
-void select_on_cpu(const Problem& problem, Loops loops) {
+void select_on_cpu(const Problem& problem, InnerLoops loops) {
   RowBatch batch(problem, loops);
   const std::uint64_t scores = std::uint64_t{problem.rows} * problem.width;
   const std::uint64_t tasks = std::min<std::uint64_t>(problem.rows, scores / kTaskScores);

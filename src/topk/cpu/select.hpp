@@ -7,6 +7,6 @@ namespace kvferry::detail::topk {
 
 /// Selects all rows, on the shared threads if there are enough. Its result is always the
 /// deterministic one.
-void select_on_cpu(const Problem& problem, Loops loops);
+void select_on_cpu(const Problem& problem, InnerLoops loops);
 
 }  // namespace kvferry::detail::topk

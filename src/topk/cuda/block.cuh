@@ -25,7 +25,7 @@ struct alignas(16) Cut {
 
 /// The start of a block's shared memory. Every thread calls each member.
 template <std::uint32_t Threads>
-struct Block {
+struct BlockState {
   static constexpr std::uint32_t kThreads = Threads;
   static constexpr std::uint32_t kWarps = Threads / kWarpSize;
   static constexpr std::uint32_t kBins = 4 * Threads;
@@ -45,21 +45,25 @@ struct Block {
   /// `rank`th item, counted from 1. It starts and ends with a barrier.
   __device__ __forceinline__ Cut scan(std::uint32_t base, std::uint32_t rank) {
     __syncthreads();
-    const uint4 own = own_bins();
-    const std::uint32_t sum = own.x + own.y + own.z + own.w;
+    const uint4 counts = own_bins();
+    const std::uint32_t sum = counts.x + counts.y + counts.z + counts.w;
     const std::uint32_t through = warp_scan(sum);
     if (lane_id() == kWarpSize - 1) totals[warp_id()] = through;
     __syncthreads();
     const std::uint32_t end =
         base + through +
         __reduce_add_sync(kAllLanes, lane_id() < warp_id() ? totals[lane_id()] : 0);
-    const uint4 starts = make_uint4(end - sum, end - sum + own.x, end - own.w - own.z, end - own.w);
+    const uint4 starts =
+        make_uint4(end - sum, end - sum + counts.x, end - counts.w - counts.z, end - counts.w);
     own_bins() = starts;
     if (starts.x < rank && rank <= end) {
-      Cut found{.bin = 4 * threadIdx.x, .before = starts.x, .count = own.x};
-      if (starts.y < rank) found = {.bin = 4 * threadIdx.x + 1, .before = starts.y, .count = own.y};
-      if (starts.z < rank) found = {.bin = 4 * threadIdx.x + 2, .before = starts.z, .count = own.z};
-      if (starts.w < rank) found = {.bin = 4 * threadIdx.x + 3, .before = starts.w, .count = own.w};
+      Cut found{.bin = 4 * threadIdx.x, .before = starts.x, .count = counts.x};
+      if (starts.y < rank)
+        found = {.bin = 4 * threadIdx.x + 1, .before = starts.y, .count = counts.y};
+      if (starts.z < rank)
+        found = {.bin = 4 * threadIdx.x + 2, .before = starts.z, .count = counts.z};
+      if (starts.w < rank)
+        found = {.bin = 4 * threadIdx.x + 3, .before = starts.w, .count = counts.w};
       cut = found;
     }
     __syncthreads();
@@ -68,10 +72,10 @@ struct Block {
 
   /// Widens each thread's bounds to those of all. It has one barrier, and needs another before it
   /// is called again.
-  __device__ __forceinline__ void widen(std::uint32_t& least, std::uint32_t& most) {
-    const uint2 own =
+  __device__ __forceinline__ void reduce_bounds(std::uint32_t& least, std::uint32_t& most) {
+    const uint2 warp_bounds =
         make_uint2(__reduce_min_sync(kAllLanes, least), __reduce_max_sync(kAllLanes, most));
-    if (lane_id() == 0) bounds[warp_id()] = own;
+    if (lane_id() == 0) bounds[warp_id()] = warp_bounds;
     __syncthreads();
     const uint2 other = bounds[lane_id() % kWarps];
     least = __reduce_min_sync(kAllLanes, other.x);
@@ -84,7 +88,7 @@ struct Block {
   }
 };
 
-static_assert(sizeof(Block<256>) <= 16 * 256 + SharedLayout::kScalarBytes);
+static_assert(sizeof(BlockState<256>) <= 16 * 256 + SharedLayout::kScalarBytes);
 
 // NOLINTEND(*-avoid-c-arrays)
 

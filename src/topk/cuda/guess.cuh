@@ -10,14 +10,14 @@ namespace kvferry::detail::topk {
 
 /// The aligned vectors of a long row. Up to three scores lie before them, and three after.
 template <typename Format>
-struct Body {
+struct AlignedBody {
   using Vector = Format::Vector;
 
   const Vector* vectors;
   std::uint32_t head;
   std::uint32_t quads;
 
-  static __device__ __forceinline__ Body of(const Row<Format>& row) {
+  static __device__ __forceinline__ AlignedBody of(const Row<Format>& row) {
     const auto element = reinterpret_cast<std::uintptr_t>(row.data) / sizeof *row.data;
     const auto head = static_cast<std::uint32_t>(-element % 4);
     return {.vectors = reinterpret_cast<const Vector*>(row.data + head),
@@ -38,13 +38,14 @@ struct Threshold {
 /// A sample of one, two or four vectors a thread. As items, they are read again each time.
 template <typename Format, std::uint32_t Threads>
 struct Sample {
-  Body<Format> body;
+  AlignedBody<Format> body;
   std::uint32_t doublings;
   std::uint32_t seed;
   std::uint32_t count = (4 * Threads) << doublings;
 
   [[nodiscard]] __device__ __forceinline__ std::uint32_t quad_of(std::uint32_t slot) const {
-    return sample_place(slot / 4, Block<Threads>::kBinBits - 2 + doublings, body.quads, seed);
+    return sample_position(slot / 4, BlockState<Threads>::kBinBits - 2 + doublings, body.quads,
+                           seed);
   }
 
   [[nodiscard]] __device__ __forceinline__ Format::Vector read(std::uint32_t slot) const {
@@ -52,35 +53,36 @@ struct Sample {
   }
 
   /// Only asks for the scores.
-  [[nodiscard]] __device__ __forceinline__ Held<Threads, Format> hold() const {
-    Held<Threads, Format> held{};
-    held.count = count;
-    held.vectors[0] = read(4 * threadIdx.x);
-    if (doublings == 0) return held;
-    held.vectors[1] = read(4 * (Threads + threadIdx.x));
-    if (doublings == 1) return held;
-    held.vectors[2] = read(4 * (2 * Threads + threadIdx.x));
-    held.vectors[3] = read(4 * (3 * Threads + threadIdx.x));
-    return held;
+  [[nodiscard]] __device__ __forceinline__ RegisterItems<Threads, Format> load_items() const {
+    RegisterItems<Threads, Format> loaded{};
+    loaded.count = count;
+    loaded.vectors[0] = read(4 * threadIdx.x);
+    if (doublings == 0) return loaded;
+    loaded.vectors[1] = read(4 * (Threads + threadIdx.x));
+    if (doublings == 1) return loaded;
+    loaded.vectors[2] = read(4 * (2 * Threads + threadIdx.x));
+    loaded.vectors[3] = read(4 * (3 * Threads + threadIdx.x));
+    return loaded;
   }
 
   template <typename Visit>
-  __device__ __forceinline__ void each(const Visit& visit) const {
+  __device__ __forceinline__ void for_each(const Visit& visit) const {
 #pragma unroll 1
     for (std::uint32_t slot = 4 * threadIdx.x; slot < count; slot += 4 * Threads) {
-      visit(Format::widen(read(slot)), slot);
+      visit(Format::to_float(read(slot)), slot);
     }
   }
 
   static __device__ __forceinline__ std::uint32_t index(std::uint32_t slot) { return slot; }
 
   /// The rank in it to aim at: just enough, or after a miss as far from too few as from too many.
-  [[nodiscard]] __device__ __forceinline__ std::uint32_t aim(std::uint32_t k, bool missed) const {
+  [[nodiscard]] __device__ __forceinline__ std::uint32_t target_rank(std::uint32_t k,
+                                                                     bool missed) const {
     const float share = __fdividef(static_cast<float>(count), static_cast<float>(4 * body.quads));
-    const float due = static_cast<float>(k) * share;
-    const float room = Held<Threads>::kCapacity * share;
-    const float rank = missed ? rough_root(safe_rank(due) * room) : safe_rank(due);
-    return min(max(1U, static_cast<std::uint32_t>(fminf(rank, (due + room) / 2))), count);
+    const float expected = static_cast<float>(k) * share;
+    const float capacity = RegisterItems<Threads>::kCapacity * share;
+    const float rank = missed ? fast_sqrt(safe_rank(expected) * capacity) : safe_rank(expected);
+    return min(max(1U, static_cast<std::uint32_t>(fminf(rank, (expected + capacity) / 2))), count);
   }
 };
 
@@ -89,32 +91,33 @@ __device__ __forceinline__ bool is_close(Cut cut, std::uint32_t rank) {
   return cut.before + cut.count <= rank + 8 + rank / 4;
 }
 
-template <typename Block>
-__device__ __forceinline__ bool is_enough(const FirstCut<Block>& first, std::uint32_t rank) {
+template <typename BlockState>
+__device__ __forceinline__ bool is_enough(const FirstCut<BlockState>& first, std::uint32_t rank) {
   return is_close(first.cut, rank) && !first.in_last_bin();
 }
 
 /// For a first cut of the sample that `is_enough`.
-template <typename Block>
-__device__ __forceinline__ Threshold threshold_at(const FirstCut<Block>& first) {
+template <typename BlockState>
+__device__ __forceinline__ Threshold threshold_at(const FirstCut<BlockState>& first) {
   const float least = first.scale.floor_of(first.cut.bin);
   return {.early = least, .late = least, .early_quads = 0, .nan_passes = false};
 }
 
 /// For any first cut of the sample.
 template <typename Format, std::uint32_t Threads>
-__device__ __forceinline__ Threshold threshold_from(Block<Threads>& block,
+__device__ __forceinline__ Threshold threshold_from(BlockState<Threads>& block,
                                                     const Sample<Format, Threads>& sample,
-                                                    FirstCut<Block<Threads>> first,
+                                                    FirstCut<BlockState<Threads>> first,
                                                     std::uint32_t rank) {
   if (is_enough(first, rank)) return threshold_at(first);
-  const Floor floor = narrow(block, sample, sample.count, first.scale, first.cut, rank,
-                             [&](const auto& /*scale*/, Cut cut) { return is_close(cut, rank); });
-  return {.early = score_of_key(floor.key),
-          .late = score_of_key(floor.key + 1),
+  const LowerBound bound =
+      radix_refine(block, sample, sample.count, first.scale, first.cut, rank,
+                   [&](const auto& /*scale*/, Cut cut) { return is_close(cut, rank); });
+  return {.early = score_of_key(bound.key),
+          .late = score_of_key(bound.key + 1),
           .early_quads =
-              floor.index < sample.count ? sample.quad_of(floor.index) + 1 : sample.body.quads,
-          .nan_passes = floor.key == 0};
+              bound.index < sample.count ? sample.quad_of(bound.index) + 1 : sample.body.quads,
+          .nan_passes = bound.key == 0};
 }
 
 }  // namespace kvferry::detail::topk

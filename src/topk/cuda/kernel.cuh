@@ -10,21 +10,21 @@
 
 namespace kvferry::detail::topk {
 
-struct Launch : Problem {
+struct KernelArgs : Problem {
   std::uint32_t longest_for_small_sample;
 };
 
 /// Most rows take a straight way with no loop and no spilled register. Where that meets crowded
 /// scores or a wrong guess, a careful copy of the same code takes over, in a function of its own.
-template <typename Format, std::uint32_t Threads, Route::Kind Kind>
+template <typename Format, std::uint32_t Threads, KernelRoute::Kind Kind>
 class RowSelection {
  public:
-  __device__ __forceinline__ RowSelection(const Launch& problem, std::byte* shared)
+  __device__ __forceinline__ RowSelection(const KernelArgs& problem, std::byte* shared)
       : problem_(&problem),
         shared_(shared),
         layout_(SharedLayout::of(Threads, kStreams, problem.k)),
-        number_(problem.first_row + Team::number()) {
-    const Extent extent = problem.extent(number_);
+        row_index_(problem.first_row + Team::team_index()) {
+    const RowExtent extent = problem.extent(row_index_);
     row_ = {.data = static_cast<const Format::Element*>(problem.scores) + extent.offset,
             .count = extent.count};
   }
@@ -34,36 +34,36 @@ class RowSelection {
     if (row_.count <= problem_->k) {
 #pragma unroll 1
       for (std::uint32_t place = threadIdx.x; place < problem_->k; place += Threads) {
-        out()[place] = place < row_.count ? problem_->result(number_, place) : -1;
+        out()[place] = place < row_.count ? problem_->result(row_index_, place) : -1;
       }
       return;
     }
     FirstCut<Shared> first{};
-    const std::uint32_t count = is_long() ? search().quickly(first) : row_.count;
+    const std::uint32_t count = is_long() ? search().fast_path(first) : row_.count;
     if (kStreams && count == 0) [[unlikely]] {
-      carefully(*problem_, shared_, 0, first);
+      slow_path(*problem_, shared_, 0, first);
       return;
     }
     if (Team::rank() == 0) {
-      const Held<Threads> held = hold(count);
-      first = FirstCut<Shared>::of(block(), held, problem_->k);
+      const RegisterItems<Threads> loaded = load_items(count);
+      first = FirstCut<Shared>::of(block(), loaded, problem_->k);
       if (crowded(first)) [[unlikely]] {
-        carefully(*problem_, shared_, count, first);
+        slow_path(*problem_, shared_, count, first);
         return;
       }
-      select<false>(held, first);
+      select<false>(loaded, first);
     }
-    leave();
+    leave_team();
   }
 
  private:
-  using Team = std::conditional_t<Kind == Route::Kind::cluster, Cluster, Alone>;
-  using Shared = Block<Threads>;
-  static constexpr bool kStreams = Kind != Route::Kind::registers;
-  static constexpr std::uint32_t kRoom = Held<Threads>::kCapacity;
+  using Team = std::conditional_t<Kind == KernelRoute::Kind::cluster, BlockCluster, SingleBlock>;
+  using Shared = BlockState<Threads>;
+  static constexpr bool kStreams = Kind != KernelRoute::Kind::registers;
+  static constexpr std::uint32_t kMaxCandidates = RegisterItems<Threads>::kCapacity;
 
   [[nodiscard]] __device__ __forceinline__ bool is_long() const {
-    return kStreams && row_.count > kRoom;
+    return kStreams && row_.count > kMaxCandidates;
   }
 
   template <typename T>
@@ -72,46 +72,46 @@ class RowSelection {
   }
   [[nodiscard]] __device__ __forceinline__ Shared& block() const { return *at<Shared>(0); }
   [[nodiscard]] __device__ __forceinline__ std::int32_t* out() const {
-    return problem_->out + number_ * problem_->out_stride;
+    return problem_->out + row_index_ * problem_->out_stride;
   }
 
   /// It goes on from the `first` cut of `count` items; or if that is 0, of a long row's sample.
-  static __device__ __noinline__ void carefully(const Launch& problem, std::byte* shared,
+  static __device__ __noinline__ void slow_path(const KernelArgs& problem, std::byte* shared,
                                                 std::uint32_t count, FirstCut<Shared> first) {
     __builtin_assume(__isShared(shared) != 0);
     const RowSelection self(problem, shared);
-    const bool anew = kStreams && count == 0;
-    if (anew) count = self.search().carefully(first);
-    if (Team::rank() == 0) self.select_carefully(count, anew, first);
-    self.leave();
+    const bool searches_again = kStreams && count == 0;
+    if (searches_again) count = self.search().slow_path(first);
+    if (Team::rank() == 0) self.select_slow(count, searches_again, first);
+    self.leave_team();
   }
 
-  /// Among `count` items, whose `first` cut has to be made if they are `fresh`; or if there are
+  /// Among `count` items, whose `first` cut has to be made if they are `needs_cut`; or if there are
   /// none, from the whole row.
-  __device__ __forceinline__ void select_carefully(std::uint32_t count, bool fresh,
-                                                   FirstCut<Shared> first) const {
+  __device__ __forceinline__ void select_slow(std::uint32_t count, bool needs_cut,
+                                              FirstCut<Shared> first) const {
     if (kStreams && count == 0) {
-      const Unheld<Format, Threads> all{row_};
+      const StreamedRow<Format, Threads> all{row_};
       select<true>(all, FirstCut<Shared>::of(block(), all, problem_->k));
       return;
     }
-    const Held<Threads> held = hold(count);
-    if (fresh) {
-      first = FirstCut<Shared>::of(block(), held, problem_->k);
+    const RegisterItems<Threads> loaded = load_items(count);
+    if (needs_cut) {
+      first = FirstCut<Shared>::of(block(), loaded, problem_->k);
     } else {
       __syncthreads();  // The shortlist takes the place of the candidates' scores.
     }
-    select<true>(held, first);
+    select<true>(loaded, first);
   }
 
   /// The leader must outlive the others' reading of its count.
-  __device__ __forceinline__ void leave() const {
+  __device__ __forceinline__ void leave_team() const {
     if (!is_long()) return;
     Team::arrive(false);
     Team::wait();
   }
 
-  [[nodiscard]] __device__ __forceinline__ Search<Format, Threads, Team> search() const {
+  [[nodiscard]] __device__ __forceinline__ CandidateSearch<Format, Threads, Team> search() const {
     return {.block = &block(),
             .indices = at<std::uint32_t>(layout_.indices),
             .row = row_,
@@ -120,24 +120,26 @@ class RowSelection {
   }
 
   /// A short row, or the candidates of a long one.
-  [[nodiscard]] __device__ __forceinline__ Held<Threads> hold(std::uint32_t count) const {
-    if (!is_long()) return held_row<Threads>(row_);
-    Held<Threads> held;
-    held.indices = at<std::uint32_t>(layout_.indices);
-    held.fill(count, [&](std::uint32_t slot) {
+  [[nodiscard]] __device__ __forceinline__ RegisterItems<Threads> load_items(
+      std::uint32_t count) const {
+    if (!is_long()) return load_row<Threads>(row_);
+    RegisterItems<Threads> loaded;
+    loaded.indices = at<std::uint32_t>(layout_.indices);
+    loaded.fill(count, [&](std::uint32_t slot) {
       const uint4 bits = at<uint4>(layout_.scores)[slot / 4];
-      return make_uint4(bits.x, slot + 1 < count ? bits.y : kFiller,
-                        slot + 2 < count ? bits.z : kFiller, slot + 3 < count ? bits.w : kFiller);
+      return make_uint4(bits.x, slot + 1 < count ? bits.y : kNanPadding,
+                        slot + 2 < count ? bits.z : kNanPadding,
+                        slot + 3 < count ? bits.w : kNanPadding);
     });
-    return held;
+    return loaded;
   }
 
-  template <bool Careful, typename Items>
+  template <bool SlowPath, typename Items>
   __device__ __forceinline__ void select(const Items& items, FirstCut<Shared> first) const {
     const std::uint32_t k = problem_->k;
     const Shortlist list{.scores = at<float>(layout_.scores),
                          .slots = at<std::uint32_t>(layout_.slots)};
-    const Cut cut = shortlist<Careful>(block(), items, first, row_.count, k, list);
+    const Cut cut = build_shortlist<SlowPath>(block(), items, first, row_.count, k, list);
     const bool direct = !problem_->deterministic && problem_->block_table.item_bytes == 0;
     auto* chosen = at<std::uint32_t>(layout_.chosen);
     std::int32_t* result = out();
@@ -145,7 +147,7 @@ class RowSelection {
                           direct ? reinterpret_cast<std::uint32_t*>(result) : chosen);
     if (direct) return;
     const auto write = [&](std::uint32_t place, std::uint32_t index) {
-      result[place] = problem_->result(number_, index);
+      result[place] = problem_->result(row_index_, index);
     };
     if (problem_->deterministic) {
       emit_sorted(block(), chosen, k, row_.count, list.slots, write);
@@ -157,16 +159,16 @@ class RowSelection {
       write(place, chosen[place]);
   }
 
-  const Launch* problem_;
+  const KernelArgs* problem_;
   std::byte* shared_;
   SharedLayout layout_;
-  std::uint32_t number_;
+  std::uint32_t row_index_;
   Row<Format> row_;
 };
 
-template <typename Format, std::uint32_t Threads, Route::Kind Kind>
+template <typename Format, std::uint32_t Threads, KernelRoute::Kind Kind>
 __global__ void __launch_bounds__(Threads, 1024 / Threads)
-    select_rows(const __grid_constant__ Launch problem) {
+    select_rows(const __grid_constant__ KernelArgs problem) {
   extern __shared__ uint4 shared[];  // NOLINT: CUDA's own way to name it.
 #if defined(__CUDA_ARCH__) && __CUDA_ARCH__ >= 900
   cudaGridDependencySynchronize();

@@ -13,8 +13,8 @@ namespace kvferry::detail::topk {
 namespace {
 
 using gpu::check;
-using Kind = Route::Kind;
-using Kernel = void (*)(Launch);
+using Kind = KernelRoute::Kind;
+using Kernel = void (*)(KernelArgs);
 
 constexpr std::uint32_t kLargestCluster = 16;
 
@@ -29,8 +29,8 @@ Variant variant() {
   return {.kind = Which,
           .threads = Threads,
           .by_type = {select_rows<Float32, Threads, Which>,
-                      select_rows<Narrow<ScoreType::bfloat16>, Threads, Which>,
-                      select_rows<Narrow<ScoreType::float16>, Threads, Which>}};
+                      select_rows<HalfFormat<ScoreType::bfloat16>, Threads, Which>,
+                      select_rows<HalfFormat<ScoreType::float16>, Threads, Which>}};
 }
 
 const auto& variants() {
@@ -41,14 +41,14 @@ const auto& variants() {
   return all;
 }
 
-Kernel kernel_of(const Route& route, ScoreType type) {
+Kernel kernel_of(const KernelRoute& route, ScoreType type) {
   const auto* found = std::ranges::find_if(variants(), [&](const Variant& each) {
     return each.kind == route.kind && each.threads == route.threads;
   });
   return found->by_type.at(static_cast<std::size_t>(type));
 }
 
-cudaLaunchConfig_t configure(const Route& route, const Shape& shape, Stream stream) {
+cudaLaunchConfig_t configure(const KernelRoute& route, const ProblemShape& shape, Stream stream) {
   cudaLaunchConfig_t config{};
   config.gridDim = shape.rows * route.cluster;
   config.blockDim = route.threads;
@@ -63,10 +63,10 @@ std::uint32_t attribute(cudaDeviceAttr name, int device) {
   return static_cast<std::uint32_t>(value);
 }
 
-Chip prepare(int device) {
+GpuCaps prepare(int device) {
   const gpu::RelaxedCaptureScope scope;
-  Chip chip{.sm_count = attribute(cudaDevAttrMultiProcessorCount, device),
-            .shared_bytes = attribute(cudaDevAttrMaxSharedMemoryPerBlockOptin, device)};
+  GpuCaps caps{.sm_count = attribute(cudaDevAttrMultiProcessorCount, device),
+               .shared_bytes = attribute(cudaDevAttrMaxSharedMemoryPerBlockOptin, device)};
   // Code for an older GPU may run on this one, and has no clusters then.
   cudaFuncAttributes built{};
   check(cudaFuncGetAttributes(&built, variants().front().by_type[0]), "load the top-k kernels");
@@ -74,23 +74,23 @@ Chip prepare(int device) {
   for (const Variant& each : variants()) {
     for (const Kernel kernel : each.by_type) {
       check(cudaFuncSetAttribute(kernel, cudaFuncAttributeMaxDynamicSharedMemorySize,
-                                 static_cast<int>(chip.shared_bytes)),
+                                 static_cast<int>(caps.shared_bytes)),
             "load the top-k kernels");
       if (!clusters || each.kind != Kind::cluster) continue;
       check(cudaFuncSetAttribute(kernel, cudaFuncAttributeNonPortableClusterSizeAllowed, 1),
             "allow large clusters");
     }
   }
-  chip.overlaps = built.ptxVersion >= 90;
-  if (clusters) chip.largest_cluster = largest_cluster({}, kLargestCluster);
-  return chip;
+  caps.overlaps = built.ptxVersion >= 90;
+  if (clusters) caps.largest_cluster = largest_cluster({}, kLargestCluster);
+  return caps;
 }
 
 }  // namespace
 
-Chip chip_of(int device) {
+GpuCaps gpu_caps(int device) {
   static std::mutex mutex;
-  static auto& known = *new std::map<int, Chip>;  // Calls may outlive static destructors.
+  static auto& known = *new std::map<int, GpuCaps>;  // Calls may outlive static destructors.
   const std::scoped_lock lock(mutex);
   const auto found = known.find(device);
   return found != known.end() ? found->second : known[device] = prepare(device);
@@ -98,7 +98,7 @@ Chip chip_of(int device) {
 
 std::uint32_t largest_cluster(Stream stream, std::uint32_t most) {
   if (most == 1) return 1;
-  const Route route{.kind = Kind::cluster, .threads = 512, .cluster = most};
+  const KernelRoute route{.kind = Kind::cluster, .threads = 512, .cluster = most};
   const cudaLaunchConfig_t config = configure(route, {.rows = 1, .k = kMaxTopk}, stream);
   int size = 0;
   check(cudaOccupancyMaxPotentialClusterSize(&size, kernel_of(route, ScoreType::float32), &config),
@@ -106,7 +106,7 @@ std::uint32_t largest_cluster(Stream stream, std::uint32_t most) {
   return std::clamp(static_cast<std::uint32_t>(size), 1U, most);
 }
 
-void launch(const Route& route, const Problem& problem, Stream stream) {
+void launch(const KernelRoute& route, const Problem& problem, Stream stream) {
   cudaLaunchConfig_t config = configure(route, shape_of(problem), stream);
   std::array<cudaLaunchAttribute, 2> attributes{};
   config.attrs = attributes.data();
@@ -121,7 +121,8 @@ void launch(const Route& route, const Problem& problem, Stream stream) {
     overlap.val.programmaticStreamSerializationAllowed = 1;
   }
   const bool samples = route.kind != Kind::registers;
-  const Launch arguments{problem, samples ? longest_for_small_sample(route.threads, problem.k) : 0};
+  const KernelArgs arguments{problem,
+                             samples ? longest_for_small_sample(route.threads, problem.k) : 0};
   check(cudaLaunchKernelEx(&config, kernel_of(route, problem.type), arguments),
         "launch the top-k kernel");
 }

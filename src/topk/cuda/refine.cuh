@@ -18,13 +18,14 @@ struct Shortlist {
 
 /// Puts the items of the bins before the cut into the list, at the places that the scan left; and
 /// those of its own bin too, if they are `few`. Where they are `Sparse`, it pays to look first.
-template <bool Sparse, typename Block, typename Items, typename Scale>
-__device__ __forceinline__ void enlist(Block& block, const Items& items, const Scale& scale,
-                                       Cut cut, bool few, Shortlist list) {
+template <bool Sparse, typename BlockState, typename Items, typename Scale>
+__device__ __forceinline__ void append_to_shortlist(BlockState& block, const Items& items,
+                                                    const Scale& scale, Cut cut, bool few,
+                                                    Shortlist list) {
   const std::uint32_t end = 4 * (cut.bin + (few ? 1 : 0));
   // The others count up a spare bin, which is cheaper than a branch.
-  const std::uint32_t spare = 4 * (Block::kBins + lane_id());
-  items.each([&](const Quad& quad, std::uint32_t slot) {
+  const std::uint32_t spare = 4 * (BlockState::kBins + lane_id());
+  items.for_each([&](const Quad& quad, std::uint32_t slot) {
     std::uint32_t offsets[4];
     std::uint32_t places[4];
 #pragma unroll
@@ -44,23 +45,25 @@ __device__ __forceinline__ void enlist(Block& block, const Items& items, const S
   });
 }
 
-template <typename Block>
-__device__ __forceinline__ bool crowded(const FirstCut<Block>& first) {
-  return first.cut.count > kFew || first.in_last_bin();
+template <typename BlockState>
+__device__ __forceinline__ bool crowded(const FirstCut<BlockState>& first) {
+  return first.cut.count > kMaxPairwise || first.in_last_bin();
 }
 
-/// Fills the shortlist, and returns the last cut. The first may be crowded only if it is `Careful`.
-template <bool Careful, typename Block, typename Items>
-__device__ __forceinline__ Cut shortlist(Block& block, const Items& items, FirstCut<Block> first,
-                                         std::uint32_t index_limit, std::uint32_t k,
-                                         Shortlist list) {
+/// Fills the shortlist, and returns the last cut. The first may be crowded only if it is
+/// `SlowPath`.
+template <bool SlowPath, typename BlockState, typename Items>
+__device__ __forceinline__ Cut build_shortlist(BlockState& block, const Items& items,
+                                               FirstCut<BlockState> first,
+                                               std::uint32_t index_limit, std::uint32_t k,
+                                               Shortlist list) {
   Cut cut = first.cut;
-  const bool many = Careful && crowded(first);
-  enlist<Careful>(block, items, first.scale, cut, !many, list);
+  const bool many = SlowPath && crowded(first);
+  append_to_shortlist<SlowPath>(block, items, first.scale, cut, !many, list);
   if (many) {
-    narrow(block, items, index_limit, first.scale, cut, k, [&](const auto& scale, Cut finer) {
-      enlist<true>(block, items, scale, finer, finer.count <= kFew, list);
-      return finer.count <= kFew;
+    radix_refine(block, items, index_limit, first.scale, cut, k, [&](const auto& scale, Cut finer) {
+      append_to_shortlist<true>(block, items, scale, finer, finer.count <= kMaxPairwise, list);
+      return finer.count <= kMaxPairwise;
     });
   }
   __syncthreads();
@@ -68,54 +71,54 @@ __device__ __forceinline__ Cut shortlist(Block& block, const Items& items, First
 }
 
 /// Writes the indices of the k winners, in no order.
-template <typename Block, typename Items>
+template <typename BlockState, typename Items>
 __device__ __forceinline__ void write_winners(const Items& items, Shortlist list, Cut cut,
                                               std::uint32_t k, std::uint32_t* winners) {
-  const auto merit = [&](std::uint32_t i) {
-    return merit_of(list.scores[cut.before + i], items.index(list.slots[cut.before + i]));
+  const auto rank_key_at = [&](std::uint32_t i) {
+    return rank_key(list.scores[cut.before + i], items.index(list.slots[cut.before + i]));
   };
   // A warp ranks one item of the last bin at a time.
 #pragma unroll 1
-  for (std::uint32_t i = warp_id(); i < cut.count; i += Block::kWarps) {
-    const std::uint64_t own = merit(i);
+  for (std::uint32_t i = warp_id(); i < cut.count; i += BlockState::kWarps) {
+    const std::uint64_t key = rank_key_at(i);
     std::uint32_t better = 0;
 #pragma unroll 1
     for (std::uint32_t other = lane_id(); other < cut.count; other += kWarpSize) {
-      better += merit(other) > own ? 1 : 0;
+      better += rank_key_at(other) > key ? 1 : 0;
     }
     const std::uint32_t place = cut.before + __reduce_add_sync(kAllLanes, better);
-    if (lane_id() == 0 && place < k) winners[place] = ~static_cast<std::uint32_t>(own);
+    if (lane_id() == 0 && place < k) winners[place] = ~static_cast<std::uint32_t>(key);
   }
   // The last warps start, since the first have been busy.
 #pragma unroll 2
-  for (std::uint32_t place = threadIdx.x ^ (Block::kThreads - kWarpSize); place < cut.before;
-       place += Block::kThreads) {
+  for (std::uint32_t place = threadIdx.x ^ (BlockState::kThreads - kWarpSize); place < cut.before;
+       place += BlockState::kThreads) {
     winners[place] = items.index(list.slots[place]);
   }
 }
 
 /// Calls `emit(place, index)` for `k` distinct indices below `count`, with places in their order.
-template <typename Block, typename Emit>
-__device__ __forceinline__ void emit_sorted(Block& block, const std::uint32_t* indices,
+template <typename BlockState, typename Emit>
+__device__ __forceinline__ void emit_sorted(BlockState& block, const std::uint32_t* indices,
                                             std::uint32_t k, std::uint32_t count,
                                             std::uint32_t* scratch, const Emit& emit) {
-  const std::uint32_t shift = shift_for<Block>(count - 1);
+  const std::uint32_t shift = shift_for<BlockState>(count - 1);
   // A counting sort by the top bits.
   block.clear();
   __syncthreads();
 #pragma unroll 1
-  for (std::uint32_t i = threadIdx.x; i < k; i += Block::kThreads) {
+  for (std::uint32_t i = threadIdx.x; i < k; i += BlockState::kThreads) {
     atomicAdd(&block.bins[indices[i] >> shift], 1U);
   }
   block.scan(0, 0);
 #pragma unroll 1
-  for (std::uint32_t i = threadIdx.x; i < k; i += Block::kThreads) {
+  for (std::uint32_t i = threadIdx.x; i < k; i += BlockState::kThreads) {
     scratch[atomicAdd(&block.bins[indices[i] >> shift], 1U)] = indices[i];
   }
   __syncthreads();
   // Each then counts the smaller ones of its bin, which now holds the place where it ends.
 #pragma unroll 1
-  for (std::uint32_t i = threadIdx.x; i < k; i += Block::kThreads) {
+  for (std::uint32_t i = threadIdx.x; i < k; i += BlockState::kThreads) {
     const std::uint32_t index = scratch[i];
     const std::uint32_t bin = index >> shift;
     const std::uint32_t end = block.bins[bin];

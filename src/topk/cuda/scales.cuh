@@ -25,15 +25,15 @@ __device__ __forceinline__ float score_of_key(std::uint32_t key) {
 }
 
 /// Orders all items of a row, with no ties: by score, and then the smallest index first.
-__device__ __forceinline__ std::uint64_t merit_of(float score, std::uint32_t index) {
+__device__ __forceinline__ std::uint64_t rank_key(float score, std::uint32_t index) {
   return std::uint64_t{key_of_score(score)} << 32U | ~index;
 }
 
 /// Equal steps of score. NaN, and so the slots past the last item, fall in the last bin.
-template <typename Block>
+template <typename BlockState>
 struct LinearScale {
   /// Four steps make a bin, so that a step is nearly the bin's address.
-  static constexpr float kLastStep = 4 * Block::kBins - 1;
+  static constexpr float kLastStep = 4 * BlockState::kBins - 1;
   /// Of the bins, at each end, for scores beyond those that the scale was fitted to.
   static constexpr float kMargin = 0.1F;
 
@@ -43,11 +43,11 @@ struct LinearScale {
 
   /// Fits a quarter of the items, and clears the histogram.
   template <typename Items>
-  static __device__ __forceinline__ LinearScale fit(Block& block, const Items& items) {
+  static __device__ __forceinline__ LinearScale fit(BlockState& block, const Items& items) {
     block.clear();
     float low = FLT_MAX;
     float high = -FLT_MAX;
-    items.each([&](const Quad& quad, std::uint32_t /*slot*/) {
+    items.for_each([&](const Quad& quad, std::uint32_t /*slot*/) {
       if (fabsf(quad.at[0]) <= FLT_MAX) {
         low = fminf(low, quad.at[0]);
         high = fmaxf(high, quad.at[0]);
@@ -55,7 +55,7 @@ struct LinearScale {
     });
     std::uint32_t low_key = key_of_score(low);
     std::uint32_t high_key = key_of_score(high);
-    block.widen(low_key, high_key);
+    block.reduce_bounds(low_key, high_key);
     low = score_of_key(low_key);
     const float steep = __fdividef(1 - 2 * kMargin, score_of_key(high_key) - low);
     const float slope = fminf(fmaxf(steep, FLT_MIN), 0x1p125F);
@@ -67,7 +67,7 @@ struct LinearScale {
                                                              std::uint32_t /*slot*/) const {
     // Adding 2^23 leaves the rounded step in the lowest bits.
     const float height = __saturatef(fmaf(score, slope, offset));
-    return __float_as_uint(fmaf(height, -kLastStep, 0x1p23F + kLastStep)) / 4 % Block::kBins;
+    return __float_as_uint(fmaf(height, -kLastStep, 0x1p23F + kLastStep)) / 4 % BlockState::kBins;
   }
 
   /// About the least score of a bin.
@@ -78,14 +78,14 @@ struct LinearScale {
 };
 
 /// How far numbers up to `range` must be shifted to fit the bins.
-template <typename Block>
+template <typename BlockState>
 __device__ __forceinline__ std::uint32_t shift_for(std::uint32_t range) {
   const auto bits = static_cast<std::uint32_t>(32 - __clz(static_cast<int>(range)));
-  return max(bits, Block::kBinBits) - Block::kBinBits;
+  return max(bits, BlockState::kBinBits) - BlockState::kBinBits;
 }
 
 /// A radix digit of the keys within a range. Other items get a bin past the last.
-template <typename Block>
+template <typename BlockState>
 struct KeyScale {
   std::uint32_t most;
   std::uint32_t range;
@@ -93,11 +93,11 @@ struct KeyScale {
 
   /// Fits the items in one bin of a coarser scale, and clears the histogram.
   template <typename Items, typename Scale>
-  static __device__ __forceinline__ KeyScale fit(Block& block, const Items& items,
+  static __device__ __forceinline__ KeyScale fit(BlockState& block, const Items& items,
                                                  const Scale& coarser, std::uint32_t bin) {
     std::uint32_t least = ~0U;
     std::uint32_t most = 0;
-    items.each([&](const Quad& quad, std::uint32_t slot) {
+    items.for_each([&](const Quad& quad, std::uint32_t slot) {
 #pragma unroll
       for (std::uint32_t i = 0; i < 4; ++i) {
         const bool member =
@@ -107,17 +107,17 @@ struct KeyScale {
         most = max(most, member ? key : 0);
       }
     });
-    block.widen(least, most);
+    block.reduce_bounds(least, most);
     block.clear();
     __syncthreads();
-    return {.most = most, .range = most - least, .shift = shift_for<Block>(most - least)};
+    return {.most = most, .range = most - least, .shift = shift_for<BlockState>(most - least)};
   }
 
   template <typename Items>
   [[nodiscard]] __device__ __forceinline__ std::uint32_t bin(const Items& items, float score,
                                                              std::uint32_t slot) const {
     const std::uint32_t depth = most - key_of_score(score);
-    return depth <= range && slot < items.count ? depth >> shift : Block::kBins;
+    return depth <= range && slot < items.count ? depth >> shift : BlockState::kBins;
   }
 
   /// The least key of a bin.
@@ -127,19 +127,19 @@ struct KeyScale {
 };
 
 /// A radix digit of the indices, within a range, of items that tie. Others get a bin past the last.
-template <typename Block>
+template <typename BlockState>
 struct TieScale {
   std::uint32_t key;
   std::uint32_t first;
   std::uint32_t range;
-  std::uint32_t shift = shift_for<Block>(range);
+  std::uint32_t shift = shift_for<BlockState>(range);
 
   template <typename Items>
   [[nodiscard]] __device__ __forceinline__ std::uint32_t bin(const Items& items, float score,
                                                              std::uint32_t slot) const {
     const bool ties = key_of_score(score) == key && slot < items.count;
     const std::uint32_t depth = items.index(slot) - first;
-    return ties && depth <= range ? depth >> shift : Block::kBins;
+    return ties && depth <= range ? depth >> shift : BlockState::kBins;
   }
 
   [[nodiscard]] __device__ __forceinline__ TieScale within(std::uint32_t bin) const {
@@ -148,40 +148,40 @@ struct TieScale {
 };
 
 /// Counts the items into a clear histogram, and finds the bin of the `rank`th; `base` are ahead.
-template <typename Block, typename Items, typename Scale>
-__device__ __forceinline__ Cut find_cut(Block& block, const Items& items, const Scale& scale,
+template <typename BlockState, typename Items, typename Scale>
+__device__ __forceinline__ Cut find_cut(BlockState& block, const Items& items, const Scale& scale,
                                         std::uint32_t base, std::uint32_t rank) {
-  items.each([&](const Quad& quad, std::uint32_t slot) {
+  items.for_each([&](const Quad& quad, std::uint32_t slot) {
 #pragma unroll
     for (std::uint32_t i = 0; i < 4; ++i) {
       const std::uint32_t bin = scale.bin(items, quad.at[i], slot + i);
-      if (bin < Block::kBins) atomicAdd(&block.bins[bin], 1U);
+      if (bin < BlockState::kBins) atomicAdd(&block.bins[bin], 1U);
     }
   });
   return block.scan(base, rank);
 }
 
 /// Where a rank falls on a linear scale. It leaves the bins' places in the histogram.
-template <typename Block>
+template <typename BlockState>
 struct FirstCut {
-  LinearScale<Block> scale;
+  LinearScale<BlockState> scale;
   Cut cut;
 
   template <typename Items>
-  static __device__ __forceinline__ FirstCut of(Block& block, const Items& items,
+  static __device__ __forceinline__ FirstCut of(BlockState& block, const Items& items,
                                                 std::uint32_t rank) {
-    const auto linear = LinearScale<Block>::fit(block, items);
+    const auto linear = LinearScale<BlockState>::fit(block, items);
     return {.scale = linear, .cut = find_cut(block, items, linear, 0, rank)};
   }
 
   /// That one has no lower edge, and its count includes empty slots.
   [[nodiscard]] __device__ __forceinline__ bool in_last_bin() const {
-    return cut.bin == Block::kBins - 1;
+    return cut.bin == BlockState::kBins - 1;
   }
 };
 
 /// The worst item that a bin could hold.
-struct Floor {
+struct LowerBound {
   std::uint32_t key;
   std::uint32_t index;
 };
@@ -189,22 +189,23 @@ struct Floor {
 /// Radix selection, for when too many items crowd into the bin of a linear cut, as with ties,
 /// outliers and NaN: by key while keys differ, and then by index, which is below `index_limit`.
 /// Each round takes at least 10 bits off the range, until `settle(scale, cut)` says that is enough.
-template <typename Block, typename Items, typename Settle>
-__device__ __forceinline__ Floor narrow(Block& block, const Items& items, std::uint32_t index_limit,
-                                        const LinearScale<Block>& linear, Cut& cut,
-                                        std::uint32_t rank, const Settle& settle) {
-  auto keys = KeyScale<Block>::fit(block, items, linear, cut.bin);
+template <typename BlockState, typename Items, typename Accept>
+__device__ __forceinline__ LowerBound radix_refine(BlockState& block, const Items& items,
+                                                   std::uint32_t index_limit,
+                                                   const LinearScale<BlockState>& linear, Cut& cut,
+                                                   std::uint32_t rank, const Accept& accept) {
+  auto keys = KeyScale<BlockState>::fit(block, items, linear, cut.bin);
   while (keys.range != 0) {
     cut = find_cut(block, items, keys, cut.before, rank);
-    if (settle(keys, cut)) return {.key = keys.floor_of(cut.bin), .index = ~0U};
-    keys = KeyScale<Block>::fit(block, items, keys, cut.bin);
+    if (accept(keys, cut)) return {.key = keys.floor_of(cut.bin), .index = ~0U};
+    keys = KeyScale<BlockState>::fit(block, items, keys, cut.bin);
   }
-  TieScale<Block> ties{.key = keys.most, .first = 0, .range = index_limit - 1};
+  TieScale<BlockState> ties{.key = keys.most, .first = 0, .range = index_limit - 1};
   while (true) {
     cut = find_cut(block, items, ties, cut.before, rank);
-    const bool settled = settle(ties, cut);
+    const bool accepted = accept(ties, cut);
     ties = ties.within(cut.bin);
-    if (settled) return {.key = ties.key, .index = ties.first + ties.range};
+    if (accepted) return {.key = ties.key, .index = ties.first + ties.range};
     __syncthreads();
     block.clear();
     __syncthreads();

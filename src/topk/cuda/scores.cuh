@@ -14,7 +14,7 @@ namespace kvferry::detail::topk {
 // NOLINTBEGIN(*-avoid-c-arrays): std::array's members are not device functions.
 
 /// A NaN in every format, and in both halves of a word. It fills what lies past a row's end.
-constexpr std::uint32_t kFiller = 0x7FFF7FFFU;
+constexpr std::uint32_t kNanPadding = 0x7FFF7FFFU;
 
 struct Quad {
   float at[4];
@@ -24,35 +24,37 @@ struct Float32 {
   using Element = std::uint32_t;
   using Vector = uint4;
 
-  static __device__ __forceinline__ Vector filler() {
-    return make_uint4(kFiller, kFiller, kFiller, kFiller);
+  static __device__ __forceinline__ Vector nan_padding() {
+    return make_uint4(kNanPadding, kNanPadding, kNanPadding, kNanPadding);
   }
   static __device__ __forceinline__ Vector pack(uint4 elements) { return elements; }
-  static __device__ __forceinline__ float widen(std::uint32_t bits) {
+  static __device__ __forceinline__ float to_float(std::uint32_t bits) {
     return __uint_as_float(bits);
   }
-  static __device__ __forceinline__ Quad widen(Vector bits) {
-    return {{widen(bits.x), widen(bits.y), widen(bits.z), widen(bits.w)}};
+  static __device__ __forceinline__ Quad to_float(Vector bits) {
+    return {{to_float(bits.x), to_float(bits.y), to_float(bits.z), to_float(bits.w)}};
   }
 };
 
 template <ScoreType Type>
-struct Narrow {
+struct HalfFormat {
   using Element = std::uint16_t;
   using Vector = uint2;
 
-  static __device__ __forceinline__ Vector filler() { return make_uint2(kFiller, kFiller); }
+  static __device__ __forceinline__ Vector nan_padding() {
+    return make_uint2(kNanPadding, kNanPadding);
+  }
   static __device__ __forceinline__ Vector pack(uint4 elements) {
     return make_uint2(__byte_perm(elements.x, elements.y, 0x5410),
                       __byte_perm(elements.z, elements.w, 0x5410));
   }
   /// Of the low half.
-  static __device__ __forceinline__ float widen(std::uint32_t bits) {
+  static __device__ __forceinline__ float to_float(std::uint32_t bits) {
     return Type == ScoreType::bfloat16 ? __uint_as_float(bits << 16U)
                                        : __half2float(__ushort_as_half(static_cast<Element>(bits)));
   }
-  static __device__ __forceinline__ Quad widen(Vector bits) {
-    return {{widen(bits.x), widen(bits.x >> 16U), widen(bits.y), widen(bits.y >> 16U)}};
+  static __device__ __forceinline__ Quad to_float(Vector bits) {
+    return {{to_float(bits.x), to_float(bits.x >> 16U), to_float(bits.y), to_float(bits.y >> 16U)}};
   }
 };
 
@@ -65,7 +67,7 @@ struct Row {
   std::uint32_t count;
 
   [[nodiscard]] __device__ __forceinline__ std::uint32_t element(std::uint32_t index) const {
-    return index < count ? __ldg(data + index) : kFiller;
+    return index < count ? __ldg(data + index) : kNanPadding;
   }
 
   /// For a multiple of 4.
@@ -77,14 +79,14 @@ struct Row {
   }
 };
 
-// The selection runs on items: `count` scores in numbered slots. `each` calls `visit(quad, slot)`
-// for this thread's; slots from `count` on may be visited, and hold NaN.
+// The selection runs on items: `count` scores in numbered slots. `for_each` calls `visit(quad,
+// slot)` for this thread's; slots from `count` on may be visited, and hold NaN.
 
 /// Items in the registers of a block.
 template <std::uint32_t Threads, typename Format = Float32>
-struct Held {
-  static constexpr std::uint32_t kQuads = kHeld / 4;
-  static constexpr std::uint32_t kCapacity = kHeld * Threads;
+struct RegisterItems {
+  static constexpr std::uint32_t kQuads = kScoresPerThread / 4;
+  static constexpr std::uint32_t kCapacity = kScoresPerThread * Threads;
 
   Format::Vector vectors[kQuads];
   std::uint32_t count;
@@ -96,16 +98,16 @@ struct Held {
     count = total;
 #pragma unroll
     for (std::uint32_t i = 0; i < kQuads; ++i) {
-      vectors[i] = slot_of(i) < count ? vector_at(slot_of(i)) : Format::filler();
+      vectors[i] = slot_of(i) < count ? vector_at(slot_of(i)) : Format::nan_padding();
     }
   }
 
   template <typename Visit>
-  __device__ __forceinline__ void each(const Visit& visit) const {
+  __device__ __forceinline__ void for_each(const Visit& visit) const {
 #pragma unroll
     for (std::uint32_t i = 0; i < kQuads; ++i) {
       if (slot_of(i) >= count) break;
-      visit(Format::widen(vectors[i]), slot_of(i));
+      visit(Format::to_float(vectors[i]), slot_of(i));
     }
   }
 
@@ -121,11 +123,11 @@ struct Held {
 
 /// Items that are read from global memory each time.
 template <typename Format, std::uint32_t Threads>
-struct Unheld : Row<Format> {
+struct StreamedRow : Row<Format> {
   template <typename Visit>
-  __device__ __forceinline__ void each(const Visit& visit) const {
+  __device__ __forceinline__ void for_each(const Visit& visit) const {
     for (std::uint32_t slot = 4 * threadIdx.x; slot < this->count; slot += 4 * Threads) {
-      visit(Format::widen(this->vector_at(slot)), slot);
+      visit(Format::to_float(this->vector_at(slot)), slot);
     }
   }
 
@@ -133,20 +135,20 @@ struct Unheld : Row<Format> {
 };
 
 template <std::uint32_t Threads, typename Format>
-__device__ __forceinline__ Held<Threads> held_row(const Row<Format>& row) {
+__device__ __forceinline__ RegisterItems<Threads> load_row(const Row<Format>& row) {
   // All are asked for before any is used.
-  Held<Threads, Format> raw;
+  RegisterItems<Threads, Format> raw;
   raw.fill(row.count, [&](std::uint32_t slot) { return row.vector_at(slot); });
-  Held<Threads> held;
-  held.count = row.count;
-  held.indices = nullptr;
+  RegisterItems<Threads> loaded;
+  loaded.count = row.count;
+  loaded.indices = nullptr;
 #pragma unroll
-  for (std::uint32_t i = 0; i < Held<Threads>::kQuads; ++i) {
-    const Quad quad = Format::widen(raw.vectors[i]);
-    held.vectors[i] = {__float_as_uint(quad.at[0]), __float_as_uint(quad.at[1]),
-                       __float_as_uint(quad.at[2]), __float_as_uint(quad.at[3])};
+  for (std::uint32_t i = 0; i < RegisterItems<Threads>::kQuads; ++i) {
+    const Quad quad = Format::to_float(raw.vectors[i]);
+    loaded.vectors[i] = {__float_as_uint(quad.at[0]), __float_as_uint(quad.at[1]),
+                         __float_as_uint(quad.at[2]), __float_as_uint(quad.at[3])};
   }
-  return held;
+  return loaded;
 }
 
 // NOLINTEND(*-avoid-c-arrays)

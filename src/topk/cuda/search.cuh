@@ -11,8 +11,8 @@ namespace kvferry::detail::topk {
 /// Every block of a team draws the same sample, and so agrees on the threshold without a word. A
 /// search returns how many candidates the leader has, at least k; or 0 if no guess was good.
 template <typename Format, std::uint32_t Threads, typename Team>
-struct Search {
-  using Shared = Block<Threads>;
+struct CandidateSearch {
+  using Shared = BlockState<Threads>;
 
   Shared* block;
   std::uint32_t* indices;  ///< Of the candidates.
@@ -22,15 +22,15 @@ struct Search {
 
   /// One attempt, which gives up on a crowded sample. It then leaves that sample's
   /// `first` cut, and otherwise an empty one.
-  __device__ __forceinline__ std::uint32_t quickly(FirstCut<Shared>& first) const {
+  __device__ __forceinline__ std::uint32_t fast_path(FirstCut<Shared>& first) const {
     if (threadIdx.x < kAttempts) block->passed[threadIdx.x] = 0;
     const Sample<Format, Threads> sample = first_sample();
-    const Held<Threads, Format> held = sample.hold();
-    Pass<Format, Threads, Team> pass(sample.body);
-    const std::uint32_t rank = sample.aim(k, false);
-    first.scale = LinearScale<Shared>::fit(*block, held);
+    const RegisterItems<Threads, Format> loaded = sample.load_items();
+    VerifyPass<Format, Threads, Team> pass(sample.body);
+    const std::uint32_t rank = sample.target_rank(k, false);
+    first.scale = LinearScale<Shared>::fit(*block, loaded);
     pass.prefetch();
-    first.cut = find_cut(*block, held, first.scale, 0, rank);
+    first.cut = find_cut(*block, loaded, first.scale, 0, rank);
     const bool guessed = is_enough(first, rank);
     // The first barrier of a team tells the others that the leader is ready to count.
     Team::arrive(Team::rank() == 0 && warp_id() == 0);
@@ -41,22 +41,23 @@ struct Search {
     pass.run(row, threshold_at(first), candidates(0));
     first = {};
     Team::wait();
-    return gather(0);
+    return collect_candidates(0);
   }
 
-  /// Goes on where `quickly` has failed: with its sample, unless a pass has shown that to mislead.
-  [[nodiscard]] __device__ __forceinline__ std::uint32_t carefully(FirstCut<Shared> first) const {
+  /// Goes on where `fast_path` has failed: with its sample, unless a pass has shown that to
+  /// mislead.
+  [[nodiscard]] __device__ __forceinline__ std::uint32_t slow_path(FirstCut<Shared> first) const {
     std::uint32_t count = 0;
 #pragma unroll 1
     for (std::uint32_t attempt = 1; attempt < kAttempts && count == 0; ++attempt) {
       const bool missed = attempt > 1 || first.cut.count == 0;
       Sample<Format, Threads> sample = first_sample();
       if (missed) sample = {.body = sample.body, .doublings = 2, .seed = attempt};
-      const std::uint32_t rank = sample.aim(k, missed);
-      if (missed) first = FirstCut<Shared>::of(*block, sample.hold(), rank);
+      const std::uint32_t rank = sample.target_rank(k, missed);
+      if (missed) first = FirstCut<Shared>::of(*block, sample.load_items(), rank);
       const Threshold threshold = threshold_from(*block, sample, first, rank);
-      Pass<Format, Threads, Team>(sample.body).run(row, threshold, candidates(attempt));
-      count = gather(attempt);
+      VerifyPass<Format, Threads, Team>(sample.body).run(row, threshold, candidates(attempt));
+      count = collect_candidates(attempt);
     }
     return count;
   }
@@ -64,7 +65,7 @@ struct Search {
  private:
   [[nodiscard]] __device__ __forceinline__ Sample<Format, Threads> first_sample() const {
     const std::uint32_t longest = longest_for_small_sample;
-    return {.body = Body<Format>::of(row),
+    return {.body = AlignedBody<Format>::of(row),
             .doublings = (row.count > longest ? 1U : 0U) + (row.count / 2 > longest ? 1U : 0U),
             .seed = 0};
   }
@@ -74,20 +75,21 @@ struct Search {
     return {.indices = indices, .count = block->passed + attempt};
   }
 
-  [[nodiscard]] __device__ __forceinline__ std::uint32_t gather(std::uint32_t attempt) const {
+  [[nodiscard]] __device__ __forceinline__ std::uint32_t collect_candidates(
+      std::uint32_t attempt) const {
     if (Team::rank() != 0) {
       __syncthreads();
-      candidates(attempt).template hand_over<Team>();
+      candidates(attempt).template send_to_leader<Team>();
     }
     Team::sync();
     const std::uint32_t count = passed_in(attempt);
-    return count >= k && count <= Candidates<Threads>::kRoom ? count : 0;
+    return count >= k && count <= Candidates<Threads>::kMaxCandidates ? count : 0;
   }
 
   [[nodiscard]] __device__ __forceinline__ std::uint32_t passed_in(std::uint32_t attempt) const {
     std::uint32_t* count = block->passed + attempt;
     if (Team::rank() == 0) return *count;
-    return __shfl_sync(kAllLanes, lane_id() == 0 ? *Team::leaders(count) : 0, 0);
+    return __shfl_sync(kAllLanes, lane_id() == 0 ? *Team::leader_address(count) : 0, 0);
   }
 };
 

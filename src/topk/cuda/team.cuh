@@ -7,13 +7,15 @@
 
 namespace kvferry::detail::topk {
 
-struct Alone {
+struct SingleBlock {
   static __device__ __forceinline__ std::uint32_t size() { return 1; }
   static __device__ __forceinline__ std::uint32_t rank() { return 0; }
-  static __device__ __forceinline__ std::uint32_t number() { return blockIdx.x; }
+  static __device__ __forceinline__ std::uint32_t team_index() { return blockIdx.x; }
 
   /// The leader's copy of a word in shared memory.
-  static __device__ __forceinline__ std::uint32_t* leaders(std::uint32_t* word) { return word; }
+  static __device__ __forceinline__ std::uint32_t* leader_address(std::uint32_t* word) {
+    return word;
+  }
 
   /// The halves of a barrier across the team; it `publishes` this warp's writes if asked to.
   static __device__ __forceinline__ void arrive(bool /*publishes*/) {}
@@ -23,12 +25,12 @@ struct Alone {
 
 #if defined(__CUDA_ARCH__) && __CUDA_ARCH__ >= 900
 
-struct Cluster {
+struct BlockCluster {
   static __device__ __forceinline__ std::uint32_t size() { return __clusterSizeInBlocks(); }
   static __device__ __forceinline__ std::uint32_t rank() { return __clusterRelativeBlockRank(); }
-  static __device__ __forceinline__ std::uint32_t number() { return __clusterIdx().x; }
+  static __device__ __forceinline__ std::uint32_t team_index() { return __clusterIdx().x; }
 
-  static __device__ __forceinline__ std::uint32_t* leaders(std::uint32_t* word) {
+  static __device__ __forceinline__ std::uint32_t* leader_address(std::uint32_t* word) {
     return static_cast<std::uint32_t*>(__cluster_map_shared_rank(word, 0));
   }
 
@@ -49,7 +51,7 @@ struct Cluster {
 #else
 
 // Never launched: the router is told that there are no clusters.
-struct Cluster : Alone {};
+struct BlockCluster : SingleBlock {};
 
 #endif
 

@@ -12,7 +12,7 @@ namespace kvferry::detail::topk {
 /// In shared memory, in no order.
 template <std::uint32_t Threads>
 struct Candidates {
-  static constexpr std::uint32_t kRoom = Held<Threads>::kCapacity;
+  static constexpr std::uint32_t kMaxCandidates = RegisterItems<Threads>::kCapacity;
 
   std::uint32_t* indices;  ///< After room for all of them come the scores.
   std::uint32_t* count;    ///< It goes on when there is no more room.
@@ -20,33 +20,34 @@ struct Candidates {
   /// Adds them to the leader's, after a barrier. Whole lines travel far faster than single words,
   /// which is why a block keeps its own first.
   template <typename Team>
-  __device__ __forceinline__ void hand_over() const {
+  __device__ __forceinline__ void send_to_leader() const {
     const std::uint32_t total = *count;
     const std::uint32_t share = (total + Threads - 1) / Threads * kWarpSize;
     const std::uint32_t first = warp_id() * share;
     if (first >= total) return;
-    const std::uint32_t own = min(share, total - first);
-    const std::uint32_t taken = lane_id() == 0 ? atomicAdd(Team::leaders(count), own) : 0;
+    const std::uint32_t warp_count = min(share, total - first);
+    const std::uint32_t taken =
+        lane_id() == 0 ? atomicAdd(Team::leader_address(count), warp_count) : 0;
     const std::uint32_t place = __shfl_sync(kAllLanes, taken, 0);
-    if (total > kRoom || place + own > kRoom) return;
-    std::uint32_t* to = Team::leaders(indices) + place;
+    if (total > kMaxCandidates || place + warp_count > kMaxCandidates) return;
+    std::uint32_t* to = Team::leader_address(indices) + place;
 #pragma unroll 1
-    for (std::uint32_t i = lane_id(); i < own; i += kWarpSize) {
-      const std::uint32_t score = indices[kRoom + first + i];
+    for (std::uint32_t i = lane_id(); i < warp_count; i += kWarpSize) {
+      const std::uint32_t score = indices[kMaxCandidates + first + i];
       to[i] = indices[first + i];
-      to[kRoom + i] = score;
+      to[kMaxCandidates + i] = score;
     }
   }
 };
 
 /// The warps of a team take tiles in turn, with no barrier between them.
 template <typename Format, std::uint32_t Threads, typename Team>
-class Pass {
+class VerifyPass {
  public:
   using Vector = Format::Vector;
 
   /// Asks for the first tile, which needs no threshold.
-  explicit __device__ __forceinline__ Pass(const Body<Format>& body)
+  explicit __device__ __forceinline__ VerifyPass(const AlignedBody<Format>& body)
       : body_(body), start_((warp_id() * Team::size() + Team::rank()) * kTileQuads) {
     load(first_, start_);
   }
@@ -72,43 +73,44 @@ class Pass {
   }
 
  private:
-  static constexpr std::uint32_t kLoads = kHeld / 4;
+  static constexpr std::uint32_t kLoads = kScoresPerThread / 4;
   static constexpr std::uint32_t kTileQuads = kLoads * kWarpSize;
-  static constexpr std::uint32_t kRoom = Candidates<Threads>::kRoom;
+  static constexpr std::uint32_t kMaxCandidates = Candidates<Threads>::kMaxCandidates;
 
   struct Tile {
     Vector vectors[kLoads];
   };
 
   static __device__ __forceinline__ std::uint32_t step() {
-    return Team::size() * Block<Threads>::kWarps * kTileQuads;
+    return Team::size() * BlockState<Threads>::kWarps * kTileQuads;
   }
 
   __device__ __forceinline__ void load(Tile& tile, std::uint32_t start) const {
-    const Vector* own = body_.vectors + start + lane_id();
+    const Vector* lane_first = body_.vectors + start + lane_id();
     if (start + kTileQuads <= body_.quads) {
 #pragma unroll
-      for (std::uint32_t i = 0; i < kLoads; ++i) tile.vectors[i] = __ldcs(own + i * kWarpSize);
+      for (std::uint32_t i = 0; i < kLoads; ++i)
+        tile.vectors[i] = __ldcs(lane_first + i * kWarpSize);
       return;
     }
 #pragma unroll
     for (std::uint32_t i = 0; i < kLoads; ++i) {
       const bool inside = start + lane_id() + i * kWarpSize < body_.quads;
-      tile.vectors[i] = inside ? __ldcs(own + i * kWarpSize) : Format::filler();
+      tile.vectors[i] = inside ? __ldcs(lane_first + i * kWarpSize) : Format::nan_padding();
     }
   }
 
   /// Calls `visit(test, least, score, offset)` for this lane's scores of a tile that starts at
   /// quad `start`: one passes if its `test` is at least `least`.
   template <typename Visit>
-  static __device__ __forceinline__ void each(const Tile& tile, std::uint32_t start,
-                                              const Threshold& threshold, const Visit& visit) {
+  static __device__ __forceinline__ void for_each(const Tile& tile, std::uint32_t start,
+                                                  const Threshold& threshold, const Visit& visit) {
 #pragma unroll
     for (std::uint32_t i = 0; i < kLoads; ++i) {
       const bool early = start + lane_id() + i * kWarpSize < threshold.early_quads;
       const float least = early ? threshold.early : threshold.late;
       const bool all = early && threshold.nan_passes;
-      const Quad quad = Format::widen(tile.vectors[i]);
+      const Quad quad = Format::to_float(tile.vectors[i]);
 #pragma unroll
       for (std::uint32_t j = 0; j < 4; ++j) {
         visit(all ? least : quad.at[j], least, quad.at[j], 4 * kWarpSize * i + j);
@@ -120,37 +122,38 @@ class Pass {
   __device__ __forceinline__ void keep(const Tile& tile, std::uint32_t start,
                                        const Threshold& threshold,
                                        const Candidates<Threads>& candidates) const {
-    std::uint32_t own = 0;
-    each(tile, start, threshold, [&](float test, float least, float, std::uint32_t) {
-      count_if_at_least(own, test, least);
+    std::uint32_t lane_count = 0;
+    for_each(tile, start, threshold, [&](float test, float least, float, std::uint32_t) {
+      count_if_at_least(lane_count, test, least);
     });
-    const std::uint32_t total = __reduce_add_sync(kAllLanes, own);
+    const std::uint32_t total = __reduce_add_sync(kAllLanes, lane_count);
     if (total == 0) return;
     const std::uint32_t taken = add_on_first_lane(candidates.count, total);
-    const std::uint32_t before = warp_scan(own) - own;
+    const std::uint32_t before = warp_scan(lane_count) - lane_count;
     const std::uint32_t place = __shfl_sync(kAllLanes, taken, 0);
-    if (place + total > kRoom) return;
-    Appender<4 * kRoom> next(candidates.indices + place + before);
+    if (place + total > kMaxCandidates) return;
+    Appender<4 * kMaxCandidates> next(candidates.indices + place + before);
     const std::uint32_t first = body_.head + 4 * (start + lane_id());
-    each(tile, start, threshold, [&](float test, float least, float score, std::uint32_t offset) {
-      next.append_if_at_least(test, least, first + offset, score);
-    });
+    for_each(tile, start, threshold,
+             [&](float test, float least, float score, std::uint32_t offset) {
+               next.append_if_at_least(test, least, first + offset, score);
+             });
   }
 
   __device__ __forceinline__ void keep_edge(const Row<Format>& row, const Threshold& threshold,
                                             const Candidates<Threads>& candidates) const {
     const bool early = threadIdx.x < body_.head;
     const std::uint32_t index = threadIdx.x + (early ? 0 : 4 * body_.quads);
-    const float score = Format::widen(row.element(index));
+    const float score = Format::to_float(row.element(index));
     if (early ? threshold.nan_passes || score >= threshold.early : score >= threshold.late) {
       const std::uint32_t place = atomicAdd(candidates.count, 1U);
-      if (place >= kRoom) return;
+      if (place >= kMaxCandidates) return;
       candidates.indices[place] = index;
-      candidates.indices[kRoom + place] = __float_as_uint(score);
+      candidates.indices[kMaxCandidates + place] = __float_as_uint(score);
     }
   }
 
-  Body<Format> body_;
+  AlignedBody<Format> body_;
   std::uint32_t start_;
   Tile first_;
 };
