@@ -38,7 +38,8 @@ class Timer {
     gpu::synchronize(Stream{});
   }
 
-  /// A graph of up to 32 calls, each on its own input, replayed after the L2 cache is flushed.
+  /// The time of one call, from a graph of up to 32 calls, each on its own input. The L2 cache is
+  /// flushed before each replay.
   double microseconds(ProblemShape shape,
                       const std::function<void(const Problem&, Stream)>& call) const {
     const std::size_t bytes = sizeof(float) * shape.rows * shape.width;

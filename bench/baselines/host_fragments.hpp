@@ -11,16 +11,16 @@ namespace kvferry::baselines {
 
 using namespace detail;
 
-/// Three plain ways to copy fragments of one size, a multiple of 16, between host and GPU 0. They
-/// check nothing, and their lists are made, and on the GPU, beforehand.
+/// Three simple ways to copy equal fragments, whose size is a multiple of 16, between the host and
+/// GPU 0. They validate nothing, and their address lists are built and uploaded before timing.
 class HostFragments {
  public:
   HostFragments(std::span<const std::uint64_t> sources, std::span<const std::uint64_t> destinations,
                 std::size_t bytes, Stream stream);
 
-  /// A block on every SM.
+  /// Copies with a kernel that has one block on every SM.
   void kernel() const;
-  /// These two take only the first `count`.
+  /// Copy the first `count` fragments, with one DMA batch or with one cudaMemcpyAsync each.
   void batch(std::size_t count);
   void one_call_each(std::size_t count) const;
 
@@ -32,7 +32,8 @@ class HostFragments {
   Stream stream_;
 };
 
-/// cuda/gather_kernel.cu: a block on every SM, and 16-byte loads, four in flight in each thread.
+/// Defined in cuda/gather_kernel.cu. One block on every SM; four 16-byte loads in flight per
+/// thread.
 void launch_gather_kernel(void* const* from, void* const* to, std::size_t count, std::size_t bytes,
                           unsigned threads, Stream stream);
 

@@ -1,4 +1,4 @@
-// Yardsticks within one process. GPU work goes on the default stream of GPU 0.
+// Baselines within one process. GPU work goes on the default stream of GPU 0.
 #pragma once
 
 #include <cstddef>
@@ -20,11 +20,11 @@ void threaded_memcpy(const Buffer& to, const Buffer& from, std::size_t bytes);
 
 /// The time between two events around what `enqueue` puts on the stream.
 double gpu_seconds(const std::function<void()>& enqueue, Stream stream);
-/// All the host work of one copy before its launch: checks, election and the plan.
+/// The time of a copy's host work before its launch: validation, election and planning.
 double planning_seconds(const std::vector<Span>& sources, const Span& destination);
 
-/// A top-k of float32 rows on GPU 0, launched like the floor's kernel: only once the last has
-/// ended.
+/// A top-k of float32 rows on GPU 0. Like `read_floor`, it starts only after the previous kernel
+/// has ended.
 void topk_without_overlap(const Scores& scores, std::int64_t k, std::int32_t* out, Stream stream);
 
 }  // namespace kvferry::baselines

@@ -10,8 +10,8 @@
 
 namespace kvferry::baselines {
 
-/// NIXL by itself, tuned as an agent tunes it. One process only exposes its buffers, and the other
-/// reads them. Buffers must outlive the wire.
+/// A baseline of NIXL alone, configured as an agent configures it. One process exposes its buffers,
+/// and the other reads them. Buffers must outlive this object.
 class NixlWire {
  public:
   NixlWire(const std::string& library, bool serves);
@@ -20,13 +20,13 @@ class NixlWire {
   [[nodiscard]] std::string metadata() const { return agent_.metadata(); }
   void meet(const std::string& metadata) { peer_ = agent_.meet(metadata); }
 
-  /// Contiguous memory of the same kind as `to`, with a descriptor for each `chunk_bytes`.
+  /// Reads contiguous memory of the same kind as `to`, with one descriptor for each `chunk_bytes`.
   void read_contiguous(const Buffer& to, std::uintptr_t from, std::uint64_t bytes,
                        std::uint64_t chunk_bytes);
 
-  /// Prepares a read into `cache` with a descriptor for each fragment, and returns how many. The
-  /// source is described over `stand_in`, a buffer whose offsets, modulo 2^48, are those of the
-  /// peer's cache at `from`.
+  /// Prepares a read into `cache` with one descriptor for each fragment, and returns their number.
+  /// `source` is described over `stand_in`, a local buffer whose offsets, modulo 2^48, equal those
+  /// in the peer's cache at address `from`.
   std::size_t list_fragments(const Span& source, const Span& destination, const Buffer& stand_in,
                              std::uintptr_t from, const Buffer& cache);
   void read_fragments() { run(fragments_); }

@@ -17,13 +17,13 @@ struct Fragment {
   std::uint64_t bytes;
 };
 
-/// A move stated fragment by fragment, as other systems state it. It is given every advantage:
-/// neighbours are merged, and its memory is kept from one move to the next.
+/// A copy described as a list of fragments, as other systems describe it. To make the comparison
+/// fair, neighbours are merged and the list's memory is reused between copies.
 class PointerList {
  public:
   explicit PointerList(bool on_gpu) : on_gpu_(on_gpu) {}
 
-  /// Lists what the whole plan moves.
+  /// Lists the fragments of the whole plan.
   void build(const Plan& plan, const std::byte* packed);
   [[nodiscard]] std::span<const Fragment> fragments() const {
     return {reinterpret_cast<const Fragment*>(host_.data()), count_};
@@ -40,7 +40,7 @@ class PointerList {
   std::size_t count_ = 0;
 };
 
-/// cuda/list_kernel.cu: a warp for each fragment, on the default stream.
+/// Defined in cuda/list_kernel.cu. One warp for each fragment, on the default stream.
 void launch_list_kernel(const Fragment* fragments, std::size_t count);
 
 }  // namespace kvferry::baselines

@@ -15,7 +15,7 @@ namespace {
 constexpr Duration kPatience = std::chrono::minutes(2);
 constexpr std::uint64_t kPutsInFlight = 256;
 
-// For the functions that an agent has no use for.
+// Looks up a UCX function that the library itself does not load.
 #define UCX_FUNCTION(name) \
   (reinterpret_cast<decltype(&::name)>(dlsym(transport_.ucx().api().library.handle(), #name)))
 

@@ -12,9 +12,9 @@
 
 namespace kvferry::baselines {
 
-/// Other ways to move a request between two processes, on UCX tuned as an agent tunes it. One
-/// process calls a `serve_` while the other calls its `fetch_`; both poll until it is over.
-/// Buffers are registered on first use, and must outlive the wire.
+/// Baselines that move a request between two processes, on UCX configured as an agent configures
+/// it. One process calls a `serve_` method while the other calls the matching `fetch_`; both poll
+/// until the transfer ends. Buffers are registered on first use, and must outlive this object.
 class Wire final : UcxTransport::Listener {
  public:
   Wire(bool tcp_only, const std::string& ucx_library);
@@ -27,18 +27,19 @@ class Wire final : UcxTransport::Listener {
   [[nodiscard]] std::string address() const { return transport_.address(); }
   void connect(const std::string& address);
 
-  /// Contiguous memory, in messages of `chunk_bytes`: the ceiling for a staged transfer.
+  /// Sends contiguous memory in messages of `chunk_bytes`: the upper bound for a staged transfer.
   void serve_contiguous(const Buffer& from, std::uint64_t bytes, std::uint64_t chunk_bytes);
   void fetch_contiguous(const Buffer& to, std::uint64_t bytes, std::uint64_t chunk_bytes);
 
-  /// A put for each fragment. The sender describes the destination over `stand_in`, a buffer whose
-  /// offsets, modulo 2^48, are those of the receiver's `cache`. The receiver returns the number of
-  /// fragments.
+  /// Makes one RDMA put for each fragment. The sender describes the destination over `stand_in`, a
+  /// local buffer whose offsets, modulo 2^48, equal those in the receiver's `cache`.
+  /// `fetch_fragments` returns the number of fragments.
   void serve_fragments(const Buffer& cache, const Span& source, const Span& destination,
                        const Buffer& stand_in);
   std::size_t fetch_fragments(const Buffer& cache);
 
-  /// Gather and scatter from pointer lists, which both sides build at once, around one message.
+  /// Gathers by a pointer list, sends one message, and scatters by a pointer list. The two sides
+  /// build their lists concurrently.
   void serve_listed(const Buffer& staging, const Span& source, const Span& destination);
   void fetch_listed(const Buffer& staging, const Span& source, const Span& destination);
 

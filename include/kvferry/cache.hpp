@@ -1,3 +1,4 @@
+// Describes one rank's KV cache in place, and the part of that cache which a request occupies.
 #pragma once
 
 #include <cstdint>
@@ -28,8 +29,8 @@ struct Array {
   std::vector<std::int64_t> strides{};  ///< In elements, as in DLPack. Empty: row-major.
   Device device{};
   bool read_only = false;
-  /// Held while the cache, a span of it or a transfer lives, and released on any thread. Without
-  /// it the caller keeps `data` valid for that long.
+  /// Keeps `data` alive. Held while the cache, a span of it or a transfer lives, and released on
+  /// any thread. Without an owner, the caller must keep `data` valid for that long.
   std::shared_ptr<const void> owner{};
 };
 
@@ -53,20 +54,21 @@ struct CacheOptions {
   TokenShard token_shard{};
 };
 
-/// Block ids by token position from 0. Only read during the call that takes it.
+/// Block ids in token order, from token 0. The table is read only during the call that takes it.
 using BlockTable = std::span<const std::int64_t>;
 
 /// Narrows a span to some of its cache's planes and layers.
 struct SpanOptions {
   std::optional<std::vector<std::string>> planes{};
-  std::optional<std::vector<int>> layers{};  ///< Ids that this cache lacks are ignored.
+  std::optional<std::vector<int>> layers{};  ///< Layer ids that the cache lacks are ignored.
 };
 
-/// What one request occupies of one cache. Immutable, cheap to copy; keeps its cache alive.
+/// The part of one cache that one request occupies. Immutable and cheap to copy; keeps the cache
+/// alive.
 class KVFERRY_API Span {
  public:
   [[nodiscard]] Range tokens() const;
-  /// The size of its cells.
+  /// The total size of the span's cells.
   [[nodiscard]] std::uint64_t bytes() const;
 
  private:
@@ -84,9 +86,9 @@ class KVFERRY_API Cache {
   [[nodiscard]] const CacheSpec& spec() const;
   [[nodiscard]] Device device() const;
 
-  /// For planes that all follow one table.
+  /// Makes a span of planes that all use the same block table.
   [[nodiscard]] Span span(BlockTable blocks, Range tokens, const SpanOptions& options = {}) const;
-  /// With a table for each group.
+  /// Makes a span with one block table for each group of planes.
   [[nodiscard]] Span span(const std::map<std::string, BlockTable>& blocks, Range tokens,
                           const SpanOptions& options = {}) const;
 

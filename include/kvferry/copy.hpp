@@ -1,3 +1,4 @@
+// Copies between spans within one process.
 #pragma once
 
 #include <cstdint>
@@ -12,30 +13,33 @@ namespace kvferry {
 
 enum class CopyMethod : std::uint8_t {
   automatic,  ///< DMA for one fragment or for large ones, otherwise the kernel.
-  kernel,     ///< One launch that reads or writes host memory itself.
-  dma,        ///< One batch for the GPU's copy engines, which takes no SM.
+  kernel,     ///< One kernel launch that reads or writes host memory directly.
+  dma,        ///< One batch for the GPU's copy engines; uses no SM.
 };
 
-/// How bytes move between pinned host memory and a GPU. `kvferry bench host` measures the sizes.
+/// Chooses how bytes move between pinned host memory and a GPU. `kvferry bench host` measures the
+/// best thresholds for a machine.
 struct CopyPolicy {
   CopyMethod method = CopyMethod::automatic;
-  /// The mean size of fragments from which DMA is chosen, for each direction.
+  /// For each direction, the mean fragment size at and above which DMA is chosen.
   std::int64_t dma_bytes_to_gpu = 48 << 10;
   std::int64_t dma_bytes_to_host = 128 << 10;
-  int max_sms = 4;  ///< The most that the kernel takes.
+  int max_sms = 4;  ///< The most SMs that the kernel may occupy.
 };
 
 struct CopyOptions {
   CopyPolicy policy{};
-  /// A copy between pinned memory and the stream's GPU returns at once, like one within the GPU.
+  /// If set, a copy between pinned memory and the stream's GPU returns at once, as a copy within
+  /// the GPU does.
   bool non_blocking = false;
 };
 
 /// Fills `destination` from `sources`, or throws before a byte moves. Thread-safe.
 ///
-/// Within one GPU it is one launch on `stream` and returns at once: the arrays must stay alive
-/// until the stream has run it. Any other copy is complete on return, and is ordered after
-/// `stream`, which belongs to the destination's GPU or else to the first source's.
+/// A copy within one GPU is one launch on `stream` and returns at once: the arrays must stay alive
+/// until the stream has run the copy. Any other copy is ordered after `stream` and is complete on
+/// return. `stream` belongs to the destination's GPU, or else to the GPU of the first source that
+/// is on one.
 KVFERRY_API Stats copy(std::span<const Span> sources, const Span& destination, Stream stream = {},
                        const CopyOptions& options = {});
 

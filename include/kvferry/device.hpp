@@ -1,3 +1,4 @@
+// Devices and streams, without vendor types.
 #pragma once
 
 #include <cstdint>
@@ -6,7 +7,7 @@
 
 namespace kvferry {
 
-/// Where memory lives. Pinned memory counts as the CPU's.
+/// Where memory lives. Pinned host memory counts as CPU memory.
 struct Device {
   enum class Kind : std::uint8_t { cpu, gpu };
 
@@ -20,13 +21,14 @@ struct Device {
   bool operator==(const Device&) const = default;
 };
 
-/// A GPU stream that the caller owns: `Stream{cuda_stream}`. The default is the default stream;
-/// but work on host memory alone then waits for none, and has to name `cudaStreamLegacy` for that.
+/// A GPU stream that the caller owns: `Stream{cuda_stream}`. A null handle means the default
+/// stream, except that work on host memory alone then waits for no stream. To order such work after
+/// the default stream, pass `cudaStreamLegacy`.
 struct Stream {
   void* handle = nullptr;
 };
 
-/// The GPUs that this process can use: 0 without a driver, and in a build without CUDA.
+/// The number of GPUs that this process can use: 0 without a driver, and in a build without CUDA.
 KVFERRY_API int gpu_count() noexcept;
 
 }  // namespace kvferry

@@ -16,21 +16,22 @@ class Partitions;
 struct DomainOptions {
   int gpu = 0;
   int count = 2;
-  /// Strict partitions are cut where the hardware's groups of SMs end. Balanced ones are filled up
-  /// to equal shares of the GPU, at the price of smaller clusters.
+  /// By default, partitions are strict: they follow the hardware's groups of SMs. Balanced
+  /// partitions get equal shares of the GPU, but can run only smaller clusters.
   bool balanced = false;
-  /// A call with fewer scores than this, rows times width, takes the whole GPU.
+  /// A call with fewer scores than this (rows times width) runs on the whole GPU.
   std::int64_t min_scores = std::int64_t{1} << 26;
-  Stream stream{};  ///< The caller's, only so that a graph capture on it can be refused.
+  /// The caller's stream. Used only to refuse construction during a graph capture.
+  Stream stream{};
 };
 
-/// Partitions of one GPU's SMs, each with a stream, among which `topk` shares out requests.
+/// Partitions of one GPU's SMs, each with a stream, among which `topk` divides requests.
 ///
-/// It must outlive the work, and the graphs, that use it. Calls that share one take turns; while a
-/// graph captures one of them, it is that capture's alone.
+/// The object must outlive all work and graphs that use it. Calls that share the object are
+/// serialised. While a graph is capturing such a call, only that capture may use the object.
 class KVFERRY_API Domains {
  public:
-  /// Throws if the partitions cannot be made. Not during a graph capture.
+  /// Throws if the partitions cannot be made, or during a graph capture.
   explicit Domains(const DomainOptions& options = {});
 
   [[nodiscard]] std::vector<int> sm_counts() const;

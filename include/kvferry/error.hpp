@@ -9,11 +9,11 @@
 namespace kvferry {
 
 enum class ErrorCode : std::uint8_t {
-  invalid_argument,  ///< The call is wrong in itself.
+  invalid_argument,  ///< The call's own arguments are invalid.
   mismatch,          ///< The two sides disagree, or the sources do not cover the destination.
   timeout,           ///< No progress for too long, or an offer expired.
   peer_lost,         ///< The peer cannot be reached, went away, or broke the protocol.
-  cancelled,         ///< One of the two sides gave the transfer up.
+  cancelled,         ///< One of the two sides cancelled the transfer.
   system,            ///< The GPU, UCX or the operating system failed.
 };
 

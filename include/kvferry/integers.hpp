@@ -20,7 +20,7 @@ struct Integers {
         row_stride(column_count) {}
 
   const void* data = nullptr;
-  int item_bytes = 0;  ///< 0 if there is no such array.
+  int item_bytes = 0;  ///< 0 means that the array is absent.
   std::int64_t rows = 0;
   std::int64_t columns = 1;
   std::int64_t row_stride = 1;  ///< In elements.

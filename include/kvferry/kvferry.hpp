@@ -1,3 +1,4 @@
+// The whole C++ interface.
 #pragma once
 
 // IWYU pragma: begin_exports

@@ -10,10 +10,10 @@
 
 namespace kvferry {
 
-/// What a move would do. It is for people to read: `copy` and `Agent` plan for themselves.
+/// Describes what a copy would do. For display only: `copy` and `Agent` make their own plans.
 struct PlanSummary {
-  std::uint64_t bytes = 0;                  ///< The payload.
-  std::vector<std::uint64_t> source_bytes;  ///< Each source's share of it.
+  std::uint64_t bytes = 0;                  ///< The size of the payload.
+  std::vector<std::uint64_t> source_bytes;  ///< Each source's share of the payload.
   std::uint64_t plan_bytes = 0;             ///< The size of the plan itself.
   std::string text;                         ///< A line for each box of cells and its source.
 };

@@ -1,3 +1,4 @@
+// Copies between raw addresses, for engines that already have pointers.
 #pragma once
 
 #include <cstdint>
@@ -27,17 +28,18 @@ class KVFERRY_API Buffers {
 };
 
 /// Segment i is `sizes[i]` bytes from address `sources[i]` to address `destinations[i]`. The lists
-/// are in host memory, and only read during the call that takes them.
+/// are in host memory, and are read only during the call that takes them.
 struct Segments {
   std::span<const std::uint64_t> sources{};
   std::span<const std::uint64_t> destinations{};
   std::span<const std::uint64_t> sizes{};
 };
 
-/// Copies the segments in any order, or throws before a byte moves if one is not within a buffer.
-/// No segment may write what another reads or writes. Thread-safe.
+/// Copies the segments in any order. Throws before a byte moves if a segment is not within a
+/// buffer. No segment may write what another reads or writes. Thread-safe.
 ///
-/// It completes as `copy` does. The default `stream` is that of the first buffer on a GPU.
+/// Returns when `copy` would. By default, `stream` is the default stream of the first buffer that
+/// is on a GPU.
 KVFERRY_API Stats copy_segments(const Segments& segments, const Buffers& buffers,
                                 Stream stream = {}, const CopyOptions& options = {});
 

@@ -1,3 +1,4 @@
+// The description of a cache without its memory, and the value types that make it up.
 #pragma once
 
 #include <cstdint>
@@ -23,14 +24,14 @@ struct Heads {
   std::int64_t stop = 0;
   std::int64_t total = 0;
 
-  /// The share of tensor-parallel `rank` of `size`. With more ranks than heads, neighbours hold
-  /// the same head.
+  /// The heads of tensor-parallel `rank` of `size`. With more ranks than heads, neighbouring ranks
+  /// hold the same head.
   KVFERRY_API static Heads shard(std::int64_t total, std::int64_t size, std::int64_t rank);
 
   bool operator==(const Heads&) const = default;
 };
 
-/// Context parallelism: runs of `run` tokens are dealt round-robin to `size` ranks.
+/// Context parallelism: runs of `run` tokens are assigned round-robin to `size` ranks.
 struct TokenShard {
   std::int64_t rank = 0;
   std::int64_t size = 1;
@@ -47,7 +48,7 @@ struct DType {
   bool operator==(const DType&) const = default;
 };
 
-/// What a plane holds, apart from where and in which order.
+/// What a plane holds, without its addresses and strides.
 struct PlaneSpec {
   std::string name;
   DType dtype;
@@ -59,7 +60,8 @@ struct PlaneSpec {
   std::int64_t window = 0;  ///< 0: every token.
   bool state = false;
   std::string group;
-  std::int64_t block_tokens = 0;  ///< Tokens for each table entry; 0 for state in one entry.
+  /// Tokens for each block-table entry; 0 for state whose table has one entry.
+  std::int64_t block_tokens = 0;
 
   bool operator==(const PlaneSpec&) const = default;
 };

@@ -1,3 +1,4 @@
+// Exact top-k over the rows of a score matrix.
 #pragma once
 
 #include <cstdint>
@@ -28,21 +29,21 @@ struct TopkOptions {
   Integers lengths{};  ///< One for each request.
   std::int64_t next_n = 1;
   std::int64_t compress_ratio = 1;
-  Integers starts{};  ///< With `ends`, one for each row, in place of `lengths`.
+  Integers starts{};  ///< With `ends`, one for each row; replaces `lengths`.
   Integers ends{};
   Integers block_table{};  ///< A row for each request.
   std::int64_t block_tokens = 0;
   bool deterministic = false;
-  std::int64_t out_stride = 0;  ///< From one row of the result to the next; 0 means k.
+  std::int64_t out_stride = 0;  ///< The row stride of the result; 0 means k.
   const Domains* domains = nullptr;
   Stream stream{};
 };
 
-/// Writes the indices of each row's `k` largest scores to `out`, `[rows, k]` on the scores'
-/// device. Thread-safe.
+/// Writes the indices of each row's `k` largest scores to `out`, which is `[rows, k]` and on the
+/// scores' device. Thread-safe.
 ///
-/// On the CPU it is complete on return. On a GPU it is enqueued on the options' stream, where a
-/// graph can capture it, and all arrays must stay alive until the stream has run it.
+/// On the CPU, the call is complete on return. On a GPU, the call is enqueued on `options.stream`,
+/// where a graph can capture it; all arrays must stay alive until the stream has run the call.
 KVFERRY_API void topk(const Scores& scores, std::int64_t k, std::int32_t* out,
                       const TopkOptions& options = {});
 

@@ -13,7 +13,7 @@ namespace kvferry {
 namespace detail {
 namespace {
 
-/// Its axes may be in any order.
+/// The size of an array without gaps, whose axes may be in any order. Throws for any other array.
 std::uint64_t dense_bytes(const Array& array, std::size_t index) {
   require_within(array.dtype.bytes, 1, kMaxRowBytes, "the item size of buffer ", index);
   require(array.strides.empty() || array.strides.size() == array.shape.size(), "buffer ", index,
@@ -77,8 +77,9 @@ const BufferMap::Entry* BufferMap::find(std::uint64_t address, std::uint64_t byt
   return &*found;
 }
 
-/// Takes segments from `first` on while they stay in these two buffers. Returns where it stopped.
-/// A batch can have a million, so the loop keeps all that it needs in registers.
+/// Appends segments to `group`, from `first` on, while they stay within the buffers `from` and
+/// `to`. Returns the index of the first segment not taken. A batch can have a million segments, so
+/// the loop keeps its state in registers.
 std::size_t BufferMap::take_run(const Segments& segments, std::size_t first, Entry from, Entry to,
                                 SegmentGroup& group) {
   const auto [sources, destinations, sizes] = segments;
@@ -117,7 +118,7 @@ std::size_t BufferMap::take_run(const Segments& segments, std::size_t first, Ent
   return i;
 }
 
-/// From `first` to the end of the sizes.
+/// Groups the segments from `first` to the end of `segments.sizes`.
 std::vector<SegmentGroup> BufferMap::group_slice(const Segments& segments, std::size_t first,
                                                  SegmentList spare) const {
   spare.clear();

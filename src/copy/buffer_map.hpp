@@ -1,3 +1,4 @@
+// Validates raw segments against the caller's buffers, and groups them by device.
 #pragma once
 
 #include <cstdint>
@@ -9,18 +10,18 @@
 
 namespace kvferry::detail {
 
-/// The segments that go from one device to another, or stay on one.
+/// Segments that have the same source device and the same destination device.
 struct SegmentGroup {
   Device from;
   Device to;
   SegmentList segments{};
   std::uint64_t bytes = 0;
-  /// Around the buffers of the host side, if there is one.
+  /// An address range that encloses the host-side buffers, if a side is on the host.
   std::uint64_t host_start = ~std::uint64_t{0};
   std::uint64_t host_stop = 0;
 };
 
-/// Tells which buffer an address lies in. Pure.
+/// Finds the buffer that contains an address. Makes no GPU calls.
 class BufferMap {
  public:
   explicit BufferMap(const std::vector<Array>& arrays);
@@ -29,9 +30,9 @@ class BufferMap {
   /// The device of the first array that is on a GPU, or else the CPU.
   [[nodiscard]] Device first_gpu() const { return first_gpu_; }
 
-  /// Checks every segment, drops empty ones, merges neighbours, and sorts them by their devices.
-  /// A long batch is cut into slices for several threads, each of which has traffic of its own.
-  /// Lists take their memory from those of `spare`, an earlier result.
+  /// Validates every segment, drops empty ones, merges neighbours, and groups the rest by device
+  /// pair. A long batch is cut into slices that run on separate threads, and each slice yields its
+  /// own groups. `spare` is an earlier result whose memory is reused.
   [[nodiscard]] std::vector<SegmentGroup> group_by_device(
       const Segments& segments, std::vector<SegmentGroup> spare = {}) const;
 
@@ -54,7 +55,7 @@ class BufferMap {
   static std::size_t take_run(const Segments& segments, std::size_t first, Entry from, Entry to,
                               SegmentGroup& group);
 
-  std::vector<Entry> entries_;  ///< Ascending, and apart.
+  std::vector<Entry> entries_;  ///< Ascending and disjoint.
   Device first_gpu_;
   std::vector<std::shared_ptr<const void>> owners_;
 };

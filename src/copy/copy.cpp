@@ -1,3 +1,4 @@
+// Implements `kvferry::copy`.
 #include "kvferry/copy.hpp"
 
 #include <algorithm>
@@ -48,7 +49,7 @@ class PlanRunner {
   Upload upload_;
 };
 
-/// Moves a share between devices through pinned memory, which both can address.
+/// Copies a share between devices through a pinned bounce buffer, which both can address.
 void bounce(const PlanRunner& gather, const PlanRunner& scatter, int gpu_index, Stats& stats) {
   const gpu::DeviceScope scope(gpu_index);
   const ContextPool::Lease context = ContextPool::shared().acquire(gpu_index, kBounceBytes);
@@ -64,7 +65,7 @@ void bounce(const PlanRunner& gather, const PlanRunner& scatter, int gpu_index, 
   stats.staging_bytes = kBounceBytes;
 }
 
-/// Moves, and empties, the shares of sources on other devices than the destination's.
+/// Copies the shares of the sources that are not on the destination's device, and empties them.
 void move_between_devices(const std::vector<SpanPtr>& sources, std::vector<Share>& shares,
                           const SpanData& destination, HostRoute config, Stats& stats) {
   const Device target = destination.cache->device;
@@ -123,7 +124,7 @@ Stats copy(std::span<const Span> sources, const Span& destination, Stream stream
   const bool wait = stats.chunks > 0 || (!stats.method.empty() && !options.non_blocking);
   Plan plan = Plan::copy(from, shares, to);
   if (plan.packed_bytes() > 0) {
-    // Host memory may be pinned, and still be written by the stream that the caller named.
+    // The host memory may be pinned, and the caller's stream may still be writing to it.
     if (!target.is_gpu() && stream.handle != nullptr) gpu::synchronize(stream);
     const Chunk whole = plan.whole();
     PlanRunner(std::move(plan), target, stream).run(whole, nullptr, false);

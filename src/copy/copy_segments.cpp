@@ -1,3 +1,4 @@
+// Implements `kvferry::copy_segments`.
 #include <algorithm>
 #include <iterator>
 #include <limits>
@@ -18,8 +19,8 @@ namespace {
 
 using namespace detail;
 
-// The lists of a batch of up to this many segments are kept for the thread's next: fresh memory
-// would cost more than all the checks.
+// Each thread reuses the lists of its last batch, up to this many segments: faulting in fresh
+// memory would cost more than all the checks.
 constexpr std::size_t kMaxCachedSegments = 1U << 21U;
 
 std::uint64_t bytes_of(const SegmentList& segments) {
@@ -27,8 +28,8 @@ std::uint64_t bytes_of(const SegmentList& segments) {
                                [](const Segment& segment) { return segment.bytes; });
 }
 
-/// All that one GPU does of a batch: at most one launch and one DMA batch, and then the bounces.
-/// Use it within that GPU's scope.
+/// One GPU's part of a batch: at most one kernel launch and one DMA batch, followed by the copies
+/// through the bounce buffer. Use within a `DeviceScope` for that GPU.
 class GpuBatch {
  public:
   GpuBatch(int gpu, Stream stream, const CopyPolicy& policy, Stats& stats)
@@ -61,7 +62,7 @@ class GpuBatch {
   }
 
  private:
-  /// The lists must last until `enqueue`.
+  /// Queues `pinned` for the kernel or for DMA. The lists must stay alive until `enqueue`.
   MethodChoice add(const SegmentLists& pinned, Direction direction) {
     MethodChoice choice = choose_method(policy_, direction, pinned.count, pinned.bytes);
     touches_host_ = touches_host_ || choice.method == CopyMethod::kernel;
@@ -120,7 +121,7 @@ class GpuBatch {
   Stats* stats_;
   SegmentLists for_kernel_;
   SegmentLists for_dma_;
-  bool touches_host_ = false;  ///< The kernel touches host memory.
+  bool touches_host_ = false;  ///< The kernel accesses host memory, so `max_sms` applies.
 };
 
 }  // namespace
@@ -139,7 +140,7 @@ Stats copy_segments(const Segments& segments, const Buffers& buffers, Stream str
   Stats stats;
   std::map<int, std::vector<SegmentGroup*>> by_gpu;
   std::vector<const SegmentGroup*> on_cpu;
-  bool needs_sync = false;  // Whether some of it involves more than `stream` can order.
+  bool needs_sync = false;  // Whether the batch involves work that `stream` cannot order.
   for (SegmentGroup& group : all) {
     stats.bytes += group.bytes;
     const Device worker = group.to.is_gpu() ? group.to : group.from;

@@ -64,7 +64,7 @@ void Executor::start(JobSpec spec) {
 void Executor::start_on_cpu(Job& job) {
   const JobSpec& spec = job.spec;
   const std::size_t tasks = job.prepare(*spec.plan, spec.chunk, spec.packed);
-  // Handing over a single task takes longer than running it.
+  // Handing a single task to the pool takes longer than running it here.
   if (tasks <= 1) {
     job.run(0);
     job.done.store(true);
@@ -94,7 +94,7 @@ void Executor::start_on_gpu(Job& job) {
           {.gpu = device, .direction = Direction::to_host, .stream = stream, .policy = {}}, {},
           unused);
     } catch (const std::exception&) {
-      job.error = current_error();  // It has not ended before what was enqueued has.
+      job.error = current_error();  // The job ends only after the work already enqueued has ended.
     }
   } else {
     gpu::launch_plan(*spec.plan, spec.chunk, spec.packed, image_on_gpu(spec, stream), device,
@@ -103,7 +103,7 @@ void Executor::start_on_gpu(Job& job) {
   gpu::record(job.context->event(), stream);
 }
 
-// The parts lie in pinned memory, ahead of the plan's image on its way to the GPU.
+// The pinned buffer holds the partial sums, followed by the plan's image for upload.
 void Executor::sum_on_gpu(Job& job) {
   constexpr std::size_t kPartialSumsBytes = gpu::kMaxPartialSums * sizeof(std::uint64_t);
   const std::span<const std::byte> image = job.spec.plan->image();
@@ -120,7 +120,8 @@ void Executor::sum_on_gpu(Job& job) {
   gpu::record(job.context->event(), stream);
 }
 
-// Chunks of one phase run in order: side by side they would all end late, and nothing could follow.
+// All gathers on a GPU share one stream, and all scatters another, so that their chunks end one by
+// one. Concurrent chunks would all end late, and the next stage of the pipeline could not start.
 Stream Executor::ordered_stream(const JobSpec& spec) {
   ContextPool::Lease& context = ordered_streams_[{spec.device.index, spec.name}];
   if (!context) context = contexts_->acquire(spec.device.index);

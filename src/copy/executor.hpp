@@ -24,18 +24,18 @@ namespace kvferry::detail {
 
 using PlanPtr = std::shared_ptr<const Plan>;
 
-/// Runs chunks of plans in the background, on the CPU or a GPU, for one thread that polls it.
-/// Once warm it allocates nothing.
+/// Runs chunks of plans in the background, on the CPU or a GPU. One thread starts jobs and polls
+/// for their results. Once warm, the executor allocates nothing.
 class Executor {
  public:
   struct JobSpec {
-    std::uint64_t tag = 0;  ///< The caller's; comes back in the result.
+    std::uint64_t tag = 0;  ///< Chosen by the caller, and returned in the result.
     const char* name = "";  ///< For profilers.
     PlanPtr plan;
     Chunk chunk;
     Device device;
     std::byte* packed = nullptr;
-    bool to_host = false;  ///< A whole plan into pinned memory, on few SMs or by DMA.
+    bool to_host = false;  ///< Copies a whole plan into pinned memory, on few SMs or by DMA.
     bool sum = false;      ///< Only takes the checksum of a whole gather or scatter.
   };
 
@@ -45,21 +45,21 @@ class Executor {
     std::uint64_t checksum = 0;
   };
 
-  /// `doorbell` rings when work on the CPU ends. `depth` is how much work at once to prepare for.
+  /// `doorbell` rings when a CPU job ends. Resources for `depth` concurrent jobs are set up ahead.
   Executor(ContextPool& contexts, Doorbell& doorbell, std::size_t depth);
-  /// Waits for all work.
+  /// Waits for all running jobs.
   ~Executor();
   Executor(const Executor&) = delete;
   Executor& operator=(const Executor&) = delete;
   Executor(Executor&&) = delete;
   Executor& operator=(Executor&&) = delete;
 
-  /// Every call leads to one result, also where the work cannot start.
+  /// Every call yields exactly one result, even if the job cannot start.
   void start(JobSpec spec);
-  /// Appends the results of work that has ended: its writes are then visible to all.
+  /// Appends the results of the jobs that have ended. Their writes are visible to all threads.
   void collect(std::vector<Result>& results);
 
-  /// Work on a GPU rings no bell, and has to be polled for.
+  /// Whether a GPU job is running. GPU completion does not ring the doorbell, so the caller polls.
   [[nodiscard]] bool needs_polling() const;
 
  private:
@@ -74,7 +74,7 @@ class Executor {
     std::optional<Error> error;
     std::atomic<bool> done{false};
     std::atomic<std::uint64_t> checksum{0};
-    std::span<const std::uint64_t> partial_sums;  ///< Of a checksum on a GPU.
+    std::span<const std::uint64_t> partial_sums;  ///< The output of the GPU's checksum kernel.
   };
 
   struct CachedUpload {

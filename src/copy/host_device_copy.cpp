@@ -7,11 +7,13 @@
 namespace kvferry::detail {
 namespace {
 
+/// The stream and the progress word that all copies in one direction of one GPU share.
 struct CopyChannel {
   explicit CopyChannel(int gpu)
       : context(gpu), next{.word = new (context.pinned(sizeof(std::uint32_t))) std::uint32_t{0}} {}
 
-  /// Call within that GPU's scope. Never destroyed, as its word must not be.
+  /// Call within a `DeviceScope` for `gpu`. Channels are never destroyed, because a `LayerSignal`'s
+  /// word must never be freed.
   static CopyChannel& of(int gpu, Direction direction) {
     static std::mutex mutex;
     static auto& all = *new std::map<std::pair<int, Direction>, CopyChannel>;
@@ -49,7 +51,8 @@ HostDeviceCopy::HostDeviceCopy(const Plan& plan, HostRoute config, const StreamE
   last_error_check_ = Clock::now();
 }
 
-// It watches the word, since calls to the driver would compete with the model's launches.
+// Polls the pinned word, because driver calls would compete with the model's launches. The stream
+// is queried only every 20 ms, to detect a GPU failure.
 bool HostDeviceCopy::has_landed() {
   if (end_.reached(0)) return true;
   if (Clock::now() - last_error_check_ < std::chrono::milliseconds(20)) return false;

@@ -7,18 +7,19 @@
 
 namespace kvferry::detail {
 
-/// A plan under way between pinned memory and a GPU, in the background.
+/// A plan that runs in the background between pinned memory and a GPU.
 ///
-/// All that go one way share a stream. So the first has the link's full speed, they never take more
-/// SMs than one does, and one pinned word can tell how far all have come.
+/// All copies in one direction share a stream. So the oldest copy gets the full bandwidth, the
+/// copies together never use more SMs than one does, and one pinned word tracks them all.
 class HostDeviceCopy {
  public:
-  /// Enqueues it behind `start_after`, and lets `progress`, if there is one,
-  /// follow its layers. The route's stream is ignored. If it throws, nothing of it still runs.
+  /// Enqueues the plan after `start_after`. If `progress` is not null, it follows the plan's
+  /// layers. `config.stream` is ignored. If the constructor throws, no part of the copy is still
+  /// running.
   HostDeviceCopy(const Plan& plan, HostRoute config, const StreamEvent& start_after,
                  Progress* progress, Stats& stats);
 
-  /// Whether all its writes are visible. Throws if the GPU has failed.
+  /// Whether all of the copy's writes are visible. Throws if the GPU has failed.
   bool has_landed();
 
  private:

@@ -14,12 +14,13 @@
 namespace kvferry::detail {
 namespace {
 
-// DMA that is forced on small fragments goes in batches of this many, which bounds their list.
+// Bounds the fragment list when DMA is forced on many small fragments.
 constexpr std::size_t kMaxDmaBatch = 1U << 16U;
-// Finding large fragments must cost far less than moving them, so it looks at no finer grain.
+// Counting fragments must cost far less than copying them, so the count visits about one run for
+// this many bytes of the plan, and then gives up.
 constexpr std::uint64_t kBytesPerCountedRun = 16U << 10U;
 
-/// Appends a step's fragments to `list`, for as long as `go_on()` says so. Returns whether it did.
+/// Appends a step's fragments to `list`. Stops and returns false as soon as `keep_going()` does.
 template <typename KeepGoing>
 bool list_fragments(const Plan& plan, const Step& step, SegmentList& list,
                     const KeepGoing& keep_going) {
@@ -28,7 +29,8 @@ bool list_fragments(const Plan& plan, const Step& step, SegmentList& list,
   const cpu::PieceWalker walk(view, piece, ~0U, false);
   const std::uint32_t layer_bytes = piece.rows.value * piece.row_bytes.value;
   for (std::uint32_t start = step.start; start < step.stop; start += layer_bytes) {
-    bool may_merge = false;  // Layers may be neighbours, and yet allocations of their own.
+    // Never merge across layers: adjacent layers may be separate allocations.
+    bool may_merge = false;
     const bool whole = walk.for_each_run(start, start + layer_bytes, [&](cpu::StridedRuns runs) {
       if (std::cmp_equal(runs.to_stride, runs.bytes) && runs.from_stride == runs.to_stride) {
         runs.bytes *= std::exchange(runs.count, 1);
@@ -49,14 +51,15 @@ bool list_fragments(const Plan& plan, const Step& step, SegmentList& list,
   return true;
 }
 
-/// The plan's fragments, or `max_fragments` + 1 if there are more or they are too fine to count.
+/// The number of fragments in the plan, or `max_fragments` + 1 if there are more or if counting
+/// them would take too long.
 std::uint64_t count_fragments(const Plan& plan, std::uint64_t max_fragments) {
   const PlanView view = plan.view();
   std::uint64_t runs_left =
       std::max({std::uint64_t{1024}, 2 * max_fragments, plan.packed_bytes() / kBytesPerCountedRun});
   std::uint64_t count = 0;
   SegmentList list;
-  // All layers of a piece fall into fragments alike, so the first stands for them.
+  // All layers of a piece fragment in the same way, so only the first is examined.
   for (std::uint32_t index = 0; index < view.pieces; ++index) {
     const Piece& piece = view.piece(index);
     const Step first{.piece = index, .stop = piece.rows.value * piece.row_bytes.value};

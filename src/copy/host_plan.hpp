@@ -1,3 +1,4 @@
+// Runs a plan between pinned host memory and a GPU, by kernel or by DMA.
 #pragma once
 
 #include "copy/policy.hpp"
@@ -14,8 +15,9 @@ struct HostRoute {
   CopyPolicy policy;
 };
 
-/// Enqueues a plan between a GPU and host memory that is pinned in place, by the method that the
-/// policy picks, and adds that to `stats`. A plan by layer reports to `signal`, if it has a word.
+/// Enqueues a plan between a GPU and host memory that is pinned at the same addresses for both. The
+/// policy picks the method, which is recorded in `stats`. A `by_layer` plan reports its layers to
+/// `signal`, unless the signal's word is null.
 void enqueue_host_plan(const Plan& plan, const HostRoute& config, LayerSignal signal, Stats& stats);
 
 }  // namespace kvferry::detail

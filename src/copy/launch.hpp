@@ -1,4 +1,5 @@
-// The seam to the copy kernels: cuda/launch.cu, or cpu/no_launch.cpp in a build without CUDA.
+// The interface to the copy kernels, implemented in cuda/launch.cu, or in cpu/no_launch.cpp in a
+// build without CUDA.
 #pragma once
 
 #include <cstddef>
@@ -12,29 +13,31 @@
 
 namespace kvferry::detail::gpu {
 
-/// An image up to this size travels in the launch itself: no upload, and a graph can capture it.
+/// An image up to this size is passed in the launch parameters. That needs no upload, and a graph
+/// can capture it.
 constexpr std::size_t kMaxInlineImageBytes = 31U << 10U;
 
 inline bool needs_upload(const Plan& plan) { return plan.image().size() > kMaxInlineImageBytes; }
 
-/// Enqueues one kernel that runs `chunk` of the plan. Call within the device's scope. `uploaded`
-/// is the plan's image in device memory, if it needs that; it and `packed` must outlive the kernel.
+/// Enqueues one kernel that runs `chunk` of the plan. Call within a `DeviceScope`. If
+/// `needs_upload(plan)`, `uploaded` is the plan's image in device memory. `uploaded` and `packed`
+/// must outlive the kernel.
 void launch_plan(const Plan& plan, Chunk chunk, std::byte* packed, const std::byte* uploaded,
                  int device, Stream stream);
 
 constexpr unsigned kMaxPartialSums = 4096;
 
-/// Enqueues one kernel that takes the checksum of a gather's or a scatter's cells. `uploaded` is
-/// the plan's image in device memory. Returns how many `partial_sums`, in pinned memory, add up to
-/// it.
+/// Enqueues one kernel that computes the checksum of a gather's or a scatter's cells. `uploaded` is
+/// the plan's image in device memory. Returns how many `partial_sums`, in pinned memory, the kernel
+/// writes; their total is the checksum.
 unsigned launch_sum(const Plan& plan, const std::byte* uploaded, std::uint64_t* partial_sums,
                     Stream stream);
 
-/// What one block of the two kernels below moves at a time. Such a block fills an SM.
+/// The bytes that one block of the two kernels below copies at a time. Such a block fills an SM.
 constexpr std::uint64_t kSmTileBytes = 64U << 10U;
 
-/// Enqueues one kernel that runs a plan's steps in order. It, they and `tile_counter`, a word for
-/// the kernel to count in, are in device memory.
+/// Enqueues one kernel that runs a plan's steps in order. The plan's image, `steps` and
+/// `tile_counter` are in device memory, and the counter must start at 0.
 void launch_steps(PlanView plan, std::span<Step> steps, std::uint32_t* tile_counter,
                   LayerSignal signal, unsigned sms, Stream stream);
 /// Enqueues one kernel that copies strips, which are in device memory.

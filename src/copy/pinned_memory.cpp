@@ -53,7 +53,7 @@ std::optional<int> gpu_that_pinned(const SpanData& span) {
     const gpu::DeviceScope scope(*device);
     return PinnedMemory().covers(span) ? device : std::nullopt;
   } catch (const Error&) {
-    return std::nullopt;  // A GPU that has failed cannot write it.
+    return std::nullopt;  // A GPU that has failed cannot write the span.
   }
 }
 
@@ -61,7 +61,7 @@ SegmentList PinnedMemory::resolve(SegmentList& segments, Direction direction) {
   const auto host = direction == Direction::to_gpu ? &Segment::source : &Segment::destination;
   SegmentList pageable;
   std::size_t kept = 0;
-  // The rest of a segment that is cut joins the end of the list, and has its turn there.
+  // When a segment is cut, its remainder is appended to the list and handled by a later iteration.
   for (std::size_t i = 0; i < segments.size(); ++i) {
     Segment segment = segments[i];
     const gpu::PinnedRange* pinned = range_of(segment.*host);

@@ -11,21 +11,21 @@
 
 namespace kvferry::detail {
 
-/// What is pinned, for the length of one batch: it asks the driver once for each registration.
-/// Use it within a device's scope.
+/// Answers whether host memory is pinned, querying the driver once for each registration. The
+/// answers are cached, so use one object for one batch only, within a `DeviceScope`.
 class PinnedMemory {
  public:
   /// Whether all of the range is pinned, at the same addresses for the GPU as for the host.
   bool covers_in_place(std::uintptr_t start, std::uintptr_t stop);
   bool covers(const CacheData& cache, std::size_t plane, std::size_t layer);
   bool covers(const SpanData& span);
-  /// The same, by a single registration.
+  /// Like `covers_in_place`, but the range must lie within a single registration.
   bool covers_in_one_range(std::uintptr_t start, std::uintptr_t stop) {
     return covers_in_place(start, start + 1) && last_.stop >= stop;
   }
 
-  /// Cuts segments where a registration ends, and gives them the GPU's addresses. What is not
-  /// pinned is taken out and returned.
+  /// Cuts segments at the ends of registrations, and translates their host addresses to the GPU's.
+  /// Segments that are not pinned are removed from the list and returned.
   SegmentList resolve(SegmentList& segments, Direction direction);
 
  private:
@@ -35,8 +35,8 @@ class PinnedMemory {
   gpu::PinnedRange last_;
 };
 
-/// The GPU through which all of a span in host memory is pinned in place, if any. It starts no GPU
-/// that the process does not use already.
+/// The GPU through which a whole host span is pinned in place, if there is one. Never initialises a
+/// GPU that the process does not already use.
 std::optional<int> gpu_that_pinned(const SpanData& span);
 
 }  // namespace kvferry::detail

@@ -23,7 +23,7 @@ void validate(const CopyPolicy& policy) {
   require_within(policy.max_sms, 1, 1 << 16, "max_sms");
 }
 
-// DMA costs a fixed time for each fragment, so their mean size decides, however they vary.
+// DMA has a fixed cost for each fragment, so only the mean size matters, not the distribution.
 std::uint64_t max_dma_fragments(const CopyPolicy& policy, Direction direction,
                                 std::uint64_t bytes) {
   return std::max<std::uint64_t>(1, bytes / dma_bytes(policy, direction));

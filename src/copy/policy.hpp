@@ -1,4 +1,4 @@
-// Which method moves bytes between pinned host memory and a GPU. Pure.
+// Chooses between the kernel and DMA for a copy between pinned host memory and a GPU. Pure.
 #pragma once
 
 #include <cstdint>
@@ -22,12 +22,12 @@ struct MethodChoice {
 
 void validate(const CopyPolicy& policy);
 
-/// Into how many fragments `bytes` may fall for an automatic policy to choose DMA.
+/// The most fragments that `bytes` may be split into for an automatic policy to choose DMA.
 std::uint64_t max_dma_fragments(const CopyPolicy& policy, Direction direction, std::uint64_t bytes);
 MethodChoice choose_method(const CopyPolicy& policy, Direction direction, std::uint64_t fragments,
                            std::uint64_t bytes);
 
-/// Adds to what the stats say of methods.
+/// Record a method and its reason in `stats`. Different methods in one copy show as "mixed".
 void note_method(Stats& stats, std::string_view method, std::string_view reason);
 void note_method(Stats& stats, const MethodChoice& choice);
 void note_reason(Stats& stats, std::string_view reason);

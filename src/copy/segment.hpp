@@ -1,3 +1,4 @@
+// Lists of contiguous copies between raw addresses.
 #pragma once
 
 #include <cstddef>
@@ -13,12 +14,13 @@ struct Segment {
   std::uint64_t bytes = 0;
 };
 
-/// So many segments are worth a thread of their own.
+/// The number of segments that justifies a separate thread.
 constexpr std::size_t kSliceSegments = 1U << 15U;
 
 using SegmentList = std::vector<Segment>;
 
-/// With `may_merge`, a segment that continues the last on both sides lengthens that.
+/// Appends `next`. With `may_merge`, extends the last segment instead if `next` continues it on
+/// both sides.
 inline void append(SegmentList& list, const Segment& next, bool may_merge) {
   if (may_merge && !list.empty()) {
     Segment& last = list.back();

@@ -19,7 +19,7 @@ constexpr std::size_t kZones = 256;
 
 using ZoneCounts = std::array<std::uint64_t, kZones>;
 
-/// Calls `visit(segment, next)` for each, with the count of its list and zone.
+/// Calls `visit(segment, counter)` for each segment, with the counter for its list and zone.
 template <typename Visit>
 void for_each_segment(const SegmentLists& segments, std::vector<ZoneCounts>& counts,
                       const Visit& visit) {
@@ -86,7 +86,8 @@ void enqueue_dma(const SegmentLists& segments, int gpu, Stream stream) {
       sizes.push_back(segment.bytes);
     }
   }
-  // The driver takes half a microsecond for each, and starts none before it has a whole batch.
+  // The driver spends half a microsecond on each copy, and starts none until it has processed the
+  // whole batch. So submit a small batch first, and then ever larger ones.
   const auto submit = [&](Stream on) {
     for (std::size_t at = 0; at < sizes.size();) {
       const std::size_t count = std::min(at + 64, sizes.size() - at);
@@ -99,7 +100,7 @@ void enqueue_dma(const SegmentLists& segments, int gpu, Stream stream) {
   } else if (!gpu::is_default(stream)) {
     submit(stream);
   } else {
-    // A batch cannot go on the default stream, so it makes a detour.
+    // CUDA refuses a batch on a default stream, so use another stream and order it with events.
     const ContextPool::Lease side_context = ContextPool::shared().acquire(gpu);
     gpu::record(side_context->event(), stream);
     gpu::wait(side_context->stream(), side_context->event());

@@ -1,4 +1,4 @@
-// The two ways in which a GPU copies segments. Call them within its scope.
+// The two methods by which a GPU copies segments: a kernel, and DMA. Call within a `DeviceScope`.
 #pragma once
 
 #include <cstdint>
@@ -10,10 +10,10 @@
 
 namespace kvferry::detail {
 
-/// How many of `max_sms` SMs a kernel can keep busy with `bytes`.
+/// How many SMs, up to `max_sms`, a kernel can keep busy with `bytes`.
 unsigned sms_for(std::uint64_t bytes, int max_sms, int gpu);
 
-/// Segments in any number of lists, which it only refers to.
+/// A non-owning view of any number of segment lists.
 struct SegmentLists {
   struct List {
     std::span<const Segment> segments;
@@ -34,12 +34,12 @@ struct SegmentLists {
 
   std::vector<List> lists;
   std::size_t count = 0;
-  std::uint64_t bytes = 0;  ///< Only the kernel needs it.
+  std::uint64_t bytes = 0;  ///< Needed only by `enqueue_kernel`.
 };
 
-/// One launch of `blocks` blocks, each of which fills an SM.
+/// Enqueues one kernel of `blocks` blocks, each of which fills an SM.
 void enqueue_kernel(const SegmentLists& segments, unsigned blocks, int gpu, Stream stream);
-/// One batch. No segment may run from one allocation or registration into another.
+/// Enqueues one DMA batch. No segment may cross from one allocation or registration into another.
 void enqueue_dma(const SegmentLists& segments, int gpu, Stream stream);
 
 }  // namespace kvferry::detail

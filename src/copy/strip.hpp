@@ -1,4 +1,4 @@
-// The form in which segments reach a kernel.
+// The compact form in which segments are passed to the kernel.
 #pragma once
 
 #include <cstdint>
@@ -7,7 +7,7 @@
 
 namespace kvferry::detail {
 
-/// A segment, or as much of one as a warp takes. Its size lies in the addresses' top bytes.
+/// Up to 8 KiB of one segment. The size is stored in the top bytes of the two addresses.
 struct alignas(16) Strip {
   static constexpr std::uint32_t kMaxStripBytes = 8U << 10U;
   static constexpr std::uint32_t kAddressBits = 56;
@@ -33,7 +33,7 @@ struct alignas(16) Strip {
 struct StripList {
   const Strip* strips = nullptr;
   std::uint32_t count = 0;
-  std::uint32_t bundle = 1;  ///< How many a warp takes at a time: up to 32.
+  std::uint32_t bundle = 1;  ///< How many strips a warp takes at a time: up to 32.
 };
 
 }  // namespace kvferry::detail

@@ -20,13 +20,13 @@ Upload::Upload(const Plan& plan, ContextPool& contexts, int device, Stream strea
 
 Upload::Upload(std::size_t bytes, const std::function<void(std::byte*)>& fill,
                ContextPool& contexts, int device, Stream stream) {
-  // Never so little that the next, slightly larger, would have to free it and so stall the GPU.
+  // A minimum size, so that a slightly larger upload does not have to allocate and stall the GPU.
   const std::size_t capacity = std::max<std::size_t>(bytes, 64U << 10U);
   context_ = contexts.acquire(device, capacity);
   std::byte* pinned = context_->pinned(capacity);
   image_ = context_->scratch(capacity);
   fill(pinned);
-  // On a stream of its own, so that it is over by the time that the caller's is ready for it.
+  // Upload on the context's own stream, so that the upload overlaps the caller's earlier work.
   gpu::copy_async(image_, pinned, bytes, context_->stream());
   keep_alive_for(context_->stream());
   enqueue_wait(stream);

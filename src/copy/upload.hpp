@@ -8,22 +8,23 @@
 
 namespace kvferry::detail {
 
-/// A kernel's instructions in device memory, for those that do not travel in its launch.
+/// A kernel's input in device memory, for inputs that are too large for the launch parameters.
 class Upload {
  public:
-  /// Holds nothing, as suits a small plan.
+  /// An empty upload, as for a small plan.
   Upload() = default;
-  /// Uploads it, ahead of `stream`, if the plan needs one. Call within the device's scope.
+  /// Uploads the plan's image if `needs_upload(plan)`, and orders `stream` after the upload. Call
+  /// within a `DeviceScope`.
   Upload(const Plan& plan, ContextPool& contexts, int device, Stream stream);
 
-  /// Likewise uploads `bytes`, which `fill` writes.
+  /// Uploads `bytes` that `fill` writes, and orders `stream` after the upload.
   Upload(std::size_t bytes, const std::function<void(std::byte*)>& fill, ContextPool& contexts,
          int device, Stream stream);
 
   [[nodiscard]] std::byte* image() const { return image_; }
-  /// Orders another stream after the upload.
+  /// Makes another stream wait for the upload.
   void enqueue_wait(Stream stream) const;
-  /// Lets the object be dropped while the work now on `stream` still reads the image.
+  /// Keeps the image valid for the work now on `stream`, even if this object is destroyed.
   void keep_alive_for(Stream stream) const;
 
  private:

@@ -38,7 +38,8 @@ std::vector<std::int64_t> byte_strides(const Array& array, int layer) {
   return strides;
 }
 
-// Any slice or permutation of a dense array passes: each stride clears all the smaller axes.
+// A conservative test. Any slice or permutation of a dense array passes, because each of its
+// strides is at least the extent of all axes with smaller strides.
 bool may_overlap(const Array& array, const std::vector<std::int64_t>& strides) {
   std::vector<std::pair<std::int64_t, std::int64_t>> axes;
   for (std::size_t i = 0; i < strides.size(); ++i) {

@@ -1,3 +1,4 @@
+// Parses a plane's `axes` string, and interprets arrays by it.
 #pragma once
 
 #include <cstdint>
@@ -9,7 +10,7 @@
 
 namespace kvferry::detail {
 
-/// One array, with its axes sorted by meaning.
+/// The extents and strides of one array, by the meaning of each axis.
 struct ArrayLayout {
   std::int64_t blocks = 1;
   std::int64_t rows = 1;
@@ -19,12 +20,13 @@ struct ArrayLayout {
   bool overlaps = false;  ///< Whether two elements may share a byte, as in a broadcast view.
 };
 
-/// A plane's `axes` string.
+/// A plane's parsed `axes` string.
 class Axes {
  public:
-  /// State moves whole, so its token axis counts as the row's first dim.
+  /// State is moved whole, so for a `state` plane the token axis counts as the row's first dim.
   Axes(std::string text, bool state);
 
+  /// Throws if `array` does not fit the axes. `layer` names the array in the error.
   [[nodiscard]] ArrayLayout read(const Array& array, int layer) const;
 
  private:

@@ -1,3 +1,4 @@
+// The validated form of a `Cache`: its spec, strides and base addresses.
 #pragma once
 
 #include <cstdint>
@@ -10,7 +11,7 @@
 
 namespace kvferry::detail {
 
-/// In bytes; 0 for an axis that is absent or has one element.
+/// The strides of one array, in bytes; 0 for an axis that is absent or has one element.
 struct Strides {
   std::int64_t block = 0;
   std::int64_t row = 0;
@@ -20,15 +21,15 @@ struct Strides {
   bool operator==(const Strides&) const = default;
 };
 
-/// How a plane lies in memory, apart from where.
+/// How a plane is laid out in memory, without its addresses.
 struct PlaneLayout {
-  std::int64_t blocks = 0;  ///< Of the layer that has the fewest.
+  std::int64_t blocks = 0;  ///< The minimum over the plane's layers.
   std::int64_t rows_per_block = 1;
-  std::vector<Strides> strides;           ///< One for each run of layers that share them.
-  std::vector<std::uint32_t> strides_of;  ///< For each layer, an index into those.
+  std::vector<Strides> strides;           ///< One for each run of layers with equal strides.
+  std::vector<std::uint32_t> strides_of;  ///< For each layer, an index into `strides`.
 };
 
-/// All of a cache that means the same in another process.
+/// The address-free part of a cache, which can be sent to another process.
 struct CacheDescription {
   CacheSpec spec;
   std::vector<PlaneLayout> layouts;  ///< For each plane.
@@ -41,12 +42,13 @@ auto fields(Like<PlaneLayout> auto& x) {
 }
 auto fields(Like<CacheDescription> auto& x) { return std::tie(x.spec, x.layouts, x.device); }
 
+/// A cache with its addresses in this process.
 struct CacheData : CacheDescription {
-  std::uint64_t id = 0;  ///< Never used twice in a process.
-  /// By plane and layer. Empty for a peer's cache that is not mapped here.
+  std::uint64_t id = 0;  ///< Unique within the process, and never reused.
+  /// Base addresses by plane and layer. Empty for a peer's cache that is not mapped here.
   std::vector<std::vector<std::uintptr_t>> bases;
-  std::vector<std::string> unwritable;  ///< For each plane: why it cannot be filled, or empty.
-  bool aliased = false;                 ///< Some of its arrays start at the same address.
+  std::vector<std::string> unwritable;  ///< For each plane: why it is unwritable, or empty.
+  bool aliased = false;                 ///< Some arrays start at the same address.
   std::vector<std::shared_ptr<const void>> owners;
 };
 
@@ -54,13 +56,14 @@ using CachePtr = std::shared_ptr<const CacheData>;
 
 CachePtr make_cache(const std::vector<Plane>& planes, const CacheOptions& options);
 
-/// Checks a description that came from a peer as strictly as a user's planes are checked.
+/// Validates a peer's description as strictly as `make_cache` validates a user's planes.
 void validate(const CacheDescription& cache);
 
-/// The array's blocks that one table entry stands for.
+/// The number of array blocks that one block-table entry stands for.
 std::int64_t blocks_per_entry(const PlaneSpec& plane, const PlaneLayout& layout);
 
-/// The bytes that a layer's cells lie in, relative to its base. Negative strides reach below 0.
+/// The byte range that a layer's cells span, relative to the layer's base. With negative strides,
+/// the range starts below 0.
 Range footprint(const PlaneSpec& plane, const PlaneLayout& layout, std::size_t layer);
 
 }  // namespace kvferry::detail

@@ -10,7 +10,7 @@
 namespace kvferry::detail {
 namespace {
 
-/// A source that has some of the plane in question.
+/// A source that holds part of the plane being split.
 struct Holder {
   std::size_t source;
   std::uint32_t plane;
@@ -20,7 +20,7 @@ struct Holder {
   const std::vector<int>* layers;
 };
 
-/// Cells that have the same holders throughout.
+/// A box of cells that all have the same holders. `assign_layers` picks the sources among those.
 struct UnassignedBox {
   std::span<const int> layers;
   Range heads;
@@ -29,7 +29,7 @@ struct UnassignedBox {
   std::vector<Holder> candidates;
 };
 
-/// How the holders of some rows repeat.
+/// How the assignment of rows to context-parallel ranks repeats within a range of rows.
 struct ShardPattern {
   std::int64_t period = 1;
   std::int64_t longest_run = 0;
@@ -39,7 +39,7 @@ Range heads_of(const PlaneSpec& plane) {
   return {.start = plane.heads.start, .stop = plane.heads.stop};
 }
 
-/// `whole`, cut wherever a holder's range starts or stops.
+/// Splits `whole` wherever a holder's `range` starts or stops.
 std::vector<Range> split_at_holders(Range whole, const std::vector<Holder>& holders,
                                     Range Holder::* range) {
   std::vector<std::int64_t> cuts{whole.start, whole.stop};
@@ -56,7 +56,8 @@ std::vector<Range> split_at_holders(Range whole, const std::vector<Holder>& hold
   return parts;
 }
 
-/// Divides one plane of the destination into ballots.
+/// Splits one plane of the destination by layers, heads and rows, into boxes whose cells all have
+/// the same holders.
 class PlaneSplitter {
  public:
   PlaneSplitter(const SpanData& destination, std::size_t plane,
@@ -74,7 +75,7 @@ class PlaneSplitter {
       std::vector<Holder> layer_holders;
       std::size_t count = layers.size();
       for (const Holder& holder : holders) {
-        // The run goes on while this holder has all of its layers, or none.
+        // Extend the run of layers while this holder has either all of them or none.
         const auto at = std::ranges::lower_bound(*holder.layers, layers.front());
         const auto end = holder.layers->end();
         if (at == end) continue;
@@ -131,8 +132,9 @@ class PlaneSplitter {
     }
   }
 
-  // Where long runs meet short ones, a period has very many stretches. There may then be fewer if
-  // the rows are first cut into the long runs, since within each only the short ones repeat.
+  // When shards with long runs meet shards with short runs, their common period yields very many
+  // boxes. Cutting the rows at the long runs first may yield fewer, because within one long run
+  // only the short runs repeat.
   void divide_runs(std::span<const int> layers, Range heads, Range rows,
                    const std::vector<Holder>& holders) {
     const ShardPattern all = shard_pattern(rows, holders, kMaxTokens + 1);
@@ -149,7 +151,7 @@ class PlaneSplitter {
     }
   }
 
-  /// Of the deals with runs shorter than `limit` that change hands within `rows`.
+  /// The pattern of those shards whose runs are shorter than `limit` and end within `rows`.
   [[nodiscard]] ShardPattern shard_pattern(Range rows, const std::vector<Holder>& holders,
                                            std::int64_t limit) const {
     ShardPattern found;
@@ -166,8 +168,8 @@ class PlaneSplitter {
     return found;
   }
 
-  // Who holds a row repeats with the common period of the deals, so one period is walked, and each
-  // stretch of it stands for its repeats too.
+  // The holders of a row repeat with the shards' common period. So only one period is walked, and
+  // each box found in it also covers its repeats in later periods.
   void walk_period(std::span<const int> layers, Range heads, Range rows,
                    const std::vector<Holder>& holders, std::int64_t period) {
     const std::int64_t end = rows.start + period;
@@ -205,7 +207,7 @@ class PlaneSplitter {
   std::vector<UnassignedBox>* unassigned_;
 };
 
-/// Deals the ballot's layers to the least loaded candidates; each gets its own in one stretch.
+/// Assigns the box's layers to the least loaded candidates. Each candidate gets consecutive layers.
 void assign_layers(const UnassignedBox& box, std::vector<Share>& shares) {
   const auto load = [&](const Holder& holder) -> std::uint64_t& {
     return shares[holder.source].bytes;
@@ -258,7 +260,7 @@ std::vector<Share> elect(std::span<const SpanPtr> sources, const SpanData& desti
     if (!destination.planes[plane].layers.empty())
       PlaneSplitter(destination, plane, unassigned).run(sources);
   }
-  // Cells with one holder go first, so that the others can even out what those leave.
+  // Assign cells with a single holder first, so that the other cells can even out the load.
   std::vector<Share> shares(sources.size());
   for (const bool has_choice : {false, true}) {
     for (const UnassignedBox& box : unassigned) {

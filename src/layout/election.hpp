@@ -1,3 +1,4 @@
+// Election: chooses exactly one source for each cell of a destination span.
 #pragma once
 
 #include <cstdint>
@@ -13,7 +14,7 @@ namespace kvferry::detail {
 
 /// A box of cells of one plane, in global coordinates.
 struct Box {
-  std::uint32_t plane = 0;  ///< An index into the planes of the span that it is taken from.
+  std::uint32_t plane = 0;  ///< An index into the planes of the source span.
   std::vector<int> layers;  ///< Ascending.
   Range heads;
   RowSet rows;
@@ -27,19 +28,19 @@ struct Share {
   std::uint64_t bytes = 0;
 };
 
-/// The one mismatch that a further source could mend.
+/// No source holds some cell. This is the only mismatch that one more source could resolve.
 struct Uncovered : Error {
   explicit Uncovered(const std::string& message) : Error(ErrorCode::mismatch, message) {}
 };
 
-/// Gives each cell of `destination` exactly one source, spreading the cells that several hold so
-/// as to even out their loads. Returns a share for each source, or throws a mismatch.
+/// Gives each cell of `destination` exactly one source. Cells that several sources hold are spread
+/// to balance the load. Returns a share for each source, or throws a mismatch.
 std::vector<Share> elect(std::span<const SpanPtr> sources, const SpanData& destination);
 
-/// The same for spans of this process, with every check that must precede a copy between them.
+/// `elect` for spans of this process, plus every check that must precede a copy between them.
 std::vector<Share> elect_local(std::span<const SpanPtr> sources, const SpanData& destination);
 
-/// Throws unless all of `boxes`, which a peer asked for, lie within `span`. Returns their bytes.
+/// Throws unless all `boxes`, which a peer requested, lie within `span`. Returns their total size.
 std::uint64_t require_within_span(const std::vector<Box>& boxes, const SpanData& span);
 
 }  // namespace kvferry::detail

@@ -1,4 +1,4 @@
-// The form in which a plan runs, and its index arithmetic: the same code on the CPU and the GPU.
+// The executable form of a plan, and its index arithmetic. Shared by the CPU and the GPU.
 #pragma once
 
 #include <cstddef>
@@ -8,21 +8,22 @@
 
 namespace kvferry::detail {
 
-/// The head axis and the dims.
+/// The most axes within a row: the head axis and the dims.
 constexpr int kMaxAxes = 5;
 /// A piece is kept below this size, so that offsets within it fit a Divider.
 constexpr std::int64_t kMaxPieceBytes = (std::int64_t{1} << 31) - 1;
 
 // NOLINTBEGIN(*-avoid-c-arrays): std::array's members are not device functions.
 
-/// Where a piece's rows lie on one side: in a cache, or packed.
+/// The source or destination addressing of a piece: rows in a cache, or the packed order.
 struct PieceSide {
   std::int64_t entry_stride = 0;
   std::int64_t block_stride = 0;
   std::int64_t row_stride = 0;
   std::int64_t axis_strides[kMaxAxes] = {};
-  std::uint32_t bases = 0;  ///< The offset in the image of an address for each layer; 0: packed.
-  std::uint32_t table = 0;  ///< The offset in the image of the block ids.
+  /// The image offset of the per-layer base addresses; 0 if this side is packed.
+  std::uint32_t bases = 0;
+  std::uint32_t table = 0;  ///< The image offset of the block ids.
   std::uint32_t first_entry = 0;
   std::uint32_t shard_run = 1;
   std::uint32_t shard_offset = 0;  ///< Where this rank's run starts in each period.
@@ -37,14 +38,14 @@ struct Piece {
   std::uint32_t bytes = 0;
   std::uint32_t word_bytes = 1;  ///< 1 to 16: divides every address and length.
   Divider row_bytes;
-  Divider rows;  ///< In each layer.
+  Divider rows;  ///< The number of rows in each layer.
   // Row i of a layer is row first_row + j / run * period + j % run, with j = first_index + i.
   std::uint32_t first_row = 0;
   std::uint32_t first_index = 0;
   std::uint32_t period = 1;
   Divider run;
   std::uint32_t axes = 0;
-  Divider axis_bytes[kMaxAxes];  ///< The packed size of one step along each, outermost first.
+  Divider axis_bytes[kMaxAxes];  ///< The packed stride of each axis, outermost first.
   PieceSide source;
   PieceSide destination;
 
@@ -55,7 +56,7 @@ struct Piece {
 
 // NOLINTEND(*-avoid-c-arrays)
 
-/// A range of a plan's packed bytes. Its ends are multiples of 16, or the plan's end.
+/// A range of a plan's packed bytes. Each end is a multiple of 16, or the end of the plan.
 struct Chunk {
   std::uint64_t start = 0;
   std::uint64_t stop = 0;
@@ -63,13 +64,14 @@ struct Chunk {
   [[nodiscard]] KVFERRY_HOST_DEVICE std::uint64_t size() const { return stop - start; }
 };
 
-/// Bytes of one piece. A list of steps runs a plan in another order than the packed one.
+/// A byte range of one piece. A list of steps runs a plan in an order other than the packed order.
 struct Step {
   std::uint32_t piece = 0;
   std::uint32_t start = 0;
   std::uint32_t stop = 0;
-  std::uint32_t layers_done = 0;  ///< For the last step of a layer, how many are then complete.
-  std::uint32_t arrivals = 0;     ///< The kernel counts the warps that have passed it here.
+  /// In a layer's last step, the number of layers then complete; otherwise 0.
+  std::uint32_t layers_done = 0;
+  std::uint32_t arrivals = 0;  ///< The kernel's count of the warps that have passed this step.
 };
 
 struct AddressPair {
@@ -77,7 +79,8 @@ struct AddressPair {
   std::uint64_t destination = 0;
 };
 
-/// A plan's image, wherever it lies: its pieces, then the layer bases and tables they refer to.
+/// A view of a plan's image in host or device memory. The image holds the pieces, followed by the
+/// layer bases and block tables that they refer to.
 struct PlanView {
   const std::byte* image = nullptr;
   std::uint32_t pieces = 0;
@@ -93,7 +96,7 @@ struct PlanView {
     return at<Piece>(0)[index];
   }
 
-  /// The last piece that starts at or before a packed byte.
+  /// The index of the last piece that starts at or before `packed_byte`.
   [[nodiscard]] KVFERRY_HOST_DEVICE std::uint32_t find(std::uint64_t packed_byte) const {
     std::uint32_t low = 0;
     for (std::uint32_t high = pieces; high - low > 1;) {
@@ -122,7 +125,7 @@ struct PlanView {
     }
   }
 
-  /// Where a row starts. `flat_row` counts the piece's rows through all its layers.
+  /// The addresses at which a row starts. `flat_row` is layer * rows + row, within the piece.
   [[nodiscard]] KVFERRY_HOST_DEVICE AddressPair locate(const Piece& piece,
                                                        std::uint32_t flat_row) const {
     const std::uint64_t packed =
@@ -145,7 +148,7 @@ struct PlanView {
     return round * side.shard_run + row - side.shard_offset;
   }
 
-  /// How far from the start of its row the byte at `offset` of a packed row lies.
+  /// Converts `offset` within a packed row to the offset from the row's start on each side.
   static KVFERRY_HOST_DEVICE AddressPair within_row(const Piece& piece, std::uint32_t offset) {
     AddressPair delta;
     for (std::uint32_t axis = 0; axis < piece.axes; ++axis) {

@@ -19,17 +19,17 @@ namespace {
 constexpr std::uint64_t kBoxAlignment = 64;
 constexpr std::int64_t kShortRowBytes = 64;
 
-/// One side of a box: a plane of a span, or the packed order if `span` is null.
+/// The source or destination of a box: a plane of a span, or the packed order if `span` is null.
 struct BoxSide {
   const SpanData* span = nullptr;
   std::size_t plane = 0;
-  std::size_t layer = 0;  ///< The position, among the plane's layers, of the one in hand.
+  std::size_t layer = 0;  ///< The index of the current layer among the plane's layers.
 
   [[nodiscard]] const PlaneLayout& layout() const { return span->cache->layouts[plane]; }
   [[nodiscard]] const Strides* strides() const {
     return span == nullptr ? nullptr : &layout().strides[layout().strides_of[layer]];
   }
-  /// Moves on to a layer that it has.
+  /// Advances to the layer with this id, which the plane must have.
   void seek(int id) {
     if (span == nullptr) return;
     const std::vector<int>& ids = span->spec(plane).layers;
@@ -44,6 +44,7 @@ BoxSide same_plane_in(const SpanData& destination, const PlaneSpec& plane) {
 
 }  // namespace
 
+/// Turns boxes into pieces, and lays out the plan's image.
 class PlanBuilder {
  public:
   explicit PlanBuilder(bool by_layer = false) : by_layer_(by_layer) {}
@@ -55,7 +56,8 @@ class PlanBuilder {
     const auto max_layers =
         static_cast<std::size_t>(std::max<std::int64_t>(1, max_rows / box.rows.count));
 
-    // A piece takes layers for as long as their strides stay the same and it stays small enough.
+    // One piece covers consecutive layers as long as their strides are equal and the piece stays
+    // within its size limit.
     for (std::size_t next = 0; next < box.layers.size();) {
       source.seek(box.layers[next]);
       destination.seek(box.layers[next]);
@@ -122,11 +124,12 @@ class PlanBuilder {
  private:
   using LayerStep = std::pair<int, Step>;
 
-  /// A plan has only the entries that it needs, since a wave may be a sliver of its request.
+  /// The entries of a table that the plan uses. Only these go into the image, because one wave may
+  /// cover a small part of its request.
   struct UsedTable {
     const Table* whole = nullptr;
-    Range entries;           ///< As indices of its blocks.
-    std::size_t offset = 0;  ///< In the image.
+    Range entries;           ///< Indices into `whole->blocks`.
+    std::size_t offset = 0;  ///< The offset in the image.
 
     [[nodiscard]] std::span<const std::uint32_t> blocks() const {
       return std::span(whole->blocks)
@@ -135,7 +138,7 @@ class PlanBuilder {
     }
   };
 
-  /// For the piece that comes next.
+  /// Adds a step for each layer of the piece that is about to be appended.
   void add_steps(std::span<const int> layers, std::uint32_t layer_bytes) {
     Step step{.piece = static_cast<std::uint32_t>(pieces_.size())};
     for (const int layer : layers) {
@@ -156,7 +159,7 @@ class PlanBuilder {
     }
   }
 
-  /// How many of `layers` have the strides of the first.
+  /// How many leading `layers` have the same strides as the first.
   static std::size_t same_strides(BoxSide box_side, std::span<const int> layers) {
     if (box_side.span == nullptr || box_side.layout().strides.size() == 1) return layers.size();
     const Strides* first = box_side.strides();
@@ -167,8 +170,8 @@ class PlanBuilder {
     return static_cast<std::size_t>(other - layers.begin());
   }
 
-  /// Fills in a side, and returns the bits set in any of its bases and strides. Until `finish`,
-  /// `bases` is an index from 1 and `table` an index from 0.
+  /// Fills in `side`, and returns the bitwise OR of its bases and strides. Until `finish` turns
+  /// them into image offsets, `side.bases` is a 1-based index and `side.table` a 0-based index.
   std::uint64_t fill_side(PieceSide& side, BoxSide box_side, std::span<const int> layers,
                           const Box& box) {
     if (box_side.span == nullptr) return 0;
@@ -178,7 +181,7 @@ class PlanBuilder {
     const RowShard row_shard = box_side.span->row_shard(box_side.plane);
     const std::int64_t blocks = blocks_per_entry(spec, box_side.layout());
     const std::int64_t rows = box_side.layout().rows_per_block;
-    // The blocks of one entry count as one where its rows are evenly spaced throughout.
+    // If the rows of a table entry are evenly spaced throughout, treat its blocks as one block.
     const bool evenly_spaced = blocks == 1 || rows == 1 || strides.block == rows * strides.row;
     side.entry_stride = blocks * strides.block;
     side.block_stride = evenly_spaced ? 0 : strides.block;
@@ -207,7 +210,8 @@ class PlanBuilder {
     return bits;
   }
 
-  /// Drops the bases from `start` on if an earlier piece has the same. Returns where they are.
+  /// Deduplicates the bases from `start` on against those of an earlier piece. Returns the index at
+  /// which the bases now start.
   std::size_t share_bases(std::size_t start) {
     const std::span<const std::uint64_t> all = bases_;
     const std::span<const std::uint64_t> added = all.subspan(start);
@@ -221,7 +225,7 @@ class PlanBuilder {
     return earlier;
   }
 
-  /// Returns its index in `tables_`.
+  /// Records that the plan uses `entries` of `table`. Returns the table's index in `tables_`.
   std::uint32_t use_table(const Table& table, Range entries) {
     const auto [known, fresh] =
         indices_.try_emplace(&table, static_cast<std::uint32_t>(tables_.size()));
@@ -236,15 +240,17 @@ class PlanBuilder {
   std::vector<LayerStep> steps_;
   std::vector<Piece> pieces_;
   std::vector<std::uint64_t> bases_;
-  std::unordered_map<std::uint64_t, std::size_t> starts_;  ///< In `bases_`, by the first base.
+  /// From a piece's first base address to its index in `bases_`.
+  std::unordered_map<std::uint64_t, std::size_t> starts_;
   std::vector<UsedTable> tables_;
-  std::map<const Table*, std::uint32_t> indices_;  ///< In `tables_`.
+  std::map<const Table*, std::uint32_t> indices_;  ///< Indices into `tables_`.
   std::uint64_t packed_bytes_ = 0;
 };
 
 Plan Plan::copy(std::span<const SpanPtr> sources, std::span<const Share> shares,
                 const SpanData& destination) {
-  // Short rows are slow, so they go first: at the end, the rest of the GPU would wait for them.
+  // Short rows copy slowly, so they go first. If they came last, most of the GPU would sit idle
+  // waiting for them.
   PlanBuilder builder;
   for (const bool short_rows : {true, false}) {
     for (std::size_t i = 0; i < shares.size(); ++i) {

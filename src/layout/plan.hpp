@@ -1,3 +1,4 @@
+// Plans: elected boxes, compiled into strided copies that the CPU or a GPU can run.
 #pragma once
 
 #include <cstddef>
@@ -11,7 +12,7 @@
 
 namespace kvferry::detail {
 
-/// A box of cells, from a plane of one span to a plane of another. The box's own plane is ignored.
+/// A box of cells to copy from a plane of one span to a plane of another. `box.plane` is ignored.
 struct BoxMove {
   const SpanData* source = nullptr;
   std::size_t source_plane = 0;
@@ -20,7 +21,7 @@ struct BoxMove {
   Box box;
 };
 
-/// A move, as strides and block tables. It holds addresses, but keeps no memory alive.
+/// A copy, described by strides and block tables. A plan holds addresses but keeps no memory alive.
 class Plan {
  public:
   /// From cache to cache. `shares[i]` is taken from `sources[i]`.
@@ -32,16 +33,16 @@ class Plan {
   static Plan scatter(const SpanData& source, const std::vector<Box>& boxes,
                       const SpanData& destination);
 
-  /// With steps that finish one layer, in all boxes, before they start the next.
+  /// From cache to cache, with steps that finish a layer in all boxes before starting the next.
   static Plan by_layer(std::span<const BoxMove> moves);
 
-  /// All of it, in the order to run it in: unless it is by layer, a step for each piece.
+  /// The whole plan in execution order: one step for each piece, unless the plan is `by_layer`.
   [[nodiscard]] std::vector<Step> steps() const;
-  /// The ids of the layers that a plan by layer completes, ascending.
+  /// The ids of the layers that a `by_layer` plan completes, ascending.
   [[nodiscard]] const std::vector<int>& layers() const { return layers_; }
   [[nodiscard]] std::uint64_t payload_bytes() const;
 
-  /// The payload, and the padding that starts each box at a multiple of 64.
+  /// The size of the payload plus the padding that aligns each box to 64 bytes.
   [[nodiscard]] std::uint64_t packed_bytes() const { return packed_bytes_; }
   [[nodiscard]] Chunk whole() const { return {.start = 0, .stop = packed_bytes_}; }
   [[nodiscard]] std::uint64_t chunk_count(std::uint64_t chunk_bytes) const {
@@ -49,11 +50,11 @@ class Plan {
   }
   [[nodiscard]] Chunk chunk(std::uint64_t index, std::uint64_t chunk_bytes) const;
 
-  /// All that running it needs, in one run of bytes without pointers into itself.
+  /// Everything needed to run the plan, as one relocatable block of bytes.
   [[nodiscard]] std::span<const std::byte> image() const { return image_; }
 
-  /// `packed` holds `chunk` from its first byte, is aligned to 16, and is only needed by a gather
-  /// or a scatter.
+  /// `packed` is the 16-byte-aligned buffer that holds `chunk`, starting with the chunk's first
+  /// byte. Only a gather or a scatter needs it.
   [[nodiscard]] PlanView view(Chunk chunk = {}, const std::byte* packed = nullptr) const {
     return {.image = image_.data(),
             .pieces = pieces_,

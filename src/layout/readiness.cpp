@@ -9,7 +9,7 @@
 namespace kvferry::detail {
 namespace {
 
-/// How many of a box's rows are written in one of its layers. They are its first.
+/// How many of a box's rows are written in `layer`. The written rows are always the box's first.
 std::int64_t ready_rows(const Readiness& ready, int layer, const Box& box, const SpanData& span) {
   const std::int64_t stop = ready.at(layer);
   const PlaneSpec& spec = span.spec(box.plane);
@@ -21,8 +21,8 @@ std::int64_t ready_rows(const Readiness& ready, int layer, const Box& box, const
                   past / rows.period * rows.run + std::min(rows.run, past % rows.period));
 }
 
-/// Adds the rows of `box` at the indices `part`. A set of rows starts with a whole run, so the
-/// rest of a run that was begun takes a box of its own.
+/// Adds the rows of `box` at the indices `part`. A `RowSet` must start with a whole run, so the
+/// remainder of a partly taken run becomes a separate box.
 void add_rows(Share& share, const Box& box, std::span<const int> layers, Range part) {
   const RowSet& all = box.rows;
   const auto add = [&](RowSet rows) {

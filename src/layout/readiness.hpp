@@ -1,4 +1,4 @@
-// Which cells of a span prefill has written so far.
+// Tracks which cells of a span the prefill has written so far.
 #pragma once
 
 #include <cstdint>
@@ -10,8 +10,8 @@
 
 namespace kvferry::detail {
 
-/// For each layer, the position up to which its tokens are written. It only grows. State counts as
-/// written once its layer has reached the span's stop.
+/// For each layer, the token position up to which the layer is written. Positions only grow. A
+/// state plane counts as written once its layer has reached the span's stop.
 struct Readiness {
   static constexpr std::int64_t kNothing = -1;
 
@@ -26,23 +26,24 @@ struct Readiness {
   [[nodiscard]] std::int64_t at(int layer) const;
   void merge(const Readiness& more);
 
+  /// A position that all layers have reached.
   std::int64_t everywhere = kNothing;
-  std::vector<Mark> marks{};  ///< Ascending by layer.
+  std::vector<Mark> marks{};  ///< Layers that are further ahead, ascending by layer.
 };
 
 auto fields(Like<Readiness::Mark> auto& x) { return std::tie(x.layer, x.stop); }
 auto fields(Like<Readiness> auto& x) { return std::tie(x.everywhere, x.marks); }
 
-/// For one that came from a peer.
+/// Validates a `Readiness` that came from a peer.
 void validate(const Readiness& ready);
 
-/// A layer of the span that is not written to its end.
+/// Returns a layer of `span` that is not fully written, if there is one.
 std::optional<int> unready_layer(const Readiness& ready, const SpanData& span);
 
 /// Whether all cells of `boxes`, which lie within `span`, are written.
 bool covers(const Readiness& ready, const std::vector<Box>& boxes, const SpanData& span);
 
-/// The cells of a share of `span` that are written at `now`, and were not `before`.
+/// The cells of `share`, a share of `span`, that are written in `now` but not in `before`.
 Share newly_ready(const Share& share, const SpanData& span, const Readiness& before,
                   const Readiness& now);
 

@@ -1,4 +1,4 @@
-// Sets of rows. A row is numbered globally, token / tokens_per_row, unless it is called local.
+// Sets of rows. Row numbers are global (token / tokens_per_row) unless they are called local.
 #pragma once
 
 #include <algorithm>
@@ -24,10 +24,11 @@ struct RowShard {
   [[nodiscard]] bool sharded() const { return size > 1; }
   [[nodiscard]] std::int64_t period() const { return size * run; }
   [[nodiscard]] bool holds(std::int64_t row) const { return row / run % size == rank; }
-  /// Where the run that `row` lies in ends.
+  /// The end of the run that contains `row`.
   [[nodiscard]] std::int64_t run_end(std::int64_t row) const { return (row / run + 1) * run; }
 
-  /// How many rows it holds before `row`: for a row that it holds, the local number.
+  /// How many rows this rank holds before `row`. For a row that the rank holds, this is the local
+  /// row number.
   [[nodiscard]] std::int64_t before(std::int64_t row) const {
     return row / period() * run + std::clamp<std::int64_t>(row % period() - rank * run, 0, run);
   }
@@ -39,7 +40,7 @@ struct RowShard {
   }
 };
 
-/// The rows that move with `tokens`, on all context-parallel ranks together. State is row 0.
+/// The rows that a transfer of `tokens` covers, over all context-parallel ranks. State is row 0.
 inline Range moved_rows(const PlaneSpec& plane, Range tokens) {
   if (plane.state) return {.start = 0, .stop = 1};
   if (plane.window > 0) tokens.start = std::max<std::int64_t>(0, tokens.stop - plane.window);

@@ -12,12 +12,12 @@
 namespace kvferry::detail {
 namespace {
 
-/// A set of block ids that fills in linear time, since every move checks its tables with one.
+/// An open-addressing set of block ids. Every copy checks its tables with one, so it must be fast.
 class BlockSet {
  public:
   explicit BlockSet(std::size_t most) : slots_(std::bit_ceil(2 * most + 2), kEmpty) {}
 
-  /// False if it was there already.
+  /// Returns false if `block` was already in the set.
   bool insert(std::uint32_t block) { return std::exchange(slot(block), block) == kEmpty; }
   bool contains(std::uint32_t block) { return slot(block) == block; }
 
@@ -40,7 +40,7 @@ void validate_tokens(Range tokens) {
           Range{.start = 0, .stop = kMaxTokens});
 }
 
-/// The table entries that hold the plane's moved rows.
+/// The block-table entries that hold the span's rows of the plane.
 Range entries_of(const SpanData& span, std::size_t plane) {
   const PlaneSpec& spec = span.spec(plane);
   if (spec.state) {
@@ -135,7 +135,7 @@ SpanPtr assemble(CachePtr cache, Range tokens, const SpanOptions& options,
   return span;
 }
 
-/// Whether some layer of both shares is the same array.
+/// Whether the two planes use the same array for some layer that both spans include.
 bool have_common_array(const SpanData& a, std::size_t plane_a, const SpanData& b,
                        std::size_t plane_b) {
   const std::vector<int>& ids_a = a.spec(plane_a).layers;
@@ -154,7 +154,7 @@ bool have_common_array(const SpanData& a, std::size_t plane_a, const SpanData& b
   return false;
 }
 
-// Layers of different groups may share an array, since their tables keep them apart.
+// Layers of different groups may share an array, because their block tables keep them apart.
 void require_distinct_arrays(const SpanData& span) {
   std::map<std::pair<std::string_view, std::uintptr_t>, std::pair<std::string_view, int>> seen;
   for (std::size_t plane = 0; plane < span.planes.size(); ++plane) {

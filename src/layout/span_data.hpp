@@ -1,3 +1,4 @@
+// The validated form of a `Span`: its tokens, layers and block tables.
 #pragma once
 
 #include <cstdint>
@@ -19,13 +20,13 @@ struct Table {
   std::vector<std::uint32_t> blocks;
 };
 
-/// A span's share of one plane. With no layers, the plane is left out.
+/// The layers of one plane that a span includes. With no layers, the plane is left out.
 struct PlaneShare {
   std::vector<int> layers;  ///< Global ids, ascending.
-  std::uint32_t table = 0;  ///< Planes that use the same entries share one.
+  std::uint32_t table = 0;  ///< An index into `tables`; planes with equal entries share one.
 };
 
-/// All of a span that means the same in another process.
+/// The address-free part of a span, which can be sent to another process.
 struct SpanDescription {
   Range tokens;
   std::vector<PlaneShare> planes;  ///< For each plane of the cache.
@@ -36,6 +37,7 @@ auto fields(Like<Table> auto& x) { return std::tie(x.first_entry, x.blocks); }
 auto fields(Like<PlaneShare> auto& x) { return std::tie(x.layers, x.table); }
 auto fields(Like<SpanDescription> auto& x) { return std::tie(x.tokens, x.planes, x.tables); }
 
+/// A span together with its cache.
 struct SpanData : SpanDescription {
   CachePtr cache;
   std::uint64_t bytes = 0;
@@ -52,7 +54,7 @@ using SpanPtr = std::shared_ptr<const SpanData>;
 SpanPtr make_span(CachePtr cache, BlockTable blocks, Range tokens, const SpanOptions& options);
 SpanPtr make_span(CachePtr cache, const std::map<std::string, BlockTable>& blocks, Range tokens,
                   const SpanOptions& options);
-/// For a description that came from a peer, checked as strictly as a user's arguments.
+/// Makes a span from a peer's description, which is validated as strictly as a user's arguments.
 SpanPtr make_span(CachePtr cache, SpanDescription description);
 
 /// Throws unless each of the span's cells is a distinct piece of memory that may be written.
@@ -60,7 +62,7 @@ void require_writable(const SpanData& span);
 /// Throws if filling `destination` would overwrite blocks that `source` is read from.
 void require_apart(const SpanData& source, const SpanData& destination);
 
-/// Crosses between the public types and what they hold.
+/// Converts between the public types and their private data.
 struct Access {
   static Span wrap(SpanPtr data) { return Span(std::move(data)); }
   static const CachePtr& data(const Cache& cache) { return cache.data_; }

@@ -1,3 +1,4 @@
+// Serialization, validation and comparison of cache specs.
 #pragma once
 
 #include <cstdint>
@@ -29,13 +30,13 @@ inline std::ostream& operator<<(std::ostream& out, Range range) {
 
 namespace detail {
 
-/// Prints as "[2, 16, 128]".
+/// Wraps extents so that they print as "[2, 16, 128]".
 struct PrintedShape {
   const std::vector<std::int64_t>* extents;
 };
 std::ostream& operator<<(std::ostream& out, PrintedShape shape);
 
-/// Runs `check`, and names the plane in any error.
+/// Runs `check`, and prefixes the message of any error with the plane's name.
 template <typename Check>
 void name_plane_in_errors(const std::string& name, const Check& check) {
   try {
@@ -46,7 +47,7 @@ void name_plane_in_errors(const std::string& name, const Check& check) {
 }
 
 void validate(const Heads& heads);
-/// Checks every limit and inner consistency, for specs from users and from peers alike.
+/// Checks every limit and internal consistency, for specs from users and from peers alike.
 void validate(const CacheSpec& spec);
 
 /// Throws a mismatch unless cells of one plane can fill cells of the other.

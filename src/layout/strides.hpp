@@ -1,4 +1,4 @@
-// What a piece makes of the strides of its two sides.
+// Simplifies the strides of a piece: merges contiguous axes and picks the word size.
 #pragma once
 
 #include <cstdint>
@@ -8,15 +8,15 @@
 
 namespace kvferry::detail {
 
-/// Sets the piece's axes to those within a row, less any that are contiguous on both sides. A null
-/// side is packed. Returns the bytes of the run that is left innermost.
+/// Sets the piece's axes within a row, merging those that are contiguous on both sides. Null
+/// strides mean the packed order. Returns the size in bytes of the innermost contiguous run.
 std::int64_t merge_axes(Piece& piece, const PlaneSpec& spec, std::int64_t heads,
                         const Strides* source, const Strides* destination);
 
-/// The bits that any of a side's strides has set.
+/// The bitwise OR of all of a side's strides.
 std::uint64_t stride_bits(const PieceSide& side);
 
-/// The largest of 1 to 16 bytes that divides all the numbers whose bits these are.
+/// The largest power of two, up to 16, that divides every number that was ORed into `bits`.
 inline std::uint32_t widest_word(std::uint64_t bits) {
   bits |= 16U;
   return static_cast<std::uint32_t>(bits & (~bits + 1));

@@ -1,3 +1,4 @@
+// Implements `kvferry::plan`, which describes a copy without running it.
 #include <ostream>
 #include <sstream>
 

@@ -33,8 +33,8 @@ void* allocate_memory(Memory memory, std::size_t bytes) {
   if (memory.kind == Memory::Kind::host) return map_host(bytes);
   const gpu::DeviceScope scope(memory.gpu);
   if (memory.kind == Memory::Kind::pinned) return gpu::allocate_pinned(bytes);
-  // Whole large pages, as PyTorch takes them: another process reads an allocation of an odd size
-  // through its IPC mapping up to 2.3 times as slowly.
+  // Round up to whole large pages, as PyTorch does. Through an IPC mapping, another process reads
+  // an allocation of any other size up to 2.3 times as slowly.
   constexpr std::size_t kPage = 2U << 20U;
   return gpu::allocate(bytes < kPage ? bytes
                                      : std::max(bytes, (bytes + kPage - 1) / kPage * kPage));

@@ -1,3 +1,4 @@
+// Owned host, pinned and device memory.
 #pragma once
 
 #include <compare>
@@ -14,7 +15,7 @@ struct Memory {
   enum class Kind : std::uint8_t { host, pinned, device };
 
   Kind kind = Kind::host;
-  int gpu = 0;  ///< The GPU that holds it, or through which it was pinned.
+  int gpu = 0;  ///< The GPU that holds the memory, or through which the memory was pinned.
 
   static Memory of(Device device) {
     return device.is_gpu() ? Memory{.kind = Kind::device, .gpu = device.index} : Memory{};
@@ -43,10 +44,11 @@ class Buffer {
   std::unique_ptr<std::byte, Release> data_;
 };
 
-/// Copies between the host and `device`, after its default stream, and returns when that is done.
+/// Copies between the host and `device`, ordered after the device's default stream, and waits.
 void copy_and_wait(void* to, const void* from, std::size_t bytes, Device device);
 
-/// How many buffers, streams and events this process has made. A warm transfer adds none.
+/// How many buffers, streams and events this process has created. Tests check that a warm transfer
+/// creates none.
 std::uint64_t allocation_count();
 void count_allocation();
 

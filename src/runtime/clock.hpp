@@ -1,3 +1,4 @@
+// The monotonic clock, and conversions from and to the public `Seconds`.
 #pragma once
 
 #include <chrono>
@@ -12,11 +13,12 @@ using Time = Clock::time_point;
 using Duration = Clock::duration;
 
 constexpr Time kNever = Time::max();
-/// Longer times, infinity included, count as this, so that deadlines cannot overflow.
+/// Longer durations, including infinity, are clamped to this, so that deadlines cannot overflow.
 constexpr Duration kLongest = std::chrono::hours(24 * 365);
 
 inline double seconds(Duration duration) { return Seconds(duration).count(); }
 
+/// Throws if `time` is negative. `what` names the argument in the error.
 inline Duration to_duration(Seconds time, const char* what) {
   require(time.count() >= 0, what, " is ", time.count(), " s; expected 0 or more");
   return time < kLongest ? std::chrono::duration_cast<Duration>(time) : kLongest;

@@ -12,6 +12,7 @@
 
 namespace kvferry {
 
+/// The tags of finished handles. The eventfd is readable exactly while there are tags.
 struct Completions::Queue {
   void push(std::uint64_t tag) {
     const std::scoped_lock lock(mutex);
@@ -20,7 +21,7 @@ struct Completions::Queue {
     not_empty.notify_all();
   }
 
-  // A child would empty its parent's descriptor.
+  // A forked child shares the eventfd, and reading it would steal the parent's wake-up.
   void require_own_process() const {
     detail::require(!fork_guard.forked(), "completions cannot be used after a fork");
   }

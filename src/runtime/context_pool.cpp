@@ -8,7 +8,7 @@
 namespace kvferry::detail {
 namespace {
 
-// A caller that enqueues faster than the GPU runs is made to wait once this many are pending.
+// Back-pressure: once this many contexts are waiting for the GPU, `acquire` blocks on the oldest.
 constexpr std::size_t kMaxPendingContexts = 64;
 
 }  // namespace
@@ -28,8 +28,8 @@ ExecutionContext::~ExecutionContext() {
   gpu::destroy(stream_);
 }
 
-// Freeing would wait for all work on the GPU, such as a prefill. Sizes double, so all that a buffer
-// has outgrown take less than it does.
+// An outgrown buffer is kept, because freeing it would wait for all work on the GPU, such as a
+// prefill. Sizes double, so the outgrown buffers together are smaller than the current one.
 std::byte* ExecutionContext::grow_to(Buffer& buffer, Memory memory, std::size_t bytes) {
   if (buffer.size() < bytes)
     outgrown_.push_back(std::exchange(buffer, Buffer(memory, std::bit_ceil(bytes))));
@@ -46,7 +46,7 @@ std::byte* ExecutionContext::pinned(std::size_t bytes) {
 
 void ContextPool::ReturnToPool::operator()(ExecutionContext* context) const noexcept {
   const std::scoped_lock lock(pool->mutex_);
-  pool->free_.emplace_back(context);  // Cannot throw: there is room for all that were made.
+  pool->free_.emplace_back(context);  // Cannot throw: `acquire` reserved room for every context.
 }
 
 ContextPool& ContextPool::shared() {
@@ -59,11 +59,11 @@ ContextPool::Lease ContextPool::acquire(int device, std::size_t pinned_bytes) {
   auto chosen = free_.end();
   auto oldest_pending = free_.end();
   std::size_t pending = 0;
-  // The one used last goes first, since a stream that has rested is slower to start.
+  // Try the most recently used context first: a stream that has been idle is slower to start.
   for (auto it = free_.end(); it != free_.begin();) {
     const ExecutionContext& context = **--it;
     if (context.device() != device) continue;
-    // Those who need no buffer leave the contexts that have one to those who do.
+    // Callers that need no pinned buffer leave the contexts that have one to callers that do.
     const bool fits =
         pinned_bytes == 0 ? context.pinned_.size() == 0 : context.pinned_.size() >= pinned_bytes;
     if (!fits && chosen != free_.end()) continue;

@@ -1,3 +1,4 @@
+// A pool of the streams, events and scratch buffers that GPU work needs.
 #pragma once
 
 #include <cstddef>
@@ -11,7 +12,8 @@
 
 namespace kvferry::detail {
 
-/// What one piece of GPU work needs, kept between uses because each part is slow to make.
+/// The stream, event and scratch buffers for one piece of GPU work. Each is slow to create, so
+/// contexts are reused. This is not a CUDA context.
 class ExecutionContext {
  public:
   explicit ExecutionContext(int device);
@@ -25,7 +27,7 @@ class ExecutionContext {
   [[nodiscard]] Stream stream() const { return stream_; }
   [[nodiscard]] gpu::Event event() const { return event_; }
 
-  /// At least `bytes` of device or pinned memory. Asking for more than before drops the contents.
+  /// Return at least `bytes` of device or pinned memory. Growing a buffer discards its contents.
   std::byte* scratch(std::size_t bytes);
   std::byte* pinned(std::size_t bytes);
 
@@ -42,8 +44,9 @@ class ExecutionContext {
   std::vector<Buffer> outgrown_;
 };
 
-/// Lends contexts. One that comes back is lent again only after its event, so a borrower records
-/// the event behind its last use and need not wait. Thread-safe; must outlive its leases.
+/// Lends out execution contexts. A returned context is not lent again until its event has
+/// completed, so a borrower can record the event after its last use and return the context without
+/// waiting. Thread-safe; must outlive its leases.
 class ContextPool {
  public:
   struct ReturnToPool {
@@ -52,17 +55,18 @@ class ContextPool {
   };
   using Lease = std::unique_ptr<ExecutionContext, ReturnToPool>;
 
-  /// For calls that belong to no agent. Never destroyed, since CUDA may be gone by then.
+  /// The pool for calls that belong to no agent. Never destroyed, because CUDA may shut down before
+  /// static destructors run.
   static ContextPool& shared();
 
-  /// Prefers a context that already has `pinned_bytes`. Call within the device's scope.
+  /// Prefers a context whose pinned buffer already has `pinned_bytes`. Call within a `DeviceScope`.
   Lease acquire(int device, std::size_t pinned_bytes = 0);
-  /// Makes contexts until `count` are free, so that as many leases will allocate nothing.
+  /// Creates contexts until `count` are free, so that the next `count` leases allocate nothing.
   void reserve(int device, std::size_t count);
 
  private:
   std::mutex mutex_;
-  std::vector<std::unique_ptr<ExecutionContext>> free_;  ///< The longest unused first.
+  std::vector<std::unique_ptr<ExecutionContext>> free_;  ///< Least recently used first.
   std::size_t created_ = 0;
 };
 

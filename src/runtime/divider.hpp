@@ -10,7 +10,7 @@
 
 namespace kvferry::detail {
 
-/// Divides numbers below 2^31 by a fixed one, with a multiplication and a shift.
+/// Divides numbers below 2^31 by a fixed divisor, with a multiplication and a shift.
 struct Divider {
   std::uint32_t value = 1;
   std::uint32_t multiplier = 1U << 31U;

@@ -1,5 +1,5 @@
-// The seam to the GPU vendor. cuda/ implements it, or cpu/no_gpu.cpp in a build without
-// CUDA. Failures throw ErrorCode::system. Unless a call names a device, it acts on that of the
+// The interface to the GPU vendor, implemented in cuda/, or in cpu/no_gpu.cpp in a build without
+// CUDA. Failures throw ErrorCode::system. A call that names no device acts on the device of the
 // enclosing DeviceScope.
 #pragma once
 
@@ -17,14 +17,14 @@ namespace kvferry::detail::gpu {
 
 struct Properties {
   std::string name;
-  std::string uuid;  ///< Equal in every process that sees this GPU, whatever its index there.
+  std::string uuid;  ///< The same in every process, whatever the GPU's index there.
   int sm_count = 0;
 };
 
 const Properties& properties(int device);
 
-/// While it lives, this thread's calls, and UCX's on it, are not refused because another thread
-/// captures a graph, and do not spoil that capture. Does nothing where there is no GPU.
+/// Within this scope, the thread's CUDA calls (including UCX's) are allowed while another thread
+/// captures a graph, and do not invalidate that capture. Does nothing without a GPU.
 class RelaxedCaptureScope {
  public:
   RelaxedCaptureScope() noexcept;
@@ -38,10 +38,11 @@ class RelaxedCaptureScope {
   [[maybe_unused]] int previous_ = 0;
 };
 
-/// Makes a device current for good, on a thread of our own.
+/// Makes a device current and never restores the previous one. Only for kvferry's own threads.
 void select(int device);
 
-/// Makes a device current for this thread. A thread that had none keeps it afterwards.
+/// Makes a device current for this thread, and restores the previous one at the end of the scope. A
+/// thread that had no current device keeps the new one.
 class DeviceScope {
  public:
   explicit DeviceScope(int device);
@@ -57,32 +58,36 @@ class DeviceScope {
 
 void* allocate(std::size_t bytes);
 void deallocate(void* memory) noexcept;
-/// Host memory that every GPU can address.
+/// Allocates host memory that every GPU can address.
 void* allocate_pinned(std::size_t bytes);
 void deallocate_pinned(void* memory) noexcept;
 void copy_async(void* to, const void* from, std::size_t bytes, Stream stream);
 
-/// Lets every GPU address host memory. All threads' launches stall meanwhile.
+/// Registers host memory so that every GPU can address it. Stalls all threads' launches meanwhile.
 void pin(void* memory, std::size_t bytes);
 void unpin(void* memory) noexcept;
 
-/// One registration of host memory. A kernel may run over into the next, but DMA may not.
+/// One registration of host memory. A kernel may cross from one registration into the next, but a
+/// DMA copy may not.
 struct PinnedRange {
   std::uintptr_t start = 0;
   std::uintptr_t stop = 0;
-  std::uintptr_t shift = 0;  ///< Added to a host address, it gives the GPU's.
+  std::uintptr_t shift = 0;  ///< The GPU's address minus the host's.
 };
 
+/// The registration that contains `address`, if there is one.
 std::optional<PinnedRange> pinned_around(std::uintptr_t address);
-/// The device through which host memory was pinned, if it was. Needs no scope.
+/// The GPU through which the host memory at `address` was pinned, if any. Needs no `DeviceScope`.
 std::optional<int> pinned_through(std::uintptr_t address);
-/// Copies in any order. The lists are only read during the call. Not on the default stream.
+/// Enqueues `count` DMA copies, which run in any order. The lists are read only during the call.
+/// `stream` must not be a default stream.
 void copy_batch(void** to, void** from, std::size_t* sizes, std::size_t count, Stream stream);
-/// `word` is in pinned memory. The wait is for `value` or a later one, as the word wraps around.
+/// Enqueue a write to, or a wait for, a word in pinned memory. The wait ends when the word reaches
+/// or passes `value`, allowing for wrap-around.
 void write_word(Stream stream, std::uint32_t* word, std::uint32_t value);
 void wait_for_word(Stream stream, const std::uint32_t* word, std::uint32_t value);
 
-/// A stream of high priority that does not wait for the default one.
+/// Creates a high-priority stream that does not synchronise with the default stream.
 Stream create_stream();
 void destroy(Stream stream) noexcept;
 int device_of(Stream stream);
@@ -91,20 +96,20 @@ inline bool is_default(Stream stream) {
   return reinterpret_cast<std::uintptr_t>(stream.handle) <= 2;
 }
 bool idle(Stream stream);
-/// Tells apart the graph captures that streams are in; 0 for none.
+/// The id of the graph capture that `stream` is part of, or 0 if there is none.
 std::uint64_t capture_id(Stream stream);
 inline bool capturing(Stream stream) { return capture_id(stream) != 0; }
 void synchronize(Stream stream);
 
-/// Some of a GPU's SMs, and a stream whose kernels run only on them while `owner` lives.
+/// Some of a GPU's SMs, and a stream whose kernels run only on them. Valid while `owner` lives.
 struct Partition {
   std::uint32_t sm_count = 0;
   Stream stream;
   std::shared_ptr<void> owner;
 };
 
-/// Cuts all of a GPU into `count` parts, equal but for the last, which takes what is left. With
-/// `split_sm_groups` the cuts may go through the groups of SMs that run a cluster.
+/// Divides a whole GPU into `count` equal partitions; the last also takes the remainder. With
+/// `split_sm_groups`, a boundary may fall inside a group of SMs that could run one cluster.
 std::vector<Partition> partition(int device, int count, bool split_sm_groups);
 
 struct Event {
@@ -114,29 +119,30 @@ struct Event {
 Event create_event(bool timed = false);
 void destroy(Event event) noexcept;
 void record(Event event, Stream stream);
-/// Also true of an event that was never recorded.
+/// Whether the event has completed. Also true for an event that was never recorded.
 bool reached(Event event);
 void synchronize(Event event);
 void wait(Stream stream, Event event);
 double seconds_between(Event start, Event stop);
 
+/// The address range of one allocation of device memory.
 struct Allocation {
   std::uintptr_t base = 0;
   std::size_t bytes = 0;
 };
 
 Allocation allocation_of(std::uintptr_t address);
-/// A handle by which another process on this host can map the allocation.
+/// Returns an IPC handle with which another process on this host can map the allocation.
 std::string export_allocation(Allocation allocation);
 Allocation import_allocation(const std::string& handle);
 void close_import(Allocation allocation, int device) noexcept;
 
-/// A virtual-memory allocation has no such handle. It consists of segments, each of which is an
-/// `Allocation` of its own, and is shared as a file descriptor.
+/// An allocation made with CUDA's virtual memory management (VMM) has no IPC handle. It consists of
+/// segments; each is an `Allocation` of its own, and is shared as a file descriptor.
 bool is_segment(std::uintptr_t address);
 UniqueFd export_segment(Allocation segment);
 
-/// Another process's segments, mapped one after the other so that `device` can read them.
+/// Another process's VMM segments, mapped back to back so that `device` can read them.
 class SegmentRange {
  public:
   SegmentRange(std::size_t bytes, int device);
@@ -147,7 +153,7 @@ class SegmentRange {
   SegmentRange& operator=(SegmentRange&&) = delete;
 
   void append(const UniqueFd& segment, std::size_t bytes);
-  /// After the last segment.
+  /// Grants access and returns the whole range. Call after the last `append`.
   [[nodiscard]] Allocation open() const;
 
  private:
@@ -156,12 +162,12 @@ class SegmentRange {
   std::vector<Allocation> mapped_;
 };
 
-/// Whether kernels on one GPU can read another's memory.
+/// Whether kernels on GPU `reader` can read the memory of GPU `owner`.
 bool can_reach(int reader, int owner);
 /// Lets the current GPU's kernels read this process's ordinary allocations on `owner`.
 void reach(int owner);
 
-/// Profiler ranges, which may end on another thread. Nearly free when no profiler listens.
+/// Profiler ranges; a range may end on another thread. Nearly free when no profiler is attached.
 std::uint64_t begin_range(const char* name) noexcept;
 void end_range(std::uint64_t range) noexcept;
 

@@ -106,8 +106,8 @@ bool Handle::wait_layer_within(int layer, Stream stream, Seconds timeout) const 
   return true;
 }
 
-// A deadline computed by the caller may lie in the past. That is an expired wait, not a bad
-// argument: throwing for it would hand back blocks that are still in use.
+// A timeout that the caller computed from a deadline may be negative. Treat it as expired, not as a
+// bad argument: throwing early would let the caller free blocks that are still in use.
 void Handle::wait(std::optional<Seconds> timeout) const {
   if (timeout && !done_within(timeout->count() > 0 ? *timeout : Seconds(0))) {
     state_->cancel(ErrorCode::timeout);

@@ -19,30 +19,33 @@
 
 namespace kvferry::detail {
 
-/// The state behind a Handle: written once by whoever does the work, then read by anyone.
+/// The state behind a `Handle`. The thread that does the work writes the result once; after that,
+/// any thread may read it.
 class HandleState {
  public:
-  /// `cancel` gets the code that the work should end with: `cancelled` or `timeout`.
+  /// `cancel` is called with the code that the operation should end with: `cancelled` or `timeout`.
   explicit HandleState(std::function<void(ErrorCode)> cancel, Duration spin = spin_time(),
                        std::shared_ptr<const Progress> progress = nullptr)
       : cancel_(std::move(cancel)), spin_(spin), progress_(std::move(progress)) {}
 
-  /// Makes it a send that takes `Handle::ready`. Call before it is shared.
+  /// Sets the callback for `Handle::ready`, which only sends have. Call before sharing this object.
   void on_ready(std::function<void(const ReadyOptions&)> ready) { ready_ = std::move(ready); }
+  /// Publishes the result and wakes all waiters. Call once.
   void finish(Stats stats, std::optional<Error> error, std::string meta = {});
-  /// Makes threads that sleep on it poll again for a while: the end is near, and waking is slow.
+  /// Makes sleeping waiters spin again. Call shortly before `finish`, to hide the time to wake up.
   void rouse();
-  /// Calls `notify` once it is done: now, or on the thread that finishes it.
+  /// Calls `notify` when the operation is done: now if it already is, otherwise from `finish`.
   void when_done(std::function<void()> notify);
 
   [[nodiscard]] bool done() const { return done_.load(std::memory_order_acquire); }
+  /// Returns whether the operation is done.
   bool wait_until(Time deadline);
   void cancel(ErrorCode cause) const;
   void ready(const ReadyOptions& options) const;
-  /// Null for work that does not go by layer.
+  /// Null for an operation that does not report its layers.
   [[nodiscard]] const Progress* progress() const { return progress_.get(); }
 
-  /// Only once it is done.
+  /// The result; valid only once `done()`.
   [[nodiscard]] const Stats& stats() const { return stats_; }
   [[nodiscard]] const std::optional<Error>& error() const { return error_; }
   [[nodiscard]] const std::string& meta() const { return meta_; }

@@ -1,4 +1,4 @@
-// Reading a caller's integers: the same code on the CPU and the GPU.
+// Reads a caller's `Integers`. Shared by the CPU and the GPU.
 #pragma once
 
 #include <cstdint>

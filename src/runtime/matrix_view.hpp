@@ -1,4 +1,4 @@
-// Checks of the matrices that a caller passes.
+// Validates the matrices that a caller passes to top-k and the hot cache.
 #pragma once
 
 #include <algorithm>
@@ -10,7 +10,7 @@ namespace kvferry::detail {
 
 constexpr std::int64_t kMaxStride = std::int64_t{1} << 34;
 
-/// Where a matrix lies.
+/// The address, extents and row stride (in elements) of a matrix.
 struct MatrixView {
   const void* data;
   std::int64_t item_bytes;
@@ -28,9 +28,11 @@ struct MatrixView {
 };
 
 void validate(const MatrixView& matrix, const char* name);
-/// Matrices that are columns of one larger matrix are told apart; other interleavings are not.
+/// Throws if `input` may overlap `out`. Disjoint column ranges of one larger matrix are accepted;
+/// any other interleaving counts as overlap.
 void require_apart(const MatrixView& input, const char* name, const MatrixView& out);
-/// Unless it is absent: it has a row for each of `rows` `unit`s, and lies apart from `out`.
+/// Unless `array` is absent, throws if it does not have `rows` rows or if it overlaps `out`. `unit`
+/// says in the error what one row stands for.
 void validate(const Integers& array, const char* name, std::int64_t rows, const char* unit,
               const MatrixView& out);
 

@@ -1,3 +1,4 @@
+// Layer-by-layer progress of a copy, which host threads and GPU streams can wait for.
 #pragma once
 
 #include <atomic>
@@ -8,26 +9,29 @@
 
 namespace kvferry::detail {
 
-/// Where a GPU tells of complete layers: it sets a pinned word to `base` plus their number. The
-/// word only ever advances, and is never freed, since a stream may come to its wait at any time.
+/// How a GPU reports completed layers: it sets a word in pinned memory to `base` plus their count.
+/// The word only advances. It is never freed, because a stream may reach its wait at any later
+/// time.
 struct LayerSignal {
   std::uint32_t* word = nullptr;
   std::uint32_t base = 0;
 };
 
-/// How many layers of a move are complete. One thread reports, and any may ask.
+/// Counts the completed layers of a copy. One thread reports, and any thread may query.
 class Progress {
  public:
-  /// Their ids, ascending.
+  /// `layers` are the ids of the copy's layers, ascending.
   explicit Progress(std::vector<int> layers) : layers_(std::move(layers)) {}
 
   void report(std::uint32_t layers_done) { done_.store(layers_done, std::memory_order_release); }
-  /// From now on `gpu` reports. Its work must be enqueued already, or a wait could block it.
+  /// From now on, GPU `gpu` reports through `signal`. The copy must already be enqueued; otherwise
+  /// a stream's wait could block the copy itself.
   void follow_signal(LayerSignal signal, int gpu);
 
-  /// Whether all of its layers up to this id are complete.
+  /// Whether all of the copy's layers up to and including id `layer` are complete.
   [[nodiscard]] bool reached(int layer) const;
-  /// Has `stream` wait until `reached`. False if only the host can wait for that, as yet.
+  /// Makes `stream` wait until `reached(layer)`. Returns false if there is no GPU signal to wait
+  /// for yet, in which case the caller must wait on the host.
   [[nodiscard]] bool enqueue_wait(Stream stream, int layer) const;
 
  private:

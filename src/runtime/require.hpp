@@ -1,3 +1,4 @@
+// Checks that throw `Error`, with messages concatenated from their arguments.
 #pragma once
 
 #include <cstdint>
@@ -29,19 +30,19 @@ template <typename... Parts>
   throw Error(code, concat(parts...));
 }
 
-/// Checks an argument. The message is only put together on failure.
+/// Throws `invalid_argument` unless `holds`. The message is built only on failure.
 template <typename... Parts>
 void require(bool holds, const Parts&... parts) {
   if (!holds) fail(ErrorCode::invalid_argument, parts...);
 }
 
-/// Checks that two sides agree.
+/// Throws `mismatch` unless `holds`: for checks that two sides agree.
 template <typename... Parts>
 void require_match(bool holds, const Parts&... parts) {
   if (!holds) fail(ErrorCode::mismatch, parts...);
 }
 
-/// `what...` names the value.
+/// Throws `invalid_argument` unless `least <= value <= most`. `what...` names the value.
 template <typename... Parts>
 void require_within(std::int64_t value, std::int64_t least, std::int64_t most,
                     const Parts&... what) {
@@ -49,7 +50,7 @@ void require_within(std::int64_t value, std::int64_t least, std::int64_t most,
           most);
 }
 
-/// The exception in flight, as an Error.
+/// Converts the exception being handled to an `Error`. Call only within a catch block.
 inline Error current_error() {
   try {
     throw;

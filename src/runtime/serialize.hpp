@@ -1,5 +1,5 @@
-// A compact binary form for plain structs. A struct takes part through a function
-// `fields(Like<T> auto&)`, found by argument-dependent lookup, that ties its members.
+// A compact binary encoding for plain structs. To make a struct `T` serializable, define
+// `fields(MaybeConst<T> auto&)`, which ties its members and is found by argument-dependent lookup.
 #pragma once
 
 #include <bit>
@@ -15,6 +15,7 @@
 
 namespace kvferry {
 
+/// `T` is `Plain` or `const Plain`, so that one `fields` function serves reading and writing.
 template <typename T, typename Plain>
 concept Like = std::same_as<std::remove_const_t<T>, Plain>;
 
@@ -60,7 +61,8 @@ class Writer {
   std::string* out_;
 };
 
-/// Reads what a Writer wrote. Whatever the input, it stays within it, and allocates in proportion.
+/// Reads what a `Writer` wrote. Safe on untrusted input: it never reads out of bounds, and
+/// allocates only in proportion to the input's size.
 class Reader {
  public:
   explicit Reader(std::string_view in) : in_(in) {}
@@ -72,7 +74,7 @@ class Reader {
 
   void get(bool& value) { value = read<std::uint8_t>() != 0; }
   void get(std::string& text) { text = read<std::string_view>(); }
-  /// A view of the input.
+  /// `text` becomes a view into the input.
   void get(std::string_view& text) { text = take(read<std::uint32_t>()); }
 
   template <typename T>

@@ -18,7 +18,7 @@ class EventPool {
     return pool;
   }
 
-  /// Call within the device's scope.
+  /// Call within a `DeviceScope`.
   gpu::Event acquire(int device) {
     const std::scoped_lock lock(mutex_);
     DeviceEvents& events = by_device_[device];
@@ -34,8 +34,8 @@ class EventPool {
 
   void release(int device, gpu::Event event) {
     const std::scoped_lock lock(mutex_);
-    by_device_[device].free.push_back(
-        event);  // Cannot throw: there is room for all that were made.
+    // Cannot throw: `acquire` reserved room for every event.
+    by_device_[device].free.push_back(event);
   }
 
  private:

@@ -7,16 +7,17 @@
 
 namespace kvferry::detail {
 
-/// A point in a caller's stream. Its event is pooled, since prefill may mark every layer.
+/// An event recorded in a caller's stream. Events are pooled, because a prefill may record one for
+/// every layer.
 class StreamEvent {
  public:
-  /// Marks nothing, and so is reached.
+  /// An empty event, which counts as reached.
   StreamEvent() = default;
-  /// The present point of the stream that work on `device` is ordered after. `operation` names it,
-  /// should a graph be capturing.
+  /// Records the current end of `stream`, after which work on `device` must run. Stays empty if
+  /// there is nothing to wait for. Throws during a graph capture, naming `operation` in the error.
   StreamEvent(Device device, Stream stream, const char* operation);
 
-  /// Whether there was anything to wait for.
+  /// Whether the stream had unfinished work when the event was constructed.
   explicit operator bool() const { return event_ != nullptr; }
   [[nodiscard]] gpu::Event event() const { return {event_.get()}; }
   [[nodiscard]] bool reached() const { return event_ == nullptr || gpu::reached(event()); }

@@ -8,7 +8,8 @@
 
 namespace kvferry::detail {
 
-/// A named range on a profiler's timeline (NVTX, domain "kvferry") for as long as it lives.
+/// A named range on a profiler's timeline (NVTX, domain "kvferry") that lasts as long as the
+/// object.
 class Trace {
  public:
   Trace() = default;

@@ -1,5 +1,5 @@
-// The seam to what runs a hot cache's calls: cpu/backend.cpp, and cuda/launch.cu or, in a build
-// without CUDA, cpu/no_launch.cpp.
+// The interface to the code that runs a hot cache's calls: cpu/backend.cpp for the CPU, and
+// cuda/launch.cu for a GPU (or cpu/no_launch.cpp in a build without CUDA).
 #pragma once
 
 #include <cstdint>
@@ -17,9 +17,10 @@ struct Backend {
   ProbeSequence probes;
 };
 
+/// `wanted` is k * next_n, the most indices that one request has in a fetch.
 Backend cpu_backend(std::uint32_t wanted);
-/// Loads the kernels, so that a graph can capture the first call. Throws if the GPU cannot resolve
-/// `wanted` indices of a request at once.
+/// Loads the kernels, so that a graph can capture the first call. Throws if the GPU has too little
+/// shared memory to resolve a request's `wanted` indices.
 Backend gpu_backend(int device, std::uint32_t slots, std::uint32_t wanted);
 
 }  // namespace kvferry::detail::sparse

@@ -8,13 +8,13 @@
 
 namespace kvferry::detail::sparse {
 
-/// The order in which a row probes a table of a request's wanted rows, kept by open addressing.
+/// The linear probe sequence for the open-addressing hash table of a request's wanted rows.
 struct ProbeSequence {
   std::uint32_t bits;
 
   static constexpr std::uint32_t kMaxBits = 14;
 
-  /// With `spread` entries for each row, as far as the largest table has them.
+  /// Sizes the table to `spread` entries for each row, up to the largest table size.
   static ProbeSequence for_rows(std::uint32_t rows, std::uint32_t spread) {
     return {
         std::clamp(static_cast<std::uint32_t>(std::bit_width(rows * spread - 1)), 3U, kMaxBits)};

@@ -16,7 +16,8 @@ constexpr std::int64_t kMaxNewRows = std::int64_t{1} << 26;
 constexpr MatrixView kNoOutput{
     .data = nullptr, .item_bytes = 4, .rows = 0, .columns = 0, .row_stride = 0};
 
-/// Deals out one allocation. With no origin it only measures.
+/// Divides one allocation into aligned arrays. With a null origin, it only measures their total
+/// size.
 class BumpAllocator {
  public:
   explicit BumpAllocator(std::byte* origin) : origin_(reinterpret_cast<std::uintptr_t>(origin)) {}
@@ -45,11 +46,12 @@ void choose_zones(FetchCall& fetch, const CopyTarget& target, std::uint64_t zone
       std::max<std::uint64_t>(1, (rows + fetch.zones - 1) / fetch.zones)));
 }
 
-/// Neighbouring axes of a row may be merged. Returns its elements.
+/// Throws unless `array` holds contiguous rows of the plane's shape, in which neighbouring axes may
+/// be flattened. Returns the number of elements in a row.
 std::int64_t require_row_shape(const Array& array, const PlaneSpec& spec) {
   std::vector<std::int64_t> whole = spec.row_shape;
   whole.insert(whole.begin(), spec.heads.stop - spec.heads.start);
-  std::vector<std::int64_t> inner{1};  // The elements of its last axis, its last two, and so on.
+  std::vector<std::int64_t> inner{1};  // The element counts of the last 0, 1, 2, ... axes.
   for (std::size_t axis = whole.size(); axis-- > 0;) inner.push_back(inner.back() * whole[axis]);
   std::int64_t items = 1;
   bool fits = true;

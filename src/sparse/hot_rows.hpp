@@ -15,12 +15,14 @@
 
 namespace kvferry::detail::sparse {
 
+/// Overrides for tests.
 struct Tuning {
-  std::optional<Backend> backend{};  ///< By default that of the hot cache's device.
+  std::optional<Backend> backend{};  ///< By default, the back end of the hot cache's device.
   std::uint64_t zone_bytes = kZoneBytes;
 };
 
-/// What stands behind a HotCache: it owns the bookkeeping, and checks calls for a back end to run.
+/// The implementation of `HotCache`: owns the bookkeeping, validates calls, and passes them to a
+/// back end.
 class HotRows {
  public:
   HotRows(CachePtr host, CachePtr hot, const HotCacheOptions& options, const Tuning& tuning = {});
@@ -38,7 +40,8 @@ class HotRows {
   void require_pinned() const;
   void allocate();
   [[nodiscard]] const Pairing::Layer& find(int layer) const;
-  /// Returns the rows that each request has of `rows`, which `name` has.
+  /// Validates `batch` and fills in `step`. `rows` is the row count of the argument called `name`.
+  /// Returns the number of those rows for each request.
   std::int64_t describe(DecodeStep& step, const Pairing::Layer& layer, const Batch& batch,
                         std::int64_t rows, const char* name, const MatrixView& out) const;
   [[nodiscard]] NewRows describe(const Pairing::Part& part, const Array& array) const;
@@ -55,7 +58,8 @@ class HotRows {
   Backend backend_;
   std::uint64_t zone_bytes_;
   Buffer memory_;
-  const SelectionState* selections_ = nullptr;  ///< On the device, as are the next.
+  /// In the hot cache's device memory, as is `targets_`.
+  const SelectionState* selections_ = nullptr;
   const CopyTarget* targets_ = nullptr;
   std::mutex mutex_;
 };

@@ -34,7 +34,7 @@ struct PlaneLayer {
     return {.start = origin + bytes.start, .stop = origin + bytes.stop};
   }
 
-  /// Returns the bits that bound the size of a word.
+  /// Fills in the strides of `side`. Returns the bitwise OR of its strides and base address.
   std::uint64_t describe(PieceSide& side) const {
     side.block_stride = strides().block;
     side.row_stride = strides().row;
@@ -59,7 +59,8 @@ void validate(const HotCacheOptions& options) {
   require_within(options.slots, 1, kMaxSlots, "slots");
 }
 
-/// The host's plane of that name.
+/// The index of the host plane with the same name as the hot cache's `plane`. Throws unless the two
+/// planes are compatible.
 std::size_t find_host_plane(const CacheData& host, const CacheData& hot, std::size_t plane) {
   PlaneSpec spec = hot.spec.planes[plane];
   const int found = find_plane(host.spec, spec.name);
@@ -70,7 +71,8 @@ std::size_t find_host_plane(const CacheData& host, const CacheData& hot, std::si
           "' is state, which has no rows to select");
   require(hot.unwritable[plane].empty(), "the hot cache's plane '", spec.name,
           "' cannot be written: ", hot.unwritable[plane]);
-  spec.tokens_per_row = host_spec.tokens_per_row;  // A slot holds a row, of however many tokens.
+  // A slot holds one row, whatever its token count.
+  spec.tokens_per_row = host_spec.tokens_per_row;
   try {
     require_compatible(host_spec, spec);
   } catch (const Error& error) {
@@ -114,7 +116,7 @@ std::map<int, std::vector<PlaneLayerPair>> pair_up(const CacheData& host, const 
   return pairs;
 }
 
-/// Every layer, in a list with those that share its selection. The lowest comes first.
+/// Groups all layers into sets that share a selection. A layer not in `shared` is a set of its own.
 std::vector<std::set<int>> layers_by_selection(
     const std::map<int, std::vector<PlaneLayerPair>>& pairs,
     const std::vector<std::vector<int>>& shared) {

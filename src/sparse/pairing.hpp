@@ -1,4 +1,4 @@
-// How the rows of a hot cache pair up with those of its host cache. Pure.
+// Matches the planes and layers of a hot cache with those of its host cache. Pure.
 #pragma once
 
 #include <cstdint>
@@ -15,13 +15,13 @@ struct Pairing {
   /// One plane of one layer.
   struct Part {
     std::size_t host_plane = 0;
-    std::size_t host_layer = 0;  ///< Its position among the plane's.
+    std::size_t host_layer = 0;  ///< The layer's index among the host plane's layers.
     std::size_t target = 0;
   };
 
   struct Layer {
     std::size_t selection = 0;
-    int leader = 0;  ///< The layer to fetch by.
+    int leader = 0;  ///< The lowest layer with the same selection; `fetch` must name that layer.
     std::vector<Part> parts;
   };
 
@@ -30,7 +30,8 @@ struct Pairing {
 
   std::uint32_t seats = 0;
   std::map<int, Layer> layers;
-  /// Their pointers are unset. Each has the next `target_count` targets.
+  /// Their pointers are left for `HotRows` to set. Each selection owns the next `target_count`
+  /// elements of `targets`.
   std::vector<SelectionState> selections;
   std::vector<CopyTarget> targets;
 };

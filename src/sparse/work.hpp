@@ -1,5 +1,4 @@
-// What a hot cache's calls ask for, and their index arithmetic: the same code on the CPU and the
-// GPU.
+// The arguments of a hot cache's calls, and their index arithmetic. Shared by the CPU and the GPU.
 #pragma once
 
 #include <cstddef>
@@ -11,43 +10,45 @@
 
 namespace kvferry::detail::sparse {
 
-// Stated in docs/sparse.md. One thread block resolves a request, in registers and shared memory.
+// The limits that docs/sparse.md states. They let one thread block resolve a request in its
+// registers and shared memory.
 constexpr std::uint32_t kMaxSlots = 16384;
 constexpr std::uint32_t kMaxWanted = 12288;
 constexpr std::uint32_t kMaxBatch = 4096;
 constexpr std::uint32_t kMaxLayerPlanes = 8;
-/// Misses are read by zones of host memory, each request's part of one zone being a cell.
+/// Misses are read zone by zone of host memory. There is a `MissRange` for each zone and request.
 constexpr std::uint32_t kMaxZones = 32;
 constexpr std::uint32_t kMaxMissRanges = kMaxBatch;
 
 constexpr std::uint32_t kNone = ~0U;
 
-/// One request's slots in one resolution. Both lists are filled up to a multiple of four with slots
-/// that are never given out.
+/// The slots of one seat, for one selection. Both lists are padded to a multiple of four with slots
+/// that are never assigned.
 struct SeatLists {
   std::uint32_t* rows;   ///< For each slot, the request's row that it holds, or kNone.
-  std::uint16_t* order;  ///< The slots, from the least recently used on.
+  std::uint16_t* order;  ///< The slots, least recently used first.
 };
 
+/// A row of the host cache, and the row of the hot cache that it is copied to.
 struct alignas(8) Miss {
   std::uint32_t host_row;
   std::uint32_t hot_row;
 };
 
-/// Where among a request's misses those of one zone are.
+/// The part of a request's miss list that falls into one zone.
 struct alignas(4) MissRange {
   std::uint16_t first;
   std::uint16_t count;
 };
 
 struct Counters {
-  using Count = unsigned long long;  // As CUDA's atomics have it.
+  using Count = unsigned long long;  // The type that CUDA's atomics take.
   Count hits;
   Count misses;
   Count out_of_range;
 };
 
-/// One plane of one layer, in both caches. Its piece describes a row, with the host as the source.
+/// One plane of one layer, in both caches. `piece` describes one row, with the host as the source.
 struct CopyTarget {
   Piece piece;
   AddressPair bases;
@@ -65,14 +66,14 @@ struct CopyTarget {
   }
 };
 
-/// Layers that have one selection, and so their rows in the same slots.
+/// The state of a set of layers that share one top-k selection, and so keep rows in the same slots.
 struct SelectionState {
-  SeatLists seats{};                 ///< The first; the others follow in both lists.
-  Miss* misses = nullptr;            ///< Of the last fetch: [request, wanted]
-  MissRange* miss_ranges = nullptr;  ///< Likewise: [zone, request]
+  SeatLists seats{};                 ///< The first seat; the others follow in both lists.
+  Miss* misses = nullptr;            ///< From the last fetch: [request, wanted]
+  MissRange* miss_ranges = nullptr;  ///< From the last fetch: [zone, request]
   const CopyTarget* targets = nullptr;
   std::uint32_t target_count = 0;
-  std::uint32_t entries = 0;  ///< A block table's ids lie below this.
+  std::uint32_t entries = 0;  ///< Valid block ids are below this.
   Divider rows_per_entry;
   Divider tokens_per_row;
   // This rank holds `run` rows of each `period`, from `offset` on.
@@ -80,7 +81,7 @@ struct SelectionState {
   std::uint32_t run = 1;
   std::uint32_t offset = 0;
 
-  /// How many rows the host cache has of so many tokens.
+  /// How many rows this rank's host cache holds of a request with `tokens` tokens.
   [[nodiscard]] KVFERRY_HOST_DEVICE std::uint32_t rows_of(std::int64_t tokens) const {
     std::uint32_t row =
         tokens_per_row.quotient(static_cast<std::uint32_t>(clamp(tokens, 0, INT32_MAX)));
@@ -88,7 +89,7 @@ struct SelectionState {
     return round * run + static_cast<std::uint32_t>(clamp(std::int64_t{row} - offset, 0, run));
   }
 
-  /// Where a request's row lies among all of the host's, or kNone.
+  /// Maps a request's `row` through its block table to a row of the host cache, or to kNone.
   [[nodiscard]] KVFERRY_HOST_DEVICE std::uint32_t host_row(const Integers& table,
                                                            std::uint32_t request,
                                                            std::uint32_t row) const {
@@ -99,13 +100,13 @@ struct SelectionState {
   }
 };
 
-/// What all calls have.
+/// The arguments that all calls share.
 struct CallBase {
   Counters* counters = nullptr;
   std::uint32_t slots = 0;
   std::uint32_t seat_count = 0;
   std::uint32_t requests = 0;
-  Integers seats;  ///< If absent, they count up from `first_seat`.
+  Integers seats;  ///< If absent, seats count up from `first_seat`.
   std::uint32_t first_seat = 0;
 
   [[nodiscard]] KVFERRY_HOST_DEVICE std::int64_t seat(std::uint32_t request) const {
@@ -123,7 +124,7 @@ struct CallBase {
   }
 };
 
-/// What a fetch and a write have.
+/// The arguments that a fetch and a write share.
 struct DecodeStep : CallBase {
   SelectionState selection;
   Integers lengths;
@@ -134,7 +135,8 @@ struct DecodeStep : CallBase {
     return seat(request) == -1 || element(lengths, request) <= 0;
   }
 
-  /// Of two requests in one seat only the first is served, or each would evict the other's rows.
+  /// Whether `request` is active and names seat `number`. Only the first such request is served;
+  /// otherwise the requests would evict each other's rows.
   [[nodiscard]] KVFERRY_HOST_DEVICE bool occupies(std::uint32_t request,
                                                   std::int64_t number) const {
     return seat(request) == number && element(lengths, request) > 0;
@@ -170,7 +172,7 @@ struct FetchCall : DecodeStep {
   }
 };
 
-/// One plane's new rows, each packed.
+/// The new rows of one plane. Each row is contiguous.
 struct NewRows {
   const CopyTarget* target = nullptr;
   const std::byte* data = nullptr;
@@ -196,14 +198,15 @@ struct InvalidateCall : CallBase {
   const SelectionState* selections = nullptr;
   std::uint32_t selection_count = 0;
   Integers starts;
-  std::int64_t start = 0;  ///< If `starts` is absent.
+  std::int64_t start = 0;  ///< Used if `starts` is absent.
 
   [[nodiscard]] KVFERRY_HOST_DEVICE std::uint32_t rows_kept(const SelectionState& selection,
                                                             std::uint32_t request) const {
     return selection.rows_of(starts.item_bytes == 0 ? start : element(starts, request));
   }
 
-  /// Where nothing is kept it reads nothing, and so also sets up a new seat.
+  /// Empties `slot` unless its row is below `kept`. With `kept` = 0 it reads nothing, and so also
+  /// initialises a new seat.
   static KVFERRY_HOST_DEVICE void apply(SeatLists seat, std::uint32_t slot, std::uint32_t kept) {
     if (kept == 0) seat.order[slot] = static_cast<std::uint16_t>(slot);
     if (kept == 0 || seat.rows[slot] >= kept) seat.rows[slot] = kNone;

@@ -23,7 +23,7 @@ std::vector<DomainShare> plan_domains(const ProblemShape& shape, std::uint32_t n
     shares.push_back({.first_row = start, .rows = stop - start});
     start = stop;
   }
-  // One partition alone would only be slower than the whole.
+  // Giving all the work to one partition would only be slower than using the whole GPU.
   if (std::ranges::find(shares, shape.rows, &DomainShare::rows) != shares.end()) shares.clear();
   return shares;
 }

@@ -1,3 +1,4 @@
+// Divides a top-k's rows among the partitions of a GPU. Pure.
 #pragma once
 
 #include <cstdint>
@@ -14,8 +15,9 @@ struct DomainShare {
   std::uint32_t rows = 0;
 };
 
-/// Shares out whole requests, of `next_n` rows each, in proportion to the partitions' SMs. Returns
-/// a share for each partition, which may be empty; or none, if the whole GPU should do the work.
+/// Divides whole requests, of `next_n` rows each, in proportion to the partitions' SM counts.
+/// Returns a possibly empty share for each partition, or no shares if the whole GPU should run the
+/// call.
 std::vector<DomainShare> plan_domains(const ProblemShape& shape, std::uint32_t next_n,
                                       std::span<const GpuCaps> partitions, std::int64_t min_scores);
 

@@ -1,4 +1,5 @@
-// The seam to the kernels: cuda/launch.cu, or cpu/no_launch.cpp in a build without CUDA.
+// The interface to the top-k kernels, implemented in cuda/launch.cu, or in cpu/no_launch.cpp in a
+// build without CUDA.
 #pragma once
 
 #include "kvferry/device.hpp"
@@ -7,15 +8,15 @@
 
 namespace kvferry::detail::topk {
 
-// Call these within the device's scope.
+// Call these functions within a `DeviceScope`.
 
-/// The first call for a device also readies its kernels. It may come during a graph capture.
+/// The first call for a device also loads its kernels, and is safe during a graph capture.
 GpuCaps gpu_caps(int device);
 
-/// The largest cluster, up to `most`, that can be launched on a stream of a partition.
+/// The largest cluster size, up to `most`, that can be launched on a partition's stream.
 std::uint32_t largest_cluster(Stream stream, std::uint32_t most);
 
-/// Enqueues one kernel, after `gpu_caps`. The route must be one that `can_run`.
+/// Enqueues one kernel. Call `gpu_caps` first. The route must satisfy `can_run`.
 void launch(const KernelRoute& route, const Problem& problem, Stream stream);
 
 inline ProblemShape shape_of(const Problem& problem) {

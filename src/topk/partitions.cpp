@@ -9,7 +9,7 @@ namespace detail {
 namespace {
 
 constexpr std::int64_t kMaxPartitions = 64;
-// What CUDA promises of a partition that is cut at the hardware's groups, and of one that is not.
+// The cluster sizes that CUDA guarantees in a strict partition and in a balanced one.
 constexpr std::uint32_t kStrictCluster = 8;
 constexpr std::uint32_t kBalancedCluster = 2;
 
@@ -46,7 +46,8 @@ bool Partitions::run(const topk::Problem& problem, Stream stream) {
       topk::shape_of(problem), problem.next_n.value, partition_caps_, options_.min_scores);
   if (shares.empty()) return false;
   const std::scoped_lock lock(mutex_);
-  // Its streams belong to a capture until that ends, and other work would end up in that graph.
+  // A partition's stream stays in a capture until the capture ends. Work from any other caller
+  // would end up in that graph.
   const std::uint64_t capture = gpu::capture_id(stream);
   for (const gpu::Partition& partition : partitions_) {
     const std::uint64_t partition_capture = gpu::capture_id(partition.stream);

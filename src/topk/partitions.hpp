@@ -11,7 +11,7 @@
 
 namespace kvferry::detail {
 
-/// What a Domains owns.
+/// The implementation of `Domains`: the SM partitions, and the events that fork and join them.
 class Partitions {
  public:
   static Partitions& of(const Domains& domains) { return *domains.partitions_; }
@@ -21,8 +21,8 @@ class Partitions {
   [[nodiscard]] int gpu() const { return options_.gpu; }
   [[nodiscard]] const std::vector<topk::GpuCaps>& partition_caps() const { return partition_caps_; }
 
-  /// Runs the problem on the partitions, ordered on `stream`, and returns true; or returns false,
-  /// if the whole GPU should. Call within the GPU's scope.
+  /// Runs the problem on the partitions, ordered on `stream`. Returns false, and enqueues nothing,
+  /// if the whole GPU should run it instead. Call within a `DeviceScope`.
   bool run(const topk::Problem& problem, Stream stream);
 
  private:
@@ -34,7 +34,7 @@ class Partitions {
   std::vector<gpu::Partition> partitions_;
   std::vector<topk::GpuCaps> partition_caps_;
   std::mutex mutex_;
-  std::vector<OwnedEvent> events_;  ///< One for each partition's end, and then one for the fork.
+  std::vector<OwnedEvent> events_;  ///< A join event for each partition, then the fork event.
 };
 
 }  // namespace kvferry::detail

@@ -1,4 +1,5 @@
-// What a call asks for, and its index arithmetic: the same code on the CPU and the GPU.
+// The validated arguments of a top-k call, and their index arithmetic. Shared by the CPU and the
+// GPU.
 #pragma once
 
 #include <cstdint>
@@ -17,9 +18,9 @@ constexpr std::uint32_t kFloatInfinity = 0x7F800000U;
 
 constexpr std::int64_t bytes_of(ScoreType type) { return type == ScoreType::float32 ? 4 : 2; }
 
-/// The scores of one row that count.
+/// The range of scores that take part in one row's selection.
 struct RowExtent {
-  std::int64_t offset = 0;  ///< Of the first, in elements.
+  std::int64_t offset = 0;  ///< From `Problem::scores`, in elements.
   std::uint32_t count = 0;
 };
 
@@ -28,7 +29,7 @@ struct Problem {
   std::int64_t row_stride = 0;
   std::int32_t* out = nullptr;
   std::int64_t out_stride = 0;
-  std::uint32_t first_row = 0;  ///< A domain runs only some rows.
+  std::uint32_t first_row = 0;  ///< Non-zero when a partition runs only some of the rows.
   std::uint32_t rows = 0;
   std::uint32_t width = 0;
   std::uint32_t k = 0;
@@ -42,7 +43,7 @@ struct Problem {
   Integers ends;
   Integers block_table;
 
-  /// Checks the arguments of `kvferry::topk`.
+  /// Validates the arguments of `kvferry::topk`.
   static Problem of(const Scores& scores, std::int64_t k, std::int32_t* out,
                     const TopkOptions& options);
 
@@ -50,8 +51,7 @@ struct Problem {
     RowExtent range{.offset = row * row_stride, .count = width};
     if (lengths.item_bytes != 0) {
       const std::uint32_t request = next_n.split(row);
-      const std::int64_t later_rows =
-          next_n.value - 1 - row;  // Rows of its request that follow it.
+      const std::int64_t later_rows = next_n.value - 1 - row;  // Within the same request.
       const std::int64_t most = std::int64_t{width} * compress_ratio.value;
       const std::int64_t tokens =
           clamp(element(lengths, request), later_rows, most + later_rows) - later_rows;
@@ -64,7 +64,8 @@ struct Problem {
     return range;
   }
 
-  /// What the result holds for a row's score at `index`.
+  /// The output value for the score at `index` of `row`: the index, mapped by the block table if
+  /// any.
   [[nodiscard]] KVFERRY_HOST_DEVICE std::int32_t result(std::uint32_t row,
                                                         std::uint32_t index) const {
     if (block_table.item_bytes == 0) return static_cast<std::int32_t>(index);

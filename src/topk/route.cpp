@@ -16,8 +16,8 @@ constexpr std::uint32_t kSmallBlock = 256;
 constexpr std::uint32_t kMediumBlock = 512;
 constexpr std::uint32_t kLargeBlock = 1024;
 
-// An SM holds one large block, two medium ones or four small ones. Where there are more rows than
-// SMs, smaller blocks win, since one reads while another selects.
+// An SM holds one large block, two medium ones or four small ones. With more rows than SMs, smaller
+// blocks are faster, because one block reads while another selects.
 
 bool medium_block_has_room(const ProblemShape& shape) {
   return 4 * shape.k <= kScoresPerThread * kMediumBlock;
@@ -34,7 +34,8 @@ KernelRoute for_short_rows(const ProblemShape& shape, const GpuCaps& caps) {
 }
 
 KernelRoute for_long_rows(const ProblemShape& shape, const GpuCaps& caps) {
-  // A cluster needs SMs of one group, so only pairs can fill the GPU and still all run at once.
+  // A cluster needs SMs of one hardware group, so only clusters of 2 can fill the GPU and all be
+  // resident at once.
   const std::uint32_t sms_per_row = caps.sm_count / std::max(1U, shape.rows);
   const std::uint32_t spare_sms =
       std::max(std::min(sms_per_row, 2U), caps.sm_count * 3 / 4 / std::max(1U, shape.rows));
@@ -51,8 +52,8 @@ KernelRoute for_long_rows(const ProblemShape& shape, const GpuCaps& caps) {
 
 }  // namespace
 
-// Solves rank + 4 sqrt(rank) = room for the share of the row that is sampled, by iteration from
-// above; a row's candidates then fit in all but about one case in 10,000.
+// Solves rank + 4 sqrt(rank) = capacity for the sampled fraction of the row, by iterating from
+// above. A row's candidates then fit in all but about one case in 10,000.
 std::uint32_t longest_for_small_sample(std::uint32_t threads, std::uint32_t k) {
   const auto capacity = static_cast<float>(kScoresPerThread * threads);
   float share = 1.0F / 64;

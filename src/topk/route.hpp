@@ -1,3 +1,4 @@
+// The router: chooses the top-k kernel and its launch shape from the problem and the GPU. Pure.
 #pragma once
 
 #include <cstdint>
@@ -7,17 +8,17 @@
 
 namespace kvferry::detail::topk {
 
-/// The scores that a thread holds in registers.
+/// The number of scores that each thread keeps in registers.
 constexpr std::uint32_t kScoresPerThread = 16;
-/// A histogram bin with at most this many scores is ranked pair by pair.
+/// A histogram bin with at most this many scores is ranked by comparing all pairs.
 constexpr std::uint32_t kMaxPairwise = 128;
 
-/// What the router knows of a GPU, or of a partition of one.
+/// What the router knows about a GPU, or about one partition of a GPU.
 struct GpuCaps {
   std::uint32_t sm_count = 0;
-  std::uint32_t largest_cluster = 1;  ///< 1 where there are no clusters.
-  std::uint32_t shared_bytes = 0;     ///< The most that a block can have.
-  bool overlaps = false;  ///< A kernel can be set up while the one before it still runs.
+  std::uint32_t largest_cluster = 1;  ///< 1 if the GPU has no clusters.
+  std::uint32_t shared_bytes = 0;     ///< The most shared memory that a block can have.
+  bool overlaps = false;  ///< Whether a kernel can be set up while the previous kernel still runs.
 };
 
 struct ProblemShape {
@@ -26,26 +27,28 @@ struct ProblemShape {
   std::uint32_t k = 0;
 };
 
-/// Every route takes a row that is short enough from registers, whatever the width.
+/// A kernel variant and its launch shape. Whatever the route, a row that is short enough is
+/// selected from registers.
 struct KernelRoute {
   enum class Kind : std::uint8_t { registers, stream, cluster };
 
   Kind kind = Kind::stream;
   std::uint32_t threads = 0;
-  std::uint32_t cluster = 1;  ///< The blocks that share a row.
+  std::uint32_t cluster = 1;  ///< The number of blocks that share a row.
+  /// Use programmatic dependent launch.
   bool overlap = false;
 
   bool operator==(const KernelRoute&) const = default;
 };
 
-/// Where things lie in a block's shared memory, in bytes. It starts with the histogram.
+/// Byte offsets into a block's shared memory, which starts with the histogram.
 struct SharedLayout {
   static constexpr std::uint32_t kScalarBytes = 640;
 
-  std::uint32_t indices;  ///< Of a long row's candidates.
-  std::uint32_t scores;   ///< Of those too; once they are in registers, of the shortlist.
-  std::uint32_t slots;    ///< Of the shortlist.
-  std::uint32_t chosen;   ///< The winners' indices, where they are sorted or mapped.
+  std::uint32_t indices;  ///< The indices of a long row's candidates.
+  std::uint32_t scores;   ///< The candidates' scores; later the shortlist's.
+  std::uint32_t slots;    ///< The shortlist's slots.
+  std::uint32_t chosen;   ///< The winners' indices, before sorting or mapping.
   std::uint32_t bytes;
 
   static KVFERRY_HOST_DEVICE SharedLayout of(std::uint32_t threads, bool streams, std::uint32_t k) {
@@ -61,12 +64,13 @@ struct SharedLayout {
   }
 };
 
-/// The longest row for which one vector a thread is sample enough: its candidates are sure to fit.
+/// The longest row for which a sample of one vector per thread is precise enough for the candidates
+/// to fit.
 std::uint32_t longest_for_small_sample(std::uint32_t threads, std::uint32_t k);
 
 std::uint32_t shared_bytes(const KernelRoute& route, const ProblemShape& shape);
 
-/// Whether the route gives right results for the shape, and can be launched on the chip.
+/// Whether the route gives correct results for the shape, and can be launched on the GPU.
 bool can_run(const KernelRoute& route, const ProblemShape& shape, const GpuCaps& caps);
 
 KernelRoute choose_route(const ProblemShape& shape, const GpuCaps& caps);

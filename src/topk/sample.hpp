@@ -1,4 +1,4 @@
-// How a row is sampled, and how far down the sample its threshold lies.
+// Where a row is sampled, and at which rank of the sample the threshold is set.
 #pragma once
 
 #include <cmath>
@@ -8,8 +8,8 @@
 
 namespace kvferry::detail::topk {
 
-/// One place below `positions` in each of 2^`bits` equal stretches, ascending. Within its stretch
-/// it is scattered, so that no period in the row can hide from the sample.
+/// Stratified sampling: divides [0, positions) into 2^`bits` equal strata, and returns a position
+/// in `stratum`. The position is pseudo-random, so that a periodic row cannot bias the sample.
 KVFERRY_HOST_DEVICE std::uint32_t sample_position(std::uint32_t stratum, std::uint32_t bits,
                                                   std::uint32_t positions, std::uint32_t seed) {
   std::uint32_t noise = (stratum + (seed << 16U)) * 0x9E3779B1U;
@@ -30,8 +30,8 @@ KVFERRY_HOST_DEVICE float fast_sqrt(float value) {
 #endif
 }
 
-/// Where `expected` of a row's k largest are expected in the sample, a rank in it that they fall
-/// short of in all but about one row in 100,000.
+/// Given that `expected` of a row's k largest scores fall into the sample on average, returns a
+/// count that the actual number stays below in all but about one row in 100,000.
 KVFERRY_HOST_DEVICE float safe_rank(float expected) {
   return expected + 4.5F * fast_sqrt(expected) + 5;
 }

@@ -30,7 +30,7 @@ std::uint64_t sum_on(Device device, Plan plan) {
   return results[0].checksum;
 }
 
-/// By the definition: the cells in packed order, byte by byte.
+/// The reference checksum: packs the cells, and sums them byte by byte.
 std::uint64_t sum_of_bytes(const Plan& gather) {
   std::vector<std::byte> packed(gather.packed_bytes());
   detail::cpu::run_plan(gather, gather.whole(), packed.data());

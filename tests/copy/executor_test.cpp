@@ -40,7 +40,7 @@ class Executor : public OnEachDevice {
     for (const auto& result : results) EXPECT_TRUE(no_error(result.error));
   }
 
-  /// Gathers each source's share and scatters it, with cuts that differ between the two.
+  /// Gathers each source's share and scatters it, with different chunk boundaries for the two.
   void stage(std::span<const Span> sources, const Span& target, Random& random) {
     const std::vector<detail::SpanPtr> from = Access::data(sources);
     const detail::SpanData& to = *Access::data(target);

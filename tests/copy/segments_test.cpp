@@ -23,7 +23,7 @@ Array array_of(const Buffer& buffer, Device device) {
           .device = device};
 }
 
-/// Memory full of noise, and on the host what it should hold.
+/// A buffer of random bytes, with a host copy of what the buffer should hold.
 struct CheckedBuffer {
   CheckedBuffer(Device where, std::size_t bytes, std::uint64_t seed)
       : device(where), buffer(detail::Memory::of(where), bytes), expected(bytes) {
@@ -57,7 +57,8 @@ struct Batch {
     sizes.push_back(bytes);
   }
 
-  /// From `first` on, with gaps and without, empty and odd.
+  /// Adds random segments that land in [first, stop) of `to`: adjacent or not, empty, and
+  /// unaligned.
   void add_random(const CheckedBuffer& from, CheckedBuffer& to, std::size_t first, std::size_t stop,
                   Random& random) {
     const auto grain = static_cast<std::size_t>(random.among({1, 2, 4, 16, 16, 256}));

@@ -1,3 +1,4 @@
+// The part of CUDA's cuda_fp16.h that the top-k kernels use, for the emulator.
 #pragma once
 
 #include <cstdint>

@@ -1,4 +1,4 @@
-// As much of CUDA as the kernels of top-k and the hot cache use, on the emulator's fibers.
+// The part of CUDA that the top-k and hot-cache kernels use, implemented on the emulator's fibers.
 #pragma once
 
 #include <algorithm>
@@ -48,7 +48,7 @@ inline void* __cluster_map_shared_rank(void* own, unsigned rank) {
 
 inline void __syncthreads() { emulator::sync_block(); }
 inline int __syncthreads_or(int holds) {
-  static std::atomic<int> any{0};  // Only for one block at a time.
+  static std::atomic<int> any{0};  // Works only if one block runs at a time.
   __syncthreads();
   any.fetch_or(holds, std::memory_order_relaxed);
   __syncthreads();

@@ -21,7 +21,7 @@ constexpr std::byte kJunk{0x5B};
 struct Barrier {
   std::uint32_t arrived = 0;
   std::uint32_t round = 0;
-  /// By the parity of the round, since a thread may arrive again before another has left.
+  /// Indexed by the round's parity, because a thread may arrive again before another has left.
   std::array<std::uint64_t, 2> tokens{};
 
   /// Returns the round that the caller is part of.
@@ -48,7 +48,7 @@ struct Fiber {
 
 struct Warp {
   Barrier barrier;
-  std::array<std::array<std::uint32_t, 32>, 2> values{};  ///< By the parity of the round.
+  std::array<std::array<std::uint32_t, 32>, 2> values{};  ///< Indexed by the round's parity.
 };
 
 struct Machine {
@@ -83,7 +83,7 @@ void wait(const Barrier& barrier, std::uint32_t round) {
   swapcontext(&fiber.context, &machine().scheduler);
 }
 
-/// Also sees what the others have published.
+/// Waits, and then acquires the writes that the other threads published at the barrier.
 void wait_and_acquire(Barrier& barrier, std::uint32_t round) {
   wait(barrier, round);
   races::acquire(&barrier.tokens.at(round % 2));

@@ -1,6 +1,6 @@
 // Runs a cluster's threads on the CPU, one at a time. A warp runs until it has to wait, and warps
-// take turns in a random order, so that a missing barrier shows. Under ThreadSanitizer, two
-// accesses that no block or cluster barrier orders are a race, whatever turns were taken.
+// are scheduled in random order, which exposes missing barriers. Under ThreadSanitizer, two
+// accesses that no block or cluster barrier orders are reported as a race under any schedule.
 #pragma once
 
 #include <array>
@@ -16,13 +16,13 @@ struct Cluster {
   std::uint32_t blocks = 1;
   std::uint32_t threads = 0;
   std::size_t shared_bytes = 0;
-  std::span<const std::byte> readable{};  ///< All that `__ldg` may touch.
+  std::span<const std::byte> readable{};  ///< The only memory that `__ldg` may read.
 };
 
-/// Throws if the threads deadlock, read what they may not, or write past their shared memory.
+/// Throws if the threads deadlock, read outside `readable`, or write past their shared memory.
 void run(const Cluster& cluster, const std::function<void()>& thread);
 
-// For the thread that is running.
+// These functions apply to the emulated thread that is running.
 
 const Cluster& cluster();
 std::uint32_t block();

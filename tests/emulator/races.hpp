@@ -1,5 +1,5 @@
-// Tells ThreadSanitizer, where the build has it, which of the emulator's threads runs and what
-// orders them. Only code that it does not instrument may call these.
+// Tells ThreadSanitizer, in builds that have it, which emulated thread is running and what orders
+// the threads. Only uninstrumented code may call these functions.
 #pragma once
 
 #ifdef KVFERRY_CHECK_RACES
@@ -15,19 +15,19 @@ namespace kvferry::test::emulator::races {
 
 inline void* current() { return __tsan_get_current_fiber(); }
 
-/// They are slow to make, so runs share them.
+/// ThreadSanitizer's fibers are slow to create, so all runs share them.
 inline void* thread(std::size_t number) {
   static std::vector<void*> all;
   while (all.size() <= number) all.push_back(__tsan_create_fiber(0));
   return all[number];
 }
 
-/// Taking turns orders nothing.
+/// A switch creates no happens-before edge.
 inline void switch_to(void* thread) {
   __tsan_switch_to_fiber(thread, __tsan_switch_to_fiber_no_sync);
 }
 
-/// All that came before a `release` comes before a later `acquire` of the same token.
+/// Everything before a `release` happens before a later `acquire` of the same token.
 inline void release(void* token) { __tsan_release(token); }
 inline void acquire(void* token) { __tsan_acquire(token); }
 

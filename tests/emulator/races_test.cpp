@@ -12,8 +12,8 @@ namespace {
 
 constexpr std::uint32_t kThreads = 64;
 
-/// One thread of two blocks writes a word of the first, all run `between`, and the first thread
-/// reads the word.
+/// In a cluster of two blocks, thread `writer` writes a word in the first block's shared memory,
+/// all threads run `between`, and thread 0 reads the word.
 std::uint32_t pass_word(std::uint32_t writer, void (*between)()) {
   std::uint32_t got = 0;
   emulator::run({.blocks = 2, .threads = kThreads, .shared_bytes = 8}, [&] {

@@ -3,7 +3,7 @@
 
 #include "support/decoding.hpp"
 
-// After the headers that the library shares, which must stay as they are there.
+// Defined only after the headers shared with the library, which must compile as they do there.
 #define __CUDA_ARCH__ 900  // NOLINT
 #include "sparse/cuda/gather.cuh"
 #include "sparse/cuda/resolve.cuh"

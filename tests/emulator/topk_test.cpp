@@ -7,7 +7,7 @@
 #include "topk/launch.hpp"
 #include "topk/sample.hpp"
 
-// After the headers that the library shares, which must stay as they are there.
+// Defined only after the headers shared with the library, which must compile as they do there.
 #define __CUDA_ARCH__ 900  // NOLINT
 #include "topk/cuda/kernel.cuh"
 

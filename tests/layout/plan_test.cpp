@@ -22,7 +22,7 @@ using detail::Access;
 constexpr std::int64_t kMiB = 1U << 20U;
 constexpr std::int64_t kGiB = 1U << 30U;
 
-/// A dense array of bytes, of which only the pages that are touched exist.
+/// A dense byte array whose pages are allocated only when touched.
 Array sparse_array(std::vector<std::int64_t> shape) {
   const auto bytes =
       static_cast<std::size_t>(std::reduce(shape.begin(), shape.end(), 1L, std::multiplies{}));

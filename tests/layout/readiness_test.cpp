@@ -25,7 +25,7 @@ void list(const std::vector<Box>& boxes, std::map<Cell, int>& cells) {
   }
 }
 
-/// Those of `all` whose last token has been reached.
+/// The cells of `all` whose last token is below their layer's entry in `stops`.
 std::map<Cell, int> written(std::map<Cell, int> all, const SpanData& span,
                             std::map<int, std::int64_t>& stops) {
   std::erase_if(all, [&](const auto& entry) {

@@ -29,7 +29,7 @@ struct Arguments {
     return Cache({plane}, options).span(blocks, tokens, narrowing);
   }
 
-  std::vector<std::byte> memory{4};  // Only its addresses are used.
+  std::vector<std::byte> memory{4};  // Only the addresses are used, never the contents.
   Plane plane{.name = "key", .heads = heads(0, 2, 2)};
   CacheOptions options;
   Blocks blocks = {3, 1, 6};

@@ -17,11 +17,11 @@
 
 namespace kvferry::test {
 
-constexpr Seconds kPatience{60};  // Only ever reached by a test that fails.
+constexpr Seconds kPatience{60};  // A timeout that only a failing test reaches.
 
 using Words = std::vector<std::string_view>;
 
-/// There is an error, of that code, whose message has all of `words`.
+/// Succeeds if `error` is set, has `code`, and has all of `words` in its message.
 testing::AssertionResult is_error(const std::optional<Error>& error, ErrorCode code,
                                   const Words& words = {});
 testing::AssertionResult no_error(const std::optional<Error>& error);
@@ -44,7 +44,7 @@ class OnEachDevice : public testing::TestWithParam<Device> {
   }
 
   static Device device() { return GetParam(); }
-  /// Fewer on a GPU, where the tests also run under compute-sanitizer.
+  /// Fewer rounds on a GPU, where the tests also run under compute-sanitizer.
   static std::uint64_t rounds(std::uint64_t on_cpu) {
     return device().is_gpu() ? on_cpu / 5 : on_cpu;
   }

@@ -48,7 +48,7 @@ struct RowShape {
   [[nodiscard]] DType dtype() const { return {.name = "void", .bytes = item}; }
 };
 
-/// A cache at random strides, and what its memory should hold.
+/// A cache with random strides, and a host copy of what its memory should hold.
 class MirroredCache {
  public:
   MirroredCache(const std::vector<RowShape>& shapes, std::int64_t rows, Memory memory,
@@ -75,7 +75,7 @@ class MirroredCache {
     upload();
   }
 
-  /// `like` has the fields that all planes share.
+  /// `like` supplies the fields that all planes share.
   [[nodiscard]] detail::CachePtr describe(const Plane& like, TokenShard shard) const {
     std::vector<Plane> planes;
     for (const RowShape& shape : *shapes_) {
@@ -124,6 +124,7 @@ class MirroredCache {
   Device device_;
 };
 
+/// Runs random decode steps on a hot cache, and checks every call against a simple model.
 class DecodingOracle {
  public:
   DecodingOracle(const DecodingCase& test_case, Device device,
@@ -172,7 +173,7 @@ class DecodingOracle {
     inputs_.clear();
     choose_batch();
     for (const std::vector<int>& layers : sharing_) {
-      // A layer that shares a selection has its new rows only after the fetch.
+      // A layer that shares another's selection writes its new rows only after the fetch.
       write(layers[0]);
       fetch(layers);
       for (const int layer : std::span(layers).subspan(1)) write(layer);
@@ -202,7 +203,7 @@ class DecodingOracle {
     return shapes;
   }
 
-  /// A copy on the device, which lives until the next step.
+  /// Copies `bytes` to the device. The copy lives until the next step.
   void* place(std::span<const std::byte> bytes) {
     const Buffer& buffer = inputs_.emplace_back(Memory::of(device_), bytes.size());
     detail::copy_and_wait(buffer.data(), bytes.data(), bytes.size(), device_);
@@ -222,7 +223,7 @@ class DecodingOracle {
     return std::ranges::lower_bound(last_tokens_, tokens) - last_tokens_.begin();
   }
 
-  /// Or -1.
+  /// The host cache's row for a seat's `row`, or -1 if the block table has no valid entry for it.
   std::int64_t host_row(std::int64_t seat, std::int64_t row) {
     if (row / entry_rows_ >= columns_) return -1;
     const std::int64_t id = nth(table_, seat * columns_ + row / entry_rows_);
@@ -289,7 +290,7 @@ class DecodingOracle {
                             .device = device_};
     }
     Batch batch = batch_;
-    const bool lost = random_.one_in(8);  // For once, the table has no blocks.
+    const bool lost = random_.one_in(8);  // Occasionally, pass a table with no valid blocks.
     if (lost) batch.block_table = place(Numbers(seats_.size(), -1));
     rows_.write(layer, arrays, batch);
     for (std::int64_t line = 0; line < lines; ++line) {
@@ -317,7 +318,7 @@ class DecodingOracle {
     check("a write");
   }
 
-  /// Often of the same few rows, so that there are duplicates and hits.
+  /// Often draws from the same few rows, so that there are duplicates and hits.
   Numbers choose_indices(std::int64_t k) {
     Numbers indices;
     for (const std::int64_t length : batch_lengths_) {
@@ -397,7 +398,8 @@ class DecodingOracle {
            "a row was evicted before an older one, or while a slot was empty");
   }
 
-  /// Changes a request's rows behind the cache's back, as a transfer would.
+  /// Changes a request's host rows without the hot cache, as a transfer would, and then
+  /// invalidates.
   void replace(std::int64_t seat) {
     const std::int64_t start = random_.one_in(2) ? 0 : random_.between(0, nth(lengths_, seat));
     for (int layer = 0; layer < kLayers; ++layer) {
@@ -447,7 +449,7 @@ class DecodingOracle {
   std::vector<std::vector<int>> sharing_;
   detail::sparse::HotRows rows_;
 
-  Numbers last_tokens_;  ///< For each row of this rank, the last of its tokens.
+  Numbers last_tokens_;  ///< The last token of each of this rank's rows.
   Numbers table_;
   Numbers lengths_;
   std::map<std::pair<int, std::int64_t>, std::vector<SlotState>> slot_states_;

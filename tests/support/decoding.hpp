@@ -10,7 +10,7 @@
 namespace kvferry::test {
 
 struct DecodingCase {
-  std::uint64_t seed = 0;  ///< Of the layouts and the steps.
+  std::uint64_t seed = 0;  ///< Determines the layouts and the steps.
   std::int64_t slots = 24;
   std::int64_t k = 8;
   std::int64_t next_n = 2;
@@ -20,8 +20,8 @@ struct DecodingCase {
 
 DecodingCase random_decoding_case(std::uint64_t seed);
 
-/// Empty if after each call all memory, every result and every counter is right, and no row was
-/// evicted before an older one.
+/// Runs the case and returns the first error, or nothing. After each call, all memory, results and
+/// counters must be correct, and no row may have been evicted before an older one.
 std::string check_decoding(const DecodingCase& test_case, Device device,
                            std::optional<detail::sparse::Backend> backend = {});
 

@@ -16,7 +16,8 @@ constexpr std::uint64_t mix(std::uint64_t x) {
   return x ^ (x >> 31U);
 }
 
-/// Unlike the standard distributions, it gives the same for a seed with every library.
+/// A generator that, unlike the standard distributions, gives the same values for a seed with every
+/// standard library.
 class Random {
  public:
   explicit Random(std::uint64_t seed) : state_(mix(seed)) {}

@@ -48,7 +48,7 @@ Range moved_rows(const PlaneShape& plane, Range tokens) {
   return range(tokens.start / plane.tokens_per_row, tokens.stop / plane.tokens_per_row);
 }
 
-/// Where a row lies among this rank's own, unless it is another rank's.
+/// The local number of `row` on this rank, or nothing if another rank holds the row.
 std::optional<std::int64_t> local_row(const PlaneShape& plane, const TokenShard& shard,
                                       std::int64_t row, Range tokens) {
   if (plane.state) return plane.block_tokens ? (tokens.stop - 1) / *plane.block_tokens : 0;
@@ -105,7 +105,7 @@ void Rank::make_groups(Random& random) {
   }
 }
 
-/// Places the plane's layers after `end`, and moves that past them.
+/// Places the plane's layers after `end`, and advances `end` past them.
 Rank::Arrays Rank::lay_out(const PlaneShape& plane, Random& random, std::int64_t& end) const {
   const std::map<std::string, std::int64_t> extents = {
       {"block", std::ssize(groups_.at(plane.group).blocks) * rows_per_entry(plane) / plane.rows},
@@ -196,7 +196,8 @@ void Rank::place_layer(std::size_t index, int layer, const Request& request) {
   const auto& [offset, strides] = arrays.layers.at(layer);
 
   std::map<std::string, std::int64_t> stride_of;
-  std::vector<std::int64_t> elements = {0};  // Where those of one cell lie, in row-major order.
+  // The offsets of one cell's elements, in row-major order.
+  std::vector<std::int64_t> elements = {0};
   for (std::size_t axis = 0; axis < strides.size(); ++axis) {
     stride_of[arrays.axes[axis]] = strides[axis];
     if (arrays.axes[axis] != "dim") continue;

@@ -25,7 +25,7 @@ constexpr Heads heads(std::int64_t start, std::int64_t stop, std::int64_t total)
 
 /// Puts a plane's arrays at a chosen place in its rank's memory.
 struct Placement {
-  std::int64_t offset = 0;              ///< Of the first layer, in bytes.
+  std::int64_t offset = 0;              ///< The first layer's offset, in bytes.
   std::int64_t layer_bytes = 0;         ///< From one layer to the next.
   std::vector<std::int64_t> strides{};  ///< In elements.
 };
@@ -51,13 +51,14 @@ struct PlaneShape {
 struct RankShape {
   std::vector<PlaneShape> planes = {PlaneShape{}};
   std::int64_t tokens = 64;  ///< The longest request.
-  std::int64_t slots = 1;    ///< How many requests it holds at once, in blocks of their own.
+  std::int64_t slots = 1;    ///< How many requests fit at once, each in its own blocks.
   TokenShard token_shard{};
   bool irregular = false;  ///< Permuted, padded and negative strides, and odd addresses.
-  std::uint64_t seed = 0;  ///< Of its tables, strides and noise.
+  std::uint64_t seed = 0;  ///< Determines the tables, strides and noise.
 };
 
-/// Two heads in two layers, 2 KiB a token, in few elements so that the oracle is quick.
+/// A rank with two heads in two layers and 2 KiB a token. Elements are large, so the oracle is
+/// fast.
 inline RankShape bulky(std::uint64_t seed, std::int64_t tokens = 64, std::int64_t slots = 1) {
   return {.planes = {{.dtype = {.name = "void256", .bytes = 256}, .dims = {2}}},
           .tokens = tokens,
@@ -74,22 +75,22 @@ struct Request {
 
 /// One rank's cache, with shuffled block tables and noise in every byte that is not a cell.
 ///
-/// Each element of the logical array has a value that follows from its coordinates. A rank places
-/// those values one by one, by the address formula alone, in a copy of its memory.
+/// Each element of the logical array has a value derived from its coordinates. The oracle places
+/// those values one by one, using only the address formula, in a copy of the rank's memory.
 class Rank {
  public:
   explicit Rank(RankShape shape, Device device = {});
 
   /// Writes the request's cells, for a source. Nothing may be using the rank's memory.
   Span hold(const Request& request);
-  /// Only notes that the request's cells are due, for a destination.
+  /// Records the request's cells as expected without writing them, for a destination.
   Span expect(const Request& request);
   /// Neither writes nor expects anything.
   [[nodiscard]] Span span(const Request& request) const;
 
-  /// Compares all of its memory with what was held and expected. Empty if they are equal.
+  /// Compares all of the rank's memory with what was held and expected. Empty if they are equal.
   [[nodiscard]] std::string difference() const;
-  /// All of its memory, once the default stream has finished.
+  /// All of the rank's memory, read after the default stream has finished.
   [[nodiscard]] std::vector<std::byte> read() const;
   /// The size of the cells that were last held or expected.
   [[nodiscard]] std::uint64_t cell_bytes() const { return cell_bytes_; }
@@ -109,7 +110,7 @@ class Rank {
   };
 
   struct Group {
-    std::int64_t entries = 1;  ///< For each slot.
+    std::int64_t entries = 1;  ///< The number of table entries for each slot.
     std::vector<std::int64_t> blocks;
   };
 

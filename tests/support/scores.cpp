@@ -44,7 +44,7 @@ std::uint16_t to_half(float value) {
   return static_cast<std::uint16_t>(sign | bits);
 }
 
-/// Stores the score in its type, and returns what it has become.
+/// Stores `score` as `type`, and returns the value after rounding.
 double store(float score, ScoreType type, std::byte* at) {
   if (type == ScoreType::float32) {
     std::memcpy(at, &score, sizeof score);

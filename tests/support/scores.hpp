@@ -17,7 +17,7 @@ struct Pattern {
   std::function<float(std::int64_t index, std::int64_t width, Random& random)> score;
 };
 
-/// Normal scores first, and then all that has made a top-k wrong or slow.
+/// Normal scores first, followed by distributions that are known to make a top-k wrong or slow.
 const std::vector<Pattern>& patterns();
 const Pattern& pattern(const std::string& name);
 
@@ -34,7 +34,7 @@ struct TopkCase {
   std::int64_t compress_ratio = 1;
   std::vector<std::int64_t> starts{};
   std::vector<std::int64_t> ends{};
-  std::int64_t block_tokens = 0;  ///< With a shuffled table for each request.
+  std::int64_t block_tokens = 0;  ///< If not 0, each request gets a shuffled block table.
   std::uint64_t seed = 0;
 };
 
@@ -44,16 +44,17 @@ TopkCase misleading_case(float bias);
 
 double from_half(std::uint16_t bits);
 
-/// A case's arrays in a device's memory. Scores that do not count are +inf.
+/// A case's arrays in a device's memory. Scores outside a row's extent are +inf, so that reading
+/// one gives a wrong result.
 class TopkTrial {
  public:
   using Run = std::function<void(const Scores&, std::int64_t, std::int32_t*, const TopkOptions&)>;
 
   TopkTrial(TopkCase test_case, Device device);
 
-  /// Runs it into a poisoned result. Returns what is wrong with that, or nothing.
+  /// Runs the case into a poisoned output. Returns what is wrong with the output, or nothing.
   std::string run_and_check(bool deterministic, const Run& run = topk);
-  /// Of the last run, without the padding.
+  /// One row of the last run's output, without the padding.
   [[nodiscard]] std::vector<std::int32_t> result(std::int64_t row) const;
 
  private:

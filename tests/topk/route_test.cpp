@@ -1,4 +1,4 @@
-// The router and the domain planner, which are pure: so they are tried on GPUs that are not here.
+// The router and the domain planner. Both are pure, so they are tested with made-up GPUs.
 #include "topk/route.hpp"
 
 #include <array>
@@ -63,7 +63,8 @@ std::vector<GpuCaps> topology(const std::vector<std::uint32_t>& sm_counts) {
   return partition_caps;
 }
 
-/// Empty if the shares keep requests whole, follow each other, cover all and are in proportion.
+/// Returns what is wrong, or nothing if the shares keep requests whole, are consecutive, cover all
+/// rows and are proportional.
 std::string_view check_shares(const ProblemShape& shape, std::uint32_t next_n,
                               const std::vector<GpuCaps>& partition_caps) {
   const std::vector<DomainShare> shares = plan_domains(shape, next_n, partition_caps, 0);

@@ -1,4 +1,4 @@
-// Every way to select, on the CPU and on a GPU, against a full sort.
+// Every top-k variant, on the CPU and on a GPU, against a full sort.
 #include "kvferry/topk.hpp"
 
 #include <algorithm>
@@ -25,7 +25,7 @@ Variants cpu_variants() {
   return {{"routed", topk}, {"portable", portable}};
 }
 
-/// Those without clusters are what a GPU that has none would run.
+/// The variants without clusters are those that a GPU without clusters would run.
 Variants gpu_variants(const TopkCase& test_case) {
   Variants variants = {{"routed", topk}};
   const detail::gpu::DeviceScope scope(0);
@@ -49,7 +49,7 @@ Variants gpu_variants(const TopkCase& test_case) {
 
 class Topk : public OnEachDevice {
  protected:
-  /// Returns the deterministic result.
+  /// Checks every variant. Returns the trial, which holds the deterministic result.
   static TopkTrial check(const TopkCase& test_case) {
     TopkTrial trial(test_case, device());
     for (const auto& [name, variant] :
@@ -113,7 +113,7 @@ TEST_P(Topk, ARowThatMisleadsEverySample) {
   for (const float bias : {2.0F, -2.0F}) check(misleading_case(bias));
 }
 
-// Small enough for compute-sanitizer's racecheck, which takes many minutes over the others.
+// Small enough for compute-sanitizer's racecheck, which takes many minutes on the other tests.
 TEST_P(Topk, EachWayThroughAKernelOnce) {
   for (const char* name : {"normal", "denormal", "mostly NaN"}) {
     for (const std::int64_t width : {3001, 17001}) {

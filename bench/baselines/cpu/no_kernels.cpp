@@ -1,3 +1,4 @@
+// Stands in for the baselines' kernels in a build without CUDA.
 #include "baselines/host_fragments.hpp"
 #include "baselines/pointer_list.hpp"
 #include "baselines/read_floor.hpp"

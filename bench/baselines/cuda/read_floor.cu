@@ -12,7 +12,7 @@ namespace {
 constexpr unsigned kThreads = 256;
 constexpr unsigned kLoads = 4;
 
-// The compiler must keep the loads, since this might be written.
+// A volatile store that might happen keeps the compiler from removing the loads.
 __device__ volatile std::uint32_t sink;
 
 __global__ void read_all(const uint4* words, std::size_t count) {

@@ -1,3 +1,4 @@
+// Implements copy/launch.hpp in a build without CUDA.
 #include "copy/launch.hpp"
 #include "runtime/require.hpp"
 

@@ -12,10 +12,10 @@
 namespace kvferry::detail::cpu {
 namespace {
 
-// A move larger than this would only push everything else out of the processor's caches.
+// A larger copy uses streaming stores; it would only evict everything else from the CPU's caches.
 constexpr std::uint64_t kBypassBytes = 8U << 20U;
 
-/// The steps of a plan, cut into tasks. They start in order, and may end in any.
+/// The steps of a plan, cut into tasks. Tasks start in order, but may end in any order.
 class StepBatch final : public ThreadPool::Batch {
  public:
   StepBatch(const Plan& plan, const std::function<bool(std::uint32_t)>& on_layers)
@@ -33,7 +33,7 @@ class StepBatch final : public ThreadPool::Batch {
   }
 
   bool run_all() {
-    // Handing over so little would take longer than copying it.
+    // Handing a small plan to the pool would take longer than copying it here.
     if (plan_->packed_bytes() > kTaskBytes) {
       ThreadPool::shared().run(*this, tasks_.size());
     } else {
@@ -84,7 +84,7 @@ Chunk PlanBatch::part(std::size_t task) const {
 
 void PlanBatch::run(std::size_t task) noexcept {
   view_.for_each_piece(part(task), [&](const Piece& piece, std::uint32_t from, std::uint32_t to) {
-    // Packed bytes are read again at once, so they should stay in the cache.
+    // Packed bytes are read again at once, so they should stay in the CPU's cache.
     const bool bypass = bypass_cache_ && piece.destination.bases != 0;
     std::ignore = PieceWalker(view_, piece, PieceWalker::kRowGroupBytes, bypass)
                       .for_each_run(from, to, [&](StridedRuns runs) {

@@ -1,3 +1,4 @@
+// Runs plans on the CPU.
 #pragma once
 
 #include <cstddef>
@@ -9,10 +10,10 @@
 
 namespace kvferry::detail::cpu {
 
-/// One chunk of a plan between host memories, as tasks for the thread pool.
+/// One chunk of a host-to-host plan, as tasks for the thread pool.
 class PlanBatch : public ThreadPool::Batch {
  public:
-  /// Returns the number of tasks. `plan` and `packed` must live until they have run.
+  /// Returns the number of tasks. `plan` and `packed` must live until the tasks have run.
   std::size_t prepare(const Plan& plan, Chunk chunk, std::byte* packed);
   void run(std::size_t task) noexcept override;
 
@@ -25,11 +26,11 @@ class PlanBatch : public ThreadPool::Batch {
   bool bypass_cache_ = false;
 };
 
-/// Runs it on the shared pool, and returns when it is done.
+/// Runs `chunk` of the plan on the shared pool, and waits.
 void run_plan(const Plan& plan, Chunk chunk, std::byte* packed);
 
-/// Runs a plan by layer on the shared pool. Now and then it tells `on_layers` how many are
-/// complete, and gives up if that returns false. Returns whether all are.
+/// Runs a `by_layer` plan on the shared pool. After each task, calls `on_layers` with the number of
+/// complete layers, and stops if that returns false. Returns whether all layers are complete.
 bool run_by_layer(const Plan& plan, const std::function<bool(std::uint32_t)>& on_layers);
 
 }  // namespace kvferry::detail::cpu

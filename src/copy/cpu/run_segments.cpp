@@ -9,7 +9,7 @@
 namespace kvferry::detail::cpu {
 
 void run_segments(std::span<const Segment> segments) {
-  // The segments are laid end to end, and cut into equal tasks.
+  // Treat the segments as one concatenated range, and cut that range into equal tasks.
   std::vector<std::pair<std::size_t, std::uint64_t>> starts;
   std::uint64_t next = 0;
   for (std::size_t i = 0; i < segments.size(); next -= segments[i++].bytes) {

@@ -6,7 +6,7 @@
 
 namespace kvferry::detail::cpu {
 
-/// Copies segments of host memory on the shared pool, and returns when that is done.
+/// Copies segments of host memory on the shared pool, and waits.
 void run_segments(std::span<const Segment> segments);
 
 }  // namespace kvferry::detail::cpu

@@ -12,10 +12,10 @@ namespace kvferry::detail::cpu {
 namespace {
 
 constexpr std::size_t kLineBytes = 64;
-// The hardware prefetcher loses the trail at each gap and each page, so it is told the way.
+// The hardware prefetcher stops at each gap and page boundary, so prefetch this far ahead.
 constexpr std::size_t kPrefetchBytes = 2048;
 
-/// `Bytes` is the length where it is known at compile time, or 0.
+/// `Bytes` is the run length if that is known at compile time, and otherwise 0.
 template <std::size_t Bytes>
 void copy_each(const StridedRuns& runs) {
   for (std::int64_t i = 0; std::cmp_less(i, runs.count); ++i) {
@@ -35,7 +35,7 @@ bool can_stream(const StridedRuns& runs) {
          (bits % sizeof(__m128i) == 0 && dense && runs.bytes * runs.count >= 16 * kLineBytes);
 }
 
-// SSE2 is in every x86-64 processor, and wider vectors gain nothing against memory.
+// Every x86-64 processor has SSE2, and wider vectors gain nothing in a memory-bound loop.
 void stream_each(const StridedRuns& runs) {
   const std::size_t runs_ahead = std::min(kPrefetchBytes / runs.bytes, runs.count);
   const auto start_of = [&](std::size_t run) {
@@ -50,7 +50,7 @@ void stream_each(const StridedRuns& runs) {
       _mm_stream_si128(reinterpret_cast<__m128i*>(to + at),
                        _mm_loadu_si128(reinterpret_cast<const __m128i*>(from + at)));
     };
-    // Within a long run it looks ahead in that run, until `switch_at`; otherwise into a later one.
+    // Prefetch within the current run up to offset `switch_at`, and from there in a later run.
     const std::size_t switch_at = runs_ahead > 0 ? 0 : runs.bytes - kPrefetchBytes;
     const std::uintptr_t in_this_run = reinterpret_cast<std::uintptr_t>(from) + kPrefetchBytes;
     const std::uintptr_t in_later_run =

@@ -1,3 +1,4 @@
+// The CPU's innermost copy loop.
 #pragma once
 
 #include <cstddef>
@@ -13,10 +14,10 @@ struct StridedRuns {
   std::int64_t from_stride;
   std::size_t bytes;
   std::size_t count;
-  std::uintptr_t next;  ///< Where the runs that will be copied after these start: only a hint.
+  std::uintptr_t next;  ///< The source address of the runs that are copied next; a prefetch hint.
 };
 
-/// With `bypass_cache` it may use streaming stores, which other threads see only after
+/// With `bypass_cache`, the copy may use streaming stores, which other threads see only after
 /// `publish_stores`.
 void copy_strided(StridedRuns runs, bool bypass_cache);
 void publish_stores();

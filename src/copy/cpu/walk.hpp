@@ -8,13 +8,14 @@
 
 namespace kvferry::detail::cpu {
 
-/// Goes through a piece on the host, as runs that are evenly spaced on both sides.
+/// Iterates over a piece on the host, as groups of runs that are evenly spaced on both sides.
 class PieceWalker {
  public:
-  /// Few enough rows to stay in the cache from one head to the next.
+  /// A group of rows this large stays in the CPU's cache from one head to the next.
   static constexpr std::uint32_t kRowGroupBytes = 64U << 10U;
 
-  /// It takes rows of up to `row_group_bytes` at a time, head by head.
+  /// Takes up to `row_group_bytes` of rows at a time, and visits them head by head. With
+  /// `prefetch`, also computes `StridedRuns::next`.
   PieceWalker(const PlanView& plan, const Piece& piece, std::uint32_t row_group_bytes,
               bool prefetch)
       : plan_(&plan),
@@ -22,7 +23,8 @@ class PieceWalker {
         max_rows_(std::max(1U, row_group_bytes / piece.row_bytes.value)),
         prefetch_(prefetch) {}
 
-  /// Calls `visit(Strided)` for bytes [start, stop) while that returns true. Returns if it did.
+  /// Calls `visit(StridedRuns)` for bytes [start, stop) of the piece. Stops and returns false as
+  /// soon as `visit` returns false.
   template <typename Visit>
   [[nodiscard]] bool for_each_run(std::uint32_t start, std::uint32_t stop,
                                   const Visit& visit) const {
@@ -59,7 +61,7 @@ class PieceWalker {
     return count;
   }
 
-  /// Bytes [start, stop) of each of `rows` evenly spaced rows.
+  /// Visits bytes [start, stop) of each of `rows` evenly spaced rows.
   template <typename Visit>
   [[nodiscard]] bool visit_rows(std::uint32_t flat_row, std::uint32_t rows, std::uint32_t start,
                                 std::uint32_t stop, const Visit& visit) const {

@@ -16,14 +16,14 @@ namespace {
 // Chosen with bench/tune_copy.cu.
 using PlanTileShape = TileShape<256, 4, 4>;
 
-// One block fills an SM, so the number of blocks says what a copy takes from the model.
+// One block fills an SM, so the number of blocks is the number of SMs taken from the model.
 using SmTileShape = TileShape<1024, 4, 1>;
 static_assert(SmTileShape::kBytes == kSmTileBytes);
 
-// Far more than fit at once: a grid that just fills the GPU and loops is 7% slower.
+// Far more blocks than are resident at once: a grid that just fills the GPU and loops is 7% slower.
 constexpr std::uint64_t kMaxBlocksPerSm = 1024;
 
-// A launch copies all of its parameters, so the image takes the smallest size that holds it.
+// A launch copies all its parameters, so callers pick the smallest `Bytes` that holds the image.
 template <std::size_t Bytes>
 void launch_inline(const Plan& plan, const PlanView& view, Chunk chunk, unsigned blocks,
                    Stream stream) {

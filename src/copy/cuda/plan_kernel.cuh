@@ -1,4 +1,5 @@
-// The kernel that runs a plan. Its shape is a template, so that bench/tune_copy.cu can sweep it.
+// The kernel that runs a plan. The tile shape is a template parameter, so that bench/tune_copy.cu
+// can sweep it.
 #pragma once
 
 #include <cuda_runtime.h>
@@ -23,8 +24,8 @@ struct TileShape {
   static constexpr std::uint32_t kBytes = sizeof(uint4) * Threads * Loads;
 };
 
-/// One warp loads the `Loads` x 32 words of a piece from byte `start`, as far as `stop`, and calls
-/// `use(destination, word)` for each. `orient` may swap a word's two addresses first.
+/// One warp loads up to `Loads` x 32 words from bytes [start, stop) of a piece, and calls
+/// `use(destination, word)` for each. `orient` may first swap a word's two addresses.
 template <typename Tiling, typename Word, typename Orient, typename Use>
 __device__ __forceinline__ void visit_words(const PlanView& plan, const Piece& piece,
                                             std::uint32_t start, std::uint32_t stop,
@@ -35,7 +36,7 @@ __device__ __forceinline__ void visit_words(const PlanView& plan, const Piece& p
   const std::uint32_t first_flat_row = piece.row_bytes.quotient(start);
   const std::uint32_t more_rows = piece.row_bytes.quotient(last) - first_flat_row;
 
-  // Each lane looks up one row for the whole warp, unless rows are too short for that.
+  // Each lane looks up one row for the whole warp, unless the words span more rows than lanes.
   const bool rows_in_lanes = more_rows < kWarpSize;
   AddressPair lane_row;
   if (rows_in_lanes) lane_row = plan.locate(piece, first_flat_row + min(lane, more_rows));
@@ -73,8 +74,8 @@ __device__ __forceinline__ void move_words(const PlanView& plan, const Piece& pi
       [](std::uint64_t target, Word word) { __stcg(reinterpret_cast<Word*>(target), word); });
 }
 
-/// Deals bytes [start, stop) to the block's warps, and tells this one where each of its parts
-/// starts.
+/// Divides bytes [start, stop) among the block's warps, and calls `visit(start)` for each part that
+/// belongs to this warp.
 template <typename Tiling, typename Word, typename Visit>
 __device__ __forceinline__ void for_each_warp_start(std::uint32_t start, std::uint32_t stop,
                                                     const Visit& visit) {
@@ -113,6 +114,7 @@ __device__ __forceinline__ void move_tiles(const PlanView& plan, Chunk chunk) {
       });
 }
 
+/// A plan's image, passed by value in the launch parameters.
 template <std::size_t Bytes>
 struct alignas(16) InlineImage {
   std::byte bytes[Bytes];

@@ -1,5 +1,5 @@
-// The kernel that runs a plan between host and GPU: on few SMs, in order, and telling of each
-// layer.
+// The kernel that runs a plan between host and GPU. It uses few SMs, runs the steps in order, and
+// signals each completed layer.
 #pragma once
 
 #include <cstdint>
@@ -10,21 +10,23 @@
 
 namespace kvferry::detail::gpu {
 
-/// No warp waits for another: the last to pass the end of a layer tells of it.
+/// Counts this warp as past the end of a layer. No warp waits: the last to arrive signals the
+/// layer.
 __device__ __forceinline__ void arrive_at_layer_end(Step& step, std::uint32_t warps,
                                                     LayerSignal signal) {
   __syncwarp();
   if (lane_id() != 0) return;
-  // Only a release, since an acquire would empty the SM's cache of the plan.
+  // Release only: an acquire would evict the plan from the SM's cache.
   const cuda::atomic_ref<std::uint32_t, cuda::thread_scope_device> arrivals(step.arrivals);
   if (arrivals.fetch_add(1, cuda::memory_order_release) != warps - 1) return;
   __threadfence_system();
   *static_cast<volatile std::uint32_t*>(signal.word) = signal.base + step.layers_done;
-  __threadfence_system();  // Or the next layer's word could overtake this one's.
+  __threadfence_system();  // Keeps the next layer's signal from overtaking this one.
 }
 
-/// Warps draw tiles from `tile_counter`, which counts through all steps. With fixed shares, the
-/// warps that the link serves best would run ahead, and each layer would wait for the others.
+/// Warps claim tiles from `tile_counter`, which counts through all steps. With a fixed assignment,
+/// the warps that get the most bus bandwidth would run ahead, and each layer would wait for the
+/// rest.
 template <typename Tiling>
 __global__ void __launch_bounds__(Tiling::kThreads, Tiling::kMinBlocks)
     run_steps(PlanView plan, Step* steps, std::uint32_t count, std::uint32_t* tile_counter,
@@ -32,7 +34,7 @@ __global__ void __launch_bounds__(Tiling::kThreads, Tiling::kMinBlocks)
   __builtin_assume(__isGlobal(plan.image));
   const std::uint32_t warps = gridDim.x * (Tiling::kThreads / kWarpSize);
   std::uint32_t tile = (blockIdx.x * Tiling::kThreads + threadIdx.x) / kWarpSize;
-  std::uint32_t first = 0;  // Of the step. These may wrap around together.
+  std::uint32_t first = 0;  // The step's first tile. `tile` and `first` may wrap around together.
   for (Step* step = steps; step != steps + count; ++step) {
     const Piece& piece = plan.piece(step->piece);
     const std::uint32_t start = step->start;

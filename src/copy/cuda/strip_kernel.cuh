@@ -11,8 +11,9 @@ namespace kvferry::detail::gpu {
 
 // NOLINTBEGIN(*-avoid-c-arrays): std::array's members are not device functions.
 
-/// Each lane holds one strip, and where that `ends` when the strips are laid end to end. The warp
-/// copies them as one run, so that short strips keep as many loads in flight as long ones.
+/// Each lane holds one strip; `ends` is the inclusive prefix sum of the strips' sizes. The warp
+/// copies the strips as one concatenated run, so short strips keep as many loads in flight as long
+/// ones.
 template <typename Tiling, typename Word>
 __device__ __forceinline__ void move_bundle(const Strip& strip, std::uint32_t ends) {
   constexpr std::uint32_t kStep = kWarpSize * sizeof(Word);

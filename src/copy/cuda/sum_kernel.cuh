@@ -1,4 +1,4 @@
-// The kernel that takes the checksum of a plan's cells.
+// The kernel that computes the checksum of a plan's cells.
 #pragma once
 
 #include <cstdint>
@@ -20,8 +20,8 @@ __device__ __forceinline__ std::uint64_t sum_word(std::uint64_t position, Word w
   }
 }
 
-/// This thread's part of bytes [start, stop) of a piece. The plan has no buffer behind its packed
-/// side, whose addresses are therefore positions.
+/// This thread's partial sum over bytes [start, stop) of a piece. The plan has no packed buffer, so
+/// the packed side's addresses are positions in the packed order.
 template <typename Tiling, typename Word>
 __device__ __forceinline__ std::uint64_t sum_piece(const PlanView& plan, const Piece& piece,
                                                    std::uint32_t start, std::uint32_t stop) {
@@ -39,7 +39,7 @@ __device__ __forceinline__ std::uint64_t sum_piece(const PlanView& plan, const P
   return sum;
 }
 
-/// Each block leaves its part of the sum in `partial_sums`.
+/// Each block writes its sum to `partial_sums`.
 template <typename Tiling>
 __global__ void __launch_bounds__(Tiling::kThreads)
     sum_plan(PlanView plan, Chunk chunk, std::uint64_t* partial_sums) {

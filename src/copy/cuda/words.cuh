@@ -1,3 +1,4 @@
+// Dispatches from a word size known at run time to a word type.
 #pragma once
 
 #include <cuda_runtime.h>

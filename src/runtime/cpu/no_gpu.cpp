@@ -1,4 +1,4 @@
-// The GPU seam in a build without CUDA: whatever would touch a GPU says why it cannot.
+// Implements runtime/gpu.hpp in a build without CUDA: every call that needs a GPU throws.
 #include "runtime/gpu.hpp"
 #include "runtime/require.hpp"
 

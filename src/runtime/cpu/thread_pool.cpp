@@ -12,7 +12,7 @@
 namespace kvferry::detail {
 namespace {
 
-// Copies are bound by memory, which this many threads come close to filling.
+// Copies are bound by memory bandwidth, which this many threads nearly saturate.
 constexpr unsigned kMaxPoolThreads = 8;
 
 }  // namespace
@@ -35,8 +35,8 @@ ThreadPool& ThreadPool::shared() {
     ForkGuard fork_guard;
     ThreadPool pool{std::min(usable_cores(), kMaxPoolThreads)};
   };
-  // Never destroyed: agents may outlive static destructors, and a child cannot join its parent's
-  // threads. No lock, since a fork could catch it held.
+  // The pool is never destroyed: agents may outlive static destructors, and a forked child cannot
+  // join its parent's threads. There is no lock, because a fork could happen while it is held.
   static std::atomic<ProcessPool*> current{nullptr};
   ProcessPool* seen = current.load();
   if (seen != nullptr && !seen->fork_guard.forked()) return seen->pool;

@@ -1,3 +1,4 @@
+// The worker threads for CPU copies and top-k, and how long waiting threads spin.
 #pragma once
 
 #include <condition_variable>
@@ -12,21 +13,22 @@
 
 namespace kvferry::detail {
 
-/// The cores that this process may run on.
+/// The number of cores that this process may run on.
 unsigned usable_cores();
 
-/// How long a thread that expects news polls before it sleeps. Waking costs tens of microseconds,
-/// but on a small machine the core is needed for the work itself.
+/// How long a waiting thread polls before it sleeps. Waking up costs tens of microseconds, but on a
+/// small machine a polling thread takes a core from the work that it waits for.
 Duration spin_time();
-/// The same for the end of a copy over the host link, which takes that much longer.
+/// The spin time when waiting for a copy between host and GPU, which takes longer.
 inline Duration copy_spin_time() { return 25 * spin_time(); }
 
-/// Enough work for one task to outweigh handing it out.
+/// The size of a copy task: large enough to outweigh the cost of scheduling it.
 constexpr std::uint64_t kTaskBytes = 1U << 20U;
 
-/// Runs batches of independent tasks, first come first served, and allocates nothing to do so.
+/// Runs batches of independent tasks in FIFO order, without allocating.
 class ThreadPool {
  public:
+  /// A set of numbered tasks. The caller owns the batch; the pool links it into its queue.
   class Batch {
    public:
     Batch() = default;
@@ -49,7 +51,7 @@ class ThreadPool {
     Batch* next_ = nullptr;
   };
 
-  /// The pool of this process; a forked child gets one of its own.
+  /// The process-wide pool. A forked child gets a new one.
   static ThreadPool& shared();
 
   explicit ThreadPool(unsigned threads);
@@ -61,7 +63,7 @@ class ThreadPool {
 
   [[nodiscard]] std::size_t size() const { return threads_.size(); }
 
-  /// Returns at once; `batch` must live until its `finished`. Needs one task or more.
+  /// Returns at once. `batch` must live until its `finished` is called. `tasks` must be at least 1.
   void submit(Batch& batch, std::size_t tasks);
   /// Returns when all tasks have run, and does not call `finished`.
   void run(Batch& batch, std::size_t tasks);
@@ -79,8 +81,8 @@ class ThreadPool {
   std::vector<std::jthread> threads_;
 };
 
-/// Calls `run(task)` for each, on the shared pool if there are several. Once all have ended it
-/// throws what the first that failed threw.
+/// Calls `run(task)` for each task, on the shared pool if there are several. After all tasks have
+/// ended, rethrows the exception of the lowest-numbered task that failed.
 void for_each_task(std::size_t tasks, const std::function<void(std::size_t)>& run);
 
 }  // namespace kvferry::detail

@@ -1,3 +1,4 @@
+// Error checks and handle conversions for CUDA runtime calls.
 #pragma once
 
 #include <cuda_runtime_api.h>
@@ -7,11 +8,11 @@
 
 namespace kvferry::detail::gpu {
 
-/// `doing...` completes "CUDA could not".
+/// Throws unless `status` is success. `doing...` completes the message "CUDA could not ...".
 template <typename... Parts>
 void check(cudaError_t status, const Parts&... doing) {
   if (status == cudaSuccess) return;
-  cudaGetLastError();  // Or the next launch would report it again.
+  cudaGetLastError();  // Clears the error, which the next launch would otherwise report again.
   fail(ErrorCode::system, "CUDA could not ", doing..., ": ", cudaGetErrorString(status));
 }
 

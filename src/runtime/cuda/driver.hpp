@@ -1,3 +1,4 @@
+// Access to the CUDA driver API without linking against it.
 #pragma once
 
 #include <cuda.h>

@@ -1,3 +1,4 @@
+// Implements the devices, memory, streams, events and profiler ranges of runtime/gpu.hpp on CUDA.
 #include "runtime/gpu.hpp"
 
 #include <cuda.h>
@@ -43,7 +44,7 @@ bool finished(cudaError_t status) {
   return true;
 }
 
-// Through the driver, so that it creates no context.
+// Uses the driver API, because the runtime's equivalent would create a CUDA context.
 int exchange_capture_mode(int mode) noexcept {
   using Exchange = decltype(cuThreadExchangeStreamCaptureMode);
   static Exchange* const exchange = []() -> Exchange* {
@@ -84,11 +85,12 @@ RelaxedCaptureScope::~RelaxedCaptureScope() { exchange_capture_mode(previous_); 
 
 void select(int device) { check(cudaSetDevice(device), "select GPU ", device); }
 
-// cudaGetDevice says 0 on a thread with no device, and restoring that would create a context there.
+// Saves the current context, not the device: cudaGetDevice reports 0 on a thread that has no
+// device, and restoring device 0 would create a context there.
 DeviceScope::DeviceScope(int device) {
   CUcontext previous = nullptr;
   driver().get_context(&previous);
-  // Most callers are on the device already, and a short top-k has no time to spare.
+  // Fast path: most callers are already on the device, and a short top-k would notice the cost.
   thread_local std::pair<int, CUcontext> selected{-1, nullptr};
   if (selected == std::pair(device, previous)) return;
   previous_ = previous;

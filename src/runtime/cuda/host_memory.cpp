@@ -1,4 +1,4 @@
-// The part of the GPU seam that deals with host memory.
+// Implements the pinned-memory calls of runtime/gpu.hpp on CUDA.
 #include <array>
 #include <cstdint>
 

@@ -1,4 +1,4 @@
-// Partitions of a GPU's SMs, as green contexts.
+// Implements the SM partitions of runtime/gpu.hpp as CUDA green contexts.
 #include <memory>
 #include <vector>
 
@@ -54,7 +54,8 @@ std::vector<Partition> partition(int device, int count, bool split_sm_groups) {
   const auto wanted = static_cast<unsigned>(count);
   std::vector<CUdevResource> parts(wanted);
 
-  // CUDA rounds a size up to its step, so this looks for the largest that is no more than a share.
+  // CUDA rounds a partition's size up to its granularity, so search for the largest request whose
+  // result does not exceed an equal share.
   const unsigned share = all.sm.smCount / wanted;
   for (unsigned size = share; size > 0; --size) {
     unsigned made = wanted - 1;

@@ -1,4 +1,4 @@
-// A scan that the compiler would make twice as long, and a prefetch.
+// Inline PTX: a warp scan, which the compiler would make twice as long, and a prefetch.
 #pragma once
 
 #include <cstdint>
@@ -7,7 +7,7 @@
 
 namespace kvferry::detail {
 
-/// The sum over this lane and those below it.
+/// The inclusive prefix sum of `value` over the warp's lanes.
 __device__ __forceinline__ std::uint32_t warp_scan(std::uint32_t value) {
 #pragma unroll
   for (std::uint32_t step = 1; step < kWarpSize; step *= 2) {

@@ -1,4 +1,4 @@
-// Device memory that other processes and other GPUs read.
+// Implements the calls of runtime/gpu.hpp that share device memory with other processes and GPUs.
 #include <cuda.h>
 #include <cuda_runtime_api.h>
 
@@ -121,7 +121,7 @@ Allocation SegmentRange::open() const {
   CUmemAccessDesc access{};
   access.location.type = CU_MEM_LOCATION_TYPE_DEVICE;
   access.location.id = device_;
-  // Not every driver maps device memory for reading alone.
+  // Try read-only access first; some drivers support only read-write.
   access.flags = CU_MEM_ACCESS_FLAGS_PROT_READ;
   if (driver().cuMemSetAccess(whole_.base, whole_.bytes, &access, 1) == CUDA_SUCCESS) return whole_;
   access.flags = CU_MEM_ACCESS_FLAGS_PROT_READWRITE;

@@ -1,3 +1,4 @@
+// Warp constants and thread coordinates for all kernels.
 #pragma once
 
 #include <cuda_runtime.h>

@@ -19,7 +19,7 @@ Doorbell::Doorbell() : event_fd_(eventfd(0, EFD_NONBLOCK | EFD_CLOEXEC)) {
 
 Doorbell::~Doorbell() { close(event_fd_); }
 
-// Each side sets its own flag and then reads the other's, so one of them sees the other.
+// `ring` and `sleep` each set their own flag before reading the other's, so no wake-up is lost.
 void Doorbell::ring() noexcept {
   rung_.store(true);
   if (sleeping_.load()) eventfd_write(event_fd_, 1);

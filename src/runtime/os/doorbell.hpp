@@ -6,8 +6,8 @@
 
 namespace kvferry::detail {
 
-/// Wakes one thread that polls while it is busy and sleeps while it is not. Ringing costs a system
-/// call only when that thread sleeps.
+/// Wakes one thread that polls while busy and sleeps while idle. `ring` makes a system call only if
+/// that thread is asleep.
 class Doorbell {
  public:
   Doorbell();
@@ -17,11 +17,11 @@ class Doorbell {
   Doorbell(Doorbell&&) = delete;
   Doorbell& operator=(Doorbell&&) = delete;
 
-  /// From any thread.
+  /// May be called from any thread.
   void ring() noexcept;
-  /// Whether it rang since the last call.
+  /// Returns whether the doorbell rang since the last call, and resets it.
   bool answer() noexcept { return rung_.load() && rung_.exchange(false); }
-  /// Sleeps until it rings, `descriptor` is readable or `deadline` passes.
+  /// Sleeps until the doorbell rings, `descriptor` is readable or `deadline` passes.
   void sleep(int descriptor, Time deadline) noexcept;
 
  private:

@@ -4,7 +4,7 @@
 
 namespace kvferry::detail {
 
-/// The process that made an object. A forked child has the object, but not its threads.
+/// Detects that an object is used in a forked child, which inherits the object but not its threads.
 class ForkGuard {
  public:
   [[nodiscard]] bool forked() const { return process_ != getpid(); }

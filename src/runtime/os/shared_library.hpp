@@ -1,4 +1,4 @@
-// Loading UCX and NIXL at run time.
+// Loads UCX and NIXL at run time.
 #pragma once
 
 #include <dlfcn.h>
@@ -11,8 +11,8 @@
 
 namespace kvferry::detail {
 
-/// On loading, UCX takes over some signals for its own debugging, and SIGHUP would no longer end
-/// the host program. This puts back the handlers that it found.
+/// Restores the signal handlers at the end of the scope. When UCX loads, it installs handlers for
+/// its own debugging, after which SIGHUP would no longer end the host program.
 class KeepSignals {
  public:
   KeepSignals() {
@@ -31,10 +31,10 @@ class KeepSignals {
   std::array<struct sigaction, kSignals.size()> saved_{};
 };
 
-/// A shared library, which stays loaded for good.
+/// A dlopen'ed library. It is never unloaded.
 class Library {
  public:
-  /// What to load if the user names nothing, and what to say if that fails.
+  /// Where to look if the user gives no path, and the advice to print if loading fails.
   struct Defaults {
     const char* name;
     const char* built_with;
@@ -63,7 +63,8 @@ class Library {
     if (function == nullptr) fail(ErrorCode::system, "the ", name_, " library lacks ", symbol);
   }
 
-  /// A process holds only one of each. `path` is the value of `option`.
+  /// Throws if `path`, the value of the option named `option`, is not the library already loaded. A
+  /// process can load only one copy.
   void require_same(const std::string& path, const char* option) const {
     require(path.empty() || dlopen(path.c_str(), RTLD_NOW | RTLD_NOLOAD) == handle_, option,
             " is '", path, "', but an earlier agent of this process loaded another ", name_);

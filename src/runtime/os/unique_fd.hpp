@@ -10,7 +10,7 @@
 
 namespace kvferry::detail {
 
-/// Owns a file descriptor, or none if that is negative.
+/// Owns a file descriptor. A negative value means none.
 class UniqueFd {
  public:
   UniqueFd() = default;
@@ -33,7 +33,8 @@ class UniqueFd {
   int fd_ = -1;
 };
 
-/// Checks a system call. `doing...` completes "could not".
+/// Throws with errno's message unless a system call `succeeded`. `doing...` completes the message
+/// "could not ...".
 template <typename... Parts>
 void require_system(bool succeeded, const Parts&... doing) {
   if (succeeded) return;

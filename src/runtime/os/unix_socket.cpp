@@ -22,16 +22,16 @@ namespace kvferry::detail {
 namespace {
 
 constexpr std::uint32_t kMaxFrameBytes = 1U << 29U;
-// Memory is taken as the bytes arrive, not as a length promises them.
+// The receive buffer grows by this much as bytes arrive, so a false length cannot exhaust memory.
 constexpr std::size_t kReadBytes = 1U << 20U;
 
-/// Room for one descriptor beside a message.
+/// Room for one file descriptor as a message's ancillary data.
 struct alignas(cmsghdr) ControlBuffer {
   std::array<char, CMSG_SPACE(sizeof(int))> bytes{};
 };
 
-/// A socket's address. It holds at most 107 bytes, so a longer path is reached through a descriptor
-/// of its folder.
+/// A `sockaddr_un`. That holds at most 107 bytes of path, so a longer path is reached through
+/// /proc/self/fd and a descriptor of its directory.
 class SocketAddress {
  public:
   explicit SocketAddress(const std::string& path) {
@@ -45,7 +45,7 @@ class SocketAddress {
     const std::string name = whole.filename();
     require(name.size() <= kMaxNameBytes, "the address is '", path,
             "'; expected a file name of up to ", kMaxNameBytes, " B in a path this long");
-    // A folder that cannot be opened gives an address that does not exist.
+    // If the directory cannot be opened, the address names no file, and using the address fails.
     folder_ = UniqueFd(open(whole.parent_path().c_str(), O_PATH | O_DIRECTORY | O_CLOEXEC));
     concat("/proc/self/fd/", folder_.get(), "/", name)
         .copy(address_.sun_path, sizeof address_.sun_path - 1);
@@ -70,7 +70,7 @@ UniqueFd open_socket(int flags) {
   return opened;
 }
 
-/// Returns 0, or why not.
+/// Returns 0 or errno.
 int try_connect(const UniqueFd& socket, const SocketAddress& address) {
   return ::connect(socket.get(), address.get(), sizeof(sockaddr_un)) == 0 ? 0 : errno;
 }
@@ -158,7 +158,7 @@ void UnixSocket::send(std::string_view message, Time deadline, int file) {
 }
 
 void UnixSocket::read(std::string& to, std::size_t bytes, Time deadline, UniqueFd* file) {
-  // An answer takes microseconds, and waking up for it would take longer.
+  // Spin first: a reply takes microseconds, and waking up from poll() would take longer.
   const Time spin_end = Clock::now() + spin_time();
   for (std::size_t have = 0; have < bytes;) {
     to.resize(std::max(to.size(), std::min(bytes, have + kReadBytes)));
@@ -215,7 +215,7 @@ UnixListener::UnixListener(std::string path) : path_(std::move(path)), socket_(o
             path_, "' is in use by another server");
     unlink(path_.c_str());
   }
-  // The file takes the socket's mode as it is made, so it is never open to others.
+  // The file inherits the socket's mode when bind() creates it, so other users never have access.
   require_system(fchmod(socket_.get(), 0600) == 0 && listen_at(socket_, address) &&
                      lstat(path_.c_str(), &status) == 0,
                  "listen at '", path_, "'");

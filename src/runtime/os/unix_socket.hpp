@@ -1,4 +1,4 @@
-// Messages over Unix sockets between one user's processes.
+// Length-prefixed messages over Unix sockets, between processes of the same user.
 #pragma once
 
 #include <sys/types.h>
@@ -11,27 +11,27 @@
 
 namespace kvferry::detail {
 
-/// An address that is no file, and so vanishes with its socket. It holds within one network
-/// namespace.
+/// An address in Linux's abstract socket namespace. It has no file, vanishes with its socket, and
+/// is visible only within one network namespace.
 struct AbstractName {
   std::string text;
 };
 
-/// Its calls throw `peer_lost` or `timeout`, after which it is of no more use.
+/// A connected socket. Calls throw `peer_lost` or `timeout`, after which the socket is unusable.
 class UnixSocket {
  public:
-  /// Throws unless the other end is this user's.
+  /// Throws unless the peer process belongs to the same user.
   explicit UnixSocket(UniqueFd connected);
   static UnixSocket connect(const std::string& path, Time deadline);
   static UnixSocket connect(const AbstractName& name, Time deadline);
 
-  /// A copy of `file` goes along, unless that is negative.
+  /// Also passes the descriptor `file` to the peer, unless `file` is negative.
   void send(std::string_view message, Time deadline, int file = -1);
   std::string receive(Time deadline, UniqueFd* file = nullptr);
 
-  /// From any thread: makes its calls fail.
+  /// Makes current and later calls fail. May be called from any thread.
   void shut_down() const;
-  /// Returns once the other process is wholly gone, or at the deadline.
+  /// Returns once the peer process has exited, or at the deadline.
   void await_exit(Time deadline) const;
 
  private:
@@ -39,13 +39,14 @@ class UnixSocket {
   void read(std::string& to, std::size_t bytes, Time deadline, UniqueFd* file);
 
   UniqueFd socket_;
-  UniqueFd process_;  ///< Tells of the peer's death even if a forked child has its socket.
+  /// A pidfd, which reports the peer's exit even if its forked child keeps the socket open.
+  UniqueFd process_;
 };
 
-/// Listens at a path that only this user may open, and removes it at the end.
+/// Listens at a path that only this user may open, and removes the path on destruction.
 class UnixListener {
  public:
-  /// Replaces a socket that a killed server left, and nothing else.
+  /// Replaces a stale socket that a killed server left at `path`, but never any other file.
   explicit UnixListener(std::string path);
   explicit UnixListener(const AbstractName& name);
   ~UnixListener();
@@ -54,7 +55,7 @@ class UnixListener {
   UnixListener(UnixListener&&) = delete;
   UnixListener& operator=(UnixListener&&) = delete;
 
-  /// Waits for a connection. It is not valid after a failure, or `shut_down`.
+  /// Waits for a connection. Returns an invalid descriptor after a failure or `shut_down`.
   [[nodiscard]] UniqueFd accept() const;
   void shut_down() const;
 

@@ -12,14 +12,14 @@
 namespace kvferry::detail::sparse {
 namespace {
 
-// Less than this is done sooner than it is handed to other threads.
+// Less work than this is done sooner than it can be handed to other threads.
 constexpr std::uint64_t kTaskBytes = 512U << 10U;
 constexpr std::uint32_t kTaskIndices = 16384;
 constexpr std::size_t kRowsAhead = 4;
 
 void add(Counters::Count& counter, std::uint64_t amount) { std::atomic_ref(counter) += amount; }
 
-/// Each request's seat, or kNone if it cannot have it.
+/// Each request's seat, or kNone if the request is padding or its seat is invalid or already taken.
 std::vector<std::uint32_t> assign_seats(const DecodeStep& step) {
   std::vector<std::uint32_t> seats(step.requests, kNone);
   std::unordered_set<std::int64_t> taken;
@@ -41,13 +41,13 @@ void for_each_run(const Piece& piece, const Copy& copy) {
 
 void* at(std::uint64_t address) { return reinterpret_cast<void*>(address); }
 
-/// Resolves requests, one after another.
+/// Maps the indices of requests to slots, one request at a time.
 class CpuResolver {
  public:
   explicit CpuResolver(const FetchCall& fetch)
       : fetch_(&fetch), probes_(fetch.probes), entries_(fetch.wanted()) {}
 
-  /// Returns its misses.
+  /// Writes the request's results, and returns its misses.
   std::span<const Miss> run(std::uint32_t request, std::uint32_t seat) {
     const FetchCall& fetch = *fetch_;
     list_wanted(request, seat != kNone);
@@ -70,7 +70,7 @@ class CpuResolver {
     std::uint32_t slot;
   };
 
-  /// The entry that has the row, or else a free one.
+  /// The hash-table entry that holds `row`, or else the free entry where `row` belongs.
   [[nodiscard]] std::uint32_t probe(std::uint32_t row) const {
     std::uint32_t entry = probes_.first(row);
     while (table_[entry].row != row && table_[entry].row != kNone) entry = probes_.next(entry);
@@ -133,9 +133,9 @@ class CpuResolver {
   const FetchCall* fetch_;
   ProbeSequence probes_;
   std::vector<Entry> table_;
-  std::vector<std::uint32_t> entries_;  ///< For each index.
+  std::vector<std::uint32_t> entries_;  ///< The table entry of each of the request's indices.
   std::vector<std::uint32_t> distinct_;
-  std::vector<std::uint16_t> free_;  ///< The empty slots, and then the cold ones too.
+  std::vector<std::uint16_t> free_;  ///< The empty slots, followed by the cold ones.
   std::vector<std::uint16_t> cold_;
   std::vector<std::uint16_t> used_;
 };
@@ -179,7 +179,7 @@ void fetch_on_cpu(const FetchCall& fetch, Device /*device*/, Stream /*stream*/) 
   });
 }
 
-/// `hot_row` may be kNone.
+/// Writes one new row to the host cache, and to the hot cache unless `rows.hot_row` is kNone.
 void write_row(const WriteCall& write, std::uint32_t new_row, Miss rows) {
   for (const NewRows& plane : std::span(write.planes).first(write.plane_count)) {
     const AddressPair row = plane.target->locate(rows);
@@ -207,7 +207,7 @@ void write_on_cpu(const WriteCall& write, Device /*device*/, Stream /*stream*/) 
     const std::span rows(write.lists(write.selection, seat).rows, write.slots);
     const auto slot = static_cast<std::uint32_t>(std::ranges::find(rows, row) - rows.begin());
     if (host_row == kNone) {
-      // Or its slot would go on holding the token that was there before.
+      // Empty the slot; otherwise it would keep the stale token that this write replaces.
       if (slot < write.slots) rows[slot] = kNone;
       continue;
     }

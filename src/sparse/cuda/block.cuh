@@ -1,4 +1,4 @@
-// What the hot cache's kernels share.
+// Helpers that the hot cache's kernels share.
 #pragma once
 
 #include <cuda_runtime.h>
@@ -11,15 +11,15 @@
 
 namespace kvferry::detail::sparse {
 
-/// A kernel may be started while the one before it runs. Until this call it may touch only its
-/// shared memory and what never changes, and prefetch.
+/// With programmatic dependent launch, a kernel may start while the previous kernel still runs.
+/// Before this call, a kernel may only prefetch, and touch its shared memory and constant data.
 __device__ __forceinline__ void await_earlier_kernels() {
 #if __CUDA_ARCH__ >= 900
   cudaGridDependencySynchronize();
 #endif
 }
 
-/// Only start: it still has to await this one.
+/// Lets the next kernel start early. That kernel must still call `await_earlier_kernels`.
 __device__ __forceinline__ void let_next_kernel_start() {
 #if __CUDA_ARCH__ >= 900
   cudaTriggerProgrammaticLaunchCompletion();
@@ -30,7 +30,8 @@ __device__ __forceinline__ void count(Counters::Count& counter, std::uint32_t am
   if (amount != 0) atomicAdd(&counter, Counters::Count{amount});
 }
 
-/// Whether an earlier request is in that seat, among those that this thread of `threads` looks at.
+/// Whether an earlier request occupies `seat`. Each of the `threads` threads checks only some of
+/// the requests, so the caller must OR the results over the block.
 __device__ __forceinline__ bool seat_taken_earlier(const DecodeStep& step, std::uint32_t request,
                                                    std::int64_t seat, std::uint32_t threads) {
   bool taken = false;

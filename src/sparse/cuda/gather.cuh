@@ -1,5 +1,5 @@
-// Brings the missing rows of all requests from the host. Warps all over the GPU take a row each,
-// and go through host memory zone by zone.
+// The gather kernel: copies the missing rows of all requests from the host. Each warp takes one row
+// at a time, and rows are ordered by zone of host memory.
 #pragma once
 
 #include "sparse/cuda/block.cuh"
@@ -14,17 +14,17 @@ constexpr std::uint32_t kGatherWarps = kGatherThreads / kWarpSize;
 struct GatherShared {
   CopyTarget target;
   std::uint32_t warp_misses[kGatherWarps];
-  std::uint32_t stops[kMaxMissRanges];  ///< For each cell, the misses in it and in all before it.
-  std::uint16_t ends[kMaxMissRanges];   ///< And where they end in its request's list.
+  std::uint32_t stops[kMaxMissRanges];  ///< The inclusive prefix sum of the ranges' miss counts.
+  std::uint16_t ends[kMaxMissRanges];   ///< Where each range ends in its request's miss list.
 };
 
-/// By one warp.
+/// Copies one row with one warp.
 template <typename Word>
 __device__ __forceinline__ void fetch_row(const Piece& piece, AddressPair row) {
   constexpr std::uint32_t kLoads = 4;
   constexpr std::uint32_t kStep = kWarpSize * sizeof(Word);
   const std::uint32_t bytes = piece.row_bytes.value;
-  // The link carries lines of 128 B, and one that two loads share would be asked for twice.
+  // Align the loads to the bus's 128 B lines: a line that two loads share would be fetched twice.
   const std::uint32_t line_offset =
       piece.axes == 0 ? static_cast<std::uint32_t>(row.source % 128) : 0;
   for (std::uint32_t start = 0; start < line_offset + bytes; start += kLoads * kStep) {
@@ -33,7 +33,8 @@ __device__ __forceinline__ void fetch_row(const Piece& piece, AddressPair row) {
     std::uint64_t targets[kLoads];
 #pragma unroll
     for (std::uint32_t i = 0; i < kLoads; ++i) {
-      if (first + i * kStep >= bytes) continue;  // Also before the row, by wrapping around.
+      // Offsets before the row wrap around, and are skipped too.
+      if (first + i * kStep >= bytes) continue;
       const AddressPair delta = PlanView::within_row(piece, first + i * kStep);
       words[i] = __ldcg(reinterpret_cast<const Word*>(row.source + delta.source));
       targets[i] = row.destination + delta.destination;
@@ -45,7 +46,7 @@ __device__ __forceinline__ void fetch_row(const Piece& piece, AddressPair row) {
   }
 }
 
-/// Fills `stops` and `ends`, and returns all misses.
+/// Fills `shared.stops` and `shared.ends`, and returns the total number of misses.
 __device__ __forceinline__ std::uint32_t scan_miss_ranges(const FetchCall& fetch,
                                                           GatherShared& shared) {
   const std::uint32_t miss_ranges = fetch.zones * fetch.requests;
@@ -86,7 +87,7 @@ __device__ __forceinline__ std::uint32_t scan_miss_ranges(const FetchCall& fetch
   return all;
 }
 
-/// The miss of that number, in the order zone, request.
+/// The miss at position `number`, when misses are ordered by zone and then by request.
 __device__ __forceinline__ Miss find_miss(const FetchCall& fetch, const GatherShared& shared,
                                           std::uint32_t number) {
   std::uint32_t range_index = 0;

@@ -15,8 +15,8 @@ namespace {
 
 using gpu::check;
 
-// Their rows in flight fill the link. A large batch reads from so much memory that more would only
-// compete for address translation.
+// This many blocks keep enough rows in flight to saturate the bus. A large batch reads from so much
+// memory that more blocks would only compete for address translation.
 constexpr std::uint32_t kGatherBlocks = 64;
 constexpr std::uint32_t kLargeBatch = 16;
 constexpr std::uint32_t kLargeBatchBlocks = 40;
@@ -50,7 +50,7 @@ __global__ void __launch_bounds__(kUpdateThreads)
   invalidate_seats(call, gridDim.x);
 }
 
-/// Each for twice the slots of the one before.
+/// Each kernel handles twice as many slots as the previous one.
 constexpr std::array kResolvers{resolve_rows<1>, resolve_rows<2>, resolve_rows<4>};
 static_assert(16 * kResolveThreads == kMaxSlots);
 
@@ -60,7 +60,7 @@ struct Grid {
   std::size_t shared_bytes = 0;
 };
 
-/// With `Overlap`, it may start while the kernel before it runs.
+/// With `Overlap`, the kernel may start while the previous kernel still runs.
 template <bool Overlap, typename... Parameters, typename... Arguments>
 void launch(void (*kernel)(Parameters...), Grid grid, Stream stream,
             const Arguments&... arguments) {
@@ -121,7 +121,7 @@ Backend gpu_backend(int device, std::uint32_t slots, std::uint32_t wanted) {
   int most = 0;
   check(cudaDeviceGetAttribute(&most, cudaDevAttrMaxSharedMemoryPerBlockOptin, device),
         "query GPU ", device);
-  // A warp probes for as long as its unluckiest lane, so a table is best nearly empty.
+  // A warp probes for as long as its slowest lane, so the hash table should be nearly empty.
   ProbeSequence probes = ProbeSequence::for_rows(wanted, 8);
   if (std::cmp_greater(resolve_shared_bytes(probes, slots, wanted), most) &&
       probes.size() >= 4 * wanted)

@@ -1,5 +1,5 @@
-// Gives one request's wanted rows their slots, and lists those that are missing. One block does it,
-// so its time is the number of its instructions.
+// The resolve kernel: assigns slots to the rows that one request wants, and lists the rows that are
+// missing. One block handles a request, so latency is set by the instruction count.
 #pragma once
 
 #include "sparse/cuda/block.cuh"
@@ -11,11 +11,12 @@ namespace kvferry::detail::sparse {
 constexpr std::uint32_t kResolveThreads = 1024;
 
 struct alignas(16) ResolveCounts {
-  std::uint32_t warp_kinds[kWarpSize];  ///< Empty slots, and from bit 16 on cold ones.
+  /// For each warp: empty slots in the low 16 bits, and cold slots in the high 16 bits.
+  std::uint32_t warp_kinds[kWarpSize];
   std::uint32_t zone_misses[kMaxZones];
   std::uint32_t zone_next[kMaxZones];
   std::uint32_t misses;
-  std::uint32_t rows;  ///< Of the request.
+  std::uint32_t rows;  ///< The number of rows that the request has.
 };
 
 inline std::size_t resolve_shared_bytes(ProbeSequence probes, std::uint32_t slots,
@@ -24,7 +25,8 @@ inline std::size_t resolve_shared_bytes(ProbeSequence probes, std::uint32_t slot
          2 * std::size_t{wanted};
 }
 
-/// Each thread has `Quads` times four of the seat's slots, and as many places of its order.
+/// Resolves one request. Each thread handles 4 * `Quads` of the seat's slots, and as many positions
+/// of the LRU order. A slot is empty, hit (its row is wanted) or cold (its row is not).
 template <std::uint32_t Quads>
 class RequestResolver {
  public:
@@ -45,7 +47,7 @@ class RequestResolver {
     await_earlier_kernels();
     let_next_kernel_start();
 
-    // The wanted rows go into a table, while the seat's lists are on their way.
+    // Insert the wanted rows into the hash table while the seat's lists are loading.
     const std::int64_t seat = fetch_.seat(request());
     const bool exists = fetch_.exists(seat);
     if (exists) load_lists(seat);
@@ -59,17 +61,17 @@ class RequestResolver {
     }
     first_row_ = static_cast<std::uint32_t>(seat) * fetch_.slots;
 
-    // Each slot's row is looked up: the slot is empty, cold or hit.
+    // Look up each slot's row, to classify the slot as empty, cold or hit.
     find_kinds();
     __syncthreads();
 
-    // The slots are ranked by those kinds, and within each as they were.
+    // Stably sort the slots: empty first, then cold, then hit.
     count_kinds();
     const bool missing = __syncthreads_or(static_cast<int>(any_missing())) != 0;
     rank_slots();
     __syncthreads();
 
-    // Missing rows take the first slots, which then go last.
+    // Missing rows take the first slots of that order, which then become the most recently used.
     if (missing) {
       assign_miss_slots();
       __syncthreads();
@@ -80,14 +82,15 @@ class RequestResolver {
     store_order(misses);
     if (misses == 0) return;
 
-    // The misses are listed zone by zone.
+    // List the misses, grouped by zone.
     __syncthreads();
     list_misses();
   }
 
  private:
   static constexpr std::uint32_t kNoSlot = 0xFFFF;
-  // In `entries_`, an entry of the table has this bit for the one index that stands for its row.
+  // Set in `entries_` for exactly one of the indices that name a row: the one that inserted the
+  // row.
   static constexpr std::uint32_t kOwner = 0x8000;
   static constexpr std::uint32_t kPadding = 0x7FFE;
   static constexpr std::uint32_t kOutOfRange = 0x7FFF;
@@ -99,7 +102,8 @@ class RequestResolver {
 
   static __device__ __forceinline__ std::uint32_t request() { return blockIdx.x; }
 
-  /// Calls `visit(quad, first)` with the first of each four slots, or places, of this thread.
+  /// Calls `visit(quad, first)` for each of this thread's groups of four slots, or of four
+  /// positions in the LRU order. `first` is the number of the group's first element.
   template <typename Visit>
   __device__ __forceinline__ void for_each_quad(const Visit& visit) const {
 #pragma unroll
@@ -109,7 +113,7 @@ class RequestResolver {
     }
   }
 
-  /// Calls `visit(slot, kind)` for this thread's part of the order.
+  /// Calls `visit(slot, kind)` for this thread's part of the LRU order.
   template <typename Visit>
   __device__ __forceinline__ void for_each_in_order(const Visit& visit) const {
     for_each_quad([&](std::uint32_t quad, std::uint32_t) {
@@ -128,7 +132,7 @@ class RequestResolver {
       visit(place);
   }
 
-  /// The seat may be yet to change, so this is only a guess.
+  /// An earlier kernel may still change the request's seat, so this prefetch is only a hint.
   __device__ __forceinline__ void prefetch() const {
     const std::int64_t seat = fetch_.seat(request());
     if (!fetch_.exists(seat)) return;
@@ -140,7 +144,7 @@ class RequestResolver {
   }
 
   __device__ __forceinline__ void clear() {
-    // The table's rows and slots, together.
+    // Clears the hash table's `rows_` and `slots_`, which are adjacent.
     for (std::uint32_t i = threadIdx.x; i < probes_.size() * 6 / 16; i += kResolveThreads)
       reinterpret_cast<uint4*>(rows_)[i] = make_uint4(kNone, kNone, kNone, kNone);
     if (threadIdx.x < kMaxZones) counts_.zone_misses[threadIdx.x] = 0;
@@ -175,7 +179,7 @@ class RequestResolver {
     }
   }
 
-  /// A row past the request's end goes in too, and never gets a slot.
+  /// A row past the request's end is inserted too, but never gets a slot.
   __device__ __forceinline__ void insert(std::uint32_t place, std::int32_t index) {
     std::uint32_t entry = index == -1 ? kPadding : kOutOfRange;
     if (index >= 0) {
@@ -190,7 +194,8 @@ class RequestResolver {
     entries_[place] = static_cast<std::uint16_t>(entry);
   }
 
-  /// Returns false on one thread if the request is padding.
+  /// Stores the request's number of rows. Returns false, on thread 0 only, if the request is
+  /// padding.
   __device__ __forceinline__ bool load_length() {
     if (threadIdx.x != 0) return true;
     const std::int64_t length = element(fetch_.lengths, request());
@@ -216,7 +221,7 @@ class RequestResolver {
       std::uint32_t kinds = look_up(first, four.x, rows) | look_up(first + 1, four.y, rows) << 8U |
                             look_up(first + 2, four.z, rows) << 16U |
                             look_up(first + 3, four.w, rows) << 24U;
-      // Slots that only fill up the lists count as hit.
+      // The slots that only pad the lists count as hit, so that they are never assigned.
       if (first + 4 > fetch_.slots) kinds &= (1U << 8 * (fetch_.slots - first)) - 1;
       *reinterpret_cast<std::uint32_t*>(kinds_ + first) = kinds;
     });
@@ -260,7 +265,8 @@ class RequestResolver {
     return missing;
   }
 
-  /// Afterwards only the misses' owners are marked, and their entries hold host rows.
+  /// Assigns a slot to each missing row. Afterwards, only the owners of misses have `kOwner` set,
+  /// and their entries in `rows_` hold host rows.
   __device__ __forceinline__ void assign_miss_slots() {
     for_each_place([&](std::uint32_t place) {
       const std::uint32_t entry = entries_[place] & ~kOwner;
@@ -308,7 +314,7 @@ class RequestResolver {
   }
 
   __device__ __forceinline__ void store_order(std::uint32_t misses) {
-    // Of a place and that less the pitch, the smaller is the one that has not wrapped around.
+    // Rotates the order by `misses`. The unsigned minimum computes (place + misses) % pitch.
     const auto slot = [&](std::uint32_t place) -> std::uint32_t {
       return ranked_[min(place + misses, place + misses - fetch_.pitch())];
     };
@@ -332,16 +338,18 @@ class RequestResolver {
   const FetchCall& fetch_;
   ProbeSequence probes_;
   ResolveCounts& counts_;
-  std::uint32_t* rows_;  ///< The table of wanted rows, with the next.
+  std::uint32_t* rows_;  ///< The keys of the hash table of wanted rows.
+  /// The hash table's values: the slot of each wanted row.
   std::uint16_t* slots_;
+  /// The slots, sorted by kind.
   std::uint16_t* ranked_;
-  std::uint8_t* kinds_;     ///< For each slot.
-  std::uint16_t* entries_;  ///< For each index.
+  std::uint8_t* kinds_;     ///< The kind of each slot.
+  std::uint16_t* entries_;  ///< The table entry of each of the request's indices.
   SeatLists lists_{};
   uint4 slot_rows_[Quads] = {};
   uint2 order_[Quads] = {};
   std::uint32_t first_row_ = 0;
-  std::uint32_t kinds_before_ = 0;  ///< In its warp.
+  std::uint32_t kinds_before_ = 0;  ///< Empty and cold slots in the warp's earlier lanes.
 };
 
 // NOLINTEND(*-avoid-c-arrays)

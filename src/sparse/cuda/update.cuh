@@ -1,4 +1,4 @@
-// New tokens, and invalidation.
+// The kernels that write new tokens and invalidate seats.
 #pragma once
 
 #include "sparse/cuda/block.cuh"
@@ -7,7 +7,7 @@ namespace kvferry::detail::sparse {
 
 constexpr std::uint32_t kUpdateThreads = 256;
 
-/// `hot_row` may be kNone.
+/// Writes one new row to the host cache, and to the hot cache unless `rows.hot_row` is kNone.
 template <typename Word>
 __device__ __forceinline__ void write_words(const NewRows& plane, std::uint32_t new_row,
                                             Miss rows) {
@@ -51,7 +51,7 @@ __device__ __forceinline__ void write_through(const WriteCall& write, std::uint3
   if (!seated || host_row == kNone) {
     if (threadIdx.x != 0 || plane != 0) return;
     count(write.counters->out_of_range, 1);
-    // Or its slot would go on holding the token that was there before.
+    // Empty the slot; otherwise it would keep the stale token that this write replaces.
     if (seated && hot_row != kNone)
       write.lists(write.selection, seat).rows[hot_row % write.slots] = kNone;
     return;
@@ -61,7 +61,7 @@ __device__ __forceinline__ void write_through(const WriteCall& write, std::uint3
   });
 }
 
-/// The grid has `blocks` blocks, which take one request of one resolution at a time.
+/// The grid has `blocks` blocks. Each block takes one pair of request and selection at a time.
 __device__ __forceinline__ void invalidate_seats(const InvalidateCall& call, std::uint32_t blocks) {
   await_earlier_kernels();
   const std::uint64_t tasks = std::uint64_t{call.requests} * call.selection_count;

@@ -48,7 +48,7 @@ std::uint32_t keep(KeyedIndices all, std::uint32_t count, std::uint32_t min_key)
 
 // NOLINTBEGIN(portability-simd-intrinsics): chosen at run time, beside portable loops.
 
-/// For each mask of 8 lanes, the numbers of those that are set, a byte each.
+/// For each 8-bit mask, the indices of its set bits, packed one to a byte.
 constexpr auto kSetLanes = [] {
   std::array<std::uint64_t, 256> table{};
   for (std::uint32_t mask = 0; mask < table.size(); ++mask) {
@@ -67,7 +67,7 @@ constexpr auto kSetLanes = [] {
   return _mm256_loadu_si256(static_cast<const __m256i*>(from));
 }
 
-/// Which of 8 keys are `min_key` or more.
+/// Those of 8 keys that are at least `min_key`, compacted into the low lanes.
 struct PassingLanes {
   [[gnu::target("avx2,popcnt")]] static PassingLanes of(__m256i keys, __m256i min_key) {
     const __m256i passing = _mm256_cmpeq_epi32(_mm256_max_epu32(keys, min_key), keys);
@@ -79,7 +79,7 @@ struct PassingLanes {
             .count = static_cast<std::uint32_t>(__builtin_popcount(mask))};
   }
 
-  /// Returns their count.
+  /// Stores the passing keys and their `indices`, and returns how many passed.
   [[nodiscard, gnu::target("avx2")]] std::uint32_t write(__m256i indices, KeyedIndices to) const {
     _mm256_storeu_si256(reinterpret_cast<__m256i*>(to.keys), keys);
     _mm256_storeu_si256(reinterpret_cast<__m256i*>(to.indices), indices);
@@ -117,7 +117,8 @@ template <bool Is16Bit>
     const std::uintptr_t later = reinterpret_cast<std::uintptr_t>(from) + kPrefetchBytes;
     __builtin_prefetch(reinterpret_cast<const void*>(later));
     __builtin_prefetch(reinterpret_cast<const void*>(later + 16 * kBytes));
-    // All loads come first: a processor may hold a load back until it knows where a store goes.
+    // Issue all loads first: a processor may delay a load until earlier stores' addresses are
+    // known.
     const std::array parts{
         PassingLanes::of(load_keys<Is16Bit>(from, infinity), threshold),
         PassingLanes::of(load_keys<Is16Bit>(from + 8 * kBytes, infinity), threshold),

@@ -1,4 +1,5 @@
-// The CPU's inner loops. They compare keys, not floats, so flush-to-zero cannot affect them.
+// The inner loops of the CPU's top-k. They compare integer keys, not floats, so flush-to-zero modes
+// cannot affect them.
 #pragma once
 
 #include <cstddef>
@@ -10,8 +11,8 @@
 
 namespace kvferry::detail::topk {
 
-/// An integer that orders as its score does: the zeros tie, and NaN is 0, below all else. `bits`
-/// has the sign on top, and `infinity` is that of its format.
+/// Maps a score to an integer with the same order. The two zeros tie, and NaN maps to 0, below all
+/// else. `bits` is the score, left-aligned in 32 bits; `infinity` is +inf in the same form.
 constexpr std::uint32_t key_of(std::uint32_t bits, std::uint32_t infinity) {
   const std::uint32_t size = bits & ~kSignBit;
   const std::uint32_t key = bits == size ? kSignBit + size : kSignBit - size;
@@ -22,6 +23,7 @@ constexpr std::uint32_t infinity_of(ScoreType type) {
   return type == ScoreType::float16 ? 0x7C000000U : kFloatInfinity;
 }
 
+/// One row of scores in host memory.
 struct HostRow {
   const std::byte* data;
   ScoreType type;
@@ -39,7 +41,7 @@ struct HostRow {
   }
 };
 
-/// Keys and their indices, side by side.
+/// Parallel arrays of keys and their indices in the row.
 struct KeyedIndices {
   std::uint32_t* keys;
   std::uint32_t* indices;
@@ -49,21 +51,22 @@ struct KeyedIndices {
   }
 };
 
-/// Those that write keep the order, and return how many they kept.
+/// One implementation of the inner loops. `filter` and `keep` preserve the order of the entries,
+/// and return how many they kept.
 struct InnerLoops {
   /// `filter` may write this many entries more than it keeps.
   static constexpr std::uint32_t kSlack = 8;
 
-  /// Writes the scores in [start, stop) whose keys are `min_key` or more.
+  /// Writes the keys and indices of the scores in [start, stop) whose keys are at least `min_key`.
   std::uint32_t (*filter)(HostRow row, std::uint32_t start, std::uint32_t stop,
                           std::uint32_t min_key, KeyedIndices to);
-  /// Drops, in place, those of `count` whose keys are below `min_key`.
+  /// Removes, in place, those of the first `count` entries whose keys are below `min_key`.
   std::uint32_t (*keep)(KeyedIndices all, std::uint32_t count, std::uint32_t min_key);
   std::uint32_t (*count_at_least)(std::span<const std::uint32_t> keys, std::uint32_t min_key);
 };
 
 InnerLoops portable_loops();
-/// With AVX2, if this processor has it.
+/// The AVX2 loops if this processor has AVX2, and otherwise the portable ones.
 InnerLoops best_loops();
 
 }  // namespace kvferry::detail::topk

@@ -1,7 +1,7 @@
 #include "runtime/require.hpp"
 #include "topk/launch.hpp"
 
-// In a build without CUDA no device's scope can be entered, so nothing gets here.
+// Implements topk/launch.hpp in a build without CUDA. Unreachable: `DeviceScope` throws first.
 namespace kvferry::detail::topk {
 namespace {
 

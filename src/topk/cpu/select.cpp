@@ -17,13 +17,13 @@ namespace {
 constexpr std::uint32_t kFilterScores = 4096;
 constexpr std::uint32_t kMaxCandidateKeys = 4 * kMaxTopk;
 constexpr std::size_t kScratchEntries = kMaxCandidateKeys + kFilterScores + InnerLoops::kSlack;
-// A row's sample is one score in this many, or up to twice that.
+// A row's sample takes one score in this many, or one in up to twice as many.
 constexpr std::uint32_t kSampleSpacing = 32;
 constexpr std::uint32_t kMinSampleBits = 8;
-// Less than this is done sooner than another thread wakes.
+// Fewer scores than this are processed sooner than another thread wakes up.
 constexpr std::uint64_t kTaskScores = 1U << 17U;
 
-/// For one thread.
+/// Selects rows one at a time, by guess, verify and refine. Each thread needs its own selector.
 class RowSelector {
  public:
   RowSelector(const Problem& problem, InnerLoops loops) : problem_(&problem), loops_(loops) {}
@@ -49,6 +49,7 @@ class RowSelector {
   }
 
  private:
+  /// Estimates from a sample a key that somewhat more than k scores reach. Returns 0 to keep all.
   std::uint32_t guess(HostRow row, std::uint32_t count) {
     const std::uint32_t size = std::min(std::bit_floor(count / kSampleSpacing), kMaxCandidateKeys);
     if (size < 1U << kMinSampleBits) return 0;
@@ -56,7 +57,7 @@ class RowSelector {
     const auto rank =
         static_cast<std::uint32_t>(safe_rank(static_cast<float>(problem_->k) * share));
     if (rank >= size) return 0;
-    // Four at a place, since each place costs a cache miss.
+    // Read four adjacent scores at each position, because each position costs a cache miss.
     const auto bits = static_cast<std::uint32_t>(std::countr_zero(size / 4));
     for (std::uint32_t i = 0; i < size / 4; ++i) {
       indices_[i] = 4 * sample_position(i, bits, count / 4, 0);
@@ -66,8 +67,9 @@ class RowSelector {
     return cut_at(size, rank);
   }
 
-  /// Keeps at least k candidates if that many reach `min_key`. Once it has k, a later score that
-  /// only ties with `min_key` cannot win; and it raises `min_key` before they can fill much memory.
+  /// Collects the scores whose keys reach `min_key`; keeps at least k if there are that many. Once
+  /// there are k candidates, later ties with `min_key` cannot win and are skipped. When the buffer
+  /// fills up, `refine` shrinks it and raises `min_key`.
   void verify(HostRow row, std::uint32_t count, std::uint32_t min_key) {
     const std::uint32_t k = problem_->k;
     count_ = 0;
@@ -78,11 +80,11 @@ class RowSelector {
     }
   }
 
-  /// Keeps just the k best candidates, in order. Returns a key that they all reach.
+  /// Keeps exactly the k best candidates, in index order. Returns a key that all of them reach.
   std::uint32_t refine() {
     const std::uint32_t min_key = cut_at(count_, problem_->k);
     count_ = loops_.keep(candidates(), count_, min_key);
-    // Any too many tie with the cut, and the last of those go.
+    // Any surplus candidates tie with `min_key`. Drop the ties with the highest indices.
     std::uint32_t first = count_;
     for (std::uint32_t surplus = count_ - problem_->k; surplus > 0;) {
       if (keys_[--first] == min_key) --surplus;
@@ -91,8 +93,8 @@ class RowSelector {
     return min_key;
   }
 
-  /// A key that just `rank` of the first `count` reach; or if ties allow none, that of this rank.
-  /// It is found a bit at a time: counting needs no store, and so is faster than a histogram.
+  /// A key that exactly `rank` of the first `count` keys reach or, if ties prevent that, the key at
+  /// that rank. The search goes bit by bit: counting needs no stores, so it beats a histogram.
   [[nodiscard]] std::uint32_t cut_at(std::uint32_t count, std::uint32_t rank) const {
     std::uint32_t cut = 0;
     for (std::uint32_t bit = kSignBit; bit != 0; bit /= 2) {
@@ -107,7 +109,7 @@ class RowSelector {
     return {.keys = keys_.data(), .indices = indices_.data()};
   }
 
-  /// A thread keeps its memory: getting it anew would take as long as a row does.
+  /// The buffer is kept for the thread's lifetime: allocating it takes as long as selecting a row.
   static std::span<std::uint32_t> scratch() {
     thread_local std::vector<std::uint32_t> memory(2 * kScratchEntries);
     return memory;
@@ -117,7 +119,7 @@ class RowSelector {
   InnerLoops loops_;
   std::span<std::uint32_t> keys_ = scratch().first(kScratchEntries);
   std::span<std::uint32_t> indices_ = scratch().last(kScratchEntries);
-  std::uint32_t count_ = 0;  ///< Of the candidates.
+  std::uint32_t count_ = 0;  ///< The number of candidates.
 };
 
 /// Each task takes the next few rows until none is left, which evens out ragged lengths.

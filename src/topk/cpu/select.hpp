@@ -5,8 +5,8 @@
 
 namespace kvferry::detail::topk {
 
-/// Selects all rows, on the shared threads if there are enough. Its result is always the
-/// deterministic one.
+/// Selects all rows, on the shared thread pool if the problem is large enough. The result is always
+/// the deterministic one.
 void select_on_cpu(const Problem& problem, InnerLoops loops);
 
 }  // namespace kvferry::detail::topk

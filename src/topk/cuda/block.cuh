@@ -1,4 +1,4 @@
-// What the threads of a block do together: a histogram's scan, and the bounds of their values.
+// Block-wide primitives for top-k: the histogram's scan, and a min/max reduction.
 #pragma once
 
 #include <cuda_runtime.h>
@@ -13,17 +13,17 @@ namespace kvferry::detail::topk {
 
 // NOLINTBEGIN(*-avoid-c-arrays): std::array's members are not device functions.
 
-/// How many thresholds are tried on a long row before it is selected exactly.
+/// How many thresholds are tried on a long row before falling back to selecting from the whole row.
 constexpr std::uint32_t kAttempts = 4;
 
 /// The histogram bin that holds a wanted rank.
 struct alignas(16) Cut {
   std::uint32_t bin;
-  std::uint32_t before;  ///< The items in better bins, those of earlier rounds included.
+  std::uint32_t before;  ///< The number of items in better bins, including those of earlier rounds.
   std::uint32_t count;
 };
 
-/// The start of a block's shared memory. Every thread calls each member.
+/// The state at the start of a block's shared memory. All threads must call each method together.
 template <std::uint32_t Threads>
 struct BlockState {
   static constexpr std::uint32_t kThreads = Threads;
@@ -31,18 +31,19 @@ struct BlockState {
   static constexpr std::uint32_t kBins = 4 * Threads;
   static constexpr std::uint32_t kBinBits = __builtin_ctz(kBins);
 
-  /// The best first; after them, a spare one for each lane, which nobody reads.
+  /// The histogram, best bin first, followed by one dummy bin for each lane, which is never read.
   alignas(16) std::uint32_t bins[kBins + kWarpSize];
   uint2 bounds[kWarpSize];
   std::uint32_t totals[kWarpSize];
   Cut cut;
+  /// The number of candidates found in each attempt.
   std::uint32_t passed[kAttempts];
 
-  /// Needs a barrier between it and any use of the bins.
+  /// Zeroes the histogram. A barrier must separate this call from any use of the bins.
   __device__ __forceinline__ void clear() { own_bins() = make_uint4(0, 0, 0, 0); }
 
-  /// Turns counts into the places where the bins start, from `base`, and finds the bin of the
-  /// `rank`th item, counted from 1. It starts and ends with a barrier.
+  /// Replaces the counts by their exclusive prefix sums plus `base`, and returns the bin that holds
+  /// the item of 1-based `rank`. Starts and ends with a barrier.
   __device__ __forceinline__ Cut scan(std::uint32_t base, std::uint32_t rank) {
     __syncthreads();
     const uint4 counts = own_bins();
@@ -70,8 +71,8 @@ struct BlockState {
     return cut;
   }
 
-  /// Widens each thread's bounds to those of all. It has one barrier, and needs another before it
-  /// is called again.
+  /// Replaces each thread's bounds by the block-wide minimum and maximum. Contains one barrier, and
+  /// needs another before the next call.
   __device__ __forceinline__ void reduce_bounds(std::uint32_t& least, std::uint32_t& most) {
     const uint2 warp_bounds =
         make_uint2(__reduce_min_sync(kAllLanes, least), __reduce_max_sync(kAllLanes, most));

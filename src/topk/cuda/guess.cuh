@@ -1,4 +1,4 @@
-// Guess: from a sample of a long row, a threshold that somewhat more than k scores should pass.
+// The guess step: samples a long row to find a threshold that somewhat more than k scores pass.
 #pragma once
 
 #include <cstdint>
@@ -8,7 +8,8 @@
 
 namespace kvferry::detail::topk {
 
-/// The aligned vectors of a long row. Up to three scores lie before them, and three after.
+/// The part of a long row that can be read as aligned vectors of four scores. Up to three scores
+/// lie before it (`head`), and up to three after it.
 template <typename Format>
 struct AlignedBody {
   using Vector = Format::Vector;
@@ -26,16 +27,19 @@ struct AlignedBody {
   }
 };
 
-/// What passes is always the best so many of the row. Scores that tie with the threshold pass only
-/// up to a place, so that a row of equal scores is as easy as any other.
+/// The scores that pass are always the best n of the row, for some n. Ties with the threshold pass
+/// only before a cut-off position, so a row of equal scores cannot overflow the candidates.
 struct Threshold {
-  float early;  ///< The least that passes before that place.
+  float early;  ///< The lowest passing score before the cut-off.
+  /// The lowest passing score from the cut-off on.
   float late;
+  /// The cut-off position, in vectors.
   std::uint32_t early_quads;
-  bool nan_passes;  ///< Before that place.
+  bool nan_passes;  ///< Whether NaN passes before the cut-off.
 };
 
-/// A sample of one, two or four vectors a thread. As items, they are read again each time.
+/// A sample of one, two or four vectors for each thread. It implements the items interface of
+/// scores.cuh by reading global memory on every visit.
 template <typename Format, std::uint32_t Threads>
 struct Sample {
   AlignedBody<Format> body;
@@ -52,7 +56,7 @@ struct Sample {
     return __ldg(body.vectors + quad_of(slot));
   }
 
-  /// Only asks for the scores.
+  /// Issues the loads of the sample into registers, without waiting for them.
   [[nodiscard]] __device__ __forceinline__ RegisterItems<Threads, Format> load_items() const {
     RegisterItems<Threads, Format> loaded{};
     loaded.count = count;
@@ -75,7 +79,8 @@ struct Sample {
 
   static __device__ __forceinline__ std::uint32_t index(std::uint32_t slot) { return slot; }
 
-  /// The rank in it to aim at: just enough, or after a miss as far from too few as from too many.
+  /// The sample rank at which to set the threshold. At first it is just high enough for k scores to
+  /// pass. After a miss, it lies midway between too few candidates and too many.
   [[nodiscard]] __device__ __forceinline__ std::uint32_t target_rank(std::uint32_t k,
                                                                      bool missed) const {
     const float share = __fdividef(static_cast<float>(count), static_cast<float>(4 * body.quads));
@@ -86,24 +91,25 @@ struct Sample {
   }
 };
 
-/// Whether all of the cut's bin may pass without passing many more than `rank` of the sample.
+/// Whether the cut's whole bin can pass without letting many more than `rank` of the sample pass.
 __device__ __forceinline__ bool is_close(Cut cut, std::uint32_t rank) {
   return cut.before + cut.count <= rank + 8 + rank / 4;
 }
 
+/// Whether the first cut is precise enough to give a threshold without radix refinement.
 template <typename BlockState>
 __device__ __forceinline__ bool is_enough(const FirstCut<BlockState>& first, std::uint32_t rank) {
   return is_close(first.cut, rank) && !first.in_last_bin();
 }
 
-/// For a first cut of the sample that `is_enough`.
+/// The threshold for a first cut of the sample that `is_enough`.
 template <typename BlockState>
 __device__ __forceinline__ Threshold threshold_at(const FirstCut<BlockState>& first) {
   const float least = first.scale.floor_of(first.cut.bin);
   return {.early = least, .late = least, .early_quads = 0, .nan_passes = false};
 }
 
-/// For any first cut of the sample.
+/// The threshold for any first cut of the sample, refining the cut if necessary.
 template <typename Format, std::uint32_t Threads>
 __device__ __forceinline__ Threshold threshold_from(BlockState<Threads>& block,
                                                     const Sample<Format, Threads>& sample,

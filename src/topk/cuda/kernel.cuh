@@ -1,4 +1,5 @@
-// The kernel: a block, or a cluster of them, selects one row by the way that its length calls for.
+// The top-k kernel. One block, or one cluster of blocks, selects each row; the row's length decides
+// how.
 #pragma once
 
 #include <cstddef>
@@ -14,8 +15,9 @@ struct KernelArgs : Problem {
   std::uint32_t longest_for_small_sample;
 };
 
-/// Most rows take a straight way with no loop and no spilled register. Where that meets crowded
-/// scores or a wrong guess, a careful copy of the same code takes over, in a function of its own.
+/// Selects one row. Most rows take the fast path, which has no retry loop and spills no registers.
+/// A crowded bin or a wrong guess diverts to `slow_path`, a copy of the same code that is not
+/// inlined.
 template <typename Format, std::uint32_t Threads, KernelRoute::Kind Kind>
 class RowSelection {
  public:
@@ -75,7 +77,8 @@ class RowSelection {
     return problem_->out + row_index_ * problem_->out_stride;
   }
 
-  /// It goes on from the `first` cut of `count` items; or if that is 0, of a long row's sample.
+  /// Continues from `first`, the first cut of `count` items. If `count` is 0, `first` is the cut of
+  /// a long row's sample, and the search for candidates continues.
   static __device__ __noinline__ void slow_path(const KernelArgs& problem, std::byte* shared,
                                                 std::uint32_t count, FirstCut<Shared> first) {
     __builtin_assume(__isShared(shared) != 0);
@@ -86,8 +89,8 @@ class RowSelection {
     self.leave_team();
   }
 
-  /// Among `count` items, whose `first` cut has to be made if they are `needs_cut`; or if there are
-  /// none, from the whole row.
+  /// Selects among `count` items, first recomputing their cut if `needs_cut`. If `count` is 0,
+  /// selects from the whole row in global memory.
   __device__ __forceinline__ void select_slow(std::uint32_t count, bool needs_cut,
                                               FirstCut<Shared> first) const {
     if (kStreams && count == 0) {
@@ -99,12 +102,12 @@ class RowSelection {
     if (needs_cut) {
       first = FirstCut<Shared>::of(block(), loaded, problem_->k);
     } else {
-      __syncthreads();  // The shortlist takes the place of the candidates' scores.
+      __syncthreads();  // The shortlist overwrites the candidates' scores.
     }
     select<true>(loaded, first);
   }
 
-  /// The leader must outlive the others' reading of its count.
+  /// The leader block must not exit until the other blocks have read its candidate count.
   __device__ __forceinline__ void leave_team() const {
     if (!is_long()) return;
     Team::arrive(false);
@@ -119,7 +122,7 @@ class RowSelection {
             .longest_for_small_sample = problem_->longest_for_small_sample};
   }
 
-  /// A short row, or the candidates of a long one.
+  /// Loads a short row, or the candidates of a long row, into registers.
   [[nodiscard]] __device__ __forceinline__ RegisterItems<Threads> load_items(
       std::uint32_t count) const {
     if (!is_long()) return load_row<Threads>(row_);

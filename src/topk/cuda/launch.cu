@@ -67,7 +67,7 @@ GpuCaps prepare(int device) {
   const gpu::RelaxedCaptureScope scope;
   GpuCaps caps{.sm_count = attribute(cudaDevAttrMultiProcessorCount, device),
                .shared_bytes = attribute(cudaDevAttrMaxSharedMemoryPerBlockOptin, device)};
-  // Code for an older GPU may run on this one, and has no clusters then.
+  // PTX built for an older GPU may be running on this one, and such code has no clusters.
   cudaFuncAttributes built{};
   check(cudaFuncGetAttributes(&built, variants().front().by_type[0]), "load the top-k kernels");
   const bool clusters = attribute(cudaDevAttrClusterLaunch, device) != 0 && built.ptxVersion >= 90;

@@ -1,4 +1,4 @@
-// Steps of the inner loops that the compiler would make twice as long.
+// Inline PTX for steps of the inner loops that the compiler would make twice as long.
 #pragma once
 
 #include <cuda_runtime.h>
@@ -21,10 +21,10 @@ __device__ __forceinline__ std::uint32_t shared_address(const void* shared) {
   return static_cast<std::uint32_t>(__cvta_generic_to_shared(shared));
 }
 
-/// Lane 0 adds to a counter in shared memory, and gets what it was.
+/// Lane 0 adds `amount` to a counter in shared memory, and gets the old value. Other lanes get 0.
 __device__ __forceinline__ std::uint32_t add_on_first_lane(std::uint32_t* counter,
                                                            std::uint32_t amount) {
-  // An address that differs by lane keeps the compiler from summing over the warp once more.
+  // A lane-dependent address keeps the compiler from adding its own warp aggregation.
   const std::uint32_t lane = lane_id();
   std::uint32_t old = 0;
   asm volatile("{ .reg .pred p; setp.eq.u32 p, %3, 0; @p atom.shared.add.u32 %0, [%1], %2; }"
@@ -34,7 +34,7 @@ __device__ __forceinline__ std::uint32_t add_on_first_lane(std::uint32_t* counte
   return old;
 }
 
-/// Writes indices to shared memory, and each one's score so many bytes after it.
+/// Appends indices to a list in shared memory, and stores each score `Bytes` after its index.
 template <std::uint32_t Bytes>
 class Appender {
  public:

@@ -1,4 +1,4 @@
-// Refine: the exact k best of a block's items, and their way into the result.
+// The refine step: finds the exact k best of a block's items, and writes them to the result.
 #pragma once
 
 #include <cstddef>
@@ -10,20 +10,21 @@ namespace kvferry::detail::topk {
 
 // NOLINTBEGIN(*-avoid-c-arrays): std::array's members are not device functions.
 
-/// The sure winners, and after them the few items of the bin that holds rank k.
+/// The certain winners, followed by the few items of the bin that holds rank k.
 struct Shortlist {
-  float* scores;  ///< Only of those few.
+  float* scores;  ///< Set only for the items of that last bin.
   std::uint32_t* slots;
 };
 
-/// Puts the items of the bins before the cut into the list, at the places that the scan left; and
-/// those of its own bin too, if they are `few`. Where they are `Sparse`, it pays to look first.
+/// Appends the items of the bins before the cut, at the offsets that the scan left in the
+/// histogram. If `few`, also appends the items of the cut's own bin. `Sparse` adds an early exit,
+/// which pays when few items qualify.
 template <bool Sparse, typename BlockState, typename Items, typename Scale>
 __device__ __forceinline__ void append_to_shortlist(BlockState& block, const Items& items,
                                                     const Scale& scale, Cut cut, bool few,
                                                     Shortlist list) {
   const std::uint32_t end = 4 * (cut.bin + (few ? 1 : 0));
-  // The others count up a spare bin, which is cheaper than a branch.
+  // Items that do not qualify increment a dummy bin, which is cheaper than a branch.
   const std::uint32_t spare = 4 * (BlockState::kBins + lane_id());
   items.for_each([&](const Quad& quad, std::uint32_t slot) {
     std::uint32_t offsets[4];
@@ -45,13 +46,13 @@ __device__ __forceinline__ void append_to_shortlist(BlockState& block, const Ite
   });
 }
 
+/// Whether the cut's bin needs radix refinement before its items can be ranked pairwise.
 template <typename BlockState>
 __device__ __forceinline__ bool crowded(const FirstCut<BlockState>& first) {
   return first.cut.count > kMaxPairwise || first.in_last_bin();
 }
 
-/// Fills the shortlist, and returns the last cut. The first may be crowded only if it is
-/// `SlowPath`.
+/// Fills the shortlist, and returns the final cut. `first` may be crowded only on the `SlowPath`.
 template <bool SlowPath, typename BlockState, typename Items>
 __device__ __forceinline__ Cut build_shortlist(BlockState& block, const Items& items,
                                                FirstCut<BlockState> first,
@@ -70,7 +71,7 @@ __device__ __forceinline__ Cut build_shortlist(BlockState& block, const Items& i
   return cut;
 }
 
-/// Writes the indices of the k winners, in no order.
+/// Writes the indices of the k winners, unordered.
 template <typename BlockState, typename Items>
 __device__ __forceinline__ void write_winners(const Items& items, Shortlist list, Cut cut,
                                               std::uint32_t k, std::uint32_t* winners) {
@@ -89,7 +90,7 @@ __device__ __forceinline__ void write_winners(const Items& items, Shortlist list
     const std::uint32_t place = cut.before + __reduce_add_sync(kAllLanes, better);
     if (lane_id() == 0 && place < k) winners[place] = ~static_cast<std::uint32_t>(key);
   }
-  // The last warps start, since the first have been busy.
+  // The last warps take the first items here, because the first warps were busy above.
 #pragma unroll 2
   for (std::uint32_t place = threadIdx.x ^ (BlockState::kThreads - kWarpSize); place < cut.before;
        place += BlockState::kThreads) {
@@ -97,7 +98,7 @@ __device__ __forceinline__ void write_winners(const Items& items, Shortlist list
   }
 }
 
-/// Calls `emit(place, index)` for `k` distinct indices below `count`, with places in their order.
+/// Sorts `k` distinct indices below `count`, and calls `emit(place, index)` with each one's rank.
 template <typename BlockState, typename Emit>
 __device__ __forceinline__ void emit_sorted(BlockState& block, const std::uint32_t* indices,
                                             std::uint32_t k, std::uint32_t count,
@@ -116,7 +117,7 @@ __device__ __forceinline__ void emit_sorted(BlockState& block, const std::uint32
     scratch[atomicAdd(&block.bins[indices[i] >> shift], 1U)] = indices[i];
   }
   __syncthreads();
-  // Each then counts the smaller ones of its bin, which now holds the place where it ends.
+  // Each index now counts the smaller indices in its bin. `bins` holds each bin's end offset.
 #pragma unroll 1
   for (std::uint32_t i = threadIdx.x; i < k; i += BlockState::kThreads) {
     const std::uint32_t index = scratch[i];
@@ -124,7 +125,7 @@ __device__ __forceinline__ void emit_sorted(BlockState& block, const std::uint32
     const std::uint32_t end = block.bins[bin];
     std::uint32_t place = bin == 0 ? 0 : block.bins[bin - 1];
     if (end - place == 1U << shift) {
-      place += index - (bin << shift);  // All of the bin has won, as in a sorted row.
+      place += index - (bin << shift);  // Every index of the bin won, as in a sorted row.
     } else {
 #pragma unroll 2
       for (std::uint32_t other = place; other < end; ++other)

@@ -1,5 +1,5 @@
-// Scales put items into histogram bins. Any scale that keeps their order gives the exact result; a
-// good one leaves few items in the bin that matters.
+// A scale maps items to histogram bins. Any order-preserving scale gives the exact result; a good
+// scale leaves few items in the bin that holds the wanted rank.
 #pragma once
 
 #include <cfloat>
@@ -10,38 +10,38 @@
 
 namespace kvferry::detail::topk {
 
-/// An integer that orders as its score does. Adding zero makes the two zeros one, and every NaN
-/// CUDA's own, 0x7FFFFFFF, whose key wraps around to 0, below all else.
+/// Maps a score to an integer with the same order. Adding zero turns -0 into +0, and every NaN into
+/// CUDA's canonical 0x7FFFFFFF, whose key wraps around to 0, below all else.
 __device__ __forceinline__ std::uint32_t key_of_score(float score) {
   const std::uint32_t bits = __float_as_uint(__fadd_rn(score, 0));
   const auto sign = static_cast<std::uint32_t>(static_cast<std::int32_t>(bits) >> 31);
   return (bits ^ (sign | kSignBit)) + 1;
 }
 
-/// The least score whose key is `key` or more, NaN aside; past infinity, NaN.
+/// The lowest non-NaN score whose key is at least `key`; NaN if `key` is above that of infinity.
 __device__ __forceinline__ float score_of_key(std::uint32_t key) {
   const std::uint32_t order = max(key, ~(kSignBit | kFloatInfinity) + 1) - 1;
   return __uint_as_float(order >= kSignBit ? order - kSignBit : ~order);
 }
 
-/// Orders all items of a row, with no ties: by score, and then the smallest index first.
+/// A total order on a row's items: the higher score wins, and then the smaller index.
 __device__ __forceinline__ std::uint64_t rank_key(float score, std::uint32_t index) {
   return std::uint64_t{key_of_score(score)} << 32U | ~index;
 }
 
-/// Equal steps of score. NaN, and so the slots past the last item, fall in the last bin.
+/// Bins of equal width in score. NaN, and therefore every padding slot, falls into the last bin.
 template <typename BlockState>
 struct LinearScale {
-  /// Four steps make a bin, so that a step is nearly the bin's address.
+  /// A bin is four steps wide, so that a step number is nearly the bin's byte offset.
   static constexpr float kLastStep = 4 * BlockState::kBins - 1;
-  /// Of the bins, at each end, for scores beyond those that the scale was fitted to.
+  /// The fraction of the bins reserved at each end for scores outside the fitted range.
   static constexpr float kMargin = 0.1F;
 
   float least;
-  float slope;  ///< Positive and finite, which is all that order needs.
+  float slope;  ///< Any positive, finite slope preserves the order.
   float offset;
 
-  /// Fits a quarter of the items, and clears the histogram.
+  /// Fits the scale to every fourth item, and clears the histogram.
   template <typename Items>
   static __device__ __forceinline__ LinearScale fit(BlockState& block, const Items& items) {
     block.clear();
@@ -70,7 +70,7 @@ struct LinearScale {
     return __float_as_uint(fmaf(height, -kLastStep, 0x1p23F + kLastStep)) / 4 % BlockState::kBins;
   }
 
-  /// About the least score of a bin.
+  /// Approximately the lowest score in `bin`.
   [[nodiscard]] __device__ __forceinline__ float floor_of(std::uint32_t bin) const {
     const float height = 1 - (static_cast<float>(4 * bin) + 3.5F) * (1 / kLastStep);
     return least + __fdividef(height - fmaf(least, slope, offset), slope);
@@ -84,14 +84,14 @@ __device__ __forceinline__ std::uint32_t shift_for(std::uint32_t range) {
   return max(bits, BlockState::kBinBits) - BlockState::kBinBits;
 }
 
-/// A radix digit of the keys within a range. Other items get a bin past the last.
+/// Bins by one radix digit of the keys within a range. Other items map to a bin past the last.
 template <typename BlockState>
 struct KeyScale {
   std::uint32_t most;
   std::uint32_t range;
   std::uint32_t shift;
 
-  /// Fits the items in one bin of a coarser scale, and clears the histogram.
+  /// Fits the scale to the items in one bin of a coarser scale, and clears the histogram.
   template <typename Items, typename Scale>
   static __device__ __forceinline__ KeyScale fit(BlockState& block, const Items& items,
                                                  const Scale& coarser, std::uint32_t bin) {
@@ -120,13 +120,14 @@ struct KeyScale {
     return depth <= range && slot < items.count ? depth >> shift : BlockState::kBins;
   }
 
-  /// The least key of a bin.
+  /// The lowest key in `bin`.
   [[nodiscard]] __device__ __forceinline__ std::uint32_t floor_of(std::uint32_t bin) const {
     return most - min(range, ((bin + 1) << shift) - 1);
   }
 };
 
-/// A radix digit of the indices, within a range, of items that tie. Others get a bin past the last.
+/// Bins items with equal keys by one radix digit of their indices, within a range. Other items map
+/// to a bin past the last.
 template <typename BlockState>
 struct TieScale {
   std::uint32_t key;
@@ -147,7 +148,8 @@ struct TieScale {
   }
 };
 
-/// Counts the items into a clear histogram, and finds the bin of the `rank`th; `base` are ahead.
+/// Counts the items into a cleared histogram, and finds the bin that holds `rank`. `base` is the
+/// number of better items that earlier rounds have accounted for.
 template <typename BlockState, typename Items, typename Scale>
 __device__ __forceinline__ Cut find_cut(BlockState& block, const Items& items, const Scale& scale,
                                         std::uint32_t base, std::uint32_t rank) {
@@ -161,7 +163,7 @@ __device__ __forceinline__ Cut find_cut(BlockState& block, const Items& items, c
   return block.scan(base, rank);
 }
 
-/// Where a rank falls on a linear scale. It leaves the bins' places in the histogram.
+/// The bin of a rank on a linear scale. Computing it leaves the bins' offsets in the histogram.
 template <typename BlockState>
 struct FirstCut {
   LinearScale<BlockState> scale;
@@ -174,7 +176,7 @@ struct FirstCut {
     return {.scale = linear, .cut = find_cut(block, items, linear, 0, rank)};
   }
 
-  /// That one has no lower edge, and its count includes empty slots.
+  /// The last bin has no lower edge, and its count includes the padding slots.
   [[nodiscard]] __device__ __forceinline__ bool in_last_bin() const {
     return cut.bin == BlockState::kBins - 1;
   }
@@ -186,9 +188,9 @@ struct LowerBound {
   std::uint32_t index;
 };
 
-/// Radix selection, for when too many items crowd into the bin of a linear cut, as with ties,
-/// outliers and NaN: by key while keys differ, and then by index, which is below `index_limit`.
-/// Each round takes at least 10 bits off the range, until `settle(scale, cut)` says that is enough.
+/// Radix selection, for when ties, outliers or NaN crowd too many items into the bin of a linear
+/// cut. Refines by key while keys differ, and then by index, which is below `index_limit`. Each
+/// round takes at least 10 bits off the range, until `accept(scale, cut)` returns true.
 template <typename BlockState, typename Items, typename Accept>
 __device__ __forceinline__ LowerBound radix_refine(BlockState& block, const Items& items,
                                                    std::uint32_t index_limit,

@@ -1,4 +1,4 @@
-// Scores as the kernels read them: four at a time, as floats.
+// How the kernels read scores: four at a time, converted to floats.
 #pragma once
 
 #include <cuda_fp16.h>
@@ -13,13 +13,15 @@ namespace kvferry::detail::topk {
 
 // NOLINTBEGIN(*-avoid-c-arrays): std::array's members are not device functions.
 
-/// A NaN in every format, and in both halves of a word. It fills what lies past a row's end.
+/// A NaN in every format, and in both halves of a word. Pads the slots past a row's end.
 constexpr std::uint32_t kNanPadding = 0x7FFF7FFFU;
 
+/// Four consecutive scores.
 struct Quad {
   float at[4];
 };
 
+/// A score format, like `HalfFormat`: how four scores are loaded and converted to floats.
 struct Float32 {
   using Element = std::uint32_t;
   using Vector = uint4;
@@ -36,6 +38,7 @@ struct Float32 {
   }
 };
 
+/// The format of bfloat16 or float16 scores.
 template <ScoreType Type>
 struct HalfFormat {
   using Element = std::uint16_t;
@@ -48,7 +51,7 @@ struct HalfFormat {
     return make_uint2(__byte_perm(elements.x, elements.y, 0x5410),
                       __byte_perm(elements.z, elements.w, 0x5410));
   }
-  /// Of the low half.
+  /// Converts the low 16 bits.
   static __device__ __forceinline__ float to_float(std::uint32_t bits) {
     return Type == ScoreType::bfloat16 ? __uint_as_float(bits << 16U)
                                        : __half2float(__ushort_as_half(static_cast<Element>(bits)));
@@ -70,7 +73,7 @@ struct Row {
     return index < count ? __ldg(data + index) : kNanPadding;
   }
 
-  /// For a multiple of 4.
+  /// The four scores from `first` on, which must be a multiple of 4.
   [[nodiscard]] __device__ __forceinline__ Vector vector_at(std::uint32_t first) const {
     if (reinterpret_cast<std::uintptr_t>(data) % sizeof(Vector) == 0 && first + 4 <= count)
       return __ldg(reinterpret_cast<const Vector*>(data + first));
@@ -79,10 +82,11 @@ struct Row {
   }
 };
 
-// The selection runs on items: `count` scores in numbered slots. `for_each` calls `visit(quad,
-// slot)` for this thread's; slots from `count` on may be visited, and hold NaN.
+// The items interface, on which selection runs: `count` scores in numbered slots. `for_each` calls
+// `visit(quad, slot)` for this thread's items. Slots from `count` on may be visited, and hold NaN.
+// `index(slot)` is an item's index in the row.
 
-/// Items in the registers of a block.
+/// Items that a block keeps in its registers.
 template <std::uint32_t Threads, typename Format = Float32>
 struct RegisterItems {
   static constexpr std::uint32_t kQuads = kScoresPerThread / 4;
@@ -90,9 +94,9 @@ struct RegisterItems {
 
   Format::Vector vectors[kQuads];
   std::uint32_t count;
-  const std::uint32_t* indices;  ///< In the row, by slot; null if they are the slots themselves.
+  const std::uint32_t* indices;  ///< Each slot's index in the row; null if that is the slot itself.
 
-  /// Takes `total` items from `vector_at(slot)`.
+  /// Loads `total` items with `vector_at(slot)`.
   template <typename Load>
   __device__ __forceinline__ void fill(std::uint32_t total, const Load& vector_at) {
     count = total;
@@ -121,7 +125,7 @@ struct RegisterItems {
   }
 };
 
-/// Items that are read from global memory each time.
+/// Items that are read from global memory on every visit.
 template <typename Format, std::uint32_t Threads>
 struct StreamedRow : Row<Format> {
   template <typename Visit>
@@ -136,7 +140,7 @@ struct StreamedRow : Row<Format> {
 
 template <std::uint32_t Threads, typename Format>
 __device__ __forceinline__ RegisterItems<Threads> load_row(const Row<Format>& row) {
-  // All are asked for before any is used.
+  // Issue all loads before using any.
   RegisterItems<Threads, Format> raw;
   raw.fill(row.count, [&](std::uint32_t slot) { return row.vector_at(slot); });
   RegisterItems<Threads> loaded;

@@ -1,4 +1,4 @@
-// The search for a long row's candidates: a guess, its verification, and more of both if need be.
+// The search for a long row's candidates: guess a threshold, verify it, and retry if necessary.
 #pragma once
 
 #include <cstdint>
@@ -8,20 +8,21 @@
 
 namespace kvferry::detail::topk {
 
-/// Every block of a team draws the same sample, and so agrees on the threshold without a word. A
-/// search returns how many candidates the leader has, at least k; or 0 if no guess was good.
+/// Every block of a team draws the same sample, so the blocks agree on the threshold without
+/// communicating. A search returns the number of candidates in the leader block, which is at least
+/// k, or 0 if no guess succeeded.
 template <typename Format, std::uint32_t Threads, typename Team>
 struct CandidateSearch {
   using Shared = BlockState<Threads>;
 
   Shared* block;
-  std::uint32_t* indices;  ///< Of the candidates.
+  std::uint32_t* indices;  ///< The candidates' indices, in shared memory.
   Row<Format> row;
   std::uint32_t k;
   std::uint32_t longest_for_small_sample;
 
-  /// One attempt, which gives up on a crowded sample. It then leaves that sample's
-  /// `first` cut, and otherwise an empty one.
+  /// Makes one attempt. If the sample is crowded, gives up and leaves the sample's cut in `first`;
+  /// otherwise leaves `first` empty.
   __device__ __forceinline__ std::uint32_t fast_path(FirstCut<Shared>& first) const {
     if (threadIdx.x < kAttempts) block->passed[threadIdx.x] = 0;
     const Sample<Format, Threads> sample = first_sample();
@@ -32,7 +33,7 @@ struct CandidateSearch {
     pass.prefetch();
     first.cut = find_cut(*block, loaded, first.scale, 0, rank);
     const bool guessed = is_enough(first, rank);
-    // The first barrier of a team tells the others that the leader is ready to count.
+    // The team's first barrier tells the other blocks that the leader's counters are zeroed.
     Team::arrive(Team::rank() == 0 && warp_id() == 0);
     if (!guessed) {
       Team::wait();
@@ -44,8 +45,8 @@ struct CandidateSearch {
     return collect_candidates(0);
   }
 
-  /// Goes on where `fast_path` has failed: with its sample, unless a pass has shown that to
-  /// mislead.
+  /// Continues after `fast_path` has failed. Reuses its sample, unless a pass over the row has
+  /// shown that sample to be misleading.
   [[nodiscard]] __device__ __forceinline__ std::uint32_t slow_path(FirstCut<Shared> first) const {
     std::uint32_t count = 0;
 #pragma unroll 1

@@ -1,4 +1,5 @@
-// The blocks that read one row: one alone, or a cluster. The first leads, and gets the candidates.
+// A team is the blocks that read one row: a single block, or a cluster. Its first block is the
+// leader, and collects the candidates.
 #pragma once
 
 #include <cuda_runtime.h>
@@ -12,12 +13,12 @@ struct SingleBlock {
   static __device__ __forceinline__ std::uint32_t rank() { return 0; }
   static __device__ __forceinline__ std::uint32_t team_index() { return blockIdx.x; }
 
-  /// The leader's copy of a word in shared memory.
+  /// The address of the leader's copy of a word in shared memory.
   static __device__ __forceinline__ std::uint32_t* leader_address(std::uint32_t* word) {
     return word;
   }
 
-  /// The halves of a barrier across the team; it `publishes` this warp's writes if asked to.
+  /// The two halves of a team-wide barrier. With `publishes`, `arrive` releases this warp's writes.
   static __device__ __forceinline__ void arrive(bool /*publishes*/) {}
   static __device__ __forceinline__ void wait() {}
   static __device__ __forceinline__ void sync() { __syncthreads(); }

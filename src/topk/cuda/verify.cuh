@@ -1,4 +1,4 @@
-// Verify: one pass over a long row, which keeps and counts the scores that pass a threshold.
+// The verify step: one pass over a long row that keeps and counts the scores that pass a threshold.
 #pragma once
 
 #include <cstdint>
@@ -9,16 +9,16 @@ namespace kvferry::detail::topk {
 
 // NOLINTBEGIN(*-avoid-c-arrays): std::array's members are not device functions.
 
-/// In shared memory, in no order.
+/// The scores that passed, unordered, in shared memory.
 template <std::uint32_t Threads>
 struct Candidates {
   static constexpr std::uint32_t kMaxCandidates = RegisterItems<Threads>::kCapacity;
 
-  std::uint32_t* indices;  ///< After room for all of them come the scores.
-  std::uint32_t* count;    ///< It goes on when there is no more room.
+  std::uint32_t* indices;  ///< `kMaxCandidates` indices, followed by as many scores.
+  std::uint32_t* count;    ///< Keeps counting after the list is full.
 
-  /// Adds them to the leader's, after a barrier. Whole lines travel far faster than single words,
-  /// which is why a block keeps its own first.
+  /// Appends this block's candidates to the leader's. Call after a barrier. Each block collects
+  /// locally first, because whole cache lines move between SMs far faster than single words.
   template <typename Team>
   __device__ __forceinline__ void send_to_leader() const {
     const std::uint32_t total = *count;
@@ -40,19 +40,19 @@ struct Candidates {
   }
 };
 
-/// The warps of a team take tiles in turn, with no barrier between them.
+/// One pass over a row. The team's warps take tiles round-robin, with no barrier between them.
 template <typename Format, std::uint32_t Threads, typename Team>
 class VerifyPass {
  public:
   using Vector = Format::Vector;
 
-  /// Asks for the first tile, which needs no threshold.
+  /// Issues the loads of the first tile, which do not depend on the threshold.
   explicit __device__ __forceinline__ VerifyPass(const AlignedBody<Format>& body)
       : body_(body), start_((warp_id() * Team::size() + Team::rank()) * kTileQuads) {
     load(first_, start_);
   }
 
-  /// Has the second tile brought as far as the L2 cache.
+  /// Prefetches the second tile into the L2 cache.
   __device__ __forceinline__ void prefetch() const {
     constexpr std::uint32_t kLaneQuads = kTileQuads / kWarpSize;
     const std::uint32_t quad = start_ + step() + lane_id() * kLaneQuads;
@@ -100,8 +100,8 @@ class VerifyPass {
     }
   }
 
-  /// Calls `visit(test, least, score, offset)` for this lane's scores of a tile that starts at
-  /// quad `start`: one passes if its `test` is at least `least`.
+  /// Calls `visit(test, least, score, offset)` for this lane's scores of the tile that starts at
+  /// vector `start`. A score passes if `test >= least`.
   template <typename Visit>
   static __device__ __forceinline__ void for_each(const Tile& tile, std::uint32_t start,
                                                   const Threshold& threshold, const Visit& visit) {
@@ -118,7 +118,7 @@ class VerifyPass {
     }
   }
 
-  /// The warp counts what passes, takes room for it at once, and then stores it.
+  /// The warp counts the passing scores, reserves room for all with one atomic, and stores them.
   __device__ __forceinline__ void keep(const Tile& tile, std::uint32_t start,
                                        const Threshold& threshold,
                                        const Candidates<Threads>& candidates) const {
@@ -140,6 +140,7 @@ class VerifyPass {
              });
   }
 
+  /// Tests the up to six scores that lie outside the aligned body, one on each thread.
   __device__ __forceinline__ void keep_edge(const Row<Format>& row, const Threshold& threshold,
                                             const Candidates<Threads>& candidates) const {
     const bool early = threadIdx.x < body_.head;

@@ -1,4 +1,4 @@
-// What src/topk/cuda/ptx.cuh does, in plain C++. It is found first, and so takes its place.
+// Replaces src/topk/cuda/ptx.cuh with plain C++, by coming first on the include path.
 #pragma once
 
 #include "runtime/cuda/warp.cuh"
