@@ -5,7 +5,7 @@
 #include <utility>
 #include <vector>
 
-#include "copy/cpu/walk.hpp"
+#include "copy/cpu/piece_walker.hpp"
 #include "copy/launch.hpp"
 #include "copy/pinned_memory.hpp"
 #include "copy/segment_methods.hpp"

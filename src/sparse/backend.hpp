@@ -5,8 +5,8 @@
 #include <cstdint>
 
 #include "kvferry/device.hpp"
-#include "sparse/hash.hpp"
-#include "sparse/work.hpp"
+#include "sparse/calls.hpp"
+#include "sparse/probe_sequence.hpp"
 
 namespace kvferry::detail::sparse {
 

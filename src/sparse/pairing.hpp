@@ -7,7 +7,7 @@
 
 #include "kvferry/hot_cache.hpp"
 #include "layout/cache_data.hpp"
-#include "sparse/work.hpp"
+#include "sparse/calls.hpp"
 
 namespace kvferry::detail::sparse {
 

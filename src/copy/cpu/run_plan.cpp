@@ -7,7 +7,7 @@
 #include <tuple>
 #include <vector>
 
-#include "copy/cpu/walk.hpp"
+#include "copy/cpu/piece_walker.hpp"
 
 namespace kvferry::detail::cpu {
 namespace {

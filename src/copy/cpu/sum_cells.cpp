@@ -5,7 +5,7 @@
 #include <tuple>
 
 #include "copy/checksum.hpp"
-#include "copy/cpu/walk.hpp"
+#include "copy/cpu/piece_walker.hpp"
 
 namespace kvferry::detail::cpu {
 namespace {

@@ -7,7 +7,7 @@
 
 #include "copy/cuda/words.cuh"
 #include "runtime/cuda/ptx.cuh"
-#include "sparse/work.hpp"
+#include "sparse/calls.hpp"
 
 namespace kvferry::detail::sparse {
 

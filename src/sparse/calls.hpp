@@ -6,7 +6,7 @@
 
 #include "layout/piece.hpp"
 #include "runtime/integers.hpp"
-#include "sparse/hash.hpp"
+#include "sparse/probe_sequence.hpp"
 
 namespace kvferry::detail::sparse {
 
