@@ -11,6 +11,23 @@
 #include "runtime/require.hpp"
 
 namespace kvferry::detail {
+namespace {
+
+const char* trace_name(Executor::JobKind kind) {
+  switch (kind) {
+    case Executor::JobKind::direct:
+      return "direct";
+    case Executor::JobKind::gather:
+      return "gather";
+    case Executor::JobKind::scatter:
+      return "scatter";
+    case Executor::JobKind::checksum:
+      return "checksum";
+  }
+  return "";
+}
+
+}  // namespace
 
 Executor::Executor(ContextPool& contexts, Doorbell& doorbell, std::size_t depth)
     : contexts_(&contexts), doorbell_(&doorbell), depth_(depth) {
@@ -26,7 +43,7 @@ Executor::~Executor() {
 }
 
 void Executor::Job::run(std::size_t task) noexcept {
-  if (spec.sum) {
+  if (spec.kind == JobKind::checksum) {
     checksum += cpu::sum_cells(*spec.plan, part(task));
   } else {
     PlanBatch::run(task);
@@ -45,7 +62,7 @@ void Executor::start(JobSpec spec) {
   Job& job = *running_.emplace_back(std::move(spare_.back()));
   spare_.pop_back();
   job.executor = this;
-  job.trace = Trace(spec.name);
+  job.trace = Trace(trace_name(spec.kind));
   job.spec = std::move(spec);
   job.done.store(false);
   job.checksum.store(0);
@@ -80,12 +97,12 @@ void Executor::start_on_gpu(Job& job) {
   const int device = spec.device.index;
   const gpu::DeviceScope scope(device);
   if (prepared_gpus_.insert(device).second) contexts_->reserve(device, depth_);
-  if (spec.sum) {
+  if (spec.kind == JobKind::checksum) {
     sum_on_gpu(job);
     return;
   }
   job.context = contexts_->acquire(device);
-  const Stream stream = spec.packed == nullptr ? job.context->stream() : ordered_stream(spec);
+  const Stream stream = spec.kind == JobKind::direct ? job.context->stream() : ordered_stream(spec);
   if (spec.to_host) {
     Stats unused;
     try {
@@ -123,7 +140,7 @@ void Executor::sum_on_gpu(Job& job) {
 // All gathers on a GPU share one stream, and all scatters another, so that their chunks end one by
 // one. Concurrent chunks would all end late, and the next stage of the pipeline could not start.
 Stream Executor::ordered_stream(const JobSpec& spec) {
-  ContextPool::Lease& context = ordered_streams_[{spec.device.index, spec.name}];
+  ContextPool::Lease& context = ordered_streams_[{spec.device.index, spec.kind}];
   if (!context) context = contexts_->acquire(spec.device.index);
   return context->stream();
 }

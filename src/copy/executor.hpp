@@ -8,7 +8,6 @@
 #include <optional>
 #include <set>
 #include <span>
-#include <string_view>
 #include <utility>
 #include <vector>
 
@@ -28,15 +27,22 @@ using PlanPtr = std::shared_ptr<const Plan>;
 /// for their results. Once warm, the executor allocates nothing.
 class Executor {
  public:
+  /// What a job does. On a GPU, the kind also selects the stream.
+  enum class JobKind : std::uint8_t {
+    direct,    ///< From cache to cache, on a stream of its own.
+    gather,    ///< From a cache into `packed`, in order with the GPU's other gathers.
+    scatter,   ///< From `packed` into a cache, in order with the GPU's other scatters.
+    checksum,  ///< Sums the cells of a whole gather or scatter plan, and copies nothing.
+  };
+
   struct JobSpec {
     std::uint64_t tag = 0;  ///< Chosen by the caller, and returned in the result.
-    const char* name = "";  ///< For profilers.
+    JobKind kind = JobKind::direct;
     PlanPtr plan;
     Chunk chunk;
     Device device;
     std::byte* packed = nullptr;
     bool to_host = false;  ///< Copies a whole plan into pinned memory, on few SMs or by DMA.
-    bool sum = false;      ///< Only takes the checksum of a whole gather or scatter.
   };
 
   struct Result {
@@ -95,7 +101,7 @@ class Executor {
   std::set<int> prepared_gpus_;
   std::vector<std::unique_ptr<Job>> running_;
   std::vector<std::unique_ptr<Job>> spare_;
-  std::map<std::pair<int, std::string_view>, ContextPool::Lease> ordered_streams_;
+  std::map<std::pair<int, JobKind>, ContextPool::Lease> ordered_streams_;
   std::vector<CachedUpload> uploads_;
   std::atomic<int> jobs_on_pool_{0};  ///< Jobs whose pool thread may still touch this object.
 };

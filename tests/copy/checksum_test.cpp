@@ -20,10 +20,10 @@ std::uint64_t sum_on(Device device, Plan plan) {
   detail::Doorbell doorbell;
   detail::Executor executor(detail::ContextPool::shared(), doorbell, 1);
   const detail::Chunk whole = plan.whole();
-  executor.start({.plan = std::make_shared<Plan>(std::move(plan)),
+  executor.start({.kind = detail::Executor::JobKind::checksum,
+                  .plan = std::make_shared<Plan>(std::move(plan)),
                   .chunk = whole,
-                  .device = device,
-                  .sum = true});
+                  .device = device});
   std::vector<detail::Executor::Result> results;
   for (; results.empty(); std::this_thread::yield()) executor.collect(results);
   EXPECT_TRUE(no_error(results[0].error));

@@ -15,11 +15,13 @@ using detail::Access;
 using detail::Chunk;
 using detail::Plan;
 using detail::PlanPtr;
+using JobKind = detail::Executor::JobKind;
 
 class Executor : public OnEachDevice {
  protected:
   /// Runs all of a plan, in chunks of random sizes up to `largest` and in random order.
-  void run_in_chunks(Plan whole, std::byte* packed, std::int64_t largest, Random& random) {
+  void run_in_chunks(JobKind kind, Plan whole, std::byte* packed, std::int64_t largest,
+                     Random& random) {
     const PlanPtr plan = std::make_shared<Plan>(std::move(whole));
     std::vector<Chunk> chunks;
     for (std::uint64_t start = 0; start < plan->packed_bytes(); start = chunks.back().stop) {
@@ -34,8 +36,11 @@ class Executor : public OnEachDevice {
         continue;
       }
       const Chunk chunk = chunks[started++];
-      executor_.start(
-          {.plan = plan, .chunk = chunk, .device = device(), .packed = packed + chunk.start});
+      executor_.start({.kind = kind,
+                       .plan = plan,
+                       .chunk = chunk,
+                       .device = device(),
+                       .packed = packed + chunk.start});
     }
     for (const auto& result : results) EXPECT_TRUE(no_error(result.error));
   }
@@ -54,8 +59,8 @@ class Executor : public OnEachDevice {
       const detail::Buffer packed(detail::Memory::of(device()), gather.packed_bytes());
       const std::int64_t largest =
           16 + static_cast<std::int64_t>(packed.size()) / random.among({1, 3, 12});
-      run_in_chunks(std::move(gather), packed.data(), largest, random);
-      run_in_chunks(std::move(scatter), packed.data(), largest, random);
+      run_in_chunks(JobKind::gather, std::move(gather), packed.data(), largest, random);
+      run_in_chunks(JobKind::scatter, std::move(scatter), packed.data(), largest, random);
     }
   }
 

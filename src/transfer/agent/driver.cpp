@@ -28,9 +28,10 @@ OperationId from_tag(std::uint64_t tag) {
           .slot = static_cast<std::uint32_t>(tag % kSlots)};
 }
 
-const char* phase_of(const action::RunPlan& run) {
-  if (!run.region) return "direct";
-  return run.operation.role == Role::sender ? "gather" : "scatter";
+Executor::JobKind job_kind_of(const action::RunPlan& run) {
+  if (!run.region) return Executor::JobKind::direct;
+  return run.operation.role == Role::sender ? Executor::JobKind::gather
+                                            : Executor::JobKind::scatter;
 }
 
 }  // namespace
@@ -217,7 +218,7 @@ void Driver::perform(action::RunPlan& run) {
     return;
   }
   executor_->start({.tag = to_tag(run.operation),
-                    .name = phase_of(run),
+                    .kind = job_kind_of(run),
                     .plan = std::move(run.plan),
                     .chunk = run.chunk,
                     .device = run.device,
@@ -228,11 +229,10 @@ void Driver::perform(action::RunPlan& run) {
 void Driver::perform(action::SumCells& sum) {
   const Chunk whole = sum.plan->whole();
   executor_->start({.tag = to_tag(sum.operation),
-                    .name = "checksum",
+                    .kind = Executor::JobKind::checksum,
                     .plan = std::move(sum.plan),
                     .chunk = whole,
-                    .device = sum.device,
-                    .sum = true});
+                    .device = sum.device});
 }
 
 void Driver::perform(action::SendChunk& send) {
