@@ -12,8 +12,8 @@ from typing import Any, Literal
 
 from . import _checks, _core, _frameworks
 from ._cache import Span
-from ._handle import SLICE_SECONDS, Handle
-from ._log import Relay
+from ._handle import SIGNAL_CHECK_SECONDS, Handle
+from ._log import LogRelay
 
 
 @dataclass(frozen=True, match_args=False)
@@ -49,13 +49,13 @@ def _library(path: str | os.PathLike[str], name: str) -> str:
     return _checks.text(os.fspath(path) if isinstance(path, os.PathLike) else path, name)
 
 
-def _close(native: _core.Agent, log: Relay) -> None:
+def _close(native: _core.Agent, log: LogRelay) -> None:
     native.close()
     log.close()
 
 
 def _addresses(sources: str | Iterable[str]) -> list[str]:
-    return [_checks.text(s, "a source") for s in _checks.listed(sources, str, "sources")]
+    return [_checks.text(s, "a source") for s in _checks.as_list(sources, str, "sources")]
 
 
 def _stream(stream: Any, span: Span) -> int:
@@ -95,9 +95,9 @@ class Agent:
         nixl_library: str | os.PathLike[str] | None = None,
     ) -> None:
         if _checks.text(path, "path") not in _core.Path.__members__:
-            raise _checks.wrong("path", path, '"auto", "direct" or "staged"')
+            raise _checks.invalid_value("path", path, '"auto", "direct" or "staged"')
         if arena_bytes is not None and _checks.integer(arena_bytes, "arena_bytes") <= 0:
-            raise _checks.wrong("arena_bytes", arena_bytes, "a positive size")
+            raise _checks.invalid_value("arena_bytes", arena_bytes, "a positive size")
         lines = _core.LogQueue()
         self._native = _core.Agent(
             _checks.text(listen, "listen"),
@@ -111,7 +111,7 @@ class Agent:
             _checks.instance(checksum, bool, "checksum"),
             lines,
         )
-        self._log = Relay(lines, self.address)
+        self._log = LogRelay(lines, self.address)
         # Also at exit, while the interpreter can still take its arrays back.
         weakref.finalize(self, _close, self._native, self._log)
 
@@ -199,7 +199,7 @@ class Agent:
         """
         left = math.inf if timeout is None else _checks.seconds(timeout, "timeout")
         deadline = time.monotonic() + left
-        while not self._native.drain(max(0, min(left, SLICE_SECONDS))):
+        while not self._native.drain(max(0, min(left, SIGNAL_CHECK_SECONDS))):
             if (left := deadline - time.monotonic()) <= 0:
                 return False
         return True

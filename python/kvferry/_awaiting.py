@@ -10,7 +10,7 @@ from weakref import WeakValueDictionary
 from . import _core
 
 
-class _Watch:
+class _LoopWatcher:
     """Only its loop keeps it alive, so it goes when that is closed."""
 
     def __init__(self, loop: asyncio.AbstractEventLoop) -> None:
@@ -32,7 +32,7 @@ class _Watch:
                 future.set_result(None)
 
 
-_watches: WeakValueDictionary[int, _Watch] = WeakValueDictionary()
+_watchers: WeakValueDictionary[int, _LoopWatcher] = WeakValueDictionary()
 
 
 def current_task() -> object:
@@ -42,14 +42,14 @@ def current_task() -> object:
 async def until_done(handle: _core.Handle, cancellation: BaseException | None = None) -> None:
     """If the task is cancelled, or has been already, so is the work, and it is drained first."""
     loop = asyncio.get_running_loop()
-    watch = _watches.get(id(loop)) or _watches.setdefault(id(loop), _Watch(loop))
+    watcher = _watchers.get(id(loop)) or _watchers.setdefault(id(loop), _LoopWatcher(loop))
     try:
         if cancellation is not None:
             raise cancellation
-        await watch.future(handle)
+        await watcher.future(handle)
     except asyncio.CancelledError:
         handle.cancel()
         while not handle.done():
             with suppress(asyncio.CancelledError):
-                await watch.future(handle)
+                await watcher.future(handle)
         raise

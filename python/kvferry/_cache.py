@@ -53,7 +53,7 @@ class Plane:
         if isinstance(layers, list | tuple):
             layers = dict(enumerate(layers))
         if not isinstance(layers, Mapping):
-            raise _checks.wrong(
+            raise _checks.invalid_value(
                 f"plane '{name}': layers",
                 type(layers),
                 "a mapping from layer id to array, or a list",
@@ -102,11 +102,11 @@ class Cache:
         token_shard: tuple[int, int, int] | None = None,
     ) -> None:
         checked = [
-            _checks.instance(p, Plane, "a plane") for p in _checks.listed(planes, Plane, "planes")
+            _checks.instance(p, Plane, "a plane") for p in _checks.as_list(planes, Plane, "planes")
         ]
         shard = _UNSHARDED if token_shard is None else token_shard
         if not isinstance(shard, tuple | list) or len(shard) != 3:
-            raise _checks.wrong("token_shard", shard, "(rank, size, run)")
+            raise _checks.invalid_value("token_shard", shard, "(rank, size, run)")
         rank, size, run = (_checks.integer(value, "a value in token_shard") for value in shard)
         self._model = _checks.text(model, "model")
         self._token_shard = (rank, size, run)
@@ -144,7 +144,7 @@ class Cache:
         names = None
         if planes is not None:
             names = [
-                _checks.text(p, "a plane's name") for p in _checks.listed(planes, str, "planes")
+                _checks.text(p, "a plane's name") for p in _checks.as_list(planes, str, "planes")
             ]
         ids = None if layers is None else _checks.layers(layers)
         tables = (

@@ -14,7 +14,7 @@ T = TypeVar("T")
 _LAYER_IDS = 1 << 16
 
 
-def wrong(name: str, value: object, expected: str) -> InvalidArgument:
+def invalid_value(name: str, value: object, expected: str) -> InvalidArgument:
     try:
         shown = reprlib.repr(value)
     except ValueError:  # Python refuses to print an integer of thousands of digits.
@@ -26,9 +26,9 @@ def integer(value: Any, name: str, bits: int = 64) -> int:
     try:
         number = operator.index(value)
     except TypeError:
-        raise wrong(name, value, "an integer") from None
+        raise invalid_value(name, value, "an integer") from None
     if isinstance(value, bool) or number.bit_length() >= bits:
-        raise wrong(name, value, f"an integer of {bits} bits")
+        raise invalid_value(name, value, f"an integer of {bits} bits")
     return number
 
 
@@ -39,18 +39,18 @@ def seconds(value: Any, name: str) -> float:
                 return float(value)
         except OverflowError:
             pass
-    raise wrong(name, value, "a number of seconds")
+    raise invalid_value(name, value, "a number of seconds")
 
 
 def text(value: object, name: str) -> str:
     if not isinstance(value, str):
-        raise wrong(name, value, "a string")
+        raise invalid_value(name, value, "a string")
     try:
         value.encode()
     except UnicodeEncodeError:
-        raise wrong(name, value, "a string without lone surrogates") from None
+        raise invalid_value(name, value, "a string without lone surrogates") from None
     if "\0" in value:
-        raise wrong(name, value, "a string without NUL")
+        raise invalid_value(name, value, "a string without NUL")
     return value
 
 
@@ -60,7 +60,7 @@ def path(value: Any, name: str) -> bytes:
     except (TypeError, UnicodeEncodeError):
         encoded = b""
     if not encoded or b"\0" in encoded:
-        raise wrong(name, value, "a path")
+        raise invalid_value(name, value, "a path")
     return encoded
 
 
@@ -79,7 +79,7 @@ def meta(value: Any) -> bytes:
     if value is None:
         return b""
     if not isinstance(value, bytes | bytearray | memoryview):
-        raise wrong("meta", value, "bytes")
+        raise invalid_value("meta", value, "bytes")
     return bytes(value)
 
 
@@ -87,10 +87,10 @@ def tokens(value: Any) -> range:
     """A count, or a range."""
     if not isinstance(value, range):
         if not hasattr(value, "__index__"):
-            raise wrong("tokens", value, "an integer or a range")
+            raise invalid_value("tokens", value, "an integer or a range")
         return range(integer(value, "tokens"))
     if value.step != 1:
-        raise wrong("tokens", value, "a range with step 1")
+        raise invalid_value("tokens", value, "a range with step 1")
     return range(integer(value.start, "tokens"), integer(value.stop, "tokens"))
 
 
@@ -103,7 +103,7 @@ def layers(value: Any) -> list[int]:
 
 def instance(value: object, kind: type[T], name: str) -> T:
     if not isinstance(value, kind):
-        raise wrong(name, value, f"a {kind.__name__}")
+        raise invalid_value(name, value, f"a {kind.__name__}")
     return value
 
 
@@ -111,12 +111,12 @@ def items(value: Any, name: str, expected: str) -> list[Any]:
     try:
         iterator = iter(value)
     except TypeError:
-        raise wrong(name, value, expected) from None
+        raise invalid_value(name, value, expected) from None
     return list(iterator)
 
 
-def listed(value: Any, lone: type, name: str) -> list[Any]:
+def as_list(value: Any, single: type, name: str) -> list[Any]:
     """The items of an iterable. One item of type `lone` counts as a list of it."""
-    if isinstance(value, lone):
+    if isinstance(value, single):
         return [value]
-    return items(value, name, f"a list of {lone.__name__}")
+    return items(value, name, f"a list of {single.__name__}")

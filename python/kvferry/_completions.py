@@ -6,7 +6,7 @@ from itertools import count
 from typing import Any
 
 from . import _checks, _core
-from ._handle import SLICE_SECONDS, Handle
+from ._handle import SIGNAL_CHECK_SECONDS, Handle
 
 
 class Completions:
@@ -33,7 +33,7 @@ class Completions:
         deadline = time.monotonic() + left
         # Waiting is apart from taking, so that an interrupted wait loses nothing.
         while not (numbers := self._native.take()) and left > 0:
-            self._native.wait(min(left, SLICE_SECONDS))
+            self._native.wait(min(left, SIGNAL_CHECK_SECONDS))
             left = deadline - time.monotonic()
         return [self._watched.pop(number) for number in numbers]
 

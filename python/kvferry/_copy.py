@@ -28,7 +28,9 @@ class PlanSummary:
 
 def _spans(sources: Span | Iterable[Span], destination: Span) -> list[Span]:
     _checks.instance(destination, Span, "the destination")
-    return [_checks.instance(s, Span, "a source") for s in _checks.listed(sources, Span, "sources")]
+    return [
+        _checks.instance(s, Span, "a source") for s in _checks.as_list(sources, Span, "sources")
+    ]
 
 
 def plan(sources: Span | Iterable[Span], destination: Span) -> PlanSummary:

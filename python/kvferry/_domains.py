@@ -14,7 +14,7 @@ class Domains:
     Make it beforehand, and keep it for as long as any graph that uses it.
     """
 
-    _made = 0
+    _last_number = 0
 
     def __init__(
         self,
@@ -33,7 +33,7 @@ class Domains:
             _checks.integer(min_scores, "min_scores"),
             stream,
         )
-        self._number = Domains._made = Domains._made + 1
+        self._number = Domains._last_number = Domains._last_number + 1
         DOMAINS_BY_NUMBER[self._number] = self
 
     @property

@@ -23,7 +23,7 @@ def import_array(array: Any, name: str) -> _core.Array:
     if isinstance(array, _core.Array):
         return array
     if not hasattr(array, "__dlpack__"):
-        raise _checks.wrong(name, array, "an array that has __dlpack__")
+        raise _checks.invalid_value(name, array, "an array that has __dlpack__")
     if getattr(array, "requires_grad", False):
         array = array.detach()
     try:
@@ -38,7 +38,7 @@ def borrow_array(array: Any, name: str) -> _core.Array:
         with suppress(ValueError):
             return import_array(np.asarray(array, None if array else np.int64), name)
     if isinstance(array, int | np.integer) and name in ("lengths", "seats", "start"):
-        raise _checks.wrong(name, array, "a vector, with one for each request")
+        raise _checks.invalid_value(name, array, "a vector, with one for each request")
     with suppress(Exception):  # import_array says what is wrong.
         if array.__dlpack_device__()[0] == _DLPACK_CUDA:
             return _core.import_array(array.__dlpack__(stream=-1))
@@ -109,7 +109,7 @@ def import_integers(values: Any, name: str, what: str) -> NDArray[np.int64]:
     except (TypeError, ValueError, MemoryError, NotImplementedError):
         array = np.asarray(None)
     if array.ndim != 1 or (array.dtype.kind not in "iu" and array.size > 0):
-        raise _checks.wrong(name, values, f"a flat list or array of {what}")
+        raise _checks.invalid_value(name, values, f"a flat list or array of {what}")
     return np.ascontiguousarray(
         array.view(np.int64) if array.dtype == np.uint64 else array, np.int64
     )
@@ -155,7 +155,7 @@ def stream_handle(stream: Any, current: CurrentStream) -> int:
     if hasattr(handle, "__cuda_stream__"):
         handle = handle.__cuda_stream__()[1]
     if type(handle) is not int or not 0 <= handle < 1 << 64:
-        raise _checks.wrong("stream", stream, "a CUDA stream, or its handle as an integer")
+        raise _checks.invalid_value("stream", stream, "a CUDA stream, or its handle as an integer")
     if handle == 0 and current is no_stream and _core.gpu_count():
         return _DEFAULT_STREAM  # For host memory, 0 would mean that nothing is to be waited for.
     return handle

@@ -8,7 +8,7 @@ from . import _checks, _core, _frameworks
 from ._errors import Error
 
 # A wait comes back to Python this often, so that signals are handled.
-SLICE_SECONDS = 0.1
+SIGNAL_CHECK_SECONDS = 0.1
 
 
 @dataclass(slots=True, match_args=False)
@@ -96,8 +96,8 @@ class Handle:
         """
         ids = ends = None
         if layers is not None:
-            lone = not isinstance(layers, Iterable) or getattr(layers, "ndim", None) == 0
-            ids = _checks.layers([layers] if lone else layers)
+            single = not isinstance(layers, Iterable) or getattr(layers, "ndim", None) == 0
+            ids = _checks.layers([layers] if single else layers)
         if tokens is not None:
             positions = _checks.tokens(tokens)
             ends = (positions.start, positions.stop)
@@ -114,7 +114,7 @@ class Handle:
         try:
             left = math.inf if timeout is None else _checks.seconds(timeout, "timeout")
             deadline = time.monotonic() + left
-            while left > 0 and not native.done_within(min(left, SLICE_SECONDS)):
+            while left > 0 and not native.done_within(min(left, SIGNAL_CHECK_SECONDS)):
                 left = deadline - time.monotonic()
         except BaseException:
             native.cancel()
@@ -169,7 +169,7 @@ class Handle:
         """
         number = _checks.integer(layer, "layer", bits=32)
         handle = _frameworks.stream_handle(stream, self._current_stream)
-        while not self._native.wait_layer(number, handle, SLICE_SECONDS):
+        while not self._native.wait_layer(number, handle, SIGNAL_CHECK_SECONDS):
             pass
 
     def __repr__(self) -> str:

@@ -55,7 +55,7 @@ class HotCache:
     ) -> None:
         lists = _checks.items(shared, "shared", "lists of layer ids")
         if not all(isinstance(ids, Iterable) for ids in lists):
-            raise _checks.wrong("shared", lists, "lists of layer ids, such as [[0, 1]]")
+            raise _checks.invalid_value("shared", lists, "lists of layer ids, such as [[0, 1]]")
         self._hot = _checks.instance(hot, Cache, "hot")
         self._native = _core.HotCache(
             _checks.instance(host, Cache, "host")._native,

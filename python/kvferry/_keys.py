@@ -9,7 +9,7 @@ def _bytes(value: object, name: str) -> bytes:
         return bytes(value)
     if isinstance(value, str):
         return value.encode(errors="surrogatepass")
-    raise _checks.wrong(name, value, "bytes or a string")
+    raise _checks.invalid_value(name, value, "bytes or a string")
 
 
 def page_keys(
@@ -31,7 +31,7 @@ def page_keys(
         known: The keys of the first pages, from an earlier call. Those are not hashed again.
     """
     if isinstance(extra, list | tuple):
-        raise _checks.wrong("extra", extra, "a mapping from token position to bytes")
+        raise _checks.invalid_value("extra", extra, "a mapping from token position to bytes")
     if not isinstance(extra, Mapping):
         extra = {} if extra is None else {0: extra}
     return _core.page_keys(

@@ -14,7 +14,7 @@ _logger = logging.getLogger("kvferry")
 _logger.addHandler(logging.NullHandler())
 
 
-class Relay:
+class LogRelay:
     def __init__(self, queue: _core.LogQueue, address: str) -> None:
         self._queue, self._address, self._process = queue, address, os.getpid()
         self._thread = threading.Thread(target=self._run, name="kvferry-log", daemon=True)

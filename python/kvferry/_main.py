@@ -6,7 +6,7 @@ import sys
 from collections.abc import Sequence
 
 from . import _core
-from ._cli.cluster import Move
+from ._cli.cluster import Scenario
 from ._cli.layouts import parse_layout
 from ._cli.parser import SUITES, make_parser
 from ._cli.result_files import ResultFiles
@@ -18,10 +18,10 @@ from ._store import store_options
 _MAX_TOKENS = 1 << 24
 
 
-def _move(arguments: argparse.Namespace) -> Move:
+def _scenario(arguments: argparse.Namespace) -> Scenario:
     if not 1 <= arguments.tokens <= _MAX_TOKENS:
         raise InvalidArgument(f"--tokens is {arguments.tokens}; expected 1 to {_MAX_TOKENS}")
-    return Move(
+    return Scenario(
         load_model("minimax-m3" if arguments.model is None else arguments.model),
         parse_layout("dep2" if arguments.prefill is None else arguments.prefill),
         parse_layout("tep2" if arguments.decode is None else arguments.decode),
@@ -45,14 +45,14 @@ def _size(text: str | None, option: str) -> int | None:
 def _plan(arguments: argparse.Namespace) -> None:
     from ._cli.plan import show_plan
 
-    show_plan(_move(arguments))
+    show_plan(_scenario(arguments))
 
 
 def _demo(arguments: argparse.Namespace) -> None:
     from ._cli.demo import demo
 
     demo(
-        _move(arguments),
+        _scenario(arguments),
         _device(arguments.device),
         path=arguments.path,
         transport=arguments.transport,
@@ -61,7 +61,7 @@ def _demo(arguments: argparse.Namespace) -> None:
 
 
 def _bench(arguments: argparse.Namespace) -> None:
-    from ._bench.results import Setup
+    from ._bench.results import BenchSetup
     from ._bench.suites import bench
 
     if unknown := [suite for suite in arguments.suites if suite not in SUITES]:
@@ -70,7 +70,7 @@ def _bench(arguments: argparse.Namespace) -> None:
         raise InvalidArgument(f"--json took '{arguments.json}' for its file; name suites before it")
     arena_bytes = _size(arguments.arena_bytes, "--arena-bytes")
     standard = not (arguments.model or arguments.prefill or arguments.decode)
-    setup = Setup(_move(arguments), standard, _device(arguments.device), arena_bytes)
+    setup = BenchSetup(_scenario(arguments), standard, _device(arguments.device), arena_bytes)
     bench(arguments.suites or SUITES, setup, ResultFiles(arguments.json, arguments.plot))
 
 
@@ -105,7 +105,7 @@ def _replay(arguments: argparse.Namespace) -> None:
     files = ResultFiles(arguments.json, arguments.plot)
     page_bytes = parse_size(arguments.page_bytes, "--page-bytes")
     requests = read_trace(arguments.trace, arguments.page_tokens, arguments.keep_partial)
-    files.require_apart(arguments.trace)
+    files.require_no_overwrite(arguments.trace)
     replay(requests, arguments.capacity, page_bytes, _device(arguments.device), files)
 
 

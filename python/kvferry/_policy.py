@@ -25,7 +25,7 @@ class CopyPolicy:
 
 def _convert(policy: CopyPolicy) -> _core.CopyPolicy:
     if _checks.text(policy.method, "method") not in _core.CopyMethod.__members__:
-        raise _checks.wrong("method", policy.method, '"auto", "kernel" or "dma"')
+        raise _checks.invalid_value("method", policy.method, '"auto", "kernel" or "dma"')
     return _core.CopyPolicy(
         _core.CopyMethod[policy.method],
         _checks.integer(policy.dma_bytes_to_gpu, "dma_bytes_to_gpu"),

@@ -13,8 +13,8 @@ class Buffers:
     """The memory that segments may lie in: DLPack arrays without gaps, which it keeps alive."""
 
     def __init__(self, arrays: Iterable[Any]) -> None:
-        lone = hasattr(arrays, "__dlpack__")
-        listed = [arrays] if lone else _checks.items(arrays, "buffers", "a list of arrays")
+        single = hasattr(arrays, "__dlpack__")
+        listed = [arrays] if single else _checks.items(arrays, "buffers", "a list of arrays")
         imported = [_frameworks.import_array(a, f"buffer {i}") for i, a in enumerate(listed)]
         self._native = _core.Buffers(imported)
         gpus = (

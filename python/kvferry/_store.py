@@ -83,17 +83,19 @@ def _native_spec(spec: CacheSpec) -> _core.CacheSpec:
 
 def _specs(specs: CacheSpec | Iterable[CacheSpec]) -> list[_core.CacheSpec]:
     if isinstance(specs, Cache):
-        raise _checks.wrong("spec", specs, "cache.spec, or a list of those")
-    listed = _checks.listed(specs, CacheSpec, "spec")
+        raise _checks.invalid_value("spec", specs, "cache.spec, or a list of those")
+    listed = _checks.as_list(specs, CacheSpec, "spec")
     try:
         return [_native_spec(_checks.instance(spec, CacheSpec, "a spec")) for spec in listed]
     except (TypeError, AttributeError):
-        raise _checks.wrong("spec", specs, "fields of the types that cache.spec has") from None
+        raise _checks.invalid_value(
+            "spec", specs, "fields of the types that cache.spec has"
+        ) from None
 
 
 def _keys(keys: Iterable[bytes]) -> list[bytes]:
     if isinstance(keys, bytes | str):
-        raise _checks.wrong("keys", keys, "a list of bytes")
+        raise _checks.invalid_value("keys", keys, "a list of bytes")
     return _checks.items(keys, "keys", "a list of bytes")
 
 

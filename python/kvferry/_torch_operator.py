@@ -46,8 +46,8 @@ def traced_topk(
 ) -> Any:
     if stream is not None:
         raise InvalidArgument("stream cannot be named under torch.compile")
-    due = (torch.int32, (scores.shape[0], k), scores.device)
-    if out is not None and (out.dtype, tuple(out.shape), out.device) != due:
+    expected = (torch.int32, (scores.shape[0], k), scores.device)
+    if out is not None and (out.dtype, tuple(out.shape), out.device) != expected:
         raise InvalidArgument("out must be int32 [rows, k], on the device of scores")
     rows = tuple(torch.tensor(each) if isinstance(each, list | tuple) else each for each in rows)
     number = 0 if domains is None else domains._number

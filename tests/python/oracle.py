@@ -12,7 +12,7 @@ FILLER = 0xA5
 
 
 @dataclass(frozen=True)
-class Shape:
+class LogicalPlane:
     """A plane of the logical array. Without heads it is replicated."""
 
     name: str
@@ -28,7 +28,11 @@ class Shape:
 class Layout:
     """One rank's share of the planes, and where it keeps them."""
 
-    shapes: tuple[Shape, ...] = (Shape("k"), Shape("v"), Shape("index", heads=None))
+    shapes: tuple[LogicalPlane, ...] = (
+        LogicalPlane("k"),
+        LogicalPlane("v"),
+        LogicalPlane("index", heads=None),
+    )
     tokens: range = range(100)
     layers: range = range(3)
     tensor: tuple[int, int] = (0, 1)

@@ -12,7 +12,7 @@ from support import eventually
 import kvferry as kv
 
 
-class Worker:
+class PeerWorker:
     """What a Peer can be asked to do."""
 
     def __init__(self):
@@ -31,7 +31,7 @@ class Worker:
         self.agent = self.rank = None
         self.handles.clear()
 
-    def hold(self, layout, memory="numpy", request=None):
+    def new_cache(self, layout, memory="numpy", request=None):
         """Drops its cache for a new one, which holds `request` or only filler."""
         self.rank = None
         self.rank = Rank(layout, memory)
@@ -81,7 +81,7 @@ class Worker:
 
 def _serve(pipe, environment):
     os.environ.update(environment)
-    worker = Worker()
+    worker = PeerWorker()
     with suppress(EOFError):
         while True:
             method, arguments, options = pipe.recv()
@@ -92,7 +92,7 @@ def _serve(pipe, environment):
 
 
 class Peer:
-    """Has a Worker's methods, which run in a spawned process and raise here."""
+    """Has a PeerWorker's methods, which run in a spawned process and raise here."""
 
     def __init__(self, **environment):
         context = multiprocessing.get_context("spawn")
@@ -102,7 +102,7 @@ class Peer:
         theirs.close()
 
     def __getattr__(self, method):
-        getattr(Worker, method)
+        getattr(PeerWorker, method)
 
         def call(*arguments, **options):
             self._pipe.send((method, arguments, options))

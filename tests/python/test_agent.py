@@ -8,7 +8,7 @@ import time
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
-from oracle import HND, Layout, Rank, Shape
+from oracle import HND, Layout, LogicalPlane, Rank
 from store_support import process
 from support import eventually
 
@@ -101,7 +101,7 @@ def test_decline_counts_as_one_receiver(sender, receiver):
     destination.check()
 
 
-def test_an_agent_counts_once_however_often_it_comes(sender, receiver):
+def test_an_agent_counts_as_one_receiver_however_often_it_asks(sender, receiver):
     sent = sender.send("key", Rank().span)
     receiver.receive("key", Rank().span, sender.address, receivers=2).wait(30)
     receiver.decline("key", sender.address, receivers=2)
@@ -147,7 +147,7 @@ def test_only_the_same_secret_is_served():
 
 
 def test_sides_that_disagree_fail_before_a_byte_moves(sender, receiver):
-    destination = Rank(Layout((Shape("k", dtype="int32"),)))
+    destination = Rank(Layout((LogicalPlane("k", dtype="int32"),)))
     sender.send("key", Rank().fill().span)
     with pytest.raises(kv.Mismatch, match=r"'k'.*int16.*int32"):
         receiver.receive("key", destination.span, sender.address).wait(30)

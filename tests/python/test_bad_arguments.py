@@ -161,7 +161,7 @@ CASES = [
 
 
 @pytest.mark.parametrize(("call", "named"), CASES, ids=[ascii(named) for _, named in CASES])
-def test_it_is_refused_by_name(call, named):
+def test_a_bad_argument_is_named_in_the_error(call, named):
     with pytest.raises(kv.Error) as caught:
         call()
     assert isinstance(caught.value, ValueError)

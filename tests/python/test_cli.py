@@ -11,7 +11,7 @@ import kvferry as kv
 from kvferry._agent import packaged_nixl
 from kvferry._cli import cluster
 from kvferry._cli.layouts import parse_layout
-from kvferry._cli.rank import Rank
+from kvferry._cli.rank import SyntheticRank
 from kvferry._models import PRESETS
 
 SMALL = {"num_hidden_layers": 3, "num_attention_heads": 4, "hidden_size": 64}
@@ -46,22 +46,30 @@ def test_demo_over_tcp_to_a_rank_that_gets_nothing(cli, small_model):
     assert "staged" in out and "Every byte is right: 768 B arrived" in out
 
 
-def small_move(prefill, decode):
+def small_scenario(prefill, decode):
     model = PRESETS["minimax-m3"]
     planes = tuple(replace(plane, layers=range(2)) for plane in model.planes)
-    return cluster.Move(replace(model, planes=planes), *map(parse_layout, (prefill, decode)), 40)
+    return cluster.Scenario(
+        replace(model, planes=planes), *map(parse_layout, (prefill, decode)), 40
+    )
 
 
 @pytest.mark.parametrize("inside", [True, False], ids=["in the request", "beside it"])
 def test_the_demos_check_finds_one_wrong_byte(inside):
-    move = small_move("tp1", "tp2,hnd")
-    source, destination = Rank(move.sources[0], "cpu"), Rank(move.destinations[1], "cpu")
+    scenario = small_scenario("tp1", "tp2,hnd")
+    source, destination = (
+        SyntheticRank(scenario.sources[0], "cpu"),
+        SyntheticRank(scenario.destinations[1], "cpu"),
+    )
     source.fill()
     destination.clear()
     kv.copy(source.span, destination.span)
     destination.check()
     slab = destination.geometry.slabs[-1]
-    offset = slab.offset + int(destination.geometry.pool[0 if inside else -1]) * slab.block_bytes
+    offset = (
+        slab.offset
+        + int(destination.geometry.shuffled_blocks[0 if inside else -1]) * slab.block_bytes
+    )
     byte = np.zeros(1, np.uint8)
     destination.buffer.read(offset, byte)
     destination.buffer.write(offset, byte ^ 1)
@@ -123,7 +131,7 @@ def test_plan_between_large_layouts(cli, model):
         (["bench", "--json", "no/such/folder.json"], "folder.json"),
     ],
 )
-def test_a_mistake_is_named(cli, arguments, named):
+def test_bad_input_is_named_in_the_error(cli, arguments, named):
     assert named in cli(*arguments, status=2)
 
 

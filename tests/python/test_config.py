@@ -6,7 +6,7 @@ from pathlib import Path
 
 import pytest
 
-from kvferry._cli.cluster import Move
+from kvferry._cli.cluster import Scenario
 from kvferry._cli.layouts import parse_layout
 from kvferry._models import attention, load_model
 
@@ -57,7 +57,7 @@ def test_fields(tmp_path, config, planes):
 
 def size(model, tokens, layout="tp1"):
     """The bytes that the first rank of `layout` holds."""
-    return Move(load_model(model), parse_layout("tp1"), parse_layout(layout), tokens).bytes
+    return Scenario(load_model(model), parse_layout("tp1"), parse_layout(layout), tokens).bytes
 
 
 def deepseek_v4_bytes(layers, by_4, by_128, tokens):

@@ -11,21 +11,21 @@ import numpy as np
 import pytest
 from oracle import Rank
 from peer import Peer
+from routes import DESTINATION, HOST_ROUTES, ROUTES, SOURCE, await_idle, start_transfer
 from support import eventually, needs_nixl
-from ways import DESTINATION, ON_THE_HOST, SOURCE, WAYS, await_rest, begin
 
 import kvferry as kv
 
-every_way = pytest.mark.parametrize("way", WAYS)
+every_route = pytest.mark.parametrize("route", ROUTES)
 # A process on a GPU must not be signalled while it may have a kernel running.
-on_the_host = pytest.mark.parametrize("way", ON_THE_HOST)
+host_routes = pytest.mark.parametrize("route", HOST_ROUTES)
 either_side = pytest.mark.parametrize("victim", [0, 1], ids=["sender", "receiver"])
 
 _DELIVERY_SECONDS = 0.1
 
 
-def strand(sender, receiver, key, victim=0):
-    """After `begin`: leaves one side stopped, and the other trying to move the rest."""
+def stall_transfer(sender, receiver, key, victim=0):
+    """After `start_transfer`: leaves one side stopped, and the other trying to move the rest."""
     receiver.stop()
     sender.ready(key)
     if victim == 0:
@@ -35,37 +35,37 @@ def strand(sender, receiver, key, victim=0):
         time.sleep(_DELIVERY_SECONDS)
 
 
-def endings(worker):
+def error_types(worker):
     handles = [worker.handles.pop(key) for key in list(worker.handles)]
     eventually(lambda: all(handle.done() for handle in handles))
     return {type(handle.error) for handle in handles}
 
 
-@every_way
-def test_layers_and_tokens_move_as_they_become_ready(peers, way):
+@every_route
+def test_layers_and_tokens_move_as_they_become_ready(peers, route):
     sender, receiver = peers
-    address = way.join(*peers, checksum=True)
-    begin(*peers, address, "key", meta=b"early")
+    address = route.connect(*peers, checksum=True)
+    start_transfer(*peers, address, "key", meta=b"early")
     sender.ready("key", tokens=77)
     sender.ready("key", layers=[2, 1], tokens=range(77, 599))
     assert receiver.stats().open_transfers == 1
     sender.ready("key", meta=b"first token")
     assert receiver.meta("key") == b"first token"
     receiver.check()
-    assert receiver.wait("key").path == sender.wait("key").path == way.path
+    assert receiver.wait("key").path == sender.wait("key").path == route.path
 
 
-@every_way
-def test_a_checksum_finds_blocks_that_changed_in_mid_transfer(peers, way):
+@every_route
+def test_a_checksum_finds_blocks_that_changed_in_mid_transfer(peers, route):
     sender = peers[0]
-    address = way.join(*peers, checksum=True)
-    begin(*peers, address, "key")
+    address = route.connect(*peers, checksum=True)
+    start_transfer(*peers, address, "key")
     sender.fill(1)
     sender.ready("key")
     for peer in peers:
         with pytest.raises(kv.Mismatch, match=r"'key'.*checksum"):
             peer.wait("key")
-    way.move(*peers, address, "next", 2)
+    route.move(*peers, address, "next", 2)
 
 
 def receive_from_itself(worker, memory, request):
@@ -75,30 +75,30 @@ def receive_from_itself(worker, memory, request):
     sent.wait(60)
 
 
-@every_way
-def test_late_chunks_of_a_cancelled_receive_leave_the_next_request_intact(peers, way):
+@every_route
+def test_late_chunks_of_a_cancelled_receive_leave_the_next_request_intact(peers, route):
     sender, receiver = peers
-    address = way.join(*peers)
-    begin(*peers, address, "old")
-    strand(*peers, "old")
+    address = route.connect(*peers)
+    start_transfer(*peers, address, "old")
+    stall_transfer(*peers, "old")
     receiver.cancel("old")
     with pytest.raises(kv.Cancelled, match=f"'old' from {address}"):
         receiver.wait("old")
-    receiver.run(receive_from_itself, way.memory, 1)
+    receiver.run(receive_from_itself, route.memory, 1)
     sender.resume()
-    sender.run(endings)
+    sender.run(error_types)
     for peer in peers:
-        await_rest(peer)
+        await_idle(peer)
     receiver.check(1)
 
 
-@every_way
-def test_a_read_after_the_offer_has_expired_fails(peers, way):
+@every_route
+def test_a_read_after_the_offer_has_expired_fails(peers, route):
     sender, receiver = peers
-    address = way.join(*peers)
-    way.move(*peers, address, "warm", 0)
-    receiver.hold(DESTINATION, way.memory)
-    begin(*peers, address, "key", ttl=1.5)
+    address = route.connect(*peers)
+    route.move(*peers, address, "warm", 0)
+    receiver.new_cache(DESTINATION, route.memory)
+    start_transfer(*peers, address, "key", ttl=1.5)
     receiver.stop()
     sender.ready("key")
     with pytest.raises(kv.Timeout, match=r"'key'.*ttl"):
@@ -124,10 +124,10 @@ def start_and_cancel(worker, address, keys):
     return ended + completions.collect()
 
 
-@every_way
-def test_both_sides_cancel_at_once_ten_thousand_times(peers, way):
-    address = way.join(*peers)
-    way.move(*peers, address, "warm", 0)
+@every_route
+def test_both_sides_cancel_at_once_ten_thousand_times(peers, route):
+    address = route.connect(*peers)
+    route.move(*peers, address, "warm", 0)
     for first in range(0, 10_000, 20):
         keys = [str(number) for number in range(first, first + 20)]
         for peer, source in zip(peers, (None, address), strict=True):
@@ -135,12 +135,12 @@ def test_both_sides_cancel_at_once_ten_thousand_times(peers, way):
         for ended in [peer.finish() for peer in peers]:
             assert sorted(key for key, _ in ended) == sorted(keys)
             assert {kind for _, kind in ended} <= {kv.Cancelled, type(None)}
-    way.move(*peers, address, "next", 1)
+    route.move(*peers, address, "next", 1)
 
 
-@every_way
-def test_a_key_that_is_never_sent(peers, way):
-    address = way.join(*peers, timeout=0.5)
+@every_route
+def test_a_key_that_is_never_sent(peers, route):
+    address = route.connect(*peers, timeout=0.5)
     peers[1].receive("never", address)
     with pytest.raises(kv.Timeout, match=f"'never' from {address}"):
         peers[1].wait("never")
@@ -176,47 +176,47 @@ def take_a_burst(worker, address, count):
     return ended
 
 
-@every_way
-def test_a_burst_through_a_small_arena_starves_no_large_request(peers, way):
-    address = way.join(*peers, arena_bytes=1 << 20, timeout=2)
+@every_route
+def test_a_burst_through_a_small_arena_starves_no_large_request(peers, route):
+    address = route.connect(*peers, arena_bytes=1 << 20, timeout=2)
     peers[0].run(offer_a_burst, 10_000)
     assert 500 <= peers[1].run(take_a_burst, address, 10_000) < 10_000
     peers[1].check()
 
 
-def restart(peers, way, victim, address):
+def restart(peers, route, victim, address):
     peers[victim] = Peer()
-    peers[victim].hold((SOURCE, DESTINATION)[victim], way.memory)
-    way.open(peers[victim], **({} if victim else {"listen": address}))
+    peers[victim].new_cache((SOURCE, DESTINATION)[victim], route.memory)
+    route.open(peers[victim], **({} if victim else {"listen": address}))
 
 
-@every_way
+@every_route
 @either_side
-def test_a_killed_peer_is_an_error_and_is_welcome_back(peers, way, victim):
-    address = way.join(*peers, timeout=300)
-    begin(*peers, address, "key")
-    strand(*peers, "key", victim)
+def test_a_killed_peer_is_an_error_and_can_reconnect(peers, route, victim):
+    address = route.connect(*peers, timeout=300)
+    start_transfer(*peers, address, "key")
+    stall_transfer(*peers, "key", victim)
     peers[victim].kill()
     with pytest.raises(kv.PeerLost, match=r"'key' (from|to) 127\.0\.0\.1:"):
         peers[1 - victim].wait("key")
-    restart(peers, way, victim, address)
-    way.move(*peers, address, "next", 1)
+    restart(peers, route, victim, address)
+    route.move(*peers, address, "next", 1)
 
 
-@every_way
+@every_route
 @either_side
-def test_a_stopped_peer_is_a_timeout_and_is_welcome_back(peers, way, victim):
-    address = way.join(*peers)
-    way.move(*peers, address, "warm", 0)  # A GPU's first transfer could outlast the timeout.
-    address = way.join(*peers, timeout=1.5)
-    begin(*peers, address, "key")
-    strand(*peers, "key", victim)
+def test_a_stopped_peer_is_a_timeout_and_can_reconnect(peers, route, victim):
+    address = route.connect(*peers)
+    route.move(*peers, address, "warm", 0)  # A GPU's first transfer could outlast the timeout.
+    address = route.connect(*peers, timeout=1.5)
+    start_transfer(*peers, address, "key")
+    stall_transfer(*peers, "key", victim)
     with pytest.raises(kv.Timeout, match=r"'key' (from|to) 127\.0\.0\.1:"):
         peers[1 - victim].wait("key")
-    await_rest(peers[1 - victim])
+    await_idle(peers[1 - victim])
     peers[victim].resume()
-    peers[victim].run(endings)
-    way.move(*peers, address, "next", 1)
+    peers[victim].run(error_types)
+    route.move(*peers, address, "next", 1)
 
 
 def fork_a_sleeper(_):
@@ -226,18 +226,18 @@ def fork_a_sleeper(_):
     return child
 
 
-@on_the_host
+@host_routes
 @either_side
-def test_a_forked_child_hides_no_death_and_keeps_no_port(peers, way, victim):
-    address = way.join(*peers, timeout=300)
-    begin(*peers, address, "key")
+def test_a_forked_child_keeps_no_connection_or_port_of_a_killed_parent(peers, route, victim):
+    address = route.connect(*peers, timeout=300)
+    start_transfer(*peers, address, "key")
     child = peers[victim].run(fork_a_sleeper)
     try:
         peers[victim].kill()
         with pytest.raises(kv.PeerLost):
             peers[1 - victim].wait("key")
-        restart(peers, way, victim, address)
-        way.move(*peers, address, "next", 1)
+        restart(peers, route, victim, address)
+        route.move(*peers, address, "next", 1)
     finally:
         os.kill(child, signal.SIGKILL)
 
@@ -253,33 +253,35 @@ def send_again_and_again(worker, name):
         worker.send(f"{name} {number}", ready=number < 99)
 
 
-@on_the_host
+@host_routes
 @either_side
 @pytest.mark.parametrize("killed", [True, False], ids=["killed", "stopped"])
-def test_a_signal_while_chunks_are_in_flight(peers, way, victim, killed):
-    address = way.join(*peers, timeout=1.5, arena_bytes=8 << 20)
+def test_a_signal_while_chunks_are_in_flight(peers, route, victim, killed):
+    address = route.connect(*peers, timeout=1.5, arena_bytes=8 << 20)
     peers[0].run(send_again_and_again, "key")
     peers[1].run(receive_again_and_again, address, "key")
     eventually(lambda: (stats := peers[1].stats()).arena_bytes_in_use or stats.open_transfers == 1)
     peers[victim].kill() if killed else peers[victim].stop()
-    assert peers[1 - victim].run(endings) - {type(None)} == {kv.PeerLost if killed else kv.Timeout}
-    await_rest(peers[1 - victim])
+    assert peers[1 - victim].run(error_types) - {type(None)} == {
+        kv.PeerLost if killed else kv.Timeout
+    }
+    await_idle(peers[1 - victim])
     if killed:
-        restart(peers, way, victim, address)
+        restart(peers, route, victim, address)
     else:
         peers[victim].resume()
-        peers[victim].run(endings)
-    way.move(*peers, address, "next", 1)
+        peers[victim].run(error_types)
+    route.move(*peers, address, "next", 1)
 
 
 def drain(worker, timeout):
     return worker.agent.drain(timeout)
 
 
-@every_way
-def test_a_sender_that_drains_still_serves_its_offers(peers, way):
+@every_route
+def test_a_sender_that_drains_still_serves_its_offers(peers, route):
     sender, receiver = peers
-    address = way.join(*peers)
+    address = route.connect(*peers)
     sender.send("key")
     assert not sender.run(drain, 0.01)
     with pytest.raises(kv.InvalidArgument, match="draining"):
@@ -307,9 +309,9 @@ def listening_addresses(_):
     ]
 
 
-@on_the_host
-def test_nothing_listens_off_loopback(peers, way):
-    way.move(*peers, way.join(*peers), "key", 0)
+@host_routes
+def test_nothing_listens_off_loopback(peers, route):
+    route.move(*peers, route.connect(*peers), "key", 0)
     for peer in peers:
         addresses = peer.run(listening_addresses)
         assert addresses and all(address.is_loopback for address in addresses)

@@ -6,7 +6,7 @@ from itertools import pairwise, product
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
-from oracle import Layout, Rank, Shape
+from oracle import Layout, LogicalPlane, Rank
 from support import needs_gpu
 
 import kvferry as kv
@@ -19,7 +19,7 @@ AXES = Layout().order
 def shapes(draw, name):
     kinds = [{}, {}, {"tokens_per_row": 2}, {"tokens_per_row": 4}, {"state": True}]
     kinds += [{"window": 5}, {"window": 16, "tokens_per_row": 2}]
-    return Shape(
+    return LogicalPlane(
         name,
         heads=draw(st.sampled_from([4, 2, 1, None])),
         dims=draw(st.sampled_from([(16,), (64,), (1,), (7,), (), (2, 8), (3, 5)])),
@@ -105,8 +105,8 @@ def test_a_narrowed_span_moves_only_its_planes_and_layers(planes, layers):
         (Layout(layers=range(2)), "plane 'k', layer 2"),
         (Layout(tokens=range(99)), "99"),
         (Layout(token_shard=(0, 2, 8)), "token 8"),
-        (Layout((Shape("k"), Shape("v"))), "plane 'index'"),
-        (Layout((Shape("k", dims=(17,)),)), "'k'.* 34 B .* 32 B"),
+        (Layout((LogicalPlane("k"), LogicalPlane("v"))), "plane 'index'"),
+        (Layout((LogicalPlane("k", dims=(17,)),)), "'k'.* 34 B .* 32 B"),
     ],
 )
 def test_a_cell_without_a_source_fails_before_a_byte_moves(source, message):

@@ -14,7 +14,7 @@ from kvferry._main import main
 WHEEL, WITH_VERBS = (Ucx("/lib/libucp.so.0", "1.22.0", verbs) for verbs in (False, True))
 
 
-def test_it_reports_this_machine(cli):
+def test_doctor_reports_this_machine(cli):
     out = cli("doctor")
     assert re.search(r"ok +UCX: 1\.\d+.*libucp.*moved a cache", out)
     assert ("ok    NIXL" in out) == bool(packaged_nixl())
@@ -24,7 +24,7 @@ def test_it_reports_this_machine(cli):
     )
 
 
-def test_a_ucx_that_does_not_load_fails_it_but_the_rest_is_told(capsys, tmp_path):
+def test_doctor_fails_without_ucx_but_reports_the_other_checks(capsys, tmp_path):
     assert main(["doctor", "--ucx-library", str(tmp_path / "[bold]absent.so")]) == 1
     out = capsys.readouterr().out
     assert re.search(r"FAIL +UCX: .*\[bold\]absent.so", out) and "pinned memory" in out
@@ -50,7 +50,7 @@ def test_a_ucx_that_does_not_load_fails_it_but_the_rest_is_told(capsys, tmp_path
         (findings.pinned_memory(64 << 30, 1 << 62), None),
     ],
 )
-def test_each_lack_has_a_consequence_and_a_remedy(finding, remedy):
+def test_each_problem_has_a_consequence_and_a_remedy(finding, remedy):
     assert bool(finding.consequence) == bool(finding.remedy) == (remedy is not None)
     assert (remedy or "") in finding.remedy
 

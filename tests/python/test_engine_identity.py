@@ -9,9 +9,9 @@ import pytest
 from support import eventually
 
 from kvferry._engine import file_digests
-from kvferry._engine.adapters import UNNAMED, Adapter, AdapterTable
-from kvferry._engine.file_digests import FileSet, Stamp
-from kvferry._engine.identity import ModelIdentity, Origin, Updates, digest_of
+from kvferry._engine.adapters import UNKNOWN_DIGEST, Adapter, AdapterTable
+from kvferry._engine.file_digests import FileSet, FileStamp
+from kvferry._engine.identity import ModelIdentity, ModelOrigin, WeightUpdates, digest_of
 
 
 def sha256(data):
@@ -28,9 +28,9 @@ def reads(tmp_path, monkeypatch):
     return read
 
 
-def at_rest(path, content):
+def write_and_age(path, content):
     path.write_bytes(content)
-    eventually(lambda: Stamp.of(path).is_reliable())
+    eventually(lambda: FileStamp.of(path).is_reliable())
     return path
 
 
@@ -46,7 +46,7 @@ def test_nothing_here_imports_an_engine():
 
 def test_files_are_read_once_until_they_change(tmp_path, reads):
     contents = [b"", b"a", os.urandom(3 << 20)]
-    paths = [at_rest(tmp_path / str(n), content) for n, content in enumerate(contents)]
+    paths = [write_and_age(tmp_path / str(n), content) for n, content in enumerate(contents)]
     for _ in range(2):
         assert FileSet(paths).digests() == sorted(map(sha256, contents))
     assert sorted(reads) == paths
@@ -54,21 +54,21 @@ def test_files_are_read_once_until_they_change(tmp_path, reads):
     before = paths[2].stat()  # One byte in the middle, with the size and the old time kept.
     changed = bytearray(contents[2])
     changed[2 << 20] ^= 1
-    at_rest(paths[2], changed)
+    write_and_age(paths[2], changed)
     os.utime(paths[2], ns=(before.st_atime_ns, before.st_mtime_ns))
     assert FileSet(paths[2:]).digests() == [sha256(changed)]
 
 
 def test_a_file_that_changes_during_the_load_has_no_digest(tmp_path):
-    files = FileSet([at_rest(tmp_path / "weights", b"old")])
+    files = FileSet([write_and_age(tmp_path / "weights", b"old")])
     (tmp_path / "weights").write_bytes(b"new")
     with pytest.raises(OSError, match="weights changed while it was read"):
         files.digests()
 
 
 @pytest.mark.parametrize("harm", ["torn", "unwritable"])
-def test_records_are_only_a_shortcut(tmp_path, monkeypatch, harm):
-    path = at_rest(tmp_path / "weights", b"a")
+def test_a_damaged_digest_cache_gives_the_same_digests(tmp_path, monkeypatch, harm):
+    path = write_and_age(tmp_path / "weights", b"a")
     FileSet([path]).digests()
     (record,) = (tmp_path / "cache/kvferry/digests").iterdir()
     if harm == "torn":
@@ -81,7 +81,7 @@ def test_records_are_only_a_shortcut(tmp_path, monkeypatch, harm):
 def test_a_blob_of_the_hub_is_not_read_unless_it_was_written_over(tmp_path, reads):
     (tmp_path / "blobs").mkdir()
     link = tmp_path / "model.safetensors"
-    link.symlink_to(at_rest(tmp_path / "blobs" / sha256(b"a"), b"a"))
+    link.symlink_to(write_and_age(tmp_path / "blobs" / sha256(b"a"), b"a"))
     assert (FileSet([link]).digests(), reads) == ([sha256(b"a")], [])
     eventually(lambda: link.write_bytes(b"b") and link.stat().st_mtime > link.lstat().st_mtime)
     assert FileSet([link]).digests() == [sha256(b"b")]
@@ -102,26 +102,26 @@ def test_provenance_is_left_out_of_a_configuration():
 
 
 def test_an_identity_is_as_documented():
-    identity = ModelIdentity([Origin("llama", "c", ("w",), frozenset({("0", 0.5, 2.0)}))])
+    identity = ModelIdentity([ModelOrigin("llama", "c", ("w",), frozenset({("0", 0.5, 2.0)}))])
     start = sha256(b'{"configuration":["c"],"scales":[["0",0.5,2.0]],"weights":[[0,"w"]]}')
-    assert identity.at_start == identity.after([Updates()], None) == f"llama-{start[:32]}"
+    assert identity.at_start == identity.after([WeightUpdates()], None) == f"llama-{start[:32]}"
     later = f'{{"checkpoints":["n"],"resident":[],"start":"{start}","tensors":[],"version":"7"}}'
-    assert identity.after([Updates("n")], "7") == f"llama-{sha256(later.encode())[:32]}"
+    assert identity.after([WeightUpdates("n")], "7") == f"llama-{sha256(later.encode())[:32]}"
 
 
 def test_the_layout_is_no_part_of_an_identity():
     first, second = ("0", 1.0, 1.0), ("1", 1.0, 2.0)
-    whole = Origin("llama", "c", ("target", "draft"), frozenset({first, second}))
+    whole = ModelOrigin("llama", "c", ("target", "draft"), frozenset({first, second}))
     stages = [
-        Origin("llama", "c", ("target",), frozenset({first})),
-        Origin("llama", "c", ("target", "draft"), frozenset({second})),
+        ModelOrigin("llama", "c", ("target",), frozenset({first})),
+        ModelOrigin("llama", "c", ("target", "draft"), frozenset({second})),
     ]
     assert ModelIdentity([whole]).at_start == ModelIdentity(stages * 2).at_start
     assert ModelIdentity([whole]).at_start != ModelIdentity(stages[:1]).at_start
 
 
 def test_unknown_weights_equal_no_others():
-    ranks = [Origin("llama", "c", ("w",)), Origin("llama", "c", (), problem="streamed")]
+    ranks = [ModelOrigin("llama", "c", ("w",)), ModelOrigin("llama", "c", (), problem="streamed")]
     assert ModelIdentity(ranks).at_start != ModelIdentity(ranks).at_start
     assert ModelIdentity(ranks).problem == "streamed"
 
@@ -133,11 +133,11 @@ def test_an_adapter_has_a_name_only_while_the_workers_have_its_files(tmp_path):
         return table.name(1, table.read(1, str(tmp_path)).result())
 
     assert name() is None
-    at_rest(tmp_path / "adapter_model.safetensors", b"a")
+    write_and_age(tmp_path / "adapter_model.safetensors", b"a")
     assert name() == Adapter(1, digest_of([sha256(b"a")]))
-    at_rest(tmp_path / "adapter_model.safetensors", b"b")
+    write_and_age(tmp_path / "adapter_model.safetensors", b"b")
     assert name() is None
     table.record_loads({1: digest_of([sha256(b"b")])})
     assert name() == Adapter(1, digest_of([sha256(b"b")]))
-    table.record_loads({1: UNNAMED})
+    table.record_loads({1: UNKNOWN_DIGEST})
     assert name() is None

@@ -7,11 +7,11 @@ from hypothesis import given
 from hypothesis import strategies as st
 from test_keys import documented_keys
 
-from kvferry._engine.keys import Context, Media, RequestKeys, prompt_digest
+from kvferry._engine.keys import KeyContext, MediaItem, RequestKeys, prompt_digest
 from kvferry._engine.windows import reachable_rows
 
 
-def spelled(value):
+def compact_json(value):
     return json.dumps(value, separators=(",", ":")).encode()
 
 
@@ -27,7 +27,7 @@ def test_golden_keys():
     salt = b'["kvferry-request-1","llama-00","ad","caf\\u00e9"]'
     extra = {0: b'[[[2,3,"id","px"]],"",[3]]', 2: b'[[[2,3,"id","px"]],"",[5]]'}
     found = keys(
-        Context("llama-00", "ad", "café", (Media(2, 3, "id", "px"),)), [1, 2, 3, 4, 5], 2, 1
+        KeyContext("llama-00", "ad", "café", (MediaItem(2, 3, "id", "px"),)), [1, 2, 3, 4, 5], 2, 1
     )
     assert found == list(documented_keys([1, 2, 3, 4], 2, salt, extra))
     assert found[-1][8:].hex() == "e9e9b6b6c4f45050db0d0495470ab0ced9dd6689dbb0d578747685fc944e19ef"
@@ -42,7 +42,7 @@ def test_golden_keys():
     st.text(max_size=4),
 )
 def test_keys_follow_the_recipe(tokens, page, lookahead, starts, has_embeddings, salt):
-    media = tuple(Media(start, 2, f"image {start}", "") for start in sorted(starts))
+    media = tuple(MediaItem(start, 2, f"image {start}", "") for start in sorted(starts))
     embeddings = (lambda start, stop: f"{start} to {stop}") if has_embeddings else None
     extra = {}
     for start in range(0, len(tokens), page):
@@ -53,21 +53,23 @@ def test_keys_follow_the_recipe(tokens, page, lookahead, starts, has_embeddings,
             tokens[start + page : stop],
         ]
         if record != [[], "", []]:
-            extra[start] = spelled(record)
+            extra[start] = compact_json(record)
     expected = documented_keys(
         tokens[: len(tokens) - lookahead],
         page,
-        spelled(["kvferry-request-1", "m", "", salt]),
+        compact_json(["kvferry-request-1", "m", "", salt]),
         extra,
     )
-    assert keys(Context("m", "", salt, media, embeddings), tokens, page, lookahead) == list(
+    assert keys(KeyContext("m", "", salt, media, embeddings), tokens, page, lookahead) == list(
         expected
     )
 
 
 def test_a_prompts_digest_covers_its_last_token_its_length_and_its_salt():
     prompts = [("", []), ("", [0]), ("", [0] * 256), ("", [0] * 255 + [1]), ("a", [0])]
-    digests = {prompt_digest(Context(salt=salt), np.array(ids, np.int64)) for salt, ids in prompts}
+    digests = {
+        prompt_digest(KeyContext(salt=salt), np.array(ids, np.int64)) for salt, ids in prompts
+    }
     assert len(digests) == len(prompts)
 
 

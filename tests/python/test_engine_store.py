@@ -9,10 +9,10 @@ import pytest
 from store_support import PAGE, put, restored_pages, server, stop
 
 import kvferry as kv
-from kvferry._engine.metrics import Recorder
+from kvferry._engine.metrics import MetricsRecorder
 from kvferry._engine.options import read_options
-from kvferry._engine.own_store import _folder_prefix, _sweep
-from kvferry._engine.store_link import StoreLink
+from kvferry._engine.own_store import _folder_prefix, _remove_abandoned_sockets
+from kvferry._engine.store_connection import StoreConnection
 
 
 @pytest.fixture(autouse=True)
@@ -49,45 +49,45 @@ def test_bad_options_are_named(options, message):
         read_options(options)
 
 
-def link_to(folder, **options):
+def connect_to(folder, **options):
     sizes = {"host_bytes": "1MiB", "disk_path": str(folder), "disk_bytes": "1GB"}
-    return StoreLink(read_options(sizes | options), [], PAGE)
+    return StoreConnection(read_options(sizes | options), [], PAGE)
 
 
 def test_a_folder_that_another_store_has_is_left_to_it(tmp_path, caplog):
     with kv.Store(page_tokens=PAGE, host_bytes=1 << 20, disk_path=tmp_path, disk_bytes=1 << 30):
-        link, metrics = link_to(tmp_path), Recorder()
-        link.call(lambda store: put(store, 1)).result()
-        link.record(metrics)
-        link.close()
+        connection, metrics = connect_to(tmp_path), MetricsRecorder()
+        connection.call(lambda store: put(store, 1)).result()
+        connection.record_metrics(metrics)
+        connection.close()
     samples = metrics.take()
     assert (samples["store_pages"], samples["store_disk_bytes"], samples["store_up"]) == (4, 0, 1)
     assert "no disk tier in this engine" in caplog.text and "in use by another" in caplog.text
 
 
 def test_a_folder_with_other_pages_is_refused_and_kept(tmp_path):
-    link = link_to(tmp_path)
-    link.call(lambda store: put(store, 1)).result()
-    link.close()
+    connection = connect_to(tmp_path)
+    connection.call(lambda store: put(store, 1)).result()
+    connection.close()
     with pytest.raises(kv.InvalidArgument, match=f"has pages of {PAGE} tokens"):
-        link_to(tmp_path, page_tokens=64)
-    link = link_to(tmp_path)
-    assert link.call(lambda store: restored_pages(store, 1)).result() == 4
-    link.close()
+        connect_to(tmp_path, page_tokens=64)
+    connection = connect_to(tmp_path)
+    assert connection.call(lambda store: restored_pages(store, 1)).result() == 4
+    connection.close()
 
 
-def test_a_purge_waits_for_a_store_that_is_away(tmp_path):
+def test_a_purge_is_deferred_while_the_store_is_down(tmp_path):
     address, disk = tmp_path / "store", ("--disk-path", tmp_path / "disk", "--disk-bytes", "1GB")
     with server(address, *disk) as child:
-        link = StoreLink(read_options({"store": str(address)}), [], PAGE)
-        link.call(lambda store: put(store, 1)).result()
+        connection = StoreConnection(read_options({"store": str(address)}), [], PAGE)
+        connection.call(lambda store: put(store, 1)).result()
         stop(child)
-    link.purge(["test"])
-    assert not link.is_up()
+    connection.purge(["test"])
+    assert not connection.is_up()
     with server(address, *disk):
-        assert link.call(lambda store: restored_pages(store, 1)).result() == 0
-        assert link.address.generation == 2
-    link.close()
+        assert connection.call(lambda store: restored_pages(store, 1)).result() == 0
+        assert connection.address.generation == 2
+    connection.close()
 
 
 def test_only_the_sockets_of_killed_stores_are_swept(monkeypatch):
@@ -105,7 +105,7 @@ def test_only_the_sockets_of_killed_stores_are_swept(monkeypatch):
         alive.listen()
         with monkeypatch.context() as elsewhere:
             elsewhere.setattr(socket, "gethostname", lambda: "another-host")
-            _sweep()
+            _remove_abandoned_sockets()
         assert path.exists()
-        _sweep()
+        _remove_abandoned_sockets()
         assert [each.name for each in Path(folder).iterdir()] == [f"{_folder_prefix()}alive"]

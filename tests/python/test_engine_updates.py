@@ -7,7 +7,7 @@ import torch
 
 from kvferry._engine.file_digests import FileSet
 from kvferry._engine.fingerprint import Fingerprint
-from kvferry._engine.identity import Updates
+from kvferry._engine.identity import WeightUpdates
 from kvferry._engine.weight_log import WeightLog
 
 needs_gpu = pytest.mark.skipif(not torch.cuda.is_available(), reason="there is no GPU")
@@ -65,12 +65,14 @@ class Rank:
 
 def test_one_update_has_one_name_in_any_layout_and_in_any_pieces():
     whole, half = Rank().load(a=1, b=2), Rank(1, 2).load(b=2)
-    assert half.log.inspect(only_loads=True) != whole.log.inspect(only_loads=True) != Updates()
+    assert (
+        half.log.inspect(only_loads=True) != whole.log.inspect(only_loads=True) != WeightUpdates()
+    )
     assert half.load(a=1, b=2).log.inspect(only_loads=True) == whole.log.inspect(only_loads=True)
     assert Rank().load(a=2, b=1).log.inspect(only_loads=True) != whole.log.inspect(only_loads=True)
 
 
-def test_a_write_beside_the_loader_is_told_apart():
+def test_a_write_that_bypasses_the_loader_changes_the_identity():
     names = set()
     for value in (3, 4, 4):
         rank = Rank().load(a=1)
@@ -81,11 +83,13 @@ def test_a_write_beside_the_loader_is_told_apart():
 
 def test_weights_that_did_not_change_keep_their_name():
     rank = Rank()
-    assert rank.log.inspect(only_loads=False) == Updates()
+    assert rank.log.inspect(only_loads=False) == WeightUpdates()
     rank.parameters["a"] += 1
-    assert rank.log.inspect(only_loads=True) == rank.log.inspect(only_loads=False) != Updates()
+    assert (
+        rank.log.inspect(only_loads=True) == rank.log.inspect(only_loads=False) != WeightUpdates()
+    )
     rank.parameters["a"] -= 1
-    assert rank.log.inspect(only_loads=False) == Updates()
+    assert rank.log.inspect(only_loads=False) == WeightUpdates()
 
 
 def test_checkpoints_are_named_by_their_files_and_their_order(tmp_path, monkeypatch):
@@ -102,6 +106,6 @@ def test_checkpoints_are_named_by_their_files_and_their_order(tmp_path, monkeypa
                 rank.log.record_files([FileSet([tmp_path / step])])
         return rank.log.inspect(only_loads=True)
 
-    assert after("new") == after("copy") == after("new", "copy") != Updates()
+    assert after("new") == after("copy") == after("new", "copy") != WeightUpdates()
     assert after("new", "tensors") != after("tensors", "new") != after("new")
-    assert after("tensors", "new", "first") == Updates()
+    assert after("tensors", "new", "first") == WeightUpdates()

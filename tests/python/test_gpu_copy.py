@@ -5,7 +5,7 @@ from dataclasses import replace
 import pytest
 import torch
 from gpu_support import assign, busy_stream
-from oracle import HND, Layout, Rank, Shape
+from oracle import HND, Layout, LogicalPlane, Rank
 from support import needs_gpu
 
 import kvferry as kv
@@ -111,7 +111,7 @@ def test_a_cache_is_on_one_device():
 
 def test_a_cache_lets_its_gpu_memory_go():
     torch.cuda.synchronize()
-    rank = Rank(Layout((Shape("k"),)), "cuda")
+    rank = Rank(Layout((LogicalPlane("k"),)), "cuda")
     size, span = sum(flat.nbytes for *_, flat in rank.arrays()), rank.span
     del rank
     held = torch.cuda.memory_allocated()

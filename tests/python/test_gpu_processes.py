@@ -7,7 +7,7 @@ from dataclasses import replace
 import pytest
 import torch
 from gpu_support import assign, busy_stream
-from oracle import HND, Layout, Rank, Shape
+from oracle import HND, Layout, LogicalPlane, Rank
 from peer import Peer
 from support import TRANSPORTS, needs_gpu, needs_nixl
 
@@ -16,7 +16,9 @@ import kvferry as kv
 pytestmark = needs_gpu
 
 # Each layer is a tensor of 12 MiB, which PyTorch gives an allocation of its own.
-LARGE = Layout((Shape("k", dims=(512,)), Shape("v", dims=(512,))), range(3000), range(2))
+LARGE = Layout(
+    (LogicalPlane("k", dims=(512,)), LogicalPlane("v", dims=(512,))), range(3000), range(2)
+)
 HALF = replace(LARGE, tensor=(1, 2), order=HND, block_rows=5, seed=1)
 
 
@@ -32,7 +34,7 @@ def pull(receiver, peer, address, key, layout=HALF, memory="cuda", request=0):
 
 def test_direct_is_one_launch(peers, receiver):
     address = peers[0].open()
-    peers[0].hold(LARGE, "cuda", request=0)
+    peers[0].new_cache(LARGE, "cuda", request=0)
     for key in ("cold", "warm"):
         stats = pull(receiver, peers[0], address, key)
         assert (stats.path, stats.launches, stats.staging_bytes) == ("direct", 1, 0), stats.reason
@@ -41,7 +43,7 @@ def test_direct_is_one_launch(peers, receiver):
 @pytest.mark.parametrize(("memory", "path"), [("pinned", "direct"), ("numpy", "staged")])
 def test_host_memory_is_filled_directly_if_it_is_pinned(peers, receiver, memory, path):
     address = peers[0].open()
-    peers[0].hold(LARGE, "cuda", request=0)
+    peers[0].new_cache(LARGE, "cuda", request=0)
     for layout in (HALF, LARGE):
         stats = pull(receiver, peers[0], address, str(layout.seed), layout, memory)
         assert stats.path == path, stats.reason
@@ -51,7 +53,7 @@ def test_host_memory_is_filled_directly_if_it_is_pinned(peers, receiver, memory,
 def test_direct_fan_in_of_tensors_that_share_an_allocation(peers, receiver):
     destination, addresses = Rank(Layout(order=HND), "cuda"), [peer.open() for peer in peers]
     for rank, peer in enumerate(peers):
-        peer.hold(Layout(tensor=(rank, 2), seed=rank), "cuda", request=0)
+        peer.new_cache(Layout(tensor=(rank, 2), seed=rank), "cuda", request=0)
         peer.send("key")
     received = receiver.receive("key", destination.span, addresses)
     received.wait(60)
@@ -62,7 +64,7 @@ def test_direct_fan_in_of_tensors_that_share_an_allocation(peers, receiver):
 @pytest.mark.parametrize("transport", ["ucx", pytest.param("nixl", marks=needs_nixl)])
 def test_staged_chunks_stay_in_device_memory(peers, transport):
     address = peers[0].open(path="staged", transport=transport)
-    peers[0].hold(LARGE, "cuda", request=0)
+    peers[0].new_cache(LARGE, "cuda", request=0)
     with kv.Agent(path="staged", transport=transport) as receiver:
         pull(receiver, peers[0], address, "key")
         assert receiver.stats.arena_bytes == 1 << 30
@@ -77,8 +79,8 @@ def test_the_receiver_reads_device_chunks_and_the_sender_never_writes_them(tmp_p
     with Peer(**told) as sender, Peer(**told) as receiver:
         address = sender.open(path="staged")
         receiver.open(path="staged")
-        sender.hold(LARGE, "cuda", request=0)
-        receiver.hold(HALF, "cuda")
+        sender.new_cache(LARGE, "cuda", request=0)
+        receiver.new_cache(HALF, "cuda")
         sender.send("key")
         receiver.receive("key", address)
         receiver.wait("key")
@@ -93,7 +95,7 @@ def test_the_receiver_reads_device_chunks_and_the_sender_never_writes_them(tmp_p
 def test_staged(peers, transport):
     options = {"path": "staged", "transport": transport, "arena_bytes": 4 << 20}
     address = peers[0].open(**options)
-    peers[0].hold(LARGE, "cuda", request=0)
+    peers[0].new_cache(LARGE, "cuda", request=0)
     with kv.Agent(**options) as receiver:
         stats = pull(receiver, peers[0], address, "key")
     assert stats.path == "staged" and stats.chunks > 1
@@ -103,7 +105,7 @@ def test_staged(peers, transport):
 @pytest.mark.parametrize(("theirs", "ours"), [("cuda", "numpy"), ("numpy", "cuda")])
 def test_between_host_and_gpu(peers, receiver, theirs, ours):
     address = peers[0].open()
-    peers[0].hold(LARGE, theirs, request=0)
+    peers[0].new_cache(LARGE, theirs, request=0)
     stats = pull(receiver, peers[0], address, "key", memory=ours)
     assert stats.path == "staged" and "host memory" in stats.reason
 
@@ -112,7 +114,7 @@ def test_between_host_and_gpu(peers, receiver, theirs, ours):
 def test_a_send_is_ordered_after_a_busy_stream(peers, path):
     late, source, peer = Rank(memory="cuda").fill(), Rank(memory="cuda"), peers[0]
     peer.open(path=path)
-    peer.hold(Layout(order=HND), "cuda")
+    peer.new_cache(Layout(order=HND), "cuda")
     with kv.Agent(path=path) as sender:
         sender.send("warm", source.span)  # A first transfer could outlast the busy stream.
         peer.receive("warm", sender.address)
@@ -130,7 +132,7 @@ def test_a_send_is_ordered_after_a_busy_stream(peers, path):
 def test_a_receive_is_ordered_after_a_busy_stream(peers, path):
     blank, destination, peer = Rank(memory="cuda"), Rank(memory="cuda"), peers[0]
     address = peer.open(path=path)
-    peer.hold(Layout(order=HND), "cuda", request=0)
+    peer.new_cache(Layout(order=HND), "cuda", request=0)
     with kv.Agent(path=path) as receiver:
         pull(receiver, peer, address, "warm", Layout())
         peer.send("key")
@@ -149,7 +151,7 @@ def release_memory(worker):
 def test_a_second_cache_after_the_first_is_dropped(peers, receiver):
     address = peers[0].open()
     for request in range(3):
-        peers[0].hold(replace(LARGE, seed=request), "cuda", request)
+        peers[0].new_cache(replace(LARGE, seed=request), "cuda", request)
         stats = pull(receiver, peers[0], address, f"key {request}", request=request)
         assert stats.path == "direct", stats.reason
         peers[0].run(release_memory)
@@ -158,7 +160,7 @@ def test_a_second_cache_after_the_first_is_dropped(peers, receiver):
 def hold_in_segments(worker, request):
     """One of its arrays reaches over several of PyTorch's segments of 20 MiB."""
     worker.run(release_memory)
-    worker.hold(replace(LARGE, tokens=range(6000), seed=request), "cuda", request)
+    worker.new_cache(replace(LARGE, tokens=range(6000), seed=request), "cuda", request)
     assert any(segment["is_expandable"] for segment in torch.cuda.memory_snapshot())
 
 
@@ -176,7 +178,7 @@ def test_expandable_segments_are_read_directly(receiver):
 def test_each_ready_is_ordered_on_its_stream(peers, path):
     late, source, peer = Rank(memory="cuda").fill(), Rank(memory="cuda"), peers[0]
     peer.open(path=path)
-    peer.hold(Layout(order=HND), "cuda")
+    peer.new_cache(Layout(order=HND), "cuda")
     with kv.Agent(path=path, checksum=True) as sender:
         sender.send("warm", source.span)
         peer.receive("warm", sender.address)

@@ -53,24 +53,24 @@ def test_a_thousand_alternating_replays_with_changing_lengths(sharded):
 
 def test_thousands_of_calls_back_to_back_on_two_streams():
     inputs = [random_scores(*shape, "cuda") for shape in ((3, 70_000), (5, 4096), (200, 17_000))]
-    due = [expected(scores, K) for scores in inputs]
+    correct = [expected(scores, K) for scores in inputs]
     streams, wrong = [torch.cuda.Stream() for _ in range(2)], torch.zeros(2, device="cuda")
     torch.cuda.synchronize()
     for batch in range(100):
         with torch.cuda.stream(streams[batch % 2]):
             results = [kv.topk(inputs[i % 3], K, deterministic=True) for i in range(30)]
             for i, result in enumerate(results):
-                wrong[batch % 2] += (result != due[i % 3]).sum()
+                wrong[batch % 2] += (result != correct[i % 3]).sum()
     torch.cuda.synchronize()
     assert wrong.tolist() == [0, 0]
 
 
 def test_a_call_waits_for_the_one_whose_result_it_reads():
     scores, counts = random_scores(64, 100_000, "cuda"), torch.zeros(64, 1, device="cuda").int()
-    due = expected(scores, K, scores.argmax(1))
+    correct = expected(scores, K, scores.argmax(1))
     for _ in range(50):
         kv.topk(scores, 1, out=counts.zero_())
-        assert torch.equal(kv.topk(scores, K, lengths=counts[:, 0], deterministic=True), due)
+        assert torch.equal(kv.topk(scores, K, lengths=counts[:, 0], deterministic=True), correct)
 
 
 @pytest.mark.parametrize("how", ["current", "named", "sharded"])
@@ -115,17 +115,17 @@ def test_partitions_cover_the_gpu():
 
 def test_two_objects_work_at_once():
     scores = random_scores(12, 50_000, "cuda")
-    ways = [kv.Domains(3, min_scores=0), kv.Domains(balanced=True, min_scores=0)]
-    streams = [torch.cuda.Stream() for _ in ways]
+    choices = [kv.Domains(3, min_scores=0), kv.Domains(balanced=True, min_scores=0)]
+    streams = [torch.cuda.Stream() for _ in choices]
     torch.cuda.synchronize()
     results = [
-        kv.topk(scores, K, next_n=2, deterministic=True, domains=way, stream=stream)
+        kv.topk(scores, K, next_n=2, deterministic=True, domains=domains, stream=stream)
         for _ in range(50)
-        for way, stream in zip(ways, streams, strict=True)
+        for domains, stream in zip(choices, streams, strict=True)
     ]
     torch.cuda.synchronize()
-    due = expected(scores, K)
-    assert all(torch.equal(result, due) for result in results)
+    correct = expected(scores, K)
+    assert all(torch.equal(result, correct) for result in results)
 
 
 def test_domains_fail_closed():

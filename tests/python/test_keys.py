@@ -62,6 +62,6 @@ def test_any_integer_array_gives_the_same_keys():
         ({"extra": [b"x"]}, "extra"),
     ],
 )
-def test_a_mistake_is_named(arguments, named):
+def test_bad_input_is_named_in_the_error(arguments, named):
     with pytest.raises(kv.InvalidArgument, match=named):
         kv.page_keys(**{"token_ids": [1, 2], "page_tokens": 1} | arguments)

@@ -68,7 +68,7 @@ def test_closing_ends_what_is_open_and_refuses_more(sender):
         sender.send("other", Rank().span).wait(30)
 
 
-def test_arrays_go_while_the_main_thread_is_blocked(sender, receiver):
+def test_arrays_are_released_while_the_main_thread_is_blocked(sender, receiver):
     def transfer():
         array = np.zeros((2, 8))
         alive = weakref.ref(array)
@@ -110,7 +110,7 @@ os.wait()
 """
 
 
-def test_a_child_forked_beside_an_agent_is_told_that_it_can_make_none():
+def test_a_child_forked_while_an_agent_is_open_cannot_make_one():
     assert "forked while an agent was open" in run_python("-c", FORKED_AGENT).stderr
 
 

@@ -8,8 +8,8 @@ from pathlib import Path
 
 import pytest
 from peer import Peer
+from routes import DESTINATION, HOST_ROUTES, SOURCE, await_idle, start_transfer
 from support import eventually
-from ways import DESTINATION, ON_THE_HOST, SOURCE, await_rest, begin
 
 import kvferry as kv
 
@@ -64,20 +64,20 @@ def heal(hosts):
         peer.run(command, f"ip neighbour delete {other} dev cable")
 
 
-def join(hosts, way, timeout):
-    hosts[0].hold(SOURCE, request=0)
-    hosts[1].hold(DESTINATION)
+def connect(hosts, route, timeout):
+    hosts[0].new_cache(SOURCE, request=0)
+    hosts[1].new_cache(DESTINATION)
     addresses = [
-        way.open(peer, listen=host, secret="s", timeout=timeout, checksum=True)
+        route.open(peer, listen=host, secret="s", timeout=timeout, checksum=True)
         for peer, host in zip(hosts, _HOSTS, strict=True)
     ]
     return addresses[0]
 
 
-@pytest.mark.parametrize("way", ON_THE_HOST)
-def test_a_transfer_outlives_a_short_partition(hosts, way):
+@pytest.mark.parametrize("route", HOST_ROUTES)
+def test_a_transfer_outlives_a_short_partition(hosts, route):
     sender, receiver = hosts
-    begin(*hosts, join(hosts, way, 30), "key")
+    start_transfer(*hosts, connect(hosts, route, 30), "key")
     sender.ready("key", layers=1)
     partition(hosts)
     sender.ready("key")
@@ -88,19 +88,19 @@ def test_a_transfer_outlives_a_short_partition(hosts, way):
     receiver.check()
 
 
-@pytest.mark.parametrize("way", ON_THE_HOST)
-def test_a_long_partition_times_out_on_both_sides_and_heals(hosts, way):
-    address = join(hosts, way, 1.5)
-    begin(*hosts, address, "key")
+@pytest.mark.parametrize("route", HOST_ROUTES)
+def test_a_long_partition_times_out_on_both_sides_and_heals(hosts, route):
+    address = connect(hosts, route, 1.5)
+    start_transfer(*hosts, address, "key")
     hosts[0].ready("key", layers=1)
     partition(hosts)
     hosts[0].ready("key")
     for peer, other in zip(hosts, reversed(_HOSTS), strict=True):
         with pytest.raises(kv.Timeout, match=f"'key' (from|to) {other}:"):
             peer.wait("key")
-        await_rest(peer)
+        await_idle(peer)
     hosts[1].receive("meanwhile", address)
     with pytest.raises((kv.Timeout, kv.PeerLost), match=address):
         hosts[1].wait("meanwhile")
     heal(hosts)
-    way.move(*hosts, address, "next", 1)
+    route.move(*hosts, address, "next", 1)

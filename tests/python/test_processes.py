@@ -1,12 +1,12 @@
 """Transfers of host memory between real processes."""
 
 import pytest
-from oracle import HND, Layout, Rank, Shape
+from oracle import HND, Layout, LogicalPlane, Rank
 from support import TRANSPORTS
 
 import kvferry as kv
 
-LARGE = Layout((Shape("k", dims=(512,)),), range(1000))
+LARGE = Layout((LogicalPlane("k", dims=(512,)),), range(1000))
 
 
 @pytest.mark.parametrize("transport", TRANSPORTS)
@@ -16,7 +16,7 @@ def test_fan_out(peers, transport):
         for rank, peer in enumerate(peers):
             assert not sent.done()
             peer.open(transport=transport)
-            peer.hold(Layout(tensor=(rank, 2), order=HND, block_rows=5, seed=rank))
+            peer.new_cache(Layout(tensor=(rank, 2), order=HND, block_rows=5, seed=rank))
             peer.receive("key", sender.address, receivers=2)
             stats = peer.wait("key")
             peer.check()
@@ -40,7 +40,7 @@ def test_fan_in_moves_each_byte_once(peers, receiver, layouts):
     addresses = [peer.open() for peer in peers]
     received = receiver.receive("key", destination.span, addresses)
     for peer, layout in zip(peers, layouts, strict=True):
-        peer.hold(layout, request=0)
+        peer.new_cache(layout, request=0)
         peer.send("key")
     received.wait(30)
     destination.check()
@@ -50,7 +50,7 @@ def test_fan_in_moves_each_byte_once(peers, receiver, layouts):
 def test_a_request_streams_through_a_smaller_arena(peers):
     arena, destination = 1 << 20, Rank(LARGE)
     address = peers[0].open(arena_bytes=arena)
-    peers[0].hold(LARGE, request=0)
+    peers[0].new_cache(LARGE, request=0)
     peers[0].send("key")
     with kv.Agent(arena_bytes=arena) as receiver:
         received = receiver.receive("key", destination.span, address)
@@ -61,7 +61,7 @@ def test_a_request_streams_through_a_smaller_arena(peers):
 
 def test_the_direct_path_is_not_silently_given_up(peers):
     address = peers[0].open()
-    peers[0].hold(Layout())
+    peers[0].new_cache(Layout())
     peers[0].send("key")
     with kv.Agent(path="direct") as receiver, pytest.raises(kv.Error, match="cannot be mapped"):
         receiver.receive("key", Rank().span, address).wait(30)

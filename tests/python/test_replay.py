@@ -61,7 +61,7 @@ def test_a_broken_line_is_reported_with_its_number(cli, tmp_path, line, named):
     assert "line 3" in error and named in error
 
 
-def test_a_mistake_is_named(cli, tmp_path):
+def test_bad_input_is_named_in_the_error(cli, tmp_path):
     trace = tmp_path / "trace"
     assert "cannot be read" in cli("replay", trace, status=2)
     trace.write_text("")

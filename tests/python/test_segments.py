@@ -18,7 +18,7 @@ def test_segments_between_several_buffers():
     assert kv.copy_segments([], [], [], buffers=buffers).path == "none"
 
 
-def test_a_mistake_is_named_and_moves_nothing():
+def test_bad_input_is_named_in_the_error_and_moves_nothing():
     source, target = np.ones(8, np.uint8), np.zeros(8, np.uint8)
     ends = [source.ctypes.data], [target.ctypes.data]
     for sizes, buffers, named in [

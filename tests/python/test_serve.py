@@ -184,6 +184,6 @@ def test_an_address_that_is_taken_is_left_alone(address, cli):
         (["--host-bytes", "1M", "--metrics", "99999"], "'99999'"),
     ],
 )
-def test_a_mistake_is_named(address, cli, options, named):
+def test_bad_input_is_named_in_the_error(address, cli, options, named):
     assert named in cli("serve", address, *options, status=2)
     assert not address.exists()

@@ -9,8 +9,8 @@ from pathlib import Path
 
 import numpy as np
 import pytest
+from routes import await_idle
 from support import needs_nixl
-from ways import await_rest
 
 import kvferry as kv
 
@@ -82,7 +82,7 @@ class _MallocInfo(ctypes.Structure):
     _fields_ = [(f"field{index}", ctypes.c_size_t) for index in range(10)]
 
 
-def holdings(worker):
+def resource_usage(worker):
     """Bytes from malloc that are in use, descriptors, and the agent's own count."""
     time.sleep(0.1)
     gc.collect()
@@ -113,8 +113,8 @@ def test_no_wrong_byte_and_no_leak(peers, transport, count):
         succeeded = sum(next_round() for _ in range(transfers // _AT_ONCE))
         assert 0.5 * transfers < succeeded < 0.95 * transfers
         for peer in peers:
-            await_rest(peer)
-        return [peer.run(holdings) for peer in peers]
+            await_idle(peer)
+        return [peer.run(resource_usage) for peer in peers]
 
     for batch in range(_WARM_UP // 1000):
         keys = [f"early {batch} {number}" for number in range(1000)]

@@ -7,7 +7,7 @@ from dataclasses import replace
 
 import numpy as np
 import pytest
-from oracle import HND, Layout, Rank, Shape
+from oracle import HND, Layout, LogicalPlane, Rank
 from store_support import LAYOUT, PAGE, PAGE_BYTES, keys_of, put, restored_pages
 
 import kvferry as kv
@@ -71,7 +71,7 @@ def test_another_model_dtype_format_or_tenant_misses(store):
 
 
 def test_state_of_token_1000_is_never_restored_with_512_tokens():
-    layout = Layout(shapes=(Shape("k"), Shape("ssm", state=True)), tokens=range(1000))
+    layout = Layout(shapes=(LogicalPlane("k"), LogicalPlane("ssm", state=True)), tokens=range(1000))
     source, keys = Rank(layout).fill(), kv.page_keys(range(1000), 256)
     with kv.Store(page_tokens=256, host_bytes=8 << 20) as store:
         handle = store.put(source.span, keys)
@@ -95,7 +95,7 @@ def test_a_store_too_small_for_one_page_is_left_untouched():
 
 
 def test_ranks_of_a_request_larger_than_the_pool_keep_its_first_pages():
-    layout = replace(LAYOUT, shapes=(Shape("k"),))
+    layout = replace(LAYOUT, shapes=(LogicalPlane("k"),))
     with kv.Store(page_tokens=PAGE, host_bytes=2 * 3 * 4 * PAGE * 32) as store:
         for rank in range(4):
             put(store, 1, replace(layout, tensor=(rank, 4)))
@@ -111,11 +111,11 @@ def test_a_large_pool_takes_memory_only_as_it_fills():
         assert restored_pages(store, 1) == 4
 
 
-def test_a_mistake_is_named(store):
+def test_bad_input_is_named_in_the_error(store):
     rank, keys = Rank(LAYOUT), keys_of(1)
     spec = rank.cache.spec
     nameless = kv.Cache([kv.Plane("k", [np.ones((4, PAGE, 1, 1))], replicated=True)])
-    odd_rows = Rank(replace(LAYOUT, shapes=(Shape("k", tokens_per_row=3),)))
+    odd_rows = Rank(replace(LAYOUT, shapes=(LogicalPlane("k", tokens_per_row=3),)))
     half = replace(LAYOUT, tensor=(0, 2))
     put(store, 1, half)
     hit = store.lookup(Rank(half).cache.spec, keys[:2])

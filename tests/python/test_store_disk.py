@@ -8,7 +8,7 @@ from pathlib import Path
 
 import numpy as np
 import pytest
-from oracle import Layout, Rank, Shape, content
+from oracle import Layout, LogicalPlane, Rank, content
 from store_support import LAYOUT, PAGE, PAGE_BYTES, keys_of, process, put, restored_pages
 
 import kvferry as kv
@@ -17,9 +17,9 @@ VERSION_1 = Path(__file__).parent / "store-v1"
 # What that folder holds, as request 1: two pages, with state and a window that starts within one.
 SAVED = Layout(
     shapes=(
-        Shape("k", heads=2, dims=(2,)),
-        Shape("window", heads=None, dims=(1,), tokens_per_row=2, window=10),
-        Shape("ssm", heads=2, dims=(2, 3), state=True),
+        LogicalPlane("k", heads=2, dims=(2,)),
+        LogicalPlane("window", heads=None, dims=(1,), tokens_per_row=2, window=10),
+        LogicalPlane("ssm", heads=2, dims=(2, 3), state=True),
     ),
     tokens=range(2 * PAGE),
     layers=range(2),
@@ -47,7 +47,7 @@ def test_a_folder_of_version_1_opens_whole(tmp_path):
 
 def test_files_are_as_documented(tmp_path):
     xxh64 = pytest.importorskip("xxhash").xxh64_intdigest
-    layout = Layout(shapes=(Shape("k", heads=2, dims=(3001,)),), tokens=range(2 * PAGE))
+    layout = Layout(shapes=(LogicalPlane("k", heads=2, dims=(3001,)),), tokens=range(2 * PAGE))
     with open_store(tmp_path, host_bytes=2 << 20) as store:
         put(store, 1, layout)
     assert (tmp_path / "kvferry-format").read_text() == f"version 1\npage_tokens {PAGE}\n"
@@ -76,7 +76,7 @@ def test_files_are_as_documented(tmp_path):
 
 
 @pytest.mark.parametrize("harm", ["swapped", "shorter", "gone", "zeros"])
-def test_a_file_harmed_under_a_running_store_is_a_counted_miss(tmp_path, harm):
+def test_a_file_corrupted_under_a_running_store_is_a_counted_miss(tmp_path, harm):
     with open_store(tmp_path) as store:
         put(store, 1)
         store.flush()
@@ -154,7 +154,7 @@ print(restored_pages(store, 1))
 """
 
 
-def test_a_passing_lack_of_descriptors_loses_no_file(tmp_path):
+def test_a_temporary_lack_of_descriptors_loses_no_file(tmp_path):
     with process("-c", OUT_OF_DESCRIPTORS, tmp_path) as child:
         assert child.stdout.read() == "0 4\n"
 
@@ -231,7 +231,7 @@ def test_a_purge_outlasts_a_restart_and_spares_other_models_and_open_hits(tmp_pa
         assert store.peek(other.spec, keys_of(1)) == 4 * PAGE
 
 
-def test_purges_beside_puts_and_restores_give_no_wrong_byte(tmp_path):
+def test_purges_during_puts_and_restores_give_no_wrong_byte(tmp_path):
     def churn(request):
         for _ in range(100):
             put(store, request)

@@ -14,7 +14,7 @@ from vllm.model_executor.model_loader import DefaultModelLoader, register_model_
 from vllm.platforms import current_platform
 from vllm.v1.metrics.reader import Counter, Histogram
 
-PATIENCE_SECONDS = 60
+TIMEOUT_SECONDS = 60
 
 
 @register_model_loader("streamed")
@@ -91,7 +91,7 @@ class SteppedEngine:
                     earlier.kv_transfer_params = output.kv_transfer_params
 
     def _step_until(self, condition):
-        deadline = time.monotonic() + PATIENCE_SECONDS
+        deadline = time.monotonic() + TIMEOUT_SECONDS
         while not condition():
             assert time.monotonic() < deadline, f"no progress: {self.statuses()}"
             self.step()
@@ -111,7 +111,7 @@ class SteppedEngine:
             output.kv_transfer_params,
         )
 
-    def settle(self):
+    def run_until_idle(self):
         """Steps until nothing is under way, and returns how many blocks are then still held."""
         self._step_until(lambda: not self._scheduler.has_requests())
         return self.held_blocks()
@@ -123,7 +123,7 @@ class SteppedEngine:
     def statuses(self):
         return sorted(request.status.name for request in self._scheduler.requests.values())
 
-    def forget(self, store_too=False):
+    def reset_prefix_cache(self, store_too=False):
         """Empties vLLM's own prefix cache."""
         assert self._llm.reset_prefix_cache(reset_connector=store_too)
 

@@ -160,16 +160,16 @@ class Engine:
         assert answer.tokens == expected.tokens
         assert answer.logprobs == pytest.approx(expected.logprobs, abs=self.tolerance)
 
-    def restored(self, oracle, prompt, **request):
+    def restored_tokens(self, oracle, prompt, **request):
         """How many tokens the store gives for a right answer, when vLLM itself has none."""
-        self.forget()
-        self.counted()
+        self.reset_prefix_cache()
+        self.counter_deltas()
         oracle.check(prompt, self.generate(prompt, 3, **request))
-        return self.counted()[LOADED]
+        return self.counter_deltas()[LOADED]
 
-    def counted(self):
+    def counter_deltas(self):
         """By how much each counter has grown since the last call. No block may be held then."""
-        assert self.settle() == 0
+        assert self.run_until_idle() == 0
         before, self._counted = self._counted, Counter(self.counters())
         return self._counted - before
 

@@ -3,25 +3,25 @@
 from engines import LOADED
 
 
-def hands_off(oracle, source, destination, prompt):
+def check_handoff(oracle, source, destination, prompt):
     oracle.check(prompt, destination.generate(prompt, 3, params=source.prefill(prompt)))
-    sent, received = source.counted(), destination.counted()
+    sent, received = source.counter_deltas(), destination.counter_deltas()
     assert sent["kvferry_failures send"] == received["kvferry_failures receive"] == 0
     assert received[LOADED] > 0
     assert received["prefix_cache_hits"] + received[LOADED] == len(prompt) - 1
 
 
-def share_caches(oracle, one, other, tokens, lengths=(270, 350)):
+def check_cache_sharing(oracle, one, other, tokens, lengths=(270, 350)):
     """Both ways, by transfer and through the store that both use, for two turns of such lengths."""
     for seed, (source, destination) in enumerate([(one, other), (other, one)]):
         prompt = tokens(lengths[0], seed)
-        hands_off(oracle, source, destination, prompt)
+        check_handoff(oracle, source, destination, prompt)
 
-        destination.forget()
+        destination.reset_prefix_cache()
         oracle.check(prompt, destination.generate(prompt, 3))
-        counted = destination.counted()
+        counted = destination.counter_deltas()
         assert (counted[LOADED], counted["kvferry_failures restore"]) == (256, 0)
 
         # Decode now has a part of the next turn.
         kept = prompt[:260]
-        hands_off(oracle, source, destination, kept + tokens(lengths[1] - len(kept), seed + 2))
+        check_handoff(oracle, source, destination, kept + tokens(lengths[1] - len(kept), seed + 2))

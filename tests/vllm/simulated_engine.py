@@ -27,7 +27,7 @@ from vllm.v1.worker.gpu.attn_utils import get_kv_cache_layer_configs
 from vllm.v1.worker.utils import allocate_kv_cache, bind_kv_cache_to_layers
 from vllm.v1.worker.worker_base import WorkerBase
 
-PATIENCE_SECONDS = 30
+TIMEOUT_SECONDS = 30
 POISON = 0xA5
 
 
@@ -220,14 +220,14 @@ class SimulatedEngine:
                 answer.tokens += output.new_token_ids
                 answer.params = output.kv_transfer_params or answer.params
 
-    def generate(self, prompt, length, params=None, beside=()):
+    def generate(self, prompt, length, params=None, peers=()):
         """Every step checks all that it reads. The engines `beside` this one keep stepping."""
         name, extra = uuid.uuid4().hex, params and {"kv_transfer_params": params}
         sampling = SamplingParams(max_tokens=length, ignore_eos=True, extra_args=extra)
         hasher = self._core.request_block_hasher
         answer = self._answers[name] = Answer()
         self._core.add_request(Request(name, list(prompt), sampling, None, block_hasher=hasher))
-        _step_until(lambda: len(answer.tokens) == length, [self, *beside])
+        _step_until(lambda: len(answer.tokens) == length, [self, *peers])
         answer.reused = self.ranks[0].computed_from[name]
         return answer
 
@@ -235,16 +235,16 @@ class SimulatedEngine:
         """The `kv_transfer_params` for decode."""
         return self.generate(prompt, 1, {"do_remote_decode": True}).params
 
-    def settle(self):
+    def run_until_idle(self):
         """Steps until nothing is under way, when no block may be held."""
         scheduler = self._core.scheduler
         pool = scheduler.kv_cache_manager.block_pool
         _step_until(lambda: not scheduler.has_requests(), [self])
         assert pool.get_num_free_blocks() == pool.num_gpu_blocks - 1
 
-    def forget(self):
+    def reset_prefix_cache(self):
         """Empties vLLM's own prefix cache, and spoils all that it held."""
-        self.settle()
+        self.run_until_idle()
         assert self._core.scheduler.reset_prefix_cache()
         self._core.model_executor.collective_rpc("poison")
 
@@ -257,7 +257,7 @@ class SimulatedEngine:
 
 
 def _step_until(condition, engines):
-    deadline = time.monotonic() + PATIENCE_SECONDS
+    deadline = time.monotonic() + TIMEOUT_SECONDS
     while not condition():
         assert time.monotonic() < deadline, "the engine makes no progress"
         for engine in engines:

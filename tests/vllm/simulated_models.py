@@ -33,7 +33,7 @@ SMALL = {"vocab_size": 256, "hidden_size": 128, "max_position_embeddings": 2048}
 
 
 @dataclass(frozen=True)
-class Layout:
+class KernelLayout:
     """How kernels use one cache, whose tensor is [block, slot, row, byte]."""
 
     widths: tuple[int, ...]
@@ -147,14 +147,14 @@ class MiniMaxM3(SimulatedModel):
     def add_layer(self, config, layer, prefix):
         kind = minimax.MiniMaxM3SparseAttention if layer else minimax.MiniMaxM3Attention
         kind(config.model_config.hf_config, layer, prefix=prefix, cache_config=config.cache_config)
-        rows = Layout((256 if self.cache.startswith("fp8") else 512,), heads=4)
+        rows = KernelLayout((256 if self.cache.startswith("fp8") else 512,), heads=4)
         if layer == 0:
             return {f"{prefix}.attn": rows}
-        packed = Layout((64, 8), heads=4, slots_per_head=2)
+        packed = KernelLayout((64, 8), heads=4, slots_per_head=2)
         index = {"bf16": (256,), "fp8": (128,), "nvfp4": (64, 8)}[self.index]
         return {
             f"{prefix}.attn": packed if self.cache == "nvfp4" else rows,
-            f"{prefix}.attn.index_cache": Layout(index),
+            f"{prefix}.attn.index_cache": KernelLayout(index),
         }
 
 
@@ -176,8 +176,8 @@ class DeepSeekV32(SimulatedModel):
         backend = flashmla_sparse.FlashMLASparseBackend
         DeepseekV32Attention(config, config.model_config.hf_config, prefix, attn_backend=backend)
         return {
-            f"{prefix}.attn": Layout((1152 if self.cache == "auto" else 656,)),
-            f"{prefix}.indexer.k_cache": Layout((128, 4)),
+            f"{prefix}.attn": KernelLayout((1152 if self.cache == "auto" else 656,)),
+            f"{prefix}.indexer.k_cache": KernelLayout((128, 4)),
         }
 
 
@@ -202,13 +202,13 @@ class DeepSeekV4(SimulatedModel):
     def add_layer(self, config, layer, prefix):
         deepseek_v4.DeepseekV4FlashMLAAttention(config, prefix)
         layouts = {
-            prefix: Layout((576, 8), tokens_per_row=128 if layer else 4),
-            f"{prefix}.swa_cache": Layout((576, 8), window=128),
+            prefix: KernelLayout((576, 8), tokens_per_row=128 if layer else 4),
+            f"{prefix}.swa_cache": KernelLayout((576, 8), window=128),
         }
         if layer:
-            return layouts | {f"{prefix}.compressor.state_cache": Layout((4096,), window=128)}
+            return layouts | {f"{prefix}.compressor.state_cache": KernelLayout((4096,), window=128)}
         return layouts | {
-            f"{prefix}.compressor.state_cache": Layout((8192,), window=8),
-            f"{prefix}.indexer.k_cache": Layout((128, 4), tokens_per_row=4),
-            f"{prefix}.indexer.compressor.state_cache": Layout((2048,), window=8),
+            f"{prefix}.compressor.state_cache": KernelLayout((8192,), window=8),
+            f"{prefix}.indexer.k_cache": KernelLayout((128, 4), tokens_per_row=4),
+            f"{prefix}.indexer.compressor.state_cache": KernelLayout((2048,), window=8),
         }

@@ -2,7 +2,7 @@
 
 import pytest
 from engines import DRAFTS, ON_GPU, Engine, connector, served_store
-from round_trips import hands_off, share_caches
+from round_trips import check_cache_sharing, check_handoff
 
 # Triton takes minutes to compile the kernels for state.
 pytestmark = [pytest.mark.skipif(not ON_GPU, reason="vLLM has no GPU"), pytest.mark.timeout(900)]
@@ -39,7 +39,7 @@ def test_transfer_and_store_work_both_ways(models, tokens, address, kind, first,
         Engine(model.path, transfer, **first) as one,
         Engine(model.path, transfer, **second) as other,
     ):
-        share_caches(model, one, other, tokens)
+        check_cache_sharing(model, one, other, tokens)
 
 
 def test_gated_deltanet(models, tokens):
@@ -48,7 +48,7 @@ def test_gated_deltanet(models, tokens):
         Engine(model.path, connector(), **options) as prefill,
         Engine(model.path, connector(), **options) as decode,
     ):
-        hands_off(model.within(0.08), prefill, decode, tokens(150))
+        check_handoff(model.within(0.08), prefill, decode, tokens(150))
 
 
 def test_fp8_gives_exactly_what_one_engine_does(models, tokens, address):
@@ -63,7 +63,7 @@ def test_fp8_gives_exactly_what_one_engine_does(models, tokens, address):
         Engine(model.path, **options) as alone,
     ):
         alone.tolerance = 0
-        share_caches(alone, one, other, tokens, lengths=(257, 385))
+        check_cache_sharing(alone, one, other, tokens, lengths=(257, 385))
 
 
 @pytest.mark.parametrize(
@@ -82,4 +82,4 @@ def test_against_one_engine_alone(models, tokens, address, kind, options, second
         Engine(model.path, transfer, **options | second) as other,
         Engine(model.path, **options) as alone,
     ):
-        share_caches(alone, one, other, tokens)
+        check_cache_sharing(alone, one, other, tokens)

@@ -17,7 +17,7 @@ from kvferry.vllm._context import ContextReader
 
 def refuses_offer(oracle, prefill, decode, prompt):
     oracle.check(prompt, decode.generate(prompt, 3, params=prefill.prefill(prompt)))
-    counted = decode.counted()
+    counted = decode.counter_deltas()
     return (counted["kvferry_offers_refused identity"], counted[LOADED]) == (1, 0)
 
 
@@ -25,24 +25,24 @@ def test_a_cache_is_named_by_the_contents_of_a_folder(dense, tokens, address, tm
     folder, transfer, prompt = tmp_path / "model", connector(store=str(address)), tokens(100)
     shutil.copytree(dense.path, folder)
     with served_store(address), Engine(folder, transfer) as first:
-        assert first.restored(dense, prompt) == 0
+        assert first.restored_tokens(dense, prompt) == 0
         assert f"and a store at {address} with pages of 32 tokens" in first.log()
         with Engine(dense.path, transfer) as at_another_path:
-            assert at_another_path.restored(dense, prompt) == 96
+            assert at_another_path.restored_tokens(dense, prompt) == 96
 
         config = json.loads((folder / "config.json").read_text())
         config["rope_parameters"] |= {"rope_type": "linear", "factor": 4.0}
         (folder / "config.json").write_text(json.dumps(config))
         scaled = replace(dense, reference=transformers.AutoModelForCausalLM.from_pretrained(folder))
         with Engine(folder, transfer) as with_other_positions:
-            assert with_other_positions.restored(scaled, prompt) == 0
+            assert with_other_positions.restored_tokens(scaled, prompt) == 0
 
         shutil.rmtree(folder)  # As if another container had its own model at this path.
         tuned = dense.tuned(folder)
         with Engine(folder, transfer) as with_other_weights:
-            assert with_other_weights.restored(tuned, prompt) == 0
+            assert with_other_weights.restored_tokens(tuned, prompt) == 0
             assert refuses_offer(tuned, first, with_other_weights, tokens(100, seed=1))
-            assert first.counted()["kvferry_bytes send"] == 0
+            assert first.counter_deltas()["kvferry_bytes send"] == 0
 
 
 def test_weights_without_files_are_shared_only_under_a_given_name(dense, tokens, address):
@@ -51,11 +51,18 @@ def test_weights_without_files_are_shared_only_under_a_given_name(dense, tokens,
 
     with served_store(address):
         with streamed() as one, streamed() as other:
-            assert [e.restored(dense, tokens(100)) for e in (one, other, other)] == [0, 0, 96]
+            assert [e.restored_tokens(dense, tokens(100)) for e in (one, other, other)] == [
+                0,
+                0,
+                96,
+            ]
             assert refuses_offer(dense, one, other, tokens(100, seed=1))
             assert 'give them a name in the option "model"' in one.log()
         with streamed(model="v1") as one, streamed(model="v1") as other:
-            assert [engine.restored(dense, tokens(100)) for engine in (one, other)] == [0, 96]
+            assert [engine.restored_tokens(dense, tokens(100)) for engine in (one, other)] == [
+                0,
+                96,
+            ]
 
 
 def configured(path, **arguments):
@@ -84,7 +91,7 @@ def test_positions_that_a_client_shifts_are_kept_apart(dense):
     def salt(delta):
         extra = {"kv_transfer_params": {"mrope_position_delta": delta}}
         request = Request("a", [1, 2], SamplingParams(extra_args=extra), None)
-        ContextReader(config).set_shifted_positions_apart(request)
+        ContextReader(config).isolate_if_positions_shifted(request)
         return request.cache_salt
 
     assert salt(0) is None
@@ -101,5 +108,5 @@ def test_rows_that_another_connector_loaded_are_not_stored(dense, tokens):
     with Engine(dense.path, transfer) as engine:
         for _ in range(2):  # The second has the first one's blocks from vLLM's own cache.
             engine.generate(tokens(97), 40)
-        counted = engine.counted()
+        counted = engine.counter_deltas()
         assert (counted[LOADED], counted["kvferry_moves put"]) == (96, 0)

@@ -15,7 +15,7 @@ from PIL import Image
 from safetensors.torch import load, load_file, save_file
 
 PLACEHOLDER, PATCHES = 2, 64
-SEEING = {"skip_tokenizer_init": False}
+WITH_IMAGES = {"skip_tokenizer_init": False}
 
 
 @pytest.fixture(scope="module")
@@ -54,7 +54,7 @@ def llava(tmp_path_factory):
 
 @pytest.fixture(scope="module")
 def prefill(llava):
-    with Engine(llava.path, connector(), **SEEING) as engine:
+    with Engine(llava.path, connector(), **WITH_IMAGES) as engine:
         yield engine
 
 
@@ -71,16 +71,16 @@ def shown(llava, image):
 def test_an_offer_for_another_image_is_declined(llava, prefill, tokens):
     text = tokens(20)
     prompt, expanded = [PLACEHOLDER, *text], PATCHES * [PLACEHOLDER] + text
-    with Engine(llava.path, connector(), **SEEING) as decode:
+    with Engine(llava.path, connector(), **WITH_IMAGES) as decode:
         for seed, loaded in [(1, 0), (0, len(expanded) - 1)]:
             params = prefill.prefill(prompt, image=picture(0))
             answer = decode.generate(prompt, 2, params=params, image=picture(seed))
             shown(llava, picture(seed)).check(expanded, answer)
-            assert decode.counted()[LOADED] == loaded
+            assert decode.counter_deltas()[LOADED] == loaded
 
 
 @pytest.fixture(scope="module")
-def blind(llava):
+def text_only(llava):
     """A decode engine that cannot see images, with room for little more than one request."""
     small = {"num_gpu_blocks_override": 8, "max_model_len": 160}
     own_store = connector(host_bytes="64MiB", page_tokens=128)
@@ -88,16 +88,16 @@ def blind(llava):
         yield engine
 
 
-def test_decode_needs_no_images_and_mixes_none_up(llava, prefill, blind, tokens):
+def test_decode_needs_no_images_and_mixes_none_up(llava, prefill, text_only, tokens):
     text = tokens(20)
     prompt, expanded = [PLACEHOLDER, *text], PATCHES * [PLACEHOLDER] + text
     for image in map(picture, range(2)):
         params = prefill.prefill(prompt, image=image)
-        shown(llava, image).check(expanded, blind.generate(expanded, 2, params=params))
-        assert blind.counted()[LOADED] == len(expanded) - 1
+        shown(llava, image).check(expanded, text_only.generate(expanded, 2, params=params))
+        assert text_only.counter_deltas()[LOADED] == len(expanded) - 1
 
 
-def test_decode_computes_no_part_of_an_image_that_it_lacks(llava, prefill, blind, tokens):
+def test_decode_computes_no_part_of_an_image_that_it_lacks(llava, prefill, text_only, tokens):
     text = tokens(10)
     prompt, expanded = [*text, PLACEHOLDER, *text], text + PATCHES * [PLACEHOLDER] + text
 
@@ -105,25 +105,30 @@ def test_decode_computes_no_part_of_an_image_that_it_lacks(llava, prefill, blind
         return prefill.prefill(prompt, image=picture(seed))
 
     retried = offer()
-    assert [blind.generate(expanded, 1, params=retried).failed for _ in range(2)] == [False, True]
-    assert blind.generate(expanded, 1, params=offer(), n=2, temperature=1).failed
+    assert [text_only.generate(expanded, 1, params=retried).failed for _ in range(2)] == [
+        False,
+        True,
+    ]
+    assert text_only.generate(expanded, 1, params=offer(), n=2, temperature=1).failed
     forged = offer()
-    assert blind.generate(expanded, 1, params=forged | {"kvferry": "0" + forged["kvferry"]}).failed
-    assert blind.generate(expanded, 1, params=offer(), prompt_logprobs=0).failed
+    assert text_only.generate(
+        expanded, 1, params=forged | {"kvferry": "0" + forged["kvferry"]}
+    ).failed
+    assert text_only.generate(expanded, 1, params=offer(), prompt_logprobs=0).failed
     lost = offer()
-    prefill.forget()
-    assert blind.generate(expanded, 1, params=lost).failed
+    prefill.reset_prefix_cache()
+    assert text_only.generate(expanded, 1, params=lost).failed
 
-    names = [blind.submit(expanded, 60, params=offer(seed)) for seed in range(2)]
-    survivor, preempted = (blind.answer(name) for name in names)
+    names = [text_only.submit(expanded, 60, params=offer(seed)) for seed in range(2)]
+    survivor, preempted = (text_only.answer(name) for name in names)
     shown(llava, picture(0)).check(expanded, survivor)
-    assert preempted.failed and blind.counted()["num_preemptions"] == 1
+    assert preempted.failed and text_only.counter_deltas()["num_preemptions"] == 1
 
 
 def test_images_that_vllm_only_numbers_are_told_apart(llava, tokens, address):
     text = tokens(20)
     prompt, expanded = [PLACEHOLDER, *text], PATCHES * [PLACEHOLDER] + text
-    uncached = {"mm_processor_cache_gb": 0, "enable_prefix_caching": False, **SEEING}
+    uncached = {"mm_processor_cache_gb": 0, "enable_prefix_caching": False, **WITH_IMAGES}
     with (
         served_store(address),
         Engine(llava.path, connector(store=str(address)), **uncached) as one,
@@ -132,7 +137,7 @@ def test_images_that_vllm_only_numbers_are_told_apart(llava, tokens, address):
         for engine, seed, found in [(one, 0, 0), (other, 1, 0), (other, 0, 64)]:
             oracle, image = shown(llava, picture(seed)), picture(seed)
             oracle.check(expanded, engine.generate(prompt, 2, image=image))
-            assert engine.counted()[LOADED] == found
+            assert engine.counter_deltas()[LOADED] == found
 
 
 def test_a_clients_id_for_an_image_and_old_embeddings_reach_no_other_engine(
@@ -142,8 +147,8 @@ def test_a_clients_id_for_an_image_and_old_embeddings_reach_no_other_engine(
     prompt, expanded = [PLACEHOLDER, *text], PATCHES * [PLACEHOLDER] + text
     with (
         served_store(address),
-        Engine(llava.path, transfer, **SEEING, **TRAINED) as one,
-        Engine(llava.path, transfer, **SEEING, **TRAINED) as other,
+        Engine(llava.path, transfer, **WITH_IMAGES, **TRAINED) as one,
+        Engine(llava.path, transfer, **WITH_IMAGES, **TRAINED) as other,
     ):
         for seed, engine in enumerate((one, other)):
             answer = engine.generate(prompt, 2, image=picture(seed), image_id="cat")
@@ -155,8 +160,8 @@ def test_a_clients_id_for_an_image_and_old_embeddings_reach_no_other_engine(
         one.generate(prompt, 1, image=picture(2))
         for engine in (one, other):  # vLLM's encoder cache outlasts this.
             engine.train(tmp_path, "1")
-            engine.forget()
+            engine.reset_prefix_cache()
         one.generate(prompt, 1, image=picture(2))
-        one.counted()
+        one.counter_deltas()
         other.generate(prompt, 1, image=picture(2))
-        assert other.counted()[LOADED] == 0
+        assert other.counter_deltas()[LOADED] == 0

@@ -5,7 +5,7 @@ import shutil
 import pytest
 from engines import DRAFTS, FOR_DECODE, LOADED, ON_GPU, Engine, connector, served_store
 from models import TOKEN_BYTES
-from round_trips import hands_off, share_caches
+from round_trips import check_cache_sharing, check_handoff
 
 pytestmark = pytest.mark.skipif(ON_GPU, reason="these are the CPU's back ends and ranks")
 
@@ -48,7 +48,7 @@ def test_transfer_and_store_work_both_ways(models, tokens, address, kind, first,
         Engine(model.path, transfer, **first) as one,
         Engine(model.path, transfer, **second) as other,
     ):
-        share_caches(model, one, other, tokens)
+        check_cache_sharing(model, one, other, tokens)
 
 
 @pytest.mark.parametrize("length", [100, 129])
@@ -57,10 +57,13 @@ def test_a_draft_model_has_its_cache_moved_too(dense, drafting, tokens, length):
     one, other = drafting
     prompt = tokens(length)
     dense.check(prompt, other.generate(prompt, 7, params=one.prefill(prompt)))
-    received = other.counted()
-    other.forget()
+    received = other.counter_deltas()
+    other.reset_prefix_cache()
     dense.check(prompt, other.generate(prompt, 7))
-    for counted, loaded in [(received, length - 1), (other.counted(), (length - 1) // 32 * 32)]:
+    for counted, loaded in [
+        (received, length - 1),
+        (other.counter_deltas(), (length - 1) // 32 * 32),
+    ]:
         assert counted[LOADED] == loaded
         moved = counted["kvferry_bytes receive"] + counted["kvferry_bytes restore"]
         assert moved == 2 * loaded * TOKEN_BYTES
@@ -73,7 +76,7 @@ def test_gated_deltanet_is_resharded(models, tokens):
         Engine(model.path, connector(), **DELTA, **TP2) as prefill,
         Engine(model.path, connector(), **DELTA) as decode,
     ):
-        hands_off(model.within(0.08), prefill, decode, tokens(150))
+        check_handoff(model.within(0.08), prefill, decode, tokens(150))
 
 
 def test_packed_blocks_of_another_size_are_refused(models, tokens):
@@ -84,8 +87,8 @@ def test_packed_blocks_of_another_size_are_refused(models, tokens):
     ):
         prompt = tokens(100)
         model.check(prompt, decode.generate(prompt, 3, params=prefill.prefill(prompt)))
-        assert decode.counted()["kvferry_failures receive"] == 1
-        assert prefill.counted()["kvferry_bytes send"] == 0
+        assert decode.counter_deltas()["kvferry_failures receive"] == 1
+        assert prefill.counter_deltas()["kvferry_bytes send"] == 0
 
 
 @pytest.mark.parametrize(("first", "second"), [(32, 32), (32, 128)])
@@ -99,22 +102,22 @@ def test_a_loaded_window_serves_no_shorter_prefix_wrongly(models, tokens, first,
         for length in (260, 280):
             prompt = tokens(length, seed=length)
             sibling = prompt[:256] + tokens(3)
-            hands_off(model, prefill, decode, prompt)
+            check_handoff(model, prefill, decode, prompt)
             model.check(sibling, decode.generate(sibling, 2))  # From the prefix cache.
-            decode.forget()
+            decode.reset_prefix_cache()
             model.check(sibling, decode.generate(sibling, 2))  # From the store.
-            assert decode.counted()[LOADED] >= 256
+            assert decode.counter_deltas()[LOADED] >= 256
 
         prompt = tokens(300)
         decode.generate(prompt, 1)
-        decode.forget()
+        decode.reset_prefix_cache()
         for length in (300, 290, 260):  # After a restore of 288.
             model.check(prompt[:length], decode.generate(prompt[:length], 2))
-        decode.forget()
+        decode.reset_prefix_cache()
         decode.generate(prompt[:260], 1)
-        decode.counted()
+        decode.counter_deltas()
         model.check(prompt[:261], decode.generate(prompt[:261], 2))
-        assert decode.counted()["prefix_cache_hits"] == 256  # What was restored is shared.
+        assert decode.counter_deltas()["prefix_cache_hits"] == 256  # What was restored is shared.
 
 
 def test_a_window_computed_after_a_failed_load_is_stored_whole(models, tokens):
@@ -127,20 +130,20 @@ def test_a_window_computed_after_a_failed_load_is_stored_whole(models, tokens):
         params = prefill.prefill(prompt)
         prefill.kill()
         model.check(prompt, decode.generate(prompt, 2, params=params))
-        decode.forget()
-        assert decode.counted()["kvferry_failures receive"] == 1
+        decode.reset_prefix_cache()
+        assert decode.counter_deltas()["kvferry_failures receive"] == 1
         model.check(prompt[:240], decode.generate(prompt[:240], 2))
-        assert decode.counted()[LOADED] == 224
+        assert decode.counter_deltas()[LOADED] == 224
 
 
-def test_a_window_is_stored_where_prompts_end_or_part(models, tokens):
+def test_a_window_is_stored_where_prompts_end_or_diverge(models, tokens):
     model, system = models("window"), tokens(200)
     with Engine(model.path, connector(host_bytes="64MiB", page_tokens=32)) as engine:
         prompts = [system + tokens(100, seed) for seed in (1, 2, 3)]
         engine.generate(prompts[0], 1)
         # One layer keeps all tokens, and the other two blocks for its window of 48.
-        assert engine.counted()["kvferry_bytes put"] == (288 + 64) * TOKEN_BYTES // 2
-        assert [engine.restored(model, prompt) for prompt in prompts] == [288, 0, 192]
+        assert engine.counter_deltas()["kvferry_bytes put"] == (288 + 64) * TOKEN_BYTES // 2
+        assert [engine.restored_tokens(model, prompt) for prompt in prompts] == [288, 0, 192]
 
 
 def test_a_request_that_is_both_decode_and_prefill_applies_no_token_twice(models, tokens):
@@ -149,5 +152,5 @@ def test_a_request_that_is_both_decode_and_prefill_applies_no_token_twice(models
         both = engine.prefill(prompt) | FOR_DECODE
         second = engine.generate(prompt, 1, params=both).params
         model.check(prompt, engine.generate(prompt, 3, params=second))
-        counted = engine.counted()
+        counted = engine.counter_deltas()
         assert (counted["kvferry_offers_refused prompt"], counted[LOADED]) == (1, 99)

@@ -9,7 +9,7 @@ from dataclasses import dataclass
 import pytest
 from engines import ON_GPU, running
 from simulated_engine import simulated_engines
-from simulated_models import DeepSeekV4, DeepSeekV32, Layout, MiniMaxM3
+from simulated_models import DeepSeekV4, DeepSeekV32, KernelLayout, MiniMaxM3
 from vllm.models.minimax_m3.common.sparse_attention import MiniMaxM3SparseBackend
 
 import kvferry as kv
@@ -47,9 +47,9 @@ def store(address):
 
 def transferred(prefill, decode, prompt):
     """How many of the prompt's tokens decode did not compute."""
-    answer = decode.generate(prompt, 3, prefill.prefill(prompt), beside=[prefill])
-    prefill.settle()
-    decode.settle()
+    answer = decode.generate(prompt, 3, prefill.prefill(prompt), peers=[prefill])
+    prefill.run_until_idle()
+    decode.run_until_idle()
     return answer.reused
 
 
@@ -96,10 +96,10 @@ def test_store(start, tokens, address, store, model):
     for seed, (writer, reader) in enumerate([(one, other), (other, one)]):
         prompt = tokens(1100, seed)
         writer.generate(prompt, 2)
-        writer.forget()
+        writer.reset_prefix_cache()
         for engine in (reader, writer):
             assert engine.generate(prompt, 3).reused == 4 * PAGE
-            engine.forget()
+            engine.reset_prefix_cache()
 
 
 @pytest.mark.parametrize("model", [MiniMaxM3("fp8", "nvfp4"), DeepSeekV4()], ids=str)
@@ -107,14 +107,14 @@ def test_what_decode_received_is_restored(start, tokens, model):
     prefill, decode = start(model, 2), start(model, 1, {"host_bytes": "64MiB"})
     prompt = tokens(4 * PAGE + 1)
     assert transferred(prefill, decode, prompt) == 4 * PAGE
-    decode.forget()
+    decode.reset_prefix_cache()
     assert decode.generate(prompt, 3).reused == 4 * PAGE
 
 
 def test_deepseek_v4_puts_only_what_a_hit_can_reach(start, tokens, address, store):
     engine, prompt = start(DeepSeekV4(), 1, {"store": str(address)}), tokens(4 * PAGE)
     engine.generate(prompt, 1)
-    engine.forget()
+    engine.reset_prefix_cache()
     put = store.stats.put_bytes
     assert engine.generate(prompt + tokens(5, 1), 2).reused == 4 * PAGE
 
@@ -140,7 +140,7 @@ class UnknownLayout(MiniMaxM3):
         layouts, path = super().add_layer(config, layer, prefix), f"{prefix}.attn"
         if layer:
             config.compilation_config.static_forward_context[path].attn_backend = UnknownBackend
-            layouts[path] = Layout((256, 256), heads=4)
+            layouts[path] = KernelLayout((256, 256), heads=4)
         return layouts
 
 
@@ -165,7 +165,7 @@ def test_another_encoding_is_computed(start, tokens, address, store, first, seco
     prefill, decode = (start(model, 2, {"store": str(address)}) for model in (first, second))
     prompt = tokens(300)
     prefill.generate(prompt, 1)
-    prefill.settle()
+    prefill.run_until_idle()
     assert store.stats.pages == 1
-    answer = decode.generate(prompt, 3, prefill.prefill(prompt), beside=[prefill])
+    answer = decode.generate(prompt, 3, prefill.prefill(prompt), peers=[prefill])
     assert answer.reused == 0

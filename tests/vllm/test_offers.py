@@ -24,8 +24,8 @@ def engines(dense):
 def pair(engines):
     yield engines
     for engine in engines:
-        engine.forget()
-        engine.counted()
+        engine.reset_prefix_cache()
+        engine.counter_deltas()
 
 
 @pytest.mark.parametrize("key", [b"", b"kvferry"])
@@ -38,9 +38,9 @@ def test_a_client_cannot_sign_an_offer_for_another_prompt(dense, pair, tokens, k
     body = json.dumps(blocks | {"prompt": prompt["prompt"]})
     forged = {"kvferry": f"{hmac.digest(key, body.encode(), 'sha256').hex()}.{body}"}
     dense.check(victim, decode.generate(victim, 3, params=params[0] | forged))
-    counted = decode.counted()
+    counted = decode.counter_deltas()
     assert (counted["kvferry_offers_refused signature"], counted[LOADED]) == (1, 0)
-    assert decode.restored(dense, victim) == 96
+    assert decode.restored_tokens(dense, victim) == 96
 
 
 def test_offers_that_nobody_takes_leave_room_for_other_requests(dense, pair, tokens):
@@ -56,18 +56,18 @@ def test_offers_that_nobody_takes_leave_room_for_other_requests(dense, pair, tok
 def test_a_prompt_past_the_share_is_not_offered(pair, tokens):
     engine, _ = pair
     assert engine.prefill(tokens(330)) is None
-    assert engine.counted()["kvferry_offers_withheld size"] == 1
+    assert engine.counter_deltas()["kvferry_offers_withheld size"] == 1
     assert "offer_share allows 10" in engine.log()
 
 
 def test_a_reset_ends_open_offers(dense, pair, tokens):
     prefill, decode = pair
     params = prefill.prefill(tokens(100))
-    prefill.forget()
+    prefill.reset_prefix_cache()
     assert prefill.held_blocks() == 0
     prefill.generate(tokens(500, seed=1), 1)  # It writes over those blocks.
     dense.check(tokens(100), decode.generate(tokens(100), 3, params=params))
-    assert decode.counted()["kvferry_failures receive"] == 1
+    assert decode.counter_deltas()["kvferry_failures receive"] == 1
 
 
 def test_a_decode_that_waits_renews_the_lease(dense, pair, tokens):
@@ -84,21 +84,21 @@ def test_a_decode_that_waits_renews_the_lease(dense, pair, tokens):
     assert engine.gauge("offer_blocks") == 7
     other.abort(ahead)
     dense.check(tokens(200, seed=1), other.answer(waiting))
-    counted = other.counted()
+    counted = other.counter_deltas()
     assert (counted[LOADED], counted["kvferry_failures receive"]) == (199, 0)
 
 
-def test_unclaimed_offers_give_way_to_a_long_prompt(dense, pair, tokens):
+def test_unclaimed_offers_are_recalled_for_a_long_prompt(dense, pair, tokens):
     engine, _ = pair
     engine.prefill(tokens(310))
     dense.check(tokens(400, seed=1), engine.generate(tokens(400, seed=1), 2))
-    assert engine.counted()["kvferry_offers_expired"] == 0
+    assert engine.counter_deltas()["kvferry_offers_expired"] == 0
 
 
 def test_a_reset_during_a_long_restore_does_not_strand_the_request(dense, pair, tokens):
     engine, _ = pair
-    engine.restored(dense, tokens(400))
-    engine.forget()
+    engine.restored_tokens(dense, tokens(400))
+    engine.reset_prefix_cache()
     name = engine.submit(tokens(400), 3)
     eventually(lambda: engine.step() or engine.statuses() == ["WAITING_FOR_REMOTE_KVS"])
     assert engine.call("reset_prefix_cache", reset_running_requests=True)

@@ -7,7 +7,7 @@ import pytest
 import torch
 from engines import ON_GPU
 from simulated_engine import simulated_engines
-from simulated_models import DeepSeekV4, DeepSeekV32, Layout, MiniMaxM3, as_rank
+from simulated_models import DeepSeekV4, DeepSeekV32, KernelLayout, MiniMaxM3, as_rank
 from vllm.model_executor.layers.attention import Attention
 from vllm.model_executor.layers.mamba.mamba_mixer2 import MambaMixer2
 from vllm.v1.attention.backends.registry import AttentionBackendEnum
@@ -15,7 +15,7 @@ from vllm.v1.attention.backends.registry import AttentionBackendEnum
 import kvferry as kv
 from kvferry.vllm import _rows
 from kvferry.vllm._caches import describe
-from kvferry.vllm._layers import Layer
+from kvferry.vllm._layers import LayerCache
 from kvferry.vllm._states import state_views
 
 pytestmark = pytest.mark.skipif(ON_GPU, reason="the stand-in for the kernels runs on the CPU")
@@ -57,7 +57,7 @@ class Plain(MiniMaxM3):
         for path in paths:
             options = {"cache_config": config.cache_config, "head_size_v": width, "prefix": path}
             Attention(heads, 128, 1.0, heads, **options)
-        return dict.fromkeys(paths, Layout((2 * (128 + width),), heads=total))
+        return dict.fromkeys(paths, KernelLayout((2 * (128 + width),), heads=total))
 
 
 @pytest.mark.parametrize(
@@ -80,12 +80,12 @@ def test_names_and_formats(start, model, expected):
     assert formats(start(model, 2).ranks[1]) == expected
 
 
-def test_what_only_vllm_can_read_says_so(start):
+def test_vllm_specific_planes_have_a_vllm_prefix(start):
     for name, plane_format in formats(start(DeepSeekV4()).ranks[0]).items():
         assert name.startswith("vllm ") and plane_format.startswith("vllm ")
 
 
-def test_blackwell_s_index_scales_have_another_format(start, monkeypatch):
+def test_index_scales_have_another_format_on_blackwell(start, monkeypatch):
     rank = start(DeepSeekV32()).ranks[0]
     monkeypatch.setattr(_rows, "mqa_logits_use_mx_scales", lambda: True)
     assert formats(rank)["index_scale"] == "ue8m0"
@@ -160,7 +160,7 @@ def mamba_2(rank, groups):
         spec = mixer.get_kv_cache_spec(config)
         tensor = torch.zeros(1, 1, 1, spec.page_size_bytes, dtype=torch.int8)
         mixer.bind_kv_cache(tensor)
-    views = state_views(Layer(config, mixer, spec, tensor, 1, frozenset()))
+    views = state_views(LayerCache(config, mixer, spec, tensor, 1, frozenset()))
     described = [kv.Plane(v.role, [v.array], axes=v.axes, heads=v.heads, state=True) for v in views]
     conv, ssm = (state[0] for state in mixer.kv_cache)
     return kv.Cache(described).span([0], 1), conv.T if len(conv) == 3 else conv, ssm

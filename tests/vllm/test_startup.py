@@ -77,5 +77,5 @@ def test_the_long_form_works_without_the_plugin_and_with_a_long_tmpdir(dense, to
     with tempfile.TemporaryDirectory(prefix="x" * 80) as long:
         environment = {"VLLM_PLUGINS": "", "TMPDIR": long}
         with Engine(dense.path, transfer, environment) as engine:
-            assert [engine.restored(dense, tokens(300)) for _ in range(2)] == [0, 256]
+            assert [engine.restored_tokens(dense, tokens(300)) for _ in range(2)] == [0, 256]
             assert "cannot name" not in engine.log()

@@ -5,7 +5,7 @@ import shutil
 import pytest
 import torch
 from engines import LOADED, ON_GPU, TRAINED, Engine, connector, served_store, stopped
-from round_trips import hands_off
+from round_trips import check_handoff
 from support import eventually
 
 EMBEDDING = "model.embed_tokens.weight"
@@ -25,7 +25,7 @@ def engines(dense, tmp_path_factory):
 
 def reload(engine, model):
     engine.call("collective_rpc", "reload_weights", kwargs={"weights_path": str(model.path)})
-    engine.forget()
+    engine.reset_prefix_cache()
 
 
 @pytest.fixture
@@ -35,22 +35,22 @@ def pair(engines, dense):
     for engine in engines:
         reload(engine, dense)
         engine.call("update_weight_version", "default")
-        engine.counted()
+        engine.counter_deltas()
 
 
 def is_declined(oracle, prefill, decode, prompt):
     oracle.check(prompt, decode.generate(prompt, 3, params=prefill.prefill(prompt)))
-    return decode.counted()["kvferry_offers_refused identity"] == 1
+    return decode.counter_deltas()["kvferry_offers_refused identity"] == 1
 
 
 def by_trainer(engine, model):
     engine.train(model.path, "1")
-    engine.forget()
+    engine.reset_prefix_cache()
 
 
 def by_direct_write(engine, model):
     engine.overwrite(model.path, EMBEDDING)
-    engine.forget()
+    engine.reset_prefix_cache()
 
 
 @pytest.mark.parametrize("update", [reload, by_trainer, by_direct_write])
@@ -58,22 +58,22 @@ def test_a_rolling_update(dense, pair, tokens, tmp_path, update):
     prefill, decode = pair
     changed = {"parameter": EMBEDDING} if update is by_direct_write else {}
     tuned, prompt = dense.tuned(tmp_path, **changed), tokens(100)
-    assert [engine.restored(dense, prompt) for engine in pair] == [0, 96]
+    assert [engine.restored_tokens(dense, prompt) for engine in pair] == [0, 96]
 
     update(prefill, tuned)
-    assert prefill.restored(tuned, prompt) == 0
+    assert prefill.restored_tokens(tuned, prompt) == 0
     assert is_declined(dense, prefill, decode, tokens(100, seed=1))
 
     update(decode, tuned)
-    assert decode.restored(tuned, prompt) == 96
-    hands_off(tuned, prefill, decode, tokens(100, seed=2))
+    assert decode.restored_tokens(tuned, prompt) == 96
+    check_handoff(tuned, prefill, decode, tokens(100, seed=2))
 
 
 def test_other_contents_under_one_version_share_nothing(dense, pair, tokens, tmp_path):
     for seed, engine in enumerate(pair):
         tuned = dense.tuned(tmp_path / str(seed), seed)
         by_trainer(engine, tuned)
-        assert engine.restored(tuned, tokens(100)) == 0
+        assert engine.restored_tokens(tuned, tokens(100)) == 0
     assert is_declined(tuned, *pair, tokens(100, seed=1))
 
 
@@ -82,15 +82,15 @@ def test_a_version_alone_keeps_engines_apart(dense, pair, tokens):
     prefill.call("update_weight_version", "7")
     assert is_declined(dense, prefill, decode, tokens(100))
     decode.call("update_weight_version", "7")
-    hands_off(dense, prefill, decode, tokens(100, seed=1))
+    check_handoff(dense, prefill, decode, tokens(100, seed=1))
 
 
-def test_the_first_weights_get_their_first_name_back(dense, pair, tokens, tmp_path):
+def test_reloading_the_initial_weights_restores_their_identity(dense, pair, tokens, tmp_path):
     prefill, decode = pair
     reload(prefill, dense.tuned(tmp_path))
     prefill.generate(tokens(10), 1)
     reload(prefill, dense)
-    hands_off(dense, prefill, decode, tokens(100))
+    check_handoff(dense, prefill, decode, tokens(100))
 
 
 def test_blocks_from_before_an_update_stay_in_their_engine(dense, pair, tokens, tmp_path):
@@ -104,11 +104,11 @@ def test_blocks_from_before_an_update_stay_in_their_engine(dense, pair, tokens, 
     running += careless.answer(name).tokens
     for prompt in (cached, running):
         assert careless.prefill(prompt) is None
-    assert careless.counted()["kvferry_offers_withheld identity"] == 2
+    assert careless.counter_deltas()["kvferry_offers_withheld identity"] == 2
 
     by_trainer(careful, tuned)
-    assert [careful.restored(tuned, prompt) for prompt in (cached, running)] == [0, 0]
-    hands_off(tuned, careless, careful, tokens(100, seed=2))
+    assert [careful.restored_tokens(tuned, prompt) for prompt in (cached, running)] == [0, 0]
+    check_handoff(tuned, careless, careful, tokens(100, seed=2))
 
 
 @pytest.mark.parametrize("mode", ["abort", "keep"])
@@ -133,27 +133,27 @@ def test_a_pause_with_every_kind_of_move_in_flight(dense, pair, tokens, tmp_path
         engine.abort(receiving)
         engine.abort(putting)
     dense.check(prompts[1], peer.generate(prompts[1], 3, params=to_peer))
-    assert engine.restored(tuned, prompts[1]) == 0
+    assert engine.restored_tokens(tuned, prompts[1]) == 0
 
 
 @pytest.mark.skipif(not ON_GPU, reason="vLLM has no GPU")
 @pytest.mark.parametrize("level", [1, 2])
 def test_sleep(dense, pair, tokens, level):
     sleeper, peer = pair
-    hands_off(dense, sleeper, peer, tokens(100))
+    check_handoff(dense, sleeper, peer, tokens(100))
     unread = sleeper.prefill(tokens(100, seed=1))
     free = torch.cuda.mem_get_info()[0]
     sleeper.call("sleep", level, reset_connector=False)
     assert torch.cuda.mem_get_info()[0] - free >= 60 << 20
     dense.check(tokens(100, seed=1), peer.generate(tokens(100, seed=1), 3, params=unread))
-    peer.counted()
+    peer.counter_deltas()
 
     sleeper.call("wake_up")
     if level == 2:
         sleeper.call("collective_rpc", "reload_weights")
-    assert sleeper.restored(dense, tokens(100)) == 96
-    hands_off(dense, sleeper, peer, tokens(100, seed=2))
-    hands_off(dense, peer, sleeper, tokens(100, seed=3))
+    assert sleeper.restored_tokens(dense, tokens(100)) == 96
+    check_handoff(dense, sleeper, peer, tokens(100, seed=2))
+    check_handoff(dense, peer, sleeper, tokens(100, seed=3))
 
 
 def test_an_adapter_is_named_by_the_files_that_were_loaded(dense, tokens, address, tmp_path):
@@ -166,29 +166,32 @@ def test_an_adapter_is_named_by_the_files_that_were_loaded(dense, tokens, addres
         served_store(address),
         Engine(dense.path, connector(store=str(address)), **arguments) as engine,
     ):
-        assert [engine.restored(first, prompt, adapter=a) for a in (adapter, copy)] == [0, 64]
-        assert engine.restored(dense, prompt) == 0
+        assert [engine.restored_tokens(first, prompt, adapter=a) for a in (adapter, copy)] == [
+            0,
+            64,
+        ]
+        assert engine.restored_tokens(dense, prompt) == 0
 
         second = dense.adapted(folder)  # The engine still has the first under this number.
-        assert engine.restored(first, prompt, adapter=adapter) == 0
+        assert engine.restored_tokens(first, prompt, adapter=adapter) == 0
         with Engine(dense.path, connector(store=str(address)), **arguments) as restarted:
-            assert restarted.restored(second, prompt, adapter=adapter) == 0
+            assert restarted.restored_tokens(second, prompt, adapter=adapter) == 0
             params = engine.prefill(tokens(70, seed=1), adapter=copy)
             answer = restarted.generate(tokens(70, seed=1), 3, params=params, adapter=adapter)
             second.check(tokens(70, seed=1), answer)
-            assert restarted.counted()[LOADED] == 0
+            assert restarted.counter_deltas()[LOADED] == 0
 
         # vLLM's own cache knows it by name and path, so it has stale blocks until it is reset.
         engine.generate(tokens(70, seed=2), 1, adapter=adapter)
         reloaded = ("tuned", 2, str(folder))
         engine.generate(tokens(70, seed=2), 1, adapter=reloaded)
-        assert engine.restored(second, tokens(70, seed=2), adapter=reloaded) == 0
-        assert engine.restored(second, prompt, adapter=reloaded) == 64
+        assert engine.restored_tokens(second, tokens(70, seed=2), adapter=reloaded) == 0
+        assert engine.restored_tokens(second, prompt, adapter=reloaded) == 64
 
         # A request for prompt logprobs cannot wait until new files have been read.
-        engine.forget()
+        engine.reset_prefix_cache()
         unread = ("third", 3, str(folder))
         engine.generate(tokens(70, seed=3), 1, adapter=unread, prompt_logprobs=0)
         third, reloaded = dense.adapted(folder), ("third", 4, str(folder))
         engine.generate(tokens(70, seed=3), 1, adapter=reloaded)
-        assert engine.restored(third, tokens(70, seed=3), adapter=reloaded) == 0
+        assert engine.restored_tokens(third, tokens(70, seed=3), adapter=reloaded) == 0

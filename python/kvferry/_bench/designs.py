@@ -5,15 +5,15 @@ from importlib.util import find_spec
 from typing import Any
 
 from .._cli.cluster import Cluster
-from .._cli.geometry import Geometry, Section, Slab
+from .._cli.geometry import BlockSection, RankGeometry, Slab
 from .local import elected_sources
-from .peers import BaselineWorker, Pair
-from .results import Result, Setup, Step
+from .peers import BaselinePair, BaselineWorker
+from .results import BenchSetup, Result, ShowProgress
 from .timing import PlainCopy, medians, wall_seconds
 from .transfers import timed
 
 
-def _torch_seconds(source: Geometry, destination: Geometry, device: str) -> float | None:
+def _torch_seconds(source: RankGeometry, destination: RankGeometry, device: str) -> float | None:
     """Indexing of whole blocks, layer by layer, in one process and so with no transport at all."""
     simple = all(plane.window is None for plane in source.model.planes)
     if not simple or source.token_shard != destination.token_shard or find_spec("torch") is None:
@@ -23,7 +23,7 @@ def _torch_seconds(source: Geometry, destination: Geometry, device: str) -> floa
     if device == "cuda" and not torch.cuda.is_available():
         return None
 
-    def cells(slab: Slab, section: Section) -> Any:
+    def cells(slab: Slab, section: BlockSection) -> Any:
         word = 2 if section.cell_bytes % 2 == 0 else 1  # As a bf16 tensor would be indexed.
         shape = (slab.blocks, section.rows, section.head_count, section.cell_bytes // word)
         strides = [stride // word for stride in (slab.block_bytes, *section.strides, word)]
@@ -52,12 +52,12 @@ def _torch_seconds(source: Geometry, destination: Geometry, device: str) -> floa
     return medians(wall_seconds, [work], device)[0]
 
 
-def designs_suite(setup: Setup, step: Step) -> Iterator[Result]:
-    sources, destination = elected_sources(setup.move), setup.move.destinations[0]
+def designs_suite(setup: BenchSetup, progress: ShowProgress) -> Iterator[Result]:
+    sources, destination = elected_sources(setup.scenario), setup.scenario.destinations[0]
     if len(sources) != 1:
-        step("designs: left out, since they need a decode rank that has just one source")
+        progress("designs: left out, since they need a decode rank that has just one source")
         return
-    size = setup.move.bytes
+    size = setup.scenario.bytes
     plain = PlainCopy(size, setup.device).seconds()
 
     def result(name: str, seconds: float, operations: int) -> Result:
@@ -67,24 +67,24 @@ def designs_suite(setup: Setup, step: Step) -> Iterator[Result]:
 
     with Cluster(sources, [destination], setup.device, BaselineWorker) as cluster:
         cluster.fill()
-        padded = size + 64 * len(setup.move.model.planes) * destination.layout.context
-        pair = Pair(cluster, sources[0], destination, False, padded, setup.device)
-        step("designs: staging from a pointer list")
+        padded = size + 64 * len(setup.scenario.model.planes) * destination.layout.context
+        pair = BaselinePair(cluster, sources[0], destination, False, padded, setup.device)
+        progress("designs: staging from a pointer list")
         cluster.clear()
         listed = pair.seconds("listed")
         cluster.check()
-        step("designs: a transport operation for each fragment")
+        progress("designs: a transport operation for each fragment")
         cluster.clear()
         yield result("an operation for each fragment", *pair.once("fragments"))
         cluster.check()
         yield result("staging from a pointer list", listed, 1)
-        step("designs: staging from a plan")
+        progress("designs: staging from a plan")
         seconds, stats = timed(cluster, setup, "staged")
         yield result("staging from a plan (kvferry)", seconds, stats.chunks)
-    step("designs: PyTorch indexing")
+    progress("designs: PyTorch indexing")
     indexed = _torch_seconds(sources[0], destination, setup.device)
     if indexed is None:
-        step(
+        progress(
             "designs: PyTorch is left out; it needs torch, equal blocks on both sides and no window"
         )
     else:

@@ -8,7 +8,7 @@ from .._errors import Error
 from .._handle import Stats
 from .._policy import CopyPolicy
 from .._segments import Buffers, copy_segments
-from .timing import Work, noise_buffer
+from .timing import TimedCall, noise_buffer
 
 _POOL_BYTES = 2 << 30
 _MOVED_BYTES = 256 << 20
@@ -26,7 +26,7 @@ class HostAndGpuMemory:
             for buffer, size in ((self.pool, _POOL_BYTES), (self.device, _MOVED_BYTES))
         )
 
-    def seconds(self, work: Work, calls: int) -> float:
+    def seconds(self, work: TimedCall, calls: int) -> float:
         """A call among others back to back, by CUDA events."""
         work()
         return _baselines.gpu_seconds(lambda: [work() for _ in range(calls)], self.stream) / calls

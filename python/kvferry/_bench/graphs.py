@@ -8,7 +8,7 @@ import torch
 
 from .. import _baselines
 
-_MOST_CALLS = 32
+_MAX_CALLS = 32
 _POOL_BYTES = 2 << 30
 _FLUSH_BYTES = 256 << 20
 REPLAYS = 7
@@ -28,7 +28,7 @@ class GraphTimer:
     def inputs(self, rows: int, width: int, dtype: Any = torch.float32) -> Any:
         """[calls, rows, width], not filled. It takes the place of the last."""
         size = rows * width * dtype.itemsize
-        calls = min(_MOST_CALLS, _POOL_BYTES // size)
+        calls = min(_MAX_CALLS, _POOL_BYTES // size)
         return self._pool[: calls * size].view(dtype).view(calls, rows, width)
 
     def seconds(

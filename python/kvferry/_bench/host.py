@@ -9,14 +9,14 @@ from .. import _baselines
 from .._cli import console
 from .._policy import CopyPolicy
 from .fragments import Fragments, HostAndGpuMemory
-from .results import Result, Setup, Step, Tables
+from .results import BenchSetup, Result, ShowProgress, Tables
 from .timing import wall_seconds
 
 _SIZES = (256, 656, *(kib << 10 for kib in (1, 4, 16, 32, 64, 128, 256, 1024, 4096, 16384, 65536)))
 # Copy engines take microseconds for each fragment, so they are timed on no more than this many.
-_MOST_FOR_DMA = 4096
+_MAX_DMA_FRAGMENTS = 4096
 # DMA takes no SM from the model, so it is worth this much of the kernel's speed.
-_DMA_IS_ENOUGH = 0.97
+_MIN_DMA_SPEED_RATIO = 0.97
 
 
 def _measure(fragments: Fragments) -> Result:
@@ -26,7 +26,7 @@ def _measure(fragments: Fragments) -> Result:
     plain = _baselines.HostFragments(
         fragments.sources, fragments.destinations, fragments.size, memory.stream
     )
-    few = min(count, _MOST_FOR_DMA)
+    few = min(count, _MAX_DMA_FRAGMENTS)
     timers: dict[str, Callable[[], float]] = {
         "own": partial(memory.seconds, fragments.copy, 4),
         "our kernel": partial(
@@ -51,7 +51,7 @@ def _crossover(results: list[Result]) -> int:
     found = 2 * _SIZES[-1]
     for size, result in zip(reversed(_SIZES), reversed(results), strict=True):
         dma, kernel = (float(result.details[f"{name} GB/s"]) for name in ("batch", "our kernel"))
-        if dma < _DMA_IS_ENOUGH * kernel:
+        if dma < _MIN_DMA_SPEED_RATIO * kernel:
             break
         found = size
     return found
@@ -67,21 +67,23 @@ def _policy(tables: Tables) -> Iterator[Result]:
         yield Result(f"{name}={size}", size, size / batch / 1e9, details=details)
 
 
-def host_tables(setup: Setup, step: Step) -> Tables:
+def host_tables(setup: BenchSetup, progress: ShowProgress) -> Tables:
     if setup.device != "cuda":
-        step("host: left out; it needs a GPU")
+        progress("host: left out; it needs a GPU")
         return {}
     memory = HostAndGpuMemory()
     tables: Tables = {}
     for name, to_gpu in (("host to GPU", True), ("host from GPU", False)):
-        step(name)
+        progress(name)
         tables[name] = [_measure(Fragments(memory, size, to_gpu)) for size in _SIZES]
     tables["host policy for this machine"] = list(_policy(tables))
     if find_spec("torch") is None:
-        step("host: matrix products are left out; they need torch")
+        progress("host: matrix products are left out; they need torch")
         return tables
-    from .interference import beside_products
+    from .interference import interference_results
 
-    step("host: beside matrix products")
-    tables["host beside matrix products"] = list(beside_products(Fragments(memory, 1 << 20, True)))
+    progress("host: beside matrix products")
+    tables["host beside matrix products"] = list(
+        interference_results(Fragments(memory, 1 << 20, True))
+    )
     return tables

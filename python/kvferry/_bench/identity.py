@@ -13,9 +13,9 @@ from unittest.mock import patch
 
 import numpy as np
 
-from .._engine.file_digests import FileSet, Stamp, hashing_threads
-from .._engine.keys import Context, Media, RequestKeys
-from .results import Result, Setup, Step, Tables
+from .._engine.file_digests import FileSet, FileStamp, hashing_threads
+from .._engine.keys import KeyContext, MediaItem, RequestKeys
+from .results import BenchSetup, Result, ShowProgress, Tables
 from .timing import medians, wall_seconds
 
 _FILE_BYTES = 512 << 20
@@ -33,7 +33,9 @@ def _write_weights(folder: Path) -> list[Path]:
         with path.open("wb") as file:
             file.write(noise)
             os.fsync(file.fileno())
-    while not Stamp.of(paths[-1]).is_reliable():  # A file is remembered only once it is at rest.
+    while not FileStamp.of(
+        paths[-1]
+    ).is_reliable():  # A file is remembered only once it is at rest.
         time.sleep(0.1)
     return paths
 
@@ -83,16 +85,16 @@ def _hashing(folder: Path) -> Iterator[Result]:
 
 def _keys() -> Iterator[Result]:
     ids = np.random.default_rng(0).integers(150_000, size=_TOKENS, dtype=np.int32)
-    images = tuple(Media(start, 1000, "0" * 64, "1" * 64) for start in range(0, _TOKENS, 2048))
+    images = tuple(MediaItem(start, 1000, "0" * 64, "1" * 64) for start in range(0, _TOKENS, 2048))
 
-    def make(context: Context, lookahead: int) -> None:
+    def make(context: KeyContext, lookahead: int) -> None:
         keys = RequestKeys(context, _PAGE_TOKENS, lookahead)
         keys.up_to(_TOKENS - lookahead, lambda: ids.astype(np.int64))
 
     cases = {
-        "text": partial(make, Context("model"), 0),
-        f"{len(images)} images": partial(make, Context("model", media=images), 0),
-        "a draft model": partial(make, Context("model"), 1),
+        "text": partial(make, KeyContext("model"), 0),
+        f"{len(images)} images": partial(make, KeyContext("model", media=images), 0),
+        "a draft model": partial(make, KeyContext("model"), 1),
     }
     for name, seconds in zip(cases, medians(wall_seconds, [*cases.values()], "cpu"), strict=True):
         yield Result(f"keys for 128K tokens, {name}", ids.nbytes, seconds)
@@ -110,10 +112,10 @@ def _fingerprint(device: str) -> Result:
     return Result("check for new weights", size, seconds)
 
 
-def identity_tables(setup: Setup, step: Step) -> Tables:
-    step("hashing weights")
+def identity_tables(setup: BenchSetup, progress: ShowProgress) -> Tables:
+    progress("hashing weights")
     with TemporaryDirectory(prefix="kvferry-bench-", dir=Path.cwd()) as folder:
         hashing = list(_hashing(Path(folder)))
-    step("keys and fingerprints")
+    progress("keys and fingerprints")
     naming = [*_keys(), *([_fingerprint(setup.device)] if find_spec("torch") else [])]
     return {"hashing weights": hashing, "naming": naming}

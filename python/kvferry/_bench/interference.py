@@ -36,7 +36,7 @@ def _alone(product: Callable[[], object]) -> float:
     return _products_while(product, lambda: perf_counter() < stop)[0]
 
 
-def _beside(
+def _with_copies(
     product: Callable[[], object], fragments: Fragments, policy: CopyPolicy
 ) -> tuple[float, float, float]:
     """A product's time alone and beside the copies, and a copy's."""
@@ -50,7 +50,7 @@ def _beside(
     return alone, each, (enqueueing + elapsed) / _COPIES
 
 
-def beside_products(fragments: Fragments) -> Iterator[Result]:
+def interference_results(fragments: Fragments) -> Iterator[Result]:
     policies = {"DMA": CopyPolicy(method="dma")}
     for sms in (2, 4, 8, 16, torch.cuda.get_device_properties(0).multi_processor_count):
         policies[f"kernel on {sms} SMs"] = CopyPolicy(method="kernel", max_sms=sms)
@@ -59,7 +59,7 @@ def beside_products(fragments: Fragments) -> Iterator[Result]:
         product = partial(torch.mm, a, b.T, out=a @ b.T)
         _alone(product)
         for name, policy in policies.items():
-            rounds = [_beside(product, fragments, policy) for _ in range(3)]
+            rounds = [_with_copies(product, fragments, policy) for _ in range(3)]
             alone, each, copy = map(median, zip(*rounds, strict=True))
             moved = fragments.count * fragments.size
             details: dict[str, int | float | str] = {

@@ -10,26 +10,26 @@ from statistics import median
 
 from .._agent import packaged_nixl
 from .._cache import Span
-from .._cli.cluster import Cluster, Move, Worker
+from .._cli.cluster import Cluster, RankWorker, Scenario
 from .._cli.processes import call_all
-from .._cli.rank import Rank
+from .._cli.rank import SyntheticRank
 from .._copy import copy
 from .._errors import Error, PeerLost
 from .local import elected_sources
-from .results import Result, Setup, Step, Tables
+from .results import BenchSetup, Result, ShowProgress, Tables
 from .transfers import timed
 
 _BLOCK_CASES = (("minimax-m3", "dep2", "tep2"), ("llama-3-70b", "tp4", "tp8"))
 _IDLE_SECONDS = 2
 
 
-class LatencyWorker(Worker):
+class LatencyWorker(RankWorker):
     """Its times are on the clock that all processes share."""
 
     @cached_property
     def scratch(self) -> tuple[Span, Span]:
         tiny = replace(self.geometry, tokens=1)
-        return Rank(tiny, "cuda").span, Rank(tiny, "cuda").span
+        return SyntheticRank(tiny, "cuda").span, SyntheticRank(tiny, "cuda").span
 
     def prefill(
         self, key: str, layers: int, start: float, layer_seconds: float, kernels: bool = False
@@ -66,9 +66,9 @@ class LatencyWorker(Worker):
         return time.process_time() - start
 
 
-def _last_layer(cluster: Cluster, setup: Setup, path: str) -> Iterator[Result]:
+def _last_layer(cluster: Cluster, setup: BenchSetup, path: str) -> Iterator[Result]:
     whole, stats = timed(cluster, setup, path)
-    layers = setup.move.model.layers
+    layers = setup.scenario.model.layers
     pace = max(1e-3, 2 * whole / layers)
     for kernels in (False, True)[: 1 + (setup.device == "cuda")]:
         delays = []
@@ -83,7 +83,7 @@ def _last_layer(cluster: Cluster, setup: Setup, path: str) -> Iterator[Result]:
             call_all(cluster.prefill, "await_send")
         cluster.check()
         yield Result(
-            f"{setup.move.name}, {path}" + (", behind a kernel" if kernels else ""),
+            f"{setup.scenario.name}, {path}" + (", behind a kernel" if kernels else ""),
             stats.bytes // layers,
             median(delays),
             "two layers and 300 µs",
@@ -91,25 +91,27 @@ def _last_layer(cluster: Cluster, setup: Setup, path: str) -> Iterator[Result]:
         )
 
 
-def _killed(cluster: Cluster, move: Move, name: str) -> Result:
+def _killed(cluster: Cluster, scenario: Scenario, name: str) -> Result:
     """Half the layers have moved, and the sender has no kernel running."""
     cluster.decode[0].start("receive_until", "killed", cluster.addresses, True)
-    call_all(cluster.prefill, "prefill", "killed", move.model.layers // 2 or 1, 0, 0)
+    call_all(cluster.prefill, "prefill", "killed", scenario.model.layers // 2 or 1, 0, 0)
     time.sleep(0.5)
     start = time.monotonic()
     for rank in cluster.prefill:
         os.kill(rank.pid, signal.SIGKILL)
-    return Result(name, move.bytes, cluster.decode[0].finish() - start)
+    return Result(name, scenario.bytes, cluster.decode[0].finish() - start)
 
 
-def latency_tables(setup: Setup, step: Step) -> Tables:
+def latency_tables(setup: BenchSetup, progress: ShowProgress) -> Tables:
     tables: Tables = {"last layer": [], "one block": [], "idle": [], "killed peer": []}
-    move = setup.move
-    ways = [(path, "ucx") for path in setup.paths] + [("staged", "nixl")] * bool(packaged_nixl())
-    for path, transport in ways:
+    scenario = setup.scenario
+    routes = [(path, "ucx") for path in setup.paths] + [("staged", "nixl")] * bool(packaged_nixl())
+    for path, transport in routes:
         name = f"{path}, {transport}"
-        step(f"latency: {name}")
-        with Cluster(move.sources, move.destinations[:1], setup.device, LatencyWorker) as cluster:
+        progress(f"latency: {name}")
+        with Cluster(
+            scenario.sources, scenario.destinations[:1], setup.device, LatencyWorker
+        ) as cluster:
             cluster.fill()
             if transport == "ucx":
                 tables["last layer"] += _last_layer(cluster, setup, path)
@@ -119,20 +121,20 @@ def latency_tables(setup: Setup, step: Step) -> Tables:
             busiest = max(call_all(cluster.prefill + cluster.decode, "idle"))
             share = {"% of a core": 100 * busiest / _IDLE_SECONDS}
             tables["idle"].append(Result(name, 0, busiest, details=dict(share)))
-            if move.model.layers > 1:
-                tables["killed peer"].append(_killed(cluster, move, name))
-    tables["one block"] = list(_blocks(setup, step))
+            if scenario.model.layers > 1:
+                tables["killed peer"].append(_killed(cluster, scenario, name))
+    tables["one block"] = list(_blocks(setup, progress))
     return tables
 
 
-def _blocks(setup: Setup, step: Step) -> Iterator[Result]:
+def _blocks(setup: BenchSetup, progress: ShowProgress) -> Iterator[Result]:
     for device in dict.fromkeys((setup.device, "cpu")):
-        for long in setup.moves(*_BLOCK_CASES):
-            move = replace(long, tokens=long.destinations[0].block_tokens)
+        for long in setup.scenarios(*_BLOCK_CASES):
+            scenario = replace(long, tokens=long.destinations[0].block_tokens)
             memory = "GPU" if device == "cuda" else "host"
-            step(f"latency: one block of {move.name}, {memory} memory")
-            with Cluster(elected_sources(move), move.destinations[:1], device) as cluster:
+            progress(f"latency: one block of {scenario.name}, {memory} memory")
+            with Cluster(elected_sources(scenario), scenario.destinations[:1], device) as cluster:
                 cluster.fill()
                 for path in replace(setup, device=device).paths:
                     seconds, stats = timed(cluster, setup, path)
-                    yield Result(f"{move.name}, {path}, {memory}", stats.bytes, seconds)
+                    yield Result(f"{scenario.name}, {path}, {memory}", stats.bytes, seconds)

@@ -9,12 +9,12 @@ from statistics import median
 
 import numpy as np
 
-from .._cli.cluster import Cluster, Move, Worker, free_host_bytes
+from .._cli.cluster import Cluster, RankWorker, Scenario, free_host_bytes
 from .._cli.layouts import parse_layout
 from .._cli.processes import call_all
 from .._completions import Completions
 from .._models import PRESETS
-from .results import Result, Setup, Step, Tables
+from .results import BenchSetup, Result, ShowProgress, Tables
 
 _REQUESTS = 64
 _SMALL_SAMPLES = 200
@@ -23,7 +23,7 @@ _SMALL_IN_A_ROUND = 50
 Requests = dict[str, range]
 
 
-class LoadWorker(Worker):
+class LoadWorker(RankWorker):
     def offer(self, requests: Requests) -> None:
         self.offers = [self.agent.send(key, self.part(tokens)) for key, tokens in requests.items()]
 
@@ -52,7 +52,7 @@ class LoadWorker(Worker):
             self.agent.decline(key, sources)
         return seconds, latencies
 
-    def holdings(self) -> tuple[int, int, int]:
+    def resource_usage(self) -> tuple[int, int, int]:
         """Connections, arena bytes, and the resident bytes that are the process's own."""
         status = dict(
             line.split(":") for line in Path("/proc/self/status").read_text().splitlines()
@@ -88,38 +88,38 @@ def _at_once(cluster: Cluster, each: int, block: int, name: str, size: int) -> R
     return Result(name, size, many, "one request", one, details)
 
 
-def _requests(setup: Setup, step: Step) -> Iterator[Result]:
-    move = setup.move
-    block = move.destinations[0].block_tokens
-    each = max(1, move.tokens // 8)
-    needed = 8 * sum(rank.size for rank in (*move.sources, move.destinations[0]))
+def _requests(setup: BenchSetup, progress: ShowProgress) -> Iterator[Result]:
+    scenario = setup.scenario
+    block = scenario.destinations[0].block_tokens
+    each = max(1, scenario.tokens // 8)
+    needed = 8 * sum(rank.size for rank in (*scenario.sources, scenario.destinations[0]))
     if setup.device == "cpu" and needed > free_host_bytes() // 2:
         each = max(1, each // 8)
-    size = replace(move, tokens=_REQUESTS * each).bytes
-    move = replace(move, tokens=_REQUESTS * each + block)
-    with Cluster(move.sources, move.destinations[:1], setup.device, LoadWorker) as cluster:
+    size = replace(scenario, tokens=_REQUESTS * each).bytes
+    scenario = replace(scenario, tokens=_REQUESTS * each + block)
+    with Cluster(scenario.sources, scenario.destinations[:1], setup.device, LoadWorker) as cluster:
         cluster.fill()
         for path in setup.paths:
             name = f"{_REQUESTS} requests of {each:,} tokens, {path}"
-            step(f"load: {name}")
+            progress(f"load: {name}")
             cluster.open(path=path, arena_bytes=setup.arena_bytes)
             yield _at_once(cluster, each, block, name, size)
 
 
-def _ranks(setup: Setup, step: Step) -> Iterator[Result]:
-    move = setup.move
+def _ranks(setup: BenchSetup, progress: ShowProgress) -> Iterator[Result]:
+    scenario = setup.scenario
     if setup.standard:
         layouts = (parse_layout("tp8,pp2"), parse_layout("pp4,cp4,hnd"))
-        move = Move(PRESETS["llama-3-70b"], *layouts, move.tokens)
-    sources, destinations = move.sources, move.destinations
-    name = f"{len(sources)} senders to {len(destinations)} receivers, {move.name}"
-    step(f"load: {name}")
+        scenario = Scenario(PRESETS["llama-3-70b"], *layouts, scenario.tokens)
+    sources, destinations = scenario.sources, scenario.destinations
+    name = f"{len(sources)} senders to {len(destinations)} receivers, {scenario.name}"
+    progress(f"load: {name}")
     with Cluster(sources, destinations, "cpu", LoadWorker) as cluster:
         everyone = cluster.prefill + cluster.decode
         cluster.fill()
         cluster.clear()
         cluster.open(arena_bytes=setup.arena_bytes)
-        before = call_all(everyone, "holdings")
+        before = call_all(everyone, "resource_usage")
         times = []
         for key in ("cold", "warm"):
             call_all(cluster.prefill, "send", key)
@@ -129,7 +129,7 @@ def _ranks(setup: Setup, step: Step) -> Iterator[Result]:
             )
             times.append(time.perf_counter() - start)
             call_all(cluster.prefill, "await_send")
-        after = call_all(everyone, "holdings")
+        after = call_all(everyone, "resource_usage")
         cluster.check()
     details: dict[str, int | float | str] = {
         "with connecting seconds": times[0],
@@ -140,5 +140,5 @@ def _ranks(setup: Setup, step: Step) -> Iterator[Result]:
     yield Result(name, sum(stats.bytes for _, stats in received), times[1], details=details)
 
 
-def load_tables(setup: Setup, step: Step) -> Tables:
-    return {"load": list(_requests(setup, step)), "ranks": list(_ranks(setup, step))}
+def load_tables(setup: BenchSetup, progress: ShowProgress) -> Tables:
+    return {"load": list(_requests(setup, progress)), "ranks": list(_ranks(setup, progress))}

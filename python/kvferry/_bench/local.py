@@ -5,11 +5,11 @@ from functools import partial
 from statistics import median
 
 from .. import _baselines
-from .._cli.cluster import Move, require_room
-from .._cli.geometry import Geometry
-from .._cli.rank import Rank
+from .._cli.cluster import Scenario, require_host_memory
+from .._cli.geometry import RankGeometry
+from .._cli.rank import SyntheticRank
 from .._copy import copy, plan
-from .results import Result, Setup, Step
+from .results import BenchSetup, Result, ShowProgress
 from .timing import PlainCopy, medians, sustained_seconds, wall_seconds
 
 _CASES = (
@@ -24,18 +24,18 @@ _CASES = (
 )
 
 
-def elected_sources(move: Move) -> list[Geometry]:
+def elected_sources(scenario: Scenario) -> list[RankGeometry]:
     """The prefill ranks that the first decode rank reads from."""
-    spans = [Rank(source, None).span for source in move.sources]
-    shares = plan(spans, Rank(move.destinations[0], None).span).source_bytes
-    return [source for source, share in zip(move.sources, shares, strict=True) if share]
+    spans = [SyntheticRank(source, None).span for source in scenario.sources]
+    shares = plan(spans, SyntheticRank(scenario.destinations[0], None).span).source_bytes
+    return [source for source, share in zip(scenario.sources, shares, strict=True) if share]
 
 
-def _measure_copy(move: Move, device: str) -> Result:
-    geometries = elected_sources(move)
-    require_room([*geometries, *[move.destinations[0]] * 3], device)
-    sources = [Rank(geometry, device) for geometry in geometries]
-    destination = Rank(move.destinations[0], device)
+def _measure_copy(scenario: Scenario, device: str) -> Result:
+    geometries = elected_sources(scenario)
+    require_host_memory([*geometries, *[scenario.destinations[0]] * 3], device)
+    sources = [SyntheticRank(geometry, device) for geometry in geometries]
+    destination = SyntheticRank(scenario.destinations[0], device)
     for source in sources:
         source.fill()
     destination.clear()
@@ -51,23 +51,25 @@ def _measure_copy(move: Move, device: str) -> Result:
         )
         details = {"speed ratio to memcpy on all threads": threaded / seconds}
     destination.check()
-    return Result(move.name, destination.span.bytes, seconds, "plain copy", baseline, dict(details))
+    return Result(
+        scenario.name, destination.span.bytes, seconds, "plain copy", baseline, dict(details)
+    )
 
 
-def copy_suite(setup: Setup, step: Step) -> Iterator[Result]:
-    for move in setup.moves(*_CASES):
-        step(f"copy: {move.name}")
-        yield _measure_copy(move, setup.device)
+def copy_suite(setup: BenchSetup, progress: ShowProgress) -> Iterator[Result]:
+    for scenario in setup.scenarios(*_CASES):
+        progress(f"copy: {scenario.name}")
+        yield _measure_copy(scenario, setup.device)
 
 
-def planning_suite(setup: Setup, step: Step) -> Iterator[Result]:
-    step("planning")
-    for move in setup.moves(*_CASES):
-        sources = [Rank(source, None).span for source in move.sources]
-        destination = Rank(move.destinations[0], None).span
+def planning_suite(setup: BenchSetup, progress: ShowProgress) -> Iterator[Result]:
+    progress("planning")
+    for scenario in setup.scenarios(*_CASES):
+        sources = [SyntheticRank(source, None).span for source in scenario.sources]
+        destination = SyntheticRank(scenario.destinations[0], None).span
         natives = [source._native for source in sources]
         seconds = median(
             _baselines.planning_seconds(natives, destination._native) for _ in range(201)
         )
         size = plan(sources, destination).plan_bytes
-        yield Result(move.name, destination.bytes, seconds, details={"plan bytes": size})
+        yield Result(scenario.name, destination.bytes, seconds, details={"plan bytes": size})

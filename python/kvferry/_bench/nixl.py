@@ -7,18 +7,18 @@ from statistics import median
 
 from .. import _baselines, _core
 from .._agent import packaged_nixl
-from .._cli.cluster import Cluster, Worker
-from .._cli.geometry import Geometry
+from .._cli.cluster import Cluster, RankWorker
+from .._cli.geometry import RankGeometry
 from .._cli.processes import call_all
-from .._cli.rank import Rank
+from .._cli.rank import SyntheticRank
 from .local import elected_sources
-from .results import Result, Setup, Step
+from .results import BenchSetup, Result, ShowProgress
 from .timing import noise_buffer
 from .transfers import timed
 
 
-class NixlWorker(Worker):
-    def hold_to_tcp(self) -> None:
+class NixlWorker(RankWorker):
+    def restrict_to_tcp(self) -> None:
         """Before either UCX starts. Where there is a GPU, NIXL insists on a way to reach it."""
         os.environ["UCX_TLS"] = "tcp,cuda_copy" if _core.gpu_count() else "tcp"
 
@@ -37,9 +37,9 @@ class NixlWorker(Worker):
         self.wire.read_contiguous(self.flat, address, size, chunk_bytes)
         return time.perf_counter() - start
 
-    def read_fragments(self, source: Geometry, address: int) -> tuple[float, int]:
+    def read_fragments(self, source: RankGeometry, address: int) -> tuple[float, int]:
         """Neither opening the peer's memory nor listing the descriptors is timed."""
-        peer = Rank(source, None)
+        peer = SyntheticRank(source, None)
         self.wire.read_contiguous(self.buffer, address, 1, 1)
         self.clear()
         spans = (peer.span._native, self.span._native)
@@ -50,14 +50,14 @@ class NixlWorker(Worker):
 
 
 def _results(
-    source: Geometry, setup: Setup, device: str, tcp: bool, step: Step
+    source: RankGeometry, setup: BenchSetup, device: str, tcp: bool, progress: ShowProgress
 ) -> Iterator[Result]:
-    size = setup.move.bytes
+    size = setup.scenario.bytes
     way = ("GPU" if device == "cuda" else "host") + (", TCP" if tcp else "")
-    with Cluster([source], setup.move.destinations[:1], device, NixlWorker) as cluster:
-        step(f"nixl: {way}")
+    with Cluster([source], setup.scenario.destinations[:1], device, NixlWorker) as cluster:
+        progress(f"nixl: {way}")
         if tcp:
-            call_all(cluster.prefill + cluster.decode, "hold_to_tcp")
+            call_all(cluster.prefill + cluster.decode, "restrict_to_tcp")
         cluster.fill()
         seconds, stats = timed(cluster, setup, "staged", "nixl")
         reader = cluster.decode[0]
@@ -77,16 +77,18 @@ def _results(
         yield result("kvferry, staged", seconds, stats.chunks)
         if tcp and device == "cuda":
             return  # Each fragment would need a copy of its own to the host.
-        step(f"nixl: {way}, a descriptor for each fragment")
+        progress(f"nixl: {way}, a descriptor for each fragment")
         yield result("a descriptor a fragment", *reader.call("read_fragments", source, cache))
         cluster.check()
 
 
-def nixl_suite(setup: Setup, step: Step) -> Iterator[Result]:
-    sources = elected_sources(setup.move)
+def nixl_suite(setup: BenchSetup, progress: ShowProgress) -> Iterator[Result]:
+    sources = elected_sources(setup.scenario)
     if not packaged_nixl() or len(sources) != 1:
-        step("nixl: left out; it needs kvferry[nixl], and a decode rank that has just one source")
+        progress(
+            "nixl: left out; it needs kvferry[nixl], and a decode rank that has just one source"
+        )
         return
     for tcp in (True, False):
         for device in dict.fromkeys((setup.device, "cpu")):
-            yield from _results(sources[0], setup, device, tcp, step)
+            yield from _results(sources[0], setup, device, tcp, progress)

@@ -6,19 +6,19 @@ from typing import Any
 
 from .. import _baselines
 from .._agent import packaged_ucx
-from .._cli.cluster import Cluster, Worker
-from .._cli.geometry import Geometry
-from .._cli.rank import Rank
+from .._cli.cluster import Cluster, RankWorker
+from .._cli.geometry import RankGeometry
+from .._cli.rank import SyntheticRank
 from .timing import noise_buffer
 
 
-class BaselineWorker(Worker):
+class BaselineWorker(RankWorker):
     """A rank that can also move its bytes without an agent."""
 
-    def open_wire(self, tcp_only: bool, size: int, device: str, peer: Geometry) -> str:
+    def open_wire(self, tcp_only: bool, size: int, device: str, peer: RankGeometry) -> str:
         self.wire = _baselines.Wire(tcp_only, packaged_ucx())
         self.flat = noise_buffer(size, device)
-        self.peer = Rank(peer, None)
+        self.peer = SyntheticRank(peer, None)
         return self.wire.address
 
     def connect(self, address: str) -> None:
@@ -46,11 +46,11 @@ class BaselineWorker(Worker):
         return time.perf_counter() - start, fragments
 
 
-class Pair:
+class BaselinePair:
     """A bare UCX link between a cluster's first prefill and first decode process."""
 
     def __init__(
-        self, cluster: Cluster, source: Geometry, destination: Geometry, *wire: Any
+        self, cluster: Cluster, source: RankGeometry, destination: RankGeometry, *wire: Any
     ) -> None:
         self._sender, self._receiver = cluster.prefill[0], cluster.decode[0]
         address = self._sender.call("open_wire", *wire, destination)

@@ -3,16 +3,16 @@
 from collections.abc import Callable
 from dataclasses import dataclass, field, replace
 
-from .._cli.cluster import Move
+from .._cli.cluster import Scenario
 from .._cli.layouts import parse_layout
 from .._models import PRESETS
 
-Step = Callable[[str], None]
+ShowProgress = Callable[[str], None]
 
 
 @dataclass(frozen=True)
-class Setup:
-    move: Move
+class BenchSetup:
+    scenario: Scenario
     standard: bool
     """No model or layout was asked for, so the suites run their usual cases."""
     device: str
@@ -22,12 +22,12 @@ class Setup:
     def paths(self) -> tuple[str, ...]:
         return ("direct", "staged") if self.device == "cuda" else ("staged",)
 
-    def moves(self, *usual: tuple[str, str, str]) -> list[Move]:
+    def scenarios(self, *usual: tuple[str, str, str]) -> list[Scenario]:
         if not self.standard:
-            return [self.move]
+            return [self.scenario]
         return [
             replace(
-                self.move,
+                self.scenario,
                 model=PRESETS[model],
                 prefill=parse_layout(prefill),
                 decode=parse_layout(decode),

@@ -42,7 +42,7 @@ def _one_infinity(scores: Any) -> Any:
     return scores
 
 
-AWKWARD: dict[str, Fill] = {
+HARD_CASES: dict[str, Fill] = {
     "uniform": lambda scores: scores.uniform_(),
     "in [1, 1.245)": lambda scores: scores.uniform_(1, 1.245),
     "in [1, 1.001)": lambda scores: scores.uniform_(1, 1.001),

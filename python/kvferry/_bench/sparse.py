@@ -11,8 +11,8 @@ import numpy as np
 
 from .._hot_cache import HotCache
 from .._topk import topk
-from .results import Result, Setup, Step, Tables
-from .sparse_shapes import BLOCK_TOKENS, LASTING, ROW_BYTES, SLOTS, TOKENS, K, latents
+from .results import BenchSetup, Result, ShowProgress, Tables
+from .sparse_shapes import BLOCK_TOKENS, PERSISTENT_SHARE, ROW_BYTES, SLOTS, TOKENS, K, latents
 
 _STEPS = 100
 
@@ -20,12 +20,14 @@ _STEPS = 100
 def _selections(correlation: float) -> list[Any]:
     """Each step's winners, of scores that partly last and partly drift."""
     random = np.random.default_rng(0)
-    lasting, drifting = random.standard_normal((2, 1, TOKENS), "f4")
+    persistent, drifting = random.standard_normal((2, 1, TOKENS), "f4")
     selections = []
     for _ in range(_STEPS):
         drifting *= correlation
         drifting += (1 - correlation**2) ** 0.5 * random.standard_normal(TOKENS, "f4")
-        selections.append(topk(LASTING**0.5 * lasting + (1 - LASTING) ** 0.5 * drifting, K))
+        selections.append(
+            topk(PERSISTENT_SHARE**0.5 * persistent + (1 - PERSISTENT_SHARE) ** 0.5 * drifting, K)
+        )
     return selections
 
 
@@ -43,15 +45,20 @@ def _exact_hit_rate(selections: list[list[int]]) -> float:
     return hits / (K * len(selections))
 
 
-def _hit_rates(host: Any, place: Callable[[Any], Any], step: Step) -> Iterator[Result]:
-    step("sparse: hit rates")
+def _hit_rates(
+    host: Any, to_device: Callable[[Any], Any], progress: ShowProgress
+) -> Iterator[Result]:
+    progress("sparse: hit rates")
     blocks = TOKENS // BLOCK_TOKENS
-    batch = {"lengths": place(np.array([TOKENS])), "block_table": place(np.arange(blocks)[None])}
+    batch = {
+        "lengths": to_device(np.array([TOKENS])),
+        "block_table": to_device(np.arange(blocks)[None]),
+    }
     for correlation in (0.05, 0.8, 0.88, 0.95, 0.99):
         selections = _selections(correlation)
-        slots = place(np.zeros((1, SLOTS, ROW_BYTES), np.uint8))
+        slots = to_device(np.zeros((1, SLOTS, ROW_BYTES), np.uint8))
         hot = HotCache(latents([host]), latents([slots]), slots=SLOTS, k=K)
-        placed = [place(indices) for indices in selections]
+        placed = [to_device(indices) for indices in selections]
         start = time.perf_counter()
         for indices in placed:
             hot.fetch(0, indices, **batch)
@@ -70,16 +77,16 @@ def _hit_rates(host: Any, place: Callable[[Any], Any], step: Step) -> Iterator[R
         yield Result(f"{overlap:.0%} of rows selected again", size, seconds, details=details)
 
 
-def sparse_tables(setup: Setup, step: Step) -> Tables:
+def sparse_tables(setup: BenchSetup, progress: ShowProgress) -> Tables:
     if setup.device == "cuda" and find_spec("torch") is not None:
         from . import sparse_gpu as gpu
 
-        bench = gpu.Bench()
+        bench = gpu.SparseBench()
         return {
-            "sparse": list(bench.fetches(step)),
-            "sparse step": list(bench.steps(step)),
-            "sparse hits": list(_hit_rates(bench.host, gpu.place, step)),
+            "sparse": list(bench.fetches(progress)),
+            "sparse step": list(bench.steps(progress)),
+            "sparse hits": list(_hit_rates(bench.host, gpu.to_device, progress)),
         }
-    step("sparse: only hit rates; the other tables need a GPU and torch")
+    progress("sparse: only hit rates; the other tables need a GPU and torch")
     host = np.ones((TOKENS // BLOCK_TOKENS, BLOCK_TOKENS, ROW_BYTES), np.uint8)
-    return {"sparse hits": list(_hit_rates(host, np.asarray, step))}
+    return {"sparse hits": list(_hit_rates(host, np.asarray, progress))}

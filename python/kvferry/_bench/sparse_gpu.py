@@ -13,8 +13,8 @@ from .._errors import Error
 from .._hot_cache import HotCache
 from .._topk import topk
 from .graphs import REPLAYS, GraphTimer
-from .results import Result, Step
-from .sparse_shapes import BLOCK_TOKENS, LASTING, ROW_BYTES, SLOTS, TOKENS, K, latents
+from .results import Result, ShowProgress
+from .sparse_shapes import BLOCK_TOKENS, PERSISTENT_SHARE, ROW_BYTES, SLOTS, TOKENS, K, latents
 
 _REQUESTS = (1, 8, 64)
 _LAYERS = range(16)
@@ -23,7 +23,7 @@ _CORRELATION = 0.88
 _WARM_STEPS = 8
 
 
-def place(array: Any) -> Any:
+def to_device(array: Any) -> Any:
     return torch.from_numpy(array).cuda()
 
 
@@ -95,7 +95,7 @@ class _TorchCache:
         return slots
 
 
-class Bench:
+class SparseBench:
     def __init__(self) -> None:
         shape = (max(_REQUESTS) * _BLOCKS, BLOCK_TOKENS, ROW_BYTES)
         self.truth = torch.randint(256, shape, dtype=torch.uint8, device="cuda")
@@ -154,10 +154,10 @@ class Bench:
             lambda _: tiny.neg_(), _LAYERS
         )
 
-    def fetches(self, step: Step) -> Iterator[Result]:
+    def fetches(self, progress: ShowProgress) -> Iterator[Result]:
         for requests, shuffled in [*((each, True) for each in _REQUESTS), (_REQUESTS[-1], False)]:
             name = f"{requests} requests" + ("" if shuffled else ", blocks in order")
-            step(f"sparse: {name}")
+            progress(f"sparse: {name}")
             decode = _Decode(self.host, requests, shuffled)
             no_miss, _ = self._fetch(decode, 0)
             in_between = self._between_kernels(decode)
@@ -175,12 +175,17 @@ class Bench:
 
     def _step(self, requests: int) -> Result:
         decode = _Decode(self.host, requests, shuffled=True)
-        lasting, drifting, scores = torch.randn(3, len(_LAYERS), requests, TOKENS, device="cuda")
+        persistent, drifting, scores = torch.randn(3, len(_LAYERS), requests, TOKENS, device="cuda")
         peer, peer_times = _TorchCache(decode, self.host), []
 
         def advance(_: int) -> None:
             drifting.mul_(_CORRELATION).add_(scores.normal_(), alpha=(1 - _CORRELATION**2) ** 0.5)
-            torch.add(LASTING**0.5 * lasting, drifting, alpha=(1 - LASTING) ** 0.5, out=scores)
+            torch.add(
+                PERSISTENT_SHARE**0.5 * persistent,
+                drifting,
+                alpha=(1 - PERSISTENT_SHARE) ** 0.5,
+                out=scores,
+            )
             torch.cuda.synchronize()
             start = time.perf_counter()
             peer.step(scores[0])
@@ -205,7 +210,7 @@ class Bench:
             f"{requests} requests", misses * ROW_BYTES, seconds, "PyTorch", theirs, details
         )
 
-    def steps(self, step: Step) -> Iterator[Result]:
+    def steps(self, progress: ShowProgress) -> Iterator[Result]:
         for requests in _REQUESTS:
-            step(f"sparse: top-k and fetch, {requests} requests")
+            progress(f"sparse: top-k and fetch, {requests} requests")
             yield self._step(requests)

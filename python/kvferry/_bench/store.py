@@ -14,16 +14,16 @@ import numpy as np
 
 from .. import _baselines, _core
 from .._cache import Cache, Plane
-from .._cli.cluster import Move, require_room
-from .._cli.processes import Remote, stop_all
-from .._cli.rank import Rank
+from .._cli.cluster import Scenario, require_host_memory
+from .._cli.processes import RemoteObject, stop_all
+from .._cli.rank import SyntheticRank
 from .._errors import Error
 from .._handle import Handle
 from .._keys import page_keys
 from .._store import Store, store_options
 from .local import elected_sources
-from .results import Result, Setup, Step, Tables
-from .timing import Work, medians, noise_buffer, wall_seconds
+from .results import BenchSetup, Result, ShowProgress, Tables
+from .timing import TimedCall, medians, noise_buffer, wall_seconds
 
 _PAGE_TOKENS = 256
 _CASES = (
@@ -36,7 +36,7 @@ _LOOKUP_PAGES = 512
 _INDEXED_PAGES = 1 << 20
 
 
-class Server:
+class ServerProcess:
     """In a process of its own."""
 
     def start(self, address: str, host_bytes: int) -> None:
@@ -45,36 +45,36 @@ class Server:
         )
 
 
-class Request:
+class StoreWorkload:
     """The ranks that put a request, and two that restore it."""
 
-    def __init__(self, move: Move, device: str) -> None:
-        geometries = elected_sources(move)
-        require_room([*geometries * 6, *[move.destinations[0]] * 2], device)
-        self.move, self.device = move, device
-        self.sources = [Rank(geometry, device) for geometry in geometries]
+    def __init__(self, scenario: Scenario, device: str) -> None:
+        geometries = elected_sources(scenario)
+        require_host_memory([*geometries * 6, *[scenario.destinations[0]] * 2], device)
+        self.scenario, self.device = scenario, device
+        self.sources = [SyntheticRank(geometry, device) for geometry in geometries]
         for source in self.sources:
             source.fill()
         self.targets = {
-            move.prefill.text: Rank(geometries[0], device),
-            move.decode.text: Rank(move.destinations[0], device),
+            scenario.prefill.text: SyntheticRank(geometries[0], device),
+            scenario.decode.text: SyntheticRank(scenario.destinations[0], device),
         }
         sizes = [rank.span.bytes for rank in (*self.sources, *self.targets.values())]
         self._host = noise_buffer(max(sizes), "pinned" if device == "cuda" else "cpu")
         self._own = noise_buffer(max(sizes), device)
         # Parts that are not full, and their rounding, take room too.
-        self.room = (
-            move.tokens // _PAGE_TOKENS * 4096 * len(self.sources)
+        self.request_bytes = (
+            scenario.tokens // _PAGE_TOKENS * 4096 * len(self.sources)
             + sum(geometry.size for geometry in geometries) * geometries[0].layout.context
         )
         self._salts = count()
 
-    def plain_copy(self, size: int, put: bool) -> Work:
+    def plain_copy(self, size: int, put: bool) -> TimedCall:
         ends = (self._host, self._own) if put else (self._own, self._host)
         return partial(_baselines.plain_copy, *ends, size)
 
     def fresh_keys(self) -> list[bytes]:
-        return page_keys(np.arange(self.move.tokens), _PAGE_TOKENS, salt=str(next(self._salts)))
+        return page_keys(np.arange(self.scenario.tokens), _PAGE_TOKENS, salt=str(next(self._salts)))
 
     def put(self, store: Store) -> list[bytes]:
         keys = self.fresh_keys()
@@ -86,7 +86,7 @@ class Request:
         return 0 if self.device == "cuda" else None
 
 
-def _warm_up(store: Store, request: Request) -> None:
+def _warm_up(store: Store, request: StoreWorkload) -> None:
     """Until all of the pool has been written, and pinned."""
     for _ in range(6):
         request.put(store)
@@ -97,7 +97,7 @@ def _warm_up(store: Store, request: Request) -> None:
         time.sleep(0.01)
 
 
-def _timed(name: str, start: Callable[[], Handle], plain: Work, device: str) -> Result:
+def _timed(name: str, start: Callable[[], Handle], plain: TimedCall, device: str) -> Result:
     """One call, from an idle device until its wait returns; and several back to back."""
 
     def in_a_row() -> None:
@@ -117,7 +117,7 @@ def _timed(name: str, start: Callable[[], Handle], plain: Work, device: str) -> 
     return Result(name, stats.bytes, seconds, "plain copy", baseline, details)
 
 
-def _puts(store: Store, request: Request, name: str) -> Result:
+def _puts(store: Store, request: StoreWorkload, name: str) -> Result:
     span = request.sources[0].span
     keys = [request.fresh_keys() for _ in range(50)]
     before = store.stats.put_bytes
@@ -128,7 +128,9 @@ def _puts(store: Store, request: Request, name: str) -> Result:
     return result
 
 
-def _restores(store: Store, request: Request, target: Rank, name: str) -> tuple[Result, Result]:
+def _restores(
+    store: Store, request: StoreWorkload, target: SyntheticRank, name: str
+) -> tuple[Result, Result]:
     span, spec = target.span, target.span._cache.spec
     layers = sorted({layer for plane in spec.planes for layer in plane.layers})
     target.clear()
@@ -151,15 +153,15 @@ def _restores(store: Store, request: Request, target: Rank, name: str) -> tuple[
     return whole, Result(name, span.bytes // len(layers), first, "2 layers + 200 µs", allowed)
 
 
-def _open(stack: ExitStack, request: Request, served: bool) -> Store:
-    size = 4 * request.room
+def _open(stack: ExitStack, request: StoreWorkload, served: bool) -> Store:
+    size = 4 * request.request_bytes
     if not served:
         return stack.enter_context(
             Store(page_tokens=_PAGE_TOKENS, host_bytes=size, gpu=request.gpu())
         )
     address = f"{stack.enter_context(TemporaryDirectory())}/socket"
-    server = Remote("the server", Server)
-    stack.callback(stop_all, [server], patience=5)
+    server = RemoteObject("the server", ServerProcess)
+    stack.callback(stop_all, [server], timeout=5)
     server.call("start", address, size)
     return stack.enter_context(closing(Store.connect(address, gpu=request.gpu())))
 
@@ -187,14 +189,14 @@ def _lookups() -> Iterator[Result]:
         yield Result(name, span.bytes, seconds, details={"release seconds": release})
 
 
-def _uncached(folder: Path) -> None:
+def _drop_page_cache(folder: Path) -> None:
     for path in filter(Path.is_file, folder.rglob("*")):
         with path.open("rb") as file:
             os.fsync(file.fileno())
             os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
 
 
-def _from_disk(request: Request) -> Result:
+def _from_disk(request: StoreWorkload) -> Result:
     name, target = next(iter(request.targets.items()))
     span, source = target.span, request.sources[0].span
     memory = np.random.default_rng(0).integers(0, 1 << 63, -(-span.bytes // 8))
@@ -204,9 +206,9 @@ def _from_disk(request: Request) -> Result:
         store = stack.enter_context(
             Store(
                 page_tokens=_PAGE_TOKENS,
-                host_bytes=request.room // len(request.sources),
+                host_bytes=request.request_bytes // len(request.sources),
                 disk_path=folder / "store",
-                disk_bytes=8 * request.room,
+                disk_bytes=8 * request.request_bytes,
                 gpu=request.gpu(),
             )
         )
@@ -227,8 +229,8 @@ def _from_disk(request: Request) -> Result:
                 for start in range(0, len(view), 8 << 20):
                     file.readinto(view[start : start + (8 << 20)])
 
-        def cold(work: Work) -> float:
-            _uncached(folder)
+        def cold(work: TimedCall) -> float:
+            _drop_page_cache(folder)
             return wall_seconds(work, request.device)
 
         target.clear()
@@ -236,31 +238,33 @@ def _from_disk(request: Request) -> Result:
         promoted = store.stats.promoted_bytes // len(rounds)
     target.check()
     seconds, baseline = map(median, zip(*rounds, strict=True))
-    case = f"{request.move.model.name} {name}, lookup and restore"
+    case = f"{request.scenario.model.name} {name}, lookup and restore"
     return Result(case, span.bytes, seconds, "plain read", baseline, {"read bytes": promoted})
 
 
-def store_tables(setup: Setup, step: Step) -> Tables:
-    if setup.move.tokens % _PAGE_TOKENS:
-        step(f"store: left out; it needs --tokens to be a multiple of {_PAGE_TOKENS}")
+def store_tables(setup: BenchSetup, progress: ShowProgress) -> Tables:
+    if setup.scenario.tokens % _PAGE_TOKENS:
+        progress(f"store: left out; it needs --tokens to be a multiple of {_PAGE_TOKENS}")
         return {}
     tables: Tables = {"store": [], "store first layer": [], "store from disk": []}
-    for move in setup.moves(*_CASES):
-        step(f"store: {move.name}")
-        request = Request(move, setup.device)
+    for scenario in setup.scenarios(*_CASES):
+        progress(f"store: {scenario.name}")
+        request = StoreWorkload(scenario, setup.device)
         for served in (False, True):
             with ExitStack() as stack:
                 store = _open(stack, request, served)
                 _warm_up(store, request)
-                name = f"{move.model.name}, {'served' if served else 'embedded'}"
-                tables["store"].append(_puts(store, request, f"{name}, put {move.prefill.text}"))
+                name = f"{scenario.model.name}, {'served' if served else 'embedded'}"
+                tables["store"].append(
+                    _puts(store, request, f"{name}, put {scenario.prefill.text}")
+                )
                 for layout, target in request.targets.items():
                     whole, first = _restores(store, request, target, f"{name}, restore {layout}")
                     tables["store"].append(whole)
                     tables["store first layer"].append(first)
         if not tables["store from disk"]:
-            step("store: from disk")
+            progress("store: from disk")
             tables["store from disk"].append(_from_disk(request))
         del request
-    step("store: lookups")
+    progress("store: lookups")
     return tables | {"store lookup": list(_lookups())}

@@ -20,16 +20,19 @@ from . import (
     topk,
     transfers,
 )
-from .results import Result, Setup, Step, Tables
+from .results import BenchSetup, Result, ShowProgress, Tables
 
 
 def _one_table(
-    name: str, suite: Callable[[Setup, Step], Iterator[Result]], setup: Setup, step: Step
+    name: str,
+    suite: Callable[[BenchSetup, ShowProgress], Iterator[Result]],
+    setup: BenchSetup,
+    progress: ShowProgress,
 ) -> Tables:
-    return {name: list(suite(setup, step))}
+    return {name: list(suite(setup, progress))}
 
 
-def bench(names: Iterable[str], setup: Setup, files: ResultFiles) -> None:
+def bench(names: Iterable[str], setup: BenchSetup, files: ResultFiles) -> None:
     simple = {
         "copy": local.copy_suite,
         "planning": local.planning_suite,
@@ -38,7 +41,7 @@ def bench(names: Iterable[str], setup: Setup, files: ResultFiles) -> None:
         "designs": designs.designs_suite,
         "nixl": nixl.nixl_suite,
     }
-    suites: dict[str, Callable[[Setup, Step], Tables]] = {
+    suites: dict[str, Callable[[BenchSetup, ShowProgress], Tables]] = {
         **{name: partial(_one_table, name, suite) for name, suite in simple.items()},
         "load": load.load_tables,
         "latency": latency.latency_tables,
@@ -48,20 +51,20 @@ def bench(names: Iterable[str], setup: Setup, files: ResultFiles) -> None:
         "store": store.store_tables,
         "identity": identity.identity_tables,
     }
-    if setup.move.bytes == 0:
+    if setup.scenario.bytes == 0:
         raise InvalidArgument(
             "the first decode rank holds nothing of the request; use more --tokens"
         )
     machine = console.machine(setup.device)
     if files.leaves_stdout_free:
-        console.plain().print(f"{setup.move.tokens:,} tokens, on {machine}\n")
+        console.plain().print(f"{setup.scenario.tokens:,} tokens, on {machine}\n")
     results: Tables = {}
     for name in dict.fromkeys(names):
-        with console.progress() as step:
-            tables = suites[name](setup, step)
+        with console.progress() as progress:
+            tables = suites[name](setup, progress)
         results |= tables
         if files.leaves_stdout_free:
             for title, table in tables.items():
                 report.print_suite(title, table)
-    document = report.to_json(results, machine, setup.move.tokens)
+    document = report.to_json(results, machine, setup.scenario.tokens)
     files.write(document, partial(report.plot, results, machine))

@@ -6,12 +6,12 @@ import numpy as np
 
 from .. import _baselines
 
-Work = Callable[[], object]
+TimedCall = Callable[[], object]
 
 _CALLS_IN_A_ROW = 10
 
 
-def wall_seconds(work: Work, device: str) -> float:
+def wall_seconds(work: TimedCall, device: str) -> float:
     """One call, from an idle device until it is idle again."""
     start = time.perf_counter()
     work()
@@ -20,7 +20,7 @@ def wall_seconds(work: Work, device: str) -> float:
     return time.perf_counter() - start
 
 
-def sustained_seconds(work: Work, device: str) -> float:
+def sustained_seconds(work: TimedCall, device: str) -> float:
     """On a GPU, a call among others back to back, by CUDA events; on the CPU, one call."""
     if device != "cuda":
         return wall_seconds(work, device)
@@ -31,7 +31,9 @@ def sustained_seconds(work: Work, device: str) -> float:
     )
 
 
-def medians(timer: Callable[[Work, str], float], works: Sequence[Work], device: str) -> list[float]:
+def medians(
+    timer: Callable[[TimedCall, str], float], works: Sequence[TimedCall], device: str
+) -> list[float]:
     """Takes turns among them, so that drift hits all alike. The first round only warms up."""
     rounds = [[timer(work, device) for work in works] for _ in range(16 if device == "cuda" else 6)]
     return [median(times) for times in zip(*rounds[1:], strict=True)]

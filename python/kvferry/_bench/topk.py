@@ -8,14 +8,14 @@ from importlib.util import find_spec
 import numpy as np
 
 from .._topk import topk
-from .results import Result, Setup, Step, Tables
+from .results import BenchSetup, Result, ShowProgress, Tables
 from .timing import medians, wall_seconds
 
 _CPU_WIDTH = 65536
 
 
-def _on_cpu(step: Step) -> Iterator[Result]:
-    step("topk: on the CPU")
+def _on_cpu(progress: ShowProgress) -> Iterator[Result]:
+    progress("topk: on the CPU")
     for rows in (1, 64):
         # Each call has other rows, or the processor would learn their branches.
         batches = np.random.default_rng(0).standard_normal((256 // rows, rows, _CPU_WIDTH), "f4")
@@ -29,17 +29,17 @@ def _on_cpu(step: Step) -> Iterator[Result]:
             yield Result(name, batches[0].nbytes, own, "numpy.argpartition", numpy)
 
 
-def topk_tables(setup: Setup, step: Step) -> Tables:
+def topk_tables(setup: BenchSetup, progress: ShowProgress) -> Tables:
     tables = {}
     if setup.device == "cuda":
         if find_spec("torch") is None:
-            step("topk: the GPU is left out; its benchmarks need torch")
+            progress("topk: the GPU is left out; its benchmarks need torch")
         else:
             from . import topk_gpu as gpu
             from .graphs import GraphTimer
 
             timer = GraphTimer()
-            tables["topk"] = list(gpu.cells(timer, step))
+            tables["topk"] = list(gpu.cells(timer, progress))
             for table in (gpu.inputs, gpu.uses, gpu.eager, gpu.domains):
-                tables[f"topk {table.__name__}"] = list(table(timer, step))
-    return tables | {"topk cpu": list(_on_cpu(step))}
+                tables[f"topk {table.__name__}"] = list(table(timer, progress))
+    return tables | {"topk cpu": list(_on_cpu(progress))}

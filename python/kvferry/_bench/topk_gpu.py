@@ -18,7 +18,7 @@ from .._domains import Domains
 from .._topk import topk
 from . import scores
 from .graphs import GraphTimer, read_floor
-from .results import Result, Step
+from .results import Result, ShowProgress
 
 _SHAPES = list(product((1, 8, 64, 256, 1024), (4096, 16384, 65536, 262144)))
 _KS = (512, 2048)
@@ -70,10 +70,10 @@ def _means(results: list[Result]) -> Result:
     )
 
 
-def cells(timer: GraphTimer, step: Step) -> Iterator[Result]:
+def cells(timer: GraphTimer, progress: ShowProgress) -> Iterator[Result]:
     results = []
     for rows, width in _SHAPES:
-        step(f"topk: {rows} x {width:,}")
+        progress(f"topk: {rows} x {width:,}")
         inputs = scores.normal(timer.inputs(rows, width))
         floor = timer.seconds(read_floor, inputs)
         for k in _KS:
@@ -87,13 +87,13 @@ def cells(timer: GraphTimer, step: Step) -> Iterator[Result]:
     yield from (*results, _means(results))
 
 
-def inputs(timer: GraphTimer, step: Step) -> Iterator[Result]:
+def inputs(timer: GraphTimer, progress: ShowProgress) -> Iterator[Result]:
     """Each kind of input, as geometric means over all cells, and its worst cell."""
     normal: dict[str, float] = {}
     size = round(geometric_mean(4 * rows * width for rows, width in _SHAPES))
-    kinds = {"normal": scores.normal, "like an indexer's": scores.indexer} | scores.AWKWARD
+    kinds = {"normal": scores.normal, "like an indexer's": scores.indexer} | scores.HARD_CASES
     for kind, fill in kinds.items():
-        step(f"topk: scores {kind}")
+        progress(f"topk: scores {kind}")
         times, ordered = {}, []
         for rows, width in _SHAPES:
             filled = fill(timer.inputs(rows, width))
@@ -112,9 +112,9 @@ def inputs(timer: GraphTimer, step: Step) -> Iterator[Result]:
         yield Result(kind, size, means[0], "normal", means[1], dict(details))
 
 
-def uses(timer: GraphTimer, step: Step) -> Iterator[Result]:
+def uses(timer: GraphTimer, progress: ShowProgress) -> Iterator[Result]:
     """Beside a floor that reads as many bytes as count."""
-    step("topk: ragged lengths, prefill and bf16")
+    progress("topk: ragged lengths, prefill and bf16")
     random = torch.Generator().manual_seed(0)
 
     def result(name: str, filled: Any, counted: int, **options: Any) -> Result:
@@ -137,9 +137,9 @@ def uses(timer: GraphTimer, step: Step) -> Iterator[Result]:
         yield result(f"{rows} x {width:,}, bf16", filled, rows * width)
 
 
-def eager(_: GraphTimer, step: Step) -> Iterator[Result]:
+def eager(_: GraphTimer, progress: ShowProgress) -> Iterator[Result]:
     """The host's time for a call, while the GPU keeps up."""
-    step("topk: eager calls")
+    progress("topk: eager calls")
     row = torch.randn(1, 4096, device="cuda")
     lengths, out = torch.tensor([4000], device="cuda"), topk(row, 512)
 
@@ -162,18 +162,20 @@ def eager(_: GraphTimer, step: Step) -> Iterator[Result]:
         yield Result(name, row.nbytes, seconds(call), "torch.neg", other)
 
 
-def domains(timer: GraphTimer, step: Step) -> Iterator[Result]:
+def domains(timer: GraphTimer, progress: ShowProgress) -> Iterator[Result]:
     """Two strict partitions, and two balanced ones, against the whole GPU."""
-    step("topk: domains")
-    ways = (None, Domains(min_scores=0), Domains(balanced=True, min_scores=0))
+    progress("topk: domains")
+    choices = (None, Domains(min_scores=0), Domains(balanced=True, min_scores=0))
     shapes = ((8, 65536), (64, 65536), (256, 65536), (256, 262144), (1024, 262144))
     for (rows, width), produced in product(shapes, (False, True)):
 
-        def call(each: Any, way: Domains | None, produced: bool = produced) -> None:
-            topk(each.neg_() if produced else each, 2048, domains=way)
+        def call(each: Any, partitions: Domains | None, produced: bool = produced) -> None:
+            topk(each.neg_() if produced else each, 2048, domains=partitions)
 
         filled = scores.normal(timer.inputs(rows, width))
-        whole, strict, balanced = (timer.seconds(partial(call, way=way), filled) for way in ways)
+        whole, strict, balanced = (
+            timer.seconds(partial(call, partitions=partitions), filled) for partitions in choices
+        )
         name = f"{rows} x {width:,}, strict" + (", with its producer" if produced else "")
         details = {"balanced over whole": balanced / whole}
         yield Result(name, filled[0].nbytes, strict, "whole", whole, dict(details))

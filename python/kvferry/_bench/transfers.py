@@ -4,16 +4,18 @@ from collections.abc import Iterator
 from dataclasses import replace
 from statistics import median
 
-from .._cli.cluster import Cluster, Move, free_host_bytes
+from .._cli.cluster import Cluster, Scenario, free_host_bytes
 from .._handle import Stats
-from .peers import BaselineWorker, Pair
-from .results import Result, Setup, Step
+from .peers import BaselinePair, BaselineWorker
+from .results import BenchSetup, Result, ShowProgress
 from .timing import PlainCopy
 
 _CASES = (("minimax-m3", "dep2", "tep2"), ("minimax-m3", "tep2", "dep2"))
 
 
-def timed(cluster: Cluster, setup: Setup, path: str, transport: str = "ucx") -> tuple[float, Stats]:
+def timed(
+    cluster: Cluster, setup: BenchSetup, path: str, transport: str = "ucx"
+) -> tuple[float, Stats]:
     """The first decode rank's median of warm transfers, after which every byte is checked."""
     cluster.open(path=path, transport=transport, arena_bytes=setup.arena_bytes)
     slow = cluster.transfer()[0][0] > 0.02 and cluster.transfer()[0][0] > 0.02
@@ -37,45 +39,50 @@ def _result(
     )
 
 
-def _transfers(move: Move, setup: Setup, device: str, step: Step) -> Iterator[Result]:
-    destination = move.destinations[0]
-    size = move.bytes
+def _transfers(
+    scenario: Scenario, setup: BenchSetup, device: str, progress: ShowProgress
+) -> Iterator[Result]:
+    destination = scenario.destinations[0]
+    size = scenario.bytes
     memory = "GPU" if device == "cuda" else "host"
-    with Cluster(move.sources, [destination], device, BaselineWorker) as cluster:
-        step(f"transfer: {move.name}, {memory} memory")
+    with Cluster(scenario.sources, [destination], device, BaselineWorker) as cluster:
+        progress(f"transfer: {scenario.name}, {memory} memory")
         cluster.fill()
         plain = PlainCopy(size, device).seconds()
         for path in replace(setup, device=device).paths:
             yield _result(
-                f"{move.name}, {path}, {memory}", timed(cluster, setup, path), "plain copy", plain
+                f"{scenario.name}, {path}, {memory}",
+                timed(cluster, setup, path),
+                "plain copy",
+                plain,
             )
-        step(f"transfer: {move.name}, {memory} memory, over TCP")
+        progress(f"transfer: {scenario.name}, {memory} memory, over TCP")
         over_tcp = timed(cluster, setup, "staged", "tcp")
-        pair = Pair(cluster, move.sources[0], destination, True, size, "cpu")
+        pair = BaselinePair(cluster, scenario.sources[0], destination, True, size, "cpu")
         best = min(pair.seconds("contiguous", size, chunk) for chunk in (4 << 20, size))
-        yield _result(f"{move.name}, TCP, {memory}", over_tcp, "contiguous UCX", best)
+        yield _result(f"{scenario.name}, TCP, {memory}", over_tcp, "contiguous UCX", best)
 
 
-def transfer_suite(setup: Setup, step: Step) -> Iterator[Result]:
+def transfer_suite(setup: BenchSetup, progress: ShowProgress) -> Iterator[Result]:
     for device in dict.fromkeys((setup.device, "cpu")):
-        for move in setup.moves(*_CASES):
-            yield from _transfers(move, setup, device, step)
+        for scenario in setup.scenarios(*_CASES):
+            yield from _transfers(scenario, setup, device, progress)
 
 
-def scaling_suite(setup: Setup, step: Step) -> Iterator[Result]:
-    short = setup.move
+def scaling_suite(setup: BenchSetup, progress: ShowProgress) -> Iterator[Result]:
+    short = setup.scenario
     needed = 10 * sum(rank.size for rank in (*short.sources, short.destinations[0]))
     if setup.device == "cpu" and needed > free_host_bytes() // 2:
         short = replace(short, tokens=max(1, short.tokens // 10))
     first: dict[str, float] = {}
-    for move in (short, replace(short, tokens=10 * short.tokens)):
-        step(f"scaling: {move.tokens:,} tokens")
-        with Cluster(move.sources, move.destinations[:1], setup.device) as cluster:
+    for scenario in (short, replace(short, tokens=10 * short.tokens)):
+        progress(f"scaling: {scenario.tokens:,} tokens")
+        with Cluster(scenario.sources, scenario.destinations[:1], setup.device) as cluster:
             cluster.fill()
             for path in setup.paths:
                 seconds, stats = timed(cluster, setup, path)
                 yield Result(
-                    f"{move.name}, {path}, {move.tokens:,} tokens",
+                    f"{scenario.name}, {path}, {scenario.tokens:,} tokens",
                     stats.bytes,
                     seconds,
                     f"{short.tokens:,} tokens",

@@ -12,35 +12,35 @@ from .._agent import Agent
 from .._errors import InvalidArgument
 from .._handle import Handle, Stats
 from .._models import Model
-from .geometry import Geometry, ranks_of
-from .layouts import Layout
-from .processes import Remote, call_all, stop_all
-from .rank import Rank
+from .geometry import RankGeometry, ranks_of
+from .layouts import ParallelLayout
+from .processes import RemoteObject, call_all, stop_all
+from .rank import SyntheticRank
 
 MAX_PROCESSES = 64
 
 
 @dataclass(frozen=True)
-class Move:
+class Scenario:
     """One request, and the layouts that it moves between."""
 
     model: Model
-    prefill: Layout
-    decode: Layout
+    prefill: ParallelLayout
+    decode: ParallelLayout
     tokens: int
 
     @property
-    def sources(self) -> list[Geometry]:
+    def sources(self) -> list[RankGeometry]:
         return ranks_of("prefill", self.model, self.prefill, self.tokens)
 
     @property
-    def destinations(self) -> list[Geometry]:
+    def destinations(self) -> list[RankGeometry]:
         return ranks_of("decode", self.model, self.decode, self.tokens)
 
     @property
     def bytes(self) -> int:
         """Of the first decode rank."""
-        return Rank(self.destinations[0], None).span.bytes
+        return SyntheticRank(self.destinations[0], None).span.bytes
 
     @property
     def name(self) -> str:
@@ -52,7 +52,7 @@ def free_host_bytes() -> int:
     return int(fields["MemAvailable"].split()[0]) << 10
 
 
-def require_room(ranks: list[Geometry], device: str) -> None:
+def require_host_memory(ranks: list[RankGeometry], device: str) -> None:
     """A GPU refuses what it cannot hold, but the host would promise it and then kill a process."""
     needed = sum(rank.size for rank in ranks)
     if device == "cpu" and needed > free_host_bytes():
@@ -62,7 +62,7 @@ def require_room(ranks: list[Geometry], device: str) -> None:
         )
 
 
-class Worker(Rank):
+class RankWorker(SyntheticRank):
     """What runs in a rank's process."""
 
     agent: Agent
@@ -94,19 +94,19 @@ class Worker(Rank):
 class Cluster:
     def __init__(
         self,
-        sources: list[Geometry],
-        destinations: list[Geometry],
+        sources: list[RankGeometry],
+        destinations: list[RankGeometry],
         device: str,
-        worker: type[Worker] = Worker,
+        worker: type[RankWorker] = RankWorker,
     ) -> None:
         processes = len(sources) + len(destinations)
         if processes > MAX_PROCESSES:
             raise InvalidArgument(
                 f"the layouts need {processes} processes; the limit is {MAX_PROCESSES}"
             )
-        require_room(sources + destinations, device)
-        self.prefill = [Remote(rank.name, worker, rank, device) for rank in sources]
-        self.decode = [Remote(rank.name, worker, rank, device) for rank in destinations]
+        require_host_memory(sources + destinations, device)
+        self.prefill = [RemoteObject(rank.name, worker, rank, device) for rank in sources]
+        self.decode = [RemoteObject(rank.name, worker, rank, device) for rank in destinations]
         self.addresses: list[str] = []
         self._keys = (f"request-{number}" for number in count())
 
@@ -114,7 +114,7 @@ class Cluster:
         return self
 
     def __exit__(self, failure: type | None, *_: object) -> None:
-        stop_all(self.decode + self.prefill, patience=0 if failure else 10)
+        stop_all(self.decode + self.prefill, timeout=0 if failure else 10)
 
     def fill(self) -> None:
         call_all(self.prefill, "fill")

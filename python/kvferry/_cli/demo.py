@@ -3,22 +3,27 @@
 from statistics import median
 
 from . import console
-from .cluster import Cluster, Move
+from .cluster import Cluster, Scenario
 
 _WARM_ROUNDS = 3
 
 
-def demo(move: Move, device: str, **agent_options: object) -> None:
-    with console.progress() as step, Cluster(move.sources, move.destinations, device) as cluster:
-        step(f"starting {len(cluster.prefill)} prefill and {len(cluster.decode)} decode processes")
+def demo(scenario: Scenario, device: str, **agent_options: object) -> None:
+    with (
+        console.progress() as progress,
+        Cluster(scenario.sources, scenario.destinations, device) as cluster,
+    ):
+        progress(
+            f"starting {len(cluster.prefill)} prefill and {len(cluster.decode)} decode processes"
+        )
         cluster.fill()
         cluster.clear()
         cluster.open(**agent_options)
-        step("moving the request")
+        progress("moving the request")
         first = cluster.transfer()
         cluster.clear()
         warm = [cluster.transfer() for _ in range(_WARM_ROUNDS)]
-        step("checking every byte")
+        progress("checking every byte")
         cluster.check()
         names = [f"{rank.name} (pid {rank.pid})" for rank in cluster.decode]
 
@@ -37,7 +42,7 @@ def demo(move: Move, device: str, **agent_options: object) -> None:
                 console.speed(stats.bytes, seconds),
             )
         )
-    title = f"{move.name}, {move.tokens:,} tokens, on {console.machine(device)}"
+    title = f"{scenario.name}, {scenario.tokens:,} tokens, on {console.machine(device)}"
     console.print_table(
         title, ("receiver", "moved", "path", "chunks", "launches", "first", "warm", "speed"), rows
     )

@@ -10,15 +10,15 @@ from .._errors import Error
 from .._handle import Stats
 from .._models import Model, attention
 from . import console, findings
-from .cluster import Cluster, Move, Worker, free_host_bytes
+from .cluster import Cluster, RankWorker, Scenario, free_host_bytes
 from .findings import Driver, Finding, Ucx
 from .layouts import parse_layout
 
 _ONE_RANK = parse_layout("tp1")
-_PROBE = Move(Model("doctor", attention(range(2), 2, 128)), _ONE_RANK, _ONE_RANK, 64)
+_PROBE = Scenario(Model("doctor", attention(range(2), 2, 128)), _ONE_RANK, _ONE_RANK, 64)
 
 
-class Prober(Worker):
+class ProbeWorker(RankWorker):
     def ucx(self) -> Ucx:
         """The one that its agent has loaded."""
         lines = Path("/proc/self/maps").read_text(errors="surrogateescape").splitlines()
@@ -29,8 +29,8 @@ class Prober(Worker):
         return Ucx(str(path), version().decode(), any(path.parent.glob("ucx/libuct_ib.so*")))
 
 
-def _move(device: str, **options: object) -> tuple[Stats, Ucx]:
-    with Cluster(_PROBE.sources, _PROBE.destinations, device, Prober) as cluster:
+def _probe_transfer(device: str, **options: object) -> tuple[Stats, Ucx]:
+    with Cluster(_PROBE.sources, _PROBE.destinations, device, ProbeWorker) as cluster:
         cluster.fill()
         cluster.clear()
         cluster.open(timeout=10, **options)
@@ -39,10 +39,10 @@ def _move(device: str, **options: object) -> tuple[Stats, Ucx]:
         return stats, cluster.decode[0].call("ucx")
 
 
-def _obstacle(device: str, **options: object) -> str:
+def _failure_reason(device: str, **options: object) -> str:
     """Why a cache does not move, or on a GPU, not directly."""
     try:
-        stats, _ = _move(device, **options)
+        stats, _ = _probe_transfer(device, **options)
     except Error as error:
         return str(error)
     return stats.reason if device == "cuda" else ""
@@ -83,15 +83,17 @@ def group_limit(root: Path = Path("/")) -> int | None:
 def _examine(ucx_library: str | None) -> list[Finding]:
     found = findings.gpus(_driver(), _core.gpu_count())
     try:
-        ucx, failure = _move("cpu", ucx_library=ucx_library)[1], ""
+        ucx, failure = _probe_transfer("cpu", ucx_library=ucx_library)[1], ""
     except Error as error:
         ucx, failure = None, str(error)
     if ucx is not None and _core.gpu_count():
-        found.append(findings.ipc(_obstacle("cuda", ucx_library=ucx_library)))
+        found.append(findings.ipc(_failure_reason("cuda", ucx_library=ucx_library)))
     cards = sorted(card.name for card in Path("/sys/class/infiniband").glob("*"))
     found += [findings.ucx(ucx, failure), findings.rdma(cards, ucx)]
     if ucx is not None:
-        found.append(findings.nixl(_obstacle("cpu", transport="nixl", ucx_library=ucx_library)))
+        found.append(
+            findings.nixl(_failure_reason("cpu", transport="nixl", ucx_library=ucx_library))
+        )
     locked, _ = resource.getrlimit(resource.RLIMIT_MEMLOCK)
     return [
         *found,
@@ -101,8 +103,8 @@ def _examine(ucx_library: str | None) -> list[Finding]:
 
 
 def doctor(ucx_library: str | None) -> None:
-    with console.progress() as step:
-        step("trying transfers between processes")
+    with console.progress() as progress:
+        progress("trying transfers between processes")
         found = _examine(ucx_library)
     out = console.plain()
     for each in found:

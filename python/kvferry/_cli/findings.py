@@ -54,12 +54,12 @@ def gpus(driver: Driver | None, usable: int) -> list[Finding]:
     return [Finding("driver", version), found]
 
 
-def ipc(obstacle: str) -> Finding:
-    if not obstacle:
+def ipc(reason: str) -> Finding:
+    if not reason:
         return Finding("IPC", "one process has read another's GPU memory")
     return Finding(
         "IPC",
-        obstacle,
+        reason,
         "Transfers within this host are staged, which is several times as slow.",
         "Let the ranks see the same GPUs, and give containers --ipc=host and --pid=host.",
     )

@@ -12,7 +12,7 @@ from numpy.typing import NDArray
 from .._errors import InvalidArgument
 from .._models import ITEM_BYTES, Model, PlaneShape
 from .._spec import Heads
-from .layouts import Layout, Place
+from .layouts import ParallelLayout, RankPosition
 
 _ALIGNMENT = 256
 
@@ -22,7 +22,7 @@ def _round_up(value: int, unit: int) -> int:
 
 
 @dataclass(frozen=True)
-class Section:
+class BlockSection:
     """One plane's part of each block of a slab."""
 
     plane: PlaneShape
@@ -55,7 +55,7 @@ class Slab:
     """The blocks of one layer, for one plane or for those that share planar blocks."""
 
     layer: int
-    sections: tuple[Section, ...]
+    sections: tuple[BlockSection, ...]
     blocks: int
     block_bytes: int
     offset: int
@@ -66,16 +66,16 @@ class Slab:
 
 
 @dataclass(frozen=True)
-class Geometry:
+class RankGeometry:
     role: str
     model: Model
-    layout: Layout
-    place: Place
+    layout: ParallelLayout
+    position: RankPosition
     tokens: int
 
     @property
     def name(self) -> str:
-        return f"{self.role} {self.layout.places.index(self.place)}"
+        return f"{self.role} {self.layout.positions.index(self.position)}"
 
     @property
     def block_tokens(self) -> int:
@@ -83,14 +83,14 @@ class Geometry:
 
     @property
     def token_shard(self) -> tuple[int, int, int]:
-        return self.place.context, self.layout.context, self.block_tokens
+        return self.position.context, self.layout.context, self.block_tokens
 
     @property
     def size(self) -> int:
         return self.slabs[-1].offset + self.slabs[-1].size
 
     @cached_property
-    def pool(self) -> NDArray[np.int64]:
+    def shuffled_blocks(self) -> NDArray[np.int64]:
         """All block ids, shuffled. The request has the first of them, and a fifth stay free."""
         needed = -(-self.tokens // (self.block_tokens * self.layout.context))
         return np.random.default_rng(zlib.crc32(self.name.encode())).permutation(
@@ -98,7 +98,7 @@ class Geometry:
         )
 
     def table(self, plane: PlaneShape) -> NDArray[np.int64]:
-        return np.array([1]) if plane.state else self.pool
+        return np.array([1]) if plane.state else self.shuffled_blocks
 
     @cached_property
     def slabs(self) -> list[Slab]:
@@ -107,25 +107,27 @@ class Geometry:
             raise InvalidArgument(
                 f"layout '{self.layout.text}' has more stages than the model's {total} layers"
             )
-        layers = range(self.place.stage * total // stages, (self.place.stage + 1) * total // stages)
+        layers = range(
+            self.position.stage * total // stages, (self.position.stage + 1) * total // stages
+        )
         slabs, offset = [], 0
         for sections in self._blocks():
             plane = sections[0].plane
             for layer in filter(plane.layers.__contains__, layers):
-                blocks = 2 if plane.state else len(self.pool)
+                blocks = 2 if plane.state else len(self.shuffled_blocks)
                 slabs.append(
                     Slab(layer, sections, blocks, _round_up(sections[-1].stop, 16), offset)
                 )
                 offset += _round_up(slabs[-1].size, _ALIGNMENT)
         if not slabs:
             raise InvalidArgument(
-                f"layout '{self.layout.text}' gives stage {self.place.stage} only layers that keep "
-                "no cache; use fewer stages"
+                f"layout '{self.layout.text}' gives stage {self.position.stage} only layers "
+                "that keep no cache; use fewer stages"
             )
         return slabs
 
-    def _blocks(self) -> list[tuple[Section, ...]]:
-        blocks: dict[str, list[Section]] = {}
+    def _blocks(self) -> list[tuple[BlockSection, ...]]:
+        blocks: dict[str, list[BlockSection]] = {}
         for plane in self.model.planes:
             if self.block_tokens % plane.tokens_per_row:
                 raise InvalidArgument(
@@ -140,14 +142,14 @@ class Geometry:
                         f"of plane '{plane.name}'"
                     )
                 heads = Heads.shard(
-                    total=plane.heads, size=self.layout.tensor, rank=self.place.tensor
+                    total=plane.heads, size=self.layout.tensor, rank=self.position.tensor
                 )
             sections = blocks.setdefault(plane.follows or plane.name, [])
             rows = 1 if plane.state else self.block_tokens // plane.tokens_per_row
             offset = _round_up(sections[-1].stop, 4) if sections else 0
-            sections.append(Section(plane, heads, rows, offset, self.layout.head_major))
+            sections.append(BlockSection(plane, heads, rows, offset, self.layout.head_major))
         return [tuple(sections) for sections in blocks.values()]
 
 
-def ranks_of(role: str, model: Model, layout: Layout, tokens: int) -> list[Geometry]:
-    return [Geometry(role, model, layout, place, tokens) for place in layout.places]
+def ranks_of(role: str, model: Model, layout: ParallelLayout, tokens: int) -> list[RankGeometry]:
+    return [RankGeometry(role, model, layout, position, tokens) for position in layout.positions]

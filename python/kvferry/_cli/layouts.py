@@ -20,7 +20,7 @@ _HELP = "tpN, tepN, dpN, depN, ppN, cpN, blockN, nhd or hnd, with commas between
 
 
 @dataclass(frozen=True)
-class Place:
+class RankPosition:
     """Where one rank stands in a layout."""
 
     stage: int
@@ -29,7 +29,7 @@ class Place:
 
 
 @dataclass(frozen=True)
-class Layout:
+class ParallelLayout:
     text: str
     tensor: int = 1
     pipeline: int = 1
@@ -39,13 +39,13 @@ class Layout:
     head_major: bool = False
 
     @property
-    def places(self) -> list[Place]:
+    def positions(self) -> list[RankPosition]:
         """The ranks that hold a request. Of data-parallel groups, only one does."""
         sizes = (self.pipeline, self.context, self.tensor)
-        return [Place(*place) for place in product(*map(range, sizes))]
+        return [RankPosition(*position) for position in product(*map(range, sizes))]
 
 
-def parse_layout(text: str) -> Layout:
+def parse_layout(text: str) -> ParallelLayout:
     sizes: dict[str, int] = {}
     orders: set[str] = set()
     for word in re.split(r"\s*,\s*|\s+", text.strip().lower()):
@@ -60,7 +60,7 @@ def parse_layout(text: str) -> Layout:
             sizes[_FIELDS[match[1]]] = int(match[2])
     if len(orders) > 1:
         raise InvalidArgument(f"layout '{text}' has both nhd and hnd; expected one")
-    layout = Layout(text, **sizes, head_major="hnd" in orders)
+    layout = ParallelLayout(text, **sizes, head_major="hnd" in orders)
     ranks = layout.tensor * layout.pipeline * layout.context
     if ranks > MAX_RANKS:
         raise InvalidArgument(f"layout '{text}' has {ranks} ranks; the limit is {MAX_RANKS}")

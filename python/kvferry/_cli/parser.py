@@ -78,16 +78,18 @@ def _add_replay(parser: argparse.ArgumentParser) -> None:
 
 
 def make_parser() -> argparse.ArgumentParser:
-    move = argparse.ArgumentParser(add_help=False)
-    move.add_argument(
+    scenario = argparse.ArgumentParser(add_help=False)
+    scenario.add_argument(
         "--model",
         help=f"a config.json, its folder, or one of {', '.join(PRESETS)} (default: minimax-m3)",
     )
-    move.add_argument("--prefill", metavar="LAYOUT", help="such as dep2 or tp4,pp2 (default: dep2)")
-    move.add_argument(
+    scenario.add_argument(
+        "--prefill", metavar="LAYOUT", help="such as dep2 or tp4,pp2 (default: dep2)"
+    )
+    scenario.add_argument(
         "--decode", metavar="LAYOUT", help="such as tep2 or cp2,hnd,block64 (default: tep2)"
     )
-    move.add_argument(
+    scenario.add_argument(
         "--tokens", type=int, default=8192, help="the request's length (default: 8192)"
     )
     run = argparse.ArgumentParser(add_help=False)
@@ -100,13 +102,15 @@ def make_parser() -> argparse.ArgumentParser:
     parser.add_argument("--version", action="version", version=f"kvferry {_core.VERSION}")
     commands = parser.add_subparsers(dest="command", required=True, parser_class=cast(Any, exact))
     demo = commands.add_parser(
-        "demo", parents=[move, run], help="move a request between processes, and check every byte"
+        "demo",
+        parents=[scenario, run],
+        help="move a request between processes, and check every byte",
     )
     demo.add_argument("--path", choices=("auto", "direct", "staged"), default="auto")
     demo.add_argument("--transport", choices=("ucx", "tcp", "nixl"), default="ucx")
-    commands.add_parser("plan", parents=[move], help="show who sends what to whom")
+    commands.add_parser("plan", parents=[scenario], help="show who sends what to whom")
     bench = commands.add_parser(
-        "bench", parents=[move, run], help="measure against plain copies and other designs"
+        "bench", parents=[scenario, run], help="measure against plain copies and other designs"
     )
     bench.add_argument(
         "suites", nargs="*", metavar="SUITE", help=f"any of {', '.join(SUITES)} (default: all)"

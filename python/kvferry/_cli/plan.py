@@ -2,17 +2,17 @@
 
 from .._copy import plan
 from . import console
-from .cluster import Move
-from .rank import Rank
+from .cluster import Scenario
+from .rank import SyntheticRank
 
 
-def show_plan(move: Move) -> None:
-    sources = [Rank(geometry, None) for geometry in move.sources]
+def show_plan(scenario: Scenario) -> None:
+    sources = [SyntheticRank(geometry, None) for geometry in scenario.sources]
     sent = [0] * len(sources)
     rows = []
     largest = 0
-    for geometry in move.destinations:
-        result = plan([source.span for source in sources], Rank(geometry, None).span)
+    for geometry in scenario.destinations:
+        result = plan([source.span for source in sources], SyntheticRank(geometry, None).span)
         largest = max(largest, result.plan_bytes)
         cells: dict[str, list[str]] = {}
         for line in str(result).splitlines():
@@ -26,7 +26,7 @@ def show_plan(move: Move) -> None:
                     (sources[index].geometry.name, geometry.name, console.size(share), boxes)
                 )
     console.print_table(
-        f"{move.name}, {move.tokens:,} tokens", ("from", "to", "size", "cells"), rows
+        f"{scenario.name}, {scenario.tokens:,} tokens", ("from", "to", "size", "cells"), rows
     )
     out = console.plain()
     for rank, total in zip(sources, sent, strict=True):

@@ -25,7 +25,7 @@ def _serve(pipe: Connection, kind: type, arguments: tuple[Any, ...]) -> None:
                 pipe.send((None, error))
 
 
-class Remote:
+class RemoteObject:
     """`kind(*arguments)` in a new process. Each `start` of a method is followed by one `finish`."""
 
     def __init__(self, name: str, kind: type, *arguments: Any) -> None:
@@ -62,7 +62,7 @@ class Remote:
         return self.finish()
 
 
-def call_all(remotes: Iterable[Remote], method: str, *arguments: Any) -> list[Any]:
+def call_all(remotes: Iterable[RemoteObject], method: str, *arguments: Any) -> list[Any]:
     """The same call in all of them at once."""
     called = list(remotes)
     for remote in called:
@@ -70,10 +70,10 @@ def call_all(remotes: Iterable[Remote], method: str, *arguments: Any) -> list[An
     return [remote.finish() for remote in called]
 
 
-def stop_all(remotes: list[Remote], *, patience: float) -> None:
+def stop_all(remotes: list[RemoteObject], *, timeout: float) -> None:
     for remote in remotes:
         remote._pipe.close()
     for remote in remotes:
-        remote._process.join(patience)
+        remote._process.join(timeout)
         remote._process.kill()
         remote._process.join()

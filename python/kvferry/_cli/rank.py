@@ -11,21 +11,21 @@ from .. import _baselines, _core
 from .._cache import Cache, Plane, Span
 from .._errors import Error
 from .._models import ITEM_BYTES
-from .geometry import Geometry, Section, Slab
+from .geometry import BlockSection, RankGeometry, Slab
 
 _FILLER = 0xA5
 # Ranks without memory get addresses this far apart, so that no two seem to share an array.
-_STAND_IN_ORIGINS = cycle(range(1 << 48, 1 << 63, 1 << 48))
+_FAKE_BASE_ADDRESSES = cycle(range(1 << 48, 1 << 63, 1 << 48))
 
 
-class Rank:
+class SyntheticRank:
     """With `device` None it has no memory, and can only be planned with."""
 
-    def __init__(self, geometry: Geometry, device: str | None) -> None:
+    def __init__(self, geometry: RankGeometry, device: str | None) -> None:
         self.geometry = geometry
         self.buffer = _baselines.Buffer(geometry.size if device else 1, device == "cuda")
-        self._origin = 0 if device else next(_STAND_IN_ORIGINS)
-        arrays: dict[Section, dict[int, _core.Array]] = {}
+        self._base_address = 0 if device else next(_FAKE_BASE_ADDRESSES)
+        arrays: dict[BlockSection, dict[int, _core.Array]] = {}
         for slab in geometry.slabs:
             for section in slab.sections:
                 arrays.setdefault(section, {})[slab.layer] = self._array(slab, section)
@@ -39,8 +39,8 @@ class Rank:
 
     def fill(self) -> None:
         """Writes the request, as prefill would."""
-        for slab, image in self._images():
-            self.buffer.write(slab.offset, image)
+        for slab, expected in self._expected_slabs():
+            self.buffer.write(slab.offset, expected)
 
     def clear(self) -> None:
         filler = np.full(max(slab.size for slab in self.geometry.slabs), _FILLER, np.uint8)
@@ -49,24 +49,24 @@ class Rank:
 
     def check(self) -> None:
         """Raises unless the request's bytes are right and all others are untouched."""
-        for slab, image in self._images():
-            actual = np.empty_like(image)
+        for slab, expected in self._expected_slabs():
+            actual = np.empty_like(expected)
             self.buffer.read(slab.offset, actual)
-            if not np.array_equal(actual.view(np.uint64), image.view(np.uint64)):
+            if not np.array_equal(actual.view(np.uint64), expected.view(np.uint64)):
                 raise Error(
-                    f"{self.geometry.name} has {np.count_nonzero(actual != image)} wrong bytes in "
-                    f"plane '{slab.sections[0].plane.name}', layer {slab.layer}"
+                    f"{self.geometry.name} has {np.count_nonzero(actual != expected)} wrong bytes "
+                    f"in plane '{slab.sections[0].plane.name}', layer {slab.layer}"
                 )
 
-    def _array(self, slab: Slab, section: Section) -> _core.Array:
+    def _array(self, slab: Slab, section: BlockSection) -> _core.Array:
         plane = section.plane
         item = ITEM_BYTES[plane.dtype]
         shape = (slab.blocks, section.rows, section.head_count, plane.dim)
         strides = [stride // item for stride in (slab.block_bytes, *section.strides, item)]
-        offset = self._origin + slab.offset + section.offset
+        offset = self._base_address + slab.offset + section.offset
         return self.buffer.array(offset, plane.dtype, item, shape, strides)
 
-    def _images(self) -> Iterator[tuple[Slab, NDArray[np.uint8]]]:
+    def _expected_slabs(self) -> Iterator[tuple[Slab, NDArray[np.uint8]]]:
         """What each slab holds: noise that depends on plane, layer, row and head, amid filler."""
         sections = None
         for slab in self.geometry.slabs:
@@ -74,14 +74,14 @@ class Rank:
                 sections = slab.sections
                 noise, held = np.zeros((2, slab.size), np.uint8)
                 for section in sections:
-                    self._place(slab, section, noise, held)
+                    self._place_noise(slab, section, noise, held)
                 noise[held == 0] = _FILLER
-            image = held & np.uint8(slab.layer % 255 + 1)
-            image ^= noise
-            yield slab, image
+            expected = held & np.uint8(slab.layer % 255 + 1)
+            expected ^= noise
+            yield slab, expected
 
-    def _place(
-        self, slab: Slab, section: Section, noise: NDArray[np.uint8], held: NDArray[np.uint8]
+    def _place_noise(
+        self, slab: Slab, section: BlockSection, noise: NDArray[np.uint8], held: NDArray[np.uint8]
     ) -> None:
         plane, geometry = section.plane, self.geometry
         stop = 1 if plane.state else geometry.tokens // plane.tokens_per_row
@@ -106,11 +106,11 @@ class Rank:
             )[rows]
 
 
-def _group(section: Section) -> str:
+def _group(section: BlockSection) -> str:
     return "state" if section.plane.state else "tokens"
 
 
-def _plane(section: Section, layers: dict[int, _core.Array]) -> Plane:
+def _plane(section: BlockSection, layers: dict[int, _core.Array]) -> Plane:
     shape = section.plane
     return Plane(
         shape.name,

@@ -18,7 +18,7 @@ from .result_files import ResultFiles
 
 
 @dataclass(frozen=True)
-class Run:
+class ReplayResult:
     capacity_pages: int
     pages: int
     hit_pages: int
@@ -32,7 +32,7 @@ class Run:
         return self.hit_pages / self.pages
 
 
-class Engine:
+class ReplayCache:
     """A cache of one row a page, whose bytes follow from the page's number."""
 
     def __init__(self, longest: int, page_bytes: int, device: str) -> None:
@@ -66,12 +66,12 @@ class Engine:
         return restoring, time.perf_counter() - start
 
 
-def _run(requests: list[list[int]], capacity: int, engine: Engine) -> Run:
-    with Store(page_tokens=1, host_bytes=capacity * engine.page_bytes) as store:
-        times = [engine.serve(store, pages) for pages in requests if pages]
+def _run(requests: list[list[int]], capacity: int, cache: ReplayCache) -> ReplayResult:
+    with Store(page_tokens=1, host_bytes=capacity * cache.page_bytes) as store:
+        times = [cache.serve(store, pages) for pages in requests if pages]
         restoring, putting = map(sum, zip(*times, strict=True))
         stats = store.stats
-    return Run(
+    return ReplayResult(
         capacity,
         stats.lookup_tokens,
         stats.hit_tokens,
@@ -95,7 +95,7 @@ def _speed(count: int, seconds: float) -> str:
     return console.speed(count, seconds) if count else ""
 
 
-def _plot(runs: list[Run], title: str, path: Path) -> None:
+def _plot(runs: list[ReplayResult], title: str, path: Path) -> None:
     from matplotlib.figure import Figure
 
     figure = Figure(figsize=(10, 4), layout="constrained")
@@ -134,11 +134,11 @@ def replay(
             f"the replay needs {console.size(needed)}, and {console.size(free_host_bytes())} are "
             "free; use a smaller --capacity or --page-bytes"
         )
-    engine, runs = Engine(longest, page_bytes, device), []
-    with console.progress() as step:
+    cache, runs = ReplayCache(longest, page_bytes, device), []
+    with console.progress() as progress:
         for pages in capacities:
-            step(f"replay: a capacity of {pages:,} pages")
-            runs.append(replace(_run(requests, min(pages, distinct), engine), capacity_pages=pages))
+            progress(f"replay: a capacity of {pages:,} pages")
+            runs.append(replace(_run(requests, min(pages, distinct), cache), capacity_pages=pages))
 
     machine = console.machine(device)
     title = f"{len(requests):,} requests, pages of {console.size(page_bytes)}, on {machine}"

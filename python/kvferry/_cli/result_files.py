@@ -40,7 +40,7 @@ class ResultFiles:
     def leaves_stdout_free(self) -> bool:
         return self.json != "-"
 
-    def require_apart(self, source: Path) -> None:
+    def require_no_overwrite(self, source: Path) -> None:
         for path in (self.plot, Path(self.json) if self.json and self.leaves_stdout_free else None):
             if path is not None and path.exists() and path.samefile(source):
                 raise InvalidArgument(f"the results would overwrite '{source}'")

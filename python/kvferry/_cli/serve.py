@@ -13,8 +13,8 @@ from .metrics import parse_endpoint, serving_metrics
 def serve(address: str, options: _core.StoreOptions, metrics: str | None) -> None:
     endpoint = None if metrics is None else parse_endpoint(metrics)
     # Each connection takes two descriptors.
-    _, most = resource.getrlimit(resource.RLIMIT_NOFILE)
-    resource.setrlimit(resource.RLIMIT_NOFILE, (most, most))
+    _, maximum = resource.getrlimit(resource.RLIMIT_NOFILE)
+    resource.setrlimit(resource.RLIMIT_NOFILE, (maximum, maximum))
     stop = threading.Event()
     with ExitStack() as stack:
         server = stack.enter_context(

@@ -5,10 +5,10 @@ from concurrent.futures import Future, ThreadPoolExecutor
 from pathlib import Path
 from typing import NamedTuple
 
-from .file_digests import FileSet, Stamp
+from .file_digests import FileSet, FileStamp
 from .identity import digest_of
 
-UNNAMED = ""
+UNKNOWN_DIGEST = ""
 """In place of the digest of an adapter whose contents are not known."""
 
 _PATTERNS = ("adapter_config.json", "adapter_model.*", "new_embeddings.*")
@@ -39,7 +39,7 @@ class AdapterTable:
         self._locate = locate
         self._threads = ThreadPoolExecutor(2, "kvferry-adapters")
         self._folders: dict[tuple[int, str], str] = {}
-        self._read: dict[str, tuple[dict[Path, Stamp], str]] = {}
+        self._read: dict[str, tuple[dict[Path, FileStamp], str]] = {}
         self._loaded: dict[int, str] = {}
 
     def read(self, number: int, path: str) -> Future[str]:
@@ -51,18 +51,18 @@ class AdapterTable:
             if (folder := self._folders.get((number, path))) is None:
                 folder = self._folders[number, path] = self._locate(path)
             files = adapter_files(folder)
-            stamps, digest = self._read.get(folder, ({}, UNNAMED))
+            stamps, digest = self._read.get(folder, ({}, UNKNOWN_DIGEST))
             if stamps != files.stamps:
                 reliable = all(stamp.is_reliable() for stamp in files.stamps.values())
                 digest = digest_of(files.digests())
                 self._read[folder] = (files.stamps if reliable else {}, digest)
         except Exception:  # The worker fails on it too, and tells the user why.
-            return UNNAMED
+            return UNKNOWN_DIGEST
         return digest
 
     def name(self, number: int, files: str) -> Adapter | None:
         """None unless the workers will compute with the files that have this digest."""
-        if files == UNNAMED or self._loaded.setdefault(number, files) != files:
+        if files == UNKNOWN_DIGEST or self._loaded.setdefault(number, files) != files:
             return None
         return Adapter(number, files)
 

@@ -27,7 +27,7 @@ _TIME_STEP_NS = 2 * 10**9
 _EARLIEST_REAL_TIME_NS = 10**18
 
 
-class Stamp(NamedTuple):
+class FileStamp(NamedTuple):
     """Changes whenever a file is written or replaced."""
 
     device: int
@@ -37,9 +37,9 @@ class Stamp(NamedTuple):
     changed_ns: int
 
     @staticmethod
-    def of(path: Path) -> Stamp:
+    def of(path: Path) -> FileStamp:
         found = path.stat()
-        return Stamp(
+        return FileStamp(
             found.st_dev, found.st_ino, found.st_size, found.st_mtime_ns, found.st_ctime_ns
         )
 
@@ -57,7 +57,7 @@ def hash_file(path: Path) -> str:
     return digest.hexdigest()
 
 
-def _hub_digest(path: Path, stamp: Stamp) -> str | None:
+def _hub_digest(path: Path, stamp: FileStamp) -> str | None:
     """The Hugging Face cache links to a blob that is named by its SHA-256.
 
     It makes the link last, so a blob that is newer than its link has been written over.
@@ -68,7 +68,7 @@ def _hub_digest(path: Path, stamp: Stamp) -> str | None:
     return None
 
 
-def _remembered_digest(path: Path, stamp: Stamp) -> str:
+def _cached_digest(path: Path, stamp: FileStamp) -> str:
     """The record is locked meanwhile, so of an engine's ranks only one reads each file."""
     try:
         folder = cache_folder() / "digests"
@@ -86,7 +86,7 @@ def _remembered_digest(path: Path, stamp: Stamp) -> str:
             if known.startswith(heading) and _DIGEST.fullmatch(known, len(heading)):
                 return known.removeprefix(heading)
             digest = hash_file(path)
-            if Stamp.of(path) == stamp:
+            if FileStamp.of(path) == stamp:
                 with suppress(OSError):
                     record.truncate(0)
                     record.write(f"{heading}{digest}".encode())
@@ -96,10 +96,10 @@ def _remembered_digest(path: Path, stamp: Stamp) -> str:
                 fcntl.flock(record, fcntl.LOCK_UN)
 
 
-def _digest(path: Path, stamp: Stamp) -> str:
+def _digest(path: Path, stamp: FileStamp) -> str:
     if named := _hub_digest(path, stamp):
         return named
-    return _remembered_digest(path, stamp) if stamp.is_reliable() else hash_file(path)
+    return _cached_digest(path, stamp) if stamp.is_reliable() else hash_file(path)
 
 
 def hashing_threads(files: int) -> int:
@@ -110,7 +110,7 @@ class FileSet:
     """Files as they are now. Make it before the engine reads them, and ask for digests after."""
 
     def __init__(self, paths: Iterable[str | Path]) -> None:
-        self.stamps = {Path(path): Stamp.of(Path(path)) for path in paths}
+        self.stamps = {Path(path): FileStamp.of(Path(path)) for path in paths}
         self._digests: dict[Path, Future[str]] = {}
 
     def start_hashing(self) -> None:
@@ -138,6 +138,6 @@ class FileSet:
         self.start_hashing()
         digests = sorted(digest.result() for digest in self._digests.values())
         for path, stamp in self.stamps.items():
-            if Stamp.of(path) != stamp:
+            if FileStamp.of(path) != stamp:
                 raise OSError(f"{path} changed while it was read")
         return digests

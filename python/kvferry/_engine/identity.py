@@ -8,22 +8,26 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-_PROVENANCE = ("_name_or_path", "name_or_path", "_commit_hash", "transformers_version")
+_PROVENANCE_FIELDS = ("_name_or_path", "name_or_path", "_commit_hash", "transformers_version")
 _ENCODER = json.JSONEncoder(sort_keys=True, separators=(",", ":"))
 
 
-def _plain(value: Any) -> Any:
+def _to_json_value(value: Any) -> Any:
     """As JSON's types, and without the fields that only say where a configuration came from."""
     if hasattr(value, "to_dict"):  # A model's configuration has more than its declared fields.
         value = value.to_dict()
     elif dataclasses.is_dataclass(value):
         value = {field.name: getattr(value, field.name) for field in dataclasses.fields(value)}
     if isinstance(value, Mapping):
-        return {str(key): _plain(item) for key, item in value.items() if key not in _PROVENANCE}
+        return {
+            str(key): _to_json_value(item)
+            for key, item in value.items()
+            if key not in _PROVENANCE_FIELDS
+        }
     if isinstance(value, set | frozenset):
-        return sorted(map(_plain, value), key=encode)
+        return sorted(map(_to_json_value, value), key=encode)
     if isinstance(value, list | tuple):
-        return [_plain(item) for item in value]
+        return [_to_json_value(item) for item in value]
     if value is None or isinstance(value, bool | int | float | str):
         return value
     return str(value).removeprefix("torch.")
@@ -35,7 +39,7 @@ def encode(value: Any) -> bytes:
 
 
 def digest_of(value: Any) -> str:
-    return hashlib.sha256(encode(_plain(value))).hexdigest()
+    return hashlib.sha256(encode(_to_json_value(value))).hexdigest()
 
 
 def unique_digest() -> str:
@@ -44,7 +48,7 @@ def unique_digest() -> str:
 
 
 @dataclass(frozen=True)
-class Origin:
+class ModelOrigin:
     """What one rank started with."""
 
     family: str
@@ -60,7 +64,7 @@ class Origin:
 
 
 @dataclass(frozen=True)
-class Updates:
+class WeightUpdates:
     """How one rank's weights have changed since. Each field is empty if there was no such way."""
 
     checkpoints: str = ""
@@ -74,7 +78,7 @@ class Updates:
 class ModelIdentity:
     """Joins what the ranks know. They give the same name however the model is laid out."""
 
-    def __init__(self, origins: Sequence[Origin]) -> None:
+    def __init__(self, origins: Sequence[ModelOrigin]) -> None:
         self.problem = next((origin.problem for origin in origins if not origin.weights), "")
         self._family = origins[0].family
         weights = {entry for origin in origins for entry in enumerate(origin.weights)}
@@ -87,7 +91,7 @@ class ModelIdentity:
         )
         self.at_start = self._name(self._start)
 
-    def after(self, updates: Sequence[Updates], version: str | None) -> str:
+    def after(self, updates: Sequence[WeightUpdates], version: str | None) -> str:
         """`updates` has an entry for each rank. `version` is the engine's, if one has been set."""
         changes = {
             "checkpoints": {update.checkpoints for update in updates} - {""},

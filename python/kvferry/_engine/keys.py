@@ -16,7 +16,7 @@ _RECIPE = "kvferry-request-1"
 _DIGEST_PAGE_TOKENS = 256
 
 
-class Media(NamedTuple):
+class MediaItem(NamedTuple):
     """An image, a sound or a video, whose placeholder tokens are the same for any other."""
 
     start: int
@@ -28,13 +28,13 @@ class Media(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Context:
+class KeyContext:
     """All that a request's cache depends on, apart from its token ids."""
 
     model: str = ""
     adapter: str = ""
     salt: str = ""
-    media: tuple[Media, ...] = ()
+    media: tuple[MediaItem, ...] = ()
     embeddings: Callable[[int, int], str] | None = field(default=None, compare=False)
     """The digest of the given embeddings between two positions; empty if there are none."""
 
@@ -42,7 +42,7 @@ class Context:
 class RequestKeys:
     """Grows with the request. `lookahead` is how many later tokens a draft model's row reads."""
 
-    def __init__(self, context: Context, page_tokens: int, lookahead: int = 0) -> None:
+    def __init__(self, context: KeyContext, page_tokens: int, lookahead: int = 0) -> None:
         self.context, self._page_tokens, self._lookahead = context, page_tokens, lookahead
         self._salt = encode([_RECIPE, context.model, context.adapter, context.salt])
         self._keys: list[bytes] = []
@@ -57,7 +57,7 @@ class RequestKeys:
     def _extend(self, tokens: Tokens) -> None:
         size, lookahead = self._page_tokens, self._lookahead
         pages = range(len(self._keys), (len(tokens) - lookahead) // size)
-        media: dict[int, list[Media]] = {}
+        media: dict[int, list[MediaItem]] = {}
         for item in self.context.media:
             for page in range(max(0, item.start - lookahead) // size, item.start // size + 1):
                 media.setdefault(page, []).append(item)
@@ -76,23 +76,23 @@ class RequestKeys:
         )
 
 
-def media_names(context: Context) -> str:
+def media_names(context: KeyContext) -> str:
     """Empty if the request has no media."""
-    places = [(item.start, item.length, item.name) for item in context.media]
-    return digest_of(places) if places else ""
+    positions = [(item.start, item.length, item.name) for item in context.media]
+    return digest_of(positions) if positions else ""
 
 
-def media_contents(context: Context) -> str:
+def media_contents(context: KeyContext) -> str:
     """Empty unless the contents of all of them are known."""
     contents = [item.content for item in context.media]
     return digest_of(contents) if contents and all(contents) else ""
 
 
-def prompt_digest(context: Context, tokens: Tokens) -> str:
+def prompt_digest(context: KeyContext, tokens: Tokens) -> str:
     """Of all these tokens, with the salt and the embeddings. An offer names the rest apart."""
     padding = _DIGEST_PAGE_TOKENS - len(tokens) % _DIGEST_PAGE_TOKENS
     padded = np.pad(tokens, (0, padding), constant_values=-1)
-    bare = Context(salt=context.salt)
+    bare = KeyContext(salt=context.salt)
     if embeddings := context.embeddings:
         bare = replace(bare, embeddings=lambda a, b: embeddings(a, min(b, len(tokens))))
     return RequestKeys(bare, _DIGEST_PAGE_TOKENS).up_to(len(padded), lambda: padded)[-1].hex()

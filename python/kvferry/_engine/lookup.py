@@ -10,15 +10,15 @@ from typing import NamedTuple
 from .._errors import Error
 from .._spec import CacheSpec
 from .._store import Hit, Store
-from .metrics import Recorder
-from .store_link import StoreLink
+from .metrics import MetricsRecorder
+from .store_connection import StoreConnection
 
 # A lookup in memory takes far less. One that takes longer is picked up in a later step.
-_PATIENCE_SECONDS = 0.002
+_INLINE_WAIT_SECONDS = 0.002
 _LEASE_SECONDS = 120
 
 
-class _Answer(NamedTuple):
+class _LookupResult(NamedTuple):
     hit: Hit
     shared_tokens: int
     seconds: float
@@ -29,34 +29,36 @@ def _without_windows(specs: list[CacheSpec]) -> list[CacheSpec]:
     return [replace(spec, planes=tuple(planes)) for spec, planes in whole if planes]
 
 
-def _ask(specs: list[CacheSpec], keys: list[bytes], started: float, store: Store) -> _Answer:
+def _look_up(
+    specs: list[CacheSpec], keys: list[bytes], started: float, store: Store
+) -> _LookupResult:
     hit, shared = store.lookup(specs, keys, ttl=_LEASE_SECONDS), 0
     has_windows = any(plane.window for spec in specs for plane in spec.planes)
     if has_windows and (whole := _without_windows(specs)):
         shared = store.peek(whole, keys)
-    return _Answer(hit, shared, time.monotonic() - started)
+    return _LookupResult(hit, shared, time.monotonic() - started)
 
 
-class Lookup:
+class StoreLookup:
     """A store that fails, or does not answer within `timeout`, has nothing."""
 
     def __init__(
         self,
-        link: StoreLink,
+        connection: StoreConnection,
         specs: list[CacheSpec],
         keys: list[bytes],
         timeout: float,
-        metrics: Recorder,
+        metrics: MetricsRecorder,
     ) -> None:
-        self._link, self._timeout, self._metrics = link, timeout, metrics
+        self._connection, self._timeout, self._metrics = connection, timeout, metrics
         self._started = time.monotonic()
-        self._pending: Future[_Answer] | None = None
+        self._pending: Future[_LookupResult] | None = None
         self.hit: Hit | None = None
         self.shared_tokens = 0
         """How far the store has the planes that keep all tokens, if others have windows."""
-        if not link.is_stalled():
-            self._pending = link.call(partial(_ask, specs, keys, self._started))
-            wait([self._pending], _PATIENCE_SECONDS)
+        if not connection.is_stalled():
+            self._pending = connection.call(partial(_look_up, specs, keys, self._started))
+            wait([self._pending], _INLINE_WAIT_SECONDS)
 
     @property
     def tokens(self) -> int:
@@ -74,10 +76,10 @@ class Lookup:
         elif time.monotonic() > self._started + self._timeout:
             self._metrics.count("lookup_timeouts")
             self.release()
-            self._link.suspect_stall()
+            self._connection.suspect_stall()
         return self._pending is None
 
-    def is_old(self) -> bool:
+    def lease_may_expire(self) -> bool:
         """Whether its lease could run out before a restore begins."""
         return self._pending is None and time.monotonic() > self._started + _LEASE_SECONDS / 2
 
@@ -86,8 +88,8 @@ class Lookup:
         if pending is not None and not pending.cancel():
             pending.add_done_callback(self._release_late)
         elif self.hit:
-            self._link.release(self.hit)
+            self._connection.release(self.hit)
 
-    def _release_late(self, answered: Future[_Answer]) -> None:
-        if answered.exception() is None:
-            self._link.release(answered.result().hit)
+    def _release_late(self, finished: Future[_LookupResult]) -> None:
+        if finished.exception() is None:
+            self._connection.release(finished.result().hit)

@@ -10,7 +10,7 @@ from .._store_stats import StoreStats
 LATENCY_BUCKETS = (0.001, 0.0025, 0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 30)
 _MOVES = ("send", "receive", "put", "restore")
 # The others describe one client, or repeat what the engine counts itself.
-_OF_THE_STORE = (
+_STORE_WIDE_STATS = (
     "pages",
     "host_bytes",
     "host_bytes_in_use",
@@ -34,7 +34,7 @@ class Metric:
 STORE_METRICS = {
     f"store_{field.name}": Metric(field.metadata["kind"], field.metadata["help"])
     for field in fields(StoreStats)
-    if field.name in _OF_THE_STORE
+    if field.name in _STORE_WIDE_STATS
 }
 METRICS = {
     "moves": Metric("counter", "Moves that have ended, counted on each rank.", "move", _MOVES),
@@ -85,7 +85,7 @@ def merge_samples(into: SampleData, later: SampleData) -> None:
             into[series] = value if kind == "gauge" else into.get(series, 0) + value
 
 
-class Recorder:
+class MetricsRecorder:
     """Gathers samples between two steps."""
 
     def __init__(self) -> None:

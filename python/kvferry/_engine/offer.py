@@ -12,7 +12,7 @@ from dataclasses import asdict, dataclass, field
 from typing import Any
 
 from .._errors import Mismatch
-from .orders import Sources
+from .orders import SourceAddresses
 
 _VERSION = 2
 
@@ -38,7 +38,7 @@ class Offer:
     adapter: str = ""
     lease: float = 0
     """The seconds for which prefill holds the blocks after each renewal."""
-    sources: Sources = field(default_factory=dict)
+    sources: SourceAddresses = field(default_factory=dict)
     starts: dict[str, int] = field(default_factory=dict)
     """By a section's name, its first token: a window has lost those before."""
 

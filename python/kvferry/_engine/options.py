@@ -10,7 +10,7 @@ from .._errors import InvalidArgument
 from .._sizes import parse_size
 from .secret import Secret, find_secret
 
-_AGENT = (
+_AGENT_OPTIONS = (
     "listen",
     "path",
     "transport",
@@ -20,8 +20,8 @@ _AGENT = (
     "ucx_library",
     "nixl_library",
 )
-_OWN_STORE = ("host_bytes", "page_tokens", "disk_path", "disk_bytes")
-_OTHER = (
+_OWN_STORE_OPTIONS = ("host_bytes", "page_tokens", "disk_path", "disk_bytes")
+_OTHER_OPTIONS = (
     "secret_file",
     "ttl",
     "offer_share",
@@ -31,11 +31,11 @@ _OTHER = (
     "model",
     "store",
 )
-_LISTED = (*_AGENT, *_OTHER, *_OWN_STORE)
+_DOCUMENTED_OPTIONS = (*_AGENT_OPTIONS, *_OTHER_OPTIONS, *_OWN_STORE_OPTIONS)
 
 
 @dataclass(frozen=True)
-class Options:
+class ConnectorOptions:
     agent: dict[str, Any]
     """The arguments of each rank's agent, but for its secret."""
     own_store: dict[str, Any]
@@ -54,18 +54,18 @@ class Options:
 def _duration(given: Mapping[str, Any], name: str, default: float) -> float:
     seconds = _checks.seconds(given.get(name, default), name)
     if seconds <= 0:
-        raise _checks.wrong(name, given[name], "a positive number of seconds")
+        raise _checks.invalid_value(name, given[name], "a positive number of seconds")
     return seconds
 
 
 def _share(value: Any) -> float:
     if isinstance(value, bool) or not isinstance(value, Real) or not 0 < float(value) <= 1:
-        raise _checks.wrong("offer_share", value, "a fraction above 0, and at most 1")
+        raise _checks.invalid_value("offer_share", value, "a fraction above 0, and at most 1")
     return float(value)
 
 
 def _own_store(given: Mapping[str, Any]) -> dict[str, Any]:
-    arguments = {name: given[name] for name in _OWN_STORE if name in given}
+    arguments = {name: given[name] for name in _OWN_STORE_OPTIONS if name in given}
     if arguments and "store" in given:
         raise InvalidArgument(
             f"both store and {next(iter(arguments))} are given; a served store takes its sizes "
@@ -78,24 +78,26 @@ def _own_store(given: Mapping[str, Any]) -> dict[str, Any]:
 
 def _name(given: Mapping[str, Any], option: str, expected: str) -> str | None:
     if given.get(option) == "":
-        raise _checks.wrong(option, "", expected)
+        raise _checks.invalid_value(option, "", expected)
     return _checks.text(given[option], option) if option in given else None
 
 
-def read_options(config: Mapping[str, Any], *, only_prefills: bool = False) -> Options:
+def read_options(config: Mapping[str, Any], *, only_prefills: bool = False) -> ConnectorOptions:
     """An engine that only prefills has no other use for its cache, so offers may hold more."""
     given = {name: value for name, value in config.items() if value is not None}
     for name, value in given.items():
-        if name not in (*_LISTED, "secret"):
+        if name not in (*_DOCUMENTED_OPTIONS, "secret"):
             raise InvalidArgument(
-                f"kvferry has no option {name!r}; expected any of {', '.join(_LISTED)}"
+                f"kvferry has no option {name!r}; expected any of {', '.join(_DOCUMENTED_OPTIONS)}"
             )
         if name.endswith("_bytes") and isinstance(value, str):
             given[name] = parse_size(value, name)
     if given.get("on_load_failure", "fail") not in ("recompute", "fail"):
-        raise _checks.wrong("on_load_failure", given["on_load_failure"], '"recompute" or "fail"')
-    return Options(
-        agent={name: given[name] for name in _AGENT if name in given},
+        raise _checks.invalid_value(
+            "on_load_failure", given["on_load_failure"], '"recompute" or "fail"'
+        )
+    return ConnectorOptions(
+        agent={name: given[name] for name in _AGENT_OPTIONS if name in given},
         own_store=_own_store(given),
         store=_name(given, "store", "the socket of `kvferry serve`"),
         model=_name(given, "model", "a name for the weights"),

@@ -8,11 +8,11 @@ from typing import NamedTuple
 
 from .._spec import CacheSpec
 from .._store import Hit
-from .adapters import UNNAMED, Adapter
-from .identity import Origin
+from .adapters import UNKNOWN_DIGEST, Adapter
+from .identity import ModelOrigin
 
 
-class Section(NamedTuple):
+class CacheSection(NamedTuple):
     """The layers of one of the engine's cache groups that move alike. A rank has a cache each."""
 
     group: int
@@ -26,58 +26,58 @@ class Section(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Place:
+class SpanSpec:
     """A span, as the scheduler knows it: without the cache."""
 
-    section: Section
+    section: CacheSection
     blocks: list[int]
     tokens: range
 
 
-Sources = dict[str, list[str]]
+SourceAddresses = dict[str, list[str]]
 """By a section's name, the addresses of the ranks that hold it."""
 
 
 @dataclass(frozen=True)
-class Rank:
+class RankInfo:
     """How a worker introduces itself."""
 
     host: str
     address: str
-    specs: dict[Section, CacheSpec]
-    origin: Origin
+    specs: dict[CacheSection, CacheSpec]
+    origin: ModelOrigin
 
 
 @dataclass(frozen=True)
-class Move:
+class MoveOrder:
     """An order that reads or writes blocks."""
 
     number: int
     """Rises from one to the next."""
-    places: list[Place]
+    span_specs: list[SpanSpec]
 
 
 @dataclass(frozen=True)
-class Send(Move):
+class Send(MoveOrder):
     key: str
     adapter: Adapter | None
 
 
 @dataclass(frozen=True)
-class Put(Move):
+class Put(MoveOrder):
     keys: list[bytes]
     adapter: Adapter | None
 
 
 @dataclass(frozen=True)
-class Receive(Move):
+class Receive(MoveOrder):
     request: str
     key: str
-    sources: Sources
+    sources: SourceAddresses
 
 
 @dataclass(frozen=True)
-class Restore(Move):
+class Restore(MoveOrder):
     request: str
     hit: Hit | None
     """None if its lease is gone, and the restore must fail."""
@@ -85,7 +85,7 @@ class Restore(Move):
 
 class RemoteOffer(NamedTuple):
     key: str
-    sources: Sources
+    sources: SourceAddresses
 
 
 class StoreAddress(NamedTuple):
@@ -95,7 +95,7 @@ class StoreAddress(NamedTuple):
 
 
 @dataclass
-class Orders:
+class StepOrders:
     """For one step."""
 
     model: str
@@ -113,33 +113,35 @@ class Orders:
 def merge_adapters(one: dict[int, str], other: dict[int, str]) -> dict[int, str]:
     """An adapter on which two ranks disagree has no name."""
     return one | {
-        number: digest if one.get(number, digest) == digest else UNNAMED
+        number: digest if one.get(number, digest) == digest else UNKNOWN_DIGEST
         for number, digest in other.items()
     }
 
 
 @dataclass
-class Report:
+class WorkerReport:
     """What has happened on the workers since the last one."""
 
     ended: Counter[int] = field(default_factory=Counter)
     """By a send's or a put's number, on how many ranks it has ended."""
     expired: set[int] = field(default_factory=set)
     """Those of the sends whose time ran out."""
-    lost_store: int = 0
+    lost_store_generation: int = 0
     """The generation of a connection to the store that has broken."""
     weights_loaded: bool = False
     adapters: dict[int, str] = field(default_factory=dict)
     """By number, the digests of those that were loaded."""
 
     def __bool__(self) -> bool:
-        return bool(self.ended or self.lost_store or self.weights_loaded or self.adapters)
+        return bool(
+            self.ended or self.lost_store_generation or self.weights_loaded or self.adapters
+        )
 
-    def aggregate(self, other: Report) -> Report:
-        return Report(
+    def aggregate(self, other: WorkerReport) -> WorkerReport:
+        return WorkerReport(
             self.ended + other.ended,
             self.expired | other.expired,
-            max(self.lost_store, other.lost_store),
+            max(self.lost_store_generation, other.lost_store_generation),
             self.weights_loaded or other.weights_loaded,
             merge_adapters(self.adapters, other.adapters),
         )

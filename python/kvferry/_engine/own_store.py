@@ -43,7 +43,7 @@ def _is_abandoned(address: Path) -> bool:
         os.close(folder)
 
 
-def _sweep() -> None:
+def _remove_abandoned_sockets() -> None:
     """Removes the sockets of stores whose engines were killed, as vLLM's are by default."""
     for address in Path(tempfile.gettempdir()).glob(f"{_folder_prefix()}*/store"):
         with suppress(OSError):
@@ -125,7 +125,7 @@ class OwnStore:
         return None if self._server is None else StoreStats(**self._server.stats())
 
     def _serve_privately(self) -> None:
-        _sweep()
+        _remove_abandoned_sockets()
         folder = tempfile.mkdtemp(prefix=_folder_prefix())
         try:
             self._serve(str(Path(folder, "store")), folder)

@@ -65,7 +65,7 @@ def _given_secret(file: Any, inline: Any) -> bytes:
     return os.fsencode(os.environ.get(_VARIABLE, "")).strip()
 
 
-def _users_secret() -> bytes:
+def _default_secret() -> bytes:
     path = config_folder() / "secret"
     if not path.exists():
         # A link appears whole or not at all, so engines that start together read the same file.
@@ -86,7 +86,7 @@ def find_secret(file: Any, inline: Any) -> Secret:
     if 0 < len(text) < _SHORT_BYTES:
         logger.warning("kvferry's secret is short enough to guess; try `openssl rand -hex 32`")
     try:
-        text = text or _users_secret()
+        text = text or _default_secret()
     except OSError as error:
         logger.warning(
             "kvferry cannot keep a secret (%s), so no other engine can take this one's offers; "

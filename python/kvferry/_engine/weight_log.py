@@ -6,7 +6,7 @@ import torch
 
 from .file_digests import FileSet
 from .fingerprint import Fingerprint, in_memory_order
-from .identity import Updates, digest_of, unique_digest
+from .identity import WeightUpdates, digest_of, unique_digest
 
 NamedTensors = Iterable[tuple[str, torch.Tensor]]
 
@@ -70,7 +70,7 @@ class WeightLog:
         self.loaded = True
         self._checkpoints, self._last_checkpoint = unique_digest(), ""
 
-    def inspect(self, only_loads: bool) -> Updates:
+    def inspect(self, only_loads: bool) -> WeightUpdates:
         """`only_loads`: nothing but the recorded loads can have written since the last call."""
         self._fold_pending()
         fingerprint = self._fingerprint()
@@ -79,7 +79,7 @@ class WeightLog:
         elif fingerprint != self._last_fingerprint and not (only_loads and self.loaded):
             self._resident = fingerprint
         self._last_fingerprint, self.loaded = fingerprint, False
-        return Updates(self._checkpoints, frozenset(self._tensors.items()), self._resident)
+        return WeightUpdates(self._checkpoints, frozenset(self._tensors.items()), self._resident)
 
     def _fold_pending(self) -> None:
         """A tensor's values are chained, since a sparse update replaces only some of them."""

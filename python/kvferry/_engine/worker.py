@@ -15,28 +15,28 @@ from .._spec import CacheSpec
 from .._store import Store
 from . import logger
 from .adapters import Adapter
-from .metrics import Recorder
-from .options import Options
+from .metrics import MetricsRecorder
+from .options import ConnectorOptions
 from .orders import (
-    Move,
-    Orders,
+    CacheSection,
+    MoveOrder,
     Put,
     Receive,
     RemoteOffer,
-    Report,
     Restore,
-    Section,
     Send,
-    Sources,
+    SourceAddresses,
+    StepOrders,
     StoreAddress,
+    WorkerReport,
 )
 
 # Bounds an offer whose decode engine renews it for good.
-_LONGEST_OFFER_SECONDS = 3600
+_MAX_OFFER_SECONDS = 3600
 
 
 @dataclass
-class Loads:
+class FinishedLoads:
     """The requests whose receives and restores have ended."""
 
     ended: set[str] = field(default_factory=set)
@@ -47,11 +47,11 @@ class Loads:
 class _OpenMove:
     """One order's handles, one for each of its places."""
 
-    order: Move
+    order: MoveOrder
     store_generation: int
     handles: set[Handle] = field(default_factory=set)
     error: Error | None = None
-    unwanted: bool = False
+    abandoned: bool = False
     """The scheduler has given it up, so a failure is no news."""
     bytes: int = 0
     move_seconds: float = 0
@@ -66,7 +66,7 @@ class _OpenMove:
             handle.cancel()
 
 
-def _start_agent(options: Options) -> Agent:
+def _start_agent(options: ConnectorOptions) -> Agent:
     agent = Agent(**options.agent, secret=options.secret.for_agents)
     host = agent.address.rpartition(":")[0].strip("[]")
     if not options.secret.given and not ip_address(host).is_loopback:
@@ -78,11 +78,11 @@ def _start_agent(options: Options) -> Agent:
     return agent
 
 
-class Worker:
+class ConnectorWorker:
     def __init__(
         self,
-        options: Options,
-        describe: Callable[[str], Mapping[Section, Cache]],
+        options: ConnectorOptions,
+        describe: Callable[[str], Mapping[CacheSection, Cache]],
         is_current: Callable[[Adapter | None], bool],
         rank: int,
         ranks: int,
@@ -95,8 +95,8 @@ class Worker:
         self._options, self._describe, self._is_current = options, describe, is_current
         self._rank, self._ranks = rank, ranks
         self._model = ""
-        self._caches: Mapping[Section, Cache] | None = describe(self._model)
-        self.specs: dict[Section, CacheSpec] = {s: c.spec for s, c in self._caches.items()}
+        self._caches: Mapping[CacheSection, Cache] | None = describe(self._model)
+        self.specs: dict[CacheSection, CacheSpec] = {s: c.spec for s, c in self._caches.items()}
         self._gpu = next((cache._gpu for cache in self._caches.values()), None)
         self._agent = _start_agent(options)
         self.address = self._agent.address
@@ -105,13 +105,13 @@ class Worker:
         self._completions = Completions()
         self._open: set[_OpenMove] = set()
         self._open_loads: dict[str, _OpenMove] = {}
-        self._given_up_before = 0
+        self._abandoned_before = 0
         self._staging_reasons: set[str] = set()
-        self._loads = Loads()
-        self._report = Report()
-        self.metrics = Recorder()
+        self._loads = FinishedLoads()
+        self._report = WorkerReport()
+        self.metrics = MetricsRecorder()
 
-    def start_loads(self, orders: Orders) -> None:
+    def start_loads(self, orders: StepOrders) -> None:
         if orders.model != self._model:
             self._model, self._caches = orders.model, None
         if orders.store is not None:
@@ -127,7 +127,7 @@ class Worker:
         for restore in orders.restores:
             self._start(restore, None, partial(self._restore, restore))
 
-    def start_saves(self, orders: Orders) -> None:
+    def start_saves(self, orders: StepOrders) -> None:
         """After the step's kernels are on the stream."""
         for send in orders.sends:
             self._start(send, send.adapter, partial(self._send, send))
@@ -137,28 +137,28 @@ class Worker:
         for put in orders.puts:
             self._start(put, put.adapter, partial(self._put, put))
 
-    def collect(self, finished_requests: Iterable[str]) -> Loads:
+    def collect(self, finished_requests: Iterable[str]) -> FinishedLoads:
         for name in finished_requests:
             if (load := self._open_loads.get(name)) is not None:
-                load.unwanted = True
+                load.abandoned = True
                 load.cancel()
         self._reap(timeout=0)
-        loads, self._loads = self._loads, Loads()
+        loads, self._loads = self._loads, FinishedLoads()
         return loads
 
-    def take_report(self) -> Report:
-        report, self._report = self._report, Report()
+    def take_report(self) -> WorkerReport:
+        report, self._report = self._report, WorkerReport()
         return report
 
-    def drain(self, given_up_before: int = 0) -> None:
+    def drain(self, abandoned_before: int = 0) -> None:
         """Returns once nothing touches the cache. Puts are finished, and all else is cancelled.
 
         Orders with a number below `given_up_before` will not be started if they are yet to come.
         """
-        self._given_up_before = max(self._given_up_before, given_up_before)
+        self._abandoned_before = max(self._abandoned_before, abandoned_before)
         for move in self._open:
             if not isinstance(move.order, Put):
-                move.unwanted = True
+                move.abandoned = True
                 move.cancel()
         while self._open:
             self._reap(timeout=None)
@@ -174,21 +174,26 @@ class Worker:
             self._store.close()
 
     def _start(
-        self, order: Move, adapter: Adapter | None, start: Callable[[Section, Span], Handle]
+        self,
+        order: MoveOrder,
+        adapter: Adapter | None,
+        start: Callable[[CacheSection, Span], Handle],
     ) -> None:
         move = _OpenMove(order, self._store_generation)
-        move.unwanted = order.number < self._given_up_before
+        move.abandoned = order.number < self._abandoned_before
         self._open.add(move)
         if isinstance(order, Receive | Restore):
             self._open_loads[order.request] = move
         try:
-            if move.unwanted or not self._is_current(adapter):
+            if move.abandoned or not self._is_current(adapter):
                 raise Cancelled("the cache was reset, or the weights or the adapter have changed")
             if self._caches is None:
                 self._caches = self._describe(self._model)
-            for place in order.places:
-                if (cache := self._caches.get(place.section)) is not None:
-                    handle = start(place.section, cache.span(place.blocks, place.tokens))
+            for span_spec in order.span_specs:
+                if (cache := self._caches.get(span_spec.section)) is not None:
+                    handle = start(
+                        span_spec.section, cache.span(span_spec.blocks, span_spec.tokens)
+                    )
                     move.handles.add(handle)
                     self._completions.add(handle, move)
         except Error as error:
@@ -196,11 +201,13 @@ class Worker:
         if not move.handles:
             self._end(move)
 
-    def _send(self, order: Send, section: Section, span: Span) -> Handle:
+    def _send(self, order: Send, section: CacheSection, span: Span) -> Handle:
         key = f"{order.key}/{section.name}"
-        return self._agent.send(key, span, ttl=self._options.ttl, max_ttl=_LONGEST_OFFER_SECONDS)
+        return self._agent.send(key, span, ttl=self._options.ttl, max_ttl=_MAX_OFFER_SECONDS)
 
-    def _receive(self, order: Receive, unread: Sources, section: Section, span: Span) -> Handle:
+    def _receive(
+        self, order: Receive, unread: SourceAddresses, section: CacheSection, span: Span
+    ) -> Handle:
         if section.name not in unread:
             raise Mismatch(
                 f"decode needs cache group {section.name}, but prefill has "
@@ -221,12 +228,12 @@ class Worker:
             with suppress(Error):  # The receive will fail for the same cause, and log it.
                 self._agent.renew(f"{offer.key}/{section}", addresses)
 
-    def _restore(self, order: Restore, _: Section, span: Span) -> Handle:
+    def _restore(self, order: Restore, _: CacheSection, span: Span) -> Handle:
         if order.hit is None:
             raise Cancelled("the store was lost or reset after the lookup")
         return self._connected().restore(order.hit, span)
 
-    def _put(self, order: Put, _: Section, span: Span) -> Handle:
+    def _put(self, order: Put, _: CacheSection, span: Span) -> Handle:
         return self._connected().put(span, order.keys)
 
     def _connected(self) -> Store:
@@ -244,7 +251,7 @@ class Worker:
             )
         except Error as error:
             logger.warning("kvferry cannot reach the store: %s", error)
-            self._report.lost_store = address.generation
+            self._report.lost_store_generation = address.generation
 
     def _reap(self, timeout: float | None) -> None:
         for move, handle in self._completions.collect(timeout):
@@ -273,15 +280,17 @@ class Worker:
         if isinstance(order, Receive | Restore):
             del self._open_loads[order.request]
             self._loads.ended.add(order.request)
-            if error is not None and not move.unwanted:
+            if error is not None and not move.abandoned:
                 self._loads.failed.add(order.request)
         else:
             self._report.ended[order.number] += 1
         if isinstance(order, Send) and isinstance(error, Timeout):
             self._report.expired.add(order.number)
-        broke = error is not None and not isinstance(error, InvalidArgument | Cancelled)
-        if broke and isinstance(order, Put | Restore):
-            self._report.lost_store = max(self._report.lost_store, move.store_generation)
+        connection_failed = error is not None and not isinstance(error, InvalidArgument | Cancelled)
+        if connection_failed and isinstance(order, Put | Restore):
+            self._report.lost_store_generation = max(
+                self._report.lost_store_generation, move.store_generation
+            )
 
     def _record(self, move: _OpenMove) -> None:
         self.metrics.count("moves", move.kind)
@@ -291,7 +300,7 @@ class Worker:
             self.metrics.observe("latency_seconds", move.kind, move.total_seconds)
             return
         self.metrics.count("failures", move.kind)
-        if not move.unwanted:
+        if not move.abandoned:
             # A send is cancelled whenever decode's client hangs up.
             log = logger.info if isinstance(move.error, Cancelled) else logger.warning
             name = getattr(move.order, "request", move.order.number)

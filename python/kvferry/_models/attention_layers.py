@@ -2,7 +2,7 @@
 
 from dataclasses import replace
 
-from .._checks import wrong
+from .._checks import invalid_value
 from .._errors import InvalidArgument
 from . import planes
 from .config import MAX_TOKENS, Config
@@ -26,7 +26,7 @@ def head_dim(config: Config) -> int:
 
 
 def window(config: Config) -> int:
-    return config.count("sliding_window", most=MAX_TOKENS)
+    return config.count("sliding_window", maximum=MAX_TOKENS)
 
 
 def _derived_head_dim(config: Config) -> int:
@@ -50,7 +50,7 @@ def sliding(config: Config, layers: Layers) -> Planes:
 def chunked(config: Config, layers: Layers) -> Planes:
     """A token attends only within its chunk, so no more than one chunk is ever needed."""
     heads, dim = kv_heads(config), head_dim(config)
-    chunk = config.count("attention_chunk_size", most=MAX_TOKENS)
+    chunk = config.count("attention_chunk_size", maximum=MAX_TOKENS)
     return planes.attention(layers, heads, dim, kv_dtype(config), window=chunk)
 
 
@@ -101,7 +101,7 @@ def mimo_sliding(config: Config, layers: Layers) -> Planes:
         config.optional_count("swa_head_dim") or config.count("head_dim"),
         kv_dtype(config),
         value_dim=config.optional_count("swa_v_head_dim") or config.count("v_head_dim"),
-        window=config.optional_count("sliding_window_size", most=MAX_TOKENS) or window(config),
+        window=config.optional_count("sliding_window_size", maximum=MAX_TOKENS) or window(config),
     )
 
 
@@ -123,7 +123,7 @@ def _overridden_shape(config: Config, layers: Layers) -> tuple[int, int]:
     keys = {key.lstrip("0") or "0": key for key in config.get("per_layer_config")}
     count = len(config.items("layer_types"))
     for layer in range(
-        count - (config.optional_count("num_kv_shared_layers", least=0) or 0), count
+        count - (config.optional_count("num_kv_shared_layers", minimum=0) or 0), count
     ):
         overrides.get(keys.get(str(layer), ""))  # It has no cache, so its shape does not matter.
     shapes = set()
@@ -133,7 +133,7 @@ def _overridden_shape(config: Config, layers: Layers) -> tuple[int, int]:
         shapes.add((heads, own.optional_count("head_dim") or head_dim(config)))
     if len(shapes) > 1:
         stated = config.get("per_layer_config")
-        raise wrong("per_layer_config", stated, "one shape for all full_attention layers")
+        raise invalid_value("per_layer_config", stated, "one shape for all full_attention layers")
     return shapes.pop()
 
 
@@ -148,7 +148,9 @@ def nemotron_nas(config: Config, layers: Layers) -> Planes:
         if any(absent):
             continue
         if group is None or query_heads(config) % group:
-            raise wrong("n_heads_in_group", group, f"a divisor of {query_heads(config)} heads")
+            raise invalid_value(
+                "n_heads_in_group", group, f"a divisor of {query_heads(config)} heads"
+            )
         heads = query_heads(config) // group
         pair = planes.attention([layer], heads, head_dim(config), kv_dtype(config))
         found += (replace(plane, name=f"{plane.name}_{heads}_heads") for plane in pair)
@@ -162,14 +164,14 @@ def indexed(config: Config, layers: Layers) -> Planes:
     if "sparse_disable_index_value" in section:
         disabled = section.items("sparse_disable_index_value")
         if len(disabled) <= layers[-1] or not all(disabled[layer] for layer in layers):
-            raise wrong("sparse_disable_index_value", disabled, "1 for every sparse layer")
+            raise invalid_value("sparse_disable_index_value", disabled, "1 for every sparse layer")
     dim = section.optional_count("sparse_index_dim") or config.count("index_head_dim")
     return (*full(config, layers), PlaneShape("index_key", layers, dim, dtype=model_dtype(config)))
 
 
 def latent(config: Config, layers: Layers) -> Planes:
     """Multi-head latent attention: one vector for a token, which every rank holds."""
-    dim = config.count("kv_lora_rank") + config.count("qk_rope_head_dim", least=0)
+    dim = config.count("kv_lora_rank") + config.count("qk_rope_head_dim", minimum=0)
     return (PlaneShape("latent", layers, dim, dtype=kv_dtype(config)),)
 
 
@@ -194,7 +196,7 @@ def shared_indexed_latent(config: Config, layers: Layers) -> Planes:
         sources = config.items("kv_source_layers", len(layers))
         owners = config.layer_numbers("kv_source_layers", range(len(layers)))
         if any(sources[owner] != owner for owner in owners):
-            raise wrong("kv_source_layers", sources, "layers that are their own source")
+            raise invalid_value("kv_source_layers", sources, "layers that are their own source")
         plane = replace(plane, layers=sorted(owners))
     return (plane, *index)
 
@@ -204,7 +206,7 @@ def _selects_tokens(config: Config, count: int) -> list[bool]:
     # In order of precedence. Configs state several of these at once.
     lists = [name for name in ("indexer_types", "index_topk_pattern") if config.get(name)]
     period = config.optional_count("index_topk_freq") or 1
-    offset = config.optional_count("index_skip_topk_offset", least=0)
+    offset = config.optional_count("index_skip_topk_offset", minimum=0)
     if lists:
         meanings = {"full": True, "shared": False, "F": True, "S": False}
         return config.decode(lists[0], config.items(lists[0], count), meanings)

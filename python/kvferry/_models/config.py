@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterable, Iterator, Mapping
 from typing import Any, TypeVar
 
-from .._checks import wrong
+from .._checks import invalid_value
 from .._errors import InvalidArgument
 
 T = TypeVar("T")
@@ -36,18 +36,20 @@ class Config:
     def missing(self, name: str) -> InvalidArgument:
         return InvalidArgument(f"it has no {self._prefix}{name}")
 
-    def optional_count(self, *names: str, least: int = 1, most: int = MAX_COUNT) -> int | None:
+    def optional_count(self, *names: str, minimum: int = 1, maximum: int = MAX_COUNT) -> int | None:
         stated = {name: self.get(name) for name in names if name in self}
         for name, value in stated.items():
-            if type(value) not in (int, float) or not least <= value <= most or value % 1:
-                raise wrong(self._prefix + name, value, f"a whole number from {least} to {most}")
+            if type(value) not in (int, float) or not minimum <= value <= maximum or value % 1:
+                raise invalid_value(
+                    self._prefix + name, value, f"a whole number from {minimum} to {maximum}"
+                )
         if len(set(stated.values())) > 1:
             values = " but ".join(f"{name} is {value}" for name, value in stated.items())
             raise InvalidArgument(f"{values}; expected them to be equal")
         return next(map(int, stated.values()), None)
 
-    def count(self, *names: str, least: int = 1, most: int = MAX_COUNT) -> int:
-        value = self.optional_count(*names, least=least, most=most)
+    def count(self, *names: str, minimum: int = 1, maximum: int = MAX_COUNT) -> int:
+        value = self.optional_count(*names, minimum=minimum, maximum=maximum)
         if value is None:
             raise self.missing(names[0])
         return value
@@ -55,19 +57,19 @@ class Config:
     def flag(self, name: str) -> bool:
         value = self.get(name)
         if value not in (None, False, True):
-            raise wrong(self._prefix + name, value, "true or false")
+            raise invalid_value(self._prefix + name, value, "true or false")
         return bool(value)
 
     def choice(self, name: str, choices: Iterable[str]) -> str | None:
         value: str | None = self.get(name)
         if value not in (None, *choices):
-            raise wrong(self._prefix + name, value, " or ".join(choices))
+            raise invalid_value(self._prefix + name, value, " or ".join(choices))
         return value
 
     def expect(self, name: str, expected: object) -> None:
         """For a field that may be absent, and otherwise can have one value only."""
         if self.get(name) not in (None, expected):
-            raise wrong(self._prefix + name, self.get(name), str(expected))
+            raise invalid_value(self._prefix + name, self.get(name), str(expected))
 
     def items(self, name: str, length: int | None = None) -> list[Any]:
         """A list, or a string with a letter for each item."""
@@ -75,7 +77,9 @@ class Config:
         if value is None:
             raise self.missing(name)
         if not isinstance(value, list | str) or length not in (None, len(value)):
-            raise wrong(self._prefix + name, value, f"a list of {length}" if length else "a list")
+            raise invalid_value(
+                self._prefix + name, value, f"a list of {length}" if length else "a list"
+            )
         return list(value)
 
     def decode(self, name: str, values: Iterable[Any], meanings: Mapping[Any, T]) -> list[T]:
@@ -84,7 +88,7 @@ class Config:
         for value in values:
             if isinstance(value, list | dict) or value not in meanings:
                 expected = " or ".join(map(repr, meanings))
-                raise wrong(f"a value in {self._prefix}{name}", value, expected)
+                raise invalid_value(f"a value in {self._prefix}{name}", value, expected)
             decoded.append(meanings[value])
         return decoded
 
@@ -93,7 +97,7 @@ class Config:
         for number in numbers:
             if type(number) is not int or number not in valid:
                 expected = f"a layer from {valid[0]} to {valid[-1]}"
-                raise wrong(f"a value in {self._prefix}{name}", number, expected)
+                raise invalid_value(f"a value in {self._prefix}{name}", number, expected)
         return set(numbers)
 
     def section(self, name: str) -> Config:
@@ -103,7 +107,7 @@ class Config:
     def nest(self, name: str, fields: Any) -> Config:
         """Like `section`, for an object that the caller found, such as an item of a list."""
         if not isinstance(fields, dict | None):
-            raise wrong(self._prefix + name, fields, "a JSON object")
+            raise invalid_value(self._prefix + name, fields, "a JSON object")
         return self._sections.setdefault(name, Config(fields or {}, f"{self._prefix}{name}."))
 
     def unread(self) -> Iterator[str]:

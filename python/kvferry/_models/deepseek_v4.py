@@ -1,6 +1,6 @@
 """DeepSeek V4's cache, in the fp8 format that vLLM uses by default."""
 
-from .._checks import wrong
+from .._checks import invalid_value
 from . import planes
 from .config import Config
 from .shapes import Layers, Planes, PlaneShape
@@ -52,7 +52,7 @@ def layer_types(config: Config, count: int) -> list[str]:
     by_ratio = {ratio: kind for kind, ratio in RATIOS.items()}
     ratios = config.items("compress_ratios")
     if len(ratios) < count:  # Those of draft layers may follow.
-        raise wrong("compress_ratios", ratios, f"a list of {count} or more")
+        raise invalid_value("compress_ratios", ratios, f"a list of {count} or more")
     return config.decode("compress_ratios", ratios[:count], by_ratio)
 
 

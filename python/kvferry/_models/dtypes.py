@@ -1,6 +1,6 @@
 """The element types of a cache."""
 
-from .._checks import wrong
+from .._checks import invalid_value
 from .config import Config
 from .shapes import ITEM_BYTES
 
@@ -25,11 +25,13 @@ def kv_quantization(config: Config) -> str | None:
     # ModelOpt nests its settings one level deeper than compressed-tensors does.
     settings = outer.get("quantization", outer) if isinstance(outer, dict) else None
     if not isinstance(settings, dict):
-        raise wrong("quantization_config", outer, "a JSON object")
+        raise invalid_value("quantization_config", outer, "a JSON object")
     for name in ("kv_cache_scheme", "kv_cache_quant_algo"):
         if scheme := settings.get(name) or outer.get(name):
             if not _is_fp8(scheme):
-                raise wrong(name, scheme, "fp8, the only quantized cache that kvferry can size")
+                raise invalid_value(
+                    name, scheme, "fp8, the only quantized cache that kvferry can size"
+                )
             return name
     return None
 

@@ -5,7 +5,7 @@ Each function takes the config and the number of layers.
 
 from collections.abc import Callable
 
-from .._checks import wrong
+from .._checks import invalid_value
 from .config import Config
 
 FULL = "full_attention"
@@ -63,7 +63,9 @@ def sliding_if_window(config: Config, count: int) -> list[str]:
 def full_unless_switched(config: Config, count: int) -> list[str]:
     """Which layers use_sliding_window affects differs among Qwen's models, and among engines."""
     if config.flag("use_sliding_window"):
-        raise wrong("use_sliding_window", True, "false, or layer_types to say which layers slide")
+        raise invalid_value(
+            "use_sliding_window", True, "false, or layer_types to say which layers slide"
+        )
     return [FULL] * count
 
 

@@ -5,7 +5,7 @@ import os
 from pathlib import Path
 from typing import Any
 
-from .._checks import wrong
+from .._checks import invalid_value
 from .._errors import InvalidArgument
 from .presets import PRESETS
 from .read import read_model
@@ -49,5 +49,5 @@ def _read_json(path: Path) -> dict[str, Any]:
     except (ValueError, RecursionError) as error:
         raise InvalidArgument(f"{path}: it is not JSON: {error}") from None
     if not isinstance(fields, dict):
-        raise wrong(f"{path}: its content", fields, "a JSON object")
+        raise invalid_value(f"{path}: its content", fields, "a JSON object")
     return fields

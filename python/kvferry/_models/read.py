@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from .._checks import text, wrong
+from .._checks import invalid_value, text
 from .._errors import InvalidArgument
 from .config import MAX_COUNT, Config
 from .layer_patterns import OLDER_NAMES
@@ -63,7 +63,7 @@ def _require_causal_decoder(fields: Fields) -> None:
         ("is_causal", (True,)),
     ):
         if fields.get(name) not in (None, *causal):
-            raise wrong(name, fields[name], "a model with causal attention")
+            raise invalid_value(name, fields[name], "a model with causal attention")
 
 
 def _model_type(name: str, fields: Fields) -> ModelType:
@@ -84,7 +84,7 @@ def _read_layers(name: str, config: Config, model_type: ModelType) -> Model:
     kinds = _layer_types(config, model_type)
     cached = len(kinds)
     if model_type.shares_layers:
-        cached -= config.optional_count("num_kv_shared_layers", least=0, most=cached - 1) or 0
+        cached -= config.optional_count("num_kv_shared_layers", minimum=0, maximum=cached - 1) or 0
     planes: list[PlaneShape] = []
     for kind, read in model_type.readers.items():
         if layers := [layer for layer in range(cached) if kinds[layer] == kind]:
@@ -100,7 +100,7 @@ def _layer_types(config: Config, model_type: ModelType) -> list[str]:
         return model_type.pattern(config, config.count(*_LAYER_COUNT))
     stated = config.items(field, config.optional_count(*_LAYER_COUNT))
     if len(stated) > MAX_COUNT:
-        raise wrong(field, stated, f"a list of up to {MAX_COUNT}")
+        raise invalid_value(field, stated, f"a list of up to {MAX_COUNT}")
     names = {kind: kind for kind in model_type.readers}
     names |= {old: kind for old, kind in OLDER_NAMES.items() if kind in names}
     return config.decode(field, stated, names)

@@ -1,6 +1,6 @@
 """Reads the planes of layers that keep a state of fixed size from a config."""
 
-from .._checks import wrong
+from .._checks import invalid_value
 from . import attention_layers, planes
 from .config import Config
 from .dtypes import model_dtype, ssm_dtype
@@ -67,7 +67,7 @@ def bamba_mamba2(config: Config, layers: Layers) -> Planes:
     heads = config.count("mamba_n_heads")
     channels = config.optional_count("mamba_d_ssm") or _expanded_size(config)
     if channels % heads:
-        raise wrong("mamba_n_heads", heads, f"a divisor of the {channels} channels")
+        raise invalid_value("mamba_n_heads", heads, f"a divisor of the {channels} channels")
     if config.get("mamba_d_head") != "auto":
         config.expect("mamba_d_head", channels // heads)
     return _mamba2(config, layers, heads, channels // heads)

@@ -5,22 +5,30 @@ from vllm.model_executor.layers.attention import Attention
 from vllm.platforms import current_platform
 from vllm.v1.kv_cache_interface import MultiComponentSpec
 
-from ._layers import Layer, View, join_words
+from ._layers import LayerCache, PlaneView, join_words
 
 
-def block_views(layer: Layer, state: bool) -> list[View]:
+def block_views(layer: LayerCache, state: bool) -> list[PlaneView]:
     """With `state`, one block stands for all of a request's tokens."""
     spec, parallel = layer.spec, layer.config.parallel_config
     token_shards = parallel.decode_context_parallel_size if spec.dcp_sharded else 1
     unit = 1 if state else spec.block_size * token_shards
-    traits = _traits(layer)
+    description = _layout_description(layer)
     if token_shards > 1:
-        traits += f" dcp={token_shards}x{parallel.cp_kv_cache_interleave_size}"
+        description += f" dcp={token_shards}x{parallel.cp_kv_cache_interleave_size}"
         heads = layer.shard(1)
     elif parts := _parts_by_head(layer):
         axes = "block dim head dim"
         return [
-            View(join_words("block", name), part, axes, layer.kv_heads, traits, unit, neutral=False)
+            PlaneView(
+                join_words("block", name),
+                part,
+                axes,
+                layer.kv_heads,
+                description,
+                unit,
+                neutral=False,
+            )
             for name, part in parts.items()
         ]
     else:
@@ -30,10 +38,10 @@ def block_views(layer: Layer, state: bool) -> list[View]:
         heads = layer.shard(1, layer.distinct_ranks if plain else spec.max_tp_shards)
     array = _whole_blocks(layer).unsqueeze(1)
     axes = "block head" + " dim" * (array.ndim - 2)
-    return [View("block", array, axes, heads, traits, unit, neutral=False)]
+    return [PlaneView("block", array, axes, heads, description, unit, neutral=False)]
 
 
-def _traits(layer: Layer) -> str:
+def _layout_description(layer: LayerCache) -> str:
     """All that could change a block's bytes. Kernels pick their layouts by the kind of GPU too."""
     tensor, capability = layer.tensor, current_platform.get_device_capability()
     token_major = tensor.shape[1] > 1 and tensor.stride(1) < tensor.stride(2)
@@ -49,7 +57,7 @@ def _traits(layer: Layer) -> str:
     )
 
 
-def _kernel_rows(layer: Layer) -> int:
+def _kernel_rows(layer: LayerCache) -> int:
     """vLLM may bind smaller blocks to a compressed or self-addressed layer than it registers."""
     if layer.spec.tokens_per_state > 1 or not layer.spec.uses_slot_mapping:
         bound = getattr(layer.module, "kv_cache", None)
@@ -58,7 +66,7 @@ def _kernel_rows(layer: Layer) -> int:
     return int(layer.tensor.shape[2])
 
 
-def _whole_blocks(layer: Layer) -> torch.Tensor:
+def _whole_blocks(layer: LayerCache) -> torch.Tensor:
     tensor = layer.tensor
     if _kernel_rows(layer) == tensor.shape[2]:
         return torch.unflatten(tensor, 0, (layer.blocks, -1))
@@ -67,7 +75,7 @@ def _whole_blocks(layer: Layer) -> torch.Tensor:
     return tensor.as_strided((layer.blocks, items), (tensor.stride(0), 1))
 
 
-def _parts_by_head(layer: Layer) -> dict[str, torch.Tensor]:
+def _parts_by_head(layer: LayerCache) -> dict[str, torch.Tensor]:
     """Each as [block, the kernel's block, head, item]; none unless heads are known to lie apart."""
     spec = layer.spec
     declared = spec.kv_head_major_slots or isinstance(spec, MultiComponentSpec)

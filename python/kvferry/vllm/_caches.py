@@ -9,11 +9,11 @@ from vllm.model_executor.layers.attention import PrefillPrefixLMAttention
 from vllm.v1.kv_cache_interface import KVCacheConfig, MambaSpec
 
 from .._cache import Cache, Plane
-from .._engine.orders import Section
+from .._engine.orders import CacheSection
 from .._errors import InvalidArgument
 from ._blocks import block_views
 from ._groups import is_state
-from ._layers import Layer, View
+from ._layers import LayerCache, PlaneView
 from ._plane_names import PlaneNames
 from ._rows import row_views
 from ._states import state_views
@@ -21,12 +21,14 @@ from ._states import state_views
 
 def describe(
     config: VllmConfig, layout: KVCacheConfig, tensors: Mapping[str, torch.Tensor], model: str
-) -> dict[Section, Cache]:
+) -> dict[CacheSection, Cache]:
     """Only slices the tensors, so it may be called again for another `model`."""
     modules, names = config.compilation_config.static_forward_context, PlaneNames(config, layout)
     # A layer that reads another's cache is in a group too, but has no memory of its own.
     owners = {path for tensor in layout.kv_cache_tensors for path in tensor.layers}
-    found: dict[Section, dict[str, dict[int, View]]] = defaultdict(lambda: defaultdict(dict))
+    found: dict[CacheSection, dict[str, dict[int, PlaneView]]] = defaultdict(
+        lambda: defaultdict(dict)
+    )
     claimed: dict[tuple[str, int], str] = {}
     for number, group in enumerate(layout.kv_cache_groups):
         for path, spec in group.kv_cache_specs.items():
@@ -34,7 +36,9 @@ def describe(
                 continue
             try:
                 counts = names.head_counts(path)
-                layer = Layer(config, modules[path], spec, tensors[path], layout.num_blocks, counts)
+                layer = LayerCache(
+                    config, modules[path], spec, tensors[path], layout.num_blocks, counts
+                )
                 views = _views(layer, is_state(group))
             except (AttributeError, LookupError, RuntimeError, ValueError) as error:
                 raise InvalidArgument(
@@ -49,13 +53,15 @@ def describe(
                         f"kvferry cannot tell the caches of {other} and {path} apart: both are "
                         f"{meaning!r} of layer {layer_id}"
                     )
-                found[Section(number, view.unit)][names.name(path, spec, view)][layer_id] = view
+                found[CacheSection(number, view.unit)][names.name(path, spec, view)][layer_id] = (
+                    view
+                )
     return {
         section: _cache(config, layout, section, planes, model) for section, planes in found.items()
     }
 
 
-def _views(layer: Layer, state: bool) -> list[View]:
+def _views(layer: LayerCache, state: bool) -> list[PlaneView]:
     if isinstance(layer.module, PrefillPrefixLMAttention):
         raise ValueError("its rows depend on the tokens after them")
     if isinstance(layer.spec, MambaSpec):
@@ -66,8 +72,8 @@ def _views(layer: Layer, state: bool) -> list[View]:
 def _cache(
     config: VllmConfig,
     layout: KVCacheConfig,
-    section: Section,
-    planes: Mapping[str, Mapping[int, View]],
+    section: CacheSection,
+    planes: Mapping[str, Mapping[int, PlaneView]],
     model: str,
 ) -> Cache:
     group, parallel = layout.kv_cache_groups[section.group], config.parallel_config
@@ -92,5 +98,5 @@ def _cache(
         )
     shards = parallel.decode_context_parallel_size
     shard = (parallel.rank % shards, shards, parallel.cp_kv_cache_interleave_size)
-    dealt = rows and group.dcp_sharded and shards > 1
-    return Cache(described, model=model, token_shard=shard if dealt else None)
+    token_sharded = rows and group.dcp_sharded and shards > 1
+    return Cache(described, model=model, token_shard=shard if token_sharded else None)

@@ -27,7 +27,7 @@ def load_formats(config: VllmConfig) -> list[Any]:
     return [config.load_config] if own is None else [config.load_config, own]
 
 
-class Checkpoints:
+class CheckpointRecorder:
     """Those that one load has read, in its order."""
 
     def __init__(self, config: VllmConfig, hashed: bool) -> None:

@@ -6,7 +6,7 @@ from vllm.config import VllmConfig
 
 from .._engine.identity import digest_of
 
-_OF_THE_MODEL = (
+_MODEL_FIELDS = (
     "hf_config",
     "dtype",
     "quantization",
@@ -14,7 +14,7 @@ _OF_THE_MODEL = (
     "model_class_overrides",
     "disable_sliding_window",
 )
-_OF_THE_CACHE = (
+_CACHE_FIELDS = (
     "kv_cache_dtype_skip_layers",
     "sliding_window_cache_dtype",
     "mamba_cache_dtype",
@@ -22,15 +22,15 @@ _OF_THE_CACHE = (
     "kv_sharing_fast_prefill",
     "swa_bounded_replay",
 )
-_OF_ATTENTION = ("indexer_kv_dtype", "use_non_causal")
-_OF_MEDIA = (
+_ATTENTION_FIELDS = ("indexer_kv_dtype", "use_non_causal")
+_MEDIA_FIELDS = (
     "media_io_kwargs",
     "mm_processor_kwargs",
     "mm_encoder_attn_dtype",
     "video_pruning_rate",
     "video_pruning_method",
 )
-_OF_ADAPTERS = (
+_ADAPTER_FIELDS = (
     "lora_dtype",
     "target_modules",
     "enable_embedding_modules",
@@ -47,7 +47,7 @@ def _model(model: Any) -> dict[str, Any]:
     rope = str(getattr(model.hf_text_config, "rope_parameters", None))
     # These two scale positions by the length that the engine serves.
     follows_length = "longrope" in rope or "dynamic" in rope
-    return _pick(model, _OF_THE_MODEL) | {"max_model_len": follows_length and model.max_model_len}
+    return _pick(model, _MODEL_FIELDS) | {"max_model_len": follows_length and model.max_model_len}
 
 
 def _encoding(cache_dtype: Any, model: Any) -> str:
@@ -64,16 +64,16 @@ def draft_model_config(config: VllmConfig) -> Any:
 def configuration_digest(config: VllmConfig) -> str:
     """Take it before the model is built: some models write to their configuration."""
     speculation, draft = config.speculative_config, draft_model_config(config)
-    of_the_draft = None
+    draft_fields = None
     if speculation is not None and draft is not None:
-        of_the_draft = [_model(draft), speculation.method, speculation.kv_cache_dtype]
+        draft_fields = [_model(draft), speculation.method, speculation.kv_cache_dtype]
     return digest_of(
         {
             "model": _model(config.model_config),
             "encoding": _encoding(config.cache_config.cache_dtype, config.model_config),
-            "cache": _pick(config.cache_config, _OF_THE_CACHE),
-            "attention": _pick(config.attention_config, _OF_ATTENTION),
-            "draft": of_the_draft,
+            "cache": _pick(config.cache_config, _CACHE_FIELDS),
+            "attention": _pick(config.attention_config, _ATTENTION_FIELDS),
+            "draft": draft_fields,
         }
     )
 
@@ -81,11 +81,13 @@ def configuration_digest(config: VllmConfig) -> str:
 def media_settings_digest(config: VllmConfig) -> str:
     """Apart from the model's, since a decode engine may have none of these."""
     model = config.model_config
-    return digest_of([model.hf_image_processor_config, _pick(model.multimodal_config, _OF_MEDIA)])
+    return digest_of(
+        [model.hf_image_processor_config, _pick(model.multimodal_config, _MEDIA_FIELDS)]
+    )
 
 
 def adapter_settings_digest(config: VllmConfig) -> str:
-    return digest_of(_pick(config.lora_config, _OF_ADAPTERS))
+    return digest_of(_pick(config.lora_config, _ADAPTER_FIELDS))
 
 
 def cache_scales(config: VllmConfig) -> frozenset[tuple[str, float, float]]:

@@ -29,31 +29,31 @@ from vllm.v1.request import Request
 
 from .._engine import logger
 from .._engine.options import read_options
-from .._engine.orders import Orders, Rank, Report
-from .._engine.worker import Worker
+from .._engine.orders import RankInfo, StepOrders, WorkerReport
+from .._engine.worker import ConnectorWorker
 from ._caches import describe
-from ._engine_core import attach_to_cores
-from ._groups import Groups, require_supported
+from ._engine_core_hooks import attach_to_cores
+from ._groups import CacheGroups, require_supported
 from ._metrics import Metrics, Samples
-from ._optional import present
-from ._rank_watch import RankWatch
-from ._scheduler import Scheduler
-from ._transfer_config import settle_failure_policy
+from ._optional import not_none
+from ._scheduler import ConnectorScheduler
+from ._transfer_config import apply_failure_policy
+from ._worker_hooks import WorkerHooks
 
 logger.parent = logging.getLogger("vllm.kvferry")  # So that its lines are in vLLM's log.
 # A type checker cannot follow these, hence the casts below.
-KVConnectorHandshakeMetadata.register(Rank)
-KVConnectorMetadata.register(Orders)
-KVConnectorWorkerMetadata.register(Report)
+KVConnectorHandshakeMetadata.register(RankInfo)
+KVConnectorMetadata.register(StepOrders)
+KVConnectorWorkerMetadata.register(WorkerReport)
 
 
 class KVFerryConnector(KVConnectorBase_V1, SupportsHMA):
     """Prefill/decode transfer, and offload to a store. Name it in `--kv-transfer-config`."""
 
-    _scheduler: Scheduler
-    _worker: Worker
-    _watch: RankWatch
-    _introduction: Rank | None = None
+    _scheduler: ConnectorScheduler
+    _worker: ConnectorWorker
+    _hooks: WorkerHooks
+    _rank_info: RankInfo | None = None
     _attached = False
 
     def __init__(
@@ -71,7 +71,7 @@ class KVFerryConnector(KVConnectorBase_V1, SupportsHMA):
     @classmethod
     def kv_cache_access(cls, kv_transfer_config: KVTransferConfig) -> KVCacheAccess:
         # vLLM asks while it resolves its configuration, and before it copies that for any engine.
-        settle_failure_policy(kv_transfer_config)
+        apply_failure_policy(kv_transfer_config)
         # Peers map the cache once, so vLLM must not grow it in place.
         return KVCacheAccess.LEGACY_IPC
 
@@ -108,11 +108,11 @@ class KVFerryConnector(KVConnectorBase_V1, SupportsHMA):
 
     def register_kv_caches(self, kv_caches: dict[str, torch.Tensor]) -> None:
         config, parallel = self._vllm_config, self._vllm_config.parallel_config
-        self._watch = RankWatch.current or RankWatch(config)
-        self._worker = Worker(
+        self._hooks = WorkerHooks.current or WorkerHooks(config)
+        self._worker = ConnectorWorker(
             self._options,
             partial(describe, config, self._kv_cache_config, dict(kv_caches)),
-            self._watch.is_current,
+            self._hooks.is_current,
             rank=parallel.rank % parallel.world_size,
             ranks=parallel.world_size,
         )
@@ -120,17 +120,17 @@ class KVFerryConnector(KVConnectorBase_V1, SupportsHMA):
     def unregister_kv_caches(self) -> None:
         self._worker.release_caches()
 
-    def kvferry_drain(self, given_up_before: int) -> None:
-        self._worker.drain(given_up_before)
+    def kvferry_drain(self, abandoned_before: int) -> None:
+        self._worker.drain(abandoned_before)
 
     def get_handshake_metadata(self) -> KVConnectorHandshakeMetadata:
-        if self._introduction is None:  # vLLM asks again when an engine wakes.
-            worker, origin = self._worker, self._watch.origin(self._options.model)
-            self._introduction = Rank(socket.gethostname(), worker.address, worker.specs, origin)
-        return cast(KVConnectorHandshakeMetadata, self._introduction)
+        if self._rank_info is None:  # vLLM asks again when an engine wakes.
+            worker, origin = self._worker, self._hooks.origin(self._options.model)
+            self._rank_info = RankInfo(socket.gethostname(), worker.address, worker.specs, origin)
+        return cast(KVConnectorHandshakeMetadata, self._rank_info)
 
     def start_load_kv(self, forward_context: object, **kwargs: Any) -> None:
-        self._worker.start_loads(cast(Orders, self._get_connector_metadata()))
+        self._worker.start_loads(cast(StepOrders, self._get_connector_metadata()))
 
     def wait_for_layer_load(self, layer_name: str) -> None:
         """A request runs only once its load has ended."""
@@ -141,7 +141,7 @@ class KVFerryConnector(KVConnectorBase_V1, SupportsHMA):
         """All layers are saved after the step, so that a CUDA graph may hold all of it."""
 
     def wait_for_save(self) -> None:
-        self._worker.start_saves(cast(Orders, self._get_connector_metadata()))
+        self._worker.start_saves(cast(StepOrders, self._get_connector_metadata()))
 
     def get_transfer_results(self, finished_req_ids: set[str]) -> KVConnectorTransferResults:
         loads = self._worker.collect(finished_req_ids)
@@ -149,8 +149,8 @@ class KVFerryConnector(KVConnectorBase_V1, SupportsHMA):
 
     def build_connector_worker_meta(self) -> KVConnectorWorkerMetadata | None:
         report = self._worker.take_report()
-        report.weights_loaded = self._watch.weights_loaded
-        report.adapters = self._watch.take_new_adapters()
+        report.weights_loaded = self._hooks.weights_loaded
+        report.adapters = self._hooks.take_new_adapters()
         return cast(KVConnectorWorkerMetadata, report) if report else None
 
     # In the scheduler.
@@ -159,9 +159,9 @@ class KVFerryConnector(KVConnectorBase_V1, SupportsHMA):
         self, metadata: dict[tuple[int, int], KVConnectorHandshakeMetadata]
     ) -> None:
         if not hasattr(self, "_scheduler"):  # vLLM repeats it when an engine wakes.
-            ranks = [cast(Rank, metadata[place]) for place in sorted(metadata)]
-            groups = Groups(self._kv_cache_config, present(self._kv_cache_manager), ranks)
-            self._scheduler = Scheduler(self._vllm_config, self._options, groups, ranks)
+            ranks = [cast(RankInfo, metadata[place]) for place in sorted(metadata)]
+            groups = CacheGroups(self._kv_cache_config, not_none(self._kv_cache_manager), ranks)
+            self._scheduler = ConnectorScheduler(self._vllm_config, self._options, groups, ranks)
 
     def kvferry_attach(self, core: Any) -> None:
         if not self._attached:
@@ -169,7 +169,7 @@ class KVFerryConnector(KVConnectorBase_V1, SupportsHMA):
             self._scheduler.attach(core)
 
     def on_new_request(self, request: Request) -> None:
-        self._scheduler.admit(request)
+        self._scheduler.add_request(request)
 
     def may_load_async(self, request: Request) -> bool:
         return self._scheduler.may_load(request)
@@ -199,13 +199,13 @@ class KVFerryConnector(KVConnectorBase_V1, SupportsHMA):
         if num_external_tokens:
             self._scheduler.load(request, blocks.get_block_ids(), num_external_tokens)
         else:
-            self._scheduler.pass_over(request.request_id)
+            self._scheduler.skip_load(request.request_id)
 
     def build_connector_meta(self, scheduler_output: SchedulerOutput) -> KVConnectorMetadata:
-        return cast(KVConnectorMetadata, self._scheduler.order(scheduler_output))
+        return cast(KVConnectorMetadata, self._scheduler.build_orders(scheduler_output))
 
     def update_connector_output(self, connector_output: KVConnectorOutput) -> None:
-        self._scheduler.hear(connector_output)
+        self._scheduler.handle_output(connector_output)
 
     def request_finished(
         self, request: Request, block_ids: list[int]
@@ -215,7 +215,9 @@ class KVFerryConnector(KVConnectorBase_V1, SupportsHMA):
     def request_finished_all_groups(
         self, request: Request, block_ids: tuple[list[int], ...]
     ) -> tuple[bool, dict[str, Any] | None]:
-        return False, self._scheduler.finish(request, block_ids)  # An offer holds its own blocks.
+        return False, self._scheduler.finish_request(
+            request, block_ids
+        )  # An offer holds its own blocks.
 
     def has_pending_push_work(self) -> bool:
         return self._scheduler.needs_steps()

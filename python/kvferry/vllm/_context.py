@@ -12,9 +12,9 @@ from vllm.distributed.kv_transfer.kv_connector.utils import get_transferred_mrop
 from vllm.v1.request import Request
 
 from .._engine.identity import digest_of, encode, unique_digest
-from .._engine.keys import Context, Media, Tokens
+from .._engine.keys import KeyContext, MediaItem, Tokens
 from ._configuration import media_settings_digest
-from ._optional import present
+from ._optional import not_none
 
 
 def tokens_of(request: Request) -> Tokens:
@@ -22,7 +22,7 @@ def tokens_of(request: Request) -> Tokens:
     return np.frombuffer(tokens, np.int32).astype(np.int64)
 
 
-def set_apart(request: Request, salt: str) -> None:
+def isolate_request(request: Request, salt: str) -> None:
     """From then on it shares blocks and pages only with requests that were given this salt too."""
     request.cache_salt = encode([request.cache_salt, salt]).decode()
     request.block_hashes.clear()
@@ -36,7 +36,7 @@ def _tensor_digest(tensor: torch.Tensor) -> str:
 
 
 def _embeddings_digest(request: Request, start: int, stop: int) -> str:
-    rows = present(request.prompt_embeds)[start:stop]
+    rows = not_none(request.prompt_embeds)[start:stop]
     if not len(rows):
         return ""
     if request.prompt_is_token_ids is None:
@@ -68,22 +68,22 @@ class ContextReader:
             and not config.cache_config.enable_prefix_caching
         )
 
-    def set_shifted_positions_apart(self, request: Request) -> None:
+    def isolate_if_positions_shifted(self, request: Request) -> None:
         """vLLM lets a client shift a request's rotary positions, which changes all its rows."""
         delta = get_transferred_mrope_position_delta(self._config, request.sampling_params)
         if delta and all(each.modality == "prompt_embeds" for each in request.mm_features):
-            set_apart(request, f"positions shifted by {delta}")
+            isolate_request(request, f"positions shifted by {delta}")
 
-    def read(self, request: Request) -> Context:
+    def read(self, request: Request) -> KeyContext:
         """Without the model and the adapter, which may change while the request waits."""
         has_embeddings = request.prompt_embeds is not None
-        return Context(
+        return KeyContext(
             salt=request.cache_salt or "",
             media=tuple(map(self._media, request.mm_features)),
             embeddings=partial(_embeddings_digest, request) if has_embeddings else None,
         )
 
-    def _media(self, feature: Any) -> Media:
+    def _media(self, feature: Any) -> MediaItem:
         content, data = "", feature.data
         if data is not None and not feature.is_metadata_only and self._has_contents:
             # vLLM's processor cache gives the same object to each request that has this item.
@@ -93,4 +93,4 @@ class ContextReader:
         name = (content or unique_digest()) if self._ids_are_counters else feature.identifier
         place = feature.mm_position
         named = digest_of([self._settings, feature.modality, name])
-        return Media(place.offset, place.length, named, content)
+        return MediaItem(place.offset, place.length, named, content)

@@ -7,21 +7,21 @@ from dataclasses import dataclass
 from vllm.v1.request import Request
 
 from .._engine import logger
-from .._engine.keys import Context, media_contents, media_names, prompt_digest
+from .._engine.keys import KeyContext, media_contents, media_names, prompt_digest
 from .._engine.offer import Offer, claimed_media_end
-from .._engine.orders import Orders, Receive, RemoteOffer
+from .._engine.orders import Receive, RemoteOffer, StepOrders
 from .._errors import Mismatch
-from ._context import set_apart, tokens_of
-from ._naming import Named
-from ._optional import present
-from ._shared import Shared, Tables, asks_for
+from ._context import isolate_request, tokens_of
+from ._identity_tracker import RequestIdentity
+from ._optional import not_none
+from ._shared_state import BlockTables, SharedState, asks_for
 
 _REMEMBERED_KEYS = 16384
-_RENEWALS_IN_A_LEASE = 4
+_RENEWALS_PER_LEASE = 4
 
 
 @dataclass
-class _Claim:
+class _AcceptedOffer:
     """An offer that a request is waiting for, or is reading."""
 
     offer: Offer
@@ -33,7 +33,7 @@ class _Claim:
         return RemoteOffer(self.offer.key, self.offer.sources)
 
     def schedule_renewal(self, now: float) -> None:
-        self.renew_at = now + self.offer.lease / _RENEWALS_IN_A_LEASE
+        self.renew_at = now + self.offer.lease / _RENEWALS_PER_LEASE
 
 
 def _may_equal(one: str, other: str) -> bool:
@@ -41,7 +41,7 @@ def _may_equal(one: str, other: str) -> bool:
     return one == other or not one or not other
 
 
-def _fits(offer: Offer, request: Request, context: Context) -> bool:
+def _fits(offer: Offer, request: Request, context: KeyContext) -> bool:
     return (
         offer.tokens < request.num_tokens
         and offer.prompt == prompt_digest(context, tokens_of(request)[: offer.tokens])
@@ -51,22 +51,22 @@ def _fits(offer: Offer, request: Request, context: Context) -> bool:
     )
 
 
-class Decode:
-    def __init__(self, shared: Shared) -> None:
+class DecodeScheduler:
+    def __init__(self, shared: SharedState) -> None:
         self._shared = shared
-        self._claims: dict[str, _Claim] = {}
+        self._accepted: dict[str, _AcceptedOffer] = {}
         # An offer serves one request, but parallel samples all bring the same.
-        self._takers: dict[str, str] = {}
-        self._behind: dict[str, str] = {}
+        self._request_by_offer: dict[str, str] = {}
+        self._waiting_for: dict[str, str] = {}
         self._missing_media_end: dict[str, int] = {}
         self._receives: list[Receive] = []
         self._declines: list[RemoteOffer] = []
 
-    def admit(self, request: Request, context: Context) -> None:
+    def add_request(self, request: Request, context: KeyContext) -> None:
         """It may give the request another salt."""
         if not asks_for(request, "do_remote_prefill"):
             return
-        name, text = request.request_id, present(request.kv_transfer_params).get("kvferry")
+        request_id, text = request.request_id, not_none(request.kv_transfer_params).get("kvferry")
         if text is None:
             if self._shared.transfer_config.kv_connector != "MultiConnector":
                 self._refuse(request, "signature", "its kv_transfer_params lack the field kvferry")
@@ -82,77 +82,81 @@ class Decode:
             return
         if not fits:
             self._refuse(request, "prompt", "prefill had another prompt, image or cache salt")
-        if offer.key in self._takers:
+        if offer.key in self._request_by_offer:
             if fits:
-                self._behind[name] = self._takers[offer.key]
-                logger.info("Request %r brings an offer that another request has taken", name)
+                self._waiting_for[request_id] = self._request_by_offer[offer.key]
+                logger.info("Request %r brings an offer that another request has taken", request_id)
             return
-        self._takers[offer.key] = name
-        if len(self._takers) > _REMEMBERED_KEYS:
-            del self._takers[next(iter(self._takers))]
-        self._claims[name] = _Claim(offer)
+        self._request_by_offer[offer.key] = request_id
+        if len(self._request_by_offer) > _REMEMBERED_KEYS:
+            del self._request_by_offer[next(iter(self._request_by_offer))]
+        self._accepted[request_id] = _AcceptedOffer(offer)
         if not fits:
-            self.decline(name)
+            self.decline(request_id)
 
-    def has_offer(self, name: str) -> bool:
-        return name in self._claims
+    def has_offer(self, request_id: str) -> bool:
+        return request_id in self._accepted
 
-    def must_wait(self, name: str) -> bool:
+    def must_wait(self, request_id: str) -> bool:
         """For the request that takes its offer, whose blocks the prefix cache will then have."""
-        taker = self._behind.get(name)
-        return taker != name and taker in self._claims
+        owner = self._waiting_for.get(request_id)
+        return owner != request_id and owner in self._accepted
 
-    def offered_tokens(self, named: Named) -> int:
+    def offered_tokens(self, identity: RequestIdentity) -> int:
         """Declines an offer that other weights have computed than this engine has now."""
-        name, context = named.request.request_id, named.context
-        if (claim := self._claims.get(name)) is None:
+        request_id, context = identity.request.request_id, identity.context
+        if (accepted := self._accepted.get(request_id)) is None:
             return 0
-        offer = claim.offer
-        if offer.tokens >= named.request.num_tokens:  # This engine has cut it short to offer it.
-            self._refuse(named.request, "prompt", "the request asks for a prefill here too")
-            self.decline(name)
+        offer = accepted.offer
+        if offer.tokens >= identity.request.num_tokens:  # This engine has cut it short to offer it.
+            self._refuse(identity.request, "prompt", "the request asks for a prefill here too")
+            self.decline(request_id)
             return 0
         if offer.model != context.model:
             reason = f"prefill's model is {offer.model}, and this engine's is {context.model}"
-        elif offer.adapter != context.adapter or not named.readable:
+        elif offer.adapter != context.adapter or not identity.readable:
             reason = "prefill had another adapter, or other files of it"
         else:
             return offer.tokens
-        self._refuse(named.request, "identity", reason)
-        self.decline(name)
+        self._refuse(identity.request, "identity", reason)
+        self.decline(request_id)
         return 0
 
-    def lacks_media(self, name: str, start: int) -> bool:
+    def lacks_media(self, request_id: str, start: int) -> bool:
         """Whether computing from `start` would need an image that only prefill was given."""
-        return start < self._missing_media_end.get(name, 0)
+        return start < self._missing_media_end.get(request_id, 0)
 
-    def receive(self, name: str, tables: Tables, tokens: range) -> None:
-        claim, groups = self._claims[name], self._shared.groups
-        claim.reading = True
-        claim.schedule_renewal(time.monotonic())
-        starts = {section: claim.offer.starts.get(section.name, 0) for section in groups.sections}
-        places = groups.to_load(name, starts, tables, tokens)
-        self._receives.append(Receive(next(self._shared.numbers), places, name, *claim.remote))
+    def receive(self, request_id: str, tables: BlockTables, tokens: range) -> None:
+        accepted, groups = self._accepted[request_id], self._shared.groups
+        accepted.reading = True
+        accepted.schedule_renewal(time.monotonic())
+        starts = {
+            section: accepted.offer.starts.get(section.name, 0) for section in groups.sections
+        }
+        span_specs = groups.spans_to_load(request_id, starts, tables, tokens)
+        self._receives.append(
+            Receive(next(self._shared.numbers), span_specs, request_id, *accepted.remote)
+        )
 
-    def decline(self, name: str) -> None:
-        if (claim := self._claims.pop(name, None)) is not None and not claim.reading:
-            self._declines.append(claim.remote)
+    def decline(self, request_id: str) -> None:
+        if (accepted := self._accepted.pop(request_id, None)) is not None and not accepted.reading:
+            self._declines.append(accepted.remote)
 
-    def loaded(self, name: str) -> None:
-        if name in self._claims and self._claims[name].reading:
-            del self._claims[name]
+    def on_load_finished(self, request_id: str) -> None:
+        if request_id in self._accepted and self._accepted[request_id].reading:
+            del self._accepted[request_id]
 
-    def finish(self, name: str) -> None:
-        self.decline(name)
-        self._behind.pop(name, None)
-        self._missing_media_end.pop(name, None)
+    def finish_request(self, request_id: str) -> None:
+        self.decline(request_id)
+        self._waiting_for.pop(request_id, None)
+        self._missing_media_end.pop(request_id, None)
 
-    def order(self, orders: Orders) -> None:
+    def add_orders(self, orders: StepOrders) -> None:
         now = time.monotonic()
-        for claim in self._claims.values():
-            if now >= claim.renew_at:
-                claim.schedule_renewal(now)
-                orders.renewals.append(claim.remote)
+        for accepted in self._accepted.values():
+            if now >= accepted.renew_at:
+                accepted.schedule_renewal(now)
+                orders.renewals.append(accepted.remote)
         orders.receives, self._receives = self._receives, []
         orders.declines, self._declines = self._declines, []
 
@@ -160,7 +164,7 @@ class Decode:
         """Such a request has only placeholders, which are the same for other images."""
         if end > 0 and not request.mm_features:
             self._missing_media_end[request.request_id] = end
-            set_apart(request, key or secrets.token_hex(16))
+            isolate_request(request, key or secrets.token_hex(16))
 
     def _refuse(self, request: Request, label: str, reason: str) -> None:
         if not request.abort_immediately:  # vLLM passes those on only to have their offers freed.

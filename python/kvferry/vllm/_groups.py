@@ -12,12 +12,12 @@ from vllm.v1.core import single_type_kv_cache_manager as managers
 from vllm.v1.core.kv_cache_manager import KVCacheManager
 from vllm.v1.kv_cache_interface import KVCacheConfig, KVCacheGroup
 
-from .._engine.orders import Place, Rank, Section
+from .._engine.orders import CacheSection, RankInfo, SpanSpec
 from .._errors import InvalidArgument
-from ._optional import present
+from ._optional import not_none
 
 # Exactly these: a subclass may keep other tokens, or rows that depend on more than their prefix.
-_WHOLE = (managers.FullAttentionManager, managers.SinkFullAttentionManager)
+_FULL_ATTENTION = (managers.FullAttentionManager, managers.SinkFullAttentionManager)
 _WINDOWS = (
     managers.SlidingWindowManager,
     managers.DFlashSlidingWindowManager,
@@ -39,20 +39,22 @@ def require_supported(config: VllmConfig, layout: KVCacheConfig) -> None:
         raise InvalidArgument("kvferry's connector is of no use to a model that reuses no prefix")
     for group in layout.kv_cache_groups:
         movable = group.enable_kv_transfer and not group.host_resident
-        if not movable or group.manager_cls not in (*_WHOLE, *_WINDOWS, *_STATES):
+        if not movable or group.manager_cls not in (*_FULL_ATTENTION, *_WINDOWS, *_STATES):
             raise InvalidArgument(
                 f"kvferry's connector cannot tell which blocks a {group.manager_cls.__name__} "
                 "holds for a request"
             )
 
 
-class Groups:
+class CacheGroups:
     def __init__(
-        self, layout: KVCacheConfig, manager: KVCacheManager, ranks: Sequence[Rank]
+        self, layout: KVCacheConfig, manager: KVCacheManager, ranks: Sequence[RankInfo]
     ) -> None:
         self.layout, self.manager = layout, manager
         self.sections = sorted({section for rank in ranks for section in rank.specs})
-        self.forget = any(group.manager_cls not in _WHOLE for group in layout.kv_cache_groups)
+        self.drops_old_tokens = any(
+            group.manager_cls not in _FULL_ATTENTION for group in layout.kv_cache_groups
+        )
         """Whether computing a token drops what an earlier one needed."""
         self.block_tokens: int = math.lcm(*(group.block_size for group in layout.kv_cache_groups))
         """The scheduler's block."""
@@ -61,7 +63,7 @@ class Groups:
         # By request and group, where a load began that left the rows before it unwritten.
         self._written_from: dict[str, dict[int, int]] = defaultdict(dict)
 
-    def window(self, section: Section) -> int | None:
+    def window(self, section: CacheSection) -> int | None:
         """The tokens of as many blocks as the next token may read; None for all."""
         group = self.layout.kv_cache_groups[section.group]
         if group.manager_cls not in _WINDOWS:
@@ -74,25 +76,35 @@ class Groups:
         )
         return int(round_up(tokens, self._manager(section).block_size))
 
-    def held(
-        self, name: str, sections: Iterable[Section], tables: Sequence[Sequence[int]], tokens: range
-    ) -> list[Place]:
+    def held_spans(
+        self,
+        request_id: str,
+        sections: Iterable[CacheSection],
+        tables: Sequence[Sequence[int]],
+        tokens: range,
+    ) -> list[SpanSpec]:
         """Those of `tokens` that the request's blocks still have."""
-        written = self._written_from.get(name, {})
+        written = self._written_from.get(request_id, {})
         return [
-            self._place(s, tables[s.group], max(tokens.start, written.get(s.group, 0)), tokens.stop)
+            self._span_spec(
+                s, tables[s.group], max(tokens.start, written.get(s.group, 0)), tokens.stop
+            )
             for s in sections
         ]
 
-    def to_offer(self, name: str, tables: Sequence[Sequence[int]], tokens: int) -> list[Place]:
+    def spans_to_offer(
+        self, request_id: str, tables: Sequence[Sequence[int]], tokens: int
+    ) -> list[SpanSpec]:
         """The blocks that the token after the first `tokens` reads."""
         return [
-            place
+            span_spec
             for section in self.sections
-            for place in self.held(name, [section], tables, self._read_by_next(section, tokens))
+            for span_spec in self.held_spans(
+                request_id, [section], tables, self._read_by_next(section, tokens)
+            )
         ]
 
-    def count_to_offer(self, tokens: int) -> int:
+    def blocks_to_offer(self, tokens: int) -> int:
         """How many those are at most, before they are allocated."""
         counts = {}
         for section in self.sections:
@@ -101,7 +113,7 @@ class Groups:
             counts[section.group] = 1 if state else cdiv(len(read), size)
         return sum(counts.values())
 
-    def _read_by_next(self, section: Section, tokens: int) -> range:
+    def _read_by_next(self, section: CacheSection, tokens: int) -> range:
         if self.layout.kv_cache_groups[section.group].manager_cls not in _WINDOWS:
             return range(tokens)
         manager = self._manager(section)
@@ -113,7 +125,7 @@ class Groups:
         unit = math.lcm(*(section.unit for section in self.sections))
         if not all(group.prefix_cacheable for group in layout.kv_cache_groups):
             # Those are rebuilt after a hit, but only where vLLM's own hits could end.
-            unit = math.lcm(unit, present(layout.cache_hit_alignment_tokens))
+            unit = math.lcm(unit, not_none(layout.cache_hit_alignment_tokens))
         states = [group for group in layout.prefix_cacheable_groups if is_state(group)]
         params = [cast(managers.MambaManager.Params, g.manager_config.params) for g in states]
         if not all(each.enable_prefix_caching for each in params):
@@ -123,59 +135,67 @@ class Groups:
             )
         return unit, math.lcm(*(group.block_size for group in states)) if states else None
 
-    def to_load(
+    def spans_to_load(
         self,
-        name: str,
-        starts: Mapping[Section, int],
+        request_id: str,
+        starts: Mapping[CacheSection, int],
         tables: Sequence[Sequence[int]],
         tokens: range,
-    ) -> list[Place]:
+    ) -> list[SpanSpec]:
         """What to fill of the blocks that vLLM has made for `tokens`.
 
         The source has each section from its entry in `starts` on.
         """
-        places = []
+        span_specs = []
         for section, available in starts.items():
-            place = self._place(section, tables[section.group], tokens.start, tokens.stop)
+            span_spec = self._span_spec(section, tables[section.group], tokens.start, tokens.stop)
             if self.layout.kv_cache_groups[section.group].manager_cls in _WINDOWS:
                 unread = self._manager(section).get_num_skipped_tokens(tokens.stop)
                 start = round_down(min(available, unread), section.unit)
-                if start > place.tokens.start:
-                    place = replace(place, tokens=range(start, place.tokens.stop))
-                    self._withhold(name, section, start)
-            if place.tokens:
-                places.append(place)
-        return places
+                if start > span_spec.tokens.start:
+                    span_spec = replace(span_spec, tokens=range(start, span_spec.tokens.stop))
+                    self._exclude_from_prefix_cache(request_id, section, start)
+            if span_spec.tokens:
+                span_specs.append(span_spec)
+        return span_specs
 
-    def _withhold(self, name: str, section: Section, start: int) -> None:
+    def _exclude_from_prefix_cache(
+        self, request_id: str, section: CacheSection, start: int
+    ) -> None:
         """This request reads no row before `start`, but one with a shorter prefix would."""
-        self._written_from[name][section.group] = start
+        self._written_from[request_id][section.group] = start
         manager = self._manager(section)
         # vLLM's prefix cache passes over the blocks that it believes it has already.
         blocks = cdiv(start, manager.block_size)
-        manager.num_cached_block[name] = max(manager.num_cached_block.get(name, 0), blocks)
+        manager.num_cached_block[request_id] = max(
+            manager.num_cached_block.get(request_id, 0), blocks
+        )
 
-    def release(self, name: str) -> None:
+    def release(self, request_id: str) -> None:
         """The request has given up its blocks."""
-        self._written_from.pop(name, None)
+        self._written_from.pop(request_id, None)
 
-    def blocks_of(self, place: Place) -> list[int]:
-        if is_state(self.layout.kv_cache_groups[place.section.group]):
-            return place.blocks
-        return place.blocks[place.tokens.start // self._manager(place.section).block_size :]
+    def blocks_of(self, span_spec: SpanSpec) -> list[int]:
+        if is_state(self.layout.kv_cache_groups[span_spec.section.group]):
+            return span_spec.blocks
+        return span_spec.blocks[
+            span_spec.tokens.start // self._manager(span_spec.section).block_size :
+        ]
 
-    def _manager(self, section: Section) -> Any:
+    def _manager(self, section: CacheSection) -> Any:
         return self.manager.coordinator.single_type_managers[section.group]
 
-    def _place(self, section: Section, table: Sequence[int], start: int, stop: int) -> Place:
+    def _span_spec(
+        self, section: CacheSection, table: Sequence[int], start: int, stop: int
+    ) -> SpanSpec:
         size, unit = self._manager(section).block_size, section.unit
         last = (stop - 1) // size
         if is_state(self.layout.kv_cache_groups[section.group]):
-            return Place(section, [table[min(last, len(table) - 1)]], range(stop))
+            return SpanSpec(section, [table[min(last, len(table) - 1)]], range(stop))
         # vLLM puts one placeholder where it has freed a block, or never made one.
         null, first = self.manager.block_pool.null_block.block_id, last + 1
         while first > start // size and table[first - 1] != null:
             first -= 1
         stop = round_up(stop, unit)
         start = min(round_down(max(start, first * size), unit), stop)
-        return Place(section, list(table[: last + 1]), range(start, stop))
+        return SpanSpec(section, list(table[: last + 1]), range(start, stop))

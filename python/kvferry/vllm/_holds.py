@@ -10,7 +10,7 @@ from typing import Any
 
 
 @dataclass
-class _Hold:
+class _BlockHold:
     blocks: list[Any]
     ranks: int
     """How many have yet to report."""
@@ -18,10 +18,10 @@ class _Hold:
     since: float = field(default_factory=time.monotonic)
 
 
-class Holds:
+class BlockHolds:
     def __init__(self, pool: Any, ranks: int) -> None:
         self._pool, self._ranks = pool, ranks
-        self._holds: dict[int, _Hold] = {}  # By the order's number, oldest first.
+        self._holds: dict[int, _BlockHold] = {}  # By the order's number, oldest first.
 
     def __bool__(self) -> bool:
         return bool(self._holds)
@@ -31,9 +31,9 @@ class Holds:
     ) -> None:
         blocks = [self._pool.blocks[block] for block in block_ids]
         self._pool.touch(blocks)
-        self._holds[number] = _Hold(blocks, self._ranks, on_release)
+        self._holds[number] = _BlockHold(blocks, self._ranks, on_release)
 
-    def hear(self, ended: Mapping[int, int]) -> None:
+    def handle_report(self, ended: Mapping[int, int]) -> None:
         for number in ended.keys() & self._holds.keys():
             self._holds[number].ranks -= ended[number]
             if self._holds[number].ranks == 0:

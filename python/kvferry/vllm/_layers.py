@@ -16,7 +16,7 @@ _HEAD_COUNT = re.compile(r"kv_heads$|key_value_heads$|head_kv$|(attention|query)
 
 
 @dataclass(frozen=True)
-class View:
+class PlaneView:
     """One layer of one plane."""
 
     role: str
@@ -32,7 +32,7 @@ class View:
 
 
 @dataclass(frozen=True)
-class Layer:
+class LayerCache:
     config: VllmConfig
     module: Any
     spec: Any

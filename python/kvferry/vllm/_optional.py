@@ -5,6 +5,6 @@ from typing import TypeVar
 T = TypeVar("T")
 
 
-def present(value: T | None) -> T:
+def not_none(value: T | None) -> T:
     assert value is not None, "vLLM has not set a field that kvferry's connector needs"
     return value

@@ -8,7 +8,7 @@ from typing import Any
 from vllm.config import VllmConfig
 from vllm.v1.kv_cache_interface import AttentionSpec, KVCacheConfig, MambaSpec, MLAAttentionSpec
 
-from ._layers import View, declared_head_counts, is_index, join_words
+from ._layers import PlaneView, declared_head_counts, is_index, join_words
 
 _NUMBER = re.compile(r"(?<![^.])[0-9]+(?![^.])")
 
@@ -57,14 +57,14 @@ class PlaneNames:
             return frozenset({shapes[_number(path)].total_num_kv_heads})
         return self._heads
 
-    def meaning(self, path: str, view: View) -> str:
+    def meaning(self, path: str, view: PlaneView) -> str:
         """What the plane holds. A layer has at most one cache of each meaning."""
         draft = "draft" if path in self._drafts else ""
         if _is_neutral(path, view):
             return join_words(draft, view.role)
         return join_words("vllm", draft, _NUMBER.sub("*", path, count=1), view.role)
 
-    def name(self, path: str, spec: Any, view: View) -> str:
+    def name(self, path: str, spec: Any, view: PlaneView) -> str:
         """A plane's layers are all alike, so where a model's are not, the name says which kind."""
         mixed = self._mixed_drafts if path in self._drafts else self._mixed
         meaning = self.meaning(path, view)
@@ -82,7 +82,7 @@ def _number(path: str) -> int:
     return int(found[0]) if found else 0
 
 
-def _is_neutral(path: str, view: View) -> bool:
+def _is_neutral(path: str, view: PlaneView) -> bool:
     """A path with no number, or with several, gives no layer id that another engine would use."""
     return view.neutral and len(_NUMBER.findall(path)) == 1
 

@@ -19,24 +19,24 @@ def _is_supported() -> bool:
     return bool(vllm.__version__.startswith(f"{_SUPPORTED}."))
 
 
-def _watch_workers() -> None:
+def _hook_workers() -> None:
     """vLLM makes a worker's connector only after the weights are loaded, which is too late."""
     from vllm.v1.worker.worker_base import WorkerWrapperBase
 
     init_device: Any = WorkerWrapperBase.init_device
 
     @wraps(init_device)
-    def watching(wrapper: Any) -> None:
+    def init_device_with_hooks(wrapper: Any) -> None:
         if configured := connector_options(wrapper.vllm_config.kv_transfer_config):
             from .._engine.options import read_options
-            from ._rank_watch import RankWatch
+            from ._worker_hooks import WorkerHooks
 
             for options in configured:
                 read_options(options)  # Refuses a typo before minutes of loading weights.
-            RankWatch.install(wrapper.worker)
+            WorkerHooks.install(wrapper.worker)
         init_device(wrapper)
 
-    WorkerWrapperBase.init_device = watching  # type: ignore[method-assign]
+    WorkerWrapperBase.init_device = init_device_with_hooks  # type: ignore[method-assign]
 
 
 @cache
@@ -47,7 +47,7 @@ def register() -> None:
             KVConnectorFactory.register_connector(name, __package__, "KVFerryConnector")
     if _is_supported():
         remember_failure_policy()
-        _watch_workers()
+        _hook_workers()
 
 
 def activate() -> None:

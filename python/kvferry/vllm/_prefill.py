@@ -13,11 +13,11 @@ from .._engine import logger
 from .._engine.keys import media_contents, media_names, prompt_digest
 from .._engine.offer import Offer
 from .._engine.offer_budget import OfferBudget
-from .._engine.orders import Orders, Report, Send, Sources
+from .._engine.orders import Send, SourceAddresses, StepOrders, WorkerReport
 from ._context import tokens_of
-from ._holds import Holds
-from ._optional import present
-from ._shared import Shared, Tables, asks_for
+from ._holds import BlockHolds
+from ._optional import not_none
+from ._shared_state import BlockTables, SharedState, asks_for
 
 _COMPLETED = (RequestStatus.FINISHED_LENGTH_CAPPED, RequestStatus.FINISHED_STOPPED)
 # A router passes an offer on in far less. After this, one that decode has not claimed makes way.
@@ -25,7 +25,7 @@ _GRACE_SECONDS = 3
 
 
 @dataclass
-class _Prompt:
+class _PrefillRequest:
     request: Request
     tokens: int
     blocks: int | None
@@ -44,24 +44,24 @@ class _OpenOffer:
     expired: bool = False
 
 
-class Prefill:
-    def __init__(self, shared: Shared) -> None:
+class PrefillScheduler:
+    def __init__(self, shared: SharedState) -> None:
         self._shared, self._groups = shared, shared.groups
         pool = shared.groups.manager.block_pool
-        self.holds = Holds(pool, len(shared.ranks))
+        self.holds = BlockHolds(pool, len(shared.ranks))
         self._budget = OfferBudget(int(shared.options.offer_share * (pool.num_gpu_blocks - 1)))
-        self._sources: Sources = defaultdict(list)
+        self._sources: SourceAddresses = defaultdict(list)
         for rank in shared.ranks:
             for section in rank.specs:
                 self._sources[section.name].append(rank.address)
-        self._prompts: dict[str, _Prompt] = {}
+        self._prompts: dict[str, _PrefillRequest] = {}
         self._open: dict[int, _OpenOffer] = {}  # By the send's number, oldest first.
         self._sends: list[Send] = []
         self._recalls: list[str] = []
         self._lacks_room = False
         shared.metrics.set("offer_blocks_limit", self._budget.limit)
 
-    def admit(self, request: Request) -> None:
+    def add_request(self, request: Request) -> None:
         config = self._shared.config
         if (
             not asks_for(request, "do_remote_decode")
@@ -70,10 +70,10 @@ class Prefill:
             return
         # Decode computes at least the last token, for its logits.
         tokens = request.num_prompt_tokens - max(1, config.num_reprefillable_tokens)
-        prompt = self._prompts[request.request_id] = _Prompt(request, max(0, tokens), None)
+        prompt = self._prompts[request.request_id] = _PrefillRequest(request, max(0, tokens), None)
         if tokens <= 0 or request.skip_reading_external_kv:
             return
-        if (blocks := self._groups.count_to_offer(tokens)) > self._budget.limit:
+        if (blocks := self._groups.blocks_to_offer(tokens)) > self._budget.limit:
             self._withhold(
                 prompt,
                 "size",
@@ -81,32 +81,34 @@ class Prefill:
             )
             return
         prompt.blocks = blocks
-        if self._groups.forget:
+        if self._groups.drops_old_tokens:
             self._stop_at(request, tokens)
 
-    def has_room(self, name: str) -> bool:
+    def has_room(self, request_id: str) -> bool:
         """Whether the request may start. While offers take their share, a new one waits."""
-        prompt = self._prompts.get(name)
+        prompt = self._prompts.get(request_id)
         if prompt is None or prompt.blocks is None or prompt.send in self._open:
             return True
-        fits = self._budget.reserve(name, prompt.blocks)
+        fits = self._budget.reserve(request_id, prompt.blocks)
         self._lacks_room |= not fits
         return fits
 
     def make_room_for(self, request: Request) -> None:
         """vLLM has not started this request. If it lacks blocks, unclaimed offers give way."""
         free = self._groups.manager.block_pool.get_num_free_blocks()
-        self._lacks_room |= bool(self._open) and free < self._groups.count_to_offer(
+        self._lacks_room |= bool(self._open) and free < self._groups.blocks_to_offer(
             request.num_tokens
         )
 
-    def order(self, step: SchedulerOutput, orders: Orders) -> None:
-        for name in step.num_scheduled_tokens.keys() & self._prompts.keys():
+    def add_orders(self, step: SchedulerOutput, orders: StepOrders) -> None:
+        for request_id in step.num_scheduled_tokens.keys() & self._prompts.keys():
             # Offered in the step that ends it, since an engine that is then idle takes no other.
-            request = self._prompts[name].request
-            computed = request.num_computed_tokens + step.num_scheduled_tokens[name]
+            request = self._prompts[request_id].request
+            computed = request.num_computed_tokens + step.num_scheduled_tokens[request_id]
             if request.max_tokens == 1 and computed == request.num_prompt_tokens:
-                self._offer(self._prompts[name], self._groups.manager.get_block_ids(name))
+                self._offer(
+                    self._prompts[request_id], self._groups.manager.get_block_ids(request_id)
+                )
         if self._lacks_room:
             self._lacks_room, now = False, time.monotonic()
             for offer in self._open.values():
@@ -116,25 +118,29 @@ class Prefill:
         orders.sends, self._sends = self._sends, []
         orders.recalls, self._recalls = self._recalls, []
 
-    def hear(self, report: Report) -> None:
+    def handle_report(self, report: WorkerReport) -> None:
         for number in report.expired & self._open.keys():
             self._open[number].expired = True
-        self.holds.hear(report.ended)
+        self.holds.handle_report(report.ended)
 
-    def record(self) -> None:
+    def record_metrics(self) -> None:
         self._shared.metrics.set("offer_blocks", self._budget.held_blocks)
 
-    def finish(self, request: Request, tables: Tables) -> dict[str, Any] | None:
+    def finish_request(self, request: Request, tables: BlockTables) -> dict[str, Any] | None:
         """The `kv_transfer_params` for decode."""
-        name = request.request_id
-        if (prompt := self._prompts.pop(name, None)) is None:
+        request_id = request.request_id
+        if (prompt := self._prompts.pop(request_id, None)) is None:
             return None
         completed, computed = request.status in _COMPLETED, request.num_computed_tokens
         # State cannot be wound back, nor a window's freed block be had again.
-        has_all = computed == prompt.tokens if self._groups.forget else computed >= prompt.tokens
+        has_all = (
+            computed == prompt.tokens
+            if self._groups.drops_old_tokens
+            else computed >= prompt.tokens
+        )
         if completed and has_all:
             self._offer(prompt, tables)
-        self._budget.cancel(name)
+        self._budget.cancel(request_id)
         held = None if prompt.send is None else self._open.get(prompt.send)
         if held is not None and not completed:
             self._recall(held)
@@ -145,7 +151,7 @@ class Prefill:
             "do_remote_prefill": True,
             "do_remote_decode": False,
             "remote_engine_id": self._shared.transfer_config.engine_id,
-            "remote_request_id": name,
+            "remote_request_id": request_id,
             "kvferry": self._describe(prompt, held).write(self._shared.options.secret.for_offers),
         }
 
@@ -158,34 +164,36 @@ class Prefill:
         del request._all_token_ids[tokens:]
         request.num_prompt_tokens, request.max_tokens = tokens, 1
         request.truncate_block_hashes(
-            present(self._groups.layout.hash_block_size),
+            not_none(self._groups.layout.hash_block_size),
             self._shared.config.num_hash_lookahead_tokens,
         )
 
-    def _offer(self, prompt: _Prompt, tables: Tables) -> None:
+    def _offer(self, prompt: _PrefillRequest, tables: BlockTables) -> None:
         if prompt.blocks is None or prompt.send in self._open:
             return
-        name = prompt.request.request_id
-        named = self._shared.naming[name]
-        if not named.shareable:
+        request_id = prompt.request.request_id
+        identity = self._shared.identities[request_id]
+        if not identity.shareable:
             reason = "its adapter or its weights have changed; reset the prefix cache after that"
             return self._withhold(prompt, "identity", reason)
-        places = self._groups.to_offer(name, tables, prompt.tokens)
-        blocks = list(dict.fromkeys(b for place in places for b in self._groups.blocks_of(place)))
-        if not self._budget.hold(name, blocks):
+        span_specs = self._groups.spans_to_offer(request_id, tables, prompt.tokens)
+        blocks = list(
+            dict.fromkeys(b for span_spec in span_specs for b in self._groups.blocks_of(span_spec))
+        )
+        if not self._budget.hold(request_id, blocks):
             return self._withhold(prompt, "size", "other offers hold all that offer_share allows")
         key, number = secrets.token_hex(16), next(self._shared.numbers)
-        starts = {place.section.name: place.tokens.start for place in places}
+        starts = {span_spec.section.name: span_spec.tokens.start for span_spec in span_specs}
         prompt.send, self._open[number] = number, _OpenOffer(key, starts, blocks, time.monotonic())
         self.holds.add(number, blocks, self._close)
-        self._sends.append(Send(number, places, key, named.adapter))
+        self._sends.append(Send(number, span_specs, key, identity.adapter))
         self._shared.metrics.count("offers_made")
 
-    def _withhold(self, prompt: _Prompt, label: str, reason: str) -> None:
-        name, prompt.blocks = prompt.request.request_id, None
-        self._budget.cancel(name)
+    def _withhold(self, prompt: _PrefillRequest, label: str, reason: str) -> None:
+        request_id, prompt.blocks = prompt.request.request_id, None
+        self._budget.cancel(request_id)
         self._shared.metrics.count("offers_withheld", label)
-        logger.warning("kvferry does not offer request %r: %s", name, reason)
+        logger.warning("kvferry does not offer request %r: %s", request_id, reason)
 
     def _recall(self, offer: _OpenOffer) -> None:
         if not offer.recalled:
@@ -198,8 +206,8 @@ class Prefill:
         if offer.expired:
             self._shared.metrics.count("offers_expired")
 
-    def _describe(self, prompt: _Prompt, held: _OpenOffer | None) -> Offer:
-        context = self._shared.naming[prompt.request.request_id].context
+    def _describe(self, prompt: _PrefillRequest, held: _OpenOffer | None) -> Offer:
+        context = self._shared.identities[prompt.request.request_id].context
         offer = Offer(
             tokens=prompt.tokens,
             prompt=prompt_digest(context, tokens_of(prompt.request)[: prompt.tokens]),

@@ -5,7 +5,7 @@ from vllm.platforms import current_platform
 from vllm.utils.deep_gemm import mqa_logits_use_mx_scales
 from vllm.v1.kv_cache_interface import AttentionSpec, KVQuantMode, MLAAttentionSpec
 
-from ._layers import Layer, View
+from ._layers import LayerCache, PlaneView
 
 # The back ends that read their [block, head, token, dim] tensor as just that. Any other may have
 # its own order within a block, though its tensor has the same shape.
@@ -50,7 +50,7 @@ _SCALED_LATENT_BYTES = 656  # 512 fp8 values, a float32 scale for each 128, and 
 _INDEX_WIDTH = 128
 
 
-def row_views(layer: Layer) -> list[View] | None:
+def row_views(layer: LayerCache) -> list[PlaneView] | None:
     """None unless the back end, the spec and the encoding are all known."""
     spec, backend = layer.spec, layer.backend
     if type(spec) not in (AttentionSpec, MLAAttentionSpec):
@@ -72,7 +72,7 @@ def row_views(layer: Layer) -> list[View] | None:
     return None
 
 
-def _plain(layer: Layer) -> tuple[torch.Tensor, str] | None:
+def _plain(layer: LayerCache) -> tuple[torch.Tensor, str] | None:
     """The tensor and its format, if a row is one number for each dim and holds no scale."""
     spec = layer.spec
     if spec.state_content_bytes is not None:
@@ -91,54 +91,56 @@ def _plain(layer: Layer) -> tuple[torch.Tensor, str] | None:
     return layer.tensor.view(torch.uint8), encoding
 
 
-def _keys_and_values(layer: Layer) -> list[View] | None:
+def _keys_and_values(layer: LayerCache) -> list[PlaneView] | None:
     if (plain := _plain(layer)) is None:
         return None
     (tensor, encoding), heads = plain, layer.kv_heads
     widths = [layer.spec.head_size, layer.spec.head_size_v]
     if layer.backend in KEY_VALUE_BACKENDS:
         halves = zip("kv", tensor.split(widths, dim=3), strict=True)
-        return [View(role, half, _ROWS, heads, encoding) for role, half in halves if half.shape[3]]
+        return [
+            PlaneView(role, half, _ROWS, heads, encoding) for role, half in halves if half.shape[3]
+        ]
     if layer.backend == "CPU_ATTN" and layer.module.isa == "vec" and not encoding:
         # The CPU's plain kernel keeps a head's block as K [dim, token], then V [token, dim].
         tokens = tensor.shape[2]
         keys, values = tensor.view(*tensor.shape[:2], -1).split([tokens * w for w in widths], dim=2)
         return [
-            View("k", keys.unflatten(2, (-1, tokens)), "block head dim token", heads),
-            View("v", values.unflatten(2, (tokens, -1)), _ROWS, heads),
+            PlaneView("k", keys.unflatten(2, (-1, tokens)), "block head dim token", heads),
+            PlaneView("v", values.unflatten(2, (tokens, -1)), _ROWS, heads),
         ]
     return None
 
 
-def _latent(layer: Layer) -> list[View] | None:
+def _latent(layer: LayerCache) -> list[PlaneView] | None:
     if (plain := _plain(layer)) is not None:
-        return [View("latent", plain[0], _ROWS, None, plain[1])]
+        return [PlaneView("latent", plain[0], _ROWS, None, plain[1])]
     layout = layer.backend, layer.encoding, layer.spec.state_content_bytes
     if layout == ("FLASHMLA_SPARSE", "fp8_ds_mla", _SCALED_LATENT_BYTES):
-        return [View("latent", layer.tensor, _ROWS, None, "fp8_e4m3_scaled")]
+        return [PlaneView("latent", layer.tensor, _ROWS, None, "fp8_e4m3_scaled")]
     return None
 
 
-def _minimax_index(layer: Layer) -> list[View] | None:
+def _minimax_index(layer: LayerCache) -> list[PlaneView] | None:
     if layer.encoding == "nvfp4":
         keys, scales = _planar(layer.tensor, layer.module.head_dim // 2)
         return [
-            View("index_key", keys, _ROWS, None, "fp4_e2m1_scaled"),
-            View("index_scale", scales, _ROWS, None, "fp8_e4m3"),
+            PlaneView("index_key", keys, _ROWS, None, "fp4_e2m1_scaled"),
+            PlaneView("index_scale", scales, _ROWS, None, "fp8_e4m3"),
         ]
     plain = _plain(layer)
-    return None if plain is None else [View("index_key", plain[0], _ROWS, None, plain[1])]
+    return None if plain is None else [PlaneView("index_key", plain[0], _ROWS, None, plain[1])]
 
 
-def _deepseek_index(layer: Layer) -> list[View] | None:
+def _deepseek_index(layer: LayerCache) -> list[PlaneView] | None:
     if (layer.spec.dtype, layer.spec.head_size) != (torch.uint8, _INDEX_WIDTH + 4):
         return None
     keys, scales = _planar(layer.tensor, _INDEX_WIDTH)
     # Blackwell's kernels keep four exponents where the others keep one float32.
     scale = "ue8m0" if mqa_logits_use_mx_scales() else "float32"
     return [
-        View("index_key", keys, _ROWS, None, "fp8_e4m3_scaled"),
-        View("index_scale", scales, _ROWS, None, scale),
+        PlaneView("index_key", keys, _ROWS, None, "fp8_e4m3_scaled"),
+        PlaneView("index_scale", scales, _ROWS, None, scale),
     ]
 
 

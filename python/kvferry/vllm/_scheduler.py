@@ -12,17 +12,17 @@ from vllm.v1.request import Request
 
 from .._engine import logger
 from .._engine.metrics import SampleData
-from .._engine.options import Options
-from .._engine.orders import Orders, Rank, Report
+from .._engine.options import ConnectorOptions
+from .._engine.orders import RankInfo, StepOrders, WorkerReport
 from .._errors import InvalidArgument
 from ._context import ContextReader
-from ._decode import Decode
-from ._engine_core import CoreLink
-from ._groups import Groups
-from ._naming import Naming
-from ._offload import Offload
-from ._prefill import Prefill
-from ._shared import Shared, Tables
+from ._decode import DecodeScheduler
+from ._engine_core_hooks import EngineCoreHooks
+from ._groups import CacheGroups
+from ._identity_tracker import IdentityTracker
+from ._offload import OffloadScheduler
+from ._prefill import PrefillScheduler
+from ._shared_state import BlockTables, SharedState
 
 _NO_MEDIA = (
     "this engine would have to compute the prompt, but only prefill was given its images, sounds "
@@ -30,9 +30,13 @@ _NO_MEDIA = (
 )
 
 
-class Scheduler:
+class ConnectorScheduler:
     def __init__(
-        self, config: VllmConfig, options: Options, groups: Groups, ranks: Sequence[Rank]
+        self,
+        config: VllmConfig,
+        options: ConnectorOptions,
+        groups: CacheGroups,
+        ranks: Sequence[RankInfo],
     ) -> None:
         if len(ranks) != config.parallel_config.world_size:
             raise InvalidArgument(
@@ -40,28 +44,30 @@ class Scheduler:
                 "kvferry's connector needs an executor with one scheduler for all"
             )
         self._groups, self._contexts = groups, ContextReader(config)
-        self._naming = Naming(config, groups.manager.block_pool, ranks)
-        self._shared = Shared(config, options, ranks, groups, self._naming)
-        self._prefill, self._decode = Prefill(self._shared), Decode(self._shared)
-        self._offload = Offload(self._shared) if options.store or options.own_store else None
-        self._core: CoreLink | None = None
+        self._identities = IdentityTracker(config, groups.manager.block_pool, ranks)
+        self._shared = SharedState(config, options, ranks, groups, self._identities)
+        self._prefill, self._decode = PrefillScheduler(self._shared), DecodeScheduler(self._shared)
+        self._offload = (
+            OffloadScheduler(self._shared) if options.store or options.own_store else None
+        )
+        self._core: EngineCoreHooks | None = None
         # By request: where its last match was, and how many tokens it had before that.
         self._matches: dict[str, tuple[CacheHitSource, int]] = {}
         # The requests that hold blocks for a load: while it is under way, and until they run.
         self._loading: dict[str, Request] = {}
         self._loaded: dict[str, Request] = {}
-        self._unplaced: Request | None = None  # The last match, until vLLM gives it blocks.
+        self._unallocated: Request | None = None  # The last match, until vLLM gives it blocks.
         self._log_start()
 
     def attach(self, core: Any) -> None:
-        self._core = CoreLink(core, self._naming, self._free_all_blocks)
+        self._core = EngineCoreHooks(core, self._identities, self._free_all_blocks)
 
-    def admit(self, request: Request) -> None:
+    def add_request(self, request: Request) -> None:
         context = self._contexts.read(request)
-        self._decode.admit(request, context)
-        self._contexts.set_shifted_positions_apart(request)
-        self._naming.admit(request, replace(context, salt=request.cache_salt or ""))
-        self._prefill.admit(request)
+        self._decode.add_request(request, context)
+        self._contexts.isolate_if_positions_shifted(request)
+        self._identities.add_request(request, replace(context, salt=request.cache_salt or ""))
+        self._prefill.add_request(request)
 
     def may_load(self, request: Request) -> bool:
         if request.skip_reading_external_kv:
@@ -71,68 +77,68 @@ class Scheduler:
 
     def match(self, request: Request, computed: int) -> int | None:
         """How many more tokens can be loaded; None until that is known."""
-        name = request.request_id
-        self._matches.pop(name, None)
-        self._groups.release(name)  # vLLM asks again after a preemption or a failed load.
+        request_id = request.request_id
+        self._matches.pop(request_id, None)
+        self._groups.release(request_id)  # vLLM asks again after a preemption or a failed load.
         self._refresh_identity()
-        ready = self._naming.begin(request) and self._prefill.has_room(name)
-        named = self._naming[name]
+        ready = self._identities.prepare_request(request) and self._prefill.has_room(request_id)
+        identity = self._identities[request_id]
         if self._offload is not None:
-            self._offload.begin(named)
+            self._offload.prepare_request(identity)
         tokens: int | None = 0
         source = CacheHitSource.P2P
         if not request.skip_reading_external_kv:  # vLLM lets no connector delay those.
-            if not ready or self._decode.must_wait(name):
+            if not ready or self._decode.must_wait(request_id):
                 return None
-            tokens = self._decode.offered_tokens(named)
+            tokens = self._decode.offered_tokens(identity)
             if not tokens and self._offload is not None:
                 source, tokens = CacheHitSource.HOST, self._offload.found_tokens(request, computed)
         if tokens is None:
             return None
         from_prefill = source == CacheHitSource.P2P and tokens > computed
         start = max(tokens, computed) - (0 if from_prefill else self._groups.replay_tokens)
-        if self._core is not None and self._decode.lacks_media(name, max(0, start)):
+        if self._core is not None and self._decode.lacks_media(request_id, max(0, start)):
             self._core.fail_request(request, _NO_MEDIA)
             return None
-        self._matches[name], self._unplaced = (source, computed), request
+        self._matches[request_id], self._unallocated = (source, computed), request
         return max(0, tokens - computed)
 
-    def takes_offer(self, name: str) -> bool:
-        return name in self._matches and self._matches[name][0] == CacheHitSource.P2P
+    def takes_offer(self, request_id: str) -> bool:
+        return request_id in self._matches and self._matches[request_id][0] == CacheHitSource.P2P
 
-    def hit_sources(self, name: str, tokens: int) -> dict[CacheHitSource, int]:
+    def hit_sources(self, request_id: str, tokens: int) -> dict[CacheHitSource, int]:
         sources = {CacheHitSource.P2P: tokens}
-        if self._offload is not None and not self.takes_offer(name):
+        if self._offload is not None and not self.takes_offer(request_id):
             # A prefix leaves host memory from its end, which is also the part that is loaded.
-            from_disk = min(tokens, self._offload.disk_tokens(name))
+            from_disk = min(tokens, self._offload.disk_tokens(request_id))
             sources = {CacheHitSource.HOST: tokens - from_disk, CacheHitSource.DISK: from_disk}
         return {source: count for source, count in sources.items() if count}
 
-    def load(self, request: Request, tables: Tables, tokens: int) -> None:
-        name = request.request_id
-        self._loading[name], self._unplaced = request, None
-        start = self._matches[name][1]
-        if self.takes_offer(name):
-            self._decode.receive(name, tables, range(start, start + tokens))
+    def load(self, request: Request, tables: BlockTables, tokens: int) -> None:
+        request_id = request.request_id
+        self._loading[request_id], self._unallocated = request, None
+        start = self._matches[request_id][1]
+        if self.takes_offer(request_id):
+            self._decode.receive(request_id, tables, range(start, start + tokens))
         elif self._offload is not None:
-            self._offload.restore(name, tables, range(start, start + tokens))
+            self._offload.restore(request_id, tables, range(start, start + tokens))
 
-    def pass_over(self, name: str) -> None:
+    def skip_load(self, request_id: str) -> None:
         """The request loads nothing through this connector, or nothing more."""
-        self._unplaced = None
-        if self._loaded.pop(name, None) is not None:
-            self._matches.pop(name, None)
-        self._naming.started(name)
-        self._decode.decline(name)
+        self._unallocated = None
+        if self._loaded.pop(request_id, None) is not None:
+            self._matches.pop(request_id, None)
+        self._identities.on_started(request_id)
+        self._decode.decline(request_id)
         if self._offload is not None:
-            self._offload.pass_over(name)
+            self._offload.skip_load(request_id)
 
-    def order(self, step: SchedulerOutput) -> Orders:
+    def build_orders(self, step: SchedulerOutput) -> StepOrders:
         if step.num_scheduled_tokens:
             self._refresh_identity()
-        if (unplaced := self._unplaced) is not None:
-            self._unplaced = None
-            self._prefill.make_room_for(unplaced)
+        if (unallocated := self._unallocated) is not None:
+            self._unallocated = None
+            self._prefill.make_room_for(unallocated)
         for new in step.scheduled_new_reqs if step.has_sync_kv_loads else ():
             # kvferry loads nothing within a step, so any blocks past the local hit are another's.
             match = self._matches.get(new.req_id)
@@ -140,42 +146,44 @@ class Scheduler:
                 match is not None
                 and new.num_computed_tokens >= match[1] + self._groups.block_tokens
             ):
-                self._distrust(new.req_id)
-        self._naming.scheduled(step.num_scheduled_tokens)
-        orders = Orders(self._naming.model)
-        self._prefill.order(step, orders)
-        self._decode.order(orders)
+                self._note_foreign_load(new.req_id)
+        self._identities.on_scheduled(step.num_scheduled_tokens)
+        orders = StepOrders(self._identities.model)
+        self._prefill.add_orders(step, orders)
+        self._decode.add_orders(orders)
         if self._offload is not None:
-            self._offload.order(step, orders)
+            self._offload.add_orders(step, orders)
         return orders
 
-    def hear(self, output: KVConnectorOutput) -> None:
-        for name in output.finished_recving or ():
-            self._decode.loaded(name)
+    def handle_output(self, output: KVConnectorOutput) -> None:
+        for request_id in output.finished_recving or ():
+            self._decode.on_load_finished(request_id)
             if self._offload is not None:
-                self._offload.loaded(name, failed=name in output.failed_recving)
-            if (request := self._loading.pop(name, None)) is None:
-                self._distrust(name)
+                self._offload.on_load_finished(
+                    request_id, failed=request_id in output.failed_recving
+                )
+            if (request := self._loading.pop(request_id, None)) is None:
+                self._note_foreign_load(request_id)
             elif not request.is_finished():
-                self._loaded[name] = request
-        if isinstance(report := output.kv_connector_worker_meta, Report):
-            self._prefill.hear(report)
+                self._loaded[request_id] = request
+        if isinstance(report := output.kv_connector_worker_meta, WorkerReport):
+            self._prefill.handle_report(report)
             if self._offload is not None:
-                self._offload.hear(report)
-            self._naming.adapters.record_loads(report.adapters)
+                self._offload.handle_report(report)
+            self._identities.adapters.record_loads(report.adapters)
             if report.weights_loaded and self._core is not None:
-                self._core.suspect_update()
+                self._core.note_possible_update()
 
-    def finish(self, request: Request, tables: Tables) -> dict[str, Any] | None:
-        name = request.request_id
-        self._matches.pop(name, None)
-        self._loaded.pop(name, None)
-        self._decode.finish(name)
+    def finish_request(self, request: Request, tables: BlockTables) -> dict[str, Any] | None:
+        request_id = request.request_id
+        self._matches.pop(request_id, None)
+        self._loaded.pop(request_id, None)
+        self._decode.finish_request(request_id)
         if self._offload is not None:
-            self._offload.finish(name)
-        params = self._prefill.finish(request, tables)
-        self._naming.finish(name)
-        self._groups.release(name)
+            self._offload.finish_request(request_id)
+        params = self._prefill.finish_request(request, tables)
+        self._identities.finish_request(request_id)
+        self._groups.release(request_id)
         return params
 
     def needs_steps(self) -> bool:
@@ -192,20 +200,20 @@ class Scheduler:
             self._offload.purge()
 
     def take_samples(self) -> SampleData:
-        self._prefill.record()
+        self._prefill.record_metrics()
         if self._offload is not None:
-            self._offload.record()
+            self._offload.record_metrics()
         return self._shared.metrics.take()
 
     def close(self) -> None:
-        self._naming.adapters.close()
+        self._identities.adapters.close()
         if self._offload is not None:
-            self._offload.link.close()
+            self._offload.connection.close()
 
-    def _distrust(self, name: str) -> None:
+    def _note_foreign_load(self, request_id: str) -> None:
         """Another connector has loaded its rows, and has checked no identity that kvferry knows."""
         if not self._shared.options.trust_other_connectors:
-            self._naming.distrust(name)
+            self._identities.mark_unshareable(request_id)
 
     def _refresh_identity(self) -> None:
         if self._core is not None:
@@ -218,27 +226,27 @@ class Scheduler:
         self._prefill.holds.release_all()
         if self._offload is not None:
             self._offload.holds.release_all()
-        for name, request in (self._loading | self._loaded).items():
+        for request_id, request in (self._loading | self._loaded).items():
             # As after a failed load. vLLM reserves room to compute it, and would count that room
             # against a second load.
             self._groups.manager.free(request)
             request.num_computed_tokens, request.has_failed_kv_load = 0, True
             if self._offload is not None:
-                self._offload.finish(name)
+                self._offload.finish_request(request_id)
 
     def _log_start(self) -> None:
-        naming, offload = self._naming, self._offload
+        identities, offload = self._identities, self._offload
         store = "no store"
         if offload is not None:
-            link = offload.link
-            store = f"a store at {link.address.socket} with pages of {link.page_tokens} tokens"
+            socket, tokens = offload.connection.address.socket, offload.connection.page_tokens
+            store = f"a store at {socket} with pages of {tokens} tokens"
         addresses = ", ".join(rank.address for rank in self._shared.ranks)
         logger.info(
-            "kvferry has model identity %s, address %s, and %s", naming.model, addresses, store
+            "kvferry has model identity %s, address %s, and %s", identities.model, addresses, store
         )
-        if naming.identity.problem:
+        if identities.model_identity.problem:
             logger.warning(
                 "kvferry cannot name the weights (%s), so this engine shares no cache with another "
                 'or with its next start; to share, give them a name in the option "model"',
-                naming.identity.problem,
+                identities.model_identity.problem,
             )

@@ -3,14 +3,14 @@
 from vllm.model_executor.layers.mamba.mamba_utils import is_conv_state_dim_first
 from vllm.platforms import current_platform
 
-from ._layers import Layer, View, join_words
+from ._layers import LayerCache, PlaneView, join_words
 
 # By vLLM's name: the format, and the input of the convolution that has the state's own heads.
 _KINDS = {"MAMBA2": ("mamba2", "x"), "GDN_ATTN": ("gated_deltanet", "v")}
 _AXES = "block head dim dim"
 
 
-def state_views(layer: Layer) -> list[View]:
+def state_views(layer: LayerCache) -> list[PlaneView]:
     spec = layer.spec
     # A layer names its components only if they are just these two, and it shards them.
     if spec.mamba_type.name not in _KINDS or list(spec.components) != ["conv", "temporal"]:
@@ -21,7 +21,7 @@ def state_views(layer: Layer) -> list[View]:
 
     conv, ssm = spec.split_states(layer.tensor)
     _, heads, head_width, state_width = ssm.shape
-    views = [View("ssm", ssm, _AXES, layer.shard(heads), kind)]
+    views = [PlaneView("ssm", ssm, _AXES, layer.shard(heads), kind)]
     # Each of the convolution's inputs is sharded on its own.
     declared = spec.components["conv"]
     inputs = declared.components
@@ -30,13 +30,13 @@ def state_views(layer: Layer) -> list[View]:
     for (name, part), channels in zip(inputs.items(), sections, strict=True):
         array = channels.unflatten(1, (-1, head_width if name == values else state_width))
         held = layer.shard(array.shape[1], part.max_tp_shards)
-        views.append(View(f"conv_{name.lower()}", array, _AXES, held, kind))
+        views.append(PlaneView(f"conv_{name.lower()}", array, _AXES, held, kind))
     return views
 
 
-def _whole(layer: Layer) -> View:
+def _whole(layer: LayerCache) -> PlaneView:
     spec = layer.spec
-    traits = join_words(
+    description = join_words(
         current_platform.device_name,
         spec.mamba_type.name,
         "DS" if is_conv_state_dim_first() else "SD",
@@ -45,4 +45,4 @@ def _whole(layer: Layer) -> View:
     )
     pages = layer.tensor.view(len(layer.tensor), 1, -1)
     heads = None if spec.tp_replicated else layer.shard(1)
-    return View("state", pages, "block head dim", heads, traits, neutral=False)
+    return PlaneView("state", pages, "block head dim", heads, description, neutral=False)

@@ -23,7 +23,7 @@ def connector_options(config: Any) -> list[dict[str, Any]]:
     ]
 
 
-def settle_failure_policy(config: Any) -> None:
+def apply_failure_policy(config: Any) -> None:
     if options := connector_options(config):
         asked = [each.get(_OPTION) for each in (config.kv_connector_extra_config, *options)]
         config.kv_load_failure_policy = "fail" if "fail" in asked else "recompute"
@@ -47,7 +47,7 @@ def remember_failure_policy() -> None:
         policy = config.kv_load_failure_policy
         if connector_options(config) and policy == "fail" and policy is not default:
             config.kv_connector_extra_config = {_OPTION: "fail"} | config.kv_connector_extra_config
-        settle_failure_policy(config)
+        apply_failure_policy(config)
 
     config_class.__post_init__ = remembering
     rebuild_dataclass(config_class, force=True)

@@ -14,11 +14,11 @@ from vllm.v1.core.sched.interface import PauseState
 from vllm.v1.request import Request
 
 from .._engine import logger
-from .._engine.identity import Updates
+from .._engine.identity import WeightUpdates
 from .._engine.orders import merge_adapters
-from ._naming import Naming
-from ._rank_watch import RankWatch
-from ._transfer_config import settle_failure_policy
+from ._identity_tracker import IdentityTracker
+from ._transfer_config import apply_failure_policy
+from ._worker_hooks import WorkerHooks
 from ._wrapping import wrap_method
 
 _READ_ONLY_CALLS = ("has_incomplete_weight_update", "compute_weight_checksums", "flush_aux_output")
@@ -47,60 +47,62 @@ def attach_to_cores() -> None:
     from vllm.v1.engine.core import EngineCore
 
     core_class: Any = EngineCore
-    introduce_workers = core_class._set_kv_connector_handshake_metadata
+    set_handshake_metadata = core_class._set_kv_connector_handshake_metadata
 
-    @wraps(introduce_workers)
-    def introduce_all(core: Any) -> None:
-        introduce_workers(core)
+    @wraps(set_handshake_metadata)
+    def set_metadata_and_attach(core: Any) -> None:
+        set_handshake_metadata(core)
         _call_connectors(core.scheduler.get_kv_connector(), "kvferry_attach", core)
 
-    core_class._set_kv_connector_handshake_metadata = introduce_all
+    core_class._set_kv_connector_handshake_metadata = set_metadata_and_attach
 
 
-def _drain(_worker: Any, given_up_before: int) -> None:
-    _call_connectors(get_kv_transfer_group(), "kvferry_drain", given_up_before)
+def _drain(_worker: Any, abandoned_before: int) -> None:
+    _call_connectors(get_kv_transfer_group(), "kvferry_drain", abandoned_before)
 
 
 def _new_adapters(_worker: Any) -> dict[int, str]:
-    return {} if RankWatch.current is None else RankWatch.current.take_new_adapters()
+    return {} if WorkerHooks.current is None else WorkerHooks.current.take_new_adapters()
 
 
-def _inspect(_worker: Any, update_called: bool, other_called: bool) -> Updates:
-    return RankWatch.inspect_current(update_called, other_called)
+def _inspect(_worker: Any, update_called: bool, other_called: bool) -> WeightUpdates:
+    return WorkerHooks.inspect_current(update_called, other_called)
 
 
-class CoreLink:
-    def __init__(self, core: Any, naming: Naming, free_blocks: Callable[[], None]) -> None:
+class EngineCoreHooks:
+    def __init__(
+        self, core: Any, identities: IdentityTracker, free_blocks: Callable[[], None]
+    ) -> None:
         """`free_blocks` gives back all the blocks that the connector holds."""
-        self._core, self._naming, self._free_blocks = core, naming, free_blocks
-        self._suspect = self._update_called = self._other_called = False
+        self._core, self._identities, self._free_blocks = core, identities, free_blocks
+        self._may_be_updated = self._update_called = self._other_called = False
         transfer = core.vllm_config.kv_transfer_config
-        settle_failure_policy(transfer)
+        apply_failure_policy(transfer)
         core.scheduler.recompute_kv_load_failures = transfer.kv_load_failure_policy == "recompute"
         wrap_method(core, "collective_rpc", self._collective_rpc)
         wrap_method(core, "reset_prefix_cache", self._reset_prefix_cache)
         wrap_method(core, "reset_encoder_cache", self._reset_encoder_cache)
-        naming.encoded_media = core.scheduler.encoder_cache_manager.cached.keys
+        identities.encoded_media = core.scheduler.encoder_cache_manager.cached.keys
         wrap_method(core, "add_lora", self._add_lora)
         # A trainer in this process can write weights with no call at all, but then makes these.
         for name in ("set_weight_version", "resume_scheduler"):
             wrap_method(core, name, self._after_possible_update)
 
-    def suspect_update(self) -> None:
-        self._suspect = True
+    def note_possible_update(self) -> None:
+        self._may_be_updated = True
 
     def refresh_identity(self) -> None:
         """Only when the engine is about to compute, since its weights may be asleep until then."""
-        if not self._suspect:
+        if not self._may_be_updated:
             return
         updates = self._on_workers(_inspect, self._update_called, self._other_called)
-        self._suspect = self._update_called = self._other_called = False
+        self._may_be_updated = self._update_called = self._other_called = False
         version = self._core.get_weight_version()
-        self._naming.update(updates, None if version == _NO_VERSION else version)
+        self._identities.update(updates, None if version == _NO_VERSION else version)
         self._record_adapters()
 
-    def drain_workers(self, given_up_before: int) -> None:
-        self._on_workers(_drain, given_up_before)
+    def drain_workers(self, abandoned_before: int) -> None:
+        self._on_workers(_drain, abandoned_before)
 
     def is_paused(self) -> bool:
         return bool(self._core.scheduler.pause_state != PauseState.UNPAUSED)
@@ -118,19 +120,21 @@ class CoreLink:
         return list(self._core.model_executor.collective_rpc(function, args=args))
 
     def _record_adapters(self) -> None:
-        self._naming.adapters.record_loads(reduce(merge_adapters, self._on_workers(_new_adapters)))
+        self._identities.adapters.record_loads(
+            reduce(merge_adapters, self._on_workers(_new_adapters))
+        )
 
     def _collective_rpc(
         self, call: Callable[..., Any], method: Any, *args: Any, **kwargs: Any
     ) -> Any:
         if method not in _READ_ONLY_CALLS:
-            self._suspect = True
+            self._may_be_updated = True
             self._update_called |= method in _UPDATE_CALLS
             self._other_called |= method not in _UPDATE_CALLS
         return call(method, *args, **kwargs)
 
     def _after_possible_update(self, call: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-        self._suspect = True
+        self._may_be_updated = True
         return call(*args, **kwargs)
 
     def _add_lora(self, add: Callable[..., bool], *args: Any, **kwargs: Any) -> bool:
@@ -140,7 +144,7 @@ class CoreLink:
 
     def _reset_encoder_cache(self, reset: Callable[[], None]) -> None:
         reset()
-        self._naming.encoder_cache_was_reset()
+        self._identities.encoder_cache_was_reset()
 
     def _reset_prefix_cache(
         self,
@@ -148,9 +152,9 @@ class CoreLink:
         reset_running_requests: bool = False,
         reset_connector: bool = False,
     ) -> bool:
-        self._suspect, scheduler = True, self._core.scheduler
+        self._may_be_updated, scheduler = True, self._core.scheduler
         if reset_running_requests or not (scheduler.running or scheduler.kv_holding_waiting):
             self._free_blocks()
         if succeeded := reset(reset_running_requests, reset_connector):
-            self._naming.prefix_cache_was_reset()
+            self._identities.prefix_cache_was_reset()
         return succeeded

@@ -1,17 +1,17 @@
-"""Every way that bytes can take between two processes."""
+"""Every route that bytes can take between two processes."""
 
 from dataclasses import dataclass, replace
 
 import pytest
-from oracle import HND, Layout, Shape
+from oracle import HND, Layout, LogicalPlane
 from support import eventually, needs_gpu, needs_nixl
 
-SOURCE = Layout((Shape("k", dims=(256,)), Shape("index", heads=None)), range(600))
+SOURCE = Layout((LogicalPlane("k", dims=(256,)), LogicalPlane("index", heads=None)), range(600))
 DESTINATION = replace(SOURCE, tensor=(1, 2), order=HND, block_rows=5, seed=1)
 
 
 @dataclass(frozen=True)
-class Way:
+class Route:
     transport: str
     memory: str = "numpy"
     path: str = "staged"
@@ -20,10 +20,10 @@ class Way:
         usual = {"transport": self.transport, "path": self.path, "arena_bytes": 64 << 10}
         return peer.open(**usual | options)
 
-    def join(self, sender, receiver, **options):
+    def connect(self, sender, receiver, **options):
         """Gives both an agent and a cache, and returns the sender's address."""
-        sender.hold(SOURCE, self.memory, request=0)
-        receiver.hold(DESTINATION, self.memory)
+        sender.new_cache(SOURCE, self.memory, request=0)
+        receiver.new_cache(DESTINATION, self.memory)
         self.open(receiver, **options)
         return self.open(sender, **options)
 
@@ -35,14 +35,14 @@ class Way:
         assert receiver.wait(key).path == sender.wait(key).path == self.path
         receiver.check(request)
         for peer in (sender, receiver):
-            await_rest(peer)
+            await_idle(peer)
 
 
-def await_rest(peer):
+def await_idle(peer):
     eventually(lambda: (stats := peer.stats()).arena_bytes_in_use == stats.open_transfers == 0)
 
 
-def begin(sender, receiver, address, key, **options):
+def start_transfer(sender, receiver, address, key, **options):
     """Moves the first layer. Then neither process has a kernel running, so it may be signalled."""
     sender.send(key, ready=False, **options)
     receiver.receive(key, address)
@@ -50,14 +50,14 @@ def begin(sender, receiver, address, key, **options):
     receiver.await_first_layer()
 
 
-ON_THE_HOST = [
-    pytest.param(Way("ucx"), id="ucx"),
-    pytest.param(Way("tcp"), id="tcp"),
-    pytest.param(Way("nixl"), id="nixl", marks=needs_nixl),
+HOST_ROUTES = [
+    pytest.param(Route("ucx"), id="ucx"),
+    pytest.param(Route("tcp"), id="tcp"),
+    pytest.param(Route("nixl"), id="nixl", marks=needs_nixl),
 ]
-WAYS = [
-    *ON_THE_HOST,
-    pytest.param(Way("ucx", "cuda", "direct"), id="gpu-direct", marks=needs_gpu),
-    pytest.param(Way("ucx", "cuda"), id="gpu-ucx", marks=needs_gpu),
-    pytest.param(Way("nixl", "cuda"), id="gpu-nixl", marks=[needs_gpu, needs_nixl]),
+ROUTES = [
+    *HOST_ROUTES,
+    pytest.param(Route("ucx", "cuda", "direct"), id="gpu-direct", marks=needs_gpu),
+    pytest.param(Route("ucx", "cuda"), id="gpu-ucx", marks=needs_gpu),
+    pytest.param(Route("nixl", "cuda"), id="gpu-nixl", marks=[needs_gpu, needs_nixl]),
 ]

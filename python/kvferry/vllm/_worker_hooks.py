@@ -16,12 +16,12 @@ from vllm.lora.request import LoRARequest
 from vllm.lora.utils import get_adapter_absolute_path
 from vllm.model_executor.model_loader.weight_checksum import _weights
 
-from .._engine.adapters import UNNAMED, Adapter, adapter_files
-from .._engine.identity import Origin, Updates, digest_of, unique_digest
+from .._engine.adapters import UNKNOWN_DIGEST, Adapter, adapter_files
+from .._engine.identity import ModelOrigin, WeightUpdates, digest_of, unique_digest
 from .._engine.weight_log import DRAFT, WeightLog
-from ._checkpoints import Checkpoints, load_formats
+from ._checkpoints import CheckpointRecorder, load_formats
 from ._configuration import cache_scales, configuration_digest
-from ._transfer_config import connector_options, settle_failure_policy
+from ._transfer_config import apply_failure_policy, connector_options
 from ._wrapping import wrap_method
 
 # The weight transfer engines that hand whole tensors to the model's `load_weights`.
@@ -32,17 +32,17 @@ _WHOLE_TENSOR_ENGINES = (
 )
 
 
-class RankWatch:
-    current: ClassVar[RankWatch | None] = None
+class WorkerHooks:
+    current: ClassVar[WorkerHooks | None] = None
     """vLLM has one worker with a connector in a process."""
 
     def __init__(self, config: VllmConfig) -> None:
         """By itself it sees no load, so only the `model` option can name the weights."""
         self._config, self._configuration = config, configuration_digest(config)
-        self._own_name = unique_digest()
+        self._unique_name = unique_digest()
         self._worker: Any = None
-        self._first: Checkpoints | None = None
-        self._reloading: Checkpoints | None = None
+        self._first: CheckpointRecorder | None = None
+        self._reloading: CheckpointRecorder | None = None
         self._log: WeightLog | None = None
         self._adapters: dict[int, str] = {}
         self._new_adapters: dict[int, str] = {}
@@ -50,18 +50,20 @@ class RankWatch:
     @classmethod
     def install(cls, worker: Any) -> None:
         """Before the worker loads its model."""
-        settle_failure_policy(worker.vllm_config.kv_transfer_config)
-        watch = cls.current = cls(worker.vllm_config)
-        watch._worker = worker
-        wrap_method(worker, "load_model", watch._load_model)
+        apply_failure_policy(worker.vllm_config.kv_transfer_config)
+        hooks = cls.current = cls(worker.vllm_config)
+        hooks._worker = worker
+        wrap_method(worker, "load_model", hooks._load_model)
 
-    def origin(self, given_name: str | None) -> Origin:
+    def origin(self, given_name: str | None) -> ModelOrigin:
         """Waits for the files' digests. Call it after the warm-up, which may repack weights."""
         if self._worker is not None and self._log is None:
             self._follow_updates()
-        weights, problem = self._name_weights(given_name)
+        weights, problem = self._identify_weights(given_name)
         family = self._config.model_config.hf_config.model_type or "model"
-        return Origin(family, self._configuration, weights, cache_scales(self._config), problem)
+        return ModelOrigin(
+            family, self._configuration, weights, cache_scales(self._config), problem
+        )
 
     @property
     def weights_loaded(self) -> bool:
@@ -77,28 +79,28 @@ class RankWatch:
         return adapters
 
     @classmethod
-    def inspect_current(cls, update_called: bool, other_called: bool) -> Updates:
+    def inspect_current(cls, update_called: bool, other_called: bool) -> WeightUpdates:
         """Which calls have come since the last time: vLLM's own for updates, and any others."""
-        watch = cls.current
-        if watch is None or watch._log is None or watch._worker.has_incomplete_weight_update():
-            return Updates(resident=unique_digest())
-        engine, parallel = watch._worker.weight_transfer_engine, watch._config.parallel_config
+        hooks = cls.current
+        if hooks is None or hooks._log is None or hooks._worker.has_incomplete_weight_update():
+            return WeightUpdates(resident=unique_digest())
+        engine, parallel = hooks._worker.weight_transfer_engine, hooks._config.parallel_config
         sees_all = engine is None or (
             type(engine).__name__ in _WHOLE_TENSOR_ENGINES and not getattr(engine, "_plan", None)
         )
         if parallel.enable_eplb and (other_called or (update_called and not sees_all)):
-            watch._log.record_unknown()  # The fingerprint leaves the experts out.
-        updates = watch._log.inspect(only_loads=update_called and not other_called and sees_all)
+            hooks._log.record_unknown()  # The fingerprint leaves the experts out.
+        updates = hooks._log.inspect(only_loads=update_called and not other_called and sees_all)
         if (
             updates.resident
             and parallel.data_parallel_size > 1
-            and watch._config.model_config.is_moe
+            and hooks._config.model_config.is_moe
         ):
             # Other engines hold some of its experts, and may have been given anything.
-            return replace(updates, resident=digest_of([updates.resident, watch._own_name]))
+            return replace(updates, resident=digest_of([updates.resident, hooks._unique_name]))
         return updates
 
-    def _name_weights(self, given_name: str | None) -> tuple[tuple[str, ...], str]:
+    def _identify_weights(self, given_name: str | None) -> tuple[tuple[str, ...], str]:
         formats = [load.load_format == "dummy" for load in load_formats(self._config)]
         dummy = (f"dummy {formats}",) if any(formats) else ()
         if given_name is not None:
@@ -115,7 +117,7 @@ class RankWatch:
 
     def _load_model(self, load: Callable[..., None], **kwargs: Any) -> None:
         options = connector_options(self._config.kv_transfer_config)
-        self._first = Checkpoints(self._config, any(o.get("model") is None for o in options))
+        self._first = CheckpointRecorder(self._config, any(o.get("model") is None for o in options))
         with self._first.recording():
             load(**kwargs)
 
@@ -157,7 +159,7 @@ class RankWatch:
         assert self._log is not None
         if weights_iterator is not None:
             return reload(weights_iterator, *args, **kwargs)
-        read = self._reloading = Checkpoints(self._config, hashed=True)
+        read = self._reloading = CheckpointRecorder(self._config, hashed=True)
         complete = False
         try:
             with read.recording():
@@ -171,12 +173,12 @@ class RankWatch:
                 self._log.record_unknown()
 
     def _load_adapter(self, load: Callable[[LoRARequest], Any], request: LoRARequest) -> Any:
-        files, digest = None, UNNAMED
+        files, digest = None, UNKNOWN_DIGEST
         with suppress(OSError):  # The load then fails too, and tells the user.
             if type(request) is LoRARequest:  # A subclass may bring tensors in place of files.
                 files = adapter_files(get_adapter_absolute_path(request.lora_path))
         adapter = load(request)
         with suppress(OSError):
-            digest = UNNAMED if files is None else digest_of(files.digests())
+            digest = UNKNOWN_DIGEST if files is None else digest_of(files.digests())
         self._adapters[request.lora_int_id] = self._new_adapters[request.lora_int_id] = digest
         return adapter

@@ -11,30 +11,30 @@ from vllm.v1.core.kv_cache_utils import get_block_hash
 from vllm.v1.request import Request
 
 from .._engine import logger
-from .._engine.adapters import UNNAMED, Adapter, AdapterTable
-from .._engine.identity import ModelIdentity, Updates, digest_of
-from .._engine.keys import Context
-from .._engine.orders import Rank
+from .._engine.adapters import UNKNOWN_DIGEST, Adapter, AdapterTable
+from .._engine.identity import ModelIdentity, WeightUpdates, digest_of
+from .._engine.keys import KeyContext
+from .._engine.orders import RankInfo
 from ._configuration import adapter_settings_digest
-from ._optional import present
+from ._optional import not_none
 
 # Far more than an adapter's known files take. New ones are picked up in a later step.
-_PATIENCE_SECONDS = 0.002
+_INLINE_WAIT_SECONDS = 0.002
 _SPARE_HASHES = 1 << 16
 
-Scope = tuple[str, str] | None
+AdapterScope = tuple[str, str] | None
 """An adapter as vLLM's prefix cache knows it, by name and path; or None for every request."""
 
 
-def _scope(request: Request) -> Scope:
+def _scope(request: Request) -> AdapterScope:
     adapter = request.lora_request
     return None if adapter is None else (adapter.lora_name, adapter.lora_path)
 
 
 @dataclass
-class Named:
+class RequestIdentity:
     request: Request
-    context: Context
+    context: KeyContext
     adapter: Adapter | None = None
     adapter_files: Future[str] | None = None
     readable: bool = False
@@ -43,40 +43,43 @@ class Named:
     """Whether the request's blocks hold just that, so that they may be put or offered."""
 
 
-class Naming:
+class IdentityTracker:
     """vLLM's prefix and encoder caches outlive new weights and adapters unless they are reset.
 
     What a request takes from such stale blocks is the operator's choice, and stays in this engine.
     """
 
-    def __init__(self, config: VllmConfig, pool: Any, ranks: Sequence[Rank]) -> None:
-        self.identity = ModelIdentity([rank.origin for rank in ranks])
-        self.model = self.identity.at_start
+    def __init__(self, config: VllmConfig, pool: Any, ranks: Sequence[RankInfo]) -> None:
+        self.model_identity = ModelIdentity([rank.origin for rank in ranks])
+        self.model = self.model_identity.at_start
         self.adapters = AdapterTable(get_adapter_absolute_path)
         self._pool, self._adapter_settings = pool, adapter_settings_digest(config)
         self._contents = self.model
-        self._requests: dict[str, Named] = {}
-        self._stale_hashes: dict[Scope, set[bytes]] = {}
-        self._last_adapter: dict[Scope, str] = {}
+        self._requests: dict[str, RequestIdentity] = {}
+        self._stale_hashes: dict[AdapterScope, set[bytes]] = {}
+        self._last_adapter: dict[AdapterScope, str] = {}
         self._stale_media: set[str] = set()
         self.encoded_media: Callable[[], Iterable[str]] = tuple
         """Gives the ids of the images that vLLM's encoder cache holds."""
         lora = config.lora_config
         self._adapters_encode_media = lora is not None and lora.enable_tower_connector_lora
 
-    def __getitem__(self, name: str) -> Named:
-        return self._requests[name]
+    def __getitem__(self, request_id: str) -> RequestIdentity:
+        return self._requests[request_id]
 
-    def admit(self, request: Request, context: Context) -> None:
-        self._requests[request.request_id] = Named(request, context)
+    def add_request(self, request: Request, context: KeyContext) -> None:
+        self._requests[request.request_id] = RequestIdentity(request, context)
 
-    def finish(self, name: str) -> None:
-        named = self._requests.pop(name, None)
-        if named is not None and not named.shareable and named.request.num_computed_tokens:
-            self._note_mixed(named.request)
+    def finish_request(self, request_id: str) -> None:
+        identity = self._requests.pop(request_id, None)
+        if identity is not None and not identity.shareable and identity.request.num_computed_tokens:
+            self._mark_blocks_stale(identity.request)
 
-    def update(self, updates: Sequence[Updates], version: str | None) -> None:
-        contents, model = self.identity.after(updates, None), self.identity.after(updates, version)
+    def update(self, updates: Sequence[WeightUpdates], version: str | None) -> None:
+        contents, model = (
+            self.model_identity.after(updates, None),
+            self.model_identity.after(updates, version),
+        )
         if contents != self._contents:
             self._contents = contents
             self._stale_media.update(self.encoded_media())
@@ -85,40 +88,42 @@ class Naming:
             self.model = model
             logger.info("kvferry's model identity is now %s", model)
 
-    def begin(self, request: Request) -> bool:
+    def prepare_request(self, request: Request) -> bool:
         """Names a request that holds no blocks. False until its adapter's files have been read."""
-        named, adapter = self._requests[request.request_id], ""
-        named.readable = True
+        identity, adapter = self._requests[request.request_id], ""
+        identity.readable = True
         if request.lora_request is not None:
-            if not self._name_adapter(named):
-                named.readable = named.shareable = False
+            if not self._identify_adapter(identity):
+                identity.readable = identity.shareable = False
                 return False
-            named.readable = named.adapter is not None
-            adapter = digest_of([named.adapter and named.adapter.digest, self._adapter_settings])
-        if (named.context.model, named.context.adapter) != (self.model, adapter):
-            named.context = replace(named.context, model=self.model, adapter=adapter)
+            identity.readable = identity.adapter is not None
+            adapter = digest_of(
+                [identity.adapter and identity.adapter.digest, self._adapter_settings]
+            )
+        if (identity.context.model, identity.context.adapter) != (self.model, adapter):
+            identity.context = replace(identity.context, model=self.model, adapter=adapter)
         stale = [self._stale_hashes.get(scope) for scope in (None, _scope(request))]
         fresh = all(not hashes or hashes.isdisjoint(request.block_hashes) for hashes in stale)
         fresh &= self._stale_media.isdisjoint(item.identifier for item in request.mm_features)
-        named.shareable = named.readable and fresh
+        identity.shareable = identity.readable and fresh
         return True
 
-    def started(self, name: str) -> None:
+    def on_started(self, request_id: str) -> None:
         """The adapter's files are read again if the request is preempted."""
-        self._requests[name].adapter_files = None
+        self._requests[request_id].adapter_files = None
 
-    def scheduled(self, names: Iterable[str]) -> None:
-        for name in names:
-            if not (named := self._requests[name]).shareable:
-                self._note_mixed(named.request)
+    def on_scheduled(self, request_ids: Iterable[str]) -> None:
+        for request_id in request_ids:
+            if not (identity := self._requests[request_id]).shareable:
+                self._mark_blocks_stale(identity.request)
         if len(self._stale_hashes.get(None, ())) > len(self._pool.blocks) + _SPARE_HASHES:
             self._mark_stale(None)  # Most of them have been evicted.
 
-    def distrust(self, name: str) -> None:
+    def mark_unshareable(self, request_id: str) -> None:
         """The request's blocks were filled by something that kvferry has not checked."""
-        if (named := self._requests.get(name)) is not None:
-            named.shareable = False
-            self._note_mixed(named.request)
+        if (identity := self._requests.get(request_id)) is not None:
+            identity.shareable = False
+            self._mark_blocks_stale(identity.request)
 
     def encoder_cache_was_reset(self) -> None:
         self._stale_media.clear()
@@ -127,15 +132,15 @@ class Naming:
         self._stale_hashes.clear()
         self._last_adapter.clear()
 
-    def _name_adapter(self, named: Named) -> bool:
-        lora, scope = present(named.request.lora_request), _scope(named.request)
-        if named.adapter_files is None:
-            named.adapter_files = self.adapters.read(lora.lora_int_id, lora.lora_path)
-            wait([named.adapter_files], _PATIENCE_SECONDS)
-        if not named.adapter_files.done():
+    def _identify_adapter(self, identity: RequestIdentity) -> bool:
+        lora, scope = not_none(identity.request.lora_request), _scope(identity.request)
+        if identity.adapter_files is None:
+            identity.adapter_files = self.adapters.read(lora.lora_int_id, lora.lora_path)
+            wait([identity.adapter_files], _INLINE_WAIT_SECONDS)
+        if not identity.adapter_files.done():
             return False
-        named.adapter = self.adapters.name(lora.lora_int_id, named.adapter_files.result())
-        digest = UNNAMED if named.adapter is None else named.adapter.digest
+        identity.adapter = self.adapters.name(lora.lora_int_id, identity.adapter_files.result())
+        digest = UNKNOWN_DIGEST if identity.adapter is None else identity.adapter.digest
         if self._last_adapter.setdefault(scope, digest) != digest:
             self._last_adapter[scope] = digest
             self._mark_stale(scope)
@@ -143,16 +148,16 @@ class Naming:
                 self._stale_media.update(self.encoded_media())
         return True
 
-    def _mark_stale(self, scope: Scope) -> None:
+    def _mark_stale(self, scope: AdapterScope) -> None:
         """All that vLLM's cache has now is stale for these requests, as are those that run."""
         hashes = (block.block_hash for block in self._pool.blocks)
         self._stale_hashes[scope] = {get_block_hash(each) for each in hashes if each is not None}
-        for named in self._requests.values():
-            if scope in (None, _scope(named.request)):
-                named.shareable = False
-                if named.request.num_computed_tokens:
-                    self._note_mixed(named.request)
+        for identity in self._requests.values():
+            if scope in (None, _scope(identity.request)):
+                identity.shareable = False
+                if identity.request.num_computed_tokens:
+                    self._mark_blocks_stale(identity.request)
 
-    def _note_mixed(self, request: Request) -> None:
+    def _mark_blocks_stale(self, request: Request) -> None:
         """vLLM caches this request's blocks too, and every hit on them starts with the first."""
         self._stale_hashes.setdefault(None, set()).update(request.block_hashes[:1])

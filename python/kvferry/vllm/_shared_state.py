@@ -7,31 +7,31 @@ from itertools import count
 from vllm.config import KVTransferConfig, VllmConfig
 from vllm.v1.request import Request
 
-from .._engine.metrics import Recorder
-from .._engine.options import Options
-from .._engine.orders import Rank
-from ._groups import Groups
-from ._naming import Naming
-from ._optional import present
+from .._engine.metrics import MetricsRecorder
+from .._engine.options import ConnectorOptions
+from .._engine.orders import RankInfo
+from ._groups import CacheGroups
+from ._identity_tracker import IdentityTracker
+from ._optional import not_none
 
-Tables = Sequence[Sequence[int]]
+BlockTables = Sequence[Sequence[int]]
 """A request's block ids in each of vLLM's cache groups."""
 
 
 @dataclass(frozen=True)
-class Shared:
+class SharedState:
     config: VllmConfig
-    options: Options
-    ranks: Sequence[Rank]
-    groups: Groups
-    naming: Naming
-    metrics: Recorder = field(default_factory=Recorder)
+    options: ConnectorOptions
+    ranks: Sequence[RankInfo]
+    groups: CacheGroups
+    identities: IdentityTracker
+    metrics: MetricsRecorder = field(default_factory=MetricsRecorder)
     numbers: Iterator[int] = field(default_factory=count)
     """For the orders that move blocks."""
 
     @property
     def transfer_config(self) -> KVTransferConfig:
-        return present(self.config.kv_transfer_config)
+        return not_none(self.config.kv_transfer_config)
 
 
 def asks_for(request: Request, flag: str) -> bool:

@@ -12,9 +12,9 @@ from typing import TypeVar
 from .._errors import Error, InvalidArgument, Mismatch, PeerLost, Timeout
 from .._store import Hit, Store
 from . import logger
-from .metrics import STORE_METRICS, Recorder
-from .options import Options
-from .orders import Rank, StoreAddress
+from .metrics import STORE_METRICS, MetricsRecorder
+from .options import ConnectorOptions
+from .orders import RankInfo, StoreAddress
 from .own_store import OwnStore
 
 T = TypeVar("T")
@@ -23,13 +23,15 @@ _RETRY_SECONDS = 2
 _THREADS = 4
 
 
-class StoreLink:
+class StoreConnection:
     """Calls run on its threads, so that neither a disk nor a stopped server stops the engine.
 
     A call that finds the connection broken makes a new one, so a restart costs no hit.
     """
 
-    def __init__(self, options: Options, ranks: Sequence[Rank], page_tokens: int) -> None:
+    def __init__(
+        self, options: ConnectorOptions, ranks: Sequence[RankInfo], page_tokens: int
+    ) -> None:
         """`page_tokens` is the default for the engine's own store."""
         if elsewhere := {rank.host for rank in ranks} - {socket.gethostname()}:
             raise InvalidArgument(
@@ -54,7 +56,7 @@ class StoreLink:
         self._probed_at = self._stalled_from = 0.0
         self._to_purge: set[str] = set()
         self._last_problem = ""
-        self._counted: dict[str, int] = {}
+        self._last_counters: dict[str, int] = {}
 
     def call(self, work: Callable[[Store], T]) -> Future[T]:
         return self._threads.submit(self._run, work)
@@ -99,7 +101,7 @@ class StoreLink:
             logger.warning("kvferry will remove the model's pages once the store answers")
             self.probe()
 
-    def record(self, metrics: Recorder) -> None:
+    def record_metrics(self, metrics: MetricsRecorder) -> None:
         metrics.set("store_up", int(self._client is not None and not self.is_stalled()))
         if self._own is None or (stats := self._own.stats()) is None:
             return
@@ -107,9 +109,9 @@ class StoreLink:
             value = getattr(stats, name.removeprefix("store_"))
             if metric.kind == "gauge":
                 metrics.set(name, value)
-            elif grown := value - self._counted.get(name, 0):
-                self._counted[name] = value
-                metrics.count(name, amount=grown)
+            elif increase := value - self._last_counters.get(name, 0):
+                self._last_counters[name] = value
+                metrics.count(name, amount=increase)
 
     def close(self) -> None:
         self._threads.shutdown(cancel_futures=True)
