@@ -1,4 +1,4 @@
-"""Generates text with prefill and decode in different processes, and checks it against one alone.
+"""Generates text with prefill and decode in separate processes, and compares with one process.
 
     prefill                      ranks, some heads each           decode
     [batch, head, token, dim] -> [block, token, head, dim]     -> [batch, head, token, dim]
@@ -61,7 +61,7 @@ class Request:
 
 
 def load(name: str, device: str) -> Any:
-    import transformers  # Here, since the ranks do without it.
+    import transformers  # Imported here, since the intermediate ranks do not need it.
 
     transformers.logging.disable_progress_bar()
     return transformers.AutoModelForCausalLM.from_pretrained(name, dtype=torch.float32).to(device)
@@ -81,7 +81,7 @@ def generate(model: Any, cache: Any, tokens: list[int], count: int) -> list[int]
 
 
 def run_rank(pipe: Connection, request: Request, heads: kv.Heads, source: str, ranks: int) -> None:
-    """Takes its heads into a paged cache, and offers them on."""
+    """Receives this rank's heads into a paged cache, and offers them to decode."""
     blocks = 2 * (request.tokens // BLOCK_TOKENS + 1)
     shape = (blocks, BLOCK_TOKENS, heads.stop - heads.start, request.dim)
     cache = request.describe(
@@ -97,7 +97,7 @@ def run_rank(pipe: Connection, request: Request, heads: kv.Heads, source: str, r
 
 
 def run_decode(pipe: Connection, request: Request, first_token: int, count: int) -> None:
-    """Gathers all heads from the ranks, and decodes. It never sees the prompt."""
+    """Gathers all heads from the ranks, and decodes. This process never sees the prompt."""
     from transformers import DynamicCache
 
     model = load(request.model, request.device)
@@ -113,7 +113,7 @@ def run_decode(pipe: Connection, request: Request, first_token: int, count: int)
 
 
 def start(function: Callable[..., None], *arguments: Any) -> Connection:
-    """Runs `function` in a new process. If that dies, reading the pipe raises EOFError."""
+    """Runs `function` in a new process. If the process dies, reading the pipe raises EOFError."""
     context = multiprocessing.get_context("spawn")
     ours, theirs = context.Pipe()
     context.Process(target=function, args=(theirs, *arguments), daemon=True).start()

@@ -51,7 +51,7 @@ def make_model() -> Any:
 
 
 def rotated(x: torch.Tensor, angles: Any, *, for_indexer: bool) -> torch.Tensor:
-    """Of [1, tokens, heads, dim], the indexer rotates the first dims, and attention the last."""
+    """Applies RoPE to [1, tokens, heads, dim]: the first dims for the indexer, else the last."""
     from transformers.models.deepseek_v32 import modeling_deepseek_v32 as code
 
     if for_indexer:
@@ -91,7 +91,7 @@ class Decoder:
         self.lengths = torch.tensor([PROMPT_TOKENS], device=DEVICE)
 
     def receive(self, source: str) -> kv.Stats:
-        """Returns how the latents came."""
+        """Receives the prompt's cache, and returns the stats of the latents' transfer."""
         keys = kv.Cache([plane("index_key", self.index_keys)]).span([0], PROMPT_TOKENS)
         with kv.Agent() as agent:
             latents = agent.receive("latent", self.host.span(self.table[0], PROMPT_TOKENS), source)
@@ -126,7 +126,7 @@ class Decoder:
 
 @torch.no_grad()
 def run_decode(pipe: Connection) -> None:
-    """It never sees the prompt."""
+    """The decode process, which never sees the prompt."""
     model, decoder = make_model(), Decoder()
     for layer in model.model.layers:
         layer.self_attn.forward = partial(decoder.attend, layer.self_attn)
@@ -188,10 +188,10 @@ def main() -> None:
             sys.exit("The decode process failed.")
 
     largest = 0.0
-    for theirs_of_step in logits:
+    for decoded in logits:
         own = next_logits(model, cache, [token])
         token = int(own.argmax())
-        largest = max(largest, float((own.cpu() - torch.tensor(theirs_of_step)).abs().max()))
+        largest = max(largest, float((own.cpu() - torch.tensor(decoded)).abs().max()))
     print(f"the prompt's latents went to host memory: {received.bytes:,} B, {received.path}")
     print(
         f"{NEW_TOKENS} tokens were decoded on {DEVICE}, holding {SLOTS} of {PROMPT_TOKENS:,} rows"

@@ -8,7 +8,7 @@ add_subdirectory("${PROJECT_SOURCE_DIR}/bench/baselines" baselines)
 function(kvferry_add_module name)
   nanobind_add_module(${name} NB_SUPPRESS_WARNINGS NOMINSIZE ${ARGN})
   kvferry_warnings(${name})
-  # The host program has a CUDA runtime of its own, and the two must not meet.
+  # Hide the static CUDA runtime's symbols: the host program loads its own copy.
   target_link_options(${name} PRIVATE LINKER:--exclude-libs,ALL)
 endfunction()
 

@@ -1,4 +1,4 @@
-// DLPack arrays, as kvferry::Array.
+// Imports DLPack arrays as kvferry::Array, and releases them without waiting for the GIL.
 #include <nanobind/ndarray.h>
 
 #include <array>
@@ -20,8 +20,9 @@ using detail::concat;
 using detail::require;
 using Imported = nb::ndarray<nb::ro>;
 
-/// Lets go of arrays on Python's main thread, or on the next that calls kvferry. An agent's thread
-/// must not wait for the GIL: its heartbeats would stop for as long as the interpreter is busy.
+/// Defers the release of arrays to Python's main thread, or to the next thread that calls kvferry.
+/// An agent's thread must not wait for the GIL: its heartbeats would stop while the interpreter is
+/// busy.
 class Releaser {
  public:
   static void release(const Imported* array) {
@@ -41,7 +42,7 @@ class Releaser {
   static void release_waiting() {
     Releaser& self = get();
     if (!self.any_) return;
-    std::vector<std::unique_ptr<const Imported>> arrays;  // Freed after the lock.
+    std::vector<std::unique_ptr<const Imported>> arrays;  // Destroyed after the unlock.
     const std::scoped_lock lock(self.mutex_);
     arrays.swap(self.waiting_);
     self.any_ = false;
@@ -49,7 +50,8 @@ class Releaser {
 
  private:
   static Releaser& get() {
-    static auto& self = *new Releaser;  // Its arrays cannot be freed after the interpreter.
+    // Leaked: arrays cannot be freed after the interpreter has exited.
+    static auto& self = *new Releaser;
     return self;
   }
 
@@ -68,7 +70,7 @@ class Releaser {
 }  // namespace
 
 DType to_dtype(nb::dlpack::dtype type) {
-  // By DLPack's type code; the first six are followed by their bits.
+  // Indexed by DLPack's type code. The first six names get their bit width appended.
   constexpr std::array kNames{"int",
                               "uint",
                               "float",

@@ -1,6 +1,6 @@
-// The private module kvferry._baselines: what the command line needs beyond the public interface.
-// That is memory without a framework, clocks, and the baselines of the benchmarks. Its calls take
-// raw pointers and check little, so `import kvferry` does not load it.
+// The private module kvferry._baselines: framework-free memory, timers and benchmark baselines for
+// the command line. Its calls take raw pointers and check little, so `import kvferry` does not load
+// it.
 #include <nanobind/ndarray.h>
 #include <nanobind/stl/optional.h>
 #include <nanobind/stl/shared_ptr.h>

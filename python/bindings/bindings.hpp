@@ -1,4 +1,5 @@
-// The private module kvferry._core. The Python package checks the types of arguments first.
+// Helpers that all bindings of the private module kvferry._core share. The Python package checks
+// the types of arguments before it calls the module.
 #pragma once
 
 #include <nanobind/nanobind.h>
@@ -30,17 +31,17 @@ inline nb::bytes to_python(const std::string& bytes) {
   return nb::bytes(bytes.data(), bytes.size());
 }
 
-/// In the order of kvferry.Stats' fields. By position, because every copy returns one.
+/// In the order of kvferry.Stats' fields. A tuple, since every copy returns one and a dict is slow.
 inline auto to_tuple(Stats stats) {
   return std::tuple(std::move(stats.path), std::move(stats.reason), stats.bytes, stats.chunks,
                     stats.launches, stats.staging_bytes, stats.wait_seconds, stats.move_seconds,
                     stats.total_seconds, std::move(stats.method), stats.sms);
 }
 
-/// Lets go of the arrays that other threads were the last to hold. Call with the GIL.
+/// Releases the arrays whose last reference was dropped without the GIL. Call with the GIL held.
 void release_arrays();
 
-/// Releases the GIL for as long as it lives.
+/// Releases the GIL for its own lifetime.
 class GilRelease {
  public:
   GilRelease() = default;
@@ -50,7 +51,7 @@ class GilRelease {
   GilRelease& operator=(GilRelease&&) = delete;
 
   // An exiting interpreter ends a daemon thread that asks for the GIL by unwinding its stack, which
-  // would abort the process here. The thread waits for the exit instead.
+  // would abort the process in this destructor. The thread sleeps until the exit instead.
   ~GilRelease() {
     try {
       PyEval_RestoreThread(thread_);

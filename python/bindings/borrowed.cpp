@@ -23,9 +23,9 @@ namespace {
 
 Array import_any(nb::handle array, const char* name) {
   try {
-    // A buffer is in host memory, so there is no stream to be careful of.
+    // An object with the buffer protocol is in host memory, so no stream is involved.
     if (PyObject_CheckBuffer(array.ptr()) != 0) return import_array(array);
-  } catch (const Error&) {  // NOLINT(bugprone-empty-catch): Python will say what is wrong with it.
+  } catch (const Error&) {  // NOLINT(bugprone-empty-catch): borrow_array reports the cause.
   }
   const nb::object frameworks = nb::module_::import_("kvferry._frameworks");
   return nb::cast<Array>(frameworks.attr("borrow_array")(array, name));
@@ -34,7 +34,8 @@ Array import_any(nb::handle array, const char* name) {
 }  // namespace
 
 const Borrowed::Exchange* Borrowed::exchange_of(nb::handle array) {
-  // The GIL guards these. The type is held, so that no other can take its address.
+  // A cache of one entry, guarded by the GIL. It holds a reference to the type, so that no other
+  // type can reuse the address.
   static PyObject* last_type = nullptr;
   static const Exchange* last = nullptr;
   const nb::handle type = array.type();
@@ -55,7 +56,7 @@ Borrowed::Borrowed(nb::handle array, const char* name, int axes)
     : array_(array), name_(name), exchange_(exchange_of(array)) {
   nb::dlpack::dltensor tensor;
   if (exchange_ != nullptr && exchange_->describe(array.ptr(), &tensor) != 0) {
-    PyErr_Clear();  // The slow way will say what is wrong with it.
+    PyErr_Clear();  // The slow path below reports the cause.
     exchange_ = nullptr;
   }
   if (exchange_ == nullptr) {

@@ -1,3 +1,4 @@
+// Reads a Python array's address and shape with little overhead, for top-k and the hot cache.
 #pragma once
 
 #include <nanobind/ndarray.h>
@@ -15,14 +16,14 @@ DType to_dtype(nb::dlpack::dtype type);
 Device to_device(int type, int index);
 Array import_array(nb::handle object);
 
-/// A vector or matrix, for the length of one call. Where its framework has DLPack's exchange
-/// interface this takes a fraction of a microsecond; otherwise it goes through Python.
+/// A vector or matrix, valid for one call. If its framework has DLPack's C exchange interface,
+/// borrowing takes a fraction of a microsecond; otherwise it goes through Python.
 class Borrowed {
  public:
-  /// Throws, naming it, unless it has `axes` axes, 1 or 2, and a matrix's rows are contiguous.
+  /// Throws, citing `name`, unless the array has `axes` axes (1 or 2) and each row is contiguous.
   Borrowed(nb::handle array, const char* name, int axes);
 
-  /// That of its framework, on its device.
+  /// The current stream of the array's framework, on the array's device.
   [[nodiscard]] Stream current_stream() const;
 
   void* data = nullptr;

@@ -1,3 +1,4 @@
+// Binds copy, copy_segments and CopyPolicy.
 #include <nanobind/ndarray.h>
 #include <nanobind/stl/optional.h>
 #include <nanobind/stl/string.h>

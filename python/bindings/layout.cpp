@@ -1,3 +1,4 @@
+// Binds Plane, Cache, Span and plan.
 #include <nanobind/ndarray.h>
 #include <nanobind/stl/map.h>
 #include <nanobind/stl/optional.h>

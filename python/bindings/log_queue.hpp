@@ -12,7 +12,7 @@
 
 namespace kvferry::python {
 
-/// Carries an agent's log to a Python thread, since the agent's own must never wait for the GIL.
+/// Carries an agent's log to a Python thread, since the agent's thread must never wait for the GIL.
 class LogQueue {
  public:
   using Lines = std::vector<std::pair<LogLevel, std::string>>;
@@ -33,7 +33,7 @@ class LogQueue {
     changed_.notify_one();
   }
 
-  /// Waits for lines. None means that it is closed.
+  /// Waits for lines. An empty result means that the queue is closed.
   Lines take() {
     std::unique_lock lock(mutex_);
     changed_.wait(lock, [this] { return closed_ || !lines_.empty(); });

@@ -1,3 +1,4 @@
+// The entry point of kvferry._core, and the translation of C++ errors to Python exceptions.
 #include <array>
 #include <cstring>
 #include <exception>
@@ -13,7 +14,7 @@ namespace {
 nb::object to_exception(const Error& error) {
   constexpr std::array kClasses{"InvalidArgument", "Mismatch",  "Timeout",
                                 "PeerLost",        "Cancelled", "Error"};
-  // A peer's words may be any bytes.
+  // A message from a peer may not be valid UTF-8.
   const auto size = static_cast<Py_ssize_t>(std::strlen(error.what()));
   const nb::object text = nb::steal(PyUnicode_DecodeUTF8(error.what(), size, "replace"));
   return nb::module_::import_("kvferry._errors")
@@ -34,7 +35,7 @@ void translate(const std::exception_ptr& thrown, void* /*unused*/) {
 
 NB_MODULE(_core, module) {  // NOLINT: the macro's own code.
   using namespace kvferry::python;
-  // Arrays that an agent's thread let go of last may outlive the interpreter.
+  // Arrays that an agent's thread released last may outlive the interpreter.
   nb::set_leak_warnings(false);
   nb::register_exception_translator(translate);
   module.attr("VERSION") = KVFERRY_VERSION;

@@ -1,3 +1,4 @@
+// Converts and checks the integer arguments of top-k and the hot cache.
 #pragma once
 
 #include <array>
@@ -10,18 +11,18 @@
 
 namespace kvferry::python {
 
-/// Any Python integer; a plain one in nanoseconds.
+/// Converts any Python integer. A plain `int` takes a fast path of a few nanoseconds.
 std::int64_t to_integer(nb::handle value, const char* name);
 
 /// Borrows the integer arrays of one call, five at most, which must all be on one device.
 class Operands {
  public:
-  /// `anchor` names what is on that device.
+  /// `anchor` is the name, for error messages, of the argument that determines `device`.
   Operands(Device device, const char* anchor) : device_(device), anchor_(anchor) {}
 
-  /// Absent for None.
+  /// Returns an empty Integers if `array` is None.
   Integers integers(nb::handle array, const char* name, int axes);
-  /// `out`, an int32 matrix of that shape.
+  /// Borrows the argument `out`, which must be a writable int32 matrix of this shape.
   const Borrowed& result(nb::handle array, std::int64_t rows, std::int64_t columns);
 
  private:

@@ -1,3 +1,4 @@
+// Binds HotCache.
 #include <nanobind/stl/map.h>
 #include <nanobind/stl/string.h>
 #include <nanobind/stl/tuple.h>
@@ -17,7 +18,7 @@ struct BoundHotCache {
   [[nodiscard]] Operands operands() const { return {device, "the hot cache"}; }
 };
 
-/// lengths, block_table, seats and the stream's handle.
+/// `batch` holds lengths, block_table, seats and the stream's handle.
 Batch to_batch(Operands& operands, const nb::tuple& batch) {
   return {.lengths = operands.integers(batch[0], "lengths", 1),
           .block_table = operands.integers(batch[1], "block_table", 2),

@@ -1,3 +1,4 @@
+// Binds Store, StoreServer and page_keys.
 #include "kvferry/store.hpp"
 
 #include <nanobind/ndarray.h>

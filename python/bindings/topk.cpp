@@ -1,4 +1,5 @@
-// Unlike the other bindings this checks its arguments' types itself: a call has only microseconds.
+// Binds topk and Domains. Unlike the other bindings, topk checks its arguments' types in C++,
+// because a whole call takes only microseconds.
 #include "kvferry/topk.hpp"
 
 #include <nanobind/stl/vector.h>

@@ -1,3 +1,4 @@
+// Binds Agent, Handle, Completions and the agent's log.
 #include <nanobind/stl/optional.h>
 #include <nanobind/stl/pair.h>
 #include <nanobind/stl/string.h>
@@ -42,11 +43,11 @@ void bind_handle(nb::module_& module) {
       .def("layer_done", &Handle::layer_done)
       .def(
           "wait_layer",
-          [](const Handle& handle, int layer, std::uintptr_t stream, double patience) {
-            return handle.wait_layer_within(layer, to_stream(stream), Seconds(patience));
+          [](const Handle& handle, int layer, std::uintptr_t stream, double timeout) {
+            return handle.wait_layer_within(layer, to_stream(stream), Seconds(timeout));
           },
           WithoutGil())
-      // Ends it now: cancels it as expired unless it is done, drains, and raises its error.
+      // A wait with no time left: cancels unfinished work, drains it, and raises the error.
       .def("conclude", [](const Handle& handle) { handle.wait(Seconds(0)); }, WithoutGil());
 }
 
@@ -58,9 +59,9 @@ void bind_completions(nb::module_& module) {
       .def(
           "wait",
           [](const Completions& completions, double seconds) {
-            pollfd bell{.fd = completions.descriptor(), .events = POLLIN, .revents = 0};
-            const timespec patience{.tv_sec = 0, .tv_nsec = std::lround(seconds * 1e9)};
-            ppoll(&bell, 1, &patience, nullptr);
+            pollfd event{.fd = completions.descriptor(), .events = POLLIN, .revents = 0};
+            const timespec timeout{.tv_sec = 0, .tv_nsec = std::lround(seconds * 1e9)};
+            ppoll(&event, 1, &timeout, nullptr);
           },
           WithoutGil())
       .def("descriptor", &Completions::descriptor);

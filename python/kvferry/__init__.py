@@ -54,7 +54,7 @@ __all__ = [
     "topk",
 ]
 
-# Pickles and tracebacks then name the public place, and the private modules are free to move.
+# Make pickles and tracebacks name the public package, so that private modules are free to move.
 for _name in __all__:
     if isinstance(globals()[_name], type):
         globals()[_name].__module__ = __name__

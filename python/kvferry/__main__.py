@@ -1,3 +1,5 @@
+"""Runs the `kvferry` command for `python -m kvferry`."""
+
 from ._main import main
 
 if __name__ == "__main__":

@@ -1,3 +1,5 @@
+"""`Agent`: sends and receives spans between processes."""
+
 from __future__ import annotations
 
 import math
@@ -18,17 +20,17 @@ from ._log import LogRelay
 
 @dataclass(frozen=True, match_args=False)
 class AgentStats:
-    """What an agent holds at one moment."""
+    """A snapshot of an agent's resources."""
 
     arena_bytes: int
-    """Of all its arenas together."""
+    """The total size of the agent's staging arenas."""
     arena_bytes_in_use: int
     connections: int
     open_transfers: int
 
 
 def packaged_ucx() -> str:
-    """The libucx wheel's library; without that wheel, empty, which means the system's."""
+    """The path of the libucx wheel's library, or "" (use the system's) without that wheel."""
     spec = find_spec("libucx")
     if spec is None or spec.origin is None:
         return ""
@@ -36,7 +38,7 @@ def packaged_ucx() -> str:
 
 
 def packaged_nixl() -> str:
-    """Likewise of the nixl wheel, which is not imported."""
+    """The path of the nixl wheel's library, or "" without that wheel. Does not import nixl."""
     for package in ("nixl_cu13", "nixl_cu12"):
         spec = find_spec(package)
         if spec is not None and spec.origin is not None:
@@ -68,15 +70,15 @@ class Agent:
 
     Args:
         listen: "host" or "host:port". Any address but loopback needs `secret`.
-        secret: Must be equal on both sides. It keeps out mistakes, not attackers.
-        path: "auto" is direct from a source whose GPU memory can be mapped, and otherwise staged.
-            With "direct" a receive fails where it cannot be. With "staged" no peer may map this
-            agent's caches.
-        transport: "ucx" lets UCX choose among all that it has; "tcp" holds it to TCP; with
+        secret: Must be equal on both sides. It guards against mistakes, not attackers.
+        path: "auto" reads directly from a source whose GPU memory can be mapped, and otherwise
+            stages. With "direct", a receive that would need staging fails. With "staged", no peer
+            may map this agent's caches.
+        transport: "ucx" lets UCX choose among all its transports; "tcp" restricts UCX to TCP; with
             "nixl", which peers must use too, NIXL carries the chunks.
         arena_bytes: The size of each staging arena, which is made on first use.
         timeout: The seconds that a transfer may wait for its peer without progress.
-        checksum: Compares checksums of the cells on both sides of each of its transfers.
+        checksum: Compares checksums of the cells on both sides of every transfer.
         ucx_library: A libucp.so to load in place of the libucx wheel's.
         nixl_library: A libnixl_capi.so to load in place of the nixl wheel's.
     """
@@ -112,12 +114,12 @@ class Agent:
             lines,
         )
         self._log = LogRelay(lines, self.address)
-        # Also at exit, while the interpreter can still take its arrays back.
+        # The finalizer also runs at exit, while the interpreter can still release the arrays.
         weakref.finalize(self, _close, self._native, self._log)
 
     @property
     def address(self) -> str:
-        """What receivers name as a source."""
+        """The address that receivers pass in `sources`."""
         return self._native.address
 
     @property
@@ -125,7 +127,7 @@ class Agent:
         return AgentStats(**self._native.stats())
 
     def metrics(self) -> str:
-        """Its counters, histograms and gauges, in Prometheus's text format."""
+        """The agent's counters, histograms and gauges, in Prometheus's text format."""
         return self._native.metrics()
 
     def send(
@@ -139,12 +141,12 @@ class Agent:
         ready: bool = True,
         meta: bytes | None = None,
     ) -> Handle:
-        """Offers `span` under a key that is used once.
+        """Offers `span` under a key that is used only once.
 
-        It ends when all receivers are done with it, or after `ttl` seconds. With a larger
-        `max_ttl`, each `renew` starts `ttl` again, up to `max_ttl` seconds after this call.
-        Nothing is read before the work now on `stream` has finished, nor, without `ready`, before
-        a `Handle.ready` that names it. The receivers find `meta` on their handles.
+        The send ends when all receivers are done with it, or after `ttl` seconds. With a larger
+        `max_ttl`, each `renew` restarts `ttl`, up to `max_ttl` seconds after this call. Nothing is
+        read before the work already queued on `stream` has finished. With `ready=False`, cells are
+        read only after `Handle.ready` has named them. Receivers get `meta` as `Handle.meta`.
         """
         handle = _stream(stream, span)
         native = self._native.send(
@@ -169,8 +171,8 @@ class Agent:
     ) -> Handle:
         """Fills `span` from what the agents at `sources` send under `key`, now or later.
 
-        `receivers` ranks name these sources for this key, this one included. Nothing is written
-        before the work now on `stream` has finished.
+        `receivers` is the number of ranks that name these sources for this key, this rank included.
+        Nothing is written before the work already queued on `stream` has finished.
         """
         handle = _stream(stream, span)
         count = _checks.integer(receivers, "receivers", bits=32)
@@ -180,12 +182,12 @@ class Agent:
         return Handle(native, self)
 
     def decline(self, key: str, sources: str | Iterable[str], *, receivers: int = 1) -> None:
-        """Counts as one of `receivers` that is done with `key`, without reading it."""
+        """Tells `sources` that this agent, one of `receivers`, will not read `key`."""
         count = _checks.integer(receivers, "receivers", bits=32)
         self._native.decline(_checks.text(key, "key"), _addresses(sources), count)
 
     def renew(self, key: str, sources: str | Iterable[str]) -> None:
-        """Tells `sources` that a receiver still wants `key`. Nothing is answered."""
+        """Tells `sources` that a receiver still wants `key`. There is no reply."""
         self._native.renew(_checks.text(key, "key"), _addresses(sources))
 
     def recall(self, key: str) -> None:
@@ -195,7 +197,7 @@ class Agent:
     def drain(self, timeout: float | None = None) -> bool:
         """Refuses new sends and receives from now on, and waits for the open ones to end.
 
-        Returns whether they have within `timeout`. It cancels nothing; `close` does.
+        Returns whether they all ended within `timeout`. Unlike `close`, it cancels nothing.
         """
         left = math.inf if timeout is None else _checks.seconds(timeout, "timeout")
         deadline = time.monotonic() + left
@@ -205,7 +207,7 @@ class Agent:
         return True
 
     def close(self) -> None:
-        """Cancels what is open, and returns once nothing touches a cache or an arena."""
+        """Cancels open transfers, and returns once nothing touches a cache or an arena."""
         _close(self._native, self._log)
         self._log.flush()
 

@@ -1,4 +1,4 @@
-"""Handles in asyncio. Each event loop watches one descriptor for all of them."""
+"""Awaiting handles in asyncio. Each event loop watches one descriptor for all handles."""
 
 from __future__ import annotations
 
@@ -11,7 +11,10 @@ from . import _core
 
 
 class _LoopWatcher:
-    """Only its loop keeps it alive, so it goes when that is closed."""
+    """Resolves one event loop's futures as their handles complete.
+
+    Only the loop holds a strong reference, so a watcher is freed when its loop is closed.
+    """
 
     def __init__(self, loop: asyncio.AbstractEventLoop) -> None:
         self._loop = loop
@@ -40,7 +43,10 @@ def current_task() -> object:
 
 
 async def until_done(handle: _core.Handle, cancellation: BaseException | None = None) -> None:
-    """If the task is cancelled, or has been already, so is the work, and it is drained first."""
+    """Waits for `handle`. If the task is cancelled, cancels the work and waits for it to end.
+
+    `cancellation` is the exception of a task that was cancelled before it started.
+    """
     loop = asyncio.get_running_loop()
     watcher = _watchers.get(id(loop)) or _watchers.setdefault(id(loop), _LoopWatcher(loop))
     try:

@@ -1,3 +1,5 @@
+"""`Plane`, `Cache` and `Span`: describe an engine's KV cache and one request's part of it."""
+
 from __future__ import annotations
 
 from collections.abc import Iterable, Mapping, Sequence
@@ -20,17 +22,17 @@ class Plane:
     """One kind of per-layer data, such as K, V or an index key. Nothing is copied.
 
     Args:
-        name: Matches it with the other side's plane.
+        name: Planes with equal names are matched between source and destination.
         layers: DLPack arrays by global layer id; a list counts from 0.
         axes: The arrays' axes, in order. Only `block` is required, and `dim` may repeat.
         heads: The heads that the arrays hold. Either this or `replicated` is required.
-        replicated: Every rank holds all of it.
+        replicated: Every rank holds the whole plane.
         format: Free text that must be equal on both sides.
-        tokens_per_row: For a compressed plane.
+        tokens_per_row: The tokens that one row of a compressed plane stands for.
         window: Only this many of the last tokens move.
         state: Recurrent state: one block, moved whole.
-        group: Which of a span's block tables it follows.
-        block_tokens: The tokens for each table entry, if one stands for several blocks.
+        group: Which of a span's block tables the plane uses.
+        block_tokens: The tokens for each table entry, if an entry stands for several blocks.
     """
 
     def __init__(
@@ -77,7 +79,7 @@ class Plane:
         native.group = _group_name(group)
         if block_tokens is not None:
             native.block_tokens = _checks.integer(block_tokens, "block_tokens")
-        # So that a mistake is raised where it is made.
+        # Validate the plane now, so that an error is raised at the call that caused it.
         alone = _core.Cache([native], "", _UNSHARDED)
         self._current_stream = _frameworks.current_stream_of(next(iter(layers.values())), alone.gpu)
 
@@ -91,7 +93,7 @@ class Cache:
     Args:
         planes: All on one device.
         model: Free text that must be equal on both sides.
-        token_shard: Context parallelism as (rank, size, run): runs of tokens dealt round-robin.
+        token_shard: Context parallelism as (rank, size, run): ranks take runs of tokens in turn.
     """
 
     def __init__(
@@ -116,7 +118,7 @@ class Cache:
 
     @cached_property
     def spec(self) -> CacheSpec:
-        """The description without its memory."""
+        """The cache's description, without its memory."""
         planes = (
             PlaneSpec(**{**plane, "heads": Heads(*plane["heads"])})
             for plane in self._native.describe_planes()
@@ -135,7 +137,7 @@ class Cache:
 
         Args:
             blocks: Block ids by token position from 0, as a list or an integer array; or a
-                mapping from group to such a table. It is copied.
+                mapping from group to such a table. Tables are copied.
             tokens: A count, or a range.
             planes: Only these planes.
             layers: Only these layers. Ids that this cache lacks are ignored.
@@ -178,7 +180,7 @@ class Span:
 
     @property
     def bytes(self) -> int:
-        """The size of its cells."""
+        """The total size of the span's cells."""
         return self._native.bytes
 
     def __repr__(self) -> str:

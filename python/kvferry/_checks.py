@@ -1,4 +1,4 @@
-"""Checks of arguments' types. Their values are checked in C++."""
+"""Checks the types of arguments. The C++ library checks their values."""
 
 import math
 import operator
@@ -15,6 +15,7 @@ _LAYER_IDS = 1 << 16
 
 
 def invalid_value(name: str, value: object, expected: str) -> InvalidArgument:
+    """Makes the error for an argument `name` whose `value` is not what was `expected`."""
     try:
         shown = reprlib.repr(value)
     except ValueError:  # Python refuses to print an integer of thousands of digits.
@@ -65,7 +66,7 @@ def path(value: Any, name: str) -> bytes:
 
 
 def secret(value: object) -> str:
-    """Like `text`, but its message does not show the value."""
+    """Like `text`, but the error message does not show the value."""
     try:
         return text(value, "secret")
     except InvalidArgument:
@@ -84,7 +85,7 @@ def meta(value: Any) -> bytes:
 
 
 def tokens(value: Any) -> range:
-    """A count, or a range."""
+    """Converts a token count, or a range with step 1, to a range."""
     if not isinstance(value, range):
         if not hasattr(value, "__index__"):
             raise invalid_value("tokens", value, "an integer or a range")
@@ -96,7 +97,8 @@ def tokens(value: Any) -> range:
 
 def layers(value: Any) -> list[int]:
     if isinstance(value, range):
-        value = value[: _LAYER_IDS + 1]  # Enough to be refused, without listing the rest.
+        # One id over the limit is enough for C++ to refuse a huge range.
+        value = value[: _LAYER_IDS + 1]
     ids = items(value, "layers", "a range or list of layer ids")
     return [integer(layer, "a layer id", bits=32) for layer in ids]
 
@@ -116,7 +118,7 @@ def items(value: Any, name: str, expected: str) -> list[Any]:
 
 
 def as_list(value: Any, single: type, name: str) -> list[Any]:
-    """The items of an iterable. One item of type `lone` counts as a list of it."""
+    """The items of an iterable. A lone value of type `single` becomes a list of one."""
     if isinstance(value, single):
         return [value]
     return items(value, name, f"a list of {single.__name__}")

@@ -1,3 +1,5 @@
+"""`Completions`: a completion queue for handles."""
+
 from __future__ import annotations
 
 import math
@@ -10,7 +12,7 @@ from ._handle import SIGNAL_CHECK_SECONDS, Handle
 
 
 class Completions:
-    """Tells which of many handles are done, at a cost that follows only those. Thread-safe."""
+    """Reports which of many handles are done, without polling each of them. Thread-safe."""
 
     def __init__(self) -> None:
         self._native = _core.Completions()
@@ -18,7 +20,7 @@ class Completions:
         self._watched: dict[int, tuple[Any, Handle]] = {}
 
     def add(self, handle: Handle, tag: Any = None) -> None:
-        """`collect` returns `(tag, handle)` once, when it is done. It may be done already."""
+        """Watches `handle`, which may be done already. `collect` returns `(tag, handle)` once."""
         native, number = _checks.instance(handle, Handle, "handle")._native, next(self._numbers)
         self._watched[number] = (tag, handle)
         try:
@@ -28,19 +30,19 @@ class Completions:
             raise
 
     def collect(self, timeout: float | None = 0) -> list[tuple[Any, Handle]]:
-        """Those that are done, oldest first. It waits up to `timeout` for the first."""
+        """Returns the finished handles, oldest first. Waits up to `timeout` for the first."""
         left = math.inf if timeout is None else _checks.seconds(timeout, "timeout")
         deadline = time.monotonic() + left
-        # Waiting is apart from taking, so that an interrupted wait loses nothing.
+        # `wait` removes nothing from the queue, so an interrupted wait loses no completion.
         while not (numbers := self._native.take()) and left > 0:
             self._native.wait(min(left, SIGNAL_CHECK_SECONDS))
             left = deadline - time.monotonic()
         return [self._watched.pop(number) for number in numbers]
 
     def fileno(self) -> int:
-        """For `select` or an event loop: readable while `collect` has something."""
+        """For `select` or an event loop: readable while `collect` has something to return."""
         return self._native.descriptor()
 
     def __len__(self) -> int:
-        """How many were added and not yet collected."""
+        """The number of handles that were added and not yet collected."""
         return len(self._watched)

@@ -1,3 +1,5 @@
+"""`copy` and `plan`: move cells between spans within one process."""
+
 from collections.abc import Iterable
 from dataclasses import dataclass, field
 from typing import Any
@@ -10,7 +12,7 @@ from ._policy import CopyPolicy, native_policy
 
 @dataclass(frozen=True, match_args=False)
 class PlanSummary:
-    """What a move would do. Print it to see each box of cells and its source."""
+    """What a copy would do. Print it to see each box of cells and its source."""
 
     source_bytes: tuple[int, ...]
     """Each source's share of the payload."""
@@ -34,7 +36,7 @@ def _spans(sources: Span | Iterable[Span], destination: Span) -> list[Span]:
 
 
 def plan(sources: Span | Iterable[Span], destination: Span) -> PlanSummary:
-    """Elects a source for each cell of `destination`, and raises where `copy` would."""
+    """Elects a source for each cell of `destination`. Raises the errors that `copy` would."""
     spans = _spans(sources, destination)
     shares, size, text = _core.plan([span._native for span in spans], destination._native)
     return PlanSummary(tuple(shares), size, text)
@@ -50,9 +52,9 @@ def copy(
 ) -> Stats:
     """Fills `destination` from `sources`, or raises before a byte moves.
 
-    Within one GPU it is one launch on `stream` (by default the framework's current one) and
-    returns at once. Any other copy is ordered after `stream` and complete on return, unless it is
-    `non_blocking` and between pinned memory and the GPU.
+    A copy within one GPU is one launch on `stream` (by default the framework's current stream) and
+    returns at once. Any other copy is ordered after `stream` and is complete on return, except a
+    `non_blocking` copy between pinned memory and the GPU.
     """
     spans = _spans(sources, destination)
     owner = destination._cache

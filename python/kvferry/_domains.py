@@ -1,17 +1,17 @@
-"""Partitions of a GPU for top-k."""
+"""`Domains`: partitions of a GPU for top-k."""
 
 from weakref import WeakValueDictionary
 
 from . import _checks, _core, _frameworks
 
-# A compiled graph can hold only numbers, so it names its Domains by one.
+# A torch.compile graph cannot hold a Python object, so it refers to its Domains by number.
 DOMAINS_BY_NUMBER: "WeakValueDictionary[int, Domains]" = WeakValueDictionary()
 
 
 class Domains:
-    """Partitions of one GPU's SMs, among which `topk` shares out requests.
+    """Partitions of one GPU's SMs, among which `topk` distributes requests.
 
-    Make it beforehand, and keep it for as long as any graph that uses it.
+    Create it before any graph capture, and keep it alive as long as any graph that uses it.
     """
 
     _last_number = 0

@@ -1,9 +1,12 @@
+"""kvferry's exceptions. The bindings look these classes up by name."""
+
+
 class Error(Exception):
-    """Every error of kvferry. Raised as such when the GPU, UCX or the system fails."""
+    """The base of kvferry's errors. Raised directly when the GPU, UCX or the system fails."""
 
 
 class InvalidArgument(Error, ValueError):
-    """The call is wrong in itself."""
+    """An argument is invalid, or the call is not allowed in the current state."""
 
 
 class Mismatch(InvalidArgument):
@@ -19,4 +22,4 @@ class PeerLost(Error):
 
 
 class Cancelled(Error):
-    """One of the two sides gave the transfer up."""
+    """One of the two sides cancelled the transfer."""

@@ -1,4 +1,4 @@
-"""What kvferry takes from array frameworks, none of which it imports: arrays, tables, streams."""
+"""Gets arrays, block tables and streams from array frameworks, without importing any."""
 
 import sys
 from collections.abc import Callable
@@ -33,13 +33,16 @@ def import_array(array: Any, name: str) -> _core.Array:
 
 
 def borrow_array(array: Any, name: str) -> _core.Array:
-    """For one call, which orders its own work: so no stream is synchronised, or capture broken."""
+    """Imports an array for one call, without synchronising a stream or breaking a capture.
+
+    The caller orders its own work on the stream. The bindings call this function by name.
+    """
     if isinstance(array, list | tuple) and name not in ("scores", "out", "rows"):
         with suppress(ValueError):
             return import_array(np.asarray(array, None if array else np.int64), name)
     if isinstance(array, int | np.integer) and name in ("lengths", "seats", "start"):
         raise _checks.invalid_value(name, array, "a vector, with one for each request")
-    with suppress(Exception):  # import_array says what is wrong.
+    with suppress(Exception):  # On failure, import_array below reports the cause.
         if array.__dlpack_device__()[0] == _DLPACK_CUDA:
             return _core.import_array(array.__dlpack__(stream=-1))
     return import_array(array, name)
@@ -48,7 +51,7 @@ def borrow_array(array: Any, name: str) -> _core.Array:
 def empty_indices(like: Any, gpu: int, rows: int, columns: int, stream: int | None) -> Any:
     """An int32 matrix of the framework and device of `like`, which `stream` may write.
 
-    `gpu` is that device, or -1.
+    `gpu` is the index of that device, or -1 for the CPU.
     """
     torch = sys.modules.get("torch")
     if torch is not None and isinstance(like, torch.Tensor):
@@ -71,8 +74,11 @@ def empty_indices(like: Any, gpu: int, rows: int, columns: int, stream: int | No
 
 @cache
 def tensor_allocator(torch: Any) -> Allocator:
-    """`empty_indices` for tensors. Where it can, it allocates as compiled graphs do: the public
-    call takes as long as all the rest of a top-k."""
+    """Returns a faster `empty_indices` for PyTorch tensors.
+
+    Where possible it uses the allocator of compiled graphs, because PyTorch's public call takes as
+    long as the rest of a top-k call.
+    """
     guards = getattr(getattr(torch._C, "_dynamo", None), "guards", None)
     quick = getattr(guards, "_empty_strided_cuda", None)
     current, int32 = getattr(torch._C, "_cuda_getDevice", None), torch.int32
@@ -90,7 +96,7 @@ def tensor_allocator(torch: Any) -> Allocator:
 def _export_failure(array: Any) -> str | None:
     try:
         array.__dlpack__()
-    except Exception as error:  # Each framework has its own.
+    except Exception as error:  # Each framework raises its own type of error.
         return f"it cannot be exported through DLPack: {error}"
     return None
 
@@ -98,7 +104,7 @@ def _export_failure(array: Any) -> str | None:
 def _on_host(values: Any) -> Any:
     if isinstance(values, np.ndarray) or not hasattr(values, "tolist"):
         return values
-    with suppress(Exception):  # Each framework has its own, for an array that is on a GPU.
+    with suppress(Exception):  # Each framework raises its own error for an array on a GPU.
         return np.from_dlpack(values)
     return values.tolist()
 
@@ -120,15 +126,15 @@ def import_table(blocks: Any, name: str) -> NDArray[np.int64]:
 
 
 def no_stream() -> int:
-    """The current stream of host memory."""
+    """The `CurrentStream` of host memory, which has no stream."""
     return 0
 
 
 def current_stream_of(array: object, gpu: int | None) -> CurrentStream:
-    """Returns what finds the current stream of the array's framework."""
+    """Returns a function that gives the current stream of the array's framework."""
     torch, cupy = sys.modules.get("torch"), sys.modules.get("cupy")
     if gpu is not None and torch is not None and isinstance(array, torch.Tensor):
-        # The public call takes several microseconds.
+        # PyTorch's public call takes several microseconds, so prefer the private one.
         raw = getattr(torch._C, "_cuda_getCurrentRawStream", None)
         if raw is not None:
             return lambda: int(raw(gpu))
@@ -139,7 +145,7 @@ def current_stream_of(array: object, gpu: int | None) -> CurrentStream:
 
 
 def current_gpu_and_stream() -> tuple[int, int]:
-    """PyTorch's or CuPy's, if either is in use."""
+    """PyTorch's or CuPy's current GPU and stream, or (0, 0) if neither is in use."""
     torch, cupy = sys.modules.get("torch"), sys.modules.get("cupy")
     if torch is not None and torch.cuda.is_initialized():
         return torch.cuda.current_device(), torch.cuda.current_stream().cuda_stream

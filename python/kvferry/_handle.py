@@ -1,3 +1,5 @@
+"""`Handle` and `Stats`: wait for asynchronous work, and read how it went."""
+
 import math
 import time
 from collections.abc import Generator, Iterable
@@ -7,42 +9,42 @@ from typing import Any
 from . import _checks, _core, _frameworks
 from ._errors import Error
 
-# A wait comes back to Python this often, so that signals are handled.
+# A blocking wait returns to Python this often, so that signal handlers run.
 SIGNAL_CHECK_SECONDS = 0.1
 
 
 @dataclass(slots=True, match_args=False)
 class Stats:
-    """How a copy, a transfer, a put or a restore went."""
+    """Measurements of one copy, transfer, put or restore."""
 
     path: str
     """For a copy "local"; for a transfer "direct", "staged" or "mixed"; for a put or a restore
     "store"; "none" if nothing moved."""
     reason: str
-    """Why a receive was staged, or why that method ran."""
+    """Why a receive was staged, or why `method` was chosen."""
     bytes: int
     chunks: int
     """Transport operations, or passes through a bounce buffer."""
     launches: int
     """Kernel launches, DMA batches, or passes on the CPU."""
     staging_bytes: int
-    """The most staging memory that it held at once."""
+    """The peak use of staging memory."""
     wait_seconds: float
-    """Until the peers and the caller's stream were ready."""
+    """The time until the peers and the caller's stream were ready."""
     move_seconds: float
-    """From then to the end."""
+    """The time from the end of that wait to completion."""
     total_seconds: float
-    """Their sum. For a copy on a GPU, the time to enqueue it."""
+    """The sum of both times. For a copy on a GPU, the time to enqueue it."""
     method: str
     """Between host and GPU: "kernel", "dma", "bounce" for pageable memory, or "mixed"."""
     sms: int
-    """How many SMs that kernel took."""
+    """How many SMs the kernel between host and GPU used."""
 
 
 class Handle:
-    """Work under way. Dropping it cancels nothing.
+    """An operation in progress. Dropping the handle does not cancel the operation.
 
-    Its blocks are the caller's again once `done()` is true, or `wait` has returned or raised.
+    The caller may reuse the blocks once `done()` is true, or `wait` has returned or raised.
     """
 
     __slots__ = ("_current_stream", "_native", "_owner", "_tasks")
@@ -52,7 +54,7 @@ class Handle:
     ) -> None:
         self._current_stream = current_stream
         self._native = native
-        self._owner = owner  # An agent or a store closes when nothing refers to it.
+        self._owner = owner  # Keeps the agent or store open; it closes when nothing refers to it.
         self._tasks: dict[object, Generator[Any, None, None]] = {}
 
     def done(self) -> bool:
@@ -60,7 +62,7 @@ class Handle:
 
     @property
     def error(self) -> Error | None:
-        """None until it is done, and after success."""
+        """The operation's error. None while it is in progress, and after success."""
         try:
             if self.done():
                 self._native.conclude()
@@ -70,12 +72,12 @@ class Handle:
 
     @property
     def stats(self) -> Stats:
-        """Zeros until it is done."""
+        """All zeros until the operation is done."""
         return Stats(*self._native.stats())
 
     @property
     def meta(self) -> bytes:
-        """What came along with a receive that has succeeded; otherwise empty."""
+        """The sender's `meta`, once a receive has succeeded; otherwise empty."""
         return self._native.meta()
 
     def ready(
@@ -91,8 +93,8 @@ class Handle:
         Args:
             layers: One global id or several; all by default. Those that the span lacks are ignored.
             tokens: A count from position 0, or a range that leaves no gap; all by default.
-            stream: The cells are ready once the work now on it has finished.
-            meta: Unless it is empty, it replaces the send's.
+            stream: The cells are ready once the work already queued on this stream has finished.
+            meta: If not empty, replaces the `meta` that was given to `send`.
         """
         ids = ends = None
         if layers is not None:
@@ -105,11 +107,14 @@ class Handle:
         self._native.ready(ids, ends, handle, _checks.meta(meta))
 
     def cancel(self) -> None:
-        """Only asks: the blocks are in use until it is done."""
+        """Requests cancellation. The blocks stay in use until the handle is done."""
         self._native.cancel()
 
     def wait(self, timeout: float | None = None) -> None:
-        """Raises its error, if any. An expired or interrupted wait cancels and drains first."""
+        """Waits for the operation, and raises its error if it failed.
+
+        If the wait times out or is interrupted, it cancels the operation and waits for that to end.
+        """
         native = self._native
         try:
             left = math.inf if timeout is None else _checks.seconds(timeout, "timeout")
@@ -123,15 +128,17 @@ class Handle:
         native.conclude()
 
     def __await__(self) -> Generator[Any, None, None]:
-        """`wait` for asyncio. Cancelling the task cancels the work, and drains it first."""
+        """`wait` for asyncio. Cancelling the task cancels the operation and waits for its end."""
         if not self.done():
-            from ._awaiting import until_done  # Importing asyncio takes longer than all the rest.
+            # Imported late: asyncio takes longer to import than the rest of kvferry.
+            from ._awaiting import until_done
 
             yield from until_done(self._native).__await__()
         self._native.conclude()
 
-    # With these three, asyncio takes a handle for a coroutine and runs it as a task by itself. It
-    # would otherwise wrap it, and a task that is cancelled before it starts would cancel nothing.
+    # `send`, `throw` and `close` make asyncio treat a handle as a coroutine and run it directly as
+    # a task. Otherwise asyncio wraps the handle, and cancelling a task that has not started would
+    # not cancel the operation.
 
     def send(self, value: None) -> Any:
         return self._step(None)
@@ -140,7 +147,7 @@ class Handle:
         return self._step(error)
 
     def close(self) -> None:
-        """For asyncio alone."""
+        """Part of the coroutine protocol; does nothing."""
 
     def _step(self, error: Any) -> Any:
         from ._awaiting import current_task, until_done
@@ -156,16 +163,16 @@ class Handle:
         return awaited
 
     def layer_done(self, layer: int) -> bool:
-        """Whether all planes of this layer and of those before it are in place.
+        """Whether all planes of this layer and of all earlier layers are in place.
 
-        Only a restore knows that before it is done.
+        Only a restore reports layers before the whole operation is done.
         """
         return self._native.layer_done(_checks.integer(layer, "layer", bits=32))
 
     def wait_layer(self, layer: int, *, stream: Any = None) -> None:
-        """Makes later work on `stream` wait until `layer_done`, or raises what prevents that.
+        """Makes later work on `stream` wait until `layer_done`, or raises the operation's error.
 
-        Where the GPU cannot wait for it, this call does. It leaves the blocks in use.
+        Where the GPU cannot do the waiting, this call blocks instead. The blocks stay in use.
         """
         number = _checks.integer(layer, "layer", bits=32)
         handle = _frameworks.stream_handle(stream, self._current_stream)

@@ -1,4 +1,4 @@
-"""Sparse fetch: the rows that top-k selects, of a cache in host memory."""
+"""`HotCache`: fetches the rows that top-k selects from a cache in host memory."""
 
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
@@ -19,9 +19,9 @@ class HotStats:
     hits: int
     misses: int
     out_of_range: int
-    """Indices, new rows and seats that were left out."""
+    """Indices, new rows and seats that were skipped because they were out of range."""
     bookkeeping_bytes: int
-    """What it has allocated on the hot cache's device."""
+    """The memory that the hot cache has allocated on its device for its own tables."""
 
     @property
     def hit_rate(self) -> float:
@@ -29,17 +29,17 @@ class HotStats:
 
 
 class HotCache:
-    """Keeps the rows that sparse attention selects, of a cache in host memory, in a small one.
+    """Keeps the rows that sparse attention selects from a host cache in a small, fast cache.
 
-    On a GPU its calls return at once, and a graph can capture all but `stats`. Keep it for as long
-    as any graph that uses it.
+    On a GPU the methods return at once, and a graph can capture all but `stats`. Keep the object
+    alive as long as any graph that uses it.
 
     Args:
         host: The whole cache. Pinned, if `hot` is on a GPU.
         hot: The planes and layers to keep rows of, with `slots` rows for each request.
         slots: The rows that a request keeps in each layer.
         k, next_n: A request selects at most `k * next_n` rows in a step.
-        shared: Lists of layers that have one selection.
+        shared: Lists of layers that share one selection.
     """
 
     def __init__(
@@ -73,7 +73,7 @@ class HotCache:
 
     @property
     def seats(self) -> int:
-        """How many requests it holds. Seat `s` has the `slots` rows of `hot` from `s * slots`."""
+        """How many requests fit. Seat `s` owns `slots` rows of `hot`, from row `s * slots`."""
         return self._native.seats
 
     def fetch(
@@ -87,15 +87,15 @@ class HotCache:
         out: Array | None = None,
         stream: Any = None,
     ) -> Array:
-        """Makes the selected rows present, and returns their rows in `hot`, as int32.
+        """Fetches the selected rows that are missing, and returns their rows in `hot`, as int32.
 
         Args:
             indices: `[requests * next_n, k]`, as `topk` gives them without a block table. The
-                result is -1 for -1, and for any that is out of range.
+                result is -1 for -1, and for any index that is out of range.
             lengths: Each request's tokens, the step's own included; 0 for padding.
             block_table: `[requests, blocks]`, of the host cache.
             seats: Each request's seat; by default 0, 1, 2, ... -1 is padding.
-            out: Takes the result. It may be `indices`, if those are int32.
+            out: Receives the result. It may be `indices`, if those are int32.
         """
         handle = self._stream(stream)
         gpu = -1 if self._hot._gpu is None else self._hot._gpu
@@ -121,7 +121,7 @@ class HotCache:
         """Writes each request's last tokens to the host, and to their slots if they have any.
 
         `rows` is `[requests * next_n, ...]`, or for a layer of several planes a mapping from name
-        to such an array. The rest is as for `fetch`.
+        to such an array. The other arguments are as for `fetch`.
         """
         number = _checks.integer(layer, "layer", bits=32)
         if not isinstance(rows, Mapping):
@@ -138,9 +138,10 @@ class HotCache:
         self._native.write(number, arrays, (lengths, block_table, seats, self._stream(stream)))
 
     def invalidate(self, seats: Any, start: Any = None, *, stream: Any = None) -> None:
-        """Forgets seats' rows in all layers, from token `start` on, or else all of them.
+        """Drops the cached rows of `seats` in all layers: from token `start` on, or all rows.
 
-        Both are integers, or both vectors on the hot cache's device, where seat -1 is padding.
+        `seats` and `start` are both integers, or both vectors on the hot cache's device. In a
+        vector, seat -1 is padding.
         """
         handle = self._stream(stream)
         if not isinstance(seats, Integral) and getattr(seats, "ndim", None) != 0:
@@ -150,7 +151,7 @@ class HotCache:
         self._native.invalidate_seat(_checks.integer(seats, "the seat"), token, handle)
 
     def stats(self, *, stream: Any = None) -> HotStats:
-        """Waits for the stream."""
+        """Waits for `stream`, and returns the counts."""
         return HotStats(**self._native.stats(self._stream(stream)))
 
     def _stream(self, stream: Any) -> int:

@@ -1,3 +1,5 @@
+"""`page_keys`: hashes token ids into the keys of a store's pages."""
+
 from collections.abc import Iterable, Mapping
 from typing import Any
 
@@ -20,11 +22,11 @@ def page_keys(
     extra: Mapping[int, bytes | str] | bytes | str | None = None,
     known: Iterable[bytes] = (),
 ) -> list[bytes]:
-    """A key for each whole page, which stands for its tokens and all before them.
+    """Returns a key for each whole page. A key covers the page's tokens and all earlier tokens.
 
     Args:
         token_ids: A list or an integer array.
-        page_tokens: The store's.
+        page_tokens: The store's page size.
         salt: Keeps tenants or adapters apart.
         extra: What token ids omit, such as an image's digest, by the position of its first token.
             One value alone is at position 0.

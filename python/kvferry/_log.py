@@ -1,4 +1,4 @@
-"""Passes an agent's log on to the logger "kvferry"."""
+"""Forwards an agent's log to the Python logger "kvferry"."""
 
 import logging
 import os
@@ -7,7 +7,8 @@ import threading
 from . import _core
 
 _LEVELS = (logging.INFO, logging.WARNING, logging.ERROR)
-# A handler may be stuck, or waiting for the very thread that closes the agent.
+# `flush` has a time limit because a handler may be stuck, or waiting for the thread that closes the
+# agent.
 _FLUSH_SECONDS = 1
 
 _logger = logging.getLogger("kvferry")
@@ -15,6 +16,8 @@ _logger.addHandler(logging.NullHandler())
 
 
 class LogRelay:
+    """A thread that moves lines from an agent's native queue to the logger."""
+
     def __init__(self, queue: _core.LogQueue, address: str) -> None:
         self._queue, self._address, self._process = queue, address, os.getpid()
         self._thread = threading.Thread(target=self._run, name="kvferry-log", daemon=True)
@@ -25,7 +28,7 @@ class LogRelay:
             self._queue.close()
 
     def flush(self) -> None:
-        """After `close`."""
+        """Waits for the remaining lines to be logged. Call it after `close`."""
         if self._thread is not threading.current_thread():
             self._thread.join(_FLUSH_SECONDS)
 

@@ -1,4 +1,4 @@
-"""The kvferry command."""
+"""The entry point of the `kvferry` command: checks the arguments and runs a subcommand."""
 
 import argparse
 import os

@@ -1,3 +1,5 @@
+"""`CopyPolicy`: chooses between a kernel and DMA for copies between host and GPU."""
+
 from dataclasses import dataclass
 from functools import lru_cache
 from typing import Literal
@@ -12,12 +14,12 @@ class CopyPolicy:
     """How bytes move between pinned host memory and a GPU. `kvferry bench host` measures it."""
 
     method: Literal["auto", "kernel", "dma"] = "auto"
-    """With "auto", DMA takes one fragment or large ones, and the kernel all else."""
+    """With "auto", a single fragment or large fragments use DMA, and all else uses the kernel."""
     dma_bytes_to_gpu: int = _DEFAULTS.dma_bytes_to_gpu
-    """The mean size of fragments from which DMA is chosen."""
+    """The smallest mean fragment size for which "auto" chooses DMA."""
     dma_bytes_to_host: int = _DEFAULTS.dma_bytes_to_host
     max_sms: int = _DEFAULTS.max_sms
-    """The most that the kernel takes."""
+    """The most SMs that the kernel may use."""
 
     def __post_init__(self) -> None:
         _convert(self)

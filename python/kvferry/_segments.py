@@ -1,3 +1,5 @@
+"""`copy_segments` and `Buffers`: copy byte ranges that are given by address."""
+
 from collections.abc import Iterable
 from typing import Any
 
@@ -10,7 +12,7 @@ from ._policy import CopyPolicy, native_policy
 
 
 class Buffers:
-    """The memory that segments may lie in: DLPack arrays without gaps, which it keeps alive."""
+    """The memory that segments may lie in: DLPack arrays without gaps. Keeps the arrays alive."""
 
     def __init__(self, arrays: Iterable[Any]) -> None:
         single = hasattr(arrays, "__dlpack__")
@@ -39,8 +41,9 @@ def copy_segments(
 ) -> Stats:
     """Copies `sizes[i]` bytes from address `sources[i]` to address `destinations[i]`.
 
-    It raises before a byte moves if a segment is not within one of `buffers`. Segments move in any
-    order, so none may write what another reads or writes. It completes as `copy` does.
+    Raises before a byte moves if a segment is not within one of `buffers`. Segments move in any
+    order, so no segment may write what another reads or writes. Ordering on `stream` and completion
+    are as for `copy`.
     """
     known = buffers if isinstance(buffers, Buffers) else Buffers(buffers)
     stats = _core.copy_segments(

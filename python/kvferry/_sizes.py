@@ -1,4 +1,4 @@
-"""Sizes as people write them: 4096, 64K, 8GiB, 1.5TB."""
+"""Parses sizes such as 4096, 64K, 8GiB and 1.5TB."""
 
 import re
 from fractions import Fraction

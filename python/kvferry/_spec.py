@@ -1,3 +1,5 @@
+"""`Heads`, `PlaneSpec` and `CacheSpec`: describe a cache without its memory."""
+
 from __future__ import annotations
 
 from dataclasses import dataclass
@@ -25,9 +27,9 @@ class Heads:
 
     @classmethod
     def shard(cls, *, total: int, size: int, rank: int) -> Heads:
-        """The share of tensor-parallel `rank` of `size`.
+        """The heads of tensor-parallel rank `rank` out of `size` ranks.
 
-        With more ranks than heads, neighbours hold the same head.
+        With more ranks than heads, neighbouring ranks hold the same head.
         """
         integer = _checks.integer
         return cls(
@@ -39,7 +41,7 @@ class Heads:
 
 @dataclass(frozen=True, match_args=False)
 class PlaneSpec:
-    """What a plane holds, apart from where and in which order."""
+    """What a plane holds, without its addresses or its axis order."""
 
     name: str
     dtype: str

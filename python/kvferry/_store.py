@@ -1,3 +1,5 @@
+"""`Store` and `Hit`: offload caches to host memory and disk, and restore them."""
+
 from __future__ import annotations
 
 import os
@@ -20,8 +22,8 @@ Path = str | os.PathLike[str]
 class Hit:
     """A leased prefix, from `Store.lookup`.
 
-    A pickled copy restores through any client of the same store, and leaves the release to the
-    original.
+    A pickled copy can be restored through any client of the same store. Only the original releases
+    the lease.
     """
 
     __slots__ = ("_lease", "_store")
@@ -36,11 +38,11 @@ class Hit:
 
     @property
     def disk_tokens(self) -> int:
-        """Those of its tokens whose pages the lookup had to read from disk."""
+        """How many of the hit's tokens the lookup had to read from disk."""
         return self._lease[3]
 
     def release(self) -> None:
-        """Lets its pages be evicted. Restores under way go on."""
+        """Ends the lease, so that the pages may be evicted. Restores in progress continue."""
         store, self._store = self._store, None
         if store is not None:
             store._native.release(self._lease)
@@ -140,8 +142,8 @@ class Store:
         disk_bytes: That tier's capacity.
         put_timeout: The seconds after which others may write the cells of an unfinished put.
         policy: How bytes move between the pool and a GPU.
-        gpu: Pins the pool through this GPU from the start. Otherwise the first span on a GPU
-            starts that.
+        gpu: Starts pinning the pool through this GPU at once. Otherwise pinning starts with the
+            first span that is on a GPU.
     """
 
     def __init__(
@@ -167,7 +169,7 @@ class Store:
         policy: CopyPolicy | None = None,
         gpu: int | None = None,
     ) -> Store:
-        """A client of `kvferry serve` at that socket. `timeout` is for each of its answers."""
+        """Connects to the socket of `kvferry serve`. `timeout` limits the wait for each reply."""
         options = _client_options(policy, gpu, timeout)
         store = cls.__new__(cls)
         store._adopt(_core.Store.connect(_checks.path(address, "address"), options))
@@ -175,7 +177,7 @@ class Store:
 
     def _adopt(self, native: _core.Store) -> None:
         self._native = native
-        # Also at exit, while the interpreter can still take its arrays back.
+        # The finalizer also runs at exit, while the interpreter can still release the arrays.
         weakref.finalize(self, native.close)
 
     @property
@@ -187,25 +189,25 @@ class Store:
         return StoreStats(**self._native.stats())
 
     def put(self, span: Span, keys: Iterable[bytes], *, stream: Any = None) -> Handle:
-        """Stores those of the span's cells that are not there yet, as far as there is room.
+        """Stores the span's cells that the store lacks, as far as there is room.
 
-        `keys` count from the request's first page, wherever the span starts. Nothing is read
-        before the work now on `stream` has finished.
+        `keys` start at the request's first page, wherever the span starts. Nothing is read before
+        the work already queued on `stream` has finished.
         """
         current = _checks.instance(span, Span, "span")._cache._current_stream
         handle = _frameworks.stream_handle(stream, current)
         return Handle(self._native.put(span._native, _keys(keys), handle), self, current)
 
     def peek(self, spec: CacheSpec | Iterable[CacheSpec], keys: Iterable[bytes]) -> int:
-        """The tokens that a lookup would find, unless the disk fails it. No side effect."""
+        """How many tokens a lookup would find, barring disk errors. Has no side effects."""
         return self._native.peek(_specs(spec), _keys(keys))
 
     def lookup(
         self, spec: CacheSpec | Iterable[CacheSpec], keys: Iterable[bytes], *, ttl: float = 60
     ) -> Hit:
-        """Leases the longest prefix that has every cell of the spec or specs.
+        """Leases the longest prefix for which the store has every cell of the spec or specs.
 
-        It returns once that prefix is in host memory. The lease ends with `release`, or after
+        Returns once that prefix is in host memory. The lease ends with `Hit.release`, or after
         `ttl` seconds.
         """
         lease = self._native.lookup(_specs(spec), _keys(keys), _checks.seconds(ttl, "ttl"))
@@ -214,7 +216,7 @@ class Store:
     def restore(self, hit: Hit, span: Span, *, stream: Any = None) -> Handle:
         """Fills `span` from a hit, layer by layer.
 
-        Nothing is written before the work now on `stream` has finished.
+        Nothing is written before the work already queued on `stream` has finished.
         """
         lease = _checks.instance(hit, Hit, "hit")._lease
         current = _checks.instance(span, Span, "span")._cache._current_stream
@@ -222,15 +224,15 @@ class Store:
         return Handle(self._native.restore(lease, span._native, handle), self, current)
 
     def purge(self, model: str) -> None:
-        """Removes all pages of `model`, from the disk too. Hits and moves under way go on."""
+        """Removes all pages of `model`, from disk too. Open hits, puts and restores continue."""
         self._native.purge(_checks.text(model, "model"))
 
     def flush(self) -> None:
-        """Waits until the pages of finished puts are on disk, or have failed to get there."""
+        """Waits until the pages of finished puts are on disk, or their writes have failed."""
         self._native.flush()
 
     def close(self) -> None:
-        """Cancels what has not begun, and returns once nothing touches a cache."""
+        """Cancels operations that have not begun, and returns once nothing touches a cache."""
         self._native.close()
 
     def __enter__(self) -> Store:

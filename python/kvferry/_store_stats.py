@@ -1,3 +1,5 @@
+"""`StoreStats`. Each field's metadata gives the kind and help text of its Prometheus metric."""
+
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -12,7 +14,7 @@ def _counter(meaning: str) -> Any:
 
 @dataclass(frozen=True, match_args=False)
 class StoreStats:
-    """What a store holds at one moment, and what all its clients have done since it started."""
+    """A snapshot of a store's gauges, and its counters for all clients since it started."""
 
     pages: int = _gauge("Pages with any part in host memory or on disk.")
     host_bytes: int = _gauge("The size of the pool.")

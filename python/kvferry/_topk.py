@@ -1,4 +1,4 @@
-"""Top-k for sparse attention."""
+"""`topk`: exact top-k selection for sparse attention."""
 
 import sys
 from typing import Any, TypeVar
@@ -28,8 +28,8 @@ def topk(
     """The indices of each row's `k` largest scores, exactly: int32 `[rows, k]`.
 
     `scores` is `[rows, width]`, in float32, bfloat16 or float16. `lengths` (decode), or `starts`
-    and `ends` (prefill), say which of them count; a row with fewer than `k` is filled up with -1.
-    On a GPU it returns at once, and a graph can capture it.
+    and `ends` (prefill), say which scores are valid; a row with fewer than `k` is padded with -1.
+    On a GPU the call returns at once, and a graph can capture it.
     """
     if deterministic is not False:
         _checks.instance(deterministic, bool, "deterministic")

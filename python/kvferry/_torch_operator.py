@@ -1,4 +1,4 @@
-"""kv.topk as a PyTorch operator. It is imported, and so registered, when it is first traced."""
+"""`kv.topk` as a PyTorch operator. The first traced call imports this module to register it."""
 
 from typing import Any
 

@@ -1,3 +1,5 @@
+"""Hypothesis profiles, and fixtures for agents, peer processes and the command line."""
+
 import pytest
 from hypothesis import HealthCheck, settings
 from peer import Peer

@@ -1,4 +1,4 @@
-"""Streams that are busy, for tests of ordering."""
+"""Busy CUDA streams, for tests of stream ordering."""
 
 from contextlib import contextmanager
 
@@ -9,7 +9,7 @@ _BUSY_CYCLES = 400_000_000  # About 0.2 s.
 
 @contextmanager
 def busy_stream():
-    """Makes a stream current that will not run further work for a while."""
+    """Switches to a new stream that is busy for about 0.2 s, so that later work queues up."""
     torch.cuda.synchronize()
     stream = torch.cuda.Stream()
     with torch.cuda.stream(stream):

@@ -9,5 +9,5 @@ _EXAMPLE = re.compile(r"```python\n(.*?)```(?:\n\n```text\n(.*?)```)?", re.DOTAL
 
 
 def examples(page):
-    """Each one's code, and what it is said to print."""
+    """Each example's code, and the output that the page shows for it."""
     return _EXAMPLE.findall(page.read_text(encoding="utf-8"))

@@ -1,4 +1,4 @@
-"""Ranks' caches, and what each of their bytes should be, worked out with NumPy alone."""
+"""Test caches, and the expected value of each of their bytes, computed with NumPy alone."""
 
 import math
 import zlib
@@ -47,7 +47,7 @@ class Layout:
 
 
 def content(shape, layer, rows, heads, request):
-    """The logical array, as [row, head, *dims]. Any two cells all but surely differ."""
+    """The logical array, as [row, head, *dims]. Any two cells almost certainly differ."""
     size = math.prod(shape.dims) * np.dtype(shape.dtype).itemsize
     cells = np.empty((len(rows), len(heads), size), np.uint8)
     for index, head in enumerate(heads):
@@ -91,14 +91,14 @@ class Placement:
         return np.full(self.length * item, FILLER, np.uint8).view(self.shape.dtype)
 
     def view(self, flat):
-        """As [block, token, head, *dims]."""
+        """Views a flat array as [block, token, head, *dims]."""
         if not isinstance(flat, np.ndarray):
             return flat.as_strided(self.extents, self.strides, self.offset)
         strides = [stride * flat.itemsize for stride in self.strides]
         return np.ndarray(self.extents, flat.dtype, flat, self.offset * flat.itemsize, strides)
 
     def rows(self):
-        """The logical rows that the rank holds, and their positions among its own."""
+        """The logical rows that the rank holds, and their positions among the rank's own rows."""
         shape, tokens = self.shape, self.layout.tokens
         if shape.state:
             return np.array([0]), np.array([0])

@@ -13,7 +13,7 @@ import kvferry as kv
 
 
 class PeerWorker:
-    """What a Peer can be asked to do."""
+    """Runs in the child process. `Peer` calls its methods by name."""
 
     def __init__(self):
         self.agent = self.rank = None
@@ -32,7 +32,7 @@ class PeerWorker:
         self.handles.clear()
 
     def new_cache(self, layout, memory="numpy", request=None):
-        """Drops its cache for a new one, which holds `request` or only filler."""
+        """Replaces the cache with a new one, which holds `request` or only filler."""
         self.rank = None
         self.rank = Rank(layout, memory)
         if request is not None:
@@ -92,7 +92,7 @@ def _serve(pipe, environment):
 
 
 class Peer:
-    """Has a PeerWorker's methods, which run in a spawned process and raise here."""
+    """A proxy for a `PeerWorker` in a spawned process. Exceptions are re-raised in the caller."""
 
     def __init__(self, **environment):
         context = multiprocessing.get_context("spawn")
@@ -111,7 +111,7 @@ class Peer:
         return call
 
     def start(self, function, *arguments):
-        """`run`, whose result `finish` returns."""
+        """Starts `run` without waiting; `finish` returns its result."""
         self._pipe.send(("run", (function, *arguments), {}))
 
     def finish(self):
@@ -121,7 +121,7 @@ class Peer:
         return result
 
     def stop(self):
-        """Returns once every thread has stopped."""
+        """Sends SIGSTOP, and returns once every thread has stopped."""
         os.kill(self.process.pid, signal.SIGSTOP)
         threads = Path(f"/proc/{self.process.pid}/task")
         eventually(lambda: all("(stopped)" in f.read_text() for f in threads.glob("*/status")))

@@ -1,4 +1,4 @@
-"""Every route that bytes can take between two processes."""
+"""Every combination of transport, memory and path for a transfer between two processes."""
 
 from dataclasses import dataclass, replace
 
@@ -21,14 +21,14 @@ class Route:
         return peer.open(**usual | options)
 
     def connect(self, sender, receiver, **options):
-        """Gives both an agent and a cache, and returns the sender's address."""
+        """Gives each peer an agent and a cache, and returns the sender's address."""
         sender.new_cache(SOURCE, self.memory, request=0)
         receiver.new_cache(DESTINATION, self.memory)
         self.open(receiver, **options)
         return self.open(sender, **options)
 
     def move(self, sender, receiver, address, key, request):
-        """A transfer that must succeed, and leave nothing behind."""
+        """Runs a transfer that must succeed and leave both agents idle."""
         sender.fill(request)
         sender.send(key)
         receiver.receive(key, address)
@@ -43,7 +43,7 @@ def await_idle(peer):
 
 
 def start_transfer(sender, receiver, address, key, **options):
-    """Moves the first layer. Then neither process has a kernel running, so it may be signalled."""
+    """Moves only the first layer. No kernel runs afterwards, so either peer may be signalled."""
     sender.send(key, ready=False, **options)
     receiver.receive(key, address)
     sender.ready(key, layers=0)

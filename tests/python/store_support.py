@@ -1,4 +1,4 @@
-"""What the store's tests share."""
+"""Helpers that the store's tests share."""
 
 import signal
 import subprocess
@@ -27,7 +27,7 @@ def put(store, request, layout=LAYOUT):
 
 
 def restored_pages(store, request, layout=LAYOUT):
-    """Restores what there is of the request, and checks every byte."""
+    """Restores the request's stored prefix, checks every byte, and returns its page count."""
     with store.lookup(Rank(layout).cache.spec, keys_of(request)) as hit:
         rank = Rank(replace(layout, tokens=range(hit.tokens), seed=1))
         store.restore(hit, rank.span).wait()
@@ -37,7 +37,7 @@ def restored_pages(store, request, layout=LAYOUT):
 
 @contextmanager
 def process(*arguments):
-    """Python in a process that ends with the block, and can import the modules beside this one."""
+    """Runs Python until the `with` block ends. The child can import this folder's modules."""
     command = [sys.executable, "-u", *map(str, arguments)]
     with subprocess.Popen(
         command, cwd=Path(__file__).parent, stdout=subprocess.PIPE, text=True

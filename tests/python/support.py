@@ -1,4 +1,4 @@
-"""Small things that several test files need."""
+"""Markers and helpers that several test files need."""
 
 import subprocess
 import sys

@@ -1,4 +1,4 @@
-"""Learning that work is done without polling each handle."""
+"""`kv.Completions` and `await`: learning that work is done without polling each handle."""
 
 import asyncio
 import gc

@@ -112,7 +112,7 @@ def tiny_config(name):
 
 
 def measured(config):
-    """The number of values in each layer's cache, by what they are."""
+    """The number of values in each layer's cache after a forward pass, by kind of data."""
     model = AutoModel.from_config(config).eval()
     with torch.no_grad():
         output = model(input_ids=torch.ones(1, TOKENS, dtype=torch.long), use_cache=True)
@@ -135,6 +135,7 @@ def measured(config):
 
 
 def worked_out(fields):
+    """The same counts as `measured`, from kvferry's reading of the config."""
     found = Counter()
     for plane in read_model("model", fields).planes:
         for number in plane.layers:
@@ -151,7 +152,7 @@ def saved(config):
     return json.loads(config.to_json_string(use_diff=False))
 
 
-# DeepSeek V4 is sized in vLLM's format. test_config.py has it, and the types with remote code.
+# DeepSeek V4 is sized in vLLM's format. test_config.py covers it, and the types with remote code.
 COMPARED = [name for name in MODEL_TYPES if name in CONFIG_MAPPING and name != "deepseek_v4"]
 
 

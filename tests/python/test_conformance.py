@@ -25,7 +25,7 @@ _DELIVERY_SECONDS = 0.1
 
 
 def stall_transfer(sender, receiver, key, victim=0):
-    """After `start_transfer`: leaves one side stopped, and the other trying to move the rest."""
+    """After `start_transfer`: stops one side while the other tries to move the rest."""
     receiver.stop()
     sender.ready(key)
     if victim == 0:
@@ -110,7 +110,7 @@ def test_a_read_after_the_offer_has_expired_fails(peers, route):
 
 
 def start_and_cancel(worker, address, keys):
-    """Returns each key's endings."""
+    """Returns (key, error type) for each completion."""
     agent, span, completions = worker.agent, worker.rank.span, kv.Completions()
     for key in keys:
         handle = agent.receive(key, span, address) if address else agent.send(key, span)
@@ -157,7 +157,7 @@ def offer_a_burst(worker, count):
 
 
 def take_a_burst(worker, address, count):
-    """Keeps 500 small requests open until a large one is done. Returns how many that took."""
+    """Keeps 500 small requests open until a large one is done. Returns how many small ones ran."""
     numbers, completions, span = iter(range(count)), kv.Completions(), small_span(worker.rank)
 
     def top_up():
@@ -248,7 +248,7 @@ def receive_again_and_again(worker, address, name):
 
 
 def send_again_and_again(worker, name):
-    """The last is never ready, so that one is open whenever a signal comes."""
+    """The last send is never ready, so that a transfer is open whenever the signal comes."""
     for number in range(100):
         worker.send(f"{name} {number}", ready=number < 99)
 

@@ -1,4 +1,4 @@
-"""The manual's Python examples print what it says they print, and its links lead somewhere."""
+"""The manual's Python examples print the output that it shows, and its links resolve."""
 
 import re
 

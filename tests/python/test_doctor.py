@@ -1,4 +1,4 @@
-"""kvferry doctor"""
+"""`kvferry doctor`: its probes of this machine, and its findings for others."""
 
 import re
 

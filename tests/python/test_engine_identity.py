@@ -20,7 +20,7 @@ def sha256(data):
 
 @pytest.fixture(autouse=True)
 def reads(tmp_path, monkeypatch):
-    """The files that have been hashed. A file is at rest after 20 ms."""
+    """The files that have been hashed. Also makes a file's stamp reliable after only 20 ms."""
     monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / "cache"))
     monkeypatch.setattr(file_digests, "_TIME_STEP_NS", 20_000_000)
     read, hash_file = [], file_digests.hash_file

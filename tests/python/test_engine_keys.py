@@ -1,4 +1,4 @@
-"""A request's keys. They are on users' disks, and stay as docs/store-format.md has them."""
+"""A request's keys. Users' disks hold them, so they must stay as docs/store-format.md says."""
 
 import json
 
@@ -16,7 +16,7 @@ def compact_json(value):
 
 
 def keys(context, tokens, page, lookahead=0):
-    """Made as the request grows, a token at a time."""
+    """The keys of a request that grows one token at a time."""
     made, found = RequestKeys(context, page, lookahead), []
     for length in range(lookahead, len(tokens) + 1):
         found = made.up_to(length - lookahead, lambda: np.array(tokens[:length]))  # noqa: B023

@@ -1,4 +1,4 @@
-"""A connector's options, and its link to a store."""
+"""A connector's options, and its connection to a store."""
 
 import os
 import socket

@@ -1,4 +1,4 @@
-"""Fingerprints of tensors, and the names of weights that change in place."""
+"""Fingerprints of tensors, and the identity of weights that change in place."""
 
 import random
 
@@ -49,7 +49,7 @@ def test_a_fingerprint_follows_values_and_not_their_place(device):
 
 
 class Rank:
-    """One of `ranks`, each with its rows of two tensors."""
+    """Rank `number` of `ranks`, with its share of the rows of two tensors."""
 
     def __init__(self, number=0, ranks=1, files=()):
         self._rows = slice(number, None, ranks)

@@ -158,7 +158,7 @@ def test_a_second_cache_after_the_first_is_dropped(peers, receiver):
 
 
 def hold_in_segments(worker, request):
-    """One of its arrays reaches over several of PyTorch's segments of 20 MiB."""
+    """Makes a cache in which an array spans several of PyTorch's 20 MiB segments."""
     worker.run(release_memory)
     worker.new_cache(replace(LARGE, tokens=range(6000), seed=request), "cuda", request)
     assert any(segment["is_expandable"] for segment in torch.cuda.memory_snapshot())

@@ -1,4 +1,4 @@
-"""Who keeps arrays and agents alive, and how a process ends."""
+"""What keeps arrays and agents alive, and what happens at a fork and at exit."""
 
 import gc
 import weakref

@@ -1,4 +1,4 @@
-"""Two hosts as network namespaces, which only a cable between them joins."""
+"""Network partitions between two hosts, which are network namespaces joined by a veth pair."""
 
 import ctypes
 import shutil
@@ -35,7 +35,7 @@ def await_carrier(_):
 
 @pytest.fixture
 def hosts():
-    # Or else UCX would see that they share a kernel, and go around the cable.
+    # Otherwise UCX would see that both share a kernel, and bypass the veth pair.
     only = "tcp,cuda_copy" if kv.gpu_count() else "tcp"
     with Peer(UCX_TLS=only) as first, Peer(UCX_TLS=only) as second:
         try:
@@ -54,7 +54,7 @@ def hosts():
 
 
 def partition(hosts):
-    """Packets go to a card that does not exist, so neither side hears of their loss."""
+    """Sends packets to a MAC address that does not exist, so that they are lost silently."""
     for peer, other in zip(hosts, reversed(_HOSTS), strict=True):
         peer.run(command, f"ip neighbour replace {other} lladdr 02:00:00:00:00:99 dev cable")
 

@@ -1,4 +1,4 @@
-"""kvferry replay"""
+"""`kvferry replay`: hit rates, trace formats and bad input."""
 
 import json
 from pathlib import Path

@@ -90,7 +90,7 @@ def test_metrics_are_what_prometheus_reads(address):
     assert values["kvferry_store_put_bytes_total"] == ("counter", 4 * PAGE_BYTES)
 
 
-# It has a child that keeps its socket open, as an engine's workers do.
+# This client forks a child that keeps its socket open, as an engine's workers do.
 BUSY_CLIENT = """
 import itertools, os, sys, time
 import numpy as np

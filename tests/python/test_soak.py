@@ -16,13 +16,13 @@ import kvferry as kv
 
 _AT_ONCE = 50
 _BLOCKS = 3
-# A sender remembers the last 16,384 keys, and as many that receivers gave up before the send, so
-# its memory grows until it has seen that many of each.
+# A sender remembers its last 16,384 keys, and as many keys that were declined before their send.
+# Its memory grows until it has seen that many of each.
 _WARM_UP = 17_000
 
 
 def words(number):
-    """A request's blocks. No two requests, or words of one, are alike."""
+    """A request's blocks. Every word is unique, within a request and across requests."""
     flat = np.arange(_BLOCKS * 4 * 2 * 64, dtype=np.uint64) + (number << 32)
     return flat.reshape(_BLOCKS, 4, 2, 64)
 
@@ -35,9 +35,9 @@ def prepare(worker, axes):
 
 
 def one_round(worker, address, first):
-    """Sends, or with an address receives. Returns how many succeeded.
+    """Sends a batch, or receives one if `address` is given. Returns how many succeeded.
 
-    Blocks are overwritten the moment that they come back, as an engine would.
+    Blocks are overwritten as soon as their handle is done, as an engine would do.
     """
     choose, completions = random.Random(first + bool(address)), kv.Completions()
     doomed, succeeded = [], 0
@@ -83,7 +83,7 @@ class _MallocInfo(ctypes.Structure):
 
 
 def resource_usage(worker):
-    """Bytes from malloc that are in use, descriptors, and the agent's own count."""
+    """The malloc bytes in use, the number of open descriptors, and the agent's stats."""
     time.sleep(0.1)
     gc.collect()
     mallinfo = ctypes.CDLL(None).mallinfo2
@@ -119,7 +119,8 @@ def test_no_wrong_byte_and_no_leak(peers, transport, count):
     for batch in range(_WARM_UP // 1000):
         keys = [f"early {batch} {number}" for number in range(1000)]
         peers[1].run(decline, address, keys)
-        next_round()  # It follows the declines on one connection, so they have arrived.
+        # This round follows the declines on one connection, so they have arrived by its end.
+        next_round()
         peers[0].run(send_declined, keys)
     before = run(_WARM_UP)
     after = run(count)

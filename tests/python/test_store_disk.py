@@ -14,7 +14,7 @@ from store_support import LAYOUT, PAGE, PAGE_BYTES, keys_of, process, put, resto
 import kvferry as kv
 
 VERSION_1 = Path(__file__).parent / "store-v1"
-# What that folder holds, as request 1: two pages, with state and a window that starts within one.
+# The contents of that folder: two pages of request 1, with state and a window that starts mid-page.
 SAVED = Layout(
     shapes=(
         LogicalPlane("k", heads=2, dims=(2,)),

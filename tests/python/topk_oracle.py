@@ -11,7 +11,7 @@ def expected(scores, k, counts=None):
     rows, width = scores.shape
     at = torch.arange(width, device=scores.device)
     counts = torch.as_tensor([width] * rows if counts is None else counts, device=scores.device)
-    # In float64 there is room below every score for NaN, and below that for what does not count.
+    # float64 has room below every score for NaN, and below NaN for positions past the count.
     values = scores.detach().double().nan_to_num(nan=-1e200, neginf=-1e100) + 0.0
     values = values.masked_fill(at >= counts[:, None], -1e300)
     best = values.sort(descending=True, stable=True).indices[:, :k].sort().values

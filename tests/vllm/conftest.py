@@ -1,3 +1,5 @@
+"""The environment of the test engines, and fixtures for models and prompts."""
+
 import os
 import sys
 from functools import cache
@@ -12,9 +14,9 @@ from models import Model, random_tokens  # noqa: E402
 
 _settings = TemporaryDirectory()
 
-# Engines stay on loopback, report to nobody, and keep their secret out of the user's folder. Each
-# runs in the process that steps it, which is a fork of one that finds this folder only through the
-# environment.
+# Engines stay on loopback, send no usage stats, and keep their secret out of the user's folder.
+# Each runs in the process that steps it. Those processes come from a fork server, which finds this
+# folder only through PYTHONPATH.
 os.environ.pop("KVFERRY_SECRET", None)
 os.environ |= {
     "XDG_CONFIG_HOME": _settings.name,
@@ -30,7 +32,7 @@ os.environ |= {
 
 @pytest.fixture(scope="session")
 def models(tmp_path_factory):
-    """By kind."""
+    """A function from a kind of model to that model, built on first use."""
     return cache(lambda kind: Model.make(kind, tmp_path_factory.mktemp(kind)))
 
 

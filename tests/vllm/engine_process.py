@@ -112,7 +112,7 @@ class SteppedEngine:
         )
 
     def run_until_idle(self):
-        """Steps until nothing is under way, and returns how many blocks are then still held."""
+        """Steps until no request or move is in progress. Returns how many blocks are still held."""
         self._step_until(lambda: not self._scheduler.has_requests())
         return self.held_blocks()
 
@@ -128,11 +128,11 @@ class SteppedEngine:
         assert self._llm.reset_prefix_cache(reset_connector=store_too)
 
     def call(self, method, *args, **kwargs):
-        """One of `LLM`'s own methods."""
+        """Calls a method of `LLM`."""
         return getattr(self._llm, method)(*args, **kwargs)
 
     def call_core(self, method, *args, **kwargs):
-        """One that `vllm serve` passes on to the engine core, and that `LLM` lacks."""
+        """Calls a method of the engine core that `vllm serve` exposes and `LLM` lacks."""
         return getattr(self._engine.engine_core.engine_core, method)(*args, **kwargs)
 
     def train(self, folder, version):
@@ -143,19 +143,19 @@ class SteppedEngine:
         self._llm.finish_weight_update(version)
 
     def overwrite(self, folder, name):
-        """Writes one parameter directly, past vLLM's loader."""
+        """Writes one parameter directly, bypassing vLLM's loader."""
         value = load_file(folder / "model.safetensors")[name]
         self._llm.apply_model(lambda model: model.get_parameter(name).data.copy_(value) is None)
 
     def step_for(self, seconds):
-        """As a server does for as long as it has work."""
+        """Keeps stepping for `seconds`, as a server does while it has work."""
         deadline = time.monotonic() + seconds
         while time.monotonic() < deadline:
             self.step()
             time.sleep(0.005)
 
     def counters(self):
-        """Those of /metrics, such as `kvferry_bytes receive` and `num_preemptions`."""
+        """The counters of /metrics, by keys like `kvferry_bytes receive` and `num_preemptions`."""
         found = {}
         for metric in self._llm.get_metrics():
             labels = [metric.labels.get(label) for label in ("move", "reason", "source")]
@@ -168,7 +168,7 @@ class SteppedEngine:
         return next(m.value for m in self._llm.get_metrics() if m.name == f"vllm:kvferry_{name}")
 
     def log(self):
-        """The connector's lines so far."""
+        """The connector's log so far."""
         return self._log.getvalue()
 
     def close(self):

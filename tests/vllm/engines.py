@@ -28,7 +28,7 @@ FOR_DECODE = {"do_remote_decode": True}
 LOADED = "external_prefix_cache_hits"
 """vLLM's own count of the tokens that came through the connector."""
 
-# Importing vLLM takes longer than starting an engine, so all are forks of one process that has.
+# Importing vLLM takes longer than starting an engine, so fork all engines from one that did it.
 _processes = multiprocessing.get_context("forkserver")
 _processes.set_forkserver_preload(["engine_process"])
 
@@ -61,7 +61,7 @@ def kill_tree(pid):
 
 @contextmanager
 def running(*arguments, ready, **options):
-    """A Python program, from when `ready()` no longer raises."""
+    """Runs a Python program. The `with` block starts once `ready()` no longer raises."""
     with subprocess.Popen([sys.executable, *map(str, arguments)], **options) as process:
         try:
             deadline = time.monotonic() + 240
@@ -93,7 +93,7 @@ def _serve(connection, arguments, environment):
 
 
 class Engine:
-    """Has the methods of SteppedEngine too. It starts in the background."""
+    """A proxy for a `SteppedEngine` in a child process, which starts in the background."""
 
     tolerance = TOLERANCE
 
@@ -155,20 +155,20 @@ class Engine:
         return self.generate(prompt, 1, params=FOR_DECODE, **request).params
 
     def check(self, prompt, answer):
-        """As an oracle, where transformers has no such cache."""
+        """Acts as the oracle, for caches that transformers does not have."""
         expected = self.generate(prompt, len(answer.tokens))
         assert answer.tokens == expected.tokens
         assert answer.logprobs == pytest.approx(expected.logprobs, abs=self.tolerance)
 
     def restored_tokens(self, oracle, prompt, **request):
-        """How many tokens the store gives for a right answer, when vLLM itself has none."""
+        """Resets vLLM's prefix cache, checks an answer, and returns the tokens that were loaded."""
         self.reset_prefix_cache()
         self.counter_deltas()
         oracle.check(prompt, self.generate(prompt, 3, **request))
         return self.counter_deltas()[LOADED]
 
     def counter_deltas(self):
-        """By how much each counter has grown since the last call. No block may be held then."""
+        """Each counter's growth since the last call. Runs until idle; no block may then be held."""
         assert self.run_until_idle() == 0
         before, self._counted = self._counted, Counter(self.counters())
         return self._counted - before

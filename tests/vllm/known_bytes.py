@@ -1,4 +1,4 @@
-"""A stand-in for the forward pass, which writes bytes that it can tell again, and checks them."""
+"""A stand-in for the forward pass: writes predictable bytes to a cache, and checks them."""
 
 import zlib
 from itertools import accumulate
@@ -34,7 +34,7 @@ class KnownBytes:
             self.array[self._index(table, rows, slot)] = self._expected(hashes, rows, slot)
 
     def check(self, hashes, table, position):
-        """Every earlier row that the token at `position` may read."""
+        """Checks every earlier row that the token at `position` may read."""
         window = self._layout.window
         first = 0 if window is None else max(0, position - window + 1)
         rows = np.arange(first, position // self._layout.tokens_per_row)

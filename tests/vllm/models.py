@@ -122,7 +122,7 @@ class Model:
         return replace(self, tolerance=tolerance)
 
     def check(self, prompt, answer):
-        """That each token was the likeliest, and as likely as the engine says."""
+        """Checks that each token was the likeliest, with the log-probability that vLLM reported."""
         assert answer.reason == "length"
         with torch.no_grad():
             logits = self.reference(torch.tensor([prompt + answer.tokens]), use_cache=False).logits

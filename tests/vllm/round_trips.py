@@ -12,7 +12,7 @@ def check_handoff(oracle, source, destination, prompt):
 
 
 def check_cache_sharing(oracle, one, other, tokens, lengths=(270, 350)):
-    """Both ways, by transfer and through the store that both use, for two turns of such lengths."""
+    """Checks transfers and a shared store in both directions, for two turns of `lengths`."""
     for seed, (source, destination) in enumerate([(one, other), (other, one)]):
         prompt = tokens(lengths[0], seed)
         check_handoff(oracle, source, destination, prompt)

@@ -1,4 +1,4 @@
-"""`vllm serve`, and what an operator's client does with it."""
+"""Starts `vllm serve`, and talks to it as an operator's client would."""
 
 import json
 import os

@@ -32,7 +32,7 @@ POISON = 0xA5
 
 
 def _sent(message):
-    """As it would arrive in another process."""
+    """A pickled copy of `message`, as it would arrive in another process."""
     return pickle.loads(pickle.dumps(message))
 
 
@@ -221,7 +221,7 @@ class SimulatedEngine:
                 answer.params = output.kv_transfer_params or answer.params
 
     def generate(self, prompt, length, params=None, peers=()):
-        """Every step checks all that it reads. The engines `beside` this one keep stepping."""
+        """Runs a request, checking all that each step reads. The `peers` keep stepping too."""
         name, extra = uuid.uuid4().hex, params and {"kv_transfer_params": params}
         sampling = SamplingParams(max_tokens=length, ignore_eos=True, extra_args=extra)
         hasher = self._core.request_block_hasher
@@ -236,14 +236,14 @@ class SimulatedEngine:
         return self.generate(prompt, 1, {"do_remote_decode": True}).params
 
     def run_until_idle(self):
-        """Steps until nothing is under way, when no block may be held."""
+        """Steps until no request or move is in progress, and checks that no block is held."""
         scheduler = self._core.scheduler
         pool = scheduler.kv_cache_manager.block_pool
         _step_until(lambda: not scheduler.has_requests(), [self])
         assert pool.get_num_free_blocks() == pool.num_gpu_blocks - 1
 
     def reset_prefix_cache(self):
-        """Empties vLLM's own prefix cache, and spoils all that it held."""
+        """Empties vLLM's own prefix cache, and overwrites the memory that it held."""
         self.run_until_idle()
         assert self._core.scheduler.reset_prefix_cache()
         self._core.model_executor.collective_rpc("poison")
@@ -267,7 +267,7 @@ def _step_until(condition, engines):
 
 @contextmanager
 def simulated_engines(folder):
-    """Gives a function that starts an engine of so many tensor-parallel ranks."""
+    """Yields a function that starts an engine with a given number of tensor-parallel ranks."""
     with without_kernels(), ExitStack() as engines:
 
         def start_engine(model, ranks=1, options=(), **arguments):

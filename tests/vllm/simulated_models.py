@@ -37,9 +37,9 @@ class KernelLayout:
     """How kernels use one cache, whose tensor is [block, slot, row, byte]."""
 
     widths: tuple[int, ...]
-    """A row's bytes. With several, a slot has the first part of all its rows, then the second."""
+    """A row's bytes. With two widths, a slot holds all rows' first parts, then all second parts."""
     heads: int = 1
-    """In the whole model."""
+    """The KV heads of the whole model."""
     slots_per_head: int = 1
     tokens_per_row: int = 1
     window: int | None = None
@@ -106,9 +106,10 @@ class SimulatedModel:
     cache_bytes = 32 << 20
 
     def save(self, folder):
-        """Its configuration alone: no engine here loads weights."""
+        """Saves only the configuration, since no simulated engine loads weights."""
         name, model_class = self.architecture
-        ModelRegistry.register_model(name, model_class)  # Or vLLM inspects it in a subprocess.
+        # Otherwise vLLM inspects the class in a subprocess.
+        ModelRegistry.register_model(name, model_class)
         self.configuration(architectures=[name]).save_pretrained(folder)
 
     def build(self, config, layers):

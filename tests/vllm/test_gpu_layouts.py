@@ -1,4 +1,4 @@
-"""The GPU's attention back ends, where vLLM is installed for a GPU. The engines share one."""
+"""The GPU's attention back ends, if vLLM is installed for a GPU. All engines share one GPU."""
 
 import pytest
 from engines import DRAFTS, ON_GPU, Engine, connector, served_store
@@ -52,8 +52,11 @@ def test_gated_deltanet(models, tokens):
 
 
 def test_fp8_gives_exactly_what_one_engine_does(models, tokens, address):
-    """In fp8, attention rounds a token otherwise when it computes it alone, as decode does the
-    prompt's last. At these lengths one engine does so too, since its steps have 128 tokens."""
+    """In fp8, attention rounds differently for a token that is alone in its step.
+
+    Decode computes the prompt's last token that way. At these lengths a single engine does too,
+    since its steps have 128 tokens.
+    """
     model, options = models("dense"), TRITON | {"kv_cache_dtype": "fp8"}
     transfer = connector(store=str(address))
     with (

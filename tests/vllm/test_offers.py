@@ -30,7 +30,7 @@ def pair(engines):
 
 @pytest.mark.parametrize("key", [b"", b"kvferry"])
 def test_a_client_cannot_sign_an_offer_for_another_prompt(dense, pair, tokens, key):
-    """It joins the blocks of one offer to the prompt of another, and guesses at the default key."""
+    """The client combines one offer's blocks with another's prompt, and guesses the key."""
     decode, prefill = pair
     victim = tokens(100)
     params = [prefill.prefill(prompt) for prompt in (tokens(100, seed=1), victim)]
@@ -47,7 +47,7 @@ def test_offers_that_nobody_takes_leave_room_for_other_requests(dense, pair, tok
     engine, _ = pair
     hoarding = [engine.submit(tokens(310, seed), 1, params=FOR_DECODE) for seed in range(3)]
     dense.check(tokens(300, seed=3), engine.generate(tokens(300, seed=3), 3))
-    for name in hoarding:  # Each makes the one before it give way.
+    for name in hoarding:  # Each request has the previous offer recalled.
         assert engine.answer(name).params is not None
         assert engine.gauge("offer_blocks") == engine.gauge("offer_blocks_limit") == BLOCKS // 2
     assert engine.counters()["kvferry_offers_expired"] == 0

@@ -141,7 +141,7 @@ def test_row_back_ends_exist():
 
 
 def mamba_2(rank, groups):
-    """A layer of 8 heads beside the rank's own: its cache, and the states that kernels get."""
+    """Builds a Mamba 2 layer of 8 heads. Returns its span, and the states that kernels get."""
     config = rank.vllm_config
     config.cache_config.mamba_block_size = 128
     with as_rank(config):

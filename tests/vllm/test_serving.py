@@ -28,7 +28,7 @@ HITS = "external_prefix_cache_hits_total"
 
 @pytest.fixture(scope="module")
 def alone():
-    """The prompt's length, and what an engine with no connector makes of it."""
+    """The prompt's length, and the tokens that an engine with no connector generates."""
     prompt = AutoTokenizer.from_pretrained(MODEL).encode(TEXT)
     with Engine(MODEL) as engine:
         return len(prompt), engine.generate(prompt, NEW_TOKENS).tokens

@@ -1,1 +1,1 @@
-"""The suites of `kvferry bench`, one module or two for each."""
+"""The suites of `kvferry bench`, with one or two modules for each suite."""

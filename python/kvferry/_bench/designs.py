@@ -1,4 +1,4 @@
-"""Four ways to move the same request from one prefill rank to one decode rank."""
+"""The `designs` suite: four ways to move one request from a prefill rank to a decode rank."""
 
 from collections.abc import Iterator
 from importlib.util import find_spec
@@ -14,7 +14,10 @@ from .transfers import timed
 
 
 def _torch_seconds(source: RankGeometry, destination: RankGeometry, device: str) -> float | None:
-    """Indexing of whole blocks, layer by layer, in one process and so with no transport at all."""
+    """Times PyTorch indexing of whole blocks, layer by layer, in one process with no transport.
+
+    Returns None if PyTorch is missing or cannot express the move.
+    """
     simple = all(plane.window is None for plane in source.model.planes)
     if not simple or source.token_shard != destination.token_shard or find_spec("torch") is None:
         return None

@@ -15,7 +15,7 @@ _MOVED_BYTES = 256 << 20
 
 
 class HostAndGpuMemory:
-    """A pinned pool and a GPU buffer, and a stream between them."""
+    """A pinned pool, a GPU buffer, and a stream for copies between them."""
 
     def __init__(self) -> None:
         self.pool = noise_buffer(_POOL_BYTES, "pinned")
@@ -27,13 +27,13 @@ class HostAndGpuMemory:
         )
 
     def seconds(self, work: TimedCall, calls: int) -> float:
-        """A call among others back to back, by CUDA events."""
+        """The mean time of `calls` back-to-back calls, measured with CUDA events."""
         work()
         return _baselines.gpu_seconds(lambda: [work() for _ in range(calls)], self.stream) / calls
 
 
 class Fragments:
-    """Random places in the pool, and consecutive ones on the GPU."""
+    """Fragments of one size, at random offsets in the pool and consecutive on the GPU."""
 
     def __init__(self, memory: HostAndGpuMemory, size: int, to_gpu: bool) -> None:
         self.memory, self.size, self.count = memory, size, _MOVED_BYTES // size
@@ -57,7 +57,7 @@ class Fragments:
         )
 
     def check(self) -> None:
-        """Spot checks, after one copy onto other bytes."""
+        """Compares three fragments on both sides. Call it after the first copy."""
         host, gpu = np.empty((2, self.size), np.uint8)
         for index in {0, self.count // 2, self.count - 1}:
             self.memory.pool.read(int(self._offsets[index]), host)

@@ -1,4 +1,4 @@
-"""Times calls on the GPU as an engine makes them: in a CUDA graph, on inputs in no cache."""
+"""Times GPU calls as an engine makes them: in a CUDA graph, with a cold L2 cache."""
 
 from collections.abc import Callable, Sequence
 from statistics import median
@@ -19,6 +19,8 @@ def read_floor(array: Any) -> None:
 
 
 class GraphTimer:
+    """Owns the memory for inputs, and times a graph of one call per input."""
+
     def __init__(self) -> None:
         self._pool = torch.empty(_POOL_BYTES, dtype=torch.uint8, device="cuda")
         self._flush = torch.ones(_FLUSH_BYTES, dtype=torch.uint8, device="cuda")
@@ -26,7 +28,7 @@ class GraphTimer:
         self._events = [torch.cuda.Event(enable_timing=True) for _ in range(2)]
 
     def inputs(self, rows: int, width: int, dtype: Any = torch.float32) -> Any:
-        """[calls, rows, width], not filled. It takes the place of the last."""
+        """An uninitialised [calls, rows, width] tensor. It reuses the previous result's memory."""
         size = rows * width * dtype.itemsize
         calls = min(_MAX_CALLS, _POOL_BYTES // size)
         return self._pool[: calls * size].view(dtype).view(calls, rows, width)
@@ -37,11 +39,11 @@ class GraphTimer:
         inputs: Sequence[Any],
         prepare: Callable[[int], object] = int,
     ) -> float:
-        """The median replay of a call on each input, over the calls. `prepare` precedes each."""
+        """The time per call in the median replay. `prepare` runs before each replay."""
         graph, (start, stop), times = torch.cuda.CUDAGraph(), self._events, []
         torch.cuda.synchronize()
         with torch.cuda.stream(self._stream):
-            call(inputs[0])  # Peers need it.
+            call(inputs[0])  # Other libraries need a warm-up call before a capture.
             graph.capture_begin()
             for each in inputs:
                 call(each)

@@ -1,4 +1,4 @@
-"""Copies between host and GPU, by fragment size. Its shapes are its own, whatever the model."""
+"""The `host` suite: copies between host and GPU, by fragment size. It ignores `--model`."""
 
 from collections.abc import Callable, Iterator
 from functools import partial
@@ -13,9 +13,9 @@ from .results import BenchSetup, Result, ShowProgress, Tables
 from .timing import wall_seconds
 
 _SIZES = (256, 656, *(kib << 10 for kib in (1, 4, 16, 32, 64, 128, 256, 1024, 4096, 16384, 65536)))
-# Copy engines take microseconds for each fragment, so they are timed on no more than this many.
+# DMA takes microseconds per fragment, so it is timed on at most this many fragments.
 _MAX_DMA_FRAGMENTS = 4096
-# DMA takes no SM from the model, so it is worth this much of the kernel's speed.
+# DMA takes no SM from the model, so prefer it once it reaches this share of the kernel's speed.
 _MIN_DMA_SPEED_RATIO = 0.97
 
 
@@ -47,7 +47,7 @@ def _measure(fragments: Fragments) -> Result:
 
 
 def _crossover(results: list[Result]) -> int:
-    """The size from which DMA is always enough."""
+    """The smallest fragment size from which DMA is fast enough at every larger size."""
     found = 2 * _SIZES[-1]
     for size, result in zip(reversed(_SIZES), reversed(results), strict=True):
         dma, kernel = (float(result.details[f"{name} GB/s"]) for name in ("batch", "our kernel"))

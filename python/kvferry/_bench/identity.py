@@ -1,4 +1,4 @@
-"""What naming a cache costs: hashing weights, a request's keys, and a check for new weights."""
+"""The `identity` suite: the cost of weight hashes, request keys and weight fingerprints."""
 
 import os
 import time
@@ -35,7 +35,7 @@ def _write_weights(folder: Path) -> list[Path]:
             os.fsync(file.fileno())
     while not FileStamp.of(
         paths[-1]
-    ).is_reliable():  # A file is remembered only once it is at rest.
+    ).is_reliable():  # A digest is cached only once the file's timestamp is old enough to trust.
         time.sleep(0.1)
     return paths
 

@@ -1,4 +1,4 @@
-"""What a copy from the host costs a loop of matrix products. It needs PyTorch."""
+"""Measures how much copies from the host slow down matrix products. Needs PyTorch."""
 
 from collections.abc import Callable, Iterator
 from functools import partial
@@ -16,7 +16,10 @@ _COPIES = 16
 
 
 def _products_while(product: Callable[[], object], busy: Callable[[], bool]) -> tuple[float, float]:
-    """The time of one product, and of all. Some are always queued, as in a model."""
+    """Runs products while `busy()`. Returns the time per product and the elapsed time.
+
+    Some products are always queued on the GPU, as in a real model.
+    """
     start, count = perf_counter(), 0
     previous = torch.cuda.current_stream().record_event()
     while busy():
@@ -39,7 +42,7 @@ def _alone(product: Callable[[], object]) -> float:
 def _with_copies(
     product: Callable[[], object], fragments: Fragments, policy: CopyPolicy
 ) -> tuple[float, float, float]:
-    """A product's time alone and beside the copies, and a copy's."""
+    """Returns a product's time alone, its time during copies, and the time of one copy."""
     alone = _alone(product)
     copies = torch.cuda.ExternalStream(fragments.memory.stream)
     start = perf_counter()

@@ -1,4 +1,4 @@
-"""How soon things happen: a last layer, one block, news of a killed peer. And what idling costs."""
+"""The `latency` suite: the last layer, one block, detecting a killed peer, and idle CPU use."""
 
 import os
 import signal
@@ -24,7 +24,7 @@ _IDLE_SECONDS = 2
 
 
 class LatencyWorker(RankWorker):
-    """Its times are on the clock that all processes share."""
+    """Its methods return times on the monotonic clock, which all processes share."""
 
     @cached_property
     def scratch(self) -> tuple[Span, Span]:
@@ -34,9 +34,10 @@ class LatencyWorker(RankWorker):
     def prefill(
         self, key: str, layers: int, start: float, layer_seconds: float, kernels: bool = False
     ) -> float:
-        """Makes that many layers ready, one after another. Returns when it began the last.
+        """Marks `layers` layers ready, one by one. Returns the time when the last one began.
 
-        With `kernels`, each comes behind a tiny one, so its stream is busy and the GPU its own.
+        With `kernels`, a tiny kernel precedes each `ready`, so that the stream is busy and the GPU
+        has to switch to this process.
         """
         self.sent = self.agent.send(key, self.span, ready=False)
         for layer in range(layers):
@@ -92,7 +93,7 @@ def _last_layer(cluster: Cluster, setup: BenchSetup, path: str) -> Iterator[Resu
 
 
 def _killed(cluster: Cluster, scenario: Scenario, name: str) -> Result:
-    """Half the layers have moved, and the sender has no kernel running."""
+    """Kills the senders after half the layers, while they run no kernel, and times the error."""
     cluster.decode[0].start("receive_until", "killed", cluster.addresses, True)
     call_all(cluster.prefill, "prefill", "killed", scenario.model.layers // 2 or 1, 0, 0)
     time.sleep(0.5)

@@ -1,4 +1,4 @@
-"""Many requests at once, and many ranks at once."""
+"""The `load` suite: many requests at once, and many ranks at once."""
 
 import time
 from collections.abc import Iterator
@@ -34,7 +34,7 @@ class LoadWorker(RankWorker):
     def receive_all(
         self, large: Requests, small: Requests, sources: list[str]
     ) -> tuple[float, list[float]]:
-        """The seconds for all of `large`, and for each of `small` that starts in that time."""
+        """Returns the time for all `large` requests, and for each `small` one run meanwhile."""
         spans = {key: self.part(tokens) for key, tokens in (large | small).items()}
         completions, latencies, waiting = Completions(), [], list(small)
         start = time.perf_counter()
@@ -53,7 +53,7 @@ class LoadWorker(RankWorker):
         return seconds, latencies
 
     def resource_usage(self) -> tuple[int, int, int]:
-        """Connections, arena bytes, and the resident bytes that are the process's own."""
+        """The agent's connections and arena bytes, and the process's anonymous resident bytes."""
         status = dict(
             line.split(":") for line in Path("/proc/self/status").read_text().splitlines()
         )

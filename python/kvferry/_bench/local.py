@@ -1,4 +1,4 @@
-"""The suites that need only one process."""
+"""The `copy` and `planning` suites, which need only one process."""
 
 from collections.abc import Iterator
 from functools import partial

@@ -1,4 +1,4 @@
-"""A staged transfer on NIXL, against NIXL by itself."""
+"""The `nixl` suite: kvferry's staged transfer on NIXL, against NIXL alone."""
 
 import os
 import time
@@ -19,7 +19,7 @@ from .transfers import timed
 
 class NixlWorker(RankWorker):
     def restrict_to_tcp(self) -> None:
-        """Before either UCX starts. Where there is a GPU, NIXL insists on a way to reach it."""
+        """Call it before any UCX starts. With a GPU present, NIXL also requires cuda_copy."""
         os.environ["UCX_TLS"] = "tcp,cuda_copy" if _core.gpu_count() else "tcp"
 
     def expose(self, serves: bool, size: int, device: str) -> tuple[bytes, int, int]:
@@ -38,7 +38,7 @@ class NixlWorker(RankWorker):
         return time.perf_counter() - start
 
     def read_fragments(self, source: RankGeometry, address: int) -> tuple[float, int]:
-        """Neither opening the peer's memory nor listing the descriptors is timed."""
+        """Times one read per fragment, without opening the peer's memory or listing them."""
         peer = SyntheticRank(source, None)
         self.wire.read_contiguous(self.buffer, address, 1, 1)
         self.clear()
@@ -61,7 +61,7 @@ def _results(
         cluster.fill()
         seconds, stats = timed(cluster, setup, "staged", "nixl")
         reader = cluster.decode[0]
-        flat_device = "cpu" if tcp else device  # That is the faster over TCP.
+        flat_device = "cpu" if tcp else device  # Host memory is faster over TCP.
         metadata, flat, cache = cluster.prefill[0].call("expose", True, size, flat_device)
         reader.call("expose", False, size, flat_device)
         reader.call("meet", metadata)

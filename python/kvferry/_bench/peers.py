@@ -1,4 +1,4 @@
-"""The baselines that need two processes."""
+"""Runs the baselines that need two processes."""
 
 import time
 from statistics import median
@@ -34,7 +34,7 @@ class BaselineWorker(RankWorker):
             self.wire.serve_fragments(self.buffer, own, peer, self.peer.buffer)
 
     def fetch(self, design: str, *arguments: int) -> tuple[float, int]:
-        """Returns the seconds, and the number of fragments if each went alone."""
+        """Returns the time, and for the "fragments" design the number of fragments."""
         own, peer, fragments = self.span._native, self.peer.span._native, 0
         start = time.perf_counter()
         if design == "contiguous":
@@ -47,7 +47,7 @@ class BaselineWorker(RankWorker):
 
 
 class BaselinePair:
-    """A bare UCX link between a cluster's first prefill and first decode process."""
+    """A bare UCX connection between a cluster's first prefill and first decode process."""
 
     def __init__(
         self, cluster: Cluster, source: RankGeometry, destination: RankGeometry, *wire: Any

@@ -1,4 +1,4 @@
-"""Results as tables, JSON and a plot."""
+"""Formats benchmark results as tables, JSON and a plot."""
 
 import json
 from dataclasses import asdict

@@ -1,4 +1,4 @@
-"""What the suites are given, and what they give back."""
+"""The suites' common input (`BenchSetup`) and output (`Result`)."""
 
 from collections.abc import Callable
 from dataclasses import dataclass, field, replace
@@ -14,7 +14,7 @@ ShowProgress = Callable[[str], None]
 class BenchSetup:
     scenario: Scenario
     standard: bool
-    """No model or layout was asked for, so the suites run their usual cases."""
+    """True if the user named no model or layout, so the suites run their standard cases."""
     device: str
     arena_bytes: int | None
 
@@ -44,7 +44,7 @@ class Result:
     baseline: str = ""
     baseline_seconds: float | None = None
     details: dict[str, int | float | str] = field(default_factory=dict)
-    """A name that ends in "bytes" or "seconds" gives its unit."""
+    """Extra columns. A name that ends in "bytes" or "seconds" gives the value's unit."""
 
     @property
     def time_ratio(self) -> float | None:

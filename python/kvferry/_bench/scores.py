@@ -1,4 +1,4 @@
-"""Scores for the top-k benchmarks, made in place in PyTorch tensors of [..., width]."""
+"""Score distributions for the top-k benchmarks. Each fills a [..., width] tensor in place."""
 
 import math
 from collections.abc import Callable
@@ -18,8 +18,11 @@ def normal(scores: Any) -> Any:
 
 
 def indexer(scores: Any) -> Any:
-    """Like a real indexer's: mostly negative, with a heavy upper tail, alike among neighbours, and
-    high at the first and the most recent tokens."""
+    """Scores that resemble a real indexer's.
+
+    They are mostly negative, have a heavy upper tail, are correlated between neighbours, and are
+    high at the first and the most recent tokens.
+    """
     at, shape = _positions(scores), (*scores.shape[:-1], 1)
     scores.normal_()
     scores.add_(scores.roll(1, -1), alpha=0.6).add_(scores.roll(2, -1), alpha=0.3)

@@ -1,4 +1,4 @@
-"""The sparse-fetch suite. Its shapes are its own, whatever the model."""
+"""The `sparse` suite, and its hit rates, which need no GPU. It ignores `--model`."""
 
 import time
 from collections import OrderedDict
@@ -18,7 +18,7 @@ _STEPS = 100
 
 
 def _selections(correlation: float) -> list[Any]:
-    """Each step's winners, of scores that partly last and partly drift."""
+    """Each step's top-k indices, for scores with a persistent part and a drifting part."""
     random = np.random.default_rng(0)
     persistent, drifting = random.standard_normal((2, 1, TOKENS), "f4")
     selections = []
@@ -32,7 +32,7 @@ def _selections(correlation: float) -> list[Any]:
 
 
 def _exact_hit_rate(selections: list[list[int]]) -> float:
-    """A step's present rows are used before its missing ones evict any."""
+    """The hit rate of exact LRU. In each step, hits are touched before misses evict any row."""
     present: OrderedDict[int, None] = OrderedDict()
     hits = 0
     for rows in selections:

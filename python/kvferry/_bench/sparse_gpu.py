@@ -1,4 +1,4 @@
-"""The sparse-fetch benchmarks on a GPU. They need PyTorch."""
+"""The GPU tables of the `sparse` suite. Needs PyTorch."""
 
 import time
 from collections.abc import Iterator
@@ -28,7 +28,7 @@ def to_device(array: Any) -> Any:
 
 
 class _Decode:
-    """Requests in a hot cache of several layers, each with its own table of one host array."""
+    """A batch of requests in a hot cache. Each layer has its own table into one host array."""
 
     def __init__(self, host: Any, requests: int, shuffled: bool) -> None:
         self.requests = requests
@@ -47,7 +47,7 @@ class _Decode:
         self.hot.fetch(layer, self.indices[layer], out=self.out[layer], **batch)
 
     def host_rows(self, indices: Any) -> Any:
-        """Of [layers, requests, k], from the first layer on."""
+        """Maps indices of shape [layers, requests, k], from layer 0 on, to host rows."""
         table = self.table[: len(indices)].long()
         return (
             table.gather(-1, indices.long() // BLOCK_TOKENS) * BLOCK_TOKENS + indices % BLOCK_TOKENS
@@ -62,7 +62,7 @@ class _Decode:
 
 
 class _TorchCache:
-    """One layer of the same cache in plain PyTorch, which indexes host memory only on the host."""
+    """The baseline: one layer of an LRU cache in plain PyTorch, which gathers on the CPU."""
 
     def __init__(self, decode: _Decode, host: Any) -> None:
         self.decode, self.host = decode, host.view(-1, ROW_BYTES)
@@ -103,7 +103,7 @@ class SparseBench:
         self.timer = GraphTimer()
 
     def _plain_gather(self, decode: _Decode, missing: list[Any]) -> float:
-        """The fastest of three shapes of a kernel that is given the rows' addresses."""
+        """The best time, over three block sizes, of a kernel that is given the rows' addresses."""
         lists = [self.host.data_ptr() + decode.host_rows(each) * ROW_BYTES for each in missing]
         sources, count = torch.clone(lists[0]), lists[0][0].numel()
         room = decode.slots.new_empty((len(_LAYERS), count, ROW_BYTES))
@@ -121,12 +121,12 @@ class SparseBench:
         )
 
     def _fetch(self, decode: _Decode, share: float) -> tuple[float, list[Any]]:
-        """The seconds of a fetch, and each replay's missing rows."""
+        """Times a fetch in which `share` of the rows miss. Also returns each replay's misses."""
         count = round(share * K)
         scores = torch.rand(len(_LAYERS), decode.requests, TOKENS, device="cuda")
         drawn = scores.topk(2 * K + REPLAYS * count).indices.int()
         decode.hot.invalidate(torch.arange(decode.requests, device="cuda"))
-        for first in (0, K):  # All slots are taken, so each miss evicts.
+        for first in (0, K):  # Fill all slots, so that each miss evicts a row.
             decode.indices.copy_(drawn[..., first : first + K])
             for layer in _LAYERS:
                 decode.fetch(layer)
@@ -143,7 +143,7 @@ class SparseBench:
         return seconds, missing
 
     def _between_kernels(self, decode: _Decode) -> float:
-        """What the last fetch, again, adds to a chain of kernels that overlap with none."""
+        """The time that repeating the last fetch adds between kernels that allow no overlap."""
         tiny = decode.lengths.clone()
 
         def both(layer: int) -> None:

@@ -1,4 +1,4 @@
-"""The shapes of the sparse-fetch suite, on the CPU and the GPU."""
+"""The sizes that the CPU and GPU parts of the `sparse` suite share."""
 
 from typing import Any
 

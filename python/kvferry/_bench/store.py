@@ -1,4 +1,4 @@
-"""The store: puts and restores, the first layer, lookups, and the disk."""
+"""The `store` suite: puts, restores, time to the first layer, lookups, and reads from disk."""
 
 import os
 import time
@@ -37,7 +37,7 @@ _INDEXED_PAGES = 1 << 20
 
 
 class ServerProcess:
-    """In a process of its own."""
+    """A store server, to be run as a `RemoteObject`."""
 
     def start(self, address: str, host_bytes: int) -> None:
         self._native = _core.StoreServer(
@@ -46,7 +46,7 @@ class ServerProcess:
 
 
 class StoreWorkload:
-    """The ranks that put a request, and two that restore it."""
+    """The ranks that put a request, and two ranks of different layouts that restore it."""
 
     def __init__(self, scenario: Scenario, device: str) -> None:
         geometries = elected_sources(scenario)
@@ -62,7 +62,7 @@ class StoreWorkload:
         sizes = [rank.span.bytes for rank in (*self.sources, *self.targets.values())]
         self._host = noise_buffer(max(sizes), "pinned" if device == "cuda" else "cpu")
         self._own = noise_buffer(max(sizes), device)
-        # Parts that are not full, and their rounding, take room too.
+        # Allow for parts that are not full, and for their rounding.
         self.request_bytes = (
             scenario.tokens // _PAGE_TOKENS * 4096 * len(self.sources)
             + sum(geometry.size for geometry in geometries) * geometries[0].layout.context
@@ -87,7 +87,7 @@ class StoreWorkload:
 
 
 def _warm_up(store: Store, request: StoreWorkload) -> None:
-    """Until all of the pool has been written, and pinned."""
+    """Puts requests until the whole pool has been written, and waits until it is pinned."""
     for _ in range(6):
         request.put(store)
     deadline = time.monotonic() + 60
@@ -98,7 +98,7 @@ def _warm_up(store: Store, request: StoreWorkload) -> None:
 
 
 def _timed(name: str, start: Callable[[], Handle], plain: TimedCall, device: str) -> Result:
-    """One call, from an idle device until its wait returns; and several back to back."""
+    """Times one call, from an idle device until its wait returns, and calls back to back."""
 
     def in_a_row() -> None:
         for handle in [start() for _ in range(_IN_A_ROW)]:
@@ -212,7 +212,7 @@ def _from_disk(request: StoreWorkload) -> Result:
                 gpu=request.gpu(),
             )
         )
-        # The pool holds less than two, so each has wholly left it before its next turn.
+        # The pool holds fewer than two requests, so each is fully evicted before its next restore.
         turns = [request.fresh_keys() for _ in range(3)]
         for keys in turns:
             store.put(source, keys).wait()

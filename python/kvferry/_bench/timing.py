@@ -1,3 +1,5 @@
+"""Timers, test buffers and the plain-copy baseline that all suites share."""
+
 import time
 from collections.abc import Callable, Sequence
 from statistics import median
@@ -12,7 +14,7 @@ _CALLS_IN_A_ROW = 10
 
 
 def wall_seconds(work: TimedCall, device: str) -> float:
-    """One call, from an idle device until it is idle again."""
+    """The time of one call, from an idle device until it is idle again."""
     start = time.perf_counter()
     work()
     if device == "cuda":
@@ -21,7 +23,7 @@ def wall_seconds(work: TimedCall, device: str) -> float:
 
 
 def sustained_seconds(work: TimedCall, device: str) -> float:
-    """On a GPU, a call among others back to back, by CUDA events; on the CPU, one call."""
+    """On a GPU, the mean of back-to-back calls, by CUDA events. On the CPU, one call's time."""
     if device != "cuda":
         return wall_seconds(work, device)
     work()
@@ -34,13 +36,16 @@ def sustained_seconds(work: TimedCall, device: str) -> float:
 def medians(
     timer: Callable[[TimedCall, str], float], works: Sequence[TimedCall], device: str
 ) -> list[float]:
-    """Takes turns among them, so that drift hits all alike. The first round only warms up."""
+    """Each call's median time.
+
+    The calls are interleaved, so that drift affects all alike. The first round is a warm-up.
+    """
     rounds = [[timer(work, device) for work in works] for _ in range(16 if device == "cuda" else 6)]
     return [median(times) for times in zip(*rounds[1:], strict=True)]
 
 
 def noise_buffer(size: int, device: str) -> _baselines.Buffer:
-    """Contiguous memory whose pages all exist, and hold no zeros. `device` may be "pinned"."""
+    """A contiguous buffer of random non-zero bytes. `device` is "cpu", "cuda" or "pinned"."""
     pinned = device == "pinned"
     buffer = _baselines.Buffer.pinned(size) if pinned else _baselines.Buffer(size, device == "cuda")
     noise = np.random.default_rng(int(pinned)).integers(1, 256, min(size, 16 << 20), np.uint8)

@@ -1,4 +1,4 @@
-"""The top-k suite. Its shapes are its own, whatever the model."""
+"""The `topk` suite, and its CPU table. It ignores `--model`."""
 
 from collections import deque
 from collections.abc import Iterator
@@ -17,7 +17,7 @@ _CPU_WIDTH = 65536
 def _on_cpu(progress: ShowProgress) -> Iterator[Result]:
     progress("topk: on the CPU")
     for rows in (1, 64):
-        # Each call has other rows, or the processor would learn their branches.
+        # Use different rows for each call, or the branch predictor would learn them.
         batches = np.random.default_rng(0).standard_normal((256 // rows, rows, _CPU_WIDTH), "f4")
         for k in (512, 2048):
             calls = (partial(topk, k=k), partial(np.argpartition, kth=_CPU_WIDTH - k))

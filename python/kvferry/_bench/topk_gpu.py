@@ -1,4 +1,4 @@
-"""The top-k benchmarks on a GPU. They need PyTorch."""
+"""The GPU tables of the `topk` suite. Needs PyTorch. Function names become table titles."""
 
 import os
 import time
@@ -40,7 +40,7 @@ def _peer_seconds(timer: GraphTimer, inputs: Any, k: int) -> dict[str, float]:
     times = {"torch.topk": timer.seconds(partial(torch.topk, k=k, sorted=False), inputs)}
     if find_spec("flashinfer") is None:
         return times
-    # Its call for sparse attention, which gives indices alone.
+    # FlashInfer's call for sparse attention, which returns only indices.
     offsets = torch.zeros(inputs.shape[1], dtype=torch.int32, device="cuda")
     lengths = torch.full_like(offsets, inputs.shape[2])
     transform = import_module("flashinfer").top_k_ragged_transform
@@ -52,7 +52,7 @@ def _peer_seconds(timer: GraphTimer, inputs: Any, k: int) -> dict[str, float]:
                 inputs,
             )
 
-    # It chooses among its algorithms by figures from another GPU, so it gets the best of them.
+    # FlashInfer's choice of algorithm is tuned for another GPU, so report the best of them.
     times["FlashInfer"] = min(map(seconds, ("", "cub", "filtered", "multi_cta")))
     times["FlashInfer deterministic"] = seconds("", deterministic=True)
     return times
@@ -71,6 +71,7 @@ def _means(results: list[Result]) -> Result:
 
 
 def cells(timer: GraphTimer, progress: ShowProgress) -> Iterator[Result]:
+    """Every shape and k on normal scores, against a read-only kernel and other libraries."""
     results = []
     for rows, width in _SHAPES:
         progress(f"topk: {rows} x {width:,}")
@@ -88,7 +89,7 @@ def cells(timer: GraphTimer, progress: ShowProgress) -> Iterator[Result]:
 
 
 def inputs(timer: GraphTimer, progress: ShowProgress) -> Iterator[Result]:
-    """Each kind of input, as geometric means over all cells, and its worst cell."""
+    """For each score distribution: the geometric mean over all shapes, and the worst shape."""
     normal: dict[str, float] = {}
     size = round(geometric_mean(4 * rows * width for rows, width in _SHAPES))
     kinds = {"normal": scores.normal, "like an indexer's": scores.indexer} | scores.HARD_CASES
@@ -113,7 +114,7 @@ def inputs(timer: GraphTimer, progress: ShowProgress) -> Iterator[Result]:
 
 
 def uses(timer: GraphTimer, progress: ShowProgress) -> Iterator[Result]:
-    """Beside a floor that reads as many bytes as count."""
+    """Ragged lengths, prefill and bf16, against a kernel that reads only the valid scores."""
     progress("topk: ragged lengths, prefill and bf16")
     random = torch.Generator().manual_seed(0)
 
@@ -138,7 +139,7 @@ def uses(timer: GraphTimer, progress: ShowProgress) -> Iterator[Result]:
 
 
 def eager(_: GraphTimer, progress: ShowProgress) -> Iterator[Result]:
-    """The host's time for a call, while the GPU keeps up."""
+    """The CPU time of an eager call, while the GPU keeps up."""
     progress("topk: eager calls")
     row = torch.randn(1, 4096, device="cuda")
     lengths, out = torch.tensor([4000], device="cuda"), topk(row, 512)

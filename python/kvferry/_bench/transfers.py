@@ -1,4 +1,4 @@
-"""The suites that run agents in several processes."""
+"""The `transfer` and `scaling` suites, which run agents in several processes."""
 
 from collections.abc import Iterator
 from dataclasses import replace
@@ -16,7 +16,7 @@ _CASES = (("minimax-m3", "dep2", "tep2"), ("minimax-m3", "tep2", "dep2"))
 def timed(
     cluster: Cluster, setup: BenchSetup, path: str, transport: str = "ucx"
 ) -> tuple[float, Stats]:
-    """The first decode rank's median of warm transfers, after which every byte is checked."""
+    """The first decode rank's median time over warm transfers. Checks every byte afterwards."""
     cluster.open(path=path, transport=transport, arena_bytes=setup.arena_bytes)
     slow = cluster.transfer()[0][0] > 0.02 and cluster.transfer()[0][0] > 0.02
     cluster.clear()

@@ -1,1 +1,1 @@
-"""The commands of `kvferry`, and the simulated ranks that they run. `_main.py` calls them."""
+"""The subcommands of `kvferry`, and the synthetic ranks that they run. `_main.py` calls them."""

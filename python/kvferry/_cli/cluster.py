@@ -22,7 +22,7 @@ MAX_PROCESSES = 64
 
 @dataclass(frozen=True)
 class Scenario:
-    """One request, and the layouts that it moves between."""
+    """One request, and the parallel layouts that it moves between."""
 
     model: Model
     prefill: ParallelLayout
@@ -39,7 +39,7 @@ class Scenario:
 
     @property
     def bytes(self) -> int:
-        """Of the first decode rank."""
+        """The bytes that the first decode rank receives."""
         return SyntheticRank(self.destinations[0], None).span.bytes
 
     @property
@@ -53,7 +53,10 @@ def free_host_bytes() -> int:
 
 
 def require_host_memory(ranks: list[RankGeometry], device: str) -> None:
-    """A GPU refuses what it cannot hold, but the host would promise it and then kill a process."""
+    """Refuses caches that exceed free host memory.
+
+    A GPU allocation that is too large fails, but Linux overcommits and then kills a process.
+    """
     needed = sum(rank.size for rank in ranks)
     if device == "cpu" and needed > free_host_bytes():
         raise InvalidArgument(
@@ -63,7 +66,7 @@ def require_host_memory(ranks: list[RankGeometry], device: str) -> None:
 
 
 class RankWorker(SyntheticRank):
-    """What runs in a rank's process."""
+    """A synthetic rank and its agent. `Cluster` calls its methods by name from the parent."""
 
     agent: Agent
     sent: Handle
@@ -92,6 +95,8 @@ class RankWorker(SyntheticRank):
 
 
 class Cluster:
+    """Starts a process for each rank, and drives transfers between them."""
+
     def __init__(
         self,
         sources: list[RankGeometry],

@@ -1,4 +1,4 @@
-"""Tables and progress. Users' text is never read as markup."""
+"""Prints tables and progress. Text from the user is never interpreted as markup."""
 
 import os
 import platform
@@ -36,7 +36,7 @@ def print_table(title: str, header: Sequence[str], rows: Iterable[Sequence[str]]
 
 @contextmanager
 def progress() -> Iterator[Callable[[str], None]]:
-    """Yields what announces a step: a spinner on a terminal, otherwise a line, on stderr."""
+    """Yields a function that shows the current step on stderr: a spinner, or else a line."""
     errors = plain(stderr=True)
     if not errors.is_terminal:
         yield lambda step: errors.print(f"{step} ...")

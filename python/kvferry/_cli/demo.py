@@ -1,4 +1,4 @@
-"""kvferry demo"""
+"""`kvferry demo`: moves a request between real processes, and checks every byte."""
 
 from statistics import median
 

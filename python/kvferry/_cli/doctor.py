@@ -1,4 +1,4 @@
-"""kvferry doctor: gathers a machine's facts. What may crash runs in processes of its own."""
+"""`kvferry doctor`: probes the machine. Probes that may crash run in child processes."""
 
 import ctypes
 import resource
@@ -20,7 +20,7 @@ _PROBE = Scenario(Model("doctor", attention(range(2), 2, 128)), _ONE_RANK, _ONE_
 
 class ProbeWorker(RankWorker):
     def ucx(self) -> Ucx:
-        """The one that its agent has loaded."""
+        """Describes the UCX library that this process's agent has loaded."""
         lines = Path("/proc/self/maps").read_text(errors="surrogateescape").splitlines()
         mapped = (Path(line.split(maxsplit=5)[-1]) for line in lines)
         path = next(each for each in mapped if each.name.startswith("libucp"))
@@ -40,7 +40,7 @@ def _probe_transfer(device: str, **options: object) -> tuple[Stats, Ucx]:
 
 
 def _failure_reason(device: str, **options: object) -> str:
-    """Why a cache does not move, or on a GPU, not directly."""
+    """Why a test transfer failed or, on a GPU, was not direct. Empty if all went well."""
     try:
         stats, _ = _probe_transfer(device, **options)
     except Error as error:
@@ -49,7 +49,7 @@ def _failure_reason(device: str, **options: object) -> str:
 
 
 def _driver() -> Driver | None:
-    """Asked directly, since this build may have no CUDA."""
+    """Queries libcuda directly, since kvferry may have been built without CUDA."""
     try:
         cuda = ctypes.CDLL("libcuda.so.1")
     except OSError:
@@ -67,14 +67,14 @@ def _driver() -> Driver | None:
 
 
 def group_limit(root: Path = Path("/")) -> int | None:
-    """The least memory limit of this process's cgroup, of version 1 or 2, and those above it."""
+    """The lowest memory limit of this process's cgroup (version 1 or 2) and its ancestors."""
     limits = []
     with suppress(OSError):
         for line in (root / "proc/self/cgroup").read_text(errors="surrogateescape").splitlines():
             _, controllers, own = line.split(":", 2)
             name = "memory.limit_in_bytes" if controllers else "memory.max"
             for group in (Path(own), *Path(own).parents):
-                with suppress(OSError, ValueError):  # No limit reads "max".
+                with suppress(OSError, ValueError):  # An unlimited group has "max".
                     folder = root / "sys/fs/cgroup" / controllers / group.relative_to("/")
                     limits.append(int((folder / name).read_text()))
     return min(limits, default=None)

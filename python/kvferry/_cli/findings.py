@@ -1,16 +1,16 @@
-"""What `kvferry doctor` makes of the facts of a machine. Pure."""
+"""Pure functions that turn the probes of `kvferry doctor` into findings and advice."""
 
 from dataclasses import dataclass
 
 from . import console
 
-_OLDEST_CUDA = 12080  # As the driver counts: 12.8.
+_OLDEST_CUDA = 12080  # CUDA 12.8, in the driver's encoding.
 _ARENA_BYTES = 32 << 20
 
 
 @dataclass(frozen=True)
 class Finding:
-    """With no consequence, all is well."""
+    """One line of the report. An empty `consequence` means that there is no problem."""
 
     topic: str
     fact: str
@@ -22,7 +22,7 @@ class Finding:
 @dataclass(frozen=True)
 class Driver:
     cuda: int
-    """The newest CUDA that it runs, as 1000 * major + 10 * minor."""
+    """The newest CUDA version that the driver supports, as 1000 * major + 10 * minor."""
     gpus: tuple[str, ...]
 
 

@@ -1,4 +1,4 @@
-"""Where one rank of an imagined engine keeps a request. Arithmetic only."""
+"""Computes where a synthetic rank keeps a request. Allocates no cache."""
 
 from __future__ import annotations
 
@@ -45,14 +45,14 @@ class BlockSection:
 
     @property
     def strides(self) -> tuple[int, int]:
-        """Of a row and of a head, in bytes."""
+        """The byte strides of a row and of a head."""
         cell = self.cell_bytes
         return (cell, self.rows * cell) if self.head_major else (self.head_count * cell, cell)
 
 
 @dataclass(frozen=True)
 class Slab:
-    """The blocks of one layer, for one plane or for those that share planar blocks."""
+    """The blocks of one layer, for one plane or for several planes that share planar blocks."""
 
     layer: int
     sections: tuple[BlockSection, ...]
@@ -67,6 +67,8 @@ class Slab:
 
 @dataclass(frozen=True)
 class RankGeometry:
+    """The memory layout of one rank's cache: its slabs and its block table."""
+
     role: str
     model: Model
     layout: ParallelLayout
@@ -91,7 +93,7 @@ class RankGeometry:
 
     @cached_property
     def shuffled_blocks(self) -> NDArray[np.int64]:
-        """All block ids, shuffled. The request has the first of them, and a fifth stay free."""
+        """All block ids, shuffled. The request uses the first ones, and a fifth stay free."""
         needed = -(-self.tokens // (self.block_tokens * self.layout.context))
         return np.random.default_rng(zlib.crc32(self.name.encode())).permutation(
             needed + needed // 4 + 1

@@ -1,4 +1,4 @@
-"""Parallel layouts as people write them: "dep2", "tp4,pp2", "tep2,hnd,block64"."""
+"""Parses parallel layouts such as "dep2", "tp4,pp2" and "tep2,hnd,block64"."""
 
 import re
 from dataclasses import dataclass
@@ -21,7 +21,7 @@ _HELP = "tpN, tepN, dpN, depN, ppN, cpN, blockN, nhd or hnd, with commas between
 
 @dataclass(frozen=True)
 class RankPosition:
-    """Where one rank stands in a layout."""
+    """A rank's coordinates in a parallel layout."""
 
     stage: int
     context: int
@@ -40,7 +40,7 @@ class ParallelLayout:
 
     @property
     def positions(self) -> list[RankPosition]:
-        """The ranks that hold a request. Of data-parallel groups, only one does."""
+        """The ranks that hold a request. With data parallelism, only one group holds it."""
         sizes = (self.pipeline, self.context, self.tensor)
         return [RankPosition(*position) for position in product(*map(range, sizes))]
 

@@ -1,4 +1,4 @@
-"""A store's stats for Prometheus."""
+"""Serves the stats of `kvferry serve` to Prometheus."""
 
 import re
 from collections.abc import Callable, Iterator

@@ -1,4 +1,4 @@
-"""The command's arguments."""
+"""The argument parser of the `kvferry` command."""
 
 import argparse
 from functools import partial

@@ -1,4 +1,4 @@
-"""kvferry plan"""
+"""`kvferry plan`: shows which rank sends which cells to which rank."""
 
 from .._copy import plan
 from . import console

@@ -1,4 +1,4 @@
-"""Objects that live in processes of their own."""
+"""Runs an object in a child process, and calls its methods through a pipe."""
 
 from __future__ import annotations
 
@@ -13,7 +13,7 @@ from .._errors import Error
 
 
 def _serve(pipe: Connection, kind: type, arguments: tuple[Any, ...]) -> None:
-    signal.signal(signal.SIGINT, signal.SIG_IGN)  # The parent ends it.
+    signal.signal(signal.SIGINT, signal.SIG_IGN)  # On Ctrl-C, the parent stops this process.
     target = None
     with suppress(EOFError, ConnectionError):
         while True:
@@ -26,7 +26,7 @@ def _serve(pipe: Connection, kind: type, arguments: tuple[Any, ...]) -> None:
 
 
 class RemoteObject:
-    """`kind(*arguments)` in a new process. Each `start` of a method is followed by one `finish`."""
+    """Runs `kind(*arguments)` in a new process. Follow each `start` with one `finish`."""
 
     def __init__(self, name: str, kind: type, *arguments: Any) -> None:
         self.name = name
@@ -42,7 +42,7 @@ class RemoteObject:
         return self._process.pid
 
     def start(self, method: str, *arguments: Any) -> None:
-        with suppress(ConnectionError):  # `finish` tells of it.
+        with suppress(ConnectionError):  # `finish` reports the dead process.
             self._pipe.send((method, arguments))
 
     def finish(self) -> Any:
@@ -63,7 +63,7 @@ class RemoteObject:
 
 
 def call_all(remotes: Iterable[RemoteObject], method: str, *arguments: Any) -> list[Any]:
-    """The same call in all of them at once."""
+    """Calls `method` in all processes concurrently, and returns the results in order."""
     called = list(remotes)
     for remote in called:
         remote.start(method, *arguments)

@@ -1,4 +1,4 @@
-"""One rank's cache in real memory, and a check of every byte of it that does not use kvferry."""
+"""A rank with a synthetic cache, and a byte-for-byte check that does not rely on kvferry."""
 
 import zlib
 from collections.abc import Iterator
@@ -14,12 +14,12 @@ from .._models import ITEM_BYTES
 from .geometry import BlockSection, RankGeometry, Slab
 
 _FILLER = 0xA5
-# Ranks without memory get addresses this far apart, so that no two seem to share an array.
+# Ranks without memory get fake addresses this far apart, so that their arrays never overlap.
 _FAKE_BASE_ADDRESSES = cycle(range(1 << 48, 1 << 63, 1 << 48))
 
 
 class SyntheticRank:
-    """With `device` None it has no memory, and can only be planned with."""
+    """One rank's cache. With `device` None it has no memory, and serves only for planning."""
 
     def __init__(self, geometry: RankGeometry, device: str | None) -> None:
         self.geometry = geometry
@@ -67,7 +67,7 @@ class SyntheticRank:
         return self.buffer.array(offset, plane.dtype, item, shape, strides)
 
     def _expected_slabs(self) -> Iterator[tuple[Slab, NDArray[np.uint8]]]:
-        """What each slab holds: noise that depends on plane, layer, row and head, amid filler."""
+        """Each slab's right bytes: filler, with noise by plane, layer, row and head in cells."""
         sections = None
         for slab in self.geometry.slabs:
             if slab.sections != sections:

@@ -1,4 +1,4 @@
-"""kvferry replay"""
+"""`kvferry replay`: runs a request trace through a store at several capacities."""
 
 import json
 import time
@@ -33,7 +33,7 @@ class ReplayResult:
 
 
 class ReplayCache:
-    """A cache of one row a page, whose bytes follow from the page's number."""
+    """Stands in for an engine's cache. A page is one row, whose bytes depend on its number."""
 
     def __init__(self, longest: int, page_bytes: int, device: str) -> None:
         self.page_bytes = page_bytes
@@ -48,7 +48,7 @@ class ReplayCache:
         return (np.array(pages, np.int64)[:, None] ^ self._noise).view(np.uint8).ravel()
 
     def serve(self, store: Store, pages: list[int]) -> tuple[float, float]:
-        """Restores what it can, checks it, and puts the rest. Returns the times of both."""
+        """Restores and checks the stored prefix, and puts the rest. Returns both times."""
         keys = [page.to_bytes(8, "little") for page in pages]
         start = time.perf_counter()
         with store.lookup(self._cache.spec, keys) as hit:
@@ -59,7 +59,7 @@ class ReplayCache:
         self._buffer.read(0, actual)
         if not np.array_equal(actual, expected):
             raise Error("a restored page has wrong bytes")
-        # Spoils what was restored too, so that the next restore has to write it.
+        # Corrupt the restored bytes too, so that the next restore has to write them again.
         self._buffer.write(0, np.concatenate([~expected, self._content(pages[hit.tokens :])]))
         start = time.perf_counter()
         store.put(self._cache.span(self._blocks, range(hit.tokens, len(pages))), keys).wait()

@@ -1,4 +1,4 @@
-"""--json and --plot, checked before anything is measured."""
+"""The outputs of --json and --plot. Their paths are checked before anything is measured."""
 
 import os
 from collections.abc import Callable

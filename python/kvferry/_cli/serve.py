@@ -1,4 +1,4 @@
-"""kvferry serve"""
+"""`kvferry serve`: runs a store server until SIGINT or SIGTERM."""
 
 import resource
 import signal
@@ -30,6 +30,6 @@ def serve(address: str, options: _core.StoreOptions, metrics: str | None) -> Non
             previous = signal.signal(number, lambda *_: stop.set())
             stack.callback(signal.signal, number, previous)
         print("\n".join(lines).encode(errors="replace").decode(), flush=True)
-        # A signal that another thread takes is only handled once this one runs.
+        # Poll: if another thread receives the signal, Python handles it only when this thread runs.
         while not stop.wait(0.2):
             pass

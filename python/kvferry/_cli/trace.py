@@ -1,4 +1,4 @@
-"""Request traces: a JSON object on each line, with `input_length` and `hash_ids`."""
+"""Reads request traces: a JSON object on each line, with `input_length` and `hash_ids`."""
 
 import json
 from functools import partial
@@ -45,7 +45,7 @@ def _ids(line: str, page_tokens: int, keep_partial: bool) -> list[int]:
 def read_trace(path: Path, page_tokens: int, keep_partial: bool) -> list[list[int]]:
     """Each request's pages, numbered from 0 in the order of their first use.
 
-    An id counts as the same page only after the same ids.
+    Two equal ids are the same page only if all ids before them are equal too.
     """
     numbers: dict[tuple[int, int], int] = {}
     requests = []

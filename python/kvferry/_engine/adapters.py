@@ -1,4 +1,4 @@
-"""Names a LoRA adapter by its files, as they were when a worker loaded them."""
+"""Identifies a LoRA adapter by the digest of its files at the time a worker loaded them."""
 
 from collections.abc import Callable, Mapping
 from concurrent.futures import Future, ThreadPoolExecutor
@@ -9,19 +9,19 @@ from .file_digests import FileSet, FileStamp
 from .identity import digest_of
 
 UNKNOWN_DIGEST = ""
-"""In place of the digest of an adapter whose contents are not known."""
+"""The digest of an adapter whose contents are not known."""
 
 _PATTERNS = ("adapter_config.json", "adapter_model.*", "new_embeddings.*")
 
 
 class Adapter(NamedTuple):
     number: int
-    """The engine's own for it."""
+    """The engine's id for the adapter."""
     digest: str
 
 
 def adapter_files(folder: str) -> FileSet:
-    """Raises OSError if there is no adapter."""
+    """The adapter's files in `folder`. Raises OSError if there are none."""
     paths = [path for pattern in _PATTERNS for path in Path(folder).glob(pattern)]
     if not paths:
         raise FileNotFoundError(f"{folder} holds no adapter")
@@ -29,13 +29,15 @@ def adapter_files(folder: str) -> FileSet:
 
 
 class AdapterTable:
-    """The scheduler's view. A worker loads an adapter on its first use, after the lookup for it.
+    """The scheduler's record of adapters' digests.
 
-    So a request is named by the files as they are, but only if the workers have no others.
+    A worker loads an adapter on first use, which is after the store lookup for that request. So a
+    request is identified by the files now on disk, unless the workers have already loaded different
+    files under the same id.
     """
 
     def __init__(self, locate: Callable[[str], str]) -> None:
-        """`locate` finds the folder of an adapter's path or name, and may be slow."""
+        """`locate` maps an adapter's path or name to its folder, and may be slow."""
         self._locate = locate
         self._threads = ThreadPoolExecutor(2, "kvferry-adapters")
         self._folders: dict[tuple[int, str], str] = {}
@@ -43,7 +45,7 @@ class AdapterTable:
         self._loaded: dict[int, str] = {}
 
     def read(self, number: int, path: str) -> Future[str]:
-        """The digest of the files as they are now, or UNNAMED."""
+        """Hashes the adapter's current files in the background; UNKNOWN_DIGEST on failure."""
         return self._threads.submit(self._digest, number, path)
 
     def _digest(self, number: int, path: str) -> str:
@@ -56,12 +58,12 @@ class AdapterTable:
                 reliable = all(stamp.is_reliable() for stamp in files.stamps.values())
                 digest = digest_of(files.digests())
                 self._read[folder] = (files.stamps if reliable else {}, digest)
-        except Exception:  # The worker fails on it too, and tells the user why.
+        except Exception:  # The worker's load fails too, and reports the cause.
             return UNKNOWN_DIGEST
         return digest
 
     def name(self, number: int, files: str) -> Adapter | None:
-        """None unless the workers will compute with the files that have this digest."""
+        """The adapter, or None unless the workers will compute with files of digest `files`."""
         if files == UNKNOWN_DIGEST or self._loaded.setdefault(number, files) != files:
             return None
         return Adapter(number, files)

@@ -1,4 +1,4 @@
-"""The SHA-256 of weight files: taken in the background, and remembered for the next start."""
+"""SHA-256 digests of weight files, computed in the background and cached for the next start."""
 
 from __future__ import annotations
 
@@ -21,14 +21,14 @@ from .folders import cache_folder
 _MAX_THREADS = 16
 _CHUNK_BYTES = 1 << 20
 _DIGEST = re.compile("[0-9a-f]{64}")
-# Some file systems count time in steps of seconds, and a write within one step leaves no trace.
+# Some file systems have coarse timestamps, so a second write within this time may not change them.
 _TIME_STEP_NS = 2 * 10**9
-# Reproducible images give all files one early time, so that two models' stamps could be equal.
+# Reproducible container images give all files one early time, so two models' stamps could be equal.
 _EARLIEST_REAL_TIME_NS = 10**18
 
 
 class FileStamp(NamedTuple):
-    """Changes whenever a file is written or replaced."""
+    """File metadata that changes whenever the file is written or replaced."""
 
     device: int
     inode: int
@@ -44,13 +44,14 @@ class FileStamp(NamedTuple):
         )
 
     def is_reliable(self) -> bool:
+        """Whether the timestamp is real, and old enough that any later write will change it."""
         return _EARLIEST_REAL_TIME_NS < self.changed_ns < time.time_ns() - _TIME_STEP_NS
 
 
 def hash_file(path: Path) -> str:
     digest, chunk = hashlib.sha256(), memoryview(bytearray(_CHUNK_BYTES))
     with path.open("rb", buffering=0) as file:
-        # The disk then reads further ahead while this thread hashes.
+        # Have the kernel read further ahead while this thread hashes.
         os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_SEQUENTIAL)
         while size := file.readinto(chunk):
             digest.update(chunk[:size])
@@ -58,9 +59,10 @@ def hash_file(path: Path) -> str:
 
 
 def _hub_digest(path: Path, stamp: FileStamp) -> str | None:
-    """The Hugging Face cache links to a blob that is named by its SHA-256.
+    """The digest from the name of a blob in the Hugging Face cache, or None.
 
-    It makes the link last, so a blob that is newer than its link has been written over.
+    That cache links to blobs that are named by their SHA-256. It creates the link last, so a blob
+    that is newer than its link has been overwritten.
     """
     blob = path.resolve()
     if path.is_symlink() and blob.parent.name == "blobs" and _DIGEST.fullmatch(blob.name):
@@ -69,7 +71,10 @@ def _hub_digest(path: Path, stamp: FileStamp) -> str | None:
 
 
 def _cached_digest(path: Path, stamp: FileStamp) -> str:
-    """The record is locked meanwhile, so of an engine's ranks only one reads each file."""
+    """The digest from the on-disk cache, computed on a miss.
+
+    The cache record stays locked while hashing, so that only one rank reads each file.
+    """
     try:
         folder = cache_folder() / "digests"
         folder.mkdir(exist_ok=True)
@@ -92,7 +97,7 @@ def _cached_digest(path: Path, stamp: FileStamp) -> str:
                     record.write(f"{heading}{digest}".encode())
             return digest
         finally:
-            with suppress(OSError):  # Closing would leave the lock to a forked child.
+            with suppress(OSError):  # A forked child would keep the lock after close.
                 fcntl.flock(record, fcntl.LOCK_UN)
 
 
@@ -107,7 +112,7 @@ def hashing_threads(files: int) -> int:
 
 
 class FileSet:
-    """Files as they are now. Make it before the engine reads them, and ask for digests after."""
+    """A snapshot of files' stamps. Create it before the engine reads them; get digests after."""
 
     def __init__(self, paths: Iterable[str | Path]) -> None:
         self.stamps = {Path(path): FileStamp.of(Path(path)) for path in paths}
@@ -117,10 +122,10 @@ class FileSet:
         if self._digests:
             return
         self._digests = {path: Future() for path in self.stamps}
-        # In an order of its own, so that ranks seldom wait for the same file.
+        # Each rank hashes in a different order, so that ranks seldom wait for the same file.
         waiting = deque(random.SystemRandom().sample(list(self.stamps), len(self.stamps)))
         for _ in range(hashing_threads(len(waiting))):
-            # A daemon, so that an engine that fails to start does not wait for it.
+            # Daemon threads, so that an engine that fails to start can exit at once.
             threading.Thread(
                 target=self._hash, args=(waiting,), name="kvferry-hash", daemon=True
             ).start()
@@ -134,7 +139,11 @@ class FileSet:
                     self._digests[path].set_exception(error)
 
     def digests(self) -> list[str]:
-        """Sorted. Raises OSError if a file has changed, since the engine may have either state."""
+        """The sorted digests.
+
+        Raises OSError if a file has changed since the snapshot, because the engine may have read
+        either version.
+        """
         self.start_hashing()
         digests = sorted(digest.result() for digest in self._digests.values())
         for path, stamp in self.stamps.items():

@@ -1,8 +1,8 @@
-"""Fingerprints of tensors, taken on their device at a good part of its memory's speed.
+"""Fast fingerprints of tensors, computed on the tensors' device.
 
 A tensor's bytes are cut into rows of 32-bit words, and each row is reduced to its dot product with
-fixed random numbers, modulo 2^64. Two different rows give the same sum with a chance of at most
-2^-32. That tells a trainer's updates apart; it would not stop a forger.
+fixed random numbers, modulo 2^64. Two different rows give the same sum with a probability of at
+most 2^-32. That tells a trainer's updates apart, but it is not a cryptographic hash.
 """
 
 import hashlib
@@ -12,7 +12,7 @@ import torch
 
 _ROW_WORDS = 1 << 16
 _ROW_BYTES = 4 * _ROW_WORDS
-# A GPU wants few launches, and a CPU wants the products to stay in its cache.
+# Large batches save launches on a GPU; small batches keep the products in a CPU's cache.
 _GPU_BATCH_BYTES, _CPU_BATCH_BYTES = 128 * _ROW_BYTES, 2 * _ROW_BYTES
 
 
@@ -27,12 +27,15 @@ def _row_sums(data: torch.Tensor) -> torch.Tensor:
         data = torch.cat([data, data.new_zeros(-len(data) % _ROW_BYTES)])
     words, multipliers = data.view(torch.int32).view(-1, _ROW_WORDS), _multipliers(data.device)
     if data.is_cpu:
-        return torch.mv(words.long(), multipliers)  # Faster, and CUDA has none for integers.
+        return torch.mv(words.long(), multipliers)  # Faster, but CUDA has no integer mv.
     return (words * multipliers).sum(1)
 
 
 class Fingerprint:
-    """Making one only queues work on the device's stream. The tensor may change after that work."""
+    """The constructor only queues work on the device's stream.
+
+    The tensor may change once that work has finished.
+    """
 
     def __init__(self, tensor: torch.Tensor, device: torch.device) -> None:
         self._heading = f"{tensor.dtype} {list(tensor.shape)}".encode()
@@ -43,11 +46,11 @@ class Fingerprint:
             self._sums = [_row_sums(batch.to(device)) for batch in data.split(size)]
 
     def digest(self) -> str:
-        """Only once the stream has done that work."""
+        """Call it only after the stream has finished the constructor's work."""
         sums = torch.cat(self._sums).cpu().numpy().tobytes() if self._sums else b""
         return hashlib.sha256(self._heading + sums).hexdigest()
 
 
 def in_memory_order(tensor: torch.Tensor) -> torch.Tensor:
-    """A view that is contiguous if the tensor is only transposed, so that nothing is copied."""
+    """A view with axes sorted by stride, so that a transposed tensor needs no copy."""
     return tensor.permute(sorted(range(tensor.ndim), key=tensor.stride, reverse=True))

@@ -5,7 +5,7 @@ from pathlib import Path
 
 
 def _user_folder(variable: str, default: str) -> Path:
-    """Raises OSError if it cannot be made."""
+    """Creates the folder if needed. Raises OSError if that fails."""
     base = os.environ.get(variable) or os.path.expanduser(default)  # noqa: PTH111
     if not Path(base).is_absolute():
         raise OSError(f"{base} is no absolute path; set {variable}")

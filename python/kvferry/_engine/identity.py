@@ -1,4 +1,4 @@
-"""A model's identity: the name of all that produces its cache. See docs/store-format.md."""
+"""A model's identity: a digest of everything that decides its cache. See docs/store-format.md."""
 
 import dataclasses
 import hashlib
@@ -13,7 +13,7 @@ _ENCODER = json.JSONEncoder(sort_keys=True, separators=(",", ":"))
 
 
 def _to_json_value(value: Any) -> Any:
-    """As JSON's types, and without the fields that only say where a configuration came from."""
+    """Converts to JSON types, dropping fields that only say where a configuration came from."""
     if hasattr(value, "to_dict"):  # A model's configuration has more than its declared fields.
         value = value.to_dict()
     elif dataclasses.is_dataclass(value):
@@ -34,7 +34,7 @@ def _to_json_value(value: Any) -> Any:
 
 
 def encode(value: Any) -> bytes:
-    """The one spelling of a JSON value: ASCII, no spaces, and keys in order."""
+    """The canonical encoding of a JSON value: ASCII, no spaces, and sorted keys."""
     return _ENCODER.encode(value).encode()
 
 
@@ -43,40 +43,40 @@ def digest_of(value: Any) -> str:
 
 
 def unique_digest() -> str:
-    """Stands for what cannot be named, and so equals nothing."""
+    """A random digest for unknown contents, so that they match nothing else."""
     return secrets.token_hex(32)
 
 
 @dataclass(frozen=True)
 class ModelOrigin:
-    """What one rank started with."""
+    """The configuration and weights that one rank started with."""
 
     family: str
-    """For people, such as "llama"."""
+    """A readable prefix for the identity, such as "llama"."""
     configuration: str
-    """A digest."""
+    """A digest of the engine's configuration."""
     weights: tuple[str, ...]
-    """For each checkpoint in the order of loading, a digest or a given name. Empty if unknown."""
+    """A digest or user-given name for each checkpoint, in loading order. Empty if unknown."""
     scales: frozenset[tuple[str, float, float]] = frozenset()
-    """Of K and V in each layer whose fp8 cache has them outside its blocks."""
+    """(layer, K scale, V scale) for each layer whose fp8 cache keeps scales outside its blocks."""
     problem: str = ""
     """Why the weights are unknown."""
 
 
 @dataclass(frozen=True)
 class WeightUpdates:
-    """How one rank's weights have changed since. Each field is empty if there was no such way."""
+    """How one rank's weights have changed since start-up. Each field covers one kind of change."""
 
     checkpoints: str = ""
-    """A digest of the checkpoints that were loaded over them, and of all that came between."""
+    """A digest of the checkpoints loaded since, and of the tensor updates between them."""
     tensors: frozenset[tuple[str, str]] = frozenset()
-    """By a checkpoint's name for a tensor, a digest of the values that it was given after those."""
+    """(name, digest of its new values) for each tensor loaded after the last checkpoint."""
     resident: str = ""
-    """A fingerprint of the rank's own share, after the last change that was made another way."""
+    """A fingerprint of this rank's parameters after the last write that bypassed the loader."""
 
 
 class ModelIdentity:
-    """Joins what the ranks know. They give the same name however the model is laid out."""
+    """Combines all ranks' origins into one name, which does not depend on the parallel layout."""
 
     def __init__(self, origins: Sequence[ModelOrigin]) -> None:
         self.problem = next((origin.problem for origin in origins if not origin.weights), "")
@@ -92,7 +92,7 @@ class ModelIdentity:
         self.at_start = self._name(self._start)
 
     def after(self, updates: Sequence[WeightUpdates], version: str | None) -> str:
-        """`updates` has an entry for each rank. `version` is the engine's, if one has been set."""
+        """The identity after `updates`, one for each rank, and the engine's weight `version`."""
         changes = {
             "checkpoints": {update.checkpoints for update in updates} - {""},
             "tensors": {entry for update in updates for entry in update.tensors},

@@ -1,4 +1,4 @@
-"""A request's page keys, by the recipe in docs/store-format.md. Every engine makes the same."""
+"""A request's page keys, as docs/store-format.md specifies. They are equal in every engine."""
 
 from collections.abc import Callable
 from dataclasses import dataclass, field, replace
@@ -17,30 +17,33 @@ _DIGEST_PAGE_TOKENS = 256
 
 
 class MediaItem(NamedTuple):
-    """An image, a sound or a video, whose placeholder tokens are the same for any other."""
+    """An image, a sound or a video. Its placeholder tokens do not depend on its contents."""
 
     start: int
     length: int
     name: str
-    """A digest of the engine's id for it, which a client may have chosen."""
+    """A digest of the engine's id for the item, which a client may have chosen."""
     content: str
-    """A digest of the model's inputs for it; empty if the scheduler lacks them."""
+    """A digest of the item's processed inputs; empty if the scheduler lacks them."""
 
 
 @dataclass(frozen=True)
 class KeyContext:
-    """All that a request's cache depends on, apart from its token ids."""
+    """Everything that a request's cache depends on, apart from its token ids."""
 
     model: str = ""
     adapter: str = ""
     salt: str = ""
     media: tuple[MediaItem, ...] = ()
     embeddings: Callable[[int, int], str] | None = field(default=None, compare=False)
-    """The digest of the given embeddings between two positions; empty if there are none."""
+    """Gives the digest of the prompt embeddings between two positions, or "" if there are none."""
 
 
 class RequestKeys:
-    """Grows with the request. `lookahead` is how many later tokens a draft model's row reads."""
+    """A request's page keys, extended as the request grows.
+
+    `lookahead` is the number of later tokens that a draft model's row depends on.
+    """
 
     def __init__(self, context: KeyContext, page_tokens: int, lookahead: int = 0) -> None:
         self.context, self._page_tokens, self._lookahead = context, page_tokens, lookahead
@@ -48,7 +51,7 @@ class RequestKeys:
         self._keys: list[bytes] = []
 
     def up_to(self, stop: int, read_tokens: Callable[[], Tokens]) -> list[bytes]:
-        """The keys of the whole pages before `stop`. The request must have the lookahead too."""
+        """The keys of the whole pages before `stop`. The request needs the lookahead tokens too."""
         pages = stop // self._page_tokens
         if pages > len(self._keys):
             self._extend(read_tokens())
@@ -69,7 +72,8 @@ class RequestKeys:
             following = tokens[stop : stop + lookahead].tolist()
             if items or embedded:
                 extra[start] = encode([items, embedded, following])
-            elif following:  # The same JSON. With a draft it is on every page, and this is faster.
+            elif following:
+                # Equal to `encode`, but faster. With a draft model, every page takes this branch.
                 extra[start] = f'[[],"",{following}]'.replace(" ", "").encode()
         self._keys = page_keys(
             tokens[: pages.stop * size], size, salt=self._salt, extra=extra, known=self._keys
@@ -77,19 +81,22 @@ class RequestKeys:
 
 
 def media_names(context: KeyContext) -> str:
-    """Empty if the request has no media."""
+    """A digest of the media items' positions and names; empty if the request has no media."""
     positions = [(item.start, item.length, item.name) for item in context.media]
     return digest_of(positions) if positions else ""
 
 
 def media_contents(context: KeyContext) -> str:
-    """Empty unless the contents of all of them are known."""
+    """A digest of the media items' contents; empty unless all of them are known."""
     contents = [item.content for item in context.media]
     return digest_of(contents) if contents and all(contents) else ""
 
 
 def prompt_digest(context: KeyContext, tokens: Tokens) -> str:
-    """Of all these tokens, with the salt and the embeddings. An offer names the rest apart."""
+    """A digest of all `tokens`, the salt and the embeddings.
+
+    The model, the adapter and the media have fields of their own in an offer.
+    """
     padding = _DIGEST_PAGE_TOKENS - len(tokens) % _DIGEST_PAGE_TOKENS
     padded = np.pad(tokens, (0, padding), constant_values=-1)
     bare = KeyContext(salt=context.salt)

@@ -1,4 +1,4 @@
-"""One request's lookup in the store, which the scheduler polls and never waits long for."""
+"""One request's asynchronous store lookup, which the scheduler polls."""
 
 import time
 from concurrent.futures import Future, wait
@@ -13,7 +13,7 @@ from .._store import Hit, Store
 from .metrics import MetricsRecorder
 from .store_connection import StoreConnection
 
-# A lookup in memory takes far less. One that takes longer is picked up in a later step.
+# A lookup in host memory takes far less than this. A slower one is polled in later steps.
 _INLINE_WAIT_SECONDS = 0.002
 _LEASE_SECONDS = 120
 
@@ -40,7 +40,7 @@ def _look_up(
 
 
 class StoreLookup:
-    """A store that fails, or does not answer within `timeout`, has nothing."""
+    """A lookup in progress. If the store fails or exceeds `timeout`, the result is a miss."""
 
     def __init__(
         self,
@@ -55,7 +55,7 @@ class StoreLookup:
         self._pending: Future[_LookupResult] | None = None
         self.hit: Hit | None = None
         self.shared_tokens = 0
-        """How far the store has the planes that keep all tokens, if others have windows."""
+        """For a model with windows: how many tokens the store has of its full-attention planes."""
         if not connection.is_stalled():
             self._pending = connection.call(partial(_look_up, specs, keys, self._started))
             wait([self._pending], _INLINE_WAIT_SECONDS)
@@ -65,11 +65,11 @@ class StoreLookup:
         return 0 if self.hit is None else self.hit.tokens
 
     def poll(self) -> bool:
-        """Whether the result is there."""
+        """Whether the lookup has finished, failed or timed out."""
         if self._pending is None:
             return True
         if self._pending.done():
-            with suppress(Error):  # The link has logged it.
+            with suppress(Error):  # The connection has logged the error.
                 self.hit, self.shared_tokens, seconds = self._pending.result()
                 self._metrics.observe("latency_seconds", "lookup", seconds)
             self._pending = None
@@ -80,7 +80,7 @@ class StoreLookup:
         return self._pending is None
 
     def lease_may_expire(self) -> bool:
-        """Whether its lease could run out before a restore begins."""
+        """Whether the hit is so old that its lease could run out before a restore begins."""
         return self._pending is None and time.monotonic() > self._started + _LEASE_SECONDS / 2
 
     def release(self) -> None:

@@ -1,4 +1,4 @@
-"""A connector's metrics, and samples of them on their way to the engine's endpoint."""
+"""Defines a connector's metrics, and collects samples for the engine's /metrics endpoint."""
 
 from __future__ import annotations
 
@@ -9,7 +9,7 @@ from .._store_stats import StoreStats
 
 LATENCY_BUCKETS = (0.001, 0.0025, 0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 30)
 _MOVES = ("send", "receive", "put", "restore")
-# The others describe one client, or repeat what the engine counts itself.
+# The other fields of StoreStats describe one client, or repeat what the engine counts itself.
 _STORE_WIDE_STATS = (
     "pages",
     "host_bytes",
@@ -86,7 +86,7 @@ def merge_samples(into: SampleData, later: SampleData) -> None:
 
 
 class MetricsRecorder:
-    """Gathers samples between two steps."""
+    """Accumulates samples until the engine's next step takes them."""
 
     def __init__(self) -> None:
         self._samples: SampleData = {}

@@ -1,7 +1,8 @@
-"""What prefill tells decode about a request's cache.
+"""The signed message in which prefill tells decode where a request's cache is.
 
-That passes through a router and the public API, so it is signed: a client can neither make an
-engine connect to an address of their choice, nor pass one prompt's cache off as another's.
+An offer passes through a router and the public API. The signature keeps a client from making an
+engine connect to an address of the client's choice, and from passing one prompt's cache off as
+another's.
 """
 
 from __future__ import annotations
@@ -25,25 +26,25 @@ def _signature(body: str, key: bytes) -> str:
 class Offer:
     tokens: int
     prompt: str
-    """A digest of those tokens, with the request's salt and embeddings."""
+    """A digest of the first `tokens` tokens, with the request's salt and embeddings."""
     media: str
     """A digest of the names of the prompt's images, sounds and videos; empty if it has none."""
     media_contents: str
-    """Likewise of their contents, if prefill has all of them."""
+    """A digest of the media's contents; empty unless prefill knows all of them."""
     media_end: int
-    """The position after the last of those."""
+    """The position after the last media placeholder token."""
     key: str = ""
-    """Empty if prefill holds nothing, and then so are the fields below."""
+    """The transfer's key. If prefill holds no blocks, this and the fields below are empty."""
     model: str = ""
     adapter: str = ""
     lease: float = 0
     """The seconds for which prefill holds the blocks after each renewal."""
     sources: SourceAddresses = field(default_factory=dict)
     starts: dict[str, int] = field(default_factory=dict)
-    """By a section's name, its first token: a window has lost those before."""
+    """The first offered token, by section name. A sliding window has dropped earlier tokens."""
 
     def write(self, key: bytes) -> str:
-        """As one string, which no router rewrites as it may rewrite numbers."""
+        """Signs and encodes the offer as one string, because a router may rewrite JSON numbers."""
         body = json.dumps({"version": _VERSION, **asdict(self)}, separators=(",", ":"))
         return f"{_signature(body, key)}.{body}"
 
@@ -63,7 +64,10 @@ class Offer:
 
 
 def claimed_media_end(text: object) -> int:
-    """Of an offer that may be forged. Believing it can only fail the request that brought it."""
+    """Reads `media_end` without checking the signature, or returns 0.
+
+    That is safe, because a forged value can only fail the request that carries it.
+    """
     try:
         fields: Any = json.loads(str(text).partition(".")[2])
         return int(fields["media_end"])

@@ -5,21 +5,25 @@ from collections.abc import Collection
 
 
 class OfferBudget:
-    """A request reserves room before it is computed, so that no finished prefill is thrown away."""
+    """Counts the blocks of offers.
+
+    A request reserves room before it is computed, so that no finished prefill is thrown away.
+    """
 
     def __init__(self, limit: int) -> None:
         self.limit = limit
         self._held: Counter[int] = Counter()  # Offers with a common prefix share blocks.
         self._reserved: dict[str, int] = {}
         self._reserved_blocks = 0
-        self._waiting: dict[str, None] = {}  # In order, so that short prompts starve no long one.
+        # A FIFO queue, so that short prompts cannot starve a long one.
+        self._waiting: dict[str, None] = {}
 
     @property
     def held_blocks(self) -> int:
         return len(self._held)
 
     def reserve(self, request: str, blocks: int) -> bool:
-        """If there is no room, the request keeps its place in line until it asks again or ends."""
+        """Whether room is reserved. If not, the request stays queued until a retry or `cancel`."""
         if request in self._reserved:
             return True
         self._waiting.setdefault(request)
@@ -36,7 +40,7 @@ class OfferBudget:
         self._reserved_blocks -= self._reserved.pop(request, 0)
 
     def hold(self, request: str, blocks: Collection[int]) -> bool:
-        """Turns the request's reservation into these blocks, unless they would pass the limit."""
+        """Replaces the request's reservation with `blocks`. False if they exceed the limit."""
         self.cancel(request)
         if self.held_blocks + sum(block not in self._held for block in blocks) > self.limit:
             return False

@@ -1,4 +1,4 @@
-"""A connector's options, as docs/vllm.md lists them."""
+"""Parses and checks a connector's options, which docs/vllm.md lists."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -37,9 +37,9 @@ _DOCUMENTED_OPTIONS = (*_AGENT_OPTIONS, *_OTHER_OPTIONS, *_OWN_STORE_OPTIONS)
 @dataclass(frozen=True)
 class ConnectorOptions:
     agent: dict[str, Any]
-    """The arguments of each rank's agent, but for its secret."""
+    """The arguments of each rank's `Agent`, except for the secret."""
     own_store: dict[str, Any]
-    """Those of the engine's own store, if it has one."""
+    """The arguments of the engine's own store; empty if it has none."""
     store: str | None
     """The socket of `kvferry serve`."""
     model: str | None
@@ -83,7 +83,7 @@ def _name(given: Mapping[str, Any], option: str, expected: str) -> str | None:
 
 
 def read_options(config: Mapping[str, Any], *, only_prefills: bool = False) -> ConnectorOptions:
-    """An engine that only prefills has no other use for its cache, so offers may hold more."""
+    """Checks `config`. With `only_prefills`, offers may by default hold more of the cache."""
     given = {name: value for name, value in config.items() if value is not None}
     for name, value in given.items():
         if name not in (*_DOCUMENTED_OPTIONS, "secret"):

@@ -1,4 +1,4 @@
-"""What an engine's scheduler and its workers tell each other."""
+"""The messages between an engine's scheduler and its workers."""
 
 from __future__ import annotations
 
@@ -13,21 +13,24 @@ from .identity import ModelOrigin
 
 
 class CacheSection(NamedTuple):
-    """The layers of one of the engine's cache groups that move alike. A rank has a cache each."""
+    """The layers of one of the engine's cache groups that move in the same unit of tokens.
+
+    A rank describes each section as one `Cache`.
+    """
 
     group: int
     unit: int
-    """The tokens that move as one: 1, or a packed block's."""
+    """The tokens that move together: 1 for rows, or a block's tokens for an opaque block."""
 
     @property
     def name(self) -> str:
-        """Equal in two engines that differ in block size, so that the error can name both."""
+        """Omits the block size, so that unequal sizes give an error that names both."""
         return f"{self.group}/{'rows' if self.unit == 1 else 'blocks'}"
 
 
 @dataclass(frozen=True)
 class SpanSpec:
-    """A span, as the scheduler knows it: without the cache."""
+    """A span as the scheduler knows it: blocks and tokens, without a `Cache`."""
 
     section: CacheSection
     blocks: list[int]
@@ -35,12 +38,12 @@ class SpanSpec:
 
 
 SourceAddresses = dict[str, list[str]]
-"""By a section's name, the addresses of the ranks that hold it."""
+"""By section name, the addresses of the ranks that hold that section."""
 
 
 @dataclass(frozen=True)
 class RankInfo:
-    """How a worker introduces itself."""
+    """What a worker tells the scheduler at start-up."""
 
     host: str
     address: str
@@ -50,10 +53,10 @@ class RankInfo:
 
 @dataclass(frozen=True)
 class MoveOrder:
-    """An order that reads or writes blocks."""
+    """An order that reads or writes blocks. A subclass's lower-case name is a metric label."""
 
     number: int
-    """Rises from one to the next."""
+    """Increases with each order of an engine."""
     span_specs: list[SpanSpec]
 
 
@@ -80,7 +83,7 @@ class Receive(MoveOrder):
 class Restore(MoveOrder):
     request: str
     hit: Hit | None
-    """None if its lease is gone, and the restore must fail."""
+    """None if the lease is gone, in which case the restore must fail."""
 
 
 class RemoteOffer(NamedTuple):
@@ -91,18 +94,18 @@ class RemoteOffer(NamedTuple):
 class StoreAddress(NamedTuple):
     socket: str
     generation: int
-    """Rises whenever the workers must connect anew."""
+    """Increases whenever the workers must reconnect."""
 
 
 @dataclass
 class StepOrders:
-    """For one step."""
+    """Everything that the scheduler tells the workers for one step."""
 
     model: str
     store: StoreAddress | None = None
     sends: list[Send] = field(default_factory=list)
     recalls: list[str] = field(default_factory=list)
-    """The keys of sends to end, unless decode has come for them."""
+    """The keys of sends to cancel, unless decode has already claimed them."""
     receives: list[Receive] = field(default_factory=list)
     renewals: list[RemoteOffer] = field(default_factory=list)
     declines: list[RemoteOffer] = field(default_factory=list)
@@ -111,7 +114,7 @@ class StepOrders:
 
 
 def merge_adapters(one: dict[int, str], other: dict[int, str]) -> dict[int, str]:
-    """An adapter on which two ranks disagree has no name."""
+    """Merges two ranks' adapter digests. Where they disagree, the digest becomes unknown."""
     return one | {
         number: digest if one.get(number, digest) == digest else UNKNOWN_DIGEST
         for number, digest in other.items()
@@ -120,17 +123,17 @@ def merge_adapters(one: dict[int, str], other: dict[int, str]) -> dict[int, str]
 
 @dataclass
 class WorkerReport:
-    """What has happened on the workers since the last one."""
+    """What has happened on the workers since their last report."""
 
     ended: Counter[int] = field(default_factory=Counter)
-    """By a send's or a put's number, on how many ranks it has ended."""
+    """By the number of a send or a put: on how many ranks it has ended."""
     expired: set[int] = field(default_factory=set)
-    """Those of the sends whose time ran out."""
+    """The numbers of the sends whose lease ran out."""
     lost_store_generation: int = 0
-    """The generation of a connection to the store that has broken."""
+    """The generation of a store connection that has broken, or 0."""
     weights_loaded: bool = False
     adapters: dict[int, str] = field(default_factory=dict)
-    """By number, the digests of those that were loaded."""
+    """The digests of newly loaded adapters, by adapter id."""
 
     def __bool__(self) -> bool:
         return bool(

@@ -1,7 +1,8 @@
 """The store that an engine runs in its scheduler's process.
 
-A disk folder has one store at a time, so engines that are given the same folder share the store of
-the first, through a socket in that folder. When that engine ends, another takes the folder over.
+Only one store at a time can use a disk folder. Engines that are given the same folder therefore
+share the first engine's store, through a socket in that folder. When that engine ends, another
+takes the folder over.
 """
 
 import errno
@@ -29,7 +30,7 @@ _ELECTION_LOCK = "kvferry-engines.lock"
 
 
 def _folder_prefix() -> str:
-    """It tells hosts apart: in a shared folder, another's live socket looks like a dead one."""
+    """Includes the host: on a shared file system, another host's live socket looks dead."""
     return f"kvferry-{zlib.crc32(os.fsencode(socket.gethostname())):08x}-"
 
 
@@ -61,7 +62,7 @@ def _locked(path: Path, flags: int, wait: bool) -> Iterator[None]:
         try:
             yield
         finally:
-            fcntl.flock(file, fcntl.LOCK_UN)  # Closing would leave the lock to a forked child.
+            fcntl.flock(file, fcntl.LOCK_UN)  # A forked child would keep the lock after close.
     finally:
         os.close(file)
 
@@ -81,15 +82,17 @@ def _close(server: _core.StoreServer, temporary_folder: str | None) -> None:
 
 
 class OwnStore:
+    """Starts the engine's store, or connects to the engine that already has its disk folder."""
+
     def __init__(self, arguments: dict[str, Any], timeout: float) -> None:
-        store_options(**arguments)  # A bad type is refused before the folder is touched.
+        store_options(**arguments)  # Check the types before touching the folder.
         self._arguments, self._timeout = arguments, timeout
         self._server: _core.StoreServer | None = None
         self._address = ""
         self.close: Callable[[], object] = lambda: None
 
     def connect_first(self) -> tuple[str, Store]:
-        """Goes without the disk if a store has it that this engine cannot use."""
+        """Like `connect`, but drops the disk tier if an unreachable store holds the folder."""
         try:
             return self.connect()
         except Error as error:
@@ -101,7 +104,7 @@ class OwnStore:
         return self.connect()
 
     def connect(self) -> tuple[str, Store]:
-        """The address of the store and a client of it. Starts the store if no engine runs it."""
+        """Returns the store's address and a client. Starts the store if no engine runs it."""
         if self._server is None and self._arguments.get("disk_path") is not None:
             folder = Path(self._arguments["disk_path"]).absolute()
             try:
@@ -121,7 +124,7 @@ class OwnStore:
         return self._address, Store.connect(self._address, timeout=self._timeout)
 
     def stats(self) -> StoreStats | None:
-        """None while another engine runs it."""
+        """The store's stats, or None while another engine runs the store."""
         return None if self._server is None else StoreStats(**self._server.stats())
 
     def _serve_privately(self) -> None:

@@ -1,4 +1,4 @@
-"""The secret that engines share, and the keys that come from it."""
+"""Finds the secret that engines share, and derives keys from it."""
 
 import codecs
 import hashlib
@@ -25,7 +25,7 @@ _MAX_BYTES = 4096
 class Secret:
     _key: bytes = field(repr=False)
     given: bool
-    """Whether the operator chose it. If not, only this user's engines on this host have it."""
+    """Whether the operator supplied the secret. If not, it is local to this user and host."""
 
     @property
     def for_offers(self) -> bytes:
@@ -33,12 +33,12 @@ class Secret:
 
     @property
     def for_agents(self) -> str:
-        """Differs from the key for offers, so that a peer's greeting cannot sign one."""
+        """Differs from `for_offers`, so that an agent's handshake cannot be used to sign offers."""
         return hmac.digest(self._key, b"agents", "sha256").hex()
 
 
 def _read(path: Path) -> bytes:
-    """Without what editors and `echo` add around it."""
+    """Reads a secret file, without a byte order mark or surrounding white space."""
     with path.open("rb") as file:
         content = file.read(_MAX_BYTES + 1)
     text = content.removeprefix(codecs.BOM_UTF8).strip()
@@ -66,9 +66,10 @@ def _given_secret(file: Any, inline: Any) -> bytes:
 
 
 def _default_secret() -> bytes:
+    """The random secret in the user's config folder, which is created on first use."""
     path = config_folder() / "secret"
     if not path.exists():
-        # A link appears whole or not at all, so engines that start together read the same file.
+        # A hard link is created atomically, so engines that start together read the same file.
         with tempfile.NamedTemporaryFile("w", dir=path.parent) as new, suppress(FileExistsError):
             print(secrets.token_hex(32), file=new, flush=True)
             os.fsync(new.fileno())
@@ -80,7 +81,7 @@ def _default_secret() -> bytes:
 
 
 def find_secret(file: Any, inline: Any) -> Secret:
-    """From the options, the environment, or else a random one in a file of the user's."""
+    """The secret from the options, else from the environment, else the user's default secret."""
     text = _given_secret(file, inline)
     given = bool(text)
     if 0 < len(text) < _SHORT_BYTES:
@@ -95,5 +96,5 @@ def find_secret(file: Any, inline: Any) -> Secret:
             _VARIABLE,
         )
         text = secrets.token_bytes(32)
-    # Clients see signed offers, so each guess at the secret must be slow.
+    # Clients see signed offers and could guess the secret offline, so use a slow hash.
     return Secret(hashlib.scrypt(text, salt=b"kvferry", n=1 << 14, r=8, p=1, dklen=32), given)

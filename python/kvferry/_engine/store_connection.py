@@ -24,9 +24,10 @@ _THREADS = 4
 
 
 class StoreConnection:
-    """Calls run on its threads, so that neither a disk nor a stopped server stops the engine.
+    """Runs store calls on a thread pool, so that a slow disk or server never blocks the engine.
 
-    A call that finds the connection broken makes a new one, so a restart costs no hit.
+    A call that finds the connection broken reconnects and retries once, so a restart of the store
+    costs no hit.
     """
 
     def __init__(
@@ -50,7 +51,7 @@ class StoreConnection:
         self.page_tokens = client.page_tokens
         self.address = StoreAddress(path, generation=1)
         self._client: Store | None = client
-        self._lock = threading.Lock()  # For replacing the client and the address.
+        self._lock = threading.Lock()  # Guards replacing the client and the address.
         self._threads = ThreadPoolExecutor(_THREADS, "kvferry-store")
         self._probe: Future[None] | None = None
         self._probed_at = self._stalled_from = 0.0
@@ -62,26 +63,33 @@ class StoreConnection:
         return self._threads.submit(self._run, work)
 
     def release(self, hit: Hit) -> None:
-        with suppress(RuntimeError):  # The link is closed, and the lease has ended with it.
+        with suppress(RuntimeError):  # The connection is closed, which has ended the lease.
             self._threads.submit(hit.release)
 
     def is_stalled(self) -> bool:
-        """Whether its answer to a probe is overdue, so that a call would only wait."""
+        """Whether the store's answer to a probe is overdue, so that a new call would only wait."""
         return self._is_probing() and time.monotonic() >= self._stalled_from
 
     def suspect_stall(self) -> None:
-        """A call is overdue. A slow disk can be the cause, and then a probe is answered at once."""
+        """Treats the store as stalled until it answers a probe.
+
+        Called when a call is overdue. If only the disk was slow, the probe is answered at once.
+        """
         self.probe()
         self._stalled_from = 0
 
     def is_up(self) -> bool:
-        """While it is not, this also tries to connect again, now and then."""
+        """Whether the store is usable. While disconnected, this also retries periodically."""
         if self._client is None and time.monotonic() > self._probed_at + _RETRY_SECONDS:
             self.probe()
         return self._client is not None and not self._to_purge and not self.is_stalled()
 
     def probe(self, lost_generation: int = 0) -> None:
-        """Finds out whether the store answers. If so, workers that have lost it connect anew."""
+        """Checks in the background that the store answers.
+
+        If it does and `lost_generation` is the current generation, the workers are told to
+        reconnect.
+        """
 
         def ask(store: Store) -> None:
             _ = store.stats
@@ -94,7 +102,7 @@ class StoreConnection:
             self._stalled_from = self._probed_at + self._lookup_timeout
 
     def purge(self, models: Iterable[str]) -> None:
-        """If the store is away, this is the first thing that is done when it is back."""
+        """Removes the models' pages. If the store is down, the purge runs first when it is back."""
         self._to_purge.update(models)
         wait([self.call(lambda _: None)], 0 if self.is_stalled() else self._timeout)
         if self._to_purge:
@@ -129,7 +137,7 @@ class StoreConnection:
     def _run(self, work: Callable[[Store], T]) -> T:
         try:
             return self._attempt(work)
-        except PeerLost:  # It may have restarted.
+        except PeerLost:  # The store may have restarted.
             return self._attempt(work)
 
     def _attempt(self, work: Callable[[Store], T]) -> T:
@@ -140,7 +148,7 @@ class StoreConnection:
                 self._to_purge.discard(model)
             return work(client)
         except (PeerLost, Timeout, InvalidArgument) as error:
-            if self._client is not client:  # Another thread has closed it meanwhile.
+            if self._client is not client:  # Another thread has closed this client.
                 raise PeerLost(str(error)) from None
             if not isinstance(error, InvalidArgument):
                 self._drop(client, error)

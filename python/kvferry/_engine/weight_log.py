@@ -1,4 +1,4 @@
-"""Follows the changes that are made to one rank's weights in place."""
+"""Tracks in-place changes to one rank's weights."""
 
 from collections.abc import Callable, Iterable, Iterator, Sequence
 
@@ -15,9 +15,11 @@ DRAFT = "draft:"
 
 
 class WeightLog:
-    """What passes through the engine's loader has the same name on every rank of every layout.
+    """Summarises the changes to one rank's weights as `WeightUpdates`.
 
-    Any other write shows in the fingerprint of the rank's parameters, which follows its layout.
+    Tensors and files that pass through the engine's loader give the same digest on every rank of
+    every parallel layout. Any other write is detected by fingerprinting the rank's own parameters,
+    and that fingerprint depends on the layout.
     """
 
     def __init__(
@@ -38,7 +40,7 @@ class WeightLog:
     def record_tensors(
         self, prefix: str, tensors: NamedTensors
     ) -> Iterator[tuple[str, torch.Tensor]]:
-        """Passes a checkpoint's tensors on to the engine."""
+        """Yields a checkpoint's tensors unchanged, and fingerprints each as it passes."""
         for name, tensor in tensors:
             self.loaded = True
             if type(tensor) in (torch.Tensor, torch.nn.Parameter) and not tensor.is_meta:
@@ -48,7 +50,7 @@ class WeightLog:
             yield name, tensor
 
     def record_files(self, checkpoints: Sequence[FileSet]) -> None:
-        """The engine has loaded these over its weights."""
+        """Records that the engine has loaded these checkpoints over its weights."""
         self.loaded = True
         self._fold_pending()
         of_draft = {name: value for name, value in self._tensors.items() if name.startswith(DRAFT)}
@@ -66,12 +68,15 @@ class WeightLog:
         self._tensors, self._last_values = of_draft, {}
 
     def record_unknown(self) -> None:
-        """Something has been loaded that cannot be named."""
+        """Records a load whose contents cannot be identified."""
         self.loaded = True
         self._checkpoints, self._last_checkpoint = unique_digest(), ""
 
     def inspect(self, only_loads: bool) -> WeightUpdates:
-        """`only_loads`: nothing but the recorded loads can have written since the last call."""
+        """Fingerprints the parameters, and returns all changes since start-up.
+
+        Pass `only_loads` if nothing but the recorded loads can have written since the last call.
+        """
         self._fold_pending()
         fingerprint = self._fingerprint()
         if fingerprint == self._first_fingerprint:
@@ -82,7 +87,7 @@ class WeightLog:
         return WeightUpdates(self._checkpoints, frozenset(self._tensors.items()), self._resident)
 
     def _fold_pending(self) -> None:
-        """A tensor's values are chained, since a sparse update replaces only some of them."""
+        """Chains each tensor's new digest onto its old one, since an update may be sparse."""
         self._synchronize()
         for name, fingerprint in self._pending:
             if (value := fingerprint.digest()) != self._last_values.get(name):

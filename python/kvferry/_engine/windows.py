@@ -1,12 +1,12 @@
-"""Which rows of a sliding window are worth storing."""
+"""Decides which rows of a sliding window are worth storing."""
 
 from collections.abc import Iterable
 
 
 def reachable_rows(tokens: range, window: int, ends: Iterable[int], period: int) -> list[range]:
-    """Those of `tokens` that a hit reads if it ends at one of `ends`, or at a multiple of `period`.
+    """The parts of `tokens` that a hit reads if it ends at one of `ends` or a multiple of `period`.
 
-    A hit reads the `window` tokens before its end. A period of 0 has no multiples.
+    A hit reads the `window` tokens before its end. A `period` of 0 adds no ends.
     """
     if 0 < period <= window:
         return [tokens]

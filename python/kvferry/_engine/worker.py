@@ -31,7 +31,7 @@ from .orders import (
     WorkerReport,
 )
 
-# Bounds an offer whose decode engine renews it for good.
+# Limits the life of an offer that a decode engine renews forever.
 _MAX_OFFER_SECONDS = 3600
 
 
@@ -45,14 +45,14 @@ class FinishedLoads:
 
 @dataclass(eq=False)
 class _OpenMove:
-    """One order's handles, one for each of its places."""
+    """An order in progress, with one handle for each of its spans."""
 
     order: MoveOrder
     store_generation: int
     handles: set[Handle] = field(default_factory=set)
     error: Error | None = None
     abandoned: bool = False
-    """The scheduler has given it up, so a failure is no news."""
+    """The scheduler no longer wants the result, so a failure is not reported or logged."""
     bytes: int = 0
     move_seconds: float = 0
     total_seconds: float = 0
@@ -79,6 +79,8 @@ def _start_agent(options: ConnectorOptions) -> Agent:
 
 
 class ConnectorWorker:
+    """One rank's agent and store client, and the orders that it has in progress."""
+
     def __init__(
         self,
         options: ConnectorOptions,
@@ -87,10 +89,11 @@ class ConnectorWorker:
         rank: int,
         ranks: int,
     ) -> None:
-        """
+        """Describes the rank's caches and starts its agent.
+
         Args:
             describe: Makes this rank's caches for a model's identity.
-            is_current: Whether the weights, and that adapter, are what the scheduler last heard.
+            is_current: Whether the weights and the given adapter are as the scheduler knows them.
         """
         self._options, self._describe, self._is_current = options, describe, is_current
         self._rank, self._ranks = rank, ranks
@@ -128,7 +131,7 @@ class ConnectorWorker:
             self._start(restore, None, partial(self._restore, restore))
 
     def start_saves(self, orders: StepOrders) -> None:
-        """After the step's kernels are on the stream."""
+        """Starts sends and puts. Call it after the step's kernels are queued on the stream."""
         for send in orders.sends:
             self._start(send, send.adapter, partial(self._send, send))
         for key in orders.recalls:
@@ -138,6 +141,7 @@ class ConnectorWorker:
             self._start(put, put.adapter, partial(self._put, put))
 
     def collect(self, finished_requests: Iterable[str]) -> FinishedLoads:
+        """Cancels the loads of finished requests, and returns the loads that have ended."""
         for name in finished_requests:
             if (load := self._open_loads.get(name)) is not None:
                 load.abandoned = True
@@ -151,9 +155,9 @@ class ConnectorWorker:
         return report
 
     def drain(self, abandoned_before: int = 0) -> None:
-        """Returns once nothing touches the cache. Puts are finished, and all else is cancelled.
+        """Returns once nothing touches the cache. Puts finish, and all other moves are cancelled.
 
-        Orders with a number below `given_up_before` will not be started if they are yet to come.
+        Orders that arrive later are not started if their number is below `abandoned_before`.
         """
         self._abandoned_before = max(self._abandoned_before, abandoned_before)
         for move in self._open:
@@ -164,7 +168,7 @@ class ConnectorWorker:
             self._reap(timeout=None)
 
     def release_caches(self) -> None:
-        """Before the engine unmaps its memory. Peers drop their mappings, and map it anew later."""
+        """Call it before the engine unmaps its memory. Peers drop their mappings too."""
         self.drain()
         self._caches = None
 
@@ -220,7 +224,7 @@ class ConnectorWorker:
 
     def _decline(self, offer: RemoteOffer) -> None:
         for section, addresses in offer.sources.items():
-            with suppress(Error):  # The offer then lasts until it expires.
+            with suppress(Error):  # The offer then stays open until it expires.
                 self._agent.decline(f"{offer.key}/{section}", addresses, receivers=self._ranks)
 
     def _renew(self, offer: RemoteOffer) -> None:

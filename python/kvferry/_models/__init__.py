@@ -1,4 +1,4 @@
-"""The shapes of models' caches: presets, and those read from a Hugging Face config.json."""
+"""The shapes of models' caches, from presets or from a Hugging Face config.json."""
 
 from .load import load_model
 from .planes import attention

@@ -55,7 +55,7 @@ def chunked(config: Config, layers: Layers) -> Planes:
 
 
 def _with_kv_heads(config: Config, layers: Layers, heads: int) -> Planes:
-    """For older models, whose head size and KV heads the usual fields cannot change."""
+    """For older models, which ignore `head_dim` and `num_key_value_heads`: both must agree."""
     dim = _derived_head_dim(config)
     config.expect("head_dim", dim)
     config.expect("num_key_value_heads", heads)
@@ -94,7 +94,7 @@ def mimo_full(config: Config, layers: Layers) -> Planes:
 
 
 def mimo_sliding(config: Config, layers: Layers) -> Planes:
-    """Published configs have the swa_ fields. Those that transformers makes imply them."""
+    """Published configs have the swa_ fields; configs that transformers writes imply them."""
     return planes.attention(
         layers,
         config.optional_count("swa_num_key_value_heads") or 2 * kv_heads(config),
@@ -125,7 +125,8 @@ def _overridden_shape(config: Config, layers: Layers) -> tuple[int, int]:
     for layer in range(
         count - (config.optional_count("num_kv_shared_layers", minimum=0) or 0), count
     ):
-        overrides.get(keys.get(str(layer), ""))  # It has no cache, so its shape does not matter.
+        # Mark the field as read: a shared layer has no cache, so its shape does not matter.
+        overrides.get(keys.get(str(layer), ""))
     shapes = set()
     for number in map(str, layers):
         own = overrides.section(keys.get(number, number))
@@ -170,13 +171,13 @@ def indexed(config: Config, layers: Layers) -> Planes:
 
 
 def latent(config: Config, layers: Layers) -> Planes:
-    """Multi-head latent attention: one vector for a token, which every rank holds."""
+    """Multi-head latent attention: one vector per token, which every rank holds."""
     dim = config.count("kv_lora_rank") + config.count("qk_rope_head_dim", minimum=0)
     return (PlaneShape("latent", layers, dim, dtype=kv_dtype(config)),)
 
 
 def indexed_latent(config: Config, layers: Layers) -> Planes:
-    """DeepSeek Sparse Attention: a latent, and index keys in layers that select for themselves."""
+    """DeepSeek Sparse Attention: a latent, and index keys in layers that run their own top-k."""
     (plane,) = latent(config, layers)
     if kv_quantization(config):
         # The sparse kernels' fp8 format keeps scales in the row, and rotary values in bf16.

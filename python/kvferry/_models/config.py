@@ -17,7 +17,8 @@ MAX_TOKENS = 1 << 30
 class Config:
     """One JSON object. A field that is null counts as absent.
 
-    Where a method takes several names, they are spellings of one field, the usual one first.
+    Where a method takes several names, they are alternative spellings of one field, with the usual
+    spelling first.
     """
 
     def __init__(self, fields: Mapping[str, Any], prefix: str = "") -> None:
@@ -67,7 +68,7 @@ class Config:
         return value
 
     def expect(self, name: str, expected: object) -> None:
-        """For a field that may be absent, and otherwise can have one value only."""
+        """Raises unless the field is absent or equals `expected`."""
         if self.get(name) not in (None, expected):
             raise invalid_value(self._prefix + name, self.get(name), str(expected))
 
@@ -83,7 +84,7 @@ class Config:
         return list(value)
 
     def decode(self, name: str, values: Iterable[Any], meanings: Mapping[Any, T]) -> list[T]:
-        """What each of the values in the field `name` stands for."""
+        """Translates `values`, which came from the field `name`, through `meanings`."""
         decoded = []
         for value in values:
             if isinstance(value, list | dict) or value not in meanings:
@@ -111,7 +112,7 @@ class Config:
         return self._sections.setdefault(name, Config(fields or {}, f"{self._prefix}{name}."))
 
     def unread(self) -> Iterator[str]:
-        """Dotted names of the fields that nobody read, unless they are null, false, 0 or empty."""
+        """Dotted names of the fields that were never read, unless null, false, 0 or empty."""
         for name, value in self._fields.items():
             if value and name not in self._read:
                 yield self._prefix + name

@@ -51,7 +51,7 @@ def _compressor(name: str, layers: Layers, ratio: int, dim: int) -> PlaneShape:
 def layer_types(config: Config, count: int) -> list[str]:
     by_ratio = {ratio: kind for kind, ratio in RATIOS.items()}
     ratios = config.items("compress_ratios")
-    if len(ratios) < count:  # Those of draft layers may follow.
+    if len(ratios) < count:  # The ratios of draft layers may follow.
         raise invalid_value("compress_ratios", ratios, f"a list of {count} or more")
     return config.decode("compress_ratios", ratios[:count], by_ratio)
 

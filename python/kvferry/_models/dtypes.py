@@ -1,4 +1,4 @@
-"""The element types of a cache."""
+"""Reads the element types of a cache from a config."""
 
 from .._checks import invalid_value
 from .config import Config
@@ -13,7 +13,7 @@ def model_dtype(config: Config) -> str:
 
 
 def ssm_dtype(config: Config) -> str:
-    """Of a recurrent state."""
+    """The dtype of recurrent state."""
     floats = ("float32", "bfloat16", "float16")
     stated = [config.choice(name, floats) for name in ("mamba_ssm_cache_dtype", "mamba_ssm_dtype")]
     return stated[0] or stated[1] or "float32"
@@ -45,6 +45,6 @@ def _is_fp8(scheme: object) -> bool:
 
 
 def kv_dtype(config: Config) -> str:
-    """Of keys, values and latents."""
+    """The dtype of keys, values and latents."""
     dtype = model_dtype(config)
     return FP8 if kv_quantization(config) else dtype

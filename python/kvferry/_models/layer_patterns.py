@@ -76,7 +76,7 @@ def exaone4(config: Config, count: int) -> list[str]:
 
 
 def llama4(config: Config, count: int) -> list[str]:
-    """Layers with rotary embeddings are chunked. Despite its name, no_rope_layers marks those."""
+    """Layers with rotary embeddings are chunked. Despite its name, no_rope_layers has 1 there."""
     if "attention_chunk_size" not in config:
         return [FULL] * count
     if config.get("no_rope_layers"):

@@ -15,7 +15,7 @@ MAX_CONFIG_BYTES = 16 << 20
 
 
 def load_model(name: str) -> Model:
-    """A preset, a config.json, or a folder that has one."""
+    """Loads a preset, a config.json, or a folder that has a config.json."""
     if name.lower() in PRESETS:
         return PRESETS[name.lower()]
     path = Path(name)
@@ -33,7 +33,7 @@ def load_model(name: str) -> Model:
             f"and {error.filename or path} cannot be read: {error.strerror}"
         ) from None
     try:
-        # A file's name may be any bytes, and a model's must be text.
+        # A file name may be any bytes, but a model name must be valid text.
         return read_model(os.fsencode(name).decode(errors="replace"), fields)
     except InvalidArgument as error:
         raise InvalidArgument(f"{path}: {error}") from None

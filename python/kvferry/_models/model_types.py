@@ -21,15 +21,17 @@ LayerReader = Callable[[Config, Layers], Planes]
 
 @dataclass(frozen=True)
 class ModelType:
+    """How to read the config of one family of models."""
+
     readers: Mapping[str, LayerReader]
-    """For each layer type that the model may have."""
+    """The reader for each layer type that the model may have."""
     pattern: patterns.Pattern = field(default=patterns.uniform(FULL))
     required: tuple[str, ...] = ()
-    """Fields that transformers would fill in with one model's value, instead of deriving it."""
+    """Fields that must be present: transformers defaults them to one specific model's value."""
     defaults: Mapping[str, Any] = field(default_factory=dict)
     """transformers' values for fields that published configs leave out."""
     ignored: tuple[str, ...] = ()
-    """Shell patterns for fields that may be left unread: other fields decide the cache."""
+    """Shell patterns for fields that may stay unread, because other fields decide the cache."""
     shares_layers: bool = False
     """Whether the last num_kv_shared_layers layers read earlier layers' caches."""
     block_tokens: int = 16
@@ -54,7 +56,7 @@ _LATENT_FIELDS = (
     "qk_nope_head_dim",
     "v_head_dim",
 )
-# These say how an indexer queries and selects, not what it stores.
+# These fields affect how an indexer queries and selects, not what it stores.
 _INDEXER_FIELDS = ("index_n_heads", "index_topk")
 
 _LLAMA = ModelType({FULL: attention.full})
@@ -91,7 +93,7 @@ _GATED_DELTA_NET = ModelType(
     ignored=("full_attention_interval",),
 )
 
-# Each key is a list of model types. One that ends in _text is found without that ending.
+# Each key is a space-separated list of model types. A `_text` suffix is dropped before lookup.
 _GROUPS = {
     "llama apertus arcee cohere granite granitemoe granitemoeshared hunyuan_v1_dense "
     "hunyuan_v1_moe nemotron olmo olmo2 olmoe phi": replace(

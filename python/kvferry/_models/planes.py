@@ -40,9 +40,10 @@ def state(name: str, layers: Layers, dim: int, heads: int | None, dtype: str) ->
 
 
 def convolution(layers: Layers, kernel: int, dtype: str, **sections: tuple[int, int]) -> Planes:
-    """A causal convolution keeps its last `kernel - 1` inputs.
+    """The state of a causal convolution: its last `kernel - 1` inputs.
 
-    A section is (heads, channels of a head). Each is sharded on its own, so each is a plane.
+    Each of `sections` is (heads, channels per head). Sections are sharded separately, so each
+    becomes a plane.
     """
     if kernel == 1:
         return ()

@@ -1,4 +1,4 @@
-"""Works out a model's cache from the fields of its config, or says what stands in the way."""
+"""Derives a model's cache from the fields of its config, or raises an error that says why not."""
 
 from typing import Any
 

@@ -1,4 +1,4 @@
-"""Reads the planes of layers that keep a state of fixed size from a config."""
+"""Reads the planes of recurrent layers, whose state has a fixed size, from a config."""
 
 from .._checks import invalid_value
 from . import attention_layers, planes
@@ -21,7 +21,7 @@ def gated_delta_net(config: Config, layers: Layers) -> Planes:
 
 
 def kimi_delta_attention(config: Config, layers: Layers) -> Planes:
-    """Published configs have a section for it, and those that transformers makes flat fields."""
+    """Published configs nest these fields in a section; transformers writes them flat."""
     section = config.section("linear_attn_config")
 
     def count(nested: str, flat: str) -> int:
@@ -82,7 +82,7 @@ def _expanded_size(config: Config) -> int:
 
 
 def short_convolution(config: Config, layers: Layers) -> Planes:
-    """LFM2's convolution has no heads, so each channel stands for one."""
+    """LFM2's convolution has no heads, so each channel counts as a head."""
     kernel, channels = config.count("conv_L_cache"), config.count("hidden_size")
     config.expect("conv_dim", channels)
     return planes.convolution(layers, kernel, model_dtype(config), x=(channels, 1))

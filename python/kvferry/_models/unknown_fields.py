@@ -1,4 +1,4 @@
-"""Finds fields that nobody read although, by their names, they may change the cache.
+"""Finds unread config fields whose names suggest that they change the cache.
 
 New releases of a known model type add such fields, and ignoring one would give a wrong size.
 """

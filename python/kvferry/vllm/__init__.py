@@ -9,7 +9,7 @@ __all__ = ["KVFerryConnector"]
 
 
 def __getattr__(name: str) -> Any:
-    """vLLM loads the plugin in this package for every engine; few of them need the connector."""
+    """Imports the connector lazily: every vLLM engine loads this package, but few use it."""
     if name not in __all__:
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
     from ._plugin import activate

@@ -1,4 +1,4 @@
-"""Attention caches of any other layout, as whole blocks that only vLLM can read."""
+"""Describes attention caches of unknown layout as opaque blocks that only vLLM can read."""
 
 import torch
 from vllm.model_executor.layers.attention import Attention
@@ -9,7 +9,7 @@ from ._layers import LayerCache, PlaneView, join_words
 
 
 def block_views(layer: LayerCache, state: bool) -> list[PlaneView]:
-    """With `state`, one block stands for all of a request's tokens."""
+    """The layer's planes as whole blocks. With `state`, one block covers the whole request."""
     spec, parallel = layer.spec, layer.config.parallel_config
     token_shards = parallel.decode_context_parallel_size if spec.dcp_sharded else 1
     unit = 1 if state else spec.block_size * token_shards
@@ -32,8 +32,8 @@ def block_views(layer: LayerCache, state: bool) -> list[PlaneView]:
             for name, part in parts.items()
         ]
     else:
-        # A rank's block is one head. The model's count of KV heads tells which ranks hold copies
-        # only if the block is plain attention's keys and values.
+        # Treat a rank's whole block as one head. The model's KV head count tells which ranks hold
+        # copies only if the block holds plain attention's keys and values.
         plain = isinstance(layer.module, Attention)
         heads = layer.shard(1, layer.distinct_ranks if plain else spec.max_tp_shards)
     array = _whole_blocks(layer).unsqueeze(1)
@@ -42,7 +42,7 @@ def block_views(layer: LayerCache, state: bool) -> list[PlaneView]:
 
 
 def _layout_description(layer: LayerCache) -> str:
-    """All that could change a block's bytes. Kernels pick their layouts by the kind of GPU too."""
+    """Everything that could change a block's byte layout, the GPU's generation included."""
     tensor, capability = layer.tensor, current_platform.get_device_capability()
     token_major = tensor.shape[1] > 1 and tensor.stride(1) < tensor.stride(2)
     return join_words(
@@ -58,7 +58,10 @@ def _layout_description(layer: LayerCache) -> str:
 
 
 def _kernel_rows(layer: LayerCache) -> int:
-    """vLLM may bind smaller blocks to a compressed or self-addressed layer than it registers."""
+    """The rows in a block as the layer's kernel sees it.
+
+    For a compressed or self-addressed layer, vLLM may bind smaller blocks than it registers.
+    """
     if layer.spec.tokens_per_state > 1 or not layer.spec.uses_slot_mapping:
         bound = getattr(layer.module, "kv_cache", None)
         if isinstance(bound, torch.Tensor) and bound.ndim >= 3:
@@ -70,16 +73,19 @@ def _whole_blocks(layer: LayerCache) -> torch.Tensor:
     tensor = layer.tensor
     if _kernel_rows(layer) == tensor.shape[2]:
         return torch.unflatten(tensor, 0, (layer.blocks, -1))
-    # Those smaller blocks are spread over the page, its padding included.
+    # The kernel's smaller blocks are spread over the whole page, padding included.
     items = layer.spec.page_size_bytes // tensor.element_size()
     return tensor.as_strided((layer.blocks, items), (tensor.stride(0), 1))
 
 
 def _parts_by_head(layer: LayerCache) -> dict[str, torch.Tensor]:
-    """Each as [block, the kernel's block, head, item]; none unless heads are known to lie apart."""
+    """The tensor's parts as [block, kernel block, head, item].
+
+    Empty unless each head is known to be stored separately.
+    """
     spec = layer.spec
     declared = spec.kv_head_major_slots or isinstance(spec, MultiComponentSpec)
-    if not declared and layer.backend != "CPU_ATTN":  # The CPU packs each head by itself.
+    if not declared and layer.backend != "CPU_ATTN":  # CPU_ATTN packs each head separately.
         return {}
     parts = {}
     for name, part in spec.slice_for_tp_transfer(layer.tensor).items():

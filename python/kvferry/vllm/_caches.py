@@ -1,4 +1,4 @@
-"""Describes a worker's tensors as caches."""
+"""Describes a vLLM worker's tensors as kvferry caches, one for each section."""
 
 from collections import defaultdict
 from collections.abc import Mapping
@@ -22,9 +22,9 @@ from ._states import state_views
 def describe(
     config: VllmConfig, layout: KVCacheConfig, tensors: Mapping[str, torch.Tensor], model: str
 ) -> dict[CacheSection, Cache]:
-    """Only slices the tensors, so it may be called again for another `model`."""
+    """Only makes views of the tensors, so it may be called again for another `model`."""
     modules, names = config.compilation_config.static_forward_context, PlaneNames(config, layout)
-    # A layer that reads another's cache is in a group too, but has no memory of its own.
+    # A layer that shares another layer's cache is in a group too, but has no memory of its own.
     owners = {path for tensor in layout.kv_cache_tensors for path in tensor.layers}
     found: dict[CacheSection, dict[str, dict[int, PlaneView]]] = defaultdict(
         lambda: defaultdict(dict)

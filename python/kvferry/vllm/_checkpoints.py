@@ -1,4 +1,4 @@
-"""Which files vLLM's loaders read weights from."""
+"""Records which files vLLM's loaders read weights from."""
 
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import ExitStack, contextmanager
@@ -12,7 +12,7 @@ from vllm.model_executor import model_loader as loaders
 from .._engine.file_digests import FileSet
 from ._configuration import draft_model_config
 
-# For each loader, the files in the result of its `_prepare_weights`.
+# For each loader, how to get the file paths from the result of its `_prepare_weights`.
 _FILES: dict[type, Callable[[Any], Iterable[str | Path]]] = {
     loaders.DefaultModelLoader: lambda result: result[1],
     loaders.RunaiModelStreamerLoader: lambda files: files,
@@ -28,13 +28,13 @@ def load_formats(config: VllmConfig) -> list[Any]:
 
 
 class CheckpointRecorder:
-    """Those that one load has read, in its order."""
+    """The checkpoints that one load of the model has read, in order."""
 
     def __init__(self, config: VllmConfig, hashed: bool) -> None:
         self._hashed = hashed
         self.files: list[FileSet] = []
         self.problem = ""
-        """Why the files are not all that was loaded."""
+        """Why `files` does not cover everything that was loaded; empty if it does."""
         for load in load_formats(config):
             loader = loaders.get_model_loader_cls(load)
             if loader not in _FILES and loader is not loaders.DummyModelLoader:

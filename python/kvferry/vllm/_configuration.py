@@ -45,7 +45,7 @@ def _pick(config: Any, names: tuple[str, ...]) -> dict[str, Any]:
 
 def _model(model: Any) -> dict[str, Any]:
     rope = str(getattr(model.hf_text_config, "rope_parameters", None))
-    # These two scale positions by the length that the engine serves.
+    # These two RoPE types scale positions by the engine's maximum length.
     follows_length = "longrope" in rope or "dynamic" in rope
     return _pick(model, _MODEL_FIELDS) | {"max_model_len": follows_length and model.max_model_len}
 
@@ -56,13 +56,13 @@ def _encoding(cache_dtype: Any, model: Any) -> str:
 
 
 def draft_model_config(config: VllmConfig) -> Any:
-    """None for drafts that need no model, such as n-grams: those leave the cache as it is."""
+    """The draft's config, or None if it needs no model (n-grams) and so has no cache."""
     draft = config.speculative_config and config.speculative_config.draft_model_config
     return None if draft is config.model_config else draft
 
 
 def configuration_digest(config: VllmConfig) -> str:
-    """Take it before the model is built: some models write to their configuration."""
+    """Call it before the model is built, because some models modify their configuration."""
     speculation, draft = config.speculative_config, draft_model_config(config)
     draft_fields = None
     if speculation is not None and draft is not None:
@@ -79,7 +79,7 @@ def configuration_digest(config: VllmConfig) -> str:
 
 
 def media_settings_digest(config: VllmConfig) -> str:
-    """Apart from the model's, since a decode engine may have none of these."""
+    """Kept out of the model's identity, since a decode engine may lack these settings."""
     model = config.model_config
     return digest_of(
         [model.hf_image_processor_config, _pick(model.multimodal_config, _MEDIA_FIELDS)]
@@ -91,7 +91,7 @@ def adapter_settings_digest(config: VllmConfig) -> str:
 
 
 def cache_scales(config: VllmConfig) -> frozenset[tuple[str, float, float]]:
-    """Once the model is loaded."""
+    """Each fp8 layer's K and V scales. Call it after the model is loaded."""
     return frozenset(
         (name, float(layer._k_scale_float), float(layer._v_scale_float))
         for name, layer in config.compilation_config.static_forward_context.items()

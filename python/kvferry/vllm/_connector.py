@@ -1,4 +1,8 @@
-"""vLLM's interface. One class serves two roles, and passes each call to the object of its role."""
+"""Implements vLLM's connector interface.
+
+vLLM uses one class for both the scheduler and the workers. Each call is forwarded to
+`ConnectorScheduler` or `ConnectorWorker`.
+"""
 
 from __future__ import annotations
 
@@ -40,8 +44,8 @@ from ._scheduler import ConnectorScheduler
 from ._transfer_config import apply_failure_policy
 from ._worker_hooks import WorkerHooks
 
-logger.parent = logging.getLogger("vllm.kvferry")  # So that its lines are in vLLM's log.
-# A type checker cannot follow these, hence the casts below.
+logger.parent = logging.getLogger("vllm.kvferry")  # Sends the lines to vLLM's log.
+# A type checker cannot see virtual subclasses, hence the casts below.
 KVConnectorHandshakeMetadata.register(RankInfo)
 KVConnectorMetadata.register(StepOrders)
 KVConnectorWorkerMetadata.register(WorkerReport)
@@ -70,7 +74,8 @@ class KVFerryConnector(KVConnectorBase_V1, SupportsHMA):
 
     @classmethod
     def kv_cache_access(cls, kv_transfer_config: KVTransferConfig) -> KVCacheAccess:
-        # vLLM asks while it resolves its configuration, and before it copies that for any engine.
+        # vLLM calls this while resolving its configuration and before copying it to any engine, so
+        # the failure policy can still be changed here.
         apply_failure_policy(kv_transfer_config)
         # Peers map the cache once, so vLLM must not grow it in place.
         return KVCacheAccess.LEGACY_IPC
@@ -121,6 +126,7 @@ class KVFerryConnector(KVConnectorBase_V1, SupportsHMA):
         self._worker.release_caches()
 
     def kvferry_drain(self, abandoned_before: int) -> None:
+        """Called by name from `_engine_core_hooks.py`."""
         self._worker.drain(abandoned_before)
 
     def get_handshake_metadata(self) -> KVConnectorHandshakeMetadata:
@@ -133,12 +139,12 @@ class KVFerryConnector(KVConnectorBase_V1, SupportsHMA):
         self._worker.start_loads(cast(StepOrders, self._get_connector_metadata()))
 
     def wait_for_layer_load(self, layer_name: str) -> None:
-        """A request runs only once its load has ended."""
+        """Does nothing: a request runs only after its whole load has ended."""
 
     def save_kv_layer(
         self, layer_name: str, kv_layer: torch.Tensor, attn_metadata: object, **kwargs: Any
     ) -> None:
-        """All layers are saved after the step, so that a CUDA graph may hold all of it."""
+        """Does nothing: all layers are saved after the step, so a CUDA graph can cover the step."""
 
     def wait_for_save(self) -> None:
         self._worker.start_saves(cast(StepOrders, self._get_connector_metadata()))
@@ -158,12 +164,13 @@ class KVFerryConnector(KVConnectorBase_V1, SupportsHMA):
     def set_xfer_handshake_metadata_pp_aware(
         self, metadata: dict[tuple[int, int], KVConnectorHandshakeMetadata]
     ) -> None:
-        if not hasattr(self, "_scheduler"):  # vLLM repeats it when an engine wakes.
+        if not hasattr(self, "_scheduler"):  # vLLM calls this again when an engine wakes.
             ranks = [cast(RankInfo, metadata[place]) for place in sorted(metadata)]
             groups = CacheGroups(self._kv_cache_config, not_none(self._kv_cache_manager), ranks)
             self._scheduler = ConnectorScheduler(self._vllm_config, self._options, groups, ranks)
 
     def kvferry_attach(self, core: Any) -> None:
+        """Called by name from `_engine_core_hooks.py`."""
         if not self._attached:
             self._attached = True
             self._scheduler.attach(core)
@@ -181,8 +188,9 @@ class KVFerryConnector(KVConnectorBase_V1, SupportsHMA):
         return tokens, bool(tokens)
 
     def get_loaded_kv_cache_group_ids(self, request: Request) -> tuple[int, ...]:
-        # vLLM leaves these groups' new blocks unzeroed. A load follows the zeroing on its stream,
-        # and may fill part of a block, so it names only those that vLLM would otherwise replay.
+        # vLLM does not zero new blocks of the returned groups. kvferry's loads are ordered after
+        # the zeroing and may fill only part of a block, so return only the groups that vLLM would
+        # otherwise recompute.
         if not self._scheduler.takes_offer(request.request_id):
             return ()
         groups = self._kv_cache_config.kv_cache_groups

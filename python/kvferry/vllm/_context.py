@@ -1,4 +1,4 @@
-"""Reads from one of vLLM's requests what its cache depends on."""
+"""Extracts the `KeyContext` of a vLLM request: what its cache depends on besides token ids."""
 
 import hashlib
 from collections.abc import Mapping
@@ -23,7 +23,7 @@ def tokens_of(request: Request) -> Tokens:
 
 
 def isolate_request(request: Request, salt: str) -> None:
-    """From then on it shares blocks and pages only with requests that were given this salt too."""
+    """Adds `salt`, so that the request shares blocks and pages only with others that have it."""
     request.cache_salt = encode([request.cache_salt, salt]).decode()
     request.block_hashes.clear()
     request.update_block_hashes()
@@ -56,12 +56,15 @@ def _content(data: Any) -> Any:
 
 
 class ContextReader:
+    """Reads requests' salts, media and embeddings, under one engine's configuration."""
+
     def __init__(self, config: VllmConfig) -> None:
         self._config, self._settings = config, media_settings_digest(config)
         media = config.model_config.multimodal_config
-        # In shared memory, an item's data is only an address for the workers.
+        # With the "shm" processor cache, an item's data is only an address that workers resolve.
         self._has_contents = media is not None and media.mm_processor_cache_type != "shm"
-        # With both of its caches off, vLLM only numbers the items, from 0 at each start.
+        # With the processor cache and the prefix cache both off, vLLM's item ids are counters that
+        # restart from 0 in each engine.
         self._ids_are_counters = (
             media is not None
             and media.mm_processor_cache_gb == 0
@@ -75,7 +78,7 @@ class ContextReader:
             isolate_request(request, f"positions shifted by {delta}")
 
     def read(self, request: Request) -> KeyContext:
-        """Without the model and the adapter, which may change while the request waits."""
+        """Omits the model and the adapter, which may change while the request waits."""
         has_embeddings = request.prompt_embeds is not None
         return KeyContext(
             salt=request.cache_salt or "",

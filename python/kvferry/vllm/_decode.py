@@ -22,7 +22,7 @@ _RENEWALS_PER_LEASE = 4
 
 @dataclass
 class _AcceptedOffer:
-    """An offer that a request is waiting for, or is reading."""
+    """An offer that a request will read or is reading. Its lease is renewed meanwhile."""
 
     offer: Offer
     reading: bool = False
@@ -37,7 +37,7 @@ class _AcceptedOffer:
 
 
 def _may_equal(one: str, other: str) -> bool:
-    """An engine may have been given only the placeholders of images, or only their names."""
+    """An empty digest matches any: an engine may have only images' placeholders or names."""
     return one == other or not one or not other
 
 
@@ -52,10 +52,13 @@ def _fits(offer: Offer, request: Request, context: KeyContext) -> bool:
 
 
 class DecodeScheduler:
+    """Turns the offers that requests carry into receives, renewals and declines."""
+
     def __init__(self, shared: SharedState) -> None:
         self._shared = shared
         self._accepted: dict[str, _AcceptedOffer] = {}
-        # An offer serves one request, but parallel samples all bring the same.
+        # An offer can be read only once, but parallel samples all carry the same offer. The first
+        # request reads it, and the others wait for that request.
         self._request_by_offer: dict[str, str] = {}
         self._waiting_for: dict[str, str] = {}
         self._missing_media_end: dict[str, int] = {}
@@ -63,7 +66,7 @@ class DecodeScheduler:
         self._declines: list[RemoteOffer] = []
 
     def add_request(self, request: Request, context: KeyContext) -> None:
-        """It may give the request another salt."""
+        """Checks and accepts the request's offer, if any. May change the request's cache salt."""
         if not asks_for(request, "do_remote_prefill"):
             return
         request_id, text = request.request_id, not_none(request.kv_transfer_params).get("kvferry")
@@ -98,17 +101,18 @@ class DecodeScheduler:
         return request_id in self._accepted
 
     def must_wait(self, request_id: str) -> bool:
-        """For the request that takes its offer, whose blocks the prefix cache will then have."""
+        """Whether another request is loading the same offer into the prefix cache."""
         owner = self._waiting_for.get(request_id)
         return owner != request_id and owner in self._accepted
 
     def offered_tokens(self, identity: RequestIdentity) -> int:
-        """Declines an offer that other weights have computed than this engine has now."""
+        """The tokens on offer, or 0. Declines an offer from other weights or another adapter."""
         request_id, context = identity.request.request_id, identity.context
         if (accepted := self._accepted.get(request_id)) is None:
             return 0
         offer = accepted.offer
-        if offer.tokens >= identity.request.num_tokens:  # This engine has cut it short to offer it.
+        # This engine has truncated the prompt in order to offer it in turn.
+        if offer.tokens >= identity.request.num_tokens:
             self._refuse(identity.request, "prompt", "the request asks for a prefill here too")
             self.decline(request_id)
             return 0
@@ -161,13 +165,14 @@ class DecodeScheduler:
         orders.declines, self._declines = self._declines, []
 
     def _note_missing_media(self, request: Request, end: int, key: str) -> None:
-        """Such a request has only placeholders, which are the same for other images."""
+        """Isolates a request that has only placeholders, since those are equal for all images."""
         if end > 0 and not request.mm_features:
             self._missing_media_end[request.request_id] = end
             isolate_request(request, key or secrets.token_hex(16))
 
     def _refuse(self, request: Request, label: str, reason: str) -> None:
-        if not request.abort_immediately:  # vLLM passes those on only to have their offers freed.
+        # vLLM passes on already aborted requests only so that their offers are freed.
+        if not request.abort_immediately:
             self._shared.metrics.count("offers_refused", label)
             logger.warning(
                 "kvferry refuses the offer of request %r: %s", request.request_id, reason

@@ -1,7 +1,7 @@
-"""Follows the calls that an operator or a trainer makes to vLLM's engine core.
+"""Intercepts the calls that an operator or a trainer makes to vLLM's engine core.
 
-vLLM tells a connector neither of new weights nor of a reset that the connector's blocks would
-prevent, so this wraps the core's own methods.
+vLLM does not tell a connector about new weights, nor about a cache reset that the connector's
+blocks would prevent. So this module wraps the core's own methods.
 """
 
 from collections.abc import Callable
@@ -22,7 +22,7 @@ from ._worker_hooks import WorkerHooks
 from ._wrapping import wrap_method
 
 _READ_ONLY_CALLS = ("has_incomplete_weight_update", "compute_weight_checksums", "flush_aux_output")
-# These write weights only in ways that the workers record.
+# These calls write weights only in ways that `WorkerHooks` records.
 _UPDATE_CALLS = (
     "reload_weights",
     "init_weight_transfer_engine",
@@ -43,7 +43,7 @@ def _call_connectors(connector: Any, method: str, *args: Any) -> None:
 
 @cache
 def attach_to_cores() -> None:
-    """From now on, an engine core that starts introduces itself to its kvferry connectors."""
+    """Patches `EngineCore` so that each new core calls `kvferry_attach` on its connectors."""
     from vllm.v1.engine.core import EngineCore
 
     core_class: Any = EngineCore
@@ -70,10 +70,12 @@ def _inspect(_worker: Any, update_called: bool, other_called: bool) -> WeightUpd
 
 
 class EngineCoreHooks:
+    """Notes possible weight updates, and frees the connector's blocks before a cache reset."""
+
     def __init__(
         self, core: Any, identities: IdentityTracker, free_blocks: Callable[[], None]
     ) -> None:
-        """`free_blocks` gives back all the blocks that the connector holds."""
+        """`free_blocks` releases all the blocks that the connector holds."""
         self._core, self._identities, self._free_blocks = core, identities, free_blocks
         self._may_be_updated = self._update_called = self._other_called = False
         transfer = core.vllm_config.kv_transfer_config
@@ -84,7 +86,7 @@ class EngineCoreHooks:
         wrap_method(core, "reset_encoder_cache", self._reset_encoder_cache)
         identities.encoded_media = core.scheduler.encoder_cache_manager.cached.keys
         wrap_method(core, "add_lora", self._add_lora)
-        # A trainer in this process can write weights with no call at all, but then makes these.
+        # A trainer in this process can write weights directly, but calls one of these afterwards.
         for name in ("set_weight_version", "resume_scheduler"):
             wrap_method(core, name, self._after_possible_update)
 
@@ -92,7 +94,11 @@ class EngineCoreHooks:
         self._may_be_updated = True
 
     def refresh_identity(self) -> None:
-        """Only when the engine is about to compute, since its weights may be asleep until then."""
+        """Recomputes the model's identity if the weights may have changed.
+
+        Call it only when the engine is about to compute: until then, sleep mode may have unloaded
+        the weights.
+        """
         if not self._may_be_updated:
             return
         updates = self._on_workers(_inspect, self._update_called, self._other_called)
@@ -108,12 +114,15 @@ class EngineCoreHooks:
         return bool(self._core.scheduler.pause_state != PauseState.UNPAUSED)
 
     def fail_request(self, request: Request, message: str) -> None:
-        """The connector must then say that its match is not known yet, so that it does not run."""
-        # With either of these set, vLLM would take that answer for a miss.
+        """Ends the request with an error after this step.
+
+        The caller must then report the request's match as not yet known, so that it does not run.
+        """
+        # With either field set, vLLM would treat "not yet known" as a miss.
         request.has_failed_kv_load, request.prefix_cache_hit_limit = False, None
         name = request.request_id
         logger.warning("kvferry fails request %r: %s", name, message)
-        # vLLM ends these with their error after the step, whatever the cause.
+        # vLLM fails the requests in this table after the step, even if no grammar is involved.
         self._core.scheduler.grammar_compile_error_reqs[name] = RequestError("kv_transfer", message)
 
     def _on_workers(self, function: Callable[..., Any], *args: Any) -> list[Any]:

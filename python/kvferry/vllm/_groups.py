@@ -16,7 +16,8 @@ from .._engine.orders import CacheSection, RankInfo, SpanSpec
 from .._errors import InvalidArgument
 from ._optional import not_none
 
-# Exactly these: a subclass may keep other tokens, or rows that depend on more than their prefix.
+# Match these classes exactly: a subclass may keep other tokens, or rows that depend on more than
+# their prefix.
 _FULL_ATTENTION = (managers.FullAttentionManager, managers.SinkFullAttentionManager)
 _WINDOWS = (
     managers.SlidingWindowManager,
@@ -27,7 +28,7 @@ _STATES = (managers.MambaManager, managers.CircularBufferManager)
 
 
 def is_state(group: KVCacheGroup) -> bool:
-    """Whether one block stands for all tokens so far."""
+    """Whether the group holds recurrent state: one block for all tokens so far."""
     return group.manager_cls in _STATES
 
 
@@ -47,6 +48,8 @@ def require_supported(config: VllmConfig, layout: KVCacheConfig) -> None:
 
 
 class CacheGroups:
+    """Translates a request's block tables and token ranges into `SpanSpec`s for the workers."""
+
     def __init__(
         self, layout: KVCacheConfig, manager: KVCacheManager, ranks: Sequence[RankInfo]
     ) -> None:
@@ -55,16 +58,16 @@ class CacheGroups:
         self.drops_old_tokens = any(
             group.manager_cls not in _FULL_ATTENTION for group in layout.kv_cache_groups
         )
-        """Whether computing a token drops what an earlier one needed."""
+        """Whether any group is a window or a state, and so discards earlier tokens' data."""
         self.block_tokens: int = math.lcm(*(group.block_size for group in layout.kv_cache_groups))
-        """The scheduler's block."""
+        """The tokens in a scheduler block."""
         self.replay_tokens: int = max(g.prefix_replay_tokens for g in layout.kv_cache_groups)
-        """How many tokens of a hit vLLM computes again, unless they came from prefill."""
-        # By request and group, where a load began that left the rows before it unwritten.
+        """How many tokens of a hit vLLM recomputes, unless the hit came from prefill."""
+        # By request and group: the first token that a load wrote, if it skipped earlier rows.
         self._written_from: dict[str, dict[int, int]] = defaultdict(dict)
 
     def window(self, section: CacheSection) -> int | None:
-        """The tokens of as many blocks as the next token may read; None for all."""
+        """The section's window in tokens, rounded up to whole blocks; None if it has no window."""
         group = self.layout.kv_cache_groups[section.group]
         if group.manager_cls not in _WINDOWS:
             return None
@@ -83,7 +86,7 @@ class CacheGroups:
         tables: Sequence[Sequence[int]],
         tokens: range,
     ) -> list[SpanSpec]:
-        """Those of `tokens` that the request's blocks still have."""
+        """For each section, the part of `tokens` that the request's blocks still hold."""
         written = self._written_from.get(request_id, {})
         return [
             self._span_spec(
@@ -95,7 +98,7 @@ class CacheGroups:
     def spans_to_offer(
         self, request_id: str, tables: Sequence[Sequence[int]], tokens: int
     ) -> list[SpanSpec]:
-        """The blocks that the token after the first `tokens` reads."""
+        """The spans that the token after the first `tokens` tokens reads."""
         return [
             span_spec
             for section in self.sections
@@ -105,7 +108,7 @@ class CacheGroups:
         ]
 
     def blocks_to_offer(self, tokens: int) -> int:
-        """How many those are at most, before they are allocated."""
+        """An upper bound on the blocks of `spans_to_offer`, known before they are allocated."""
         counts = {}
         for section in self.sections:
             size, read = self._manager(section).block_size, self._read_by_next(section, tokens)
@@ -120,11 +123,11 @@ class CacheGroups:
         return range(round_down(manager.get_num_skipped_tokens(tokens), manager.block_size), tokens)
 
     def page_rules(self) -> tuple[int, int | None]:
-        """What a page must be a multiple of; and the tokens between the states that vLLM keeps."""
+        """Returns the unit that must divide a page, and the tokens between saved states, if any."""
         layout = self.layout
         unit = math.lcm(*(section.unit for section in self.sections))
         if not all(group.prefix_cacheable for group in layout.kv_cache_groups):
-            # Those are rebuilt after a hit, but only where vLLM's own hits could end.
+            # vLLM rebuilds uncacheable groups after a hit, but only at its own hit alignment.
             unit = math.lcm(unit, not_none(layout.cache_hit_alignment_tokens))
         states = [group for group in layout.prefix_cacheable_groups if is_state(group)]
         params = [cast(managers.MambaManager.Params, g.manager_config.params) for g in states]
@@ -142,9 +145,9 @@ class CacheGroups:
         tables: Sequence[Sequence[int]],
         tokens: range,
     ) -> list[SpanSpec]:
-        """What to fill of the blocks that vLLM has made for `tokens`.
+        """The spans to fill in the blocks that vLLM has allocated for `tokens`.
 
-        The source has each section from its entry in `starts` on.
+        `starts` gives the first token that the source has of each section.
         """
         span_specs = []
         for section, available in starts.items():
@@ -162,17 +165,20 @@ class CacheGroups:
     def _exclude_from_prefix_cache(
         self, request_id: str, section: CacheSection, start: int
     ) -> None:
-        """This request reads no row before `start`, but one with a shorter prefix would."""
+        """Keeps blocks with unwritten rows before `start` out of vLLM's prefix cache.
+
+        This request never reads those rows, but a request with a shorter prefix would.
+        """
         self._written_from[request_id][section.group] = start
         manager = self._manager(section)
-        # vLLM's prefix cache passes over the blocks that it believes it has already.
+        # vLLM skips the blocks that it believes it has already cached.
         blocks = cdiv(start, manager.block_size)
         manager.num_cached_block[request_id] = max(
             manager.num_cached_block.get(request_id, 0), blocks
         )
 
     def release(self, request_id: str) -> None:
-        """The request has given up its blocks."""
+        """Call it when the request has freed its blocks."""
         self._written_from.pop(request_id, None)
 
     def blocks_of(self, span_spec: SpanSpec) -> list[int]:
@@ -192,7 +198,7 @@ class CacheGroups:
         last = (stop - 1) // size
         if is_state(self.layout.kv_cache_groups[section.group]):
             return SpanSpec(section, [table[min(last, len(table) - 1)]], range(stop))
-        # vLLM puts one placeholder where it has freed a block, or never made one.
+        # vLLM puts its null block in the table where it has freed a block or never allocated one.
         null, first = self.manager.block_pool.null_block.block_id, last + 1
         while first > start // size and table[first - 1] != null:
             first -= 1

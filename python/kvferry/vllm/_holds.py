@@ -1,6 +1,7 @@
 """Keeps the blocks that the workers are reading out of vLLM's free list.
 
-A put or an offer holds its blocks itself: its request may end, be preempted or slide past them.
+A put or an offer needs its own reference to its blocks, because its request may end, be preempted
+or slide its window past them.
 """
 
 import time
@@ -13,12 +14,14 @@ from typing import Any
 class _BlockHold:
     blocks: list[Any]
     ranks: int
-    """How many have yet to report."""
+    """How many ranks have yet to report that the order has ended."""
     on_release: Callable[[int], None] | None
     since: float = field(default_factory=time.monotonic)
 
 
 class BlockHolds:
+    """References to blocks, each released once all ranks have finished its order."""
+
     def __init__(self, pool: Any, ranks: int) -> None:
         self._pool, self._ranks = pool, ranks
         self._holds: dict[int, _BlockHold] = {}  # By the order's number, oldest first.
@@ -40,7 +43,7 @@ class BlockHolds:
                 self._release(number)
 
     def release_all(self) -> None:
-        """Only once the workers are drained."""
+        """Call it only after the workers are drained."""
         for number in list(self._holds):
             self._release(number)
 
@@ -52,6 +55,7 @@ class BlockHolds:
 
     def _release(self, number: int) -> None:
         hold = self._holds.pop(number)
-        self._pool.free_blocks(reversed(hold.blocks))  # So that a prefix is evicted from its end.
+        # In reverse, so that a prefix is evicted from its end.
+        self._pool.free_blocks(reversed(hold.blocks))
         if hold.on_release is not None:
             hold.on_release(number)

@@ -1,4 +1,7 @@
-"""Under which name each request may read and share a cache, as weights and adapters change."""
+"""Tracks the identity under which each request may load and share a cache.
+
+The identity changes whenever the weights or an adapter's files change.
+"""
 
 from collections.abc import Callable, Iterable, Sequence
 from concurrent.futures import Future, wait
@@ -18,12 +21,12 @@ from .._engine.orders import RankInfo
 from ._configuration import adapter_settings_digest
 from ._optional import not_none
 
-# Far more than an adapter's known files take. New ones are picked up in a later step.
+# A cached adapter digest takes far less than this. Hashing new files is polled in later steps.
 _INLINE_WAIT_SECONDS = 0.002
 _SPARE_HASHES = 1 << 16
 
 AdapterScope = tuple[str, str] | None
-"""An adapter as vLLM's prefix cache knows it, by name and path; or None for every request."""
+"""An adapter as vLLM's prefix cache knows it, by name and path; None means every request."""
 
 
 def _scope(request: Request) -> AdapterScope:
@@ -33,20 +36,23 @@ def _scope(request: Request) -> AdapterScope:
 
 @dataclass
 class RequestIdentity:
+    """What one request's cache is keyed by, and whether it may be loaded or shared."""
+
     request: Request
     context: KeyContext
     adapter: Adapter | None = None
     adapter_files: Future[str] | None = None
     readable: bool = False
-    """Whether the context names what this engine would compute, so that it may be loaded."""
+    """Whether `context` identifies what this engine would compute, so that loads are safe."""
     shareable: bool = False
-    """Whether the request's blocks hold just that, so that they may be put or offered."""
+    """Whether the request's blocks really match `context`, so that they may be put or offered."""
 
 
 class IdentityTracker:
-    """vLLM's prefix and encoder caches outlive new weights and adapters unless they are reset.
+    """Assigns identities to requests, and keeps stale blocks from leaving the engine.
 
-    What a request takes from such stale blocks is the operator's choice, and stays in this engine.
+    vLLM's prefix and encoder caches survive new weights and adapters unless they are reset. Reusing
+    such stale entries is the operator's choice, but a request that does so is never put or offered.
     """
 
     def __init__(self, config: VllmConfig, pool: Any, ranks: Sequence[RankInfo]) -> None:
@@ -60,7 +66,7 @@ class IdentityTracker:
         self._last_adapter: dict[AdapterScope, str] = {}
         self._stale_media: set[str] = set()
         self.encoded_media: Callable[[], Iterable[str]] = tuple
-        """Gives the ids of the images that vLLM's encoder cache holds."""
+        """Returns the ids of the images in vLLM's encoder cache."""
         lora = config.lora_config
         self._adapters_encode_media = lora is not None and lora.enable_tower_connector_lora
 
@@ -89,7 +95,7 @@ class IdentityTracker:
             logger.info("kvferry's model identity is now %s", model)
 
     def prepare_request(self, request: Request) -> bool:
-        """Names a request that holds no blocks. False until its adapter's files have been read."""
+        """Identifies a request that holds no blocks. False until its adapter has been hashed."""
         identity, adapter = self._requests[request.request_id], ""
         identity.readable = True
         if request.lora_request is not None:
@@ -109,7 +115,7 @@ class IdentityTracker:
         return True
 
     def on_started(self, request_id: str) -> None:
-        """The adapter's files are read again if the request is preempted."""
+        """Forgets the adapter's digest, so that its files are checked again after a preemption."""
         self._requests[request_id].adapter_files = None
 
     def on_scheduled(self, request_ids: Iterable[str]) -> None:
@@ -117,10 +123,10 @@ class IdentityTracker:
             if not (identity := self._requests[request_id]).shareable:
                 self._mark_blocks_stale(identity.request)
         if len(self._stale_hashes.get(None, ())) > len(self._pool.blocks) + _SPARE_HASHES:
-            self._mark_stale(None)  # Most of them have been evicted.
+            self._mark_stale(None)  # Rebuild the set, since vLLM has evicted most of its blocks.
 
     def mark_unshareable(self, request_id: str) -> None:
-        """The request's blocks were filled by something that kvferry has not checked."""
+        """Records that the request's blocks came from a source that kvferry has not checked."""
         if (identity := self._requests.get(request_id)) is not None:
             identity.shareable = False
             self._mark_blocks_stale(identity.request)
@@ -149,7 +155,7 @@ class IdentityTracker:
         return True
 
     def _mark_stale(self, scope: AdapterScope) -> None:
-        """All that vLLM's cache has now is stale for these requests, as are those that run."""
+        """Marks all cached blocks and all current requests as stale for requests in `scope`."""
         hashes = (block.block_hash for block in self._pool.blocks)
         self._stale_hashes[scope] = {get_block_hash(each) for each in hashes if each is not None}
         for identity in self._requests.values():
@@ -159,5 +165,5 @@ class IdentityTracker:
                     self._mark_blocks_stale(identity.request)
 
     def _mark_blocks_stale(self, request: Request) -> None:
-        """vLLM caches this request's blocks too, and every hit on them starts with the first."""
+        """Marks the request's blocks as stale. Every hit on them includes the first block."""
         self._stale_hashes.setdefault(None, set()).update(request.block_hashes[:1])

@@ -1,4 +1,4 @@
-"""One layer's cache on one rank: what vLLM says of it, and which of its heads the rank holds."""
+"""One layer's cache on one rank: vLLM's description of it, and the heads that the rank holds."""
 
 import math
 import re
@@ -23,10 +23,10 @@ class PlaneView:
     array: torch.Tensor
     axes: str
     heads: Heads | None
-    """None if it is replicated."""
+    """None if the plane is replicated."""
     format: str = ""
     unit: int = 1
-    """The tokens that move as one."""
+    """The tokens that move together: 1 for rows, or a block's tokens for an opaque block."""
     neutral: bool = True
     """Whether `role` and `format` mean the same in every engine."""
 
@@ -37,11 +37,11 @@ class LayerCache:
     module: Any
     spec: Any
     tensor: torch.Tensor
-    """[the kernel's block, head, token, dim]"""
+    """[kernel block, head, token, dim]"""
     blocks: int
-    """How many of the scheduler's that is."""
+    """The number of scheduler blocks in `tensor`."""
     head_counts: frozenset[int]
-    """The KV heads that the whole layer may have, going by its model's configuration."""
+    """The candidates for the layer's total number of KV heads, from the model's configuration."""
 
     @property
     def backend(self) -> str:
@@ -49,10 +49,10 @@ class LayerCache:
 
     @property
     def encoding(self) -> str:
-        """vLLM's name for what the layer stores. Empty if the dtype tells, or the layer does not.
+        """vLLM's name for the layer's quantised format. Empty if unquantised or unknown.
 
-        The engine's `cache_dtype` is never asked: an indexer, a window or a skipped layer may each
-        have another.
+        The engine's `cache_dtype` is not used: an indexer, a window or a skipped layer may each
+        have a different one.
         """
         spec = self.spec
         if spec.dtype.is_floating_point and not spec.kv_quant_mode:
@@ -65,7 +65,7 @@ class LayerCache:
         return "fp8_e4m3" if name == "fp8" else str(name)
 
     def shard(self, held: int, distinct: int | None = None) -> Heads:
-        """Where every rank holds `held` heads, and at most `distinct` ranks hold different ones."""
+        """This rank's heads, if each rank holds `held` and at most `distinct` ranks differ."""
         parallel = self.config.parallel_config
         size = parallel.tensor_parallel_size
         shards = distinct if distinct is not None and size % distinct == 0 else size
@@ -74,10 +74,10 @@ class LayerCache:
 
     @property
     def distinct_ranks(self) -> int | None:
-        """How many ranks at most hold different KV heads; None if all may.
+        """The most ranks that can hold different KV heads; None if all can.
 
-        To take copies for different heads only fails a transfer between unequal ranks, whereas to
-        take different heads for copies corrupts the cache. So in doubt this says more.
+        In doubt this overestimates. Mistaking copies for different heads only fails a transfer
+        between unequal layouts, but mistaking different heads for copies corrupts the cache.
         """
         spec = self.spec
         if spec.max_tp_shards is not None:
@@ -98,7 +98,7 @@ def is_index(spec: Any) -> bool:
 
 
 def declared_head_counts(model: Any) -> frozenset[int]:
-    """Every count of KV heads in a model's configuration. Windows often have one of their own."""
+    """Every KV head count in a model's configuration. Window layers often have their own."""
     counts = {model.model_arch_config.total_num_kv_heads}
     counts.update(_head_counts(vars(model.hf_text_config)))
     for layer in model.model_arch_config.per_layer_overrides or ():

@@ -1,4 +1,4 @@
-"""The connector's samples, for vLLM's log and its /metrics."""
+"""Adapts the connector's metric samples to vLLM's log and its /metrics endpoint."""
 
 from __future__ import annotations
 

@@ -40,9 +40,9 @@ class _TrackedRequest:
     identity: RequestIdentity
     keys: RequestKeys
     stored_tokens: int = 0
-    """The tokens that have been put, or found."""
+    """The length of the prefix that has been put, or found in the store."""
     shared_tokens: int = 0
-    """Where the prompt parts from one that the store has, so that others may part there too."""
+    """Where the prompt diverges from a stored one. Later prompts may diverge there too."""
     lookup: StoreLookup | None = None
 
     def keys_up_to(self, tokens: int) -> list[bytes]:
@@ -69,6 +69,8 @@ def _connect(shared: SharedState) -> StoreConnection:
 
 
 class OffloadScheduler:
+    """Looks up requests' prefixes, orders restores, and puts pages as they are computed."""
+
     def __init__(self, shared: SharedState) -> None:
         self._shared, self._groups = shared, shared.groups
         self.connection = _connect(shared)
@@ -84,7 +86,8 @@ class OffloadScheduler:
         self._specs: list[CacheSpec] = []
         self._tracked: dict[str, _TrackedRequest] = {}
         self._restores: list[Restore] = []
-        self._restoring: dict[str, StoreLookup | None] = {}  # These outlast an abort.
+        # Entries stay until the restore ends, even after an abort.
+        self._restoring: dict[str, StoreLookup | None] = {}
         self._announced: StoreAddress | None = None
         self._record_at = 0.0
 
@@ -92,7 +95,7 @@ class OffloadScheduler:
         return self._tokens_to_look_up(request) > 0
 
     def prepare_request(self, identity: RequestIdentity) -> None:
-        """Whenever a request is about to start, since its name may have changed."""
+        """Call it whenever a request is about to start, since its identity may have changed."""
         request_id = identity.request.request_id
         tracked = self._tracked.get(request_id)
         if tracked is not None and identity.readable and tracked.keys.context == identity.context:
@@ -104,7 +107,7 @@ class OffloadScheduler:
             self._tracked[request_id] = _TrackedRequest(identity, keys)
 
     def found_tokens(self, request: Request, computed: int) -> int | None:
-        """The length of a leased prefix; None until that is known."""
+        """Starts or polls the lookup. Returns the leased prefix's length, or None while pending."""
         tracked, tokens = self._tracked.get(request.request_id), self._tokens_to_look_up(request)
         if tracked is None or tokens <= computed:
             return 0
@@ -122,12 +125,12 @@ class OffloadScheduler:
         return tracked.lookup.tokens
 
     def disk_tokens(self, request_id: str) -> int:
-        """Of a restore that has been ordered."""
+        """How many tokens of the request's ordered restore came from disk."""
         lookup = self._restoring.get(request_id)
         return 0 if lookup is None or lookup.hit is None else lookup.hit.disk_tokens
 
     def restore(self, request_id: str, tables: BlockTables, tokens: range) -> None:
-        """vLLM may call this steps after the match, when the store has been reset."""
+        """Orders the restore. vLLM may call this steps after the match, even after a purge."""
         lookup = None
         if (tracked := self._tracked.get(request_id)) is not None:
             lookup, tracked.lookup = tracked.lookup, None
@@ -138,7 +141,7 @@ class OffloadScheduler:
         self._restores.append(Restore(next(self._shared.numbers), span_specs, request_id, hit))
 
     def skip_load(self, request_id: str) -> None:
-        """The request goes on without a restore."""
+        """Releases the lookup of a request that continues without a restore."""
         if (tracked := self._tracked.get(request_id)) is not None:
             tracked.release()
 
@@ -185,7 +188,7 @@ class OffloadScheduler:
         self.holds.handle_report(report.ended)
         if report.lost_store_generation:
             self.connection.probe(report.lost_store_generation)
-        if report.ended and not self.holds:  # The engine may now fall idle.
+        if report.ended and not self.holds:  # Refresh the stats before the engine goes idle.
             self._record_at = 0
 
     def record_metrics(self) -> None:
@@ -219,7 +222,7 @@ class OffloadScheduler:
         return replace(spec, model=self._model, planes=planes)
 
     def _storable(self, request: Request, tokens: int) -> int:
-        """Whole pages, and no draft token that may yet be rejected."""
+        """Rounds `tokens` down to whole pages, without draft tokens that may yet be rejected."""
         tokens = min(tokens, request.num_tokens - self._lookahead)
         if isinstance(params := request.kv_transfer_params, dict):
             cap = get_max_offload_tokens(params)
@@ -247,14 +250,14 @@ class OffloadScheduler:
     def _worth_storing(
         self, tracked: _TrackedRequest, section: CacheSection, tokens: range
     ) -> list[range]:
-        """A window is stored where vLLM would keep it: before the likely ends of later hits."""
+        """All of `tokens`, or for a window only the rows before the likely ends of later hits."""
         if (window := self._groups.window(section)) is None:
             return [tokens]
         request, page = tracked.identity.request, self._page_tokens
         prompt = request.num_prompt_tokens
         ends = (
             prompt - max(1, self._lookahead),  # The same prompt again.
-            self._storable(request, prompt),  # A longer one.
+            self._storable(request, prompt),  # A longer prompt.
             request.shared_prefix_boundary,
             tracked.shared_tokens,
         )

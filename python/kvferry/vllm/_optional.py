@@ -1,4 +1,4 @@
-"""For fields that vLLM types as optional, and has always set by the time that they are read."""
+"""Narrows fields that vLLM types as optional but has always set before kvferry reads them."""
 
 from typing import TypeVar
 

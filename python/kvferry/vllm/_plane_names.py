@@ -1,4 +1,4 @@
-"""Names planes and numbers their layers, alike on every rank and pipeline stage of every layout."""
+"""Names planes and numbers their layers identically on every rank of every parallel layout."""
 
 import re
 from collections import defaultdict
@@ -14,11 +14,13 @@ _NUMBER = re.compile(r"(?<![^.])[0-9]+(?![^.])")
 
 
 class PlaneNames:
+    """Maps vLLM's module paths to plane names and global layer ids."""
+
     def __init__(self, config: VllmConfig, layout: KVCacheConfig) -> None:
         model, modules = config.model_config, config.compilation_config.static_forward_context
         self._heads = declared_head_counts(model)
         self._model = model
-        # Other stages' layers count too. Those past the model's last are a draft's.
+        # Include other pipeline stages' layers. Layers past the model's last belong to a draft.
         layers = model.get_total_num_hidden_layers()
         self._mixed = _mixed_families(
             spec
@@ -29,7 +31,7 @@ class PlaneNames:
         if len(self._heads) > 1:
             self._mixed.add("attention")
 
-        # One stage has the whole draft, which vLLM may number from where that stage's layers end.
+        # One stage has the whole draft, whose layers vLLM may number from the end of that stage.
         self._drafts = {
             path: spec
             for group in layout.kv_cache_groups
@@ -49,7 +51,7 @@ class PlaneNames:
         return _number(path) - (self._first_draft if path in self._drafts else 0)
 
     def head_counts(self, path: str) -> frozenset[int]:
-        """The KV heads that the layer at this module path may have on all ranks together."""
+        """The candidates for the total number of KV heads of the layer at this module path."""
         if path in self._drafts:
             return self._draft_heads
         shapes = self._model.model_arch_config
@@ -65,7 +67,7 @@ class PlaneNames:
         return join_words("vllm", draft, _NUMBER.sub("*", path, count=1), view.role)
 
     def name(self, path: str, spec: Any, view: PlaneView) -> str:
-        """A plane's layers are all alike, so where a model's are not, the name says which kind."""
+        """The plane's name. If the model's layers differ in shape or encoding, it includes both."""
         mixed = self._mixed_drafts if path in self._drafts else self._mixed
         meaning = self.meaning(path, view)
         if _is_neutral(path, view) and _family(spec) not in mixed:
@@ -83,7 +85,7 @@ def _number(path: str) -> int:
 
 
 def _is_neutral(path: str, view: PlaneView) -> bool:
-    """A path with no number, or with several, gives no layer id that another engine would use."""
+    """Whether other engines would name the plane alike. That needs one number in the path."""
     return view.neutral and len(_NUMBER.findall(path)) == 1
 
 
@@ -97,13 +99,13 @@ def _family(spec: Any) -> str:
 
 
 def _mixed_families(specs: Iterable[Any]) -> set[str]:
-    """Those whose layers differ in shape or encoding."""
+    """The families whose layers differ in shape or encoding."""
     variants: dict[str, set[Hashable]] = defaultdict(set)
     for spec in specs:
         if isinstance(spec, MambaSpec) and spec.component_specs:
             variants["state"].add((spec.shapes, spec.dtypes))
         elif isinstance(spec, AttentionSpec):
-            # Not the rank's count of heads: two that differ may both shrink to one.
+            # Ignore the rank's head count: two different totals may both shard to one head.
             widths = spec.head_size, spec.head_size_v
             variants[_family(spec)].add((widths, spec.dtype, spec.kv_quant_mode))
     return {family for family, kinds in variants.items() if len(kinds) > 1}

@@ -20,7 +20,7 @@ def _is_supported() -> bool:
 
 
 def _hook_workers() -> None:
-    """vLLM makes a worker's connector only after the weights are loaded, which is too late."""
+    """Installs `WorkerHooks` before the weights load; vLLM creates connectors only afterwards."""
     from vllm.v1.worker.worker_base import WorkerWrapperBase
 
     init_device: Any = WorkerWrapperBase.init_device
@@ -32,7 +32,7 @@ def _hook_workers() -> None:
             from ._worker_hooks import WorkerHooks
 
             for options in configured:
-                read_options(options)  # Refuses a typo before minutes of loading weights.
+                read_options(options)  # Refuse a typo before minutes of loading weights.
             WorkerHooks.install(wrapper.worker)
         init_device(wrapper)
 
@@ -51,7 +51,7 @@ def register() -> None:
 
 
 def activate() -> None:
-    """An engine has asked for the connector."""
+    """Checks vLLM's version and enables the plugin. Runs when an engine names the connector."""
     if not _is_supported():
         raise ImportError(
             f"kvferry's connector supports vLLM {_SUPPORTED}, and this is {vllm.__version__}; "

@@ -20,7 +20,7 @@ from ._optional import not_none
 from ._shared_state import BlockTables, SharedState, asks_for
 
 _COMPLETED = (RequestStatus.FINISHED_LENGTH_CAPPED, RequestStatus.FINISHED_STOPPED)
-# A router passes an offer on in far less. After this, one that decode has not claimed makes way.
+# A router forwards an offer in far less than this. An older, unclaimed offer may be recalled.
 _GRACE_SECONDS = 3
 
 
@@ -29,9 +29,9 @@ class _PrefillRequest:
     request: Request
     tokens: int
     blocks: int | None
-    """How many its offer will hold; None if there will be none."""
+    """How many blocks the offer will hold; None if there will be no offer."""
     send: int | None = None
-    """Its number, once it is ordered."""
+    """The number of the `Send` order, once there is one."""
 
 
 @dataclass
@@ -45,6 +45,8 @@ class _OpenOffer:
 
 
 class PrefillScheduler:
+    """Makes offers within the `OfferBudget`, and recalls unclaimed ones when room runs out."""
+
     def __init__(self, shared: SharedState) -> None:
         self._shared, self._groups = shared, shared.groups
         pool = shared.groups.manager.block_pool
@@ -85,7 +87,7 @@ class PrefillScheduler:
             self._stop_at(request, tokens)
 
     def has_room(self, request_id: str) -> bool:
-        """Whether the request may start. While offers take their share, a new one waits."""
+        """Whether the request may start. It waits while its offer would not fit the budget."""
         prompt = self._prompts.get(request_id)
         if prompt is None or prompt.blocks is None or prompt.send in self._open:
             return True
@@ -94,7 +96,7 @@ class PrefillScheduler:
         return fits
 
     def make_room_for(self, request: Request) -> None:
-        """vLLM has not started this request. If it lacks blocks, unclaimed offers give way."""
+        """For a request that vLLM did not start: if it lacks blocks, recalls unclaimed offers."""
         free = self._groups.manager.block_pool.get_num_free_blocks()
         self._lacks_room |= bool(self._open) and free < self._groups.blocks_to_offer(
             request.num_tokens
@@ -102,7 +104,8 @@ class PrefillScheduler:
 
     def add_orders(self, step: SchedulerOutput, orders: StepOrders) -> None:
         for request_id in step.num_scheduled_tokens.keys() & self._prompts.keys():
-            # Offered in the step that ends it, since an engine that is then idle takes no other.
+            # Offer in the prompt's last step, because an engine that goes idle takes no further
+            # step.
             request = self._prompts[request_id].request
             computed = request.num_computed_tokens + step.num_scheduled_tokens[request_id]
             if request.max_tokens == 1 and computed == request.num_prompt_tokens:
@@ -127,12 +130,12 @@ class PrefillScheduler:
         self._shared.metrics.set("offer_blocks", self._budget.held_blocks)
 
     def finish_request(self, request: Request, tables: BlockTables) -> dict[str, Any] | None:
-        """The `kv_transfer_params` for decode."""
+        """Returns the `kv_transfer_params` for decode, or None if there is nothing to tell it."""
         request_id = request.request_id
         if (prompt := self._prompts.pop(request_id, None)) is None:
             return None
         completed, computed = request.status in _COMPLETED, request.num_computed_tokens
-        # State cannot be wound back, nor a window's freed block be had again.
+        # Recurrent state cannot be rewound, and a window's freed blocks cannot be recovered.
         has_all = (
             computed == prompt.tokens
             if self._groups.drops_old_tokens
@@ -156,7 +159,7 @@ class PrefillScheduler:
         }
 
     def _stop_at(self, request: Request, tokens: int) -> None:
-        """So that the state and the windows are those before the token that decode starts with."""
+        """Truncates the prompt, so that state and windows end just before decode's first token."""
         if request.prompt_token_ids is not None:
             del request.prompt_token_ids[tokens:]
         if request.prompt_embeds is not None:

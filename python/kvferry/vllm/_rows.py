@@ -1,4 +1,4 @@
-"""The attention caches whose layout is known token by token, as engine-neutral planes."""
+"""Describes attention caches of known per-token layout as engine-neutral planes."""
 
 import torch
 from vllm.platforms import current_platform
@@ -7,8 +7,8 @@ from vllm.v1.kv_cache_interface import AttentionSpec, KVQuantMode, MLAAttentionS
 
 from ._layers import LayerCache, PlaneView
 
-# The back ends that read their [block, head, token, dim] tensor as just that. Any other may have
-# its own order within a block, though its tensor has the same shape.
+# Back ends whose memory really is [block, head, token, dim]. Others may use their own order within
+# a block, although their tensor has the same shape.
 KEY_VALUE_BACKENDS = frozenset(
     {
         "CUTLASS_MSA",
@@ -41,7 +41,7 @@ LATENT_BACKENDS = frozenset(
         "TRITON_MLA",
     }
 )
-# AMD's other back ends give shuffled layouts the names above.
+# On ROCm, the other back ends reuse the names above for shuffled layouts.
 _ROCM_BACKENDS = frozenset({"TRITON_ATTN", "TRITON_ATTN_DIFFKV", "TRITON_MLA"})
 
 _ROWS = "block head token dim"
@@ -51,7 +51,7 @@ _INDEX_WIDTH = 128
 
 
 def row_views(layer: LayerCache) -> list[PlaneView] | None:
-    """None unless the back end, the spec and the encoding are all known."""
+    """The layer's planes by row, or None unless its back end, spec and encoding are all known."""
     spec, backend = layer.spec, layer.backend
     if type(spec) not in (AttentionSpec, MLAAttentionSpec):
         return None
@@ -63,7 +63,7 @@ def row_views(layer: LayerCache) -> list[PlaneView] | None:
         return _keys_and_values(layer)
     if backend in LATENT_BACKENDS:
         return _latent(layer)
-    # By exact class, since other models' subclasses keep other things behind the same back end.
+    # Match the exact class: other models' subclasses store other data behind the same back end.
     match type(layer.module).__name__:
         case "MiniMaxM3IndexerCache":
             return _minimax_index(layer)
@@ -73,7 +73,7 @@ def row_views(layer: LayerCache) -> list[PlaneView] | None:
 
 
 def _plain(layer: LayerCache) -> tuple[torch.Tensor, str] | None:
-    """The tensor and its format, if a row is one number for each dim and holds no scale."""
+    """The tensor and its format if a row is one number per dim, with no scale; otherwise None."""
     spec = layer.spec
     if spec.state_content_bytes is not None:
         return None
@@ -145,7 +145,7 @@ def _deepseek_index(layer: LayerCache) -> list[PlaneView] | None:
 
 
 def _planar(tensor: torch.Tensor, width: int) -> tuple[torch.Tensor, torch.Tensor]:
-    """Splits blocks that hold `width` bytes of each token, and after all those, their scales."""
+    """Splits blocks that hold `width` bytes for each token, followed by all tokens' scales."""
     blocks, heads, tokens, _ = tensor.shape
     flat = tensor.view(blocks, heads, -1)
     values, scales = flat[..., : tokens * width], flat[..., tokens * width :]

@@ -1,4 +1,4 @@
-"""Picks each request's source, prefill's offer or the store, and gives the workers their orders."""
+"""The connector's scheduler side: picks each request's source, prefill's offer or the store."""
 
 from collections.abc import Sequence
 from dataclasses import replace
@@ -31,6 +31,8 @@ _NO_MEDIA = (
 
 
 class ConnectorScheduler:
+    """Coordinates the prefill, decode and offload schedulers, and builds the workers' orders."""
+
     def __init__(
         self,
         config: VllmConfig,
@@ -51,12 +53,13 @@ class ConnectorScheduler:
             OffloadScheduler(self._shared) if options.store or options.own_store else None
         )
         self._core: EngineCoreHooks | None = None
-        # By request: where its last match was, and how many tokens it had before that.
+        # By request: the source of its last match, and the tokens that it had already computed.
         self._matches: dict[str, tuple[CacheHitSource, int]] = {}
-        # The requests that hold blocks for a load: while it is under way, and until they run.
+        # Requests that hold blocks for a load: during the load, and from its end until they run.
         self._loading: dict[str, Request] = {}
         self._loaded: dict[str, Request] = {}
-        self._unallocated: Request | None = None  # The last match, until vLLM gives it blocks.
+        # The last matched request, until vLLM allocates its blocks.
+        self._unallocated: Request | None = None
         self._log_start()
 
     def attach(self, core: Any) -> None:
@@ -76,7 +79,7 @@ class ConnectorScheduler:
         return restorable or self._decode.has_offer(request.request_id)
 
     def match(self, request: Request, computed: int) -> int | None:
-        """How many more tokens can be loaded; None until that is known."""
+        """How many tokens beyond `computed` can be loaded; None until that is known."""
         request_id = request.request_id
         self._matches.pop(request_id, None)
         self._groups.release(request_id)  # vLLM asks again after a preemption or a failed load.
@@ -87,7 +90,8 @@ class ConnectorScheduler:
             self._offload.prepare_request(identity)
         tokens: int | None = 0
         source = CacheHitSource.P2P
-        if not request.skip_reading_external_kv:  # vLLM lets no connector delay those.
+        # vLLM does not let a connector delay a request that skips loading.
+        if not request.skip_reading_external_kv:
             if not ready or self._decode.must_wait(request_id):
                 return None
             tokens = self._decode.offered_tokens(identity)
@@ -109,7 +113,7 @@ class ConnectorScheduler:
     def hit_sources(self, request_id: str, tokens: int) -> dict[CacheHitSource, int]:
         sources = {CacheHitSource.P2P: tokens}
         if self._offload is not None and not self.takes_offer(request_id):
-            # A prefix leaves host memory from its end, which is also the part that is loaded.
+            # Host memory evicts a prefix from its end, and the end is the part that is loaded.
             from_disk = min(tokens, self._offload.disk_tokens(request_id))
             sources = {CacheHitSource.HOST: tokens - from_disk, CacheHitSource.DISK: from_disk}
         return {source: count for source, count in sources.items() if count}
@@ -124,7 +128,7 @@ class ConnectorScheduler:
             self._offload.restore(request_id, tables, range(start, start + tokens))
 
     def skip_load(self, request_id: str) -> None:
-        """The request loads nothing through this connector, or nothing more."""
+        """vLLM has allocated blocks for the request, with nothing more for kvferry to load."""
         self._unallocated = None
         if self._loaded.pop(request_id, None) is not None:
             self._matches.pop(request_id, None)
@@ -140,7 +144,8 @@ class ConnectorScheduler:
             self._unallocated = None
             self._prefill.make_room_for(unallocated)
         for new in step.scheduled_new_reqs if step.has_sync_kv_loads else ():
-            # kvferry loads nothing within a step, so any blocks past the local hit are another's.
+            # kvferry never loads within a step, so another connector filled any blocks past the
+            # local hit.
             match = self._matches.get(new.req_id)
             if (
                 match is not None
@@ -187,7 +192,10 @@ class ConnectorScheduler:
         return params
 
     def needs_steps(self) -> bool:
-        """vLLM's pause waits until this is false, and must not wait for decode."""
+        """Whether the engine must keep stepping.
+
+        vLLM's pause waits until this is false, so open offers do not count during a pause.
+        """
         paused = self._core is not None and self._core.is_paused()
         offload = self._offload is not None and self._offload.needs_steps()
         return offload or (bool(self._prefill.holds) and not paused)
@@ -211,7 +219,7 @@ class ConnectorScheduler:
             self._offload.connection.close()
 
     def _note_foreign_load(self, request_id: str) -> None:
-        """Another connector has loaded its rows, and has checked no identity that kvferry knows."""
+        """Another connector has loaded the request, and kvferry cannot check what computed that."""
         if not self._shared.options.trust_other_connectors:
             self._identities.mark_unshareable(request_id)
 
@@ -220,15 +228,15 @@ class ConnectorScheduler:
             self._core.refresh_identity()
 
     def _free_all_blocks(self) -> None:
-        """vLLM can reset its cache only when every block is free."""
+        """Ends all moves and frees their blocks. vLLM resets its cache only if all are free."""
         assert self._core is not None
         self._core.drain_workers(next(self._shared.numbers))
         self._prefill.holds.release_all()
         if self._offload is not None:
             self._offload.holds.release_all()
         for request_id, request in (self._loading | self._loaded).items():
-            # As after a failed load. vLLM reserves room to compute it, and would count that room
-            # against a second load.
+            # Treat it as a failed load. vLLM reserves room to compute the request, and would count
+            # that room against a second load.
             self._groups.manager.free(request)
             request.num_computed_tokens, request.has_failed_kv_load = 0, True
             if self._offload is not None:

@@ -1,4 +1,4 @@
-"""What the parts of the scheduler's side have in common."""
+"""The state that the prefill, decode and offload schedulers share."""
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
@@ -27,7 +27,7 @@ class SharedState:
     identities: IdentityTracker
     metrics: MetricsRecorder = field(default_factory=MetricsRecorder)
     numbers: Iterator[int] = field(default_factory=count)
-    """For the orders that move blocks."""
+    """The source of `MoveOrder.number`."""
 
     @property
     def transfer_config(self) -> KVTransferConfig:

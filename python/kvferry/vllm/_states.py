@@ -1,18 +1,18 @@
-"""Recurrent state: by head for Mamba 2 and Gated DeltaNet, and otherwise whole."""
+"""Describes recurrent state: by head for Mamba 2 and Gated DeltaNet, and otherwise whole."""
 
 from vllm.model_executor.layers.mamba.mamba_utils import is_conv_state_dim_first
 from vllm.platforms import current_platform
 
 from ._layers import LayerCache, PlaneView, join_words
 
-# By vLLM's name: the format, and the input of the convolution that has the state's own heads.
+# By vLLM's Mamba type: the plane format, and the convolution input that has the state's heads.
 _KINDS = {"MAMBA2": ("mamba2", "x"), "GDN_ATTN": ("gated_deltanet", "v")}
 _AXES = "block head dim dim"
 
 
 def state_views(layer: LayerCache) -> list[PlaneView]:
     spec = layer.spec
-    # A layer names its components only if they are just these two, and it shards them.
+    # Split by head only if the layer declares exactly these two sharded components.
     if spec.mamba_type.name not in _KINDS or list(spec.components) != ["conv", "temporal"]:
         return [_whole(layer)]
     kind, values = _KINDS[spec.mamba_type.name]

@@ -1,6 +1,7 @@
-"""Finds kvferry in vLLM's `KVTransferConfig`, and makes recomputing its default for a lost cache.
+"""Finds kvferry in vLLM's `KVTransferConfig`, and makes "recompute" the default failure policy.
 
-vLLM's default is to fail the request, and its configuration does not tell a default from a choice.
+vLLM's default is to fail the request, and its configuration does not record whether the user chose
+that value.
 """
 
 from functools import wraps
@@ -11,7 +12,7 @@ _OPTION = "on_load_failure"
 
 
 def connector_options(config: Any) -> list[dict[str, Any]]:
-    """Those of each kvferry connector that the configuration names."""
+    """The options of each kvferry connector that the configuration names."""
     if config is None:
         return []
     if config.kv_connector != "MultiConnector":
@@ -24,6 +25,7 @@ def connector_options(config: Any) -> list[dict[str, Any]]:
 
 
 def apply_failure_policy(config: Any) -> None:
+    """Sets vLLM's `kv_load_failure_policy` from kvferry's option `on_load_failure`."""
     if options := connector_options(config):
         asked = [each.get(_OPTION) for each in (config.kv_connector_extra_config, *options)]
         config.kv_load_failure_policy = "fail" if "fail" in asked else "recompute"
@@ -35,7 +37,7 @@ def remember_failure_policy() -> None:
     from vllm.config.kv_transfer import KVTransferConfig
 
     config_class: Any = KVTransferConfig  # Pydantic adds members that its type lacks.
-    # Equal to vLLM's default, but another object than any value that passes validation.
+    # Equal to vLLM's default but a distinct object, so `is` tells it from a user's "fail".
     default = "".join(("fa", "il"))
     config_class.__dataclass_fields__["kv_load_failure_policy"].default = default
     config_class.__pydantic_fields__["kv_load_failure_policy"].default = default

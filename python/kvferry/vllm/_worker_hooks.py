@@ -1,6 +1,6 @@
-"""Watches what one vLLM worker loads: its weights, their updates, and adapters.
+"""Records what one vLLM worker loads: its weights, their updates, and adapters.
 
-vLLM tells a connector none of that, so this wraps the worker's own methods.
+vLLM tells a connector none of that, so this module wraps the worker's own methods.
 """
 
 from __future__ import annotations
@@ -34,10 +34,10 @@ _WHOLE_TENSOR_ENGINES = (
 
 class WorkerHooks:
     current: ClassVar[WorkerHooks | None] = None
-    """vLLM has one worker with a connector in a process."""
+    """This process's instance. A vLLM process has at most one worker with a connector."""
 
     def __init__(self, config: VllmConfig) -> None:
-        """By itself it sees no load, so only the `model` option can name the weights."""
+        """Without `install` no load is seen, so only the `model` option identifies the weights."""
         self._config, self._configuration = config, configuration_digest(config)
         self._unique_name = unique_digest()
         self._worker: Any = None
@@ -49,7 +49,7 @@ class WorkerHooks:
 
     @classmethod
     def install(cls, worker: Any) -> None:
-        """Before the worker loads its model."""
+        """Call it before the worker loads its model."""
         apply_failure_policy(worker.vllm_config.kv_transfer_config)
         hooks = cls.current = cls(worker.vllm_config)
         hooks._worker = worker
@@ -67,7 +67,7 @@ class WorkerHooks:
 
     @property
     def weights_loaded(self) -> bool:
-        """Since the scheduler last inspected them."""
+        """Whether any weights were loaded since the scheduler last inspected them."""
         return self._log is not None and self._log.loaded
 
     def is_current(self, adapter: Adapter | None) -> bool:
@@ -80,7 +80,11 @@ class WorkerHooks:
 
     @classmethod
     def inspect_current(cls, update_called: bool, other_called: bool) -> WeightUpdates:
-        """Which calls have come since the last time: vLLM's own for updates, and any others."""
+        """Returns this rank's weight updates.
+
+        The flags say which calls the engine core has made since the last inspection: vLLM's own
+        weight updates, and any others.
+        """
         hooks = cls.current
         if hooks is None or hooks._log is None or hooks._worker.has_incomplete_weight_update():
             return WeightUpdates(resident=unique_digest())
@@ -96,7 +100,7 @@ class WorkerHooks:
             and parallel.data_parallel_size > 1
             and hooks._config.model_config.is_moe
         ):
-            # Other engines hold some of its experts, and may have been given anything.
+            # Other engines hold some of the experts, and their updates are not visible here.
             return replace(updates, resident=digest_of([updates.resident, hooks._unique_name]))
         return updates
 
@@ -174,7 +178,7 @@ class WorkerHooks:
 
     def _load_adapter(self, load: Callable[[LoRARequest], Any], request: LoRARequest) -> Any:
         files, digest = None, UNKNOWN_DIGEST
-        with suppress(OSError):  # The load then fails too, and tells the user.
+        with suppress(OSError):  # The load then fails too, and reports the cause.
             if type(request) is LoRARequest:  # A subclass may bring tensors in place of files.
                 files = adapter_files(get_adapter_absolute_path(request.lora_path))
         adapter = load(request)

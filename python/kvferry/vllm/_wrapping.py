@@ -1,4 +1,4 @@
-"""Steps in where vLLM has no hook."""
+"""Wraps methods of vLLM's objects, where vLLM has no hook."""
 
 from collections.abc import Callable
 from functools import partial, update_wrapper
