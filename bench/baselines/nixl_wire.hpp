@@ -18,7 +18,7 @@ class NixlWire {
 
   void expose(const Buffer& buffer);
   [[nodiscard]] std::string metadata() const { return agent_.metadata(); }
-  void meet(const std::string& metadata) { peer_ = agent_.meet(metadata); }
+  void meet(const std::string& metadata) { peer_ = agent_.add_peer(metadata); }
 
   /// Reads contiguous memory of the same kind as `to`, with one descriptor for each `chunk_bytes`.
   void read_contiguous(const Buffer& to, std::uintptr_t from, std::uint64_t bytes,
@@ -32,7 +32,7 @@ class NixlWire {
   void read_fragments() { run(fragments_); }
 
  private:
-  using Pieces = std::vector<NixlAgent::Pieces::Piece>;
+  using Pieces = std::vector<NixlAgent::AddressRange>;
 
   NixlAgent::Read prepare(Memory memory, const Pieces& to, const Pieces& from);
   void run(const NixlAgent::Read& read);

@@ -1,3 +1,4 @@
+// Transfers between processes: the Agent, and the options of its calls.
 #pragma once
 
 #include <cstdint>
@@ -23,15 +24,16 @@ enum class Path : std::uint8_t {
 enum class LogLevel : std::uint8_t { info, warning, error };
 
 struct AgentOptions {
-  /// "host" or "host:port". Any address but loopback needs `secret`.
+  /// "host" or "host:port". Any address other than loopback needs `secret`.
   std::string listen = "127.0.0.1";
-  /// Must be equal on both sides. It keeps out mistakes, not attackers.
+  /// Must be equal on both sides. The secret keeps out mistakes, not attackers.
   std::string secret{};
   Path path = Path::automatic;
-  /// "ucx" lets UCX choose among all that it has; "tcp" holds it to TCP; with "nixl", which
-  /// peers must use too, NIXL carries the chunks.
+  /// "ucx": UCX chooses among all its transports. "tcp": UCX uses only TCP. "nixl": NIXL carries
+  /// the chunks, and peers must use "nixl" too.
   std::string transport = "ucx";
-  /// The size of each staging arena, made on first use. 0: the default for its kind of memory.
+  /// The size of each staging arena, which is allocated on first use. 0 selects the default for the
+  /// arena's kind of memory.
   std::uint64_t arena_bytes = 0;
   /// How long a transfer may wait for its peer without progress.
   Seconds timeout{30};
@@ -41,17 +43,18 @@ struct AgentOptions {
   std::string nixl_library{};
   /// Compares checksums of the cells on both sides of each transfer that this agent takes part in.
   bool checksum = false;
-  /// Gets one line for each peer that comes or goes and each transfer that fails. It runs on the
-  /// agent's thread, so it must be brief, and must not wait for the agent or close it.
+  /// Called with one line for each peer that comes or goes, and for each transfer that fails. The
+  /// callback runs on the agent's thread, so it must be brief, and must not wait for the agent or
+  /// close it.
   std::function<void(LogLevel, std::string_view)> log{};
 };
 
 struct SendOptions {
-  Seconds ttl{300};    ///< The send ends after this long, read or not.
+  Seconds ttl{300};    ///< The send ends after this long, even if nobody has read it.
   Stream stream{};     ///< Nothing is read before the work now on this stream has finished.
-  bool ready = true;   ///< If not, a cell is read only after a `Handle::ready` that names it.
+  bool ready = true;   ///< If false, a cell is read only after a `Handle::ready` that names it.
   std::string meta{};  ///< Up to 64 KiB for the receivers' `Handle::meta`.
-  /// If it is more than `ttl`, each `renew` starts `ttl` again, up to this long after the send.
+  /// If `max_ttl` exceeds `ttl`, each `renew` restarts `ttl`, up to `max_ttl` after the send.
   Seconds max_ttl{0};
 };
 
@@ -60,15 +63,15 @@ struct ReceiveOptions {
   Stream stream{};    ///< Nothing is written before the work now on this stream has finished.
 };
 
-/// What an agent holds at this moment.
+/// The resources that an agent holds at one moment.
 struct AgentStats {
-  std::uint64_t arena_bytes = 0;  ///< Of all its arenas together.
+  std::uint64_t arena_bytes = 0;  ///< The total size of the agent's arenas.
   std::uint64_t arena_bytes_in_use = 0;
   std::uint64_t connections = 0;
   std::uint64_t open_transfers = 0;
 };
 
-/// One rank's end of transfers, with a thread of its own. Thread-safe.
+/// One rank's endpoint for transfers. Each agent has a thread of its own. Thread-safe.
 class KVFERRY_API Agent {
  public:
   explicit Agent(const AgentOptions& options = {});
@@ -78,28 +81,30 @@ class KVFERRY_API Agent {
   Agent(Agent&&) = delete;
   Agent& operator=(Agent&&) = delete;
 
-  /// What receivers name as a source.
+  /// The "host:port" that receivers list in `sources`.
   [[nodiscard]] const std::string& address() const;
   [[nodiscard]] AgentStats stats() const;
-  /// Its counters, histograms and gauges, in Prometheus's text format.
+  /// The agent's counters, histograms and gauges, in Prometheus's text format.
   [[nodiscard]] std::string metrics() const;
 
-  /// Offers `span` under a key that is used once. Its blocks must not change until it is done.
+  /// Offers `span` under a single-use key. The span's blocks must not change until the handle is
+  /// done.
   Handle send(const std::string& key, const Span& span, const SendOptions& options = {});
-  /// Fills `span` from what `sources` send under `key`, before or after this call.
+  /// Fills `span` from what `sources` send under `key`. The sends may come before or after this
+  /// call.
   Handle receive(const std::string& key, const Span& span, const std::vector<std::string>& sources,
                  const ReceiveOptions& options = {});
-  /// Counts as one of `receivers` that is done with `key`, without reading it.
+  /// Tells `sources` that this agent, one of `receivers`, is done with `key` and will not read it.
   void decline(const std::string& key, const std::vector<std::string>& sources, int receivers = 1);
-  /// Tells `sources` that a receiver still wants `key`. Nothing is answered.
+  /// Tells `sources` that a receiver still wants `key`. The sources do not reply.
   void renew(const std::string& key, const std::vector<std::string>& sources);
   /// Cancels this agent's send of `key`, unless a receiver has asked for it or renewed it.
   void recall(const std::string& key);
 
-  /// Refuses new sends and receives from now on, and waits up to `timeout` for the open ones to
-  /// end. Returns whether they have.
+  /// Refuses new sends and receives from now on, and waits up to `timeout` for the open ones.
+  /// Returns whether all of them have ended.
   bool drain(Seconds timeout);
-  /// Cancels what is open, and returns once nothing touches a cache or an arena.
+  /// Cancels all open transfers, and returns once nothing touches a cache or an arena.
   void close() noexcept;
 
  private:

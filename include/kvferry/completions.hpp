@@ -9,16 +9,18 @@
 
 namespace kvferry {
 
-/// Tells which of many handles are done, at a cost that follows only those. Thread-safe.
+/// A completion queue: reports which of many handles are done. The cost grows with the handles that
+/// finish, not with those that are open. Thread-safe.
 class KVFERRY_API Completions {
  public:
   Completions();
 
-  /// `collect` returns `tag` once, when the handle is done. It may be done already.
+  /// Makes `collect` return `tag` once, when `handle` is done. The handle may be done already.
   void add(const Handle& handle, std::uint64_t tag) const;
-  /// The tags that are due, oldest first. It waits up to `timeout` for the first.
+  /// The tags of the handles that have finished, oldest first. Waits up to `timeout` for the first.
   [[nodiscard]] std::vector<std::uint64_t> collect(Seconds timeout = Seconds(0)) const;
-  /// For an event loop: readable while a tag is due. Only `collect` may read it.
+  /// A file descriptor for an event loop, readable while `collect` has a tag to return. Only
+  /// `collect` may read from it.
   [[nodiscard]] int descriptor() const;
 
  private:

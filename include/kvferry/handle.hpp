@@ -1,3 +1,4 @@
+// The handle through which a caller follows a copy, a transfer, a put or a restore.
 #pragma once
 
 #include <chrono>
@@ -20,48 +21,51 @@ class HandleState;
 
 using Seconds = std::chrono::duration<double>;
 
-/// Cells of a send that prefill has written.
+/// Names the cells of a send that prefill has written.
 struct ReadyOptions {
-  /// Global ids; all by default. Those that the span lacks are ignored.
+  /// Global layer ids; all by default. Layers that the span lacks are ignored.
   std::optional<std::vector<int>> layers{};
-  /// Positions; all by default. They must leave no gap after those that are ready.
+  /// Token positions; all by default. The range must leave no gap after the tokens that are already
+  /// ready.
   std::optional<Range> tokens{};
-  Stream stream{};     ///< They are ready once the work now on this stream has finished.
-  std::string meta{};  ///< Unless it is empty, it replaces the send's.
+  Stream stream{};     ///< The cells are ready once the work now on this stream has finished.
+  std::string meta{};  ///< If not empty, replaces the send's `meta`.
 };
 
-/// Work under way. Its blocks are the caller's again once `done()` is true, or `wait` has returned
-/// or thrown. Thread-safe; dropping it cancels nothing.
+/// An asynchronous operation. The caller may reuse the operation's blocks once `done()` is true, or
+/// `wait` has returned or thrown. Thread-safe. Dropping a handle cancels nothing.
 class KVFERRY_API Handle {
  public:
   explicit Handle(std::shared_ptr<detail::HandleState> state) : state_(std::move(state)) {}
 
   [[nodiscard]] bool done() const;
-  /// Empty until it is done, and after success.
+  /// Empty until the operation is done, and after success.
   [[nodiscard]] std::optional<Error> error() const;
-  /// Zeros until it is done.
+  /// Zeros until the operation is done.
   [[nodiscard]] Stats stats() const;
-  /// What came along with a receive that has succeeded; otherwise empty.
+  /// The sender's `meta`, once a receive has succeeded; otherwise empty.
   [[nodiscard]] std::string meta() const;
 
-  /// For a send that was started with `ready = false`: lets receivers read more of it. Does nothing
-  /// once it is done.
+  /// For a send that was started with `ready = false`: lets receivers read more cells. Does nothing
+  /// once the send is done.
   void ready(const ReadyOptions& options = {}) const;
 
-  /// Only asks: the blocks are in use until it is done.
+  /// Requests cancellation and returns at once. The blocks stay in use until `done()` is true.
   void cancel() const;
-  /// Throws its error, if any. An expired wait cancels and drains first.
+  /// Waits for the operation and throws its error, if any. If `timeout` expires, cancels the
+  /// operation and waits until nothing touches its blocks.
   void wait(std::optional<Seconds> timeout = {}) const;
-  /// Waits up to `timeout` and tells whether it is done; neither cancels nor throws its error.
+  /// Waits up to `timeout` and returns `done()`. Neither cancels the operation nor throws its
+  /// error.
   [[nodiscard]] bool done_within(Seconds timeout) const;
 
-  /// Whether all planes of this layer and of those before it are in place. Only a restore knows
-  /// that before it is done.
+  /// Whether all planes of `layer` and of the layers before it are in place. Only a restore reports
+  /// layers before it is done.
   [[nodiscard]] bool layer_done(int layer) const;
-  /// Makes later work on `stream` wait until `layer_done`, or throws the error that prevents that.
-  /// Where the GPU cannot wait for it, this call does.
+  /// Makes later work on `stream` wait until `layer_done(layer)`, or throws the error that keeps
+  /// the layer from arriving. Where the GPU cannot do the waiting, this call blocks instead.
   void wait_layer(int layer, Stream stream = {}) const;
-  /// The same, but it gives up after `timeout`, cancelling nothing, and then returns false.
+  /// Like `wait_layer`, but returns false after `timeout`, and cancels nothing.
   [[nodiscard]] bool wait_layer_within(int layer, Stream stream, Seconds timeout) const;
 
  private:

@@ -4,7 +4,7 @@
 
 namespace kvferry::detail {
 
-std::byte* Arena::address(const Region& region, std::uint64_t bytes) const {
+std::byte* Arena::address(const ArenaRegion& region, std::uint64_t bytes) const {
   require(bytes <= region.bytes, "a chunk of ", bytes, " B is larger than its region of ",
           region.bytes, " B");
   require(region.memory == buffer_.memory() && region.offset <= size() &&

@@ -10,19 +10,20 @@
 
 namespace kvferry::detail {
 
-/// The memory behind regions: allocated once, and registered with the transport once. Its owner
-/// drains the work on it first; it is then unregistered, then freed.
+/// The staging memory that regions refer to. An arena is allocated once and registered with the
+/// transport once. The owner must drain all work on an arena before destroying it; the destructor
+/// unregisters the memory and then frees it.
 class Arena {
  public:
-  /// The transport's record of the memory. Dropping it unregisters.
+  /// The transport's record of the memory. Destroying the record unregisters the memory.
   using Registration = std::shared_ptr<void>;
 
   Arena(Memory memory, std::uint64_t bytes,
         const std::function<Registration(const Buffer&)>& register_memory)
       : buffer_(memory, bytes), registration_(register_memory(buffer_)) {}
 
-  /// Where `bytes` at the start of `region` lie. Throws unless they fit it, and it fits the arena.
-  [[nodiscard]] std::byte* address(const Region& region, std::uint64_t bytes) const;
+  /// The address of `region`. Throws unless `bytes` fit the region, and the region fits the arena.
+  [[nodiscard]] std::byte* address(const ArenaRegion& region, std::uint64_t bytes) const;
 
   [[nodiscard]] void* registration() const { return registration_.get(); }
   [[nodiscard]] std::uint64_t size() const { return buffer_.size(); }

@@ -6,11 +6,11 @@
 
 namespace kvferry::detail {
 
-/// Hands out aligned power-of-two ranges of [0, capacity), lowest address first, and merges them
-/// again when they come back. It only counts: it owns no memory, and allocates none once made.
+/// Allocates aligned power-of-two ranges of [0, capacity), lowest address first, and merges freed
+/// neighbours. The allocator deals only in offsets, and uses no heap after construction.
 class BuddyAllocator {
  public:
-  /// `granule`, a power of two, is the smallest range; `capacity` is any multiple of it.
+  /// `granule` is the smallest range, and a power of two. `capacity` is any multiple of `granule`.
   BuddyAllocator(std::uint64_t capacity, std::uint64_t granule);
 
   /// The offset of a range of at least `bytes`, or nothing while none is free.
@@ -29,8 +29,8 @@ class BuddyAllocator {
   std::uint64_t granule_;
   std::uint64_t in_use_ = 0;
   std::size_t leaves_;
-  /// A binary tree from index 1. Each node has 1 + the order of the largest free range below it,
-  /// or 0; a range of order k has 2^k granules.
+  /// A binary tree whose root is at index 1. Each node holds 1 + the order of the largest free
+  /// range in its subtree, or 0 if nothing is free. A range of order k has 2^k granules.
   std::vector<std::uint8_t> free_;
   /// For each granule, 1 + the order of the allocation that starts there, or 0.
   std::vector<std::uint8_t> allocated_;

@@ -1,3 +1,4 @@
+// Flow control for staged transfers: which role may use which part of an arena.
 #pragma once
 
 #include <array>
@@ -10,10 +11,11 @@
 
 namespace kvferry::detail {
 
+/// The two halves of an agent. Both stage their chunks in the same arenas.
 enum class Role : std::uint8_t { sender, receiver };
 
-/// A part of the arena in some memory.
-struct Region {
+/// The place of one chunk, in the arena of `memory`.
+struct ArenaRegion {
   Memory memory;
   std::uint64_t offset = 0;
   std::uint64_t bytes = 0;
@@ -21,21 +23,21 @@ struct Region {
 
 /// The sizes of one arena.
 struct ArenaSizes {
-  static constexpr std::uint64_t kLeastBytes = 64U << 10U;
-  static constexpr std::uint64_t kMostBytes = std::uint64_t{1} << 40U;
+  static constexpr std::uint64_t kMinArenaBytes = 64U << 10U;
+  static constexpr std::uint64_t kMaxArenaBytes = std::uint64_t{1} << 40U;
 
   std::uint64_t bytes;
   std::uint64_t chunk_bytes;  ///< A power of two: the largest region.
-  std::uint64_t granule;      ///< A power of two: the smallest.
+  std::uint64_t granule;      ///< A power of two: the smallest region.
 
-  /// `wanted` is the agent's option: 0, or a size within the limits above.
+  /// `wanted` is AgentOptions::arena_bytes: 0 for the default, or a size within the limits above.
   static ArenaSizes choose(Memory::Kind kind, std::uint64_t wanted);
 };
 
-/// Decides who may use which region of an agent's arenas, without touching memory.
+/// Allocates the regions of an agent's arenas. Only offsets are managed here; Arena has the memory.
 ///
-/// Each role has room for one chunk that the other cannot take. So two agents that have granted
-/// each other all that they could can both still gather, and neither role starves.
+/// Each role has a reserve of one chunk that the other role cannot use. So two agents that have
+/// granted each other every region they could can both still gather, and neither role starves.
 class Credits {
  public:
   explicit Credits(std::uint64_t arena_bytes) : arena_bytes_(arena_bytes) {}
@@ -44,29 +46,32 @@ class Credits {
     return ArenaSizes::choose(kind, arena_bytes_);
   }
 
-  /// Nothing while the arena is too full. Throws if `bytes` is more than a chunk.
-  std::optional<Region> take(Role role, Memory memory, std::uint64_t bytes);
-  /// The same for work that may have to wait for a peer, and so gets no role's own room.
-  std::optional<Region> take_spare(Memory memory, std::uint64_t bytes);
-  void give_back(const Region& region);
+  /// Allocates from the shared part, or else from the role's reserve. Returns nothing while both
+  /// are too full. Throws if `bytes` exceeds the largest chunk.
+  std::optional<ArenaRegion> acquire(Role role, Memory memory, std::uint64_t bytes);
+  /// Allocates only from the shared part. For a chunk that may have to wait for a peer, and so must
+  /// not occupy a reserve.
+  std::optional<ArenaRegion> acquire_shared(Memory memory, std::uint64_t bytes);
+  void release(const ArenaRegion& region);
 
   [[nodiscard]] std::uint64_t in_use() const;
-  /// The free bytes that a role may use, in whatever pieces.
-  std::uint64_t room(Role role, Memory memory);
+  /// The free bytes that `role` may use. They need not be contiguous.
+  std::uint64_t free_bytes(Role role, Memory memory);
 
  private:
-  struct Zone {
+  struct SubArena {
     std::uint64_t start;
     BuddyAllocator allocator;
   };
-  /// The shared zone, then each role's own.
-  using Zones = std::array<Zone, 3>;
+  /// The shared part, the sender's reserve and the receiver's reserve, in address order.
+  using SubArenas = std::array<SubArena, 3>;
 
-  Zones& zones(Memory memory);
-  static std::optional<Region> take_from(Zone& zone, Memory memory, std::uint64_t bytes);
+  SubArenas& sub_arenas(Memory memory);
+  static std::optional<ArenaRegion> acquire_from(SubArena& sub_arena, Memory memory,
+                                                 std::uint64_t bytes);
 
   std::uint64_t arena_bytes_;
-  std::map<Memory, Zones> arenas_;
+  std::map<Memory, SubArenas> arenas_;
 };
 
 }  // namespace kvferry::detail

@@ -9,10 +9,11 @@ namespace kvferry::detail {
 /// An IP address and port.
 class Address {
  public:
-  /// From "host", "host:port" or "[v6]:port"; resolves names. `what` names it in errors.
-  /// All of 127.0.0.0/8 becomes 127.0.0.1, the only one of them that UCX has a device for.
+  /// Parses "host", "host:port" or "[v6]:port", and resolves host names. `what` names the argument
+  /// in errors. All of 127.0.0.0/8 becomes 127.0.0.1, the only IPv4 loopback address that UCX has a
+  /// device for.
   static Address parse(const std::string& text, const char* what);
-  /// An IPv4 address that is mapped into IPv6 becomes itself again.
+  /// Converts an IPv4-mapped IPv6 address back to IPv4.
   explicit Address(const sockaddr_storage& storage);
 
   [[nodiscard]] const sockaddr* native() const {
@@ -23,9 +24,10 @@ class Address {
   [[nodiscard]] bool ipv6() const { return storage_.ss_family == AF_INET6; }
   [[nodiscard]] bool loopback() const;
   [[nodiscard]] bool wildcard() const { return host() == "0.0.0.0" || host() == "::"; }
-  /// Numeric, and accepted by `parse`.
+  /// The numeric form, which `parse` accepts.
   [[nodiscard]] std::string text() const;
-  /// Itself, or for a wildcard the first address of this host that others could reach.
+  /// The address to give to peers: this one, or for a wildcard, the first address of this host that
+  /// other hosts could reach.
   [[nodiscard]] Address advertised() const;
 
  private:

@@ -1,3 +1,4 @@
+// The ids and limits that the transports share with the protocol.
 #pragma once
 
 #include <cstddef>
@@ -5,10 +6,12 @@
 
 namespace kvferry::detail {
 
-/// One connection, from the agent that receives on it to the one that sends. Never reused.
+/// Names a link: one connection between two agents. The receiving agent opens the link, so a link
+/// is outbound for the receiver and inbound for the sender. Ids are never reused.
 using LinkId = std::uint64_t;
 
-/// Set in the ids of links that a peer opened. Whoever opens a link picks an id without it.
+/// This bit is set in the ids of inbound links. The caller of `Transport::connect` picks an id
+/// without it.
 constexpr LinkId kInbound = LinkId{1} << 63U;
 
 constexpr bool is_inbound(LinkId link) { return (link & kInbound) != 0; }

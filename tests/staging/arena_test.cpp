@@ -10,19 +10,19 @@
 namespace kvferry::test {
 namespace {
 
+using detail::ArenaRegion;
 using detail::ArenaSizes;
 using detail::BuddyAllocator;
 using detail::Credits;
 using detail::Memory;
-using detail::Region;
 using detail::Role;
 
 /// Ranges that are in use.
-class Ledger {
+class UsedRanges {
  public:
-  explicit Ledger(std::uint64_t capacity) : capacity_(capacity) {}
+  explicit UsedRanges(std::uint64_t capacity) : capacity_(capacity) {}
 
-  /// False if it overlaps another, or ends past the capacity.
+  /// Returns false if the range overlaps another, or ends past the capacity.
   bool add(std::uint64_t offset, std::uint64_t bytes) {
     const auto next = ranges_.lower_bound(offset);
     const std::uint64_t limit = next == ranges_.end() ? capacity_ : next->first;
@@ -32,9 +32,9 @@ class Ledger {
     return clear_before && offset + bytes <= limit;
   }
 
-  Region remove_any(Random& random) {
+  ArenaRegion remove_any(Random& random) {
     const auto chosen = std::next(ranges_.begin(), random.between(0, std::ssize(ranges_) - 1));
-    const Region region{.memory = {}, .offset = chosen->first, .bytes = chosen->second};
+    const ArenaRegion region{.memory = {}, .offset = chosen->first, .bytes = chosen->second};
     ranges_.erase(chosen);
     return region;
   }
@@ -50,19 +50,19 @@ TEST(Buddy, RandomUseNeverOverlapsAndAllMergesBack) {
   for (const std::uint64_t granules : {1U, 7U, 256U, 1000U}) {
     Random random(granules);
     BuddyAllocator allocator(granules * 64, 64);
-    Ledger ledger(allocator.capacity());
+    UsedRanges used(allocator.capacity());
     for (int step = 0; step < 5000; ++step) {
       const std::uint64_t bytes = 1 + random.below(std::size_t{64} << random.below(7));
-      if (!ledger.empty() && random.below(5) < 2) {
-        allocator.free(ledger.remove_any(random).offset);
+      if (!used.empty() && random.below(5) < 2) {
+        allocator.free(used.remove_any(random).offset);
       } else if (const auto offset = allocator.allocate(bytes)) {
-        ASSERT_TRUE(ledger.add(*offset, bytes));
+        ASSERT_TRUE(used.add(*offset, bytes));
         ASSERT_EQ(*offset % std::bit_ceil(bytes), 0U);
       } else {
         ASSERT_LT(allocator.largest_free(), bytes);
       }
     }
-    while (!ledger.empty()) allocator.free(ledger.remove_any(random).offset);
+    while (!used.empty()) allocator.free(used.remove_any(random).offset);
     EXPECT_EQ(allocator.in_use(), 0U);
     EXPECT_EQ(allocator.largest_free(), std::bit_floor(allocator.capacity()));
   }
@@ -93,42 +93,43 @@ TEST(Buddy, MisuseIsAnError) {
 }
 
 TEST(Credits, RandomUseStaysWithinTheArena) {
-  for (const std::uint64_t wanted : {ArenaSizes::kLeastBytes, std::uint64_t{1000003}}) {
+  for (const std::uint64_t wanted : {ArenaSizes::kMinArenaBytes, std::uint64_t{1000003}}) {
     Random random(wanted);
     Credits credits(wanted);
     const ArenaSizes sizes = credits.sizes(Memory::Kind::host);
     ASSERT_LE(sizes.bytes, wanted);
-    Ledger ledger(sizes.bytes);
+    UsedRanges used(sizes.bytes);
     for (int step = 0; step < 5000; ++step) {
       const Role role = random.one_in(2) ? Role::sender : Role::receiver;
-      if (!ledger.empty() && random.below(5) < 2) {
-        credits.give_back(ledger.remove_any(random));
-      } else if (const auto region = credits.take(role, {}, 1 + random.below(sizes.chunk_bytes))) {
-        ASSERT_TRUE(ledger.add(region->offset, region->bytes));
+      if (!used.empty() && random.below(5) < 2) {
+        credits.release(used.remove_any(random));
+      } else if (const auto region =
+                     credits.acquire(role, {}, 1 + random.below(sizes.chunk_bytes))) {
+        ASSERT_TRUE(used.add(region->offset, region->bytes));
         ASSERT_EQ(region->offset % 16, 0U);
       }
     }
-    while (!ledger.empty()) credits.give_back(ledger.remove_any(random));
+    while (!used.empty()) credits.release(used.remove_any(random));
     EXPECT_EQ(credits.in_use(), 0U);
   }
 }
 
-TEST(Credits, NeitherRoleCanTakeTheOthersLastChunk) {
+TEST(Credits, NeitherRoleCanTakeTheOthersReserve) {
   for (const auto& [greedy, other] :
        {std::pair{Role::sender, Role::receiver}, {Role::receiver, Role::sender}}) {
-    Credits credits(ArenaSizes::kLeastBytes);
+    Credits credits(ArenaSizes::kMinArenaBytes);
     const ArenaSizes sizes = credits.sizes(Memory::Kind::host);
-    while (credits.take(greedy, {}, 1)) {
+    while (credits.acquire(greedy, {}, 1)) {
     }
-    EXPECT_TRUE(credits.take(other, {}, sizes.chunk_bytes));
+    EXPECT_TRUE(credits.acquire(other, {}, sizes.chunk_bytes));
     EXPECT_EQ(credits.in_use(), sizes.bytes);
   }
 }
 
 TEST(Credits, MoreThanAChunkIsRefused) {
-  Credits credits(ArenaSizes::kLeastBytes);
+  Credits credits(ArenaSizes::kMinArenaBytes);
   const std::uint64_t bytes = credits.sizes(Memory::Kind::host).chunk_bytes + 1;
-  EXPECT_TRUE(refused([&] { credits.take(Role::sender, {}, bytes); }, {std::to_string(bytes)}));
+  EXPECT_TRUE(refused([&] { credits.acquire(Role::sender, {}, bytes); }, {std::to_string(bytes)}));
 }
 
 using Arena = OnEachDevice;

@@ -23,7 +23,8 @@ Network::Node::Node(detail::ProtocolOptions chosen)
       arena(protocol->credits().sizes(detail::Memory::Kind::host).bytes) {}
 
 detail::ProtocolOptions Network::options() {
-  return {.secret = "secret", .arena_bytes = detail::ArenaSizes::kLeastBytes, .timeout = kTimeout};
+  return {
+      .secret = "secret", .arena_bytes = detail::ArenaSizes::kMinArenaBytes, .timeout = kTimeout};
 }
 
 Network::Network(std::size_t nodes, std::uint64_t seed) : random_(seed) {
@@ -94,10 +95,10 @@ void Network::make_ready(const Transfer& sent, detail::Readiness more, std::stri
 }
 
 void Network::crash(std::size_t node, bool noticed) {
-  for (Parcel& parcel : parcels_) parcel.ended |= parcel.sender == node;
-  for (const End& end : detail::keys_of(peers_)) {
+  for (SentChunk& sent : sent_chunks_) sent.ended |= sent.sender == node;
+  for (const LinkEnd& end : detail::keys_of(peers_)) {
     if (end.first != node) continue;
-    if (noticed) shut(end);
+    if (noticed) close_end(end);
     peers_.erase(end);
   }
   std::erase_if(steps_, [&](const Step& step) { return step.node == node; });
@@ -115,7 +116,7 @@ void Network::crash(std::size_t node, bool noticed) {
 
 void Network::restart(std::size_t node) { nodes_.at(node).up = true; }
 
-void Network::mend() {
+void Network::clear_faults() {
   for (Node& node : nodes_) node.up = true;
   failing_.clear();
 }
@@ -125,7 +126,7 @@ void Network::close(std::size_t node) { dispatch(node, event::Close{}); }
 void Network::cut(std::size_t node) {
   for (const auto& [end, peer] : peers_) {
     if (end.first == node || peer.first == node) {
-      tell(end, event::LinkLost{.link = end.second, .reason = "cut"});
+      deliver_in_order(end, event::LinkLost{.link = end.second, .reason = "cut"});
     }
   }
 }
@@ -203,96 +204,98 @@ std::string Network::leftovers() const {
   return found;
 }
 
-void Network::dispatch(std::size_t node, detail::Event event) {
-  std::vector<detail::Action>& actions = nodes_.at(node).protocol->on(std::move(event), now_);
-  for (const detail::Action& action : actions) {
+void Network::dispatch(std::size_t node, detail::ProtocolEvent event) {
+  std::vector<detail::ProtocolAction>& actions =
+      nodes_.at(node).protocol->on(std::move(event), now_);
+  for (const detail::ProtocolAction& action : actions) {
     std::visit([&](const auto& body) { perform(node, body); }, action);
   }
   actions.clear();
   std::uint64_t busy = 0;
   for (const auto& [start, stop] : nodes_[node].busy) busy += stop - start;
-  insist(busy <= protocol(node).credits().in_use(), 4, "a region is free during its operation");
+  check_rule(busy <= protocol(node).credits().in_use(), 4, "a region is free during its operation");
 }
 
-void Network::later(Kind kind, End end, std::function<void()> run) {
+void Network::add_step(Kind kind, LinkEnd end, std::function<void()> run) {
   steps_.push_back({.kind = kind, .node = end.first, .link = end.second, .run = std::move(run)});
 }
 
-/// News of a link, in order with its messages.
-void Network::tell(End end, detail::Event event) {
-  later(Kind::message, end, [this, end, event = std::move(event)] {
+/// Delivers an event about a link, in order with the link's messages.
+void Network::deliver_in_order(LinkEnd end, detail::ProtocolEvent event) {
+  add_step(Kind::message, end, [this, end, event = std::move(event)] {
     if (!peers_.contains(end)) return;
-    if (std::holds_alternative<event::LinkLost>(event)) shut(end);
+    if (std::holds_alternative<event::LinkLost>(event)) close_end(end);
     dispatch(end.first, event);
   });
 }
 
-void Network::shut(End end) {
+void Network::close_end(LinkEnd end) {
   const auto closed = peers_.extract(end);
   if (!closed) return;
-  tell(closed.mapped(), event::LinkLost{.link = closed.mapped().second, .reason = "closed"});
-  for (Parcel& parcel : parcels_) {
-    if (End(parcel.sender, parcel.chunk.link) == end) end_parcel(parcel, lost_chunk());
+  deliver_in_order(closed.mapped(),
+                   event::LinkLost{.link = closed.mapped().second, .reason = "closed"});
+  for (SentChunk& sent : sent_chunks_) {
+    if (LinkEnd(sent.sender, sent.chunk.link) == end) end_chunk_send(sent, lost_chunk());
   }
 }
 
-void Network::end_parcel(Parcel& parcel, const std::optional<Error>& error) {
-  if (std::exchange(parcel.ended, true)) return;
-  later(Kind::sent, {parcel.sender, 0}, [this, &parcel, error] {
-    nodes_[parcel.sender].busy.erase(parcel.chunk.region.offset);
-    dispatch(parcel.sender,
-             event::OperationEnded{.operation = parcel.chunk.operation, .error = error});
+void Network::end_chunk_send(SentChunk& sent, const std::optional<Error>& error) {
+  if (std::exchange(sent.ended, true)) return;
+  add_step(Kind::sent, {sent.sender, 0}, [this, &sent, error] {
+    nodes_[sent.sender].busy.erase(sent.chunk.region.offset);
+    dispatch(sent.sender, event::OperationEnded{.operation = sent.chunk.operation, .error = error});
   });
 }
 
-std::byte* Network::occupy(std::size_t node, const detail::Region& region) {
+std::byte* Network::occupy(std::size_t node, const detail::ArenaRegion& region) {
   Node& own = nodes_[node];
   const std::uint64_t end = region.offset + region.bytes;
-  insist(end <= own.arena.size(), 1, "a region lies outside its arena");
+  check_rule(end <= own.arena.size(), 1, "a region lies outside its arena");
   for (const auto& [start, stop] : own.busy) {
-    insist(stop <= region.offset || end <= start, 4, "a region is in two operations at once");
+    check_rule(stop <= region.offset || end <= start, 4, "a region is in two operations at once");
   }
   own.busy[region.offset] = end;
   return own.arena.data() + region.offset;
 }
 
 void Network::perform(std::size_t node, const action::Connect& connect) {
-  const End near(node, connect.link);
-  const End far(std::stoul(connect.address.substr(std::strlen("node"))), ++last_inbound_);
+  const LinkEnd near(node, connect.link);
+  const LinkEnd far(std::stoul(connect.address.substr(std::strlen("node"))), ++last_inbound_);
   peers_[near] = far;
   if (!is_up(far.first)) {
-    tell(near, event::LinkLost{.link = near.second, .reason = "refused"});
+    deliver_in_order(near, event::LinkLost{.link = near.second, .reason = "refused"});
     return;
   }
   peers_[far] = near;
-  tell(far, event::LinkAccepted{.link = far.second, .peer = address(node)});
+  deliver_in_order(far, event::LinkAccepted{.link = far.second, .peer = address(node)});
 }
 
 void Network::perform(std::size_t node, const action::Disconnect& disconnect) {
-  shut({node, disconnect.link});
+  close_end({node, disconnect.link});
 }
 
-void Network::perform(std::size_t node, const action::Say& say) {
-  const End* peer = detail::find_in(peers_, {node, say.link});
+void Network::perform(std::size_t node, const action::SendMessage& send) {
+  const LinkEnd* peer = detail::find_in(peers_, {node, send.link});
   if (peer == nullptr) return;
   std::string bytes;
-  detail::encode(say.message, bytes);
+  detail::encode(send.message, bytes);
   if (tamper_) tamper_(bytes);
-  later(Kind::message, *peer, [this, end = *peer, bytes = std::move(bytes)] {
+  add_step(Kind::message, *peer, [this, end = *peer, bytes = std::move(bytes)] {
     if (!peers_.contains(end)) return;
     dispatch(end.first, event::MessageArrived{.link = end.second, .bytes = bytes});
   });
 }
 
-void Network::perform(std::size_t node, const action::FindRoute& find) {
-  later(Kind::route, {node, find.link}, [this, node, find] {
-    event::RouteFound route;
-    route.link = find.link;
-    route.cache = find.cache;
-    route.transient = failing_.erase(Kind::route) > 0;
+void Network::perform(std::size_t node, const action::MapCache& request) {
+  add_step(Kind::map, {node, request.link}, [this, node, request] {
+    event::MapEnded route;
+    route.link = request.link;
+    route.cache = request.cache;
+    route.transient = failing_.erase(Kind::map) > 0;
     try {
       detail::require(!route.transient, "the mapping failed");
-      if (find.exported) route.mapping = import_cache(*find.described, *find.exported, find.reader);
+      if (request.exported)
+        route.mapping = import_cache(*request.described, *request.exported, request.reader);
     } catch (const Error& error) {
       route.obstacle = error.what();
     }
@@ -302,9 +305,10 @@ void Network::perform(std::size_t node, const action::FindRoute& find) {
 
 void Network::perform(std::size_t node, const action::RunPlan& run) {
   std::byte* packed = run.region ? occupy(node, *run.region) : nullptr;
-  insist(!run.region || run.chunk.size() <= run.region->bytes, 1, "a chunk overflows its region");
+  check_rule(!run.region || run.chunk.size() <= run.region->bytes, 1,
+             "a chunk overflows its region");
   const Kind kind = run.operation.role == detail::Role::sender ? Kind::gather : Kind::write;
-  later(kind, {node, 0}, [this, kind, node, run, packed] {
+  add_step(kind, {node, 0}, [this, kind, node, run, packed] {
     std::optional<Error> error;
     if (failing_.erase(kind) > 0) error.emplace(ErrorCode::system, "the kernel failed");
     if (!error) detail::cpu::run_plan(*run.plan, run.chunk, packed);
@@ -313,8 +317,8 @@ void Network::perform(std::size_t node, const action::RunPlan& run) {
   });
 }
 
-void Network::perform(std::size_t node, const action::SumCells& sum) {
-  later(Kind::sum, {node, 0}, [this, node, sum] {
+void Network::perform(std::size_t node, const action::ComputeChecksum& sum) {
+  add_step(Kind::sum, {node, 0}, [this, node, sum] {
     dispatch(node, event::OperationEnded{
                        .operation = sum.operation,
                        .error = {},
@@ -328,43 +332,43 @@ void Network::perform(std::size_t /*node*/, const action::ReportLoss& loss) {
 
 void Network::perform(std::size_t node, const action::SendChunk& send) {
   occupy(node, send.region);
-  Parcel& parcel = parcels_.emplace_back(Parcel{.sender = node, .chunk = send});
-  const End* peer = detail::find_in(peers_, {node, send.link});
+  SentChunk& sent = sent_chunks_.emplace_back(SentChunk{.sender = node, .chunk = send});
+  const LinkEnd* peer = detail::find_in(peers_, {node, send.link});
   if (peer == nullptr) {
-    end_parcel(parcel, lost_chunk());
+    end_chunk_send(sent, lost_chunk());
     return;
   }
-  later(Kind::announce, *peer, [this, end = *peer, &parcel] {
+  add_step(Kind::announce, *peer, [this, end = *peer, &sent] {
     if (!peers_.contains(end)) return;
     dispatch(end.first, event::ChunkAnnounced{.link = end.second,
-                                              .tag = parcel.chunk.tag,
-                                              .bytes = parcel.chunk.region.bytes,
-                                              .announcement = &parcel});
+                                              .tag = sent.chunk.tag,
+                                              .bytes = sent.chunk.region.bytes,
+                                              .announcement = &sent});
   });
 }
 
 // A read writes its region even if it fails.
 void Network::perform(std::size_t node, const action::ReadChunk& read) {
   std::byte* target = occupy(node, read.region);
-  later(Kind::read, {node, 0}, [this, node, read, target] {
-    Parcel& parcel = *static_cast<Parcel*>(read.announcement);
-    std::memcpy(target, &nodes_[parcel.sender].arena[parcel.chunk.region.offset],
-                parcel.chunk.region.bytes);
+  add_step(Kind::read, {node, 0}, [this, node, read, target] {
+    SentChunk& sent = *static_cast<SentChunk*>(read.announcement);
+    std::memcpy(target, &nodes_[sent.sender].arena[sent.chunk.region.offset],
+                sent.chunk.region.bytes);
     if (std::exchange(damaging_, false)) target[random_.below(read.region.bytes)] ^= std::byte{4};
-    const auto error = parcel.ended ? std::optional(lost_chunk()) : std::nullopt;
-    end_parcel(parcel, {});
+    const auto error = sent.ended ? std::optional(lost_chunk()) : std::nullopt;
+    end_chunk_send(sent, {});
     nodes_[node].busy.erase(read.region.offset);
     dispatch(node, event::OperationEnded{.operation = read.operation, .error = error});
   });
 }
 
 void Network::perform(std::size_t /*node*/, const action::DropChunk& drop) {
-  end_parcel(*static_cast<Parcel*>(drop.announcement), {});
+  end_chunk_send(*static_cast<SentChunk*>(drop.announcement), {});
 }
 
 void Network::perform(std::size_t node, const action::Finish& finish) {
   Transfer& transfer = transfers_.at(finish.id - 1);
-  insist(transfer.node == node && !transfer.done, 2, "a transfer finishes twice");
+  check_rule(transfer.node == node && !transfer.done, 2, "a transfer finishes twice");
   transfer.done = true;
   transfer.stats = finish.stats;
   transfer.error = finish.error;

@@ -1,3 +1,4 @@
+// A simulated network, on which tests drive real Protocol state machines.
 #pragma once
 
 #include <cstddef>
@@ -18,8 +19,8 @@
 
 namespace kvferry::test {
 
-/// Throws unless one of the eight rules in docs/transfer.md holds.
-inline void insist(bool holds, int rule, std::string_view violation) {
+/// Throws unless `holds`. `rule` is the number of a guarantee in docs/failures.md.
+inline void check_rule(bool holds, int rule, std::string_view violation) {
   if (!holds) throw std::logic_error(detail::concat("rule ", rule, " is broken: ", violation));
 }
 
@@ -31,21 +32,22 @@ struct Transfer {
   Stats stats{};
   std::optional<Error> error{};
   std::string meta{};
-  std::function<void()> on_finish{};  ///< Called at the moment that its blocks go back.
+  std::function<void()> on_finish{};  ///< Called when the caller may reuse the blocks.
 };
 
-/// Protocols joined in memory, on a clock that only `advance` moves.
+/// Several Protocols connected in memory, on a clock that only `advance` moves.
 ///
-/// Whatever a driver would do later is a step, and steps run in a seeded random order; only the
-/// messages of one link keep theirs. Memory is touched as late as may be, when its operation ends.
-/// It throws if a region is free or in another operation during one, or a transfer finishes twice.
+/// Everything that a Driver would do asynchronously is a step. Steps run in a seeded random order,
+/// except that the messages of one link stay in order. An operation touches memory as late as
+/// possible, when it ends. The network throws if a running operation's region is free or used by
+/// another operation, or if a transfer finishes twice.
 class Network {
  public:
-  enum class Kind : std::uint8_t { message, route, gather, announce, read, sent, write, sum };
+  enum class Kind : std::uint8_t { message, map, gather, announce, read, sent, write, sum };
 
   struct Step {
     Kind kind = Kind::message;
-    std::size_t node = 0;  ///< Where it will run.
+    std::size_t node = 0;  ///< The node on which the step runs.
     detail::LinkId link = 0;
     std::function<void()> run;
   };
@@ -68,26 +70,26 @@ class Network {
   void recall(std::size_t node, const std::string& key);
   void decline(std::size_t node, const std::string& key, std::size_t source, int receivers = 1);
   void cancel(const Transfer& transfer);
-  /// Its stream has finished, and if it is a send, all of it is written.
+  /// Reports that the transfer's stream has finished and, for a send, that all cells are written.
   void make_ready(const Transfer& transfer);
   void make_ready(const Transfer& sent, detail::Readiness more, std::string meta = {});
   void close(std::size_t node);
-  /// Breaks the links of a node. Each end learns of it in its own time.
+  /// Breaks the links of a node. Each end learns of the break in a step of its own.
   void cut(std::size_t node);
   /// Ends a node's process, and its transfers with it. Unless `noticed`, its peers are not told.
   void crash(std::size_t node, bool noticed);
-  /// A new process at the same address.
+  /// Starts a new process at the same address.
   void restart(std::size_t node);
   [[nodiscard]] bool is_up(std::size_t node) const { return nodes_.at(node).up; }
   /// Flips a bit in the next chunk that is read.
   void damage_next_chunk() { damaging_ = true; }
-  /// The next gather or write to end does nothing, and reports an error.
+  /// The next gather, write or mapping of this kind does nothing, and reports an error.
   void fail_next(Kind kernel) { failing_.insert(kernel); }
 
-  /// Restarts the nodes that are down, and takes back `fail_next`.
-  void mend();
+  /// Restarts the nodes that are down, and undoes `fail_next`.
+  void clear_faults();
 
-  /// Runs one step, unless all are held.
+  /// Runs one step. Returns false if no step can run.
   bool step();
   /// Runs all steps that are not held, and those that follow from them.
   void settle();
@@ -96,7 +98,7 @@ class Network {
   /// Lets time pass while no step runs.
   void delay(detail::Duration duration);
 
-  /// While it says so, a step waits.
+  /// A step waits for as long as `rule` returns true for it.
   void hold(std::function<bool(const Step&)> rule) { held_ = std::move(rule); }
   void hold(Kind kind);
   void hold_nothing() { held_ = nullptr; }
@@ -105,7 +107,7 @@ class Network {
   void thaw(std::size_t node) { frozen_.erase(node); }
   /// Ends `hold` and `freeze`, and settles.
   void release();
-  /// Sees, and may change, every message as it is sent.
+  /// `change` sees every message as it is sent, and may modify it.
   void tamper(std::function<void(std::string&)> change) { tamper_ = std::move(change); }
 
   [[nodiscard]] std::size_t pending(Kind kind) const;
@@ -113,11 +115,12 @@ class Network {
     return *nodes_.at(node).protocol;
   }
   [[nodiscard]] const std::vector<detail::action::ReportLoss>& losses() const { return losses_; }
-  /// Empty once every transfer has finished, no operation is under way and all arenas are whole.
+  /// Describes what is still open. Empty once every transfer has finished, no operation is under
+  /// way and every region is free.
   [[nodiscard]] std::string leftovers() const;
 
  private:
-  using End = std::pair<std::size_t, detail::LinkId>;
+  using LinkEnd = std::pair<std::size_t, detail::LinkId>;
 
   struct Node {
     explicit Node(detail::ProtocolOptions chosen);
@@ -129,27 +132,28 @@ class Network {
     std::map<std::uint64_t, std::uint64_t> busy;  ///< The start and stop of regions in operations.
   };
 
-  struct Parcel {
+  struct SentChunk {
     std::size_t sender = 0;
     detail::action::SendChunk chunk;
-    bool ended = false;  ///< Its sender is being told so, and may reuse the region.
+    /// The end of the send is on its way to the sender, which may then reuse the region.
+    bool ended = false;
   };
 
   Transfer& open(std::size_t node);
-  void dispatch(std::size_t node, detail::Event event);
-  void later(Kind kind, End end, std::function<void()> run);
-  void tell(End end, detail::Event event);
-  void shut(End end);
-  void end_parcel(Parcel& parcel, const std::optional<Error>& error);
-  std::byte* occupy(std::size_t node, const detail::Region& region);
+  void dispatch(std::size_t node, detail::ProtocolEvent event);
+  void add_step(Kind kind, LinkEnd end, std::function<void()> run);
+  void deliver_in_order(LinkEnd end, detail::ProtocolEvent event);
+  void close_end(LinkEnd end);
+  void end_chunk_send(SentChunk& sent, const std::optional<Error>& error);
+  std::byte* occupy(std::size_t node, const detail::ArenaRegion& region);
 
   void perform(std::size_t node, const detail::action::Connect& connect);
   void perform(std::size_t node, const detail::action::Disconnect& disconnect);
-  void perform(std::size_t node, const detail::action::Say& say);
-  void perform(std::size_t node, const detail::action::FindRoute& find);
+  void perform(std::size_t node, const detail::action::SendMessage& send);
+  void perform(std::size_t node, const detail::action::MapCache& request);
   void perform(std::size_t node, const detail::action::RunPlan& run);
-  void perform(std::size_t node, const detail::action::SumCells& sum);
-  static void perform(std::size_t /*node*/, const detail::action::Rouse& /*rouse*/) {}
+  void perform(std::size_t node, const detail::action::ComputeChecksum& sum);
+  static void perform(std::size_t /*node*/, const detail::action::WakeWaiter& /*wake*/) {}
   void perform(std::size_t node, const detail::action::ReportLoss& loss);
   void perform(std::size_t node, const detail::action::SendChunk& send);
   void perform(std::size_t node, const detail::action::ReadChunk& read);
@@ -160,9 +164,9 @@ class Network {
   detail::Time now_;
   std::deque<Node> nodes_;
   std::deque<Transfer> transfers_;
-  std::deque<Parcel> parcels_;
+  std::deque<SentChunk> sent_chunks_;
   std::deque<Step> steps_;
-  std::map<End, End> peers_;  ///< Of the ends that are open.
+  std::map<LinkEnd, LinkEnd> peers_;  ///< Maps each open end of a link to the other end.
   detail::LinkId last_inbound_ = detail::kInbound;
   std::set<std::size_t> frozen_;
   std::set<Kind> failing_;

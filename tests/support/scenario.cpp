@@ -15,8 +15,8 @@ constexpr int kDraftLayer = 40;
 struct Model {
   std::vector<PlaneShape> planes;
   int layers = 1;
-  std::int64_t tokens_per_row = 1;  ///< The largest.
-  bool anchored = false;            ///< With state or a window.
+  std::int64_t tokens_per_row = 1;  ///< The largest among the planes.
+  bool anchored = false;            ///< Some plane has state or a window.
   Range tokens;
   bool paged = false;
 };
@@ -107,7 +107,7 @@ Parallelism random_parallelism(const Model& model, Random& random) {
                            .layers = model.layers > 1 ? random.between(1, 2) : 1,
                            .context = random.among({1, 1, 2, 3, 4}),
                            .halves = !model.anchored && random.one_in(3) ? 2 : 1};
-    if (std::cmp_less_equal(ways.ranks(), Scenario::kMostSources)) return ways;
+    if (std::cmp_less_equal(ways.ranks(), Scenario::kMaxSources)) return ways;
   }
 }
 

@@ -1,3 +1,4 @@
+// Random source and destination layouts, for tests that compare a move with the oracle.
 #pragma once
 
 #include <cstddef>
@@ -9,9 +10,10 @@
 
 namespace kvferry::test {
 
-/// Ranks that hold one request between them, and one that expects its part of it.
+/// Source ranks that together hold one request, and a destination rank that expects its part of the
+/// request.
 struct Scenario {
-  static constexpr std::size_t kMostSources = 8;
+  static constexpr std::size_t kMaxSources = 8;
 
   std::deque<Rank> ranks;
   std::vector<Span> sources;
@@ -19,8 +21,9 @@ struct Scenario {
   Span target;
 };
 
-/// A random model in two random parallel layouts, with irregular strides. It is always valid.
-/// With `page_tokens`, a multiple of 4, the sources hold whole pages from the first on.
+/// A random model in two random parallel layouts, with irregular strides. Every seed gives a valid
+/// scenario. If `page_tokens` is given, it must be a multiple of 4, and the sources hold whole
+/// pages from token 0 on.
 Scenario random_scenario(std::uint64_t seed, Device from, Device to, std::int64_t page_tokens = 0);
 
 }  // namespace kvferry::test

@@ -29,7 +29,7 @@ TEST(Address, KnowsLoopback) {
   }
 }
 
-TEST(Address, BadOnesAreNamed) {
+TEST(Address, ErrorsNameTheBadAddress) {
   for (const char* text :
        {"", ":80", "[]:80", "127.0.0.1:", "127.0.0.1:65536", "127.0.0.1:-1", "127.0.0.1:80x"}) {
     EXPECT_TRUE(refused([&] { parse(text); }, {"listen", "'" + std::string(text) + "'"}));

@@ -1,3 +1,4 @@
+// The public Agent: validates arguments on the caller's thread, and posts them to the mailbox.
 #include "kvferry/agent.hpp"
 
 #include <iterator>
@@ -15,15 +16,15 @@ namespace {
 
 using namespace detail;
 
-constexpr Seconds kShortestTimeout{0.01};
+constexpr Seconds kMinTimeout{0.01};
 
 ProtocolOptions protocol_options(const AgentOptions& options) {
-  require(options.arena_bytes == 0 || (options.arena_bytes >= ArenaSizes::kLeastBytes &&
-                                       options.arena_bytes <= ArenaSizes::kMostBytes),
-          "arena_bytes is ", options.arena_bytes, "; expected ", ArenaSizes::kLeastBytes, " to ",
-          ArenaSizes::kMostBytes);
-  require(options.timeout.count() >= kShortestTimeout.count(), "timeout is ",
-          options.timeout.count(), " s; expected ", kShortestTimeout.count(), " or more");
+  require(options.arena_bytes == 0 || (options.arena_bytes >= ArenaSizes::kMinArenaBytes &&
+                                       options.arena_bytes <= ArenaSizes::kMaxArenaBytes),
+          "arena_bytes is ", options.arena_bytes, "; expected ", ArenaSizes::kMinArenaBytes, " to ",
+          ArenaSizes::kMaxArenaBytes);
+  require(options.timeout.count() >= kMinTimeout.count(), "timeout is ", options.timeout.count(),
+          " s; expected ", kMinTimeout.count(), " or more");
   require_within(std::ssize(options.secret), 0, kMaxKeyBytes, "the length of secret");
   return {.secret = options.secret,
           .path = options.path,
@@ -73,7 +74,7 @@ class Agent::Impl {
     address_ = transport->address();
     auto driver = std::make_unique<Driver>(checked, std::move(transport), *mailbox_, monitor_);
     thread_ = std::thread([this, driver = std::move(driver)]() mutable {
-      const gpu::RelaxedCaptureScope for_good;
+      const gpu::RelaxedCaptureScope for_whole_thread;
       driver->run();
       driver.reset();
       monitor_.arena_bytes = monitor_.arena_bytes_in_use = monitor_.connections = 0;
@@ -89,7 +90,7 @@ class Agent::Impl {
     return *mailbox_;
   }
 
-  /// Each source in its one numeric spelling.
+  /// Validates `sources`, and returns each in its canonical numeric form.
   [[nodiscard]] std::vector<std::string> resolve(const std::vector<std::string>& sources,
                                                  int receivers) const {
     require_within(receivers, 1, kMaxReceivers, "receivers");
@@ -132,7 +133,8 @@ Agent::Agent(const AgentOptions& options) : impl_(std::make_unique<Impl>(options
 
 Agent::~Agent() {
   close();
-  // A forked child has neither the thread nor the right to close its parent's links.
+  // In a forked child, leak the state: the agent's thread does not exist there, and the links
+  // belong to the parent.
   if (impl_->forked()) static_cast<void>(impl_.release());  // NOLINT(bugprone-unused-return-value)
 }
 

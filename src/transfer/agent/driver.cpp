@@ -13,19 +13,19 @@
 namespace kvferry::detail {
 namespace {
 
-// A GPU rings no bell, so while it works the thread sleeps in short naps.
-constexpr Duration kGpuNap = std::chrono::microseconds(50);
-// A transport ends a closed link's operations by itself. This only bounds a shutdown if it should
-// not.
-constexpr Duration kLongestShutdown = std::chrono::seconds(5);
+// GPU completion does not wake this thread, so poll.
+constexpr Duration kGpuPollInterval = std::chrono::microseconds(50);
+// A transport ends the operations of a closed link by itself. This limit only bounds the shutdown
+// in case the transport fails to.
+constexpr Duration kMaxShutdownTime = std::chrono::seconds(5);
 
 std::uint64_t to_tag(OperationId operation) {
-  return operation.slot + (operation.role == Role::sender ? 0 : kSlots);
+  return operation.slot + (operation.role == Role::sender ? 0 : kSlotsPerRole);
 }
 
 OperationId from_tag(std::uint64_t tag) {
-  return {.role = tag < kSlots ? Role::sender : Role::receiver,
-          .slot = static_cast<std::uint32_t>(tag % kSlots)};
+  return {.role = tag < kSlotsPerRole ? Role::sender : Role::receiver,
+          .slot = static_cast<std::uint32_t>(tag % kSlotsPerRole)};
 }
 
 Executor::JobKind job_kind_of(const action::RunPlan& run) {
@@ -41,20 +41,20 @@ Driver::Driver(const ProtocolOptions& options, std::unique_ptr<Transport> transp
     : mailbox_(&mailbox),
       monitor_(&monitor),
       transport_(std::move(transport)),
-      maps_(options.path != Path::staged),
-      exporter_(maps_),
+      direct_allowed_(options.path != Path::staged),
+      exporter_(direct_allowed_),
       mapper_(mailbox.doorbell()),
       protocol_(options),
-      executor_(std::in_place, contexts_, mailbox.doorbell(), kSlots),
-      wire_traces_(std::size_t{2} * kSlots) {}
+      executor_(std::in_place, contexts_, mailbox.doorbell(), kSlotsPerRole),
+      chunk_traces_(std::size_t{2} * kSlotsPerRole) {}
 
 void Driver::run() noexcept {
   pthread_setname_np(pthread_self(), "kvferry-agent");
-  prctl(PR_SET_TIMERSLACK, 1000UL);  // In ns. The default would double each nap.
+  prctl(PR_SET_TIMERSLACK, 1000UL);  // In ns. The default slack would double kGpuPollInterval.
   try {
     loop();
   } catch (const std::exception&) {
-    abandon(current_error());
+    stop_after_failure(current_error());
   }
   transport_->shut_down();
 }
@@ -67,10 +67,10 @@ void Driver::loop() {
       continue;
     }
     if (closed_at_ && open_.empty() &&
-        (transport_->drained() || Clock::now() > *closed_at_ + kLongestShutdown)) {
+        (transport_->drained() || Clock::now() > *closed_at_ + kMaxShutdownTime)) {
       return;
     }
-    rest(last_activity);
+    wait_for_work(last_activity);
   }
 }
 
@@ -78,28 +78,29 @@ bool Driver::step() {
   bool active = mailbox_->doorbell().answer();
   if (active) {
     mailbox_->take(commands_);
-    for (Command& command : commands_) obey(std::move(command));
+    for (Command& command : commands_) run_command(std::move(command));
     commands_.clear();
   }
   active |= transport_->poll(*this);
   active |= poll_work();
-  // After the transport, so that news that waited while this process was held up still counts.
+  // Tick after polling the transport. If this process was paused, the messages that arrived
+  // meanwhile must count before any timeout does.
   if (protocol_.deadline() <= Clock::now()) dispatch(event::Tick{});
   monitor_->connections = transport_->link_count();
-  tell_callers();
+  notify_callers();
   return active;
 }
 
-// Peers come first: a process may exit as soon as its send has ended.
-void Driver::tell_callers() {
+// Flush messages to peers first, because a process may exit as soon as its send has ended.
+void Driver::notify_callers() {
   transport_->flush();
-  for (const TransferId id : to_rouse_) mailbox_->rouse(id);
-  to_rouse_.clear();
+  for (const TransferId id : to_wake_) mailbox_->wake_waiter(id);
+  to_wake_.clear();
   for (action::Finish& finish : to_finish_) mailbox_->finish(std::move(finish));
   to_finish_.clear();
 }
 
-void Driver::rest(Time last_activity) {
+void Driver::wait_for_work(Time last_activity) {
   const Time now = Clock::now();
   if (now - last_activity < spin_time()) {
     std::this_thread::yield();
@@ -107,13 +108,14 @@ void Driver::rest(Time last_activity) {
   }
   const std::optional<int> descriptor = transport_->prepare_to_sleep();
   if (!descriptor) return;
-  const bool napping = executor_->needs_polling() || !gates_.empty() || closed_at_;
+  const bool polling = executor_->needs_polling() || !gates_.empty() || closed_at_;
   mailbox_->doorbell().sleep(*descriptor, std::min({protocol_.deadline(), transport_->deadline(),
-                                                    napping ? now + kGpuNap : kNever}));
+                                                    polling ? now + kGpuPollInterval : kNever}));
 }
 
-/// After a failure that leaves the protocol's state in doubt, such as running out of memory.
-void Driver::abandon(const Error& error) {
+/// Stops the agent and fails all transfers, after an error that leaves the protocol's state in
+/// doubt, such as running out of memory.
+void Driver::stop_after_failure(const Error& error) {
   mailbox_->close();
   transport_->shut_down();
   executor_.reset();
@@ -122,8 +124,8 @@ void Driver::abandon(const Error& error) {
   mailbox_->fail_all(reported);
 }
 
-void Driver::obey(Command command) {
-  Event& event = command.event;
+void Driver::run_command(Command command) {
+  ProtocolEvent& event = command.event;
   if (auto* send = std::get_if<event::Send>(&event)) {
     begin(std::move(*send), std::move(command.stream_event));
   } else if (auto* receive = std::get_if<event::Receive>(&event)) {
@@ -156,7 +158,7 @@ void Driver::begin(event::Send send, StreamEvent stream_event) {
 void Driver::begin(event::Receive receive, StreamEvent stream_event) {
   open_[receive.id] = {.role = Role::receiver, .trace = Trace("receive")};
   receive.ready = !stream_event;
-  if (maps_) receive.pinned_through = gpu_that_pinned(*receive.span);
+  if (direct_allowed_) receive.pinned_through = gpu_that_pinned(*receive.span);
   if (stream_event)
     gates_.add(receive.id, std::move(stream_event), event::StreamReached{receive.id});
   dispatch(std::move(receive));
@@ -173,21 +175,25 @@ bool Driver::poll_work() {
   gates_.collect(due_);
   mapper_.collect(due_);
   const bool active = !due_.empty();
-  for (Event& event : due_) dispatch(std::move(event));
+  for (ProtocolEvent& event : due_) dispatch(std::move(event));
   due_.clear();
   return active;
 }
 
-// An action that has its answer at once leaves it in answers_, so the protocol is never re-entered.
-void Driver::dispatch(Event event) {
-  answers_.push_back(std::move(event));
-  for (std::size_t i = 0; i < answers_.size(); ++i) {  // NOLINT(modernize-loop-convert): it grows.
-    std::vector<Action>& actions = protocol_.on(std::move(answers_[i]), Clock::now());
+// An action that fails at once appends its event to `pending_events_`, so the protocol is never
+// re-entered.
+void Driver::dispatch(ProtocolEvent event) {
+  pending_events_.push_back(std::move(event));
+  for (std::size_t i = 0; i < pending_events_.size();
+       ++i) {  // NOLINT(modernize-loop-convert): it grows.
+    std::vector<ProtocolAction>& actions =
+        protocol_.on(std::move(pending_events_[i]), Clock::now());
     monitor_->arena_bytes_in_use = protocol_.credits().in_use();
-    for (Action& action : actions) std::visit([this](auto& body) { perform(body); }, action);
+    for (ProtocolAction& action : actions)
+      std::visit([this](auto& body) { perform(body); }, action);
     actions.clear();
   }
-  answers_.clear();
+  pending_events_.clear();
 }
 
 void Driver::perform(action::Connect& connect) {
@@ -199,14 +205,14 @@ void Driver::perform(action::Disconnect& disconnect) {
   transport_->close(disconnect.link, disconnect.linger);
 }
 
-void Driver::perform(action::Say& say) {
-  encode(say.message, encoded_);
-  transport_->send(say.link, encoded_);
+void Driver::perform(action::SendMessage& send) {
+  encode(send.message, encoded_);
+  transport_->send(send.link, encoded_);
 }
 
-void Driver::perform(action::FindRoute& find) {
-  const bool carries_device_memory = transport_->carries_device_memory(find.link);
-  mapper_.start(std::move(find), carries_device_memory);
+void Driver::perform(action::MapCache& request) {
+  const bool carries_device_memory = transport_->carries_device_memory(request.link);
+  mapper_.start(std::move(request), carries_device_memory);
 }
 
 void Driver::perform(action::RunPlan& run) {
@@ -214,7 +220,7 @@ void Driver::perform(action::RunPlan& run) {
   try {
     if (run.region) packed = payload(*run.region, run.chunk.size()).data;
   } catch (const Error& error) {
-    answers_.emplace_back(event::OperationEnded{.operation = run.operation, .error = error});
+    pending_events_.emplace_back(event::OperationEnded{.operation = run.operation, .error = error});
     return;
   }
   executor_->start({.tag = to_tag(run.operation),
@@ -226,7 +232,7 @@ void Driver::perform(action::RunPlan& run) {
                     .to_host = run.to_host});
 }
 
-void Driver::perform(action::SumCells& sum) {
+void Driver::perform(action::ComputeChecksum& sum) {
   const Chunk whole = sum.plan->whole();
   executor_->start({.tag = to_tag(sum.operation),
                     .kind = Executor::JobKind::checksum,
@@ -236,7 +242,7 @@ void Driver::perform(action::SumCells& sum) {
 }
 
 void Driver::perform(action::SendChunk& send) {
-  wire_traces_[to_tag(send.operation)] = Trace("transmit");
+  chunk_traces_[to_tag(send.operation)] = Trace("transmit");
   transport_->send_chunk(send.link, send.tag, payload(send.region, send.region.bytes),
                          to_tag(send.operation));
 }
@@ -247,10 +253,11 @@ void Driver::perform(action::ReadChunk& read) {
     target = payload(read.region, read.region.bytes);
   } catch (const Error& error) {
     transport_->drop_chunk(read.announcement);
-    answers_.emplace_back(event::OperationEnded{.operation = read.operation, .error = error});
+    pending_events_.emplace_back(
+        event::OperationEnded{.operation = read.operation, .error = error});
     return;
   }
-  wire_traces_[to_tag(read.operation)] = Trace("read");
+  chunk_traces_[to_tag(read.operation)] = Trace("read");
   transport_->read_chunk(read.announcement, target, to_tag(read.operation));
 }
 
@@ -262,10 +269,10 @@ void Driver::perform(action::Finish& finish) {
   to_finish_.push_back(std::move(finish));
 }
 
-/// Makes the region's arena on first use.
-Transport::Payload Driver::payload(const Region& region, std::uint64_t bytes) {
+/// Resolves a region to registered memory, and creates the region's arena on first use.
+Transport::Payload Driver::payload(const ArenaRegion& region, std::uint64_t bytes) {
   const Memory memory = region.memory;
-  // UCX uses the thread's current GPU, so that must stay the arena's after this call.
+  // UCX uses the thread's current GPU, so the arena's GPU must stay selected after this call.
   if (memory.kind == Memory::Kind::device) gpu::select(memory.gpu);
   const Arena* arena = find_in(arenas_, memory);
   if (arena == nullptr) {
@@ -308,7 +315,7 @@ void Driver::on_chunk(LinkId link, ChunkTag tag, std::uint64_t bytes,
 }
 
 void Driver::on_complete(std::uint64_t operation, std::string_view failure) {
-  wire_traces_[operation] = {};
+  chunk_traces_[operation] = {};
   std::optional<Error> error;
   if (!failure.empty())
     error.emplace(ErrorCode::peer_lost, concat("a chunk was lost (", failure, ")"));

@@ -7,13 +7,13 @@
 namespace kvferry::detail {
 namespace {
 
-constexpr const char* kWork = "a transfer";
+constexpr const char* kOperationName = "a transfer";
 
 void validate_meta(const std::string& meta) {
   require_within(std::ssize(meta), 0, kMaxMetaBytes, "the length of meta");
 }
 
-/// What a call of `ready` adds to `declared`.
+/// Validates a call of `Handle::ready`, and returns what the call adds to `declared`.
 Readiness to_readiness(const ReadyOptions& options, const SpanData& span,
                        const Readiness& declared) {
   const Range tokens = options.tokens.value_or(Range{.start = 0, .stop = kMaxTokens});
@@ -42,15 +42,15 @@ Readiness to_readiness(const ReadyOptions& options, const SpanData& span,
 Handle Mailbox::start(event::Send send, Stream stream) {
   validate_meta(send.meta);
   const Device device = send.span->cache->device;
-  StreamEvent stream_event(device, stream, kWork);
+  StreamEvent stream_event(device, stream, kOperationName);
   const std::scoped_lock lock(mutex_);
-  require_room(open_.size() - receiving_.size(), "sends");
+  require_accepting(open_.size() - receiving_.size(), "sends");
   require(sent_.insert(send.key, true), "key '", send.key,
           "' was sent before; keys are single-use");
-  Open& opened = open();
+  OpenTransfer& opened = open();
   send.id = last_id_;
   if (!send.ready) {
-    opened.unready = send.span;
+    opened.incremental_span = send.span;
     opened.state->on_ready([mailbox = weak_from_this(), id = send.id, device](const auto& options) {
       if (const auto alive = mailbox.lock()) alive->ready(id, device, options);
     });
@@ -60,19 +60,19 @@ Handle Mailbox::start(event::Send send, Stream stream) {
 }
 
 Handle Mailbox::start(event::Receive receive, Stream stream) {
-  StreamEvent stream_event(receive.span->cache->device, stream, kWork);
+  StreamEvent stream_event(receive.span->cache->device, stream, kOperationName);
   const std::scoped_lock lock(mutex_);
-  require_room(receiving_.size(), "receives");
+  require_accepting(receiving_.size(), "receives");
   const auto [key, fresh] = receiving_.insert(receive.key);
   require(fresh, "key '", receive.key, "' is being received already; keys are single-use");
-  Open& opened = open();
+  OpenTransfer& opened = open();
   opened.received_key = &*key;
   receive.id = last_id_;
   post({.event = std::move(receive), .stream_event = std::move(stream_event)});
   return Handle(opened.state);
 }
 
-Mailbox::Open& Mailbox::open() {
+Mailbox::OpenTransfer& Mailbox::open() {
   const TransferId id = ++last_id_;
   return open_[id] = {.state = std::make_shared<HandleState>(
                           [mailbox = weak_from_this(), id](ErrorCode cause) {
@@ -82,17 +82,17 @@ Mailbox::Open& Mailbox::open() {
 
 void Mailbox::ready(TransferId id, Device device, const ReadyOptions& options) {
   validate_meta(options.meta);
-  StreamEvent stream_event(device, options.stream, kWork);
+  StreamEvent stream_event(device, options.stream, kOperationName);
   const std::scoped_lock lock(mutex_);
   const auto found = open_.find(id);
   if (found == open_.end() || closed_) return;
-  Readiness more = to_readiness(options, *found->second.unready, found->second.declared);
+  Readiness more = to_readiness(options, *found->second.incremental_span, found->second.declared);
   found->second.declared.merge(more);
   post({.event = event::Ready{.id = id, .more = std::move(more), .meta = options.meta},
         .stream_event = std::move(stream_event)});
 }
 
-void Mailbox::notify(Event event) {
+void Mailbox::notify(ProtocolEvent event) {
   const std::scoped_lock lock(mutex_);
   require(!closed_, "the agent is closed");
   post({.event = std::move(event)});
@@ -126,14 +126,15 @@ void Mailbox::take(std::vector<Command>& commands) {
   std::swap(commands, commands_);
 }
 
-void Mailbox::rouse(TransferId id) {
+void Mailbox::wake_waiter(TransferId id) {
   const std::scoped_lock lock(mutex_);
   open_.at(id).state->rouse();
 }
 
-// Under one lock, so that whoever sees either the handle or the mailbox change sees both.
+// The handle and the mailbox change under one lock, so that a thread that sees one change sees
+// both.
 void Mailbox::finish(action::Finish finish) {
-  Open ended;  // Outlives the lock, since it may hold the last reference to a cache.
+  OpenTransfer ended;  // Outlives the lock, since it may hold the last reference to a cache.
   const std::scoped_lock lock(mutex_);
   ended = std::move(open_.extract(finish.id).mapped());
   if (ended.received_key != nullptr) receiving_.erase(receiving_.find(*ended.received_key));
@@ -154,10 +155,10 @@ void Mailbox::post(Command command) {
   doorbell_.ring();
 }
 
-void Mailbox::require_room(std::size_t open, const char* kind) const {
+void Mailbox::require_accepting(std::size_t open, const char* kind) const {
   require(!closed_, "the agent is closed");
   require(!draining_, "the agent is draining, and takes no new transfers");
-  require(open < kMaxOpen, "the agent has ", open, ' ', kind, " open, which is the limit");
+  require(open < kMaxOpenTransfers, "the agent has ", open, ' ', kind, " open, which is the limit");
 }
 
 }  // namespace kvferry::detail

@@ -18,48 +18,51 @@ namespace kvferry::detail {
 
 /// A caller's request to an agent's thread.
 struct Command {
-  Event event;
-  /// The point in the caller's stream. The agent polls it: waiting for it on the GPU would make a
-  /// cancel wait for that stream.
+  ProtocolEvent event;
+  /// The point in the caller's stream that `event` waits for. The agent polls this point, because a
+  /// wait on the GPU would make a cancel wait for the caller's stream too.
   StreamEvent stream_event{};
 };
 
-/// Carries commands from callers to the agent's thread, and refuses at once what cannot work.
-/// Callers never wait for that thread. Handles may outlive it.
+/// Carries commands from callers to the agent's thread, and owns the states of the open handles. A
+/// command that cannot work throws at once, and callers never wait for the agent's thread. Handles
+/// may outlive the mailbox.
 class Mailbox : public std::enable_shared_from_this<Mailbox> {
  public:
   Handle start(event::Send send, Stream stream);
   Handle start(event::Receive receive, Stream stream);
   /// Posts an event that has no handle.
-  void notify(Event event);
-  /// Refuses new transfers, and tells whether the open ones have ended by the deadline.
+  void notify(ProtocolEvent event);
+  /// Refuses new transfers, and returns whether the open ones have ended by the deadline.
   bool drain(Time deadline);
-  /// Close is the last command; later calls are refused.
+  /// Posts Close as the last command. Later calls are refused.
   void close();
   [[nodiscard]] std::size_t open_transfers();
 
-  /// For the agent's thread. `commands` must be empty.
+  /// The methods from here on are for the agent's thread.
+  ///
+  /// Moves the posted commands into `commands`, which must be empty.
   void take(std::vector<Command>& commands);
-  void rouse(TransferId id);
+  void wake_waiter(TransferId id);
   /// Completes the transfer's handle.
   void finish(action::Finish finish);
-  /// The same for all that are open.
+  /// Completes every open handle with `error`.
   void fail_all(const Error& error);
   Doorbell& doorbell() { return doorbell_; }
 
  private:
-  struct Open {
+  struct OpenTransfer {
     std::shared_ptr<HandleState> state;
     const std::string* received_key = nullptr;
-    SpanPtr unready{};     ///< For a send that takes `ready`,
-    Readiness declared{};  ///< and what those calls have said.
+    SpanPtr incremental_span{};  ///< The span of a send that takes `Handle::ready`.
+    Readiness declared{};        ///< All that `Handle::ready` has declared so far.
   };
 
-  Open& open();
+  OpenTransfer& open();
   void ready(TransferId id, Device device, const ReadyOptions& options);
   void cancel(TransferId id, ErrorCode cause);
   void post(Command command);
-  void require_room(std::size_t open, const char* kind) const;
+  void require_accepting(std::size_t open, const char* kind) const;
 
   std::mutex mutex_;
   std::condition_variable emptied_;
@@ -67,7 +70,7 @@ class Mailbox : public std::enable_shared_from_this<Mailbox> {
   bool draining_ = false;
   bool closed_ = false;
   TransferId last_id_ = 0;
-  std::unordered_map<TransferId, Open> open_;
+  std::unordered_map<TransferId, OpenTransfer> open_;
   RecentKeys<bool> sent_;
   std::unordered_set<std::string> receiving_;
   Doorbell doorbell_;

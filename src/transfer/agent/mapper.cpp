@@ -8,18 +8,18 @@
 
 namespace kvferry::detail {
 
-void Mapper::start(action::FindRoute find, bool carries_device_memory) {
-  Job& job = jobs_.emplace_back();
-  job.route.link = find.link;
-  job.route.cache = find.cache;
-  job.route.reader = find.reader;
+void Mapper::start(action::MapCache request, bool carries_device_memory) {
+  MapJob& job = jobs_.emplace_back();
+  job.route.link = request.link;
+  job.route.cache = request.cache;
+  job.route.reader = request.reader;
   job.route.carries_device_memory = carries_device_memory;
-  const bool slow = find.exported && !find.exported->fd_server.empty();
-  auto map = [&job, doorbell = doorbell_, find = std::move(find)] {
+  const bool slow = request.exported && !request.exported->fd_server.empty();
+  auto map = [&job, doorbell = doorbell_, request = std::move(request)] {
     const gpu::RelaxedCaptureScope scope;
     try {
-      if (find.exported)
-        job.route.mapping = import_cache(*find.described, *find.exported, find.reader);
+      if (request.exported)
+        job.route.mapping = import_cache(*request.described, *request.exported, request.reader);
     } catch (const std::exception&) {
       const Error error = current_error();
       job.route.obstacle = error.what();
@@ -39,8 +39,8 @@ void Mapper::start(action::FindRoute find, bool carries_device_memory) {
   }
 }
 
-void Mapper::collect(std::vector<Event>& found) {
-  jobs_.remove_if([&](Job& job) {
+void Mapper::collect(std::vector<ProtocolEvent>& found) {
+  jobs_.remove_if([&](MapJob& job) {
     if (!job.done) return false;
     found.emplace_back(std::move(job.route));
     return true;

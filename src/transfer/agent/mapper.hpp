@@ -10,24 +10,25 @@
 
 namespace kvferry::detail {
 
-/// Answers FindRoute. Segments take long to map and need their owner's help, so that happens on
-/// other threads, and heartbeats go on meanwhile.
+/// Performs MapCache actions. Mapping virtual-memory segments is slow and blocks on the exporting
+/// process, so such a job gets its own thread, and heartbeats go on meanwhile.
 class Mapper {
  public:
   explicit Mapper(Doorbell& doorbell) : doorbell_(&doorbell) {}
 
-  void start(action::FindRoute find, bool carries_device_memory);
-  void collect(std::vector<Event>& found);
+  void start(action::MapCache request, bool carries_device_memory);
+  /// Appends a MapEnded event for each job that has finished.
+  void collect(std::vector<ProtocolEvent>& found);
 
  private:
-  struct Job {
-    event::RouteFound route;
+  struct MapJob {
+    event::MapEnded route;
     std::atomic<bool> done{false};
     std::jthread thread;
   };
 
   Doorbell* doorbell_;
-  std::list<Job> jobs_;
+  std::list<MapJob> jobs_;
 };
 
 }  // namespace kvferry::detail

@@ -8,7 +8,7 @@
 namespace kvferry::detail {
 namespace {
 
-constexpr std::size_t kLongestLine = 4096;
+constexpr std::size_t kMaxLogLineBytes = 4096;
 constexpr std::array kRoles{"send", "receive"};
 
 std::size_t index_of(Role role) { return role == Role::sender ? 0 : 1; }
@@ -29,7 +29,7 @@ void Monitor::log(LogLevel level, std::string_view text) const noexcept {
   if (!log_) return;
   try {
     std::string line;
-    for (const char letter : text.substr(0, kLongestLine)) {
+    for (const char letter : text.substr(0, kMaxLogLineBytes)) {
       const unsigned code = static_cast<unsigned char>(letter);
       if (code < 0x20 || code == 0x7F) {
         line += concat("\\x", std::hex, code / 16, code % 16);
@@ -47,7 +47,7 @@ void Monitor::record(Role role, const action::Finish& finish) {
   if (error)
     log(error->code() == ErrorCode::cancelled ? LogLevel::info : LogLevel::warning, error->what());
   const std::scoped_lock lock(mutex_);
-  Counts& counts = by_role_.at(index_of(role));
+  RoleCounters& counts = by_role_.at(index_of(role));
   ++counts.transfers.at(error ? static_cast<std::size_t>(error->code()) : kResults.size() - 1);
   counts.chunks += finish.stats.chunks;
   if (error) return;
@@ -89,7 +89,7 @@ void Monitor::Histogram::print(std::ostream& out, std::string_view name,
 }
 
 std::string Monitor::exposition(const std::string& address, const AgentStats& now) const {
-  const std::array<Counts, 2> by_role = [this] {
+  const std::array<RoleCounters, 2> by_role = [this] {
     const std::scoped_lock lock(mutex_);
     return by_role_;
   }();
@@ -118,27 +118,27 @@ std::string Monitor::exposition(const std::string& address, const AgentStats& no
       sample(out, name, concat(labels, ',', label, "=\"", names.at(i), '"'), values.at(i));
   };
   family("transfers_total", "counter", "Transfers that have ended.",
-         [&](auto name, const auto& labels, const Counts& counts) {
+         [&](auto name, const auto& labels, const RoleCounters& counts) {
            each(name, labels, "result", kResults, counts.transfers);
          });
   family("bytes_total", "counter", "The payload of transfers that succeeded.",
-         [&](auto name, const auto& labels, const Counts& counts) {
+         [&](auto name, const auto& labels, const RoleCounters& counts) {
            each(name, labels, "path", kPaths, counts.bytes);
          });
   family("chunks_total", "counter", "Transport operations of transfers that have ended.",
-         [&](auto name, const auto& labels, const Counts& counts) {
+         [&](auto name, const auto& labels, const RoleCounters& counts) {
            sample(out, name, labels, counts.chunks);
          });
   family("peers_lost_total", "counter", "Connections that broke, fell silent or were refused.",
-         [&](auto name, const auto& labels, const Counts& counts) {
+         [&](auto name, const auto& labels, const RoleCounters& counts) {
            sample(out, name, labels, counts.peers_lost);
          });
   family("wait_seconds", "histogram", "Of a transfer that succeeded: until cells began to move.",
-         [&](auto name, const auto& labels, const Counts& counts) {
+         [&](auto name, const auto& labels, const RoleCounters& counts) {
            counts.wait.print(out, name, labels);
          });
   family("move_seconds", "histogram", "Of a transfer that succeeded: from then to its end.",
-         [&](auto name, const auto& labels, const Counts& counts) {
+         [&](auto name, const auto& labels, const RoleCounters& counts) {
            counts.move.print(out, name, labels);
          });
   return std::move(out).str();

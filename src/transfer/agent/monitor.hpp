@@ -14,18 +14,17 @@
 
 namespace kvferry::detail {
 
-/// What an agent tells its host program: gauges, counters and the log. Its thread writes, and any
-/// may read.
+/// An agent's gauges, counters and log. The agent's thread writes them, and any thread may read.
 class Monitor {
  public:
   explicit Monitor(std::function<void(LogLevel, std::string_view)> log) : log_(std::move(log)) {}
 
-  /// Control characters, which keys and peers' words may hold, are escaped.
+  /// Escapes control characters, which keys and a peer's error texts may contain.
   void log(LogLevel level, std::string_view text) const noexcept;
   void record(Role role, const action::Finish& finish);
   void record(const action::ReportLoss& loss);
 
-  /// In Prometheus's text format. `now` has the gauges.
+  /// All metrics in Prometheus's text format. `now` supplies the gauges.
   [[nodiscard]] std::string exposition(const std::string& address, const AgentStats& now) const;
 
   std::atomic<std::uint64_t> arena_bytes{0};
@@ -47,7 +46,7 @@ class Monitor {
     double sum = 0;
   };
 
-  struct Counts {
+  struct RoleCounters {
     std::array<std::uint64_t, kResults.size()> transfers{};
     std::array<std::uint64_t, kPaths.size()> bytes{};
     std::uint64_t chunks = 0;
@@ -58,7 +57,7 @@ class Monitor {
 
   std::function<void(LogLevel, std::string_view)> log_;
   mutable std::mutex mutex_;
-  std::array<Counts, 2> by_role_;
+  std::array<RoleCounters, 2> by_role_;
 };
 
 }  // namespace kvferry::detail

@@ -1,4 +1,4 @@
-// The protocol's whole contact with the world: events go in, actions come out.
+// The protocol's whole interface to the outside: events go in, and actions come out.
 #pragma once
 
 #include <cstdint>
@@ -19,7 +19,7 @@
 
 namespace kvferry::detail {
 
-/// A kernel or a transport operation under way.
+/// Names a running kernel or transport operation by the slot that it occupies.
 struct OperationId {
   Role role = Role::sender;
   std::uint32_t slot = 0;
@@ -31,9 +31,9 @@ struct Send {
   TransferId id = 0;
   std::string key;
   SpanPtr span;
-  std::shared_ptr<const Export> exported;
+  std::shared_ptr<const CacheExport> exported;
   Duration ttl{};
-  bool ready = true;  ///< Otherwise Ready events follow.
+  bool ready = true;  ///< If false, Ready events follow.
   std::string meta{};
   Duration max_ttl{};
 };
@@ -44,11 +44,12 @@ struct Receive {
   SpanPtr span;
   std::vector<std::string> sources;
   int receivers = 1;
-  bool ready = true;  ///< Otherwise a StreamReached follows.
-  /// For a span in host memory: a GPU that can write it, and so copy from GPUs directly.
+  bool ready = true;  ///< If false, a StreamReached event follows.
+  /// For a span in pinned host memory: the GPU that can write the span, and so can copy into it
+  /// directly from GPUs.
   std::optional<int> pinned_through{};
 
-  /// What runs a direct copy from a cache on `source`.
+  /// The device that runs a direct copy from a cache on `source`.
   [[nodiscard]] Device reader(Device source) const {
     return pinned_through && source.is_gpu() ? Device::gpu(*pinned_through) : span->cache->device;
   }
@@ -102,7 +103,7 @@ struct LinkLost {
 
 struct MessageArrived {
   LinkId link = 0;
-  std::string_view bytes;  ///< Only read during the call.
+  std::string_view bytes;  ///< Valid only during the call of Protocol::on.
 };
 
 struct ChunkAnnounced {
@@ -113,18 +114,18 @@ struct ChunkAnnounced {
 };
 
 /// The answer to FindRoute.
-struct RouteFound {
+struct MapEnded {
   LinkId link = 0;
   std::uint64_t cache = 0;
   Device reader;
-  Mapping mapping;
+  CacheMapping mapping;
   std::string obstacle;    ///< Why there is no mapping, or empty.
   bool transient = false;  ///< The obstacle is a failure that may pass.
   bool carries_device_memory = false;
 };
 
-/// The answer to RunPlan, SumCells, SendChunk and ReadChunk: the memory is no longer touched. For
-/// a chunk it comes soon after the end of its link, at the latest.
+/// The answer to RunPlan, ComputeChecksum, SendChunk and ReadChunk: the operation no longer touches
+/// its memory. A chunk's operation ends soon after its link does, at the latest.
 struct OperationEnded {
   OperationId operation;
   std::optional<Error> error;
@@ -133,11 +134,11 @@ struct OperationEnded {
 
 }  // namespace event
 
-using Event =
+using ProtocolEvent =
     std::variant<event::Tick, event::Send, event::Receive, event::Decline, event::Renew,
                  event::Recall, event::Ready, event::StreamReached, event::Cancel, event::Close,
                  event::LinkAccepted, event::LinkLost, event::MessageArrived, event::ChunkAnnounced,
-                 event::RouteFound, event::OperationEnded>;
+                 event::MapEnded, event::OperationEnded>;
 
 namespace action {
 
@@ -151,32 +152,34 @@ struct Disconnect {
   bool linger = false;
 };
 
-struct Say {
+struct SendMessage {
   LinkId link = 0;
   Message message;
 };
 
-/// Find out how `reader` can get at a peer's cache. With no export, no mapping is wanted.
-struct FindRoute {
+/// Map a peer's cache for `reader`, and report what the link can carry. If `exported` is null, only
+/// report.
+struct MapCache {
   LinkId link = 0;
   std::uint64_t cache = 0;
   Device reader;
   CachePtr described;
-  std::shared_ptr<const Export> exported;
+  std::shared_ptr<const CacheExport> exported;
 };
 
-/// A gather into `region`, a scatter from it, or without one a direct copy.
+/// The sender's gather into `region`, or the receiver's scatter from it. Without a region, a direct
+/// copy.
 struct RunPlan {
   OperationId operation;
   std::shared_ptr<const Plan> plan;
   Chunk chunk;
   Device device;
-  std::optional<Region> region;
+  std::optional<ArenaRegion> region;
   bool to_host = false;  ///< A direct copy that a GPU makes into pinned memory.
 };
 
-/// The checksum of the cells of a gather or a scatter.
-struct SumCells {
+/// Compute the checksum of the cells that a gather plan or a scatter plan covers.
+struct ComputeChecksum {
   OperationId operation;
   std::shared_ptr<const Plan> plan;
   Device device;
@@ -186,25 +189,25 @@ struct SendChunk {
   OperationId operation;
   LinkId link = 0;
   ChunkTag tag;
-  Region region;
+  ArenaRegion region;
 };
 
 struct ReadChunk {
   OperationId operation;
   void* announcement = nullptr;
-  Region region;
+  ArenaRegion region;
 };
 
 struct DropChunk {
   void* announcement = nullptr;
 };
 
-/// The transfer is about to end, so a thread that sleeps on it had better wake now.
-struct Rouse {
+/// The transfer is about to end. Waking a thread is slow, so wake the transfer's waiters early.
+struct WakeWaiter {
   TransferId id = 0;
 };
 
-/// Exactly once for each Send and Receive, when nothing touches its blocks any more.
+/// Emitted exactly once for each Send and Receive, when nothing touches the span's blocks any more.
 struct Finish {
   TransferId id = 0;
   Stats stats;
@@ -214,7 +217,7 @@ struct Finish {
 
 /// For the log and the counters: a peer was lost or refused, or has said goodbye.
 struct ReportLoss {
-  Role role = Role::sender;  ///< This agent's.
+  Role role = Role::sender;  ///< This agent's role on the link.
   std::string peer;
   std::string reason;
   bool orderly = false;
@@ -222,9 +225,9 @@ struct ReportLoss {
 
 }  // namespace action
 
-using Action =
-    std::variant<action::Connect, action::Disconnect, action::Say, action::FindRoute,
+using ProtocolAction =
+    std::variant<action::Connect, action::Disconnect, action::SendMessage, action::MapCache,
                  action::RunPlan, action::SendChunk, action::ReadChunk, action::DropChunk,
-                 action::SumCells, action::Rouse, action::Finish, action::ReportLoss>;
+                 action::ComputeChecksum, action::WakeWaiter, action::Finish, action::ReportLoss>;
 
 }  // namespace kvferry::detail

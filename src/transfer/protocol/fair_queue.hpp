@@ -1,4 +1,4 @@
-// Who gets the next region of an arena, or the next kernel.
+// The order in which flows get arena regions and kernel slots.
 #pragma once
 
 #include <algorithm>
@@ -18,7 +18,7 @@
 
 namespace kvferry::detail {
 
-/// One transfer on one link.
+/// Names a flow: the part of a transfer that passes between one sender and one receiver.
 struct FlowId {
   LinkId link = 0;
   TransferId transfer = 0;
@@ -26,74 +26,81 @@ struct FlowId {
   bool operator==(const FlowId&) const = default;
 };
 
-/// What came of a flow's turn.
-struct Turn {
-  enum class Hitch : std::uint8_t {
+/// The outcome of serving a flow once.
+struct TurnResult {
+  enum class BlockedBy : std::uint8_t {
     none,
-    no_room,     ///< It keeps its turn, and nobody passes it: so a large chunk is not starved.
-    over_share,  ///< Its link keeps its place, and the others go on.
+    no_room,     ///< The queue stops at this flow, so that a large chunk is not starved.
+    over_share,  ///< The link keeps its place, and other links are served.
   };
-  Hitch hitch = Hitch::none;
-  std::uint64_t bytes = 0;  ///< Without a hitch: the size that the flow queues again with, or 0.
+  BlockedBy blocked_by = BlockedBy::none;
+  /// If not blocked: the size with which the flow queues again, or 0 to leave the queue.
+  std::uint64_t requeue_bytes = 0;
 };
 
-/// Links take turns, and so do a link's flows. Every other turn of a link goes to its smallest
-/// flow, so that a small request does not wait for all the large ones. What is left of a flow does
-/// not count, or their last chunks would all pass it. Allocates nothing once warm.
-class Rota {
+/// Serves links round-robin, and each link's flows round-robin. Every other turn of a link goes to
+/// its smallest flow instead, so that a small request does not wait for all the large ones.
+///
+/// Flows are ranked by total size. By remaining bytes, nearly finished large flows would overtake
+/// small ones. The queue allocates nothing once warm.
+class FairQueue {
  public:
   /// The flow must not be queued already.
   void push(FlowId flow, std::uint64_t bytes) {
-    auto line = std::ranges::find(lines_, flow.link, &Line::link);
-    if (line == lines_.end()) line = lines_.emplace(line, flow.link, &memory_);
-    line->push({bytes, flow.transfer});
+    auto queue = std::ranges::find(links_, flow.link, &LinkQueue::link);
+    if (queue == links_.end()) queue = links_.emplace(queue, flow.link, &memory_);
+    queue->push({bytes, flow.transfer});
   }
 
   [[nodiscard]] bool holds(LinkId link) const {
-    return std::ranges::find(lines_, link, &Line::link) != lines_.end();
+    return std::ranges::find(links_, link, &LinkQueue::link) != links_.end();
   }
 
-  /// Calls `Turn serve(FlowId)` for as long as anyone can be served. That must not call `push`.
-  /// Returns whether nobody was left waiting for room.
+  /// Calls `TurnResult serve(FlowId)` for as long as any flow can be served. `serve` must not call
+  /// `push`. Returns false if a flow was left waiting for room.
   template <typename Serve>
   bool run(const Serve& serve) {
-    for (auto line = lines_.begin(); line != lines_.end();) {
-      const Waiting next = line->shortest_next ? line->by_size.begin()->first : line->round.front();
-      const Turn turn = serve(FlowId{.link = line->link, .transfer = next.second});
-      if (turn.hitch == Turn::Hitch::no_room) return false;
-      if (turn.hitch == Turn::Hitch::over_share) {
-        ++line;
+    for (auto queue = links_.begin(); queue != links_.end();) {
+      const QueuedFlow next =
+          queue->smallest_next ? queue->by_size.begin()->first : queue->round_robin.front();
+      const TurnResult turn = serve(FlowId{.link = queue->link, .transfer = next.second});
+      if (turn.blocked_by == TurnResult::BlockedBy::no_room) return false;
+      if (turn.blocked_by == TurnResult::BlockedBy::over_share) {
+        ++queue;
         continue;
       }
-      line->round.erase(line->by_size.extract(next).mapped());
-      line->shortest_next = !line->shortest_next;
-      if (turn.bytes > 0) line->push({turn.bytes, next.second});
-      if (line->round.empty()) {
-        lines_.erase(line);
+      queue->round_robin.erase(queue->by_size.extract(next).mapped());
+      queue->smallest_next = !queue->smallest_next;
+      if (turn.requeue_bytes > 0) queue->push({turn.requeue_bytes, next.second});
+      if (queue->round_robin.empty()) {
+        links_.erase(queue);
       } else {
-        lines_.splice(lines_.end(), lines_, line);
+        links_.splice(links_.end(), links_, queue);
       }
-      line = lines_.begin();
+      queue = links_.begin();
     }
     return true;
   }
 
  private:
-  using Waiting = std::pair<std::uint64_t, TransferId>;  ///< With its size first.
+  using QueuedFlow = std::pair<std::uint64_t, TransferId>;  ///< A flow's size, then its id.
 
-  struct Line {
-    Line(LinkId id, std::pmr::memory_resource* memory) : link(id), round(memory), by_size(memory) {}
+  struct LinkQueue {
+    LinkQueue(LinkId id, std::pmr::memory_resource* memory)
+        : link(id), round_robin(memory), by_size(memory) {}
 
-    void push(Waiting waiting) { by_size.emplace(waiting, round.insert(round.end(), waiting)); }
+    void push(QueuedFlow flow) {
+      by_size.emplace(flow, round_robin.insert(round_robin.end(), flow));
+    }
 
     LinkId link;
-    std::pmr::list<Waiting> round;
-    std::pmr::map<Waiting, std::pmr::list<Waiting>::iterator> by_size;
-    bool shortest_next = true;
+    std::pmr::list<QueuedFlow> round_robin;
+    std::pmr::map<QueuedFlow, std::pmr::list<QueuedFlow>::iterator> by_size;
+    bool smallest_next = true;
   };
 
   std::pmr::unsynchronized_pool_resource memory_;
-  std::pmr::list<Line> lines_{&memory_};
+  std::pmr::list<LinkQueue> links_{&memory_};
 };
 
 /// The first of `slots` that is free, or null.
@@ -106,8 +113,8 @@ Slot* first_free(std::span<Slot, Count> slots) {
 /// A peer that has stopped keeps its regions until the timeout. So a link gets one more only if it
 /// holds no more than twice what would then be left, of the slots and of the arena.
 template <typename Slot, std::size_t Count, typename Held>
-bool over_share(std::span<const Slot, Count> slots, const Held& held_by_link, const Region& wanted,
-                std::uint64_t free_bytes) {
+bool over_share(std::span<const Slot, Count> slots, const Held& held_by_link,
+                const ArenaRegion& wanted, std::uint64_t free_bytes) {
   std::uint64_t held = 0;
   std::uint64_t held_bytes = 0;
   std::uint64_t free = 0;

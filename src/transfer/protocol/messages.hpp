@@ -1,5 +1,5 @@
-// What agents say to each other; docs/protocol.md tells the sequence. A transfer is named by the
-// receiver's id for it, which rises from one Ask to the next.
+// The messages between agents; docs/protocol.md gives their sequence. A transfer is named by the
+// receiver's id for it, and the ids rise from one Ask to the next.
 #pragma once
 
 #include <cstdint>
@@ -14,7 +14,7 @@
 #include "layout/readiness.hpp"
 #include "layout/span_data.hpp"
 #include "transfer/protocol/limits.hpp"
-#include "transport/ipc/export.hpp"
+#include "transport/ipc/cache_export.hpp"
 
 namespace kvferry::detail {
 
@@ -26,18 +26,21 @@ namespace message {
 
 // From the receiver.
 
+/// The first message on a link.
 struct Hello {
   std::string secret;
   std::int64_t timeout_ms = 0;
-  bool nixl = false;  ///< Whether NIXL carries its chunks.
+  bool nixl = false;  ///< Whether the receiver's transport is NIXL.
 };
 
+/// Opens a transfer. The sender answers with an Offer once the key has been sent.
 struct Ask {
   TransferId transfer = 0;
   std::string key;
   std::int32_t receivers = 1;
 };
 
+/// The receiver counts as done with the key, without reading it.
 struct Decline {
   std::string key;
   std::int32_t receivers = 1;
@@ -48,8 +51,8 @@ struct Renew {
   std::string key;
 };
 
-/// A wave: cells that this source was elected for and has ready, to be staged. The next one follows
-/// the last Grant for this one, and the numbers of its chunks go on from there.
+/// Requests a wave on the staged path: cells that this source was elected for and has ready. The
+/// next Pull follows the last Grant of this wave, and continues the numbering of the chunks.
 struct Pull {
   TransferId transfer = 0;
   std::vector<Box> boxes;
@@ -57,7 +60,7 @@ struct Pull {
   bool through_device = false;  ///< Whether chunks stay in device memory.
 };
 
-/// The receiver has a region for one more chunk.
+/// A flow-control credit: the receiver has a region for one more chunk.
 struct Grant {
   TransferId transfer = 0;
 };
@@ -66,7 +69,7 @@ struct Grant {
 struct Done {
   TransferId transfer = 0;
   std::uint64_t direct_bytes = 0;
-  std::vector<Box> checked{};  ///< All that it has read, if there is a checksum.
+  std::vector<Box> checked{};  ///< All cells that were read, if there is a checksum.
   std::uint64_t checksum = 0;
 };
 
@@ -77,58 +80,64 @@ struct Pass {
 
 // From the sender.
 
+/// The answer to Hello.
 struct Welcome {
   std::int64_t timeout_ms = 0;
 };
 
-/// Once for each link and cache, before its first offer.
+/// Describes a cache. Sent once for each link and cache, before the cache's first Offer.
 struct Describe {
   std::uint64_t cache = 0;
   CacheDescription description;
-  Export exported;
+  CacheExport exported;
 };
 
+/// The cache has been destroyed, so the receiver should unmap it.
 struct Forget {
   std::uint64_t cache = 0;
 };
 
+/// The answer to Ask: the span that the sender holds under the key.
 struct Offer {
   TransferId transfer = 0;
   std::uint64_t cache = 0;
   SpanDescription span;
-  std::uint64_t host_chunk_bytes = 0;  ///< The largest that its arenas take.
+  std::uint64_t host_chunk_bytes = 0;  ///< The largest chunks that the sender's arenas take.
   std::uint64_t device_chunk_bytes = 0;
   Readiness ready;
   std::string meta;
-  bool checksum = false;  ///< The sender insists on one.
+  bool checksum = false;  ///< The sender requires a checksum.
 };
 
 /// More of an offer has been written.
 struct Ready {
   TransferId transfer = 0;
   Readiness more;
-  std::string meta;  ///< Unless it is empty, it replaces the offer's.
+  std::string meta;  ///< If not empty, replaces the offer's `meta`.
 };
 
-/// The sender still held its blocks after Done had arrived, and all of them are ready.
+/// The answer to Done: the whole send is ready, and the sender still held its blocks when Done
+/// arrived.
 struct Confirm {
   TransferId transfer = 0;
 };
 
 // From either.
 
+/// Fails one transfer.
 struct Abort {
   TransferId transfer = 0;
   ErrorCode code = ErrorCode::cancelled;
   std::string reason;
 };
 
-/// This side is alive. It lists the transfers whose next move is this side's: they queue or work,
-/// and have not stalled.
+/// A heartbeat. It lists the transfers that are queued or running on this side, so that the peer
+/// does not time them out.
 struct Beat {
   std::vector<TransferId> transfers;
 };
 
+/// Says why the link is about to close.
 struct Goodbye {
   ErrorCode code = ErrorCode::peer_lost;
   std::string reason;
@@ -161,7 +170,7 @@ auto fields(Like<Goodbye> auto& x) { return std::tie(x.code, x.reason); }
 
 }  // namespace message
 
-/// The position in this list is the type on the wire.
+/// A message's index in this list is its type on the wire.
 using Message =
     std::variant<message::Hello, message::Welcome, message::Goodbye, message::Beat, message::Abort,
                  message::Ask, message::Decline, message::Describe, message::Forget, message::Offer,

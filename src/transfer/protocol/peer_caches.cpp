@@ -10,7 +10,7 @@ constexpr Duration kRetryAfter = std::chrono::seconds(5);
 
 bool is_chunk_size(std::uint64_t bytes) {
   return std::has_single_bit(bytes) &&
-         bytes >= ArenaSizes::choose(Memory::Kind::host, ArenaSizes::kLeastBytes).chunk_bytes;
+         bytes >= ArenaSizes::choose(Memory::Kind::host, ArenaSizes::kMinArenaBytes).chunk_bytes;
 }
 
 /// Why a mapping is not even tried, or null.
@@ -27,41 +27,41 @@ void PeerCaches::learn(message::Describe describe) {
   require(!caches_.contains(describe.cache), "a cache is described twice");
   auto cache = std::make_shared<CacheData>();
   static_cast<CacheDescription&>(*cache) = std::move(describe.description);
-  Known& known = caches_[describe.cache];
+  PeerCache& known = caches_[describe.cache];
   known.described = std::move(cache);
-  known.exported = std::make_shared<Export>(std::move(describe.exported));
+  known.exported = std::make_shared<CacheExport>(std::move(describe.exported));
 }
 
-void PeerCaches::remember(event::RouteFound route, Time now) {
-  Known* known = find_in(caches_, route.cache);
+void PeerCaches::remember(event::MapEnded route, Time now) {
+  PeerCache* known = find_in(caches_, route.cache);
   if (known == nullptr) return;
-  const auto approach = std::ranges::find(known->approaches, route.reader, &Approach::reader);
+  const auto approach = std::ranges::find(known->approaches, route.reader, &ReaderMapping::reader);
   if (approach == known->approaches.end()) return;
   if (route.transient) approach->expires = now + kRetryAfter;
   approach->route = std::move(route);
 }
 
 std::optional<Source> PeerCaches::open(LinkId link, const message::Offer& offer,
-                                       const event::Receive& receive, Ground& ground) {
-  Known* known = find_in(caches_, offer.cache);
+                                       const event::Receive& receive, ProtocolState& state) {
+  PeerCache* known = find_in(caches_, offer.cache);
   require(known != nullptr, "an offer is of an unknown cache");
   require(is_chunk_size(offer.host_chunk_bytes) && is_chunk_size(offer.device_chunk_bytes),
           "an offer has no valid size of chunks");
   const Device reader = receive.reader(known->described->device);
-  const char* policy = policy_against_mapping(ground.options.path, known->described->device);
+  const char* policy = policy_against_mapping(state.options.path, known->described->device);
   std::erase_if(known->approaches,
-                [&](const Approach& each) { return each.expires <= ground.now; });
-  const auto approach = std::ranges::find(known->approaches, reader, &Approach::reader);
+                [&](const ReaderMapping& each) { return each.expires <= state.now; });
+  const auto approach = std::ranges::find(known->approaches, reader, &ReaderMapping::reader);
   if (approach == known->approaches.end()) {
     known->approaches.push_back({.reader = reader});
-    ground.act(action::FindRoute{.link = link,
-                                 .cache = offer.cache,
-                                 .reader = reader,
-                                 .described = known->described,
-                                 .exported = policy == nullptr ? known->exported : nullptr});
+    state.emit(action::MapCache{.link = link,
+                                .cache = offer.cache,
+                                .reader = reader,
+                                .described = known->described,
+                                .exported = policy == nullptr ? known->exported : nullptr});
     return std::nullopt;
   }
-  const std::optional<event::RouteFound>& route = approach->route;
+  const std::optional<event::MapEnded>& route = approach->route;
   if (!route) return std::nullopt;
   const CachePtr mapped = route->mapping.cache.lock();
   std::string obstacle = policy == nullptr ? route->obstacle : policy;

@@ -15,29 +15,29 @@ class PeerCaches {
  public:
   void learn(message::Describe describe);
   void forget(std::uint64_t cache) { caches_.erase(cache); }
-  void remember(event::RouteFound route, Time now);
+  void remember(event::MapEnded route, Time now);
 
   /// The offer as a source for `receive`. Returns nothing while the route is unknown,
   /// and then asks for it, once; after a transient obstacle, again a while later.
   /// Throws if the offer is malformed.
   std::optional<Source> open(LinkId link, const message::Offer& offer,
-                             const event::Receive& receive, Ground& ground);
+                             const event::Receive& receive, ProtocolState& state);
 
  private:
   /// How one reader gets at a cache.
-  struct Approach {
+  struct ReaderMapping {
     Device reader;
-    std::optional<event::RouteFound> route{};
+    std::optional<event::MapEnded> route{};
     Time expires = kNever;
   };
 
-  struct Known {
+  struct PeerCache {
     CachePtr described;
-    std::shared_ptr<const Export> exported;
-    std::vector<Approach> approaches;
+    std::shared_ptr<const CacheExport> exported;
+    std::vector<ReaderMapping> approaches;
   };
 
-  std::map<std::uint64_t, Known> caches_;
+  std::map<std::uint64_t, PeerCache> caches_;
 };
 
 }  // namespace kvferry::detail

@@ -5,31 +5,31 @@
 namespace kvferry::detail {
 namespace {
 
-// A tick looks at everything, so many deadlines close together share one.
-constexpr Duration kShortestTick = std::chrono::milliseconds(2);
+// A tick visits every transfer and link, so deadlines that lie close together share one tick.
+constexpr Duration kMinTickInterval = std::chrono::milliseconds(2);
 
-Error closing() { return {ErrorCode::cancelled, "the agent was closed"}; }
+Error closed_error() { return {ErrorCode::cancelled, "the agent was closed"}; }
 
 }  // namespace
 
-std::vector<Action>& Protocol::on(Event event, Time now) {
-  ground_.actions.clear();
-  ground_.now = now;
+std::vector<ProtocolAction>& Protocol::on(ProtocolEvent event, Time now) {
+  state_.actions.clear();
+  state_.now = now;
   std::visit([this](auto& body) { handle(body); }, event);
-  if (!std::holds_alternative<event::Tick>(event)) ground_.tick_by(now + ground_.beat_interval);
+  if (!std::holds_alternative<event::Tick>(event)) state_.tick_by(now + state_.beat_interval);
   // Either half may have freed a region that the other waits for.
-  sender_.pump();
-  receiver_.pump();
-  return ground_.actions;
+  sender_.start_queued_work();
+  receiver_.start_queued_work();
+  return state_.actions;
 }
 
 void Protocol::handle(event::Tick& /*tick*/) {
-  ground_.next_tick = kNever;
-  ground_.reset_pace();
+  state_.next_tick = kNever;
+  state_.reset_beat_interval();
   const bool sending = sender_.tick();
   const bool receiving = receiver_.tick();
-  if (sending || receiving) ground_.tick_by(ground_.now + ground_.beat_interval);
-  ground_.next_tick = std::max(ground_.next_tick, ground_.now + kShortestTick);
+  if (sending || receiving) state_.tick_by(state_.now + state_.beat_interval);
+  state_.next_tick = std::max(state_.next_tick, state_.now + kMinTickInterval);
 }
 
 void Protocol::handle(event::Cancel& cancel) {
@@ -39,50 +39,50 @@ void Protocol::handle(event::Cancel& cancel) {
 
 void Protocol::handle(event::Close& /*close*/) {
   closed_ = true;
-  sender_.close(closing());
-  receiver_.close(closing());
+  sender_.close(closed_error());
+  receiver_.close(closed_error());
 }
 
 void Protocol::handle(event::LinkAccepted& accepted) {
   if (closed_) {
-    ground_.hang_up(accepted.link, {ErrorCode::peer_lost, closing().what()});
+    state_.disconnect(accepted.link, {ErrorCode::peer_lost, closed_error().what()});
   } else {
     sender_.accept(accepted.link, std::move(accepted.peer));
   }
 }
 
 void Protocol::handle(event::LinkLost& lost) {
-  drop(lost.link,
-       {ErrorCode::peer_lost, "the peer is gone or cannot be reached (" + lost.reason + ")"});
+  fail_link(lost.link,
+            {ErrorCode::peer_lost, "the peer is gone or cannot be reached (" + lost.reason + ")"});
 }
 
 void Protocol::handle(event::MessageArrived& arrived) {
   const LinkId link = arrived.link;
-  on_link(link, [&] {
+  guard_link(link, [&] {
     Message message = decode(arrived.bytes);
     if (const auto* goodbye = std::get_if<message::Goodbye>(&message)) {
-      drop(link, {goodbye->code, "the peer hung up: " + goodbye->reason},
-           goodbye->reason == closing().what());
-      ground_.act(action::Disconnect{.link = link, .linger = false});
+      fail_link(link, {goodbye->code, "the peer hung up: " + goodbye->reason},
+                goodbye->reason == closed_error().what());
+      state_.emit(action::Disconnect{.link = link, .linger = false});
     } else if (is_inbound(link)) {
-      sender_.hear(link, std::move(message));
+      sender_.on_message(link, std::move(message));
     } else {
-      receiver_.hear(link, std::move(message));
+      receiver_.on_message(link, std::move(message));
     }
   });
 }
 
 void Protocol::handle(event::ChunkAnnounced& chunk) {
   bool read = false;
-  on_link(chunk.link, [&] {
+  guard_link(chunk.link, [&] {
     require(!is_inbound(chunk.link), "only a sender may send chunks");
     read = receiver_.chunk_announced(chunk);
   });
-  if (!read) ground_.act(action::DropChunk{chunk.announcement});
+  if (!read) state_.emit(action::DropChunk{chunk.announcement});
 }
 
-void Protocol::handle(event::RouteFound& route) {
-  on_link(route.link, [&] { receiver_.route_found(std::move(route)); });
+void Protocol::handle(event::MapEnded& route) {
+  guard_link(route.link, [&] { receiver_.route_found(std::move(route)); });
 }
 
 void Protocol::handle(event::OperationEnded& ended) {
@@ -93,9 +93,9 @@ void Protocol::handle(event::OperationEnded& ended) {
   }
 }
 
-/// Runs a step that acts on what a peer said. If that is wrong, it costs the link and no more.
+/// Runs a step that acts on a peer's input. If the step throws, only that peer's link is closed.
 template <typename Step>
-void Protocol::on_link(LinkId link, const Step& step) {
+void Protocol::guard_link(LinkId link, const Step& step) {
   try {
     step();
   } catch (const Error& cause) {
@@ -103,16 +103,16 @@ void Protocol::on_link(LinkId link, const Step& step) {
         cause.code() == ErrorCode::mismatch
             ? cause
             : Error(ErrorCode::peer_lost, concat("the protocol was broken: ", cause.what()));
-    drop(link, error);
-    ground_.hang_up(link, error);
+    fail_link(link, error);
+    state_.disconnect(link, error);
   }
 }
 
-void Protocol::drop(LinkId link, const Error& error, bool orderly) {
+void Protocol::fail_link(LinkId link, const Error& error, bool orderly) {
   if (is_inbound(link)) {
-    sender_.drop(link, error, orderly);
+    sender_.fail_link(link, error, orderly);
   } else {
-    receiver_.drop(link, error, orderly);
+    receiver_.fail_link(link, error, orderly);
   }
 }
 

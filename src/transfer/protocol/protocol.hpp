@@ -13,16 +13,17 @@ namespace kvferry::detail {
 /// The same events at the same times give the same actions.
 class Protocol {
  public:
-  explicit Protocol(ProtocolOptions options) : ground_(std::move(options)) {}
+  explicit Protocol(ProtocolOptions options) : state_(std::move(options)) {}
 
-  /// The actions are to be done in order, and are the caller's until the next call.
-  std::vector<Action>& on(Event event, Time now);
+  /// Handles one event. The caller must perform the returned actions in order, and may modify them
+  /// until the next call.
+  std::vector<ProtocolAction>& on(ProtocolEvent event, Time now);
 
-  /// When the next Tick is due; never, if there is nothing to watch.
-  [[nodiscard]] Time deadline() const { return ground_.next_tick; }
-  /// No transfer is open and no operation is under way.
+  /// When the next Tick is due, or kNever if no timer is running.
+  [[nodiscard]] Time deadline() const { return state_.next_tick; }
+  /// Whether no transfer is open and no operation is under way.
   [[nodiscard]] bool idle() const { return sender_.idle() && receiver_.idle(); }
-  [[nodiscard]] const Credits& credits() const { return ground_.credits; }
+  [[nodiscard]] const Credits& credits() const { return state_.credits; }
 
  private:
   void handle(event::Tick& tick);
@@ -39,16 +40,16 @@ class Protocol {
   void handle(event::LinkLost& lost);
   void handle(event::MessageArrived& arrived);
   void handle(event::ChunkAnnounced& chunk);
-  void handle(event::RouteFound& route);
+  void handle(event::MapEnded& route);
   void handle(event::OperationEnded& ended);
 
   template <typename Step>
-  void on_link(LinkId link, const Step& step);
-  void drop(LinkId link, const Error& error, bool orderly = false);
+  void guard_link(LinkId link, const Step& step);
+  void fail_link(LinkId link, const Error& error, bool orderly = false);
 
-  Ground ground_;
-  Sender sender_{ground_};
-  Receiver receiver_{ground_};
+  ProtocolState state_;
+  Sender sender_{state_};
+  Receiver receiver_{state_};
   bool closed_ = false;
 };
 

@@ -20,8 +20,8 @@ struct ProtocolOptions {
   Duration timeout = std::chrono::seconds(30);
   bool nixl = false;
   bool checksum = false;
-  std::size_t most_peers = kMaxPeers;
-  std::size_t most_open = kMaxOpen;
+  std::size_t max_peers = kMaxPeers;
+  std::size_t max_open_transfers = kMaxOpenTransfers;
 };
 
 /// The chunks that each role may have in flight.
@@ -29,30 +29,30 @@ constexpr std::uint32_t kChunkSlots = 32;
 /// The direct copies and checksums that each role may run at once. Each can fill the GPU alone.
 constexpr std::uint32_t kKernelSlots = 4;
 /// Those for chunks come first.
-constexpr std::uint32_t kSlots = kChunkSlots + kKernelSlots;
+constexpr std::uint32_t kSlotsPerRole = kChunkSlots + kKernelSlots;
 
 /// The state that both halves work on.
-struct Ground {
-  explicit Ground(ProtocolOptions chosen)
+struct ProtocolState {
+  explicit ProtocolState(ProtocolOptions chosen)
       : options(std::move(chosen)), credits(options.arena_bytes) {
-    reset_pace();
+    reset_beat_interval();
   }
 
-  void say(LinkId link, Message message) {
-    act(action::Say{.link = link, .message = std::move(message)});
+  void send(LinkId link, Message message) {
+    emit(action::SendMessage{.link = link, .message = std::move(message)});
   }
-  void act(Action action) { actions.push_back(std::move(action)); }
+  void emit(ProtocolAction action) { actions.push_back(std::move(action)); }
   void tick_by(Time time) { next_tick = std::min(next_tick, time); }
 
   /// Tells the peer why, unless it is the cause, and closes the link.
-  void hang_up(LinkId link, const Error& error) {
+  void disconnect(LinkId link, const Error& error) {
     const bool listening = error.code() != ErrorCode::timeout;
-    if (listening) say(link, message::Goodbye{.code = error.code(), .reason = error.what()});
-    act(action::Disconnect{.link = link, .linger = listening});
+    if (listening) send(link, message::Goodbye{.code = error.code(), .reason = error.what()});
+    emit(action::Disconnect{.link = link, .linger = listening});
   }
 
   [[nodiscard]] bool stalled_since(Time time) const { return now - time >= options.timeout; }
-  [[nodiscard]] Error stall(const char* what) const {
+  [[nodiscard]] Error timeout_error(const char* what) const {
     return {ErrorCode::timeout, concat(what, " within ", seconds(options.timeout), " s")};
   }
 
@@ -61,11 +61,11 @@ struct Ground {
   }
   /// Beats must come several times within the shortest timeout on either side of any link. Each
   /// tick starts afresh, so that a hasty peer that has gone costs nothing.
-  void reset_pace() {
+  void reset_beat_interval() {
     beat_interval = kLongest;
-    keep_pace_with(timeout_ms());
+    fit_beats_to_timeout(timeout_ms());
   }
-  void keep_pace_with(std::int64_t milliseconds) {
+  void fit_beats_to_timeout(std::int64_t milliseconds) {
     const auto quarter =
         std::chrono::milliseconds(std::clamp<std::int64_t>(milliseconds / 4, 2, 1000));
     beat_interval = std::min<Duration>(beat_interval, quarter);
@@ -73,7 +73,7 @@ struct Ground {
 
   ProtocolOptions options;
   Credits credits;
-  std::vector<Action> actions;
+  std::vector<ProtocolAction> actions;
   Time now;
   Time next_tick = kNever;
   Duration beat_interval = kLongest;
@@ -81,20 +81,20 @@ struct Ground {
 
 /// Watches over one link: that it is greeted, that its chunks keep arriving, and that the peer is
 /// heard from while a transfer is open on it.
-class LinkWatch {
+class LinkWatchdog {
  public:
-  explicit LinkWatch(Time now = {}) : since_(now), heard_(now) {}
+  explicit LinkWatchdog(Time now = {}) : since_(now), heard_(now) {}
 
   [[nodiscard]] bool greeted() const { return greeted_; }
-  void greet(Ground& ground, std::int64_t timeout_ms) {
+  void greet(ProtocolState& state, std::int64_t timeout_ms) {
     greeted_ = true;
-    ground.keep_pace_with(peer_timeout_ms_ = timeout_ms);
+    state.fit_beats_to_timeout(peer_timeout_ms_ = timeout_ms);
   }
 
   void transfer_started(Time now) {
     if (!std::exchange(expecting_, true)) heard_ = now;
   }
-  void hear(const Message& message, Time now) {
+  void on_message(const Message& message, Time now) {
     heard_ = now;
     owes_beat_ |= !std::holds_alternative<message::Beat>(message);
   }
@@ -109,12 +109,13 @@ class LinkWatch {
   [[nodiscard]] bool waiting() const { return !greeted_ || chunks_ > 0; }
 
   /// Once a tick. `busy`: a transfer is open on the link.
-  std::optional<Error> check(Ground& ground, bool busy) {
-    if (greeted_) ground.keep_pace_with(peer_timeout_ms_);
+  std::optional<Error> check(ProtocolState& state, bool busy) {
+    if (greeted_) state.fit_beats_to_timeout(peer_timeout_ms_);
     expecting_ = busy;
-    if (waiting() && ground.stalled_since(since_))
-      return ground.stall(greeted_ ? "no chunk got through" : "the peer did not answer");
-    if (busy && ground.stalled_since(heard_)) return ground.stall("the peer gave no sign of life");
+    if (waiting() && state.stalled_since(since_))
+      return state.timeout_error(greeted_ ? "no chunk got through" : "the peer did not answer");
+    if (busy && state.stalled_since(heard_))
+      return state.timeout_error("the peer gave no sign of life");
     return std::nullopt;
   }
 
@@ -148,9 +149,9 @@ struct Wave {
 };
 
 /// Gathers a transfer's Stats.
-class Tally {
+class StatsBuilder {
  public:
-  explicit Tally(Time start = {}) : start_(start) {}
+  explicit StatsBuilder(Time start = {}) : start_(start) {}
 
   void begin_moving(Time now) { moving_ = std::min(moving_, now); }
   void add_bytes(const char* path, std::uint64_t bytes) {

@@ -8,7 +8,8 @@
 
 namespace kvferry::detail {
 
-/// A value for each of the last 16,384 keys, so that reuse is noticed in bounded memory.
+/// A map that keeps only the last 16,384 keys inserted, so that the reuse of a key is noticed in
+/// bounded memory.
 template <typename Value>
 class RecentKeys {
  public:
@@ -19,7 +20,7 @@ class RecentKeys {
     return found == values_.end() ? nullptr : &found->second;
   }
 
-  /// False if the key is there already.
+  /// Returns false, and keeps the old value, if the key is already present.
   bool insert(const std::string& key, Value value) {
     const auto [entry, fresh] = values_.emplace(key, std::move(value));
     if (!fresh) return false;

@@ -25,7 +25,7 @@ Staging stage(const Source& source, Device device, const Credits& credits) {
 }  // namespace
 
 std::vector<Route> choose_routes(std::span<const Source* const> sources,
-                                 const SpanData& destination, const Ground& ground) {
+                                 const SpanData& destination, const ProtocolState& state) {
   std::vector<SpanPtr> spans;
   spans.reserve(sources.size());
   for (const Source* source : sources) spans.push_back(source->span);
@@ -44,9 +44,9 @@ std::vector<Route> choose_routes(std::span<const Source* const> sources,
                     "path is \"direct\", but some sources are on a GPU and others are not");
       continue;
     }
-    require_match(ground.options.path != Path::direct,
+    require_match(state.options.path != Path::direct,
                   "path is \"direct\", but a source cannot be mapped: ", source.obstacle);
-    routes[i].staging = stage(source, destination.cache->device, ground.credits);
+    routes[i].staging = stage(source, destination.cache->device, state.credits);
   }
   return routes;
 }

@@ -34,7 +34,7 @@ struct Route {
 
 /// Elects, and returns a route for each source. Throws a mismatch where they do not fit.
 std::vector<Route> choose_routes(std::span<const Source* const> sources,
-                                 const SpanData& destination, const Ground& ground);
+                                 const SpanData& destination, const ProtocolState& state);
 
 /// The scatter of `cells`, whose chunks are numbered from `first`. `busy`: other chunks are under
 /// way.

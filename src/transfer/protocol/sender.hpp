@@ -19,7 +19,7 @@ namespace kvferry::detail {
 /// reads a cache.
 class Sender {
  public:
-  explicit Sender(Ground& ground) : ground_(&ground) {}
+  explicit Sender(ProtocolState& state) : state_(&state) {}
 
   void start(event::Send send);
   void make_ready(event::Ready ready);
@@ -28,20 +28,20 @@ class Sender {
   void close(const Error& cause);
 
   void accept(LinkId link, std::string peer);
-  void hear(LinkId link, Message message);
+  void on_message(LinkId link, Message message);
   /// Fails what the link carried. Closing it is up to the caller.
-  void drop(LinkId link, const Error& error, bool orderly = false);
+  void fail_link(LinkId link, const Error& error, bool orderly = false);
   void operation_ended(const event::OperationEnded& ended);
 
   /// Starts what gathers and checksums there is room for.
-  void pump();
+  void start_queued_work();
   /// Returns whether it needs further ticks.
   bool tick();
   [[nodiscard]] bool idle() const;
 
  private:
   /// The receivers of one key so far.
-  struct Roll {
+  struct ReceiverCount {
     int receivers = 0;  ///< 0 until the first one says.
     int finished = 0;
     std::vector<LinkId> links;  ///< Each counts once.
@@ -49,7 +49,7 @@ class Sender {
   };
 
   /// A key that is on offer, or that receivers wait for.
-  struct Entry {
+  struct SendEntry {
     std::string key;
     std::optional<event::Send> send;
     Readiness ready;
@@ -57,17 +57,17 @@ class Sender {
     Time expires;
     Time latest_expiry;  ///< No renewal reaches past it.
     bool renewed = false;
-    Roll roll;
+    ReceiverCount roll;
     std::vector<FlowId> readers;
     std::uint32_t kernels = 0;  ///< While one runs, the blocks cannot go back.
     bool ending = false;
-    Tally tally;
+    StatsBuilder tally;
   };
 
-  struct Reader {
-    Entry* entry = nullptr;
-    bool has_turn = false;
-    Time heard;
+  struct SendFlow {
+    SendEntry* entry = nullptr;
+    bool queued = false;
+    Time last_progress;
     std::vector<Wave> waves;  ///< Those with chunks that are still to start.
     std::uint64_t bytes = 0;
     std::uint64_t checked_bytes = 0;
@@ -84,69 +84,69 @@ class Sender {
     }
   };
 
-  struct Link {
+  struct InboundLink {
     std::string peer;
-    LinkWatch watch;
+    LinkWatchdog watchdog;
     TransferId last_asked = 0;
-    std::map<TransferId, Reader> readers;
+    std::map<TransferId, SendFlow> readers;
     std::map<std::uint64_t, std::weak_ptr<const CacheData>> described;
   };
 
-  struct Slot {
+  struct SendSlot {
     enum class Stage : std::uint8_t { free, gathering, gathered, sending, summing };
     Stage stage = Stage::free;
     FlowId flow;
     std::uint64_t index = 0;
-    Region region{};
+    ArenaRegion region{};
     bool granted = false;
-    Entry* entry = nullptr;  ///< While a kernel runs.
+    SendEntry* entry = nullptr;  ///< While a kernel runs.
   };
 
-  void on(LinkId id, Link& link, const message::Hello& hello);
-  void on(LinkId id, Link& link, const message::Ask& ask);
-  void on(LinkId id, Link& link, const message::Decline& decline);
-  void on(LinkId id, Link& link, const message::Renew& renew);
-  void on(LinkId id, Link& link, const message::Pull& pull);
-  void on(LinkId id, Link& link, const message::Grant& grant);
-  void on(LinkId id, Link& link, const message::Done& done);
-  void on(LinkId id, Link& link, const message::Pass& pass);
-  void on(LinkId id, Link& link, const message::Abort& abort);
-  void on(LinkId id, Link& link, const message::Beat& beat);
+  void on(LinkId id, InboundLink& link, const message::Hello& hello);
+  void on(LinkId id, InboundLink& link, const message::Ask& ask);
+  void on(LinkId id, InboundLink& link, const message::Decline& decline);
+  void on(LinkId id, InboundLink& link, const message::Renew& renew);
+  void on(LinkId id, InboundLink& link, const message::Pull& pull);
+  void on(LinkId id, InboundLink& link, const message::Grant& grant);
+  void on(LinkId id, InboundLink& link, const message::Done& done);
+  void on(LinkId id, InboundLink& link, const message::Pass& pass);
+  void on(LinkId id, InboundLink& link, const message::Abort& abort);
+  void on(LinkId id, InboundLink& link, const message::Beat& beat);
 
-  Reader* find(FlowId flow);
-  Entry& entry_of(const std::string& key);
-  Entry& admit(LinkId link, const std::string& key, int receivers);
+  SendFlow* find(FlowId flow);
+  SendEntry& entry_of(const std::string& key);
+  SendEntry& admit(LinkId link, const std::string& key, int receivers);
   void offer(FlowId flow);
   void confirm(FlowId flow, std::uint64_t direct_bytes);
   void abort(FlowId flow, const Error& error);
   void release(FlowId flow, const std::optional<Error>& error);
-  void settle(Entry& entry);
-  void end(Entry& entry, const Error& cause);
+  void finish_if_done(SendEntry& entry);
+  void end(SendEntry& entry, const Error& cause);
   void forget(FlowId flow);
-  void expire(Entry& entry);
+  void expire(SendEntry& entry);
   bool tick_link(LinkId id);
 
-  static std::uint64_t require_on_offer(const std::vector<Box>& boxes, const Entry& entry);
-  Turn take_turn(FlowId flow);
-  bool gather(FlowId flow, Reader& reader);
+  static std::uint64_t require_on_offer(const std::vector<Box>& boxes, const SendEntry& entry);
+  TurnResult take_turn(FlowId flow);
+  bool gather(FlowId flow, SendFlow& reader);
   void gather_ahead(FlowId from);
-  void transmit(Slot& slot);
+  void transmit(SendSlot& slot);
   void answer_done(FlowId flow);
-  Turn start_sum(FlowId flow);
-  [[nodiscard]] OperationId operation_of(const Slot& slot) const;
-  void gathered(Slot& slot);
-  void summed(Slot& slot, std::uint64_t checksum);
-  void free_slot(Slot& slot);
+  TurnResult start_sum(FlowId flow);
+  [[nodiscard]] OperationId operation_of(const SendSlot& slot) const;
+  void gathered(SendSlot& slot);
+  void summed(SendSlot& slot, std::uint64_t checksum);
+  void free_slot(SendSlot& slot);
 
-  Ground* ground_;
-  std::unordered_map<std::string, Entry> entries_;
-  std::map<TransferId, Entry*> sends_;
-  RecentKeys<Roll> unsent_;  ///< Receivers may come, and even finish, before the send.
-  RecentKeys<Error> ended_;  ///< What to tell a receiver that comes too late.
-  std::map<LinkId, Link> links_;
-  std::array<Slot, kSlots> slots_;
-  Rota rota_;
-  Rota sums_;
+  ProtocolState* state_;
+  std::unordered_map<std::string, SendEntry> entries_;
+  std::map<TransferId, SendEntry*> sends_;
+  RecentKeys<ReceiverCount> unsent_;  ///< Receivers may come, and even finish, before the send.
+  RecentKeys<Error> ended_;           ///< What to tell a receiver that comes too late.
+  std::map<LinkId, InboundLink> links_;
+  std::array<SendSlot, kSlotsPerRole> slots_;
+  FairQueue chunk_queue_;
+  FairQueue sums_;
   std::optional<FlowId> last_served_;
 };
 

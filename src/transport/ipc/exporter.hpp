@@ -9,33 +9,34 @@
 
 #include "layout/cache_data.hpp"
 #include "runtime/gpu.hpp"
-#include "transport/ipc/export.hpp"
+#include "transport/ipc/cache_export.hpp"
 #include "transport/ipc/fd_server.hpp"
 
 namespace kvferry::detail {
 
-/// Makes an agent's caches available for the direct path, each once.
+/// The sender's side of the direct path: makes an agent's caches mappable by peers. Each cache is
+/// exported once, and the export is kept.
 class Exporter {
  public:
-  /// Unless `share`, its exports only say that they are withheld.
+  /// If `share` is false, every export holds only a refusal.
   explicit Exporter(bool share) : share_(share) {}
 
-  /// Never fails: what cannot be shared says why.
-  std::shared_ptr<const Export> export_of(const CachePtr& cache);
+  /// A cache that cannot be shared is no error: the export's `refusal` then says why.
+  std::shared_ptr<const CacheExport> export_of(const CachePtr& cache);
 
  private:
-  struct Exported {
+  struct ExportEntry {
     std::weak_ptr<const CacheData> cache;
-    std::shared_ptr<const Export> exported;
+    std::shared_ptr<const CacheExport> exported;
     std::vector<gpu::Allocation> segments;
   };
 
-  Export make_export(const CachePtr& cache, std::vector<gpu::Allocation>& segments);
-  UniqueFd supply(std::uint64_t cache, std::uint64_t segment);
+  CacheExport make_export(const CachePtr& cache, std::vector<gpu::Allocation>& segments);
+  UniqueFd open_segment(std::uint64_t cache, std::uint64_t segment);
 
   bool share_;
-  std::mutex mutex_;  ///< For the lender's thread, which only reads.
-  std::map<std::uint64_t, Exported> exports_;
+  std::mutex mutex_;  ///< Guards `exports_` against the FdServer's thread, which only reads.
+  std::map<std::uint64_t, ExportEntry> exports_;
   std::optional<FdServer> fd_server_;
 };
 

@@ -11,23 +11,24 @@
 namespace kvferry::detail {
 namespace {
 
-constexpr std::string_view kPrefix = "kvferry-";
-// A borrower outwaits several others that have stopped in mid-request.
+constexpr std::string_view kSocketPrefix = "kvferry-";
+// The client's timeout is the longer one, so that a client survives waiting behind several others
+// that have stopped in mid-request.
 constexpr Duration kFdServerTimeout = std::chrono::seconds(1);
-constexpr Duration kBorrowerPatience = std::chrono::seconds(5);
+constexpr Duration kFdClientTimeout = std::chrono::seconds(5);
 
-struct Request {
+struct SegmentFdRequest {
   std::uint64_t cache = 0;
   std::uint64_t segment = 0;
 };
 
-auto fields(Like<Request> auto& x) { return std::tie(x.cache, x.segment); }
+auto fields(Like<SegmentFdRequest> auto& x) { return std::tie(x.cache, x.segment); }
 
 }  // namespace
 
-FdServer::FdServer(Supply supply)
-    : supply_(std::move(supply)),
-      name_{concat(kPrefix, std::hex, random_token())},
+FdServer::FdServer(OpenSegment open_segment)
+    : open_segment_(std::move(open_segment)),
+      name_{concat(kSocketPrefix, std::hex, random_token())},
       listener_(name_),
       thread_([this] { serve(); }) {}
 
@@ -38,37 +39,40 @@ FdServer::~FdServer() {
 
 void FdServer::serve() {
   pthread_setname_np(pthread_self(), "kvferry-lender");
-  const gpu::RelaxedCaptureScope for_good;
+  const gpu::RelaxedCaptureScope for_whole_thread;
   while (!stopping_) {
     try {
       answer(UnixSocket(listener_.accept()));
     } catch (const std::exception&) {
-      // The borrower sees its connection end. The cause may last, as a lack of descriptors does.
+      // The client sees its connection close. Back off, because the cause may last: a lack of
+      // descriptors, for example.
       if (!stopping_) std::this_thread::sleep_for(std::chrono::milliseconds(10));
     }
   }
 }
 
 void FdServer::answer(UnixSocket socket) const {
-  const auto request = from_bytes<Request>(socket.receive(Clock::now() + kFdServerTimeout));
+  const auto request =
+      from_bytes<SegmentFdRequest>(socket.receive(Clock::now() + kFdServerTimeout));
   UniqueFd file;
   std::string refusal;
   try {
-    file = supply_(request.cache, request.segment);
+    file = open_segment_(request.cache, request.segment);
   } catch (const Error& error) {
     refusal = error.what();
   }
   socket.send(refusal, Clock::now() + kFdServerTimeout, file.get());
 }
 
-UniqueFd borrow(const std::string& fd_server, std::uint64_t cache, std::uint64_t segment) {
-  require(fd_server.starts_with(kPrefix), "its export names no socket of kvferry's");
-  const Time deadline = Clock::now() + kBorrowerPatience;
+UniqueFd fetch_segment_fd(const std::string& fd_server, std::uint64_t cache,
+                          std::uint64_t segment) {
+  require(fd_server.starts_with(kSocketPrefix), "its export names no socket of kvferry's");
+  const Time deadline = Clock::now() + kFdClientTimeout;
   UniqueFd file;
   std::string refusal;
   try {
     UnixSocket socket = UnixSocket::connect(AbstractName{fd_server}, deadline);
-    socket.send(to_bytes(Request{.cache = cache, .segment = segment}), deadline);
+    socket.send(to_bytes(SegmentFdRequest{.cache = cache, .segment = segment}), deadline);
     refusal = socket.receive(deadline, &file);
   } catch (const Error& error) {
     fail(ErrorCode::system,

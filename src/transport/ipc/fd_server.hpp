@@ -1,4 +1,4 @@
-// Passing the file descriptors of a cache's segments to other processes of the same user.
+// Passes the file descriptors of a cache's segments to other processes of the same user.
 #pragma once
 
 #include <atomic>
@@ -11,14 +11,15 @@
 
 namespace kvferry::detail {
 
-/// Serves on a thread of its own. Each descriptor is made when it is asked for and closed at once,
-/// since a large cache has more segments than a process may have files open.
+/// Answers `fetch_segment_fd` on a thread of its own. Each descriptor is opened on request and
+/// closed at once, because a large cache has more segments than a process may have open files.
 class FdServer {
  public:
-  /// What it throws, `borrow` throws.
-  using Supply = std::function<UniqueFd(std::uint64_t cache, std::uint64_t segment)>;
+  /// Opens a segment's descriptor. If the callback throws, the client's `fetch_segment_fd` throws
+  /// an error with the same text.
+  using OpenSegment = std::function<UniqueFd(std::uint64_t cache, std::uint64_t segment)>;
 
-  explicit FdServer(Supply supply);
+  explicit FdServer(OpenSegment open_segment);
   ~FdServer();
   FdServer(const FdServer&) = delete;
   FdServer& operator=(const FdServer&) = delete;
@@ -31,13 +32,15 @@ class FdServer {
   void serve();
   void answer(UnixSocket socket) const;
 
-  Supply supply_;
+  OpenSegment open_segment_;
   AbstractName name_;
   UnixListener listener_;
   std::atomic<bool> stopping_{false};
   std::jthread thread_;
 };
 
-UniqueFd borrow(const std::string& fd_server, std::uint64_t cache, std::uint64_t segment);
+/// The client's side: asks the FdServer named `fd_server` for one segment's descriptor. Blocks for
+/// up to 5 s, and throws on failure.
+UniqueFd fetch_segment_fd(const std::string& fd_server, std::uint64_t cache, std::uint64_t segment);
 
 }  // namespace kvferry::detail

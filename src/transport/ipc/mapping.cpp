@@ -19,8 +19,9 @@ bool fits(const CacheData& cache, std::size_t plane, std::size_t layer, std::uin
          std::cmp_less_equal(bytes.stop, allocation.bytes - offset);
 }
 
-// A GPU that this process cannot see may still be reachable, which only trying tells.
-void require_reachable(const Export& exported, Device reader) {
+// A GPU that this process cannot see may still be reachable. Only an attempt to map can tell, so
+// such a GPU passes if it is on this host.
+void require_reachable(const CacheExport& exported, Device reader) {
   for (int owner = 0; owner < gpu_count(); ++owner) {
     if (gpu::properties(owner).uuid != exported.gpu) continue;
     require(owner == reader.index || gpu::can_reach(reader.index, owner), "the source is on ",
@@ -30,12 +31,12 @@ void require_reachable(const Export& exported, Device reader) {
   require(!exported.host.empty() && exported.host == this_host(), "the source is on another host");
 }
 
-/// Returns where each of the export's memories lies. The cache owns them.
-std::vector<gpu::Allocation> map_memories(const Export& exported, CacheData& cache) {
+/// Maps each of the export's memories, and returns their addresses. `cache` owns the mappings.
+std::vector<gpu::Allocation> map_memories(const CacheExport& exported, CacheData& cache) {
   const int device = cache.device.index;
   std::vector<gpu::Allocation> memories;
   std::uint64_t segment = 0;
-  for (const SharedMemory& memory : exported.memories) {
+  for (const ExportedMemory& memory : exported.memories) {
     if (memory.segments.empty()) {
       const gpu::Allocation mapped = memories.emplace_back(gpu::import_allocation(memory.handle));
       cache.owners.emplace_back(
@@ -51,24 +52,24 @@ std::vector<gpu::Allocation> map_memories(const Export& exported, CacheData& cac
     }
     const auto range = std::make_shared<gpu::SegmentRange>(total, device);
     for (const std::uint64_t bytes : memory.segments)
-      range->append(borrow(exported.fd_server, exported.cache, segment++), bytes);
+      range->append(fetch_segment_fd(exported.fd_server, exported.cache, segment++), bytes);
     memories.push_back(range->open());
     cache.owners.push_back(range);
   }
   return memories;
 }
 
-CachePtr import_gpu_memory(const CacheData& described, const Export& exported, Device reader) {
+CachePtr import_gpu_memory(const CacheData& described, const CacheExport& exported, Device reader) {
   const gpu::DeviceScope scope(reader.index);
   auto cache = std::make_shared<CacheData>(described);
   cache->device = reader;
   const std::vector<gpu::Allocation> memories = map_memories(exported, *cache);
-  require(exported.places.size() == cache->spec.planes.size(), "its export lacks planes");
-  for (std::size_t plane = 0; plane < exported.places.size(); ++plane) {
-    require(exported.places[plane].size() == cache->spec.planes[plane].layers.size(),
+  require(exported.locations.size() == cache->spec.planes.size(), "its export lacks planes");
+  for (std::size_t plane = 0; plane < exported.locations.size(); ++plane) {
+    require(exported.locations[plane].size() == cache->spec.planes[plane].layers.size(),
             "its export lacks layers");
     std::vector<std::uintptr_t>& bases = cache->bases.emplace_back();
-    for (const auto [index, offset] : exported.places[plane]) {
+    for (const auto [index, offset] : exported.locations[plane]) {
       require(index < memories.size() && fits(*cache, plane, bases.size(), offset, memories[index]),
               "its arrays reach outside its allocations");
       bases.push_back(memories[index].base + offset);
@@ -79,7 +80,7 @@ CachePtr import_gpu_memory(const CacheData& described, const Export& exported, D
 
 }  // namespace
 
-Mapping import_cache(const CacheData& described, const Export& exported, Device reader) {
+CacheMapping import_cache(const CacheData& described, const CacheExport& exported, Device reader) {
   const Trace trace("map");
   CachePtr local;
   if (exported.process == this_process()) {
@@ -87,10 +88,10 @@ Mapping import_cache(const CacheData& described, const Export& exported, Device 
     require(local != nullptr, "the source's cache is gone");
     if (local->device == reader) return {.cache = local, .owner = nullptr};
   }
-  require(exported.obstacle.empty(), exported.obstacle);
+  require(exported.refusal.empty(), exported.refusal);
   require(reader.is_gpu(), "the destination's cache is in host memory that is not pinned");
   require_reachable(exported, reader);
-  // Segments are mapped anew even within a process, so that their owner's mapping stays as it is.
+  // Segments are mapped again even within one process, so that the owner's mapping is not changed.
   if (local && exported.fd_server.empty()) {
     const gpu::DeviceScope scope(reader.index);
     gpu::reach(local->device.index);

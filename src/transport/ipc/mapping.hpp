@@ -1,22 +1,23 @@
-// Mapping another rank's cache on the same host, for the direct path.
+// The receiver's side of the direct path: maps the cache of another rank on the same host.
 #pragma once
 
 #include <memory>
 
 #include "layout/cache_data.hpp"
-#include "transport/ipc/export.hpp"
+#include "transport/ipc/cache_export.hpp"
 
 namespace kvferry::detail {
 
-/// A peer's cache, readable here.
-struct Mapping {
+/// A peer's cache that this process can read.
+struct CacheMapping {
   std::weak_ptr<const CacheData> cache;
-  /// Holds the mapped memory. Null for a cache of this process, which must be free to die.
+  /// Keeps the memory mapped. Null for a cache of this process, whose life a mapping must not
+  /// extend.
   CachePtr owner;
 };
 
-/// Maps it so that `reader` can read it, or throws the reason why not. If the export has a lender,
-/// this waits for that process.
-Mapping import_cache(const CacheData& described, const Export& exported, Device reader);
+/// Maps the cache so that `reader` can read it, or throws an error that says why not. If the export
+/// names an FdServer, this call blocks on the exporting process.
+CacheMapping import_cache(const CacheData& described, const CacheExport& exported, Device reader);
 
 }  // namespace kvferry::detail

@@ -29,7 +29,7 @@ std::uint64_t random_token() {
 
 std::uint64_t this_process() {
   static const std::uint64_t token = random_token();
-  // The pid sets a forked child apart.
+  // A forked child inherits the token, so mix in the pid.
   return (token + (static_cast<std::uint64_t>(getpid()) << 1U)) | 1U;
 }
 

@@ -9,12 +9,13 @@
 namespace kvferry::detail {
 
 std::uint64_t random_token();
-/// Never 0.
+/// A random id that differs in each process, and is never 0.
 std::uint64_t this_process();
-/// Empty if the system does not tell.
+/// The kernel's boot id, or empty if that cannot be read.
 const std::string& this_host();
 
-/// The caches that this process exports, since CUDA will not open a process's own handles.
+/// A registry of the caches that this process exports. Agents of one process find each other's
+/// caches here, because CUDA will not open a process's own IPC handles.
 void add_local_cache(const CachePtr& cache);
 CachePtr find_local_cache(std::uint64_t id);
 

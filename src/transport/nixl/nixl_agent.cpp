@@ -9,8 +9,8 @@
 namespace kvferry::detail {
 namespace {
 
-// Its thread sleeps until there is work, and for no longer than this.
-constexpr std::uint64_t kLongestSleepUs = 100'000;
+// NIXL's progress thread sleeps until there is work, but no longer than this.
+constexpr std::uint64_t kMaxSleepUs = 100'000;
 
 int kind_of(Memory memory) {
   return memory.kind == Memory::Kind::device ? NixlApi::kDeviceMemory : NixlApi::kHostMemory;
@@ -20,21 +20,20 @@ std::uint64_t device_of(Memory memory) {
   return memory.kind == Memory::Kind::device ? static_cast<std::uint64_t>(memory.gpu) : 0;
 }
 
-using Freed = std::unique_ptr<void, void (*)(void*)>;
+using MallocPtr = std::unique_ptr<void, void (*)(void*)>;
 
 }  // namespace
 
 NixlAgent::NixlAgent(const Options& options)
     : api_(&NixlApi::load(options.library)), agent_(nullptr, api_->destroy_agent) {
-  // The first agent loads a UCX of NIXL's own.
+  // Creating the first agent loads NIXL's own copy of UCX.
   static std::mutex mutex;
   const std::scoped_lock lock(mutex);
   const KeepSignals kept;
 
   // NIXL refuses a peer that comes back under its old name.
   const std::string name = concat("kvferry-", std::hex, random_token());
-  const NixlApi::Config config{.progress_thread = options.serves,
-                               .progress_sleep_us = kLongestSleepUs};
+  const NixlApi::Config config{.progress_thread = options.serves, .progress_sleep_us = kMaxSleepUs};
   NixlApi::Object made = nullptr;
   NixlApi::check(api_->create_configured_agent(name.c_str(), &config, &made), "start");
   agent_.reset(made);
@@ -50,12 +49,12 @@ NixlAgent::NixlAgent(const Options& options)
   api_->destroy_backend(made);  // Only the handle: the agent owns the back end.
 }
 
-void NixlAgent::register_memory(Memory memory, Pieces::Piece piece) {
+void NixlAgent::register_memory(Memory memory, AddressRange range) {
   NixlApi::Object made = nullptr;
   NixlApi::check(api_->create_reg_dlist(kind_of(memory), &made), "register memory");
   const Owned list(made, api_->destroy_reg_dlist);
   NixlApi::check(
-      api_->reg_dlist_add_desc(made, piece.address, piece.bytes, device_of(memory), nullptr, 0),
+      api_->reg_dlist_add_desc(made, range.address, range.bytes, device_of(memory), nullptr, 0),
       "register memory");
   NixlApi::check(api_->register_mem(agent_.get(), made, nullptr), "register memory");
 }
@@ -64,34 +63,34 @@ std::string NixlAgent::metadata() const {
   void* data = nullptr;
   std::size_t bytes = 0;
   NixlApi::check(api_->get_local_md(agent_.get(), &data, &bytes), "describe its memory");
-  const Freed owner(data, std::free);
+  const MallocPtr owner(data, std::free);
   return {static_cast<const char*>(data), bytes};
 }
 
-std::string NixlAgent::meet(std::string_view metadata) {
+std::string NixlAgent::add_peer(std::string_view metadata) {
   char* name = nullptr;
   NixlApi::check(api_->load_remote_md(agent_.get(), metadata.data(), metadata.size(), &name),
                  "connect to the peer");
-  const Freed owner(name, std::free);
+  const MallocPtr owner(name, std::free);
   return name;
 }
 
-void NixlAgent::forget(const std::string& peer) noexcept {
+void NixlAgent::remove_peer(const std::string& peer) noexcept {
   api_->invalidate_remote_md(agent_.get(), peer.c_str());
 }
 
-NixlAgent::Owned NixlAgent::describe(const Pieces& pieces) const {
+NixlAgent::Owned NixlAgent::describe(const RangeList& ranges) const {
   NixlApi::Object made = nullptr;
-  NixlApi::check(api_->create_xfer_dlist(kind_of(pieces.memory), &made), "describe a read");
+  NixlApi::check(api_->create_xfer_dlist(kind_of(ranges.memory), &made), "describe a read");
   Owned list(made, api_->destroy_xfer_dlist);
-  for (const auto [address, bytes] : pieces.list) {
-    NixlApi::check(api_->xfer_dlist_add_desc(made, address, bytes, device_of(pieces.memory)),
+  for (const auto [address, bytes] : ranges.list) {
+    NixlApi::check(api_->xfer_dlist_add_desc(made, address, bytes, device_of(ranges.memory)),
                    "describe a read");
   }
   return list;
 }
 
-NixlAgent::Read NixlAgent::prepare_read(const Pieces& to, const Pieces& from,
+NixlAgent::Read NixlAgent::prepare_read(const RangeList& to, const RangeList& from,
                                         const std::string& peer) {
   NixlApi::Object made = nullptr;
   NixlApi::check(api_->create_xfer_req(agent_.get(), NixlApi::kRead, describe(to).get(),

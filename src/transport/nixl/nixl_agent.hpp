@@ -11,51 +11,54 @@
 
 namespace kvferry::detail {
 
-/// One of NIXL's agents on its UCX back end, with no listener. For one thread at a time. Once it is
-/// destroyed, none of its reads writes any more, and no peer reads its memory.
+/// Owns one NIXL agent on NIXL's UCX back end, with no listener. Use it from one thread at a time.
+/// After destruction, none of the agent's reads writes memory, and no peer reads the agent's
+/// memory.
 class NixlAgent {
  public:
   struct Options {
     std::string library;
     bool loopback_only = true;
     bool ipv6 = false;
-    bool serves = false;  ///< It then has a thread, since over TCP a read needs both sides' work.
+    /// Peers read from this agent. Such an agent runs a progress thread, because over TCP a read
+    /// needs work from both sides.
+    bool serves = false;
   };
 
-  /// Pieces of one kind of memory.
-  struct Pieces {
-    struct Piece {
-      std::uintptr_t address = 0;
-      std::uint64_t bytes = 0;
-    };
+  struct AddressRange {
+    std::uintptr_t address = 0;
+    std::uint64_t bytes = 0;
+  };
 
+  /// Address ranges within one kind of memory.
+  struct RangeList {
     Memory memory;
-    std::span<const Piece> list;
+    std::span<const AddressRange> list;
   };
 
-  /// Dropping a read does not stop it. It must be dropped before its agent.
+  /// Destroying a Read does not stop the transfer. Each Read must be destroyed before its agent.
   using Read = std::shared_ptr<void>;
 
   explicit NixlAgent(const Options& options);
 
-  /// For as long as the agent lives.
-  void register_memory(Memory memory, Pieces::Piece piece);
+  /// The memory stays registered for as long as the agent lives.
+  void register_memory(Memory memory, AddressRange range);
   /// What a peer needs to read the memory that is registered now.
   [[nodiscard]] std::string metadata() const;
-  /// Takes in a peer's metadata, and returns its name.
-  std::string meet(std::string_view metadata);
-  void forget(const std::string& peer) noexcept;
+  /// Loads a peer's metadata, and returns the peer's name.
+  std::string add_peer(std::string_view metadata);
+  void remove_peer(const std::string& peer) noexcept;
 
-  Read prepare_read(const Pieces& to, const Pieces& from, const std::string& peer);
-  /// Returns `read`.
+  Read prepare_read(const RangeList& to, const RangeList& from, const std::string& peer);
+  /// Posts a prepared read, and returns it.
   Read start(Read read);
-  /// Makes progress. Throws if the read has ended in failure.
+  /// Makes progress, and returns whether the read has ended. Throws if the read has failed.
   bool finished(const Read& read);
 
  private:
   using Owned = std::unique_ptr<void, NixlApi::Status (*)(NixlApi::Object)>;
 
-  [[nodiscard]] Owned describe(const Pieces& pieces) const;
+  [[nodiscard]] Owned describe(const RangeList& ranges) const;
 
   const NixlApi* api_;
   Owned agent_;

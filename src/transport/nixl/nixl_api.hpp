@@ -1,4 +1,4 @@
-// The part of NIXL's C interface that kvferry calls. Its wheel has the library, but no header.
+// The part of NIXL's C interface that kvferry calls. NIXL's wheel has the library, but no header.
 #pragma once
 
 #include <cstddef>
@@ -9,7 +9,8 @@
 
 namespace kvferry::detail {
 
-/// Loaded by the first agent that asks for it. Each function is `nixl_capi_` and its name here.
+/// NIXL's functions, loaded at run time by the first agent that uses NIXL. Each symbol is the
+/// member's name with the prefix `nixl_capi_`.
 struct NixlApi {
   using Object = void*;
   using Status = int;
@@ -45,7 +46,7 @@ struct NixlApi {
   Status (*destroy_reg_dlist)(Object) = nullptr;
   Status (*register_mem)(Object agent, Object list, Object options) = nullptr;
 
-  // What these two return is to be passed to free.
+  // The caller must pass the results of these two functions to free().
   Status (*get_local_md)(Object agent, void** data, std::size_t* bytes) = nullptr;
   Status (*load_remote_md)(Object agent, const void* data, std::size_t bytes,
                            char** name) = nullptr;
@@ -67,7 +68,7 @@ struct NixlApi {
   /// `path` is AgentOptions::nixl_library.
   static const NixlApi& load(const std::string& path);
 
-  /// `doing` completes "NIXL could not".
+  /// Throws "NIXL could not `doing`" if `status` is an error.
   static void check(Status status, const char* doing);
 };
 

@@ -6,14 +6,16 @@
 namespace kvferry::detail {
 namespace {
 
-// NIXL rings no bell, and over TCP a read goes on only while it is polled.
-constexpr Duration kNap = std::chrono::microseconds(20);
-// Most orphans end by themselves within this time: their peer has died, or only hung up.
+// NIXL completion does not wake this thread, so poll. Over TCP a read also makes progress only
+// while it is polled.
+constexpr Duration kReadPollInterval = std::chrono::microseconds(20);
+// Most orphans end by themselves within this time, because their peer has died or has only closed
+// the link.
 constexpr Duration kOrphanGrace = std::chrono::milliseconds(200);
-constexpr Duration kOrphanNap = std::chrono::milliseconds(1);
-// Over TCP the running reads of a link all end together. Others must be waiting by then, or the
-// wire idles while those are scattered.
-constexpr std::uint64_t kMostRunningHostBytes = 12U << 20U;
+constexpr Duration kOrphanPollInterval = std::chrono::milliseconds(1);
+// Over TCP the running reads of a link all end together. Hold further reads back until then, or the
+// network would be idle while the finished chunks are scattered.
+constexpr std::uint64_t kMaxRunningHostBytes = 12U << 20U;
 
 }  // namespace
 
@@ -22,113 +24,110 @@ NixlReads::NixlReads(NixlAgent::Options options) : options_(std::move(options)) 
 NixlAgent& NixlReads::agent() {
   if (agent_) return *agent_;
   NixlAgent fresh(options_);
-  for (const auto& [memory, piece] : memories_) fresh.register_memory(memory, piece);
+  for (const auto& [memory, range] : memories_) fresh.register_memory(memory, range);
   return agent_.emplace(std::move(fresh));
 }
 
-void NixlReads::register_memory(Memory memory, Piece piece) {
-  agent().register_memory(memory, piece);
-  memories_.emplace_back(memory, piece);
+void NixlReads::register_memory(Memory memory, AddressRange range) {
+  agent().register_memory(memory, range);
+  memories_.emplace_back(memory, range);
 }
 
-void NixlReads::learn(LinkId link, std::string metadata) {
+void NixlReads::set_metadata(LinkId link, std::string metadata) {
   peers_[link].metadata = std::move(metadata);
-  peers_[link].current = false;
+  peers_[link].metadata_loaded = false;
 }
 
-void NixlReads::forget(LinkId link) {
+void NixlReads::remove_link(LinkId link) {
   const auto gone = peers_.extract(link);
   if (!gone || gone.mapped().name.empty()) return;
-  unused_.push_back(gone.mapped().name);
-  if (std::ranges::any_of(reads_, [&](const Running& each) { return each.request.link == link; }))
+  unlinked_peers_.push_back(gone.mapped().name);
+  if (std::ranges::any_of(running_, [&](const RunningRead& each) { return each.id.link == link; }))
     last_orphaned_ = Clock::now();
 }
 
-void NixlReads::start(Request request, Memory to_memory, Piece to, Memory from_memory,
+void NixlReads::start(ReadId id, Memory to_memory, AddressRange to, Memory from_memory,
                       std::uintptr_t from) {
-  wanted_.push_back({.request = request,
-                     .to_memory = to_memory,
-                     .to = to,
-                     .from_memory = from_memory,
-                     .from = from});
-  post_wanted();
+  queued_.push_back(
+      {.id = id, .to_memory = to_memory, .to = to, .from_memory = from_memory, .from = from});
+  post_queued();
 }
 
-void NixlReads::post_wanted() {
-  wanted_.remove_if([this](const Wanted& wanted) {
-    const LinkId link = wanted.request.link;
+void NixlReads::post_queued() {
+  queued_.remove_if([this](const QueuedRead& queued) {
+    const LinkId link = queued.id.link;
     std::uint64_t running = 0;
-    for (const Running& each : reads_) running += each.request.link == link ? each.host_bytes : 0;
-    if (running >= kMostRunningHostBytes && peers_.contains(link)) return false;
-    post(wanted);
+    for (const RunningRead& each : running_) running += each.id.link == link ? each.host_bytes : 0;
+    if (running >= kMaxRunningHostBytes && peers_.contains(link)) return false;
+    post(queued);
     return true;
   });
 }
 
-void NixlReads::post(const Wanted& wanted) {
-  const auto& [request, to_memory, to, from_memory, from] = wanted;
+void NixlReads::post(const QueuedRead& queued) {
+  const auto& [id, to_memory, to, from_memory, from] = queued;
   try {
-    const auto found = peers_.find(request.link);
+    const auto found = peers_.find(id.link);
     require(found != peers_.end(), "its link was closed, or the peer has not described its memory");
     Peer& peer = found->second;
-    if (!peer.current) peer.name = agent().meet(peer.metadata);
-    peer.current = true;
-    const Piece source{.address = from, .bytes = to.bytes};
-    reads_.push_back({.request = request,
-                      .host_bytes = to_memory.kind == Memory::Kind::device ? 0 : to.bytes,
-                      .read = agent().start(agent().prepare_read(
-                          {.memory = to_memory, .list = {&to, 1}},
-                          {.memory = from_memory, .list = {&source, 1}}, peer.name))});
+    if (!peer.metadata_loaded) peer.name = agent().add_peer(peer.metadata);
+    peer.metadata_loaded = true;
+    const AddressRange source{.address = from, .bytes = to.bytes};
+    running_.push_back({.id = id,
+                        .host_bytes = to_memory.kind == Memory::Kind::device ? 0 : to.bytes,
+                        .read = agent().start(agent().prepare_read(
+                            {.memory = to_memory, .list = {&to, 1}},
+                            {.memory = from_memory, .list = {&source, 1}}, peer.name))});
   } catch (const Error& error) {
-    failed_.push_back({.request = request, .failure = error.what()});
+    failed_.push_back({.id = id, .failure = error.what()});
   }
 }
 
 bool NixlReads::has_live_reads() const {
   return std::ranges::any_of(
-      reads_, [this](const Running& each) { return peers_.contains(each.request.link); });
+      running_, [this](const RunningRead& each) { return peers_.contains(each.id.link); });
 }
 
-void NixlReads::collect(std::vector<Ended>& ended) {
-  for (Ended& failure : std::exchange(failed_, {})) ended.push_back(std::move(failure));
-  reads_.remove_if([&](const Running& each) {
+void NixlReads::collect(std::vector<ReadResult>& ended) {
+  for (ReadResult& failure : std::exchange(failed_, {})) ended.push_back(std::move(failure));
+  running_.remove_if([&](const RunningRead& each) {
     try {
       if (!agent_->finished(each.read)) return false;
-      ended.push_back({.request = each.request});
+      ended.push_back({.id = each.id});
     } catch (const Error& error) {
-      ended.push_back({.request = each.request, .failure = error.what()});
+      ended.push_back({.id = each.id, .failure = error.what()});
     }
     return true;
   });
-  post_wanted();
-  if (!reads_.empty() && Clock::now() >= last_orphaned_ + kOrphanGrace && !has_live_reads()) {
-    for (const Running& orphan : reads_)
-      ended.push_back({.request = orphan.request, .failure = "its link was closed"});
-    reads_.clear();
+  post_queued();
+  if (!running_.empty() && Clock::now() >= last_orphaned_ + kOrphanGrace && !has_live_reads()) {
+    for (const RunningRead& orphan : running_)
+      ended.push_back({.id = orphan.id, .failure = "its link was closed"});
+    running_.clear();
     agent_.reset();
-    unused_.clear();
+    unlinked_peers_.clear();
     for (auto& [link, peer] : peers_) peer = {.metadata = std::move(peer.metadata), .name = {}};
   }
-  if (!unused_.empty()) forget_unused();
+  if (!unlinked_peers_.empty()) remove_unlinked_peers();
 }
 
-// An orphan's status can no longer be asked for once its peer is forgotten.
-void NixlReads::forget_unused() {
+// NIXL cannot report an orphan's status once the peer is removed, so wait until no orphan is left.
+void NixlReads::remove_unlinked_peers() {
   if (!std::ranges::all_of(
-          reads_, [this](const Running& each) { return peers_.contains(each.request.link); }))
+          running_, [this](const RunningRead& each) { return peers_.contains(each.id.link); }))
     return;
-  std::ranges::sort(unused_);
-  unused_.erase(std::ranges::unique(unused_).begin(), unused_.end());
-  for (const std::string& name : std::exchange(unused_, {})) {
+  std::ranges::sort(unlinked_peers_);
+  unlinked_peers_.erase(std::ranges::unique(unlinked_peers_).begin(), unlinked_peers_.end());
+  for (const std::string& name : std::exchange(unlinked_peers_, {})) {
     const auto linked = [&](const auto& entry) { return entry.second.name == name; };
-    if (std::ranges::none_of(peers_, linked)) agent_->forget(name);
+    if (std::ranges::none_of(peers_, linked)) agent_->remove_peer(name);
   }
 }
 
 Time NixlReads::deadline() const {
   if (!failed_.empty()) return Clock::now();
-  if (reads_.empty()) return kNever;
-  return Clock::now() + (has_live_reads() ? kNap : kOrphanNap);
+  if (running_.empty()) return kNever;
+  return Clock::now() + (has_live_reads() ? kReadPollInterval : kOrphanPollInterval);
 }
 
 }  // namespace kvferry::detail

@@ -13,77 +13,79 @@
 
 namespace kvferry::detail {
 
-/// The reads that one agent has under way on NIXL.
+/// Queues, runs and polls the NIXL reads of one transport.
 ///
-/// NIXL cannot cancel a read, and one from a peer that has stopped never ends. Such orphans are
-/// ended by replacing the NIXL agent, at a moment when it has no other reads.
+/// NIXL cannot cancel a read, and a read from a stopped peer never ends. A read whose link has
+/// closed is an orphan. Orphans are ended by replacing the NIXL agent, once no other read is
+/// running.
 class NixlReads {
  public:
-  using Piece = NixlAgent::Pieces::Piece;
+  using AddressRange = NixlAgent::AddressRange;
 
-  struct Request {
+  struct ReadId {
     LinkId link = 0;
-    std::uint64_t ticket = 0;  ///< The sender's name for it.
+    std::uint64_t ticket = 0;  ///< The sender's number for the chunk.
     std::uint64_t operation = 0;
   };
 
-  struct Ended {
-    Request request;
+  struct ReadResult {
+    ReadId id;
     std::string failure{};
   };
 
   explicit NixlReads(NixlAgent::Options options);
 
-  void register_memory(Memory memory, Piece piece);
-  /// The peer's latest metadata.
-  void learn(LinkId link, std::string metadata);
-  /// Its reads become orphans.
-  void forget(LinkId link);
+  void register_memory(Memory memory, AddressRange range);
+  /// Records the latest metadata of the link's peer.
+  void set_metadata(LinkId link, std::string metadata);
+  /// Forgets the link's peer. The link's running reads become orphans.
+  void remove_link(LinkId link);
 
-  /// Every call leads to one ending, also where the read cannot start.
-  void start(Request request, Memory to_memory, Piece to, Memory from_memory, std::uintptr_t from);
+  /// Each call yields exactly one result from `collect`, even if the read cannot start.
+  void start(ReadId id, Memory to_memory, AddressRange to, Memory from_memory, std::uintptr_t from);
   /// Makes progress, and appends the reads that have ended.
-  void collect(std::vector<Ended>& ended);
+  void collect(std::vector<ReadResult>& ended);
 
-  [[nodiscard]] bool idle() const { return reads_.empty() && failed_.empty(); }
+  [[nodiscard]] bool idle() const { return running_.empty() && failed_.empty(); }
   /// When `collect` must run again.
   [[nodiscard]] Time deadline() const;
 
  private:
   struct Peer {
     std::string metadata;
-    std::string name;  ///< Once the agent has met it.
-    bool current = false;
+    std::string name;  ///< Empty until the NIXL agent has loaded the peer's metadata.
+    bool metadata_loaded = false;
   };
 
-  struct Wanted {
-    Request request;
+  struct QueuedRead {
+    ReadId id;
     Memory to_memory;
-    Piece to;
+    AddressRange to;
     Memory from_memory;
     std::uintptr_t from = 0;
   };
 
-  struct Running {
-    Request request;
+  struct RunningRead {
+    ReadId id;
     std::uint64_t host_bytes = 0;
     NixlAgent::Read read;
   };
 
   NixlAgent& agent();
-  void post_wanted();
-  void post(const Wanted& wanted);
+  void post_queued();
+  void post(const QueuedRead& queued);
   [[nodiscard]] bool has_live_reads() const;
-  void forget_unused();
+  void remove_unlinked_peers();
 
   NixlAgent::Options options_;
-  std::vector<std::pair<Memory, Piece>> memories_;
+  std::vector<std::pair<Memory, AddressRange>> memories_;
   std::map<LinkId, Peer> peers_;
-  std::vector<std::string> unused_;  ///< Peers that the agent knows, and whose link has gone.
+  /// Peers that the NIXL agent still knows, though their link has closed.
+  std::vector<std::string> unlinked_peers_;
   std::optional<NixlAgent> agent_;
-  std::list<Wanted> wanted_;  ///< Each waits for running reads of its link.
-  std::list<Running> reads_;
-  std::vector<Ended> failed_;
+  std::list<QueuedRead> queued_;  ///< Held back until the link has fewer bytes in running reads.
+  std::list<RunningRead> running_;
+  std::vector<ReadResult> failed_;
   Time last_orphaned_;
 };
 

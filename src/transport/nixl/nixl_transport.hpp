@@ -13,26 +13,27 @@
 
 namespace kvferry::detail {
 
-/// NIXL carries the chunks, by reads. It has no event for a dead peer, so links and messages stay
-/// on UCX, where notes of this class's own go between them.
+/// The Transport that moves chunks by NIXL reads. NIXL has no event for a dead peer, so links and
+/// messages stay on a UcxTransport. Chunks are announced and acknowledged by notices, which travel
+/// among the protocol's messages.
 class NixlTransport final : public Transport, Transport::Listener {
  public:
   NixlTransport(const Address& listen, const UcxOptions& ucx, const std::string& library);
 
-  [[nodiscard]] const std::string& address() const override { return links_.address(); }
-  [[nodiscard]] std::size_t link_count() const override { return links_.link_count(); }
+  [[nodiscard]] const std::string& address() const override { return ucx_.address(); }
+  [[nodiscard]] std::size_t link_count() const override { return ucx_.link_count(); }
   [[nodiscard]] bool drained() const override;
 
-  void connect(LinkId link, const Address& address) override { links_.connect(link, address); }
+  void connect(LinkId link, const Address& address) override { ucx_.connect(link, address); }
   void close(LinkId link, bool linger) override;
-  void stop_listening() override { links_.stop_listening(); }
+  void stop_listening() override { ucx_.stop_listening(); }
   void shut_down() noexcept override;
 
   std::shared_ptr<void> register_memory(const Buffer& buffer) override;
   [[nodiscard]] bool carries_device_memory(LinkId link) const override;
 
-  void send(LinkId link, std::string_view message) override { links_.send(link, message); }
-  void flush() override { links_.flush(); }
+  void send(LinkId link, std::string_view message) override { ucx_.send(link, message); }
+  void flush() override { ucx_.flush(); }
   void send_chunk(LinkId link, ChunkTag tag, const Payload& payload,
                   std::uint64_t operation) override;
   void read_chunk(Announcement chunk, const Payload& payload, std::uint64_t operation) override;
@@ -44,7 +45,7 @@ class NixlTransport final : public Transport, Transport::Listener {
 
  private:
   /// A chunk that a peer has ready.
-  struct Announced {
+  struct IncomingChunk {
     LinkId link = 0;
     std::uint64_t ticket = 0;
     Memory memory;
@@ -52,7 +53,7 @@ class NixlTransport final : public Transport, Transport::Listener {
   };
 
   /// A chunk that a peer has yet to read.
-  struct Lent {
+  struct OutgoingChunk {
     LinkId link = 0;
     std::uint64_t operation = 0;
   };
@@ -63,24 +64,25 @@ class NixlTransport final : public Transport, Transport::Listener {
   void on_chunk(LinkId link, ChunkTag tag, std::uint64_t bytes, Announcement chunk) override;
   void on_complete(std::uint64_t /*operation*/, std::string_view /*failure*/) override {}
 
-  void hear_note(LinkId link, std::string_view bytes);
-  Announced take(Announcement chunk);
-  void hand_back(LinkId link, std::uint64_t ticket);
-  void forget(LinkId link);
-  void break_off(LinkId link, std::string_view reason);
+  void on_notice(LinkId link, std::string_view bytes);
+  IncomingChunk take_incoming(Announcement chunk);
+  void acknowledge(LinkId link, std::uint64_t ticket);
+  void remove_link(LinkId link);
+  void fail_link(LinkId link, std::string_view reason);
 
-  UcxTransport links_;
+  UcxTransport ucx_;
   bool has_rdma_;
+  /// The NIXL agent that peers read from. `reads_` has another, which may be replaced.
   std::optional<NixlAgent> server_;
   std::optional<NixlReads> reads_;
-  std::string metadata_;       ///< The server's.
-  std::set<LinkId> informed_;  ///< Links that have it.
+  std::string metadata_;            ///< The metadata of `server_`.
+  std::set<LinkId> metadata_sent_;  ///< Links whose peer was sent `metadata_`.
   std::uint64_t last_ticket_ = 0;
-  std::map<std::uint64_t, Lent> lent_;
-  std::vector<std::uint64_t> lost_;  ///< Operations of chunks whose link has gone.
-  std::list<Announced> announced_;
-  std::vector<NixlReads::Ended> ended_;
-  Transport::Listener* listener_ = nullptr;  ///< During `poll`.
+  std::map<std::uint64_t, OutgoingChunk> outgoing_;
+  std::vector<std::uint64_t> lost_;  ///< The operations of outgoing chunks whose link has closed.
+  std::list<IncomingChunk> incoming_;
+  std::vector<NixlReads::ReadResult> ended_;
+  Transport::Listener* listener_ = nullptr;  ///< Valid only during `poll`.
 };
 
 }  // namespace kvferry::detail

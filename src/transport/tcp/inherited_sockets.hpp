@@ -1,4 +1,4 @@
-// What becomes of a transport in a forked child.
+// Keeps a forked child from holding on to a transport's sockets.
 #pragma once
 
 #include <memory>
@@ -7,11 +7,13 @@
 
 namespace kvferry::detail {
 
-/// While the result lives, a forked child closes its copies of the sockets that have `address` at
-/// either end. It would otherwise hide its parent's death from peers, and keep the port.
-[[nodiscard]] std::shared_ptr<void> withhold_from_children(const Address& address);
+/// While the returned guard lives, a forked child closes its copies of the sockets that have
+/// `address` at either end. Otherwise the child would keep the port bound, and hide its parent's
+/// death from peers.
+[[nodiscard]] std::shared_ptr<void> close_in_forked_children(const Address& address);
 
-/// Throws in a process that was forked while a transport was open: UCX has lost its thread there.
+/// Throws in a process that was forked while a transport was open, because UCX's thread does not
+/// survive a fork.
 void require_unforked();
 
 }  // namespace kvferry::detail

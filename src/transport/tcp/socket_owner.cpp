@@ -14,8 +14,8 @@
 namespace kvferry::detail {
 namespace {
 
-/// As /proc/net/tcp spells it: the address as 32-bit words of this machine, then the port.
-std::string table_spelling(const Address& address) {
+/// Formats an address as /proc/net/tcp does: 32-bit words in host byte order, then the port.
+std::string proc_net_format(const Address& address) {
   std::array<std::uint32_t, 4> words{};
   if (address.ipv6()) {
     std::memcpy(words.data(), &reinterpret_cast<const sockaddr_in6*>(address.native())->sin6_addr,
@@ -35,7 +35,7 @@ std::string table_spelling(const Address& address) {
 
 // TCP has no SO_PEERCRED, but the kernel's table of sockets has each one's owner.
 bool is_own_users_socket(const Address& client) {
-  const std::string wanted = table_spelling(client);
+  const std::string wanted = proc_net_format(client);
   std::ifstream table(client.ipv6() ? "/proc/net/tcp6" : "/proc/net/tcp");
   bool found = false;
   for (std::string line; std::getline(table, line);) {
@@ -43,7 +43,8 @@ bool is_own_users_socket(const Address& client) {
     uid_t owner = 0;
     std::istringstream(line) >> skipped >> local >> skipped >> state >> skipped >> skipped >>
         skipped >> owner;
-    if (local != wanted || state != "01") continue;  // Only an established one has its owner.
+    // State 01 is "established". In other states the table lacks the owner.
+    if (local != wanted || state != "01") continue;
     if (owner != geteuid()) return false;
     found = true;
   }

@@ -4,7 +4,7 @@
 
 namespace kvferry::detail {
 
-/// Whether the socket at `client`, of a TCP connection within this host, is this user's.
+/// For a TCP connection within this host: whether this process's user owns the socket at `client`.
 bool is_own_users_socket(const Address& client);
 
 }  // namespace kvferry::detail

@@ -7,7 +7,7 @@
 namespace kvferry::detail {
 namespace {
 
-constexpr unsigned kOldestMinor = 16;  // Before it, UCX cannot be kept from puts.
+constexpr unsigned kOldestMinor = 16;  // Older versions cannot disable the put protocols.
 
 UcxApi open(const std::string& path) {
   UcxApi api;

@@ -37,8 +37,8 @@ namespace kvferry::detail {
   X(ucp_worker_set_am_recv_handler) \
   X(ucs_status_string)
 
-/// UCX, loaded by the first agent. A process that never makes one never pays for it, and any
-/// build of UCX can stand in for the one that kvferry was compiled against.
+/// UCX's functions, loaded at run time by the first agent. A process without agents never loads
+/// UCX, and any build of UCX can replace the one that kvferry was compiled against.
 struct UcxApi {
 #define KVFERRY_DECLARE(name) decltype(::name)* name = nullptr;  // NOLINT(*-macro-parentheses)
   KVFERRY_UCX_FUNCTIONS(KVFERRY_DECLARE)
@@ -49,7 +49,7 @@ struct UcxApi {
   /// `path` is AgentOptions::ucx_library. A process can hold only one UCX.
   static const UcxApi& load(const std::string& path);
 
-  /// `doing` completes "UCX could not".
+  /// Throws "UCX could not `doing`" unless `status` is UCS_OK.
   void check(ucs_status_t status, const std::string& doing) const;
 };
 

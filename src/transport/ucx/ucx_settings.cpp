@@ -23,7 +23,7 @@ bool may_use_cuda_ipc() {
 
 std::vector<UcxSetting> ucx_settings(bool loopback_only, bool ipv6, bool tcp_only) {
   std::vector<UcxSetting> settings = {
-      // Several times as fast as the defaults, and fixed because both sides must agree.
+      // Several times as fast as the defaults. Not an option, because both sides must agree.
       {.name = "TCP_TX_SEG_SIZE", .value = "1M"},
       {.name = "TCP_RX_SEG_SIZE", .value = "1M"},
       // UCX overruns a buffer if a connection's address family is not that of its TCP devices.
@@ -35,7 +35,7 @@ std::vector<UcxSetting> ucx_settings(bool loopback_only, bool ipv6, bool tcp_onl
   if (tcp_only) {
     settings.push_back({.name = "TLS", .value = "tcp"});
   } else if (may_use_cuda_ipc()) {
-    // By default it reads over CUDA IPC only where there is NVLink.
+    // By default UCX reads over CUDA IPC only where there is NVLink.
     settings.push_back({.name = "CUDA_IPC_ENABLE_GET_ZCOPY", .value = "on"});
   }
   return settings;

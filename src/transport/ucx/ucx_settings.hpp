@@ -9,7 +9,7 @@ struct UcxSetting {
   const char* value;
 };
 
-/// What kvferry asks of any UCX, its own or NIXL's.
+/// The settings that kvferry applies both to its own UCX and to the one inside NIXL.
 std::vector<UcxSetting> ucx_settings(bool loopback_only, bool ipv6, bool tcp_only = false);
 
 }  // namespace kvferry::detail

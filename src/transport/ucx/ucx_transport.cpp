@@ -17,16 +17,15 @@ namespace {
 constexpr unsigned kMessageId = 1;
 constexpr unsigned kChunkId = 2;
 constexpr Duration kLinger = std::chrono::seconds(1);
-constexpr std::size_t kMostEarlyBundles = 1024;
-// Over TCP each bundle costs a system call on either side, but a long one makes its first message
-// late.
-constexpr std::size_t kMostBundled = 8;
+constexpr std::size_t kMaxOutOfOrderBundles = 1024;
+// Over TCP each bundle costs a system call on both sides, but a long bundle delays its first
+// message.
+constexpr std::size_t kMaxMessagesPerBundle = 8;
 constexpr std::size_t kFullBundleBytes = 64U << 10U;
-constexpr std::size_t kMostBundleBytes =
-    kFullBundleBytes + sizeof(std::uint32_t) + kMaxMessageBytes;
+constexpr std::size_t kMaxBundleBytes = kFullBundleBytes + sizeof(std::uint32_t) + kMaxMessageBytes;
 
-// An empty message asks the peer to close. It follows all others in order, whereas UCX tells of a
-// closed connection on a socket of its own, which can overtake them.
+// An empty message asks the peer to close the link, and arrives after all earlier messages. UCX's
+// own notice of a close travels on a separate socket, and can overtake messages.
 constexpr std::string_view kEndOfLink;
 
 }  // namespace
@@ -54,11 +53,12 @@ UcxTransport::UcxTransport(const Address& listen, const UcxOptions& options)
   bound.field_mask = UCP_LISTENER_ATTR_FIELD_SOCKADDR;
   api_->ucp_listener_query(listener_, &bound);
   address_ = Address(bound.sockaddr).advertised().text();
-  withheld_ = withhold_from_children(Address(bound.sockaddr));
+  close_on_fork_ = close_in_forked_children(Address(bound.sockaddr));
 }
 
-// A socket that UCX has accepted, but whose request has yet to arrive, points to the listener until
-// the worker goes. So nothing may come between the end of the one and that of the other.
+// A socket that UCX has accepted, but whose connection request has not arrived, points to the
+// listener until the worker is destroyed. So the listener is destroyed last, and the worker must
+// make no progress after that.
 UcxTransport::~UcxTransport() {
   shut_down();
   api_->ucp_listener_destroy(listener_);
@@ -68,11 +68,11 @@ void UcxTransport::shut_down() noexcept {
   stop_listening();
   while (!links_.empty()) destroy(links_.begin()->first);
   const Time limit = Clock::now() + kLinger;
-  while (operations_.size() > spare_.size() && Clock::now() < limit) {
+  while (requests_.size() > free_requests_.size() && Clock::now() < limit) {
     api_->ucp_worker_progress(ucx_.worker());
   }
-  for (const Report& report : std::exchange(reports_, {})) {
-    if (report.kind == Report::Kind::chunk) drop_chunk(report.chunk);
+  for (const Notification& notification : std::exchange(notifications_, {})) {
+    if (notification.kind == Notification::Kind::chunk) drop_chunk(notification.chunk);
   }
 }
 
@@ -94,11 +94,11 @@ ucs_status_t UcxTransport::open(LinkId link, ucp_ep_params_t params) {
   params.err_handler.cb = [](void* owner, ucp_ep_h failed, ucs_status_t status) {
     auto& self = *static_cast<UcxTransport*>(owner);
     if (const auto found = self.by_endpoint_.find(failed); found != self.by_endpoint_.end()) {
-      self.note(Report::Kind::loss, found->second, self.api_->ucs_status_string(status));
+      self.notify(Notification::Kind::loss, found->second, self.api_->ucs_status_string(status));
     }
   };
   ucp_ep_h created = nullptr;
-  stirred_ = true;
+  needs_progress_ = true;
   const ucs_status_t status = api_->ucp_ep_create(ucx_.worker(), &params, &created);
   links_[link].endpoint = status == UCS_OK ? created : nullptr;
   if (status == UCS_OK) by_endpoint_[created] = link;
@@ -110,9 +110,9 @@ void UcxTransport::connect(LinkId link, const Address& address) {
   params.field_mask = UCP_EP_PARAM_FIELD_FLAGS | UCP_EP_PARAM_FIELD_SOCK_ADDR;
   params.flags = UCP_EP_PARAMS_FLAGS_CLIENT_SERVER;
   params.sockaddr = {.addr = address.native(), .addrlen = address.size()};
-  links_[link].withheld = withhold_from_children(address);
+  links_[link].close_on_fork = close_in_forked_children(address);
   const ucs_status_t status = open(link, params);
-  if (status != UCS_OK) note(Report::Kind::loss, link, api_->ucs_status_string(status));
+  if (status != UCS_OK) notify(Notification::Kind::loss, link, api_->ucs_status_string(status));
 }
 
 void UcxTransport::accept(ucp_conn_request_h request) {
@@ -129,7 +129,7 @@ void UcxTransport::accept(ucp_conn_request_h request) {
   params.conn_request = request;
   const LinkId link = ++last_inbound_;
   if (open(link, params) == UCS_OK) {
-    note(Report::Kind::accept, link, client.text());
+    notify(Notification::Kind::accept, link, client.text());
   } else {
     links_.erase(link);
   }
@@ -139,9 +139,9 @@ void UcxTransport::close(LinkId link, bool linger) {
   if (!linger || endpoint(link) == nullptr) {
     destroy(link);
   } else if (lingering_.emplace(link, Clock::now() + kLinger).second) {
-    Link& closing = links_.at(link);
+    UcxLink& closing = links_.at(link);
     Writer(closing.bundle).put(kEndOfLink);
-    post(link, closing);
+    send_bundle(link, closing);
   }
 }
 
@@ -151,10 +151,10 @@ void UcxTransport::destroy(LinkId link) {
   lingering_.erase(link);
   if (closing == nullptr) return;
   by_endpoint_.erase(closing);
-  Operation& operation = begin(link, {});
-  ucp_request_param_t params = parameters(operation, nullptr);
+  UcxRequest& request = new_request(link, {});
+  ucp_request_param_t params = request_params(request, nullptr);
   params.flags = UCP_EP_CLOSE_FLAG_FORCE;
-  track(operation, api_->ucp_ep_close_nbx(closing, &params));
+  track(request, api_->ucp_ep_close_nbx(closing, &params));
 }
 
 ucp_ep_h UcxTransport::endpoint(LinkId link) const {
@@ -163,46 +163,47 @@ ucp_ep_h UcxTransport::endpoint(LinkId link) const {
 }
 
 bool UcxTransport::carries_device_memory(LinkId link) const {
-  std::array<ucp_transport_entry_t, 32> lanes{};
+  std::array<ucp_transport_entry_t, 32> transports{};
   ucp_ep_attr_t attributes{};
   attributes.field_mask = UCP_EP_ATTR_FIELD_TRANSPORTS;
-  attributes.transports = {
-      .entries = lanes.data(), .num_entries = lanes.size(), .entry_size = sizeof lanes[0]};
+  attributes.transports = {.entries = transports.data(),
+                           .num_entries = transports.size(),
+                           .entry_size = sizeof transports[0]};
   if (endpoint(link) == nullptr || api_->ucp_ep_query(endpoint(link), &attributes) != UCS_OK) {
     return false;
   }
-  return std::ranges::any_of(std::span(lanes).first(attributes.transports.num_entries),
-                             [](const ucp_transport_entry_t& lane) {
-                               const std::string_view name = lane.transport_name;
+  return std::ranges::any_of(std::span(transports).first(attributes.transports.num_entries),
+                             [](const ucp_transport_entry_t& transport) {
+                               const std::string_view name = transport.transport_name;
                                return name == "cuda_ipc" || name == "srd" ||
                                       name.starts_with("rc_") || name.starts_with("dc_");
                              });
 }
 
-UcxTransport::Operation& UcxTransport::begin(LinkId link,
-                                             std::optional<std::uint64_t> reported_as) {
-  if (spare_.empty()) {
-    spare_.reserve(operations_.capacity() + 1);
-    spare_.push_back(operations_.emplace_back(std::make_unique<Operation>()).get());
+UcxTransport::UcxRequest& UcxTransport::new_request(LinkId link,
+                                                    std::optional<std::uint64_t> reported_as) {
+  if (free_requests_.empty()) {
+    free_requests_.reserve(requests_.capacity() + 1);
+    free_requests_.push_back(requests_.emplace_back(std::make_unique<UcxRequest>()).get());
   }
-  stirred_ = true;
-  Operation& operation = *spare_.back();
-  spare_.pop_back();
-  operation.owner = this;
-  operation.link = link;
-  operation.reported_as = reported_as;
-  return operation;
+  needs_progress_ = true;
+  UcxRequest& request = *free_requests_.back();
+  free_requests_.pop_back();
+  request.owner = this;
+  request.link = link;
+  request.reported_as = reported_as;
+  return request;
 }
 
-ucp_request_param_t UcxTransport::parameters(Operation& operation, const Payload* payload) {
+ucp_request_param_t UcxTransport::request_params(UcxRequest& request, const Payload* payload) {
   ucp_request_param_t params{};
   params.op_attr_mask = UCP_OP_ATTR_FIELD_CALLBACK | UCP_OP_ATTR_FIELD_USER_DATA |
                         UCP_OP_ATTR_FIELD_FLAGS | UCP_OP_ATTR_FIELD_MEMORY_TYPE;
-  params.user_data = &operation;
+  params.user_data = &request;
   params.memory_type = UCS_MEMORY_TYPE_HOST;
-  params.cb.send = [](void* request, ucs_status_t status, void* data) {
-    auto& ended = *static_cast<Operation*>(data);
-    ended.owner->api_->ucp_request_free(request);
+  params.cb.send = [](void* handle, ucs_status_t status, void* data) {
+    auto& ended = *static_cast<UcxRequest*>(data);
+    ended.owner->api_->ucp_request_free(handle);
     ended.owner->complete(ended, status);
   };
   if (payload != nullptr) {
@@ -213,74 +214,75 @@ ucp_request_param_t UcxTransport::parameters(Operation& operation, const Payload
   return params;
 }
 
-void UcxTransport::track(Operation& operation, ucs_status_ptr_t request) {
-  if (!UCS_PTR_IS_PTR(request)) complete(operation, UCS_PTR_STATUS(request));
+void UcxTransport::track(UcxRequest& request, ucs_status_ptr_t handle) {
+  if (!UCS_PTR_IS_PTR(handle)) complete(request, UCS_PTR_STATUS(handle));
 }
 
-void UcxTransport::complete(Operation& operation, ucs_status_t status) {
+void UcxTransport::complete(UcxRequest& request, ucs_status_t status) {
   const char* failure = status == UCS_OK ? "" : api_->ucs_status_string(status);
-  if (operation.reported_as) {
-    note(Report::Kind::completion, *operation.reported_as, failure);
+  if (request.reported_as) {
+    notify(Notification::Kind::completion, *request.reported_as, failure);
   } else if (status != UCS_OK) {
-    note(Report::Kind::loss, operation.link, failure);
+    notify(Notification::Kind::loss, request.link, failure);
   }
-  spare_.push_back(&operation);
+  free_requests_.push_back(&request);
 }
 
 void UcxTransport::send(LinkId id, std::string_view message) {
   if (message.size() > kMaxMessageBytes) {
-    note(Report::Kind::loss, id,
-         concat("a message of ", message.size(), " B is over the limit of ", kMaxMessageBytes));
+    notify(Notification::Kind::loss, id,
+           concat("a message of ", message.size(), " B is over the limit of ", kMaxMessageBytes));
     return;
   }
   if (!is_open(id)) return;
-  Link& link = links_.at(id);
+  UcxLink& link = links_.at(id);
   if (link.bundle.empty()) unflushed_.push_back(id);
   Writer(link.bundle).put(message);
-  if (++link.bundled == kMostBundled || link.bundle.size() >= kFullBundleBytes) post(id, link);
+  if (++link.bundled_messages == kMaxMessagesPerBundle || link.bundle.size() >= kFullBundleBytes)
+    send_bundle(id, link);
 }
 
 void UcxTransport::flush() {
   for (const LinkId id : unflushed_) {
     const auto link = links_.find(id);
-    if (link != links_.end() && !link->second.bundle.empty()) post(id, link->second);
+    if (link != links_.end() && !link->second.bundle.empty()) send_bundle(id, link->second);
   }
   unflushed_.clear();
 }
 
-void UcxTransport::post(LinkId id, Link& link) {
-  Operation& operation = begin(id, {});
-  operation.sequence = link.sent++;
-  std::swap(operation.bundle, link.bundle);
+void UcxTransport::send_bundle(LinkId id, UcxLink& link) {
+  UcxRequest& request = new_request(id, {});
+  request.sequence = link.bundles_sent++;
+  std::swap(request.bundle, link.bundle);
   link.bundle.clear();
-  link.bundled = 0;
-  ucp_request_param_t params = parameters(operation, nullptr);
+  link.bundled_messages = 0;
+  ucp_request_param_t params = request_params(request, nullptr);
   params.flags = UCP_AM_SEND_FLAG_REPLY | UCP_AM_SEND_FLAG_EAGER;
-  track(operation, api_->ucp_am_send_nbx(link.endpoint, kMessageId, &operation.sequence,
-                                         sizeof operation.sequence, operation.bundle.data(),
-                                         operation.bundle.size(), &params));
+  track(request,
+        api_->ucp_am_send_nbx(link.endpoint, kMessageId, &request.sequence, sizeof request.sequence,
+                              request.bundle.data(), request.bundle.size(), &params));
 }
 
 void UcxTransport::send_chunk(LinkId link, ChunkTag tag, const Payload& payload,
                               std::uint64_t operation) {
-  Operation& sending = begin(link, operation);
+  UcxRequest& sending = new_request(link, operation);
   if (endpoint(link) == nullptr) {
     complete(sending, UCS_ERR_NOT_CONNECTED);
     return;
   }
   sending.tag = tag;
-  ucp_request_param_t params = parameters(sending, &payload);
+  ucp_request_param_t params = request_params(sending, &payload);
   params.flags = UCP_AM_SEND_FLAG_REPLY | UCP_AM_SEND_FLAG_RNDV;
   track(sending, api_->ucp_am_send_nbx(endpoint(link), kChunkId, &sending.tag, sizeof sending.tag,
                                        payload.data, payload.bytes, &params));
 }
 
 void UcxTransport::read_chunk(Announcement chunk, const Payload& payload, std::uint64_t operation) {
-  Operation& reading = begin(0, operation);
-  ucp_request_param_t params = parameters(reading, &payload);
-  params.cb.recv_am = [](void* request, ucs_status_t status, std::size_t, void* data) {
-    auto& ended = *static_cast<Operation*>(data);
-    ended.owner->api_->ucp_request_free(request);
+  UcxRequest& reading = new_request(0, operation);
+  ucp_request_param_t params = request_params(reading, &payload);
+  params.cb.recv_am = [](void* handle, ucs_status_t status, std::size_t, void* data) {
+    auto& ended = *static_cast<UcxRequest*>(data);
+    ended.owner->api_->ucp_request_free(handle);
     ended.owner->complete(ended, status);
   };
   track(reading,
@@ -288,7 +290,7 @@ void UcxTransport::read_chunk(Announcement chunk, const Payload& payload, std::u
 }
 
 void UcxTransport::drop_chunk(Announcement chunk) {
-  stirred_ = true;
+  needs_progress_ = true;
   api_->ucp_am_data_release(ucx_.worker(), chunk);
 }
 
@@ -305,37 +307,38 @@ ucs_status_t UcxTransport::message_arrived(void* self, const void* header, std::
   const std::optional<LinkId> link = transport.link_of(*param);
   if (!link) return UCS_OK;
   std::uint64_t sequence = 0;
-  if (header_bytes != sizeof sequence || bytes > kMostBundleBytes ||
+  if (header_bytes != sizeof sequence || bytes > kMaxBundleBytes ||
       (param->recv_attr & UCP_AM_RECV_ATTR_FLAG_RNDV) != 0) {
-    transport.note(Report::Kind::loss, *link, "the peer sent a malformed message");
+    transport.notify(Notification::Kind::loss, *link, "the peer sent a malformed message");
     return UCS_OK;
   }
   std::memcpy(&sequence, header, sizeof sequence);
-  transport.take_bundle(*link, sequence, {static_cast<const char*>(data), bytes});
+  transport.receive_bundle(*link, sequence, {static_cast<const char*>(data), bytes});
   return UCS_OK;
 }
 
 // UCX does not promise to keep active messages in order.
-void UcxTransport::take_bundle(LinkId id, std::uint64_t sequence, std::string_view bundle) {
-  Link& link = links_.at(id);
-  if (sequence - link.delivered > kMostEarlyBundles) {
-    note(Report::Kind::loss, id, "the peer's messages are out of order");
-  } else if (sequence != link.delivered) {
-    link.early.emplace(sequence, bundle);
+void UcxTransport::receive_bundle(LinkId id, std::uint64_t sequence, std::string_view bundle) {
+  UcxLink& link = links_.at(id);
+  if (sequence - link.bundles_delivered > kMaxOutOfOrderBundles) {
+    notify(Notification::Kind::loss, id, "the peer's messages are out of order");
+  } else if (sequence != link.bundles_delivered) {
+    link.out_of_order.emplace(sequence, bundle);
   } else {
-    unpack(id, bundle);
-    while (auto next = link.early.extract(++link.delivered)) unpack(id, next.mapped());
+    unpack_bundle(id, bundle);
+    while (auto next = link.out_of_order.extract(++link.bundles_delivered))
+      unpack_bundle(id, next.mapped());
   }
 }
 
-void UcxTransport::unpack(LinkId id, std::string_view bundle) {
+void UcxTransport::unpack_bundle(LinkId id, std::string_view bundle) {
   try {
     Reader reader(bundle);
-    for (std::size_t i = 0; i < kMostBundled && !reader.at_end(); ++i)
-      note(Report::Kind::message, id, reader.read<std::string_view>());
+    for (std::size_t i = 0; i < kMaxMessagesPerBundle && !reader.at_end(); ++i)
+      notify(Notification::Kind::message, id, reader.read<std::string_view>());
     reader.finish();
   } catch (const Error&) {
-    note(Report::Kind::loss, id, "the peer sent a malformed message");
+    notify(Notification::Kind::loss, id, "the peer sent a malformed message");
   }
 }
 
@@ -347,63 +350,65 @@ ucs_status_t UcxTransport::chunk_announced(void* self, const void* header, std::
   if (!link) return UCS_OK;
   ChunkTag tag;
   if (header_bytes != sizeof tag || (param->recv_attr & UCP_AM_RECV_ATTR_FLAG_RNDV) == 0) {
-    transport.note(Report::Kind::loss, *link, "the peer sent a malformed chunk");
+    transport.notify(Notification::Kind::loss, *link, "the peer sent a malformed chunk");
     return UCS_OK;
   }
   std::memcpy(&tag, header, sizeof tag);
-  transport.reports_.push_back(
-      {.kind = Report::Kind::chunk, .id = *link, .tag = tag, .chunk = data, .bytes = bytes});
+  transport.notifications_.push_back(
+      {.kind = Notification::Kind::chunk, .id = *link, .tag = tag, .chunk = data, .bytes = bytes});
   return UCS_INPROGRESS;
 }
 
-void UcxTransport::note(Report::Kind kind, std::uint64_t id, std::string_view text) {
-  reports_.push_back({.kind = kind, .id = id, .bytes = text.size(), .offset = texts_.size()});
+void UcxTransport::notify(Notification::Kind kind, std::uint64_t id, std::string_view text) {
+  notifications_.push_back({.kind = kind, .id = id, .bytes = text.size(), .offset = texts_.size()});
   texts_ += text;
 }
 
-void UcxTransport::deliver(const Report& report, std::string_view texts, Listener& listener) {
-  const bool wanted = links_.contains(report.id) && !lingering_.contains(report.id);
-  if (report.kind == Report::Kind::chunk) {
+void UcxTransport::deliver(const Notification& notification, std::string_view texts,
+                           Listener& listener) {
+  const bool wanted = links_.contains(notification.id) && !lingering_.contains(notification.id);
+  if (notification.kind == Notification::Kind::chunk) {
     if (wanted) {
-      listener.on_chunk(report.id, report.tag, report.bytes, report.chunk);
+      listener.on_chunk(notification.id, notification.tag, notification.bytes, notification.chunk);
     } else {
-      drop_chunk(report.chunk);
+      drop_chunk(notification.chunk);
     }
     return;
   }
-  const std::string_view text = texts.substr(report.offset, report.bytes);
-  if (report.kind == Report::Kind::completion) {
-    listener.on_complete(report.id, text);
-  } else if (report.kind == Report::Kind::loss || text == kEndOfLink) {
-    destroy(report.id);
-    if (wanted) listener.on_loss(report.id, text == kEndOfLink ? "closed by the peer" : text);
-  } else if (wanted && report.kind == Report::Kind::accept) {
-    listener.on_accept(report.id, text);
+  const std::string_view text = texts.substr(notification.offset, notification.bytes);
+  if (notification.kind == Notification::Kind::completion) {
+    listener.on_complete(notification.id, text);
+  } else if (notification.kind == Notification::Kind::loss || text == kEndOfLink) {
+    destroy(notification.id);
+    if (wanted) listener.on_loss(notification.id, text == kEndOfLink ? "closed by the peer" : text);
+  } else if (wanted && notification.kind == Notification::Kind::accept) {
+    listener.on_accept(notification.id, text);
   } else if (wanted) {
-    listener.on_message(report.id, text);
+    listener.on_message(notification.id, text);
   }
 }
 
 bool UcxTransport::poll(Listener& listener) {
   flush();
-  stirred_ = false;
+  needs_progress_ = false;
   const bool progressed = api_->ucp_worker_progress(ucx_.worker()) != 0;
   while (!lingering_.empty() && deadline() <= Clock::now()) {
     destroy(
         std::ranges::min_element(lingering_, {}, &decltype(lingering_)::value_type::second)->first);
   }
-  if (reports_.empty()) return progressed;
+  if (notifications_.empty()) return progressed;
   delivering_.clear();
   delivering_texts_.clear();
-  std::swap(reports_, delivering_);
+  std::swap(notifications_, delivering_);
   std::swap(texts_, delivering_texts_);
-  for (const Report& report : delivering_) deliver(report, delivering_texts_, listener);
+  for (const Notification& notification : delivering_)
+    deliver(notification, delivering_texts_, listener);
   return true;
 }
 
 std::optional<int> UcxTransport::prepare_to_sleep() {
   flush();
-  if (stirred_ || !reports_.empty() || api_->ucp_worker_arm(ucx_.worker()) != UCS_OK)
+  if (needs_progress_ || !notifications_.empty() || api_->ucp_worker_arm(ucx_.worker()) != UCS_OK)
     return std::nullopt;
   return descriptor_;
 }

@@ -15,8 +15,8 @@
 
 namespace kvferry::detail {
 
-/// Messages travel in bundles, each one of UCX's active messages, and the receiver reads chunks by
-/// their rendezvous.
+/// The Transport on UCX. Messages are batched into bundles, and each bundle is one UCX active
+/// message. A chunk is an active message that the receiver reads by UCX's rendezvous protocol.
 class UcxTransport final : public Transport {
  public:
   UcxTransport(const Address& listen, const UcxOptions& options);
@@ -36,7 +36,7 @@ class UcxTransport final : public Transport {
   [[nodiscard]] const std::string& address() const override { return address_; }
   [[nodiscard]] std::size_t link_count() const override { return links_.size(); }
   [[nodiscard]] bool drained() const override {
-    return links_.empty() && operations_.size() == spare_.size() && reports_.empty();
+    return links_.empty() && requests_.size() == free_requests_.size() && notifications_.empty();
   }
 
   void connect(LinkId link, const Address& address) override;
@@ -61,19 +61,21 @@ class UcxTransport final : public Transport {
   [[nodiscard]] Time deadline() const override;
 
  private:
-  struct Link {
+  struct UcxLink {
     ucp_ep_h endpoint = nullptr;
-    std::uint64_t sent = 0;
-    std::uint64_t delivered = 0;
-    std::map<std::uint64_t, std::string> early;  ///< Bundles that overtook an earlier one.
-    std::string bundle;                          ///< Not yet sent: messages, each after its length.
-    std::size_t bundled = 0;
-    std::shared_ptr<void> withheld;
+    std::uint64_t bundles_sent = 0;
+    std::uint64_t bundles_delivered = 0;
+    std::map<std::uint64_t, std::string> out_of_order;  ///< Bundles that overtook an earlier one.
+    std::string bundle;  ///< The unsent messages, each prefixed by its length.
+    std::size_t bundled_messages = 0;
+    std::shared_ptr<void> close_on_fork;
   };
 
-  /// What must stay in place until UCX has finished with it.
-  struct Operation {
+  /// One asynchronous UCX call, with the data that must stay in place until the call completes.
+  struct UcxRequest {
     UcxTransport* owner = nullptr;
+    /// The caller's operation number, for a chunk. Empty for the transport's own requests, whose
+    /// failure is reported as the loss of `link`.
     std::optional<std::uint64_t> reported_as;
     LinkId link = 0;
     std::uint64_t sequence = 0;
@@ -81,32 +83,33 @@ class UcxTransport final : public Transport {
     std::string bundle;
   };
 
-  /// UCX's callbacks only take notes, since they may not close endpoints.
-  struct Report {
+  /// A pending call of the Listener. UCX's callbacks may not close endpoints, so they only queue
+  /// notifications, and `poll` delivers them.
+  struct Notification {
     enum class Kind : std::uint8_t { accept, loss, message, chunk, completion };
     Kind kind;
     std::uint64_t id;  ///< The link, or the operation.
     ChunkTag tag{};
     Announcement chunk = nullptr;
-    std::size_t bytes = 0;   ///< Of the chunk, or of the text.
-    std::size_t offset = 0;  ///< Of the text in `texts_`.
+    std::size_t bytes = 0;   ///< The size of the chunk, or of the text.
+    std::size_t offset = 0;  ///< Where the text starts in `texts_`.
   };
 
   ucs_status_t open(LinkId link, ucp_ep_params_t params);
   void destroy(LinkId link);
-  void post(LinkId id, Link& link);
-  Operation& begin(LinkId link, std::optional<std::uint64_t> reported_as);
-  static ucp_request_param_t parameters(Operation& operation, const Payload* payload);
-  void track(Operation& operation, ucs_status_ptr_t request);
-  void complete(Operation& operation, ucs_status_t status);
-  void note(Report::Kind kind, std::uint64_t id, std::string_view text);
-  void deliver(const Report& report, std::string_view texts, Listener& listener);
+  void send_bundle(LinkId id, UcxLink& link);
+  UcxRequest& new_request(LinkId link, std::optional<std::uint64_t> reported_as);
+  static ucp_request_param_t request_params(UcxRequest& request, const Payload* payload);
+  void track(UcxRequest& request, ucs_status_ptr_t handle);
+  void complete(UcxRequest& request, ucs_status_t status);
+  void notify(Notification::Kind kind, std::uint64_t id, std::string_view text);
+  void deliver(const Notification& notification, std::string_view texts, Listener& listener);
   [[nodiscard]] std::optional<LinkId> link_of(const ucp_am_recv_param_t& param) const;
 
   void set_handler(unsigned id, ucp_am_recv_callback_t handler);
   void accept(ucp_conn_request_h request);
-  void take_bundle(LinkId id, std::uint64_t sequence, std::string_view bundle);
-  void unpack(LinkId id, std::string_view bundle);
+  void receive_bundle(LinkId id, std::uint64_t sequence, std::string_view bundle);
+  void unpack_bundle(LinkId id, std::string_view bundle);
   static ucs_status_t message_arrived(void* self, const void* header, std::size_t header_bytes,
                                       void* data, std::size_t bytes,
                                       const ucp_am_recv_param_t* param);
@@ -114,23 +117,25 @@ class UcxTransport final : public Transport {
                                       void* data, std::size_t bytes,
                                       const ucp_am_recv_param_t* param);
 
-  std::unordered_map<LinkId, Link> links_;
+  std::unordered_map<LinkId, UcxLink> links_;
   std::unordered_map<ucp_ep_h, LinkId> by_endpoint_;
   std::map<LinkId, Time> lingering_;
   std::vector<LinkId> unflushed_;
   LinkId last_inbound_ = kInbound;
-  std::vector<std::unique_ptr<Operation>> operations_;
-  std::vector<Operation*> spare_;
-  std::vector<Report> reports_;
-  std::vector<Report> delivering_;
+  std::vector<std::unique_ptr<UcxRequest>> requests_;
+  std::vector<UcxRequest*> free_requests_;
+  std::vector<Notification> notifications_;
+  std::vector<Notification> delivering_;
   std::string texts_;
   std::string delivering_texts_;
   std::string address_;
-  std::shared_ptr<void> withheld_;
+  std::shared_ptr<void> close_on_fork_;
   bool listening_ = true;
-  /// UCX was called since its last progress. It may have put work off, which would wake nobody.
-  bool stirred_ = false;
-  // Last, so that it goes first: destroying a worker can still run callbacks.
+  /// UCX was called after the last ucp_worker_progress. UCX may have deferred work that would not
+  /// wake the descriptor, so the caller must poll again before sleeping.
+  bool needs_progress_ = false;
+  // Declared after the containers, so that the worker is destroyed first: its destruction can still
+  // run callbacks.
   UcxWorker ucx_;
   const UcxApi* api_;
   bool ipv6_;

@@ -14,8 +14,9 @@ ucp_context_h make_context(const UcxApi& api, const UcxOptions& options, bool ip
   const auto set = [&](const char* name, const char* value) {
     api.check(api.ucp_config_modify(raw, name, value), concat("set ", name));
   };
-  // The receiver posts every read: a put can still land after its receiver has closed the link. The
-  // scheme alone is only a wish, and UCX puts where it cannot get.
+  // The receiver must post every read, because a put can still land after the receiver has closed
+  // the link. RNDV_SCHEME is only a preference, and UCX falls back to a put where it cannot get, so
+  // the put protocols are disabled too.
   set("RNDV_SCHEME", "get_zcopy");
   set("PROTOS", "^rndv/put/*");
   set("SOCKADDR_TLS_PRIORITY", "tcp");

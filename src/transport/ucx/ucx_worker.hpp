@@ -26,7 +26,7 @@ class UcxWorker {
   [[nodiscard]] ucp_context_h context() const { return context_.get(); }
   [[nodiscard]] ucp_worker_h worker() const { return worker_.get(); }
 
-  /// Holds a `ucp_mem_h`, and must be dropped before the worker.
+  /// The result holds a `ucp_mem_h`, and must be destroyed before the worker.
   [[nodiscard]] std::shared_ptr<void> register_memory(const Buffer& buffer) const;
 
  private:

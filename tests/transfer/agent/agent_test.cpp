@@ -20,7 +20,7 @@ AgentOptions staged(std::uint64_t arena_bytes = kSmallArena) {
 
 AgentOptions direct() { return {.path = Path::direct, .transport = "tcp"}; }
 
-std::optional<Error> ending(const Handle& handle) {
+std::optional<Error> wait_for_error(const Handle& handle) {
   return error_of([&] { handle.wait(kPatience); });
 }
 
@@ -43,9 +43,9 @@ Stats move(Agent& sender, Rank& source, Agent& receiver, Rank& destination,
   const std::string key = std::to_string(request.content);
   const Handle sent = sender.send(key, source.hold(request));
   const Handle got = receiver.receive(key, destination.expect(request), {sender.address()});
-  EXPECT_TRUE(no_error(ending(got)));
+  EXPECT_TRUE(no_error(wait_for_error(got)));
   EXPECT_EQ(destination.difference(), "");
-  EXPECT_TRUE(no_error(ending(sent)));
+  EXPECT_TRUE(no_error(wait_for_error(sent)));
   EXPECT_EQ(sent.stats().bytes, got.stats().bytes);
   EXPECT_EQ(sent.stats().path, got.stats().path);
   return got.stats();
@@ -67,11 +67,11 @@ void check_random_transfers(std::uint64_t first_seed, std::uint64_t count, Devic
       addresses.push_back(sender.address());
     }
     const Handle got = receiver.receive(key, scenario.target, addresses);
-    EXPECT_TRUE(no_error(ending(got)));
+    EXPECT_TRUE(no_error(wait_for_error(got)));
     EXPECT_EQ(scenario.destination.difference(), "");
     std::uint64_t sent_bytes = 0;
     for (const Handle& sent : handles) {
-      EXPECT_TRUE(no_error(ending(sent)));
+      EXPECT_TRUE(no_error(wait_for_error(sent)));
       sent_bytes += sent.stats().bytes;
     }
     EXPECT_EQ(sent_bytes, scenario.destination.cell_bytes());
@@ -129,7 +129,7 @@ TEST_P(Agents, DirectFailsWhereTheSourceWithholdsItsCache) {
   sender.send("req", source.hold({.tokens = kTokens}));
   const Handle got =
       receiver.receive("req", destination.span({.tokens = kTokens}), {sender.address()});
-  EXPECT_TRUE(is_error(ending(got), ErrorCode::mismatch, {"\"direct\"", "\"staged\""}));
+  EXPECT_TRUE(is_error(wait_for_error(got), ErrorCode::mismatch, {"\"direct\"", "\"staged\""}));
   EXPECT_EQ(destination.difference(), "");
 }
 
@@ -164,14 +164,15 @@ TEST_P(Agents, FanOutAndFanIn) {
     handles.push_back(inner.at(i).receive("out", halves.at(i).expect(request), {outer.address()},
                                           {.receivers = 2}));
   }
-  for (const Handle& handle : handles) ASSERT_TRUE(no_error(ending(handle)));
+  for (const Handle& handle : handles) ASSERT_TRUE(no_error(wait_for_error(handle)));
   for (const Rank& half : halves) EXPECT_EQ(half.difference(), "");
 
   const Handle got =
       outer.receive("in", again.expect(request), {inner[0].address(), inner[1].address()});
   const std::array sent = {inner[0].send("in", halves[0].span(request)),
                            inner[1].send("in", halves[1].span(request))};
-  for (const Handle& handle : {got, sent[0], sent[1]}) ASSERT_TRUE(no_error(ending(handle)));
+  for (const Handle& handle : {got, sent[0], sent[1]})
+    ASSERT_TRUE(no_error(wait_for_error(handle)));
   EXPECT_EQ(again.difference(), "");
   EXPECT_EQ(sent[0].stats().bytes + sent[1].stats().bytes, again.cell_bytes());
 }
@@ -189,11 +190,11 @@ TEST_P(Agents, EightContextParallelRanksShareThreeBlocks) {
     EXPECT_FALSE(sent.done());
     const Handle got = receivers.emplace_back(staged()).receive(
         "req", own.expect(request), {sender.address()}, {.receivers = 8});
-    EXPECT_TRUE(no_error(ending(got)));
+    EXPECT_TRUE(no_error(wait_for_error(got)));
     EXPECT_EQ(got.stats().path, rank < 3 ? "staged" : "none");
     EXPECT_EQ(own.difference(), "");
   }
-  EXPECT_TRUE(no_error(ending(sent)));
+  EXPECT_TRUE(no_error(wait_for_error(sent)));
   EXPECT_EQ(sent.stats().bytes, source.cell_bytes());
 }
 
@@ -221,7 +222,7 @@ TEST_P(Agents, ABurstBothWaysPassesThroughSmallArenas) {
     handles.push_back(
         agents.at(1 - i % 2).receive(std::to_string(i), spans[i].second, {sender.address()}));
   }
-  for (const Handle& handle : handles) ASSERT_TRUE(no_error(ending(handle)));
+  for (const Handle& handle : handles) ASSERT_TRUE(no_error(wait_for_error(handle)));
   EXPECT_EQ(destination.difference(), "");
   for (const Agent& agent : agents) {
     EXPECT_TRUE(arena_empties(agent));
@@ -273,7 +274,7 @@ TEST_P(Agents, CloseDrainsTheWorkInFlight) {
     EXPECT_TRUE((sender_closes ? sent : got).done());
     EXPECT_EQ(closing.stats().arena_bytes, 0U);
     EXPECT_TRUE((sender_closes ? got : sent).done_within(kPatience));
-    EXPECT_TRUE(ending(got) || destination.difference().empty());
+    EXPECT_TRUE(wait_for_error(got) || destination.difference().empty());
     EXPECT_TRUE(arena_empties(sender_closes ? receiver : sender));
   }
 }
@@ -291,7 +292,7 @@ TEST_P(Agents, ACancelInMidTransferLeavesTheLinkUsable) {
     ASSERT_TRUE(eventually([&] { return got.done() || sender.stats().arena_bytes_in_use > 0; }));
     if (round % 3 != 0) sent.cancel();
     if (round % 3 != 1) got.cancel();
-    for (const auto& error : {ending(sent), ending(got)}) {
+    for (const auto& error : {wait_for_error(sent), wait_for_error(got)}) {
       EXPECT_TRUE(!error || error->code() == ErrorCode::cancelled) << error->what();
     }
     ASSERT_TRUE(arena_empties(sender));
@@ -311,10 +312,11 @@ TEST_P(Agents, APeerRestartsAtItsAddress) {
     move(sender, source, receiver, destination, {.tokens = kTokens, .content = life});
     const Handle orphan =
         receiver.receive("orphan", destination.span({.tokens = kTokens}), {sender.address()});
-    // Its ask is on the old link once a later one has been answered.
+    // Once this later transfer has been answered, the orphan's Ask has arrived on the old link too.
     move(sender, source, receiver, destination, {.tokens = range(0, 0), .content = 100});
     sender.close();
-    EXPECT_TRUE(is_error(ending(orphan), ErrorCode::peer_lost, {"'orphan'", sender.address()}));
+    EXPECT_TRUE(
+        is_error(wait_for_error(orphan), ErrorCode::peer_lost, {"'orphan'", sender.address()}));
   }
 }
 
@@ -339,7 +341,7 @@ class OneAgent : public testing::Test {
   std::vector<std::string> itself_ = {agent_.address()};
 };
 
-TEST(AgentOptions, BadOnesAreNamed) {
+TEST(AgentOptions, ErrorsNameTheBadOption) {
   const auto making = [](const AgentOptions& options) {
     return [options] { const Agent agent(options); };
   };
@@ -356,7 +358,7 @@ TEST_F(OneAgent, ItsPortCannotBeTakenTwice) {
   EXPECT_TRUE(is_error(error, ErrorCode::system, {agent_.address()}));
 }
 
-TEST_F(OneAgent, BadArgumentsAreNamed) {
+TEST_F(OneAgent, ErrorsNameTheBadArgument) {
   const std::string& address = agent_.address();
   EXPECT_TRUE(refused([&] { agent_.send("", span_); }, {"key is 0"}));
   EXPECT_TRUE(refused([&] { agent_.send("req", span_, {.ttl = Seconds(-2)}); }, {"ttl is -2"}));
@@ -376,7 +378,7 @@ TEST_F(OneAgent, ItCanReceiveFromItself) {
   EXPECT_EQ(move(agent_, rank_, agent_, destination, {.tokens = kTokens}).bytes, span_.bytes());
 }
 
-TEST_F(OneAgent, AnyLoopbackAddressServes) {
+TEST_F(OneAgent, AnyLoopbackAddressWorks) {
   Rank destination({.seed = 1});
   Agent sender({.listen = "127.0.1.1", .path = Path::staged});
   EXPECT_EQ(move(sender, rank_, agent_, destination, {.tokens = kTokens}).bytes, span_.bytes());
@@ -410,15 +412,15 @@ TEST_F(OneAgent, TimersRunWithoutTheCaller) {
 TEST_F(OneAgent, ADeclineGetsThroughThoughItsAgentClosesAtOnce) {
   const Handle sent = agent_.send("req", span_);
   Agent(staged()).decline("req", itself_);
-  EXPECT_TRUE(no_error(ending(sent)));
+  EXPECT_TRUE(no_error(wait_for_error(sent)));
 }
 
-TEST_F(OneAgent, AStrangerIsToldThatTheSecretsDiffer) {
+TEST_F(OneAgent, APeerWithAnotherSecretGetsAMismatch) {
   const Rank destination({.seed = 1});
   const Handle sent = agent_.send("req", span_);
   Agent stranger({.secret = "other", .transport = "tcp"});
   const Handle got = stranger.receive("req", destination.span({.tokens = kTokens}), itself_);
-  EXPECT_TRUE(is_error(ending(got), ErrorCode::mismatch, {"secrets differ"}));
+  EXPECT_TRUE(is_error(wait_for_error(got), ErrorCode::mismatch, {"secrets differ"}));
   EXPECT_FALSE(sent.done());
 }
 

@@ -1,4 +1,4 @@
-// All of an agent's interface at once, from several threads: above all for ThreadSanitizer.
+// Calls all of an agent's interface from several threads at once, mainly for ThreadSanitizer.
 #include <atomic>
 #include <deque>
 #include <thread>
@@ -27,11 +27,11 @@ void serve(Agent& sender, Agent& receiver, std::uint64_t seed, const Completions
     const Handle sent = sender.send(key, source.hold(request), {.ready = false});
     completions.add(got, request.content);
     sent.ready({.layers = {{0}}});
-    const bool doomed = random.one_in(3);
-    if (doomed) (random.one_in(2) ? sent : got).cancel();
+    const bool cancelled = random.one_in(3);
+    if (cancelled) (random.one_in(2) ? sent : got).cancel();
     sent.ready({.meta = key});
     ASSERT_TRUE(got.done_within(kPatience) && sent.done_within(kPatience));
-    if (doomed && got.error()) continue;
+    if (cancelled && got.error()) continue;
     EXPECT_TRUE(no_error(got.error()));
     EXPECT_EQ(destination.difference(), "");
     EXPECT_EQ(got.meta(), key);

@@ -34,8 +34,8 @@ std::function<void(std::string&)> nth(std::size_t skipped,
 
 class WrongMessages : public testing::Test {
  protected:
-  /// Runs a transfer whose messages are changed, and returns the receiver's error. Whatever that
-  /// is, all must end, and the sender's other link must live on.
+  /// Runs a transfer whose messages are changed, and returns the receiver's error. Whatever the
+  /// error, every transfer must end, and the sender's link to a bystander must survive.
   std::optional<Error> error_with(std::function<void(std::string&)> change) {
     Network network(3);
     const Transfer& bystander = network.receive(kBystander, "other", target_, {kSender});
@@ -85,7 +85,7 @@ TEST_F(WrongMessages, NoPrefixOfAMessageIsAMessage) {
   }
 }
 
-TEST_F(WrongMessages, AMalformedOneCostsOnlyItsLink) {
+TEST_F(WrongMessages, AMalformedMessageClosesOnlyItsLink) {
   const std::vector<std::function<void(std::string&)>> faults = {
       [](std::string& bytes) { bytes.pop_back(); },
       [](std::string& bytes) { bytes += "junk"; },
@@ -122,13 +122,14 @@ TEST_F(WrongMessages, RandomDamageNeverReachesOutsideTheSpan) {
           static_cast<char>(random.among({0, 1, 2, 64, 127, 128, 255}));
     }));
   }
-  // The bystander's transfer comes last, and puts the span's own cells right.
+  // The bystander's transfer comes last and restores the span's own cells, so any difference lies
+  // outside the span.
   EXPECT_EQ(destination_.difference(), "");
   EXPECT_EQ(source_.difference(), "");
 }
 
 TEST_F(WrongMessages, OnlyCellsOnOfferAreServed) {
-  const std::vector<std::function<void(detail::Box&)>> greeds = {
+  const std::vector<std::function<void(detail::Box&)>> overreaches = {
       [](auto& box) { box.plane = 1; },
       [](auto& box) { box.layers = {2}; },
       [](auto& box) { box.layers = {1, 0}; },
@@ -139,9 +140,9 @@ TEST_F(WrongMessages, OnlyCellsOnOfferAreServed) {
       [](auto& box) { box.rows = {.first = 0, .count = 2, .run = 1, .period = 8}; },
       [](auto& box) { box.rows.run = 0; },
   };
-  for (const auto& greed : greeds) {
+  for (const auto& overreach : overreaches) {
     const auto error =
-        error_with(rewrite<message::Pull>([&](auto& pull) { greed(pull.boxes.at(0)); }));
+        error_with(rewrite<message::Pull>([&](auto& pull) { overreach(pull.boxes.at(0)); }));
     EXPECT_TRUE(is_error(error, ErrorCode::peer_lost, {"not on offer"}));
   }
   EXPECT_TRUE(is_error(
@@ -161,7 +162,7 @@ TEST_F(WrongMessages, CellsThatAreNotReadyAreNotServed) {
   EXPECT_EQ(sent.stats.launches, 0U);
 }
 
-TEST_F(WrongMessages, ThoseOverALimitAreRefused) {
+TEST_F(WrongMessages, MessagesOverALimitAreRefused) {
   EXPECT_TRUE(is_error(error_with(rewrite<message::Ask>([](auto& ask) { ask.key.resize(1025); })),
                        ErrorCode::invalid_argument, {"key is 1025"}));
   EXPECT_TRUE(

@@ -1,4 +1,4 @@
-// A libFuzzer target for what a peer may say: the decoder alone, and then the protocol behind it.
+// A libFuzzer target for a peer's messages: first the decoder alone, then the protocol behind it.
 #include <cstddef>
 #include <cstdint>
 #include <string>
@@ -21,11 +21,11 @@ void decode_alone(std::string_view input) {
   }
   std::string second;
   detail::encode(detail::decode(first), second);
-  insist(first == second, 7, "a message changes on its way");
+  check_rule(first == second, 7, "a message changes on its way");
 }
 
-/// The first byte picks a message of a real transfer, and the second a path. Each further three
-/// are an offset in that message, and bits to flip there.
+/// The first byte picks a message of a real transfer, and the second picks the options. Each
+/// further three bytes are an offset in that message, and the bits to flip there.
 void damage_a_transfer(std::string_view input) {
   static const std::vector<PlaneShape> planes = {{},
                                                  {.name = "state",
@@ -61,15 +61,15 @@ void damage_a_transfer(std::string_view input) {
   network.advance(Network::kTimeout / 3);
   network.make_ready(sent);
   network.advance(4 * Network::kTimeout);
-  insist(network.leftovers().empty(), 7, "a damaged message leaves something behind");
+  check_rule(network.leftovers().empty(), 7, "a damaged message leaves something behind");
 
-  // A sound transfer puts the span's own cells right, and nothing else may have changed.
-  Network sound(2);
-  sound.send(0, "req", held);
-  sound.receive(1, "req", target, {0});
-  sound.settle();
-  insist(source.difference().empty() && destination.difference().empty(), 1,
-         "a damaged message reaches outside the span");
+  // An undamaged transfer restores the span's own cells, so any difference lies outside the span.
+  Network undamaged(2);
+  undamaged.send(0, "req", held);
+  undamaged.receive(1, "req", target, {0});
+  undamaged.settle();
+  check_rule(source.difference().empty() && destination.difference().empty(), 1,
+             "a damaged message reaches outside the span");
 }
 
 }  // namespace

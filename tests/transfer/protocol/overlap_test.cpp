@@ -178,7 +178,7 @@ TEST_F(Checksums, BlocksThatChangeUnderADirectReadAreNoticed) {
   EXPECT_TRUE(is_error(got.error, ErrorCode::mismatch, {"checksum"}));
 }
 
-TEST_F(Checksums, BlocksGoBackOnlyOnceTheirSumIsTaken) {
+TEST_F(Checksums, BlocksAreReleasedOnlyAfterTheirChecksum) {
   const Transfer& sent = send();
   const Transfer& got = receive("req", add([](auto& options) { options.checksum = true; }));
   network_.hold(

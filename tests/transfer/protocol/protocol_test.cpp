@@ -1,4 +1,4 @@
-// The protocol between peers that mean well, one sequence of events at a time.
+// The protocol between well-behaved peers, one sequence of events at a time.
 #include "transfer/protocol/three_nodes.hpp"
 
 namespace kvferry::test {
@@ -63,7 +63,7 @@ TEST_F(Protocol, AChunkThatArrivesAfterACancelLeavesTheNextRequestIntact) {
   }
 }
 
-TEST_F(Protocol, BlocksGoBackOnlyOnceNoKernelTouchesThem) {
+TEST_F(Protocol, BlocksAreReleasedOnlyOnceNoKernelTouchesThem) {
   for (const Kind kernel : {Kind::gather, Kind::write}) {
     const std::string key = kernel == Kind::gather ? "gather" : "write";
     const Transfer& sent = send(key);
@@ -115,7 +115,7 @@ TEST_F(Protocol, AnOfferThatExpiresBeforeTheLastReadFailsTheReceive) {
     network_.advance(400ms);
     ASSERT_TRUE(is_error(sent.error, ErrorCode::timeout, {key, "expired", "0.3 s"}));
     source_.hold({.tokens = kTokens, .content = node + 1});
-    // The receiver reads all that it can before it hears of that.
+    // The receiver reads all that it can before it learns of the expiry.
     network_.hold(Kind::message);
     network_.thaw(node);
     network_.settle();
@@ -183,11 +183,11 @@ TEST_F(Protocol, QueueingNeverTimesOut) {
   }
 }
 
-TEST_F(Protocol, BeatsKeepPaceWithThePeersShorterTimeout) {
-  detail::ProtocolOptions hasty = Network::options();
-  hasty.timeout = 40ms;
+TEST_F(Protocol, HeartbeatsFitThePeersShorterTimeout) {
+  detail::ProtocolOptions short_timeout = Network::options();
+  short_timeout.timeout = 40ms;
   send();
-  const Transfer& got = receive("req", network_.add(hasty));
+  const Transfer& got = receive("req", network_.add(short_timeout));
   network_.hold(Kind::gather);
   network_.advance(2s);
   network_.release();
@@ -338,7 +338,7 @@ TEST_F(Protocol, AStragglerThatIsNeededIsWaitedFor) {
   EXPECT_EQ(destination_.difference(), "");
 }
 
-TEST_F(Protocol, AMismatchIsToldWithoutWaitingForAStraggler) {
+TEST_F(Protocol, AMismatchIsReportedWithoutWaitingForAStraggler) {
   const Rank other({});
   network_.send(kSender, "req", other.span({.tokens = kTokens}));
   const Transfer& got = network_.receive(kReceiver, "req", target_, {kThird, kSender});
@@ -427,7 +427,7 @@ TEST_F(Protocol, AKernelThatFailsEndsBothSides) {
   }
 }
 
-TEST_F(Protocol, ALostPeerFailsAtOnceAndIsWelcomeBack) {
+TEST_F(Protocol, ALostPeerFailsAtOnceAndCanReconnect) {
   const Transfer& sent = send();
   const Transfer& got = receive();
   run_until(Kind::read);

@@ -122,7 +122,7 @@ TEST_F(Sharing, AStoppedReceiverWithALargerArenaHoldsUpNobodyElse) {
   EXPECT_TRUE(succeeded(got));
 }
 
-TEST_F(Sharing, ASilentSourceIsToldFromOneThatLacksTheKey) {
+TEST_F(Sharing, ASilentSourceAndAMissingKeyGiveDifferentErrors) {
   const Transfer& missing = receive("missing");
   network_.advance(2 * Network::kTimeout);
   EXPECT_TRUE(is_error(missing.error, ErrorCode::timeout, {"did not send this key"}));
@@ -156,36 +156,36 @@ TEST_F(Sharing, BriefReceivesDoNotMakeALivePeerSeemSilent) {
 }
 
 TEST_F(Sharing, APeerOverTheLimitIsRefusedAtOnceOnEitherSide) {
-  const std::size_t narrow = add([](auto& options) { options.most_peers = 1; });
-  network_.send(narrow, "first", held_);
-  const Transfer& first = network_.receive(kReceiver, "first", target_, {narrow});
+  const std::size_t limited = add([](auto& options) { options.max_peers = 1; });
+  network_.send(limited, "first", held_);
+  const Transfer& first = network_.receive(kReceiver, "first", target_, {limited});
   network_.settle();
-  const Transfer& second = network_.receive(kThird, "second", target_, {narrow});
+  const Transfer& second = network_.receive(kThird, "second", target_, {limited});
   network_.settle();
   EXPECT_TRUE(succeeded(first));
   EXPECT_TRUE(
       is_error(second.error, ErrorCode::invalid_argument, {"'second'", "1 peers", "limit"}));
 
-  const Transfer& wide = network_.receive(narrow, "wide", target_, {kSender, kThird});
+  const Transfer& wide = network_.receive(limited, "wide", target_, {kSender, kThird});
   EXPECT_TRUE(
       is_error(wide.error, ErrorCode::invalid_argument, {"'wide'", "2 peers", "limit is 1"}));
 }
 
 TEST_F(Sharing, APeerThatAsksForTooMuchAtOnceLosesItsLink) {
-  const std::size_t narrow = add([](auto& options) { options.most_open = 2; });
-  network_.receive(kReceiver, "a", target_, {narrow});
-  network_.receive(kReceiver, "b", target_, {narrow});
-  const Transfer& third = network_.receive(kReceiver, "c", target_, {narrow});
+  const std::size_t limited = add([](auto& options) { options.max_open_transfers = 2; });
+  network_.receive(kReceiver, "a", target_, {limited});
+  network_.receive(kReceiver, "b", target_, {limited});
+  const Transfer& third = network_.receive(kReceiver, "c", target_, {limited});
   network_.settle();
   EXPECT_TRUE(is_error(third.error, ErrorCode::peer_lost, {"more than 2 receives"}));
 }
 
-TEST_F(Sharing, AHastyPeerThatHasGoneLeavesNoHasteBehind) {
-  const std::size_t hasty = add([](auto& options) { options.timeout = 20ms; });
+TEST_F(Sharing, HeartbeatsSlowDownOnceAPeerWithAShortTimeoutHasGone) {
+  const std::size_t short_timeout = add([](auto& options) { options.timeout = 20ms; });
   send();
-  receive("req", hasty);
+  receive("req", short_timeout);
   network_.settle();
-  network_.close(hasty);
+  network_.close(short_timeout);
   const Transfer& sent = network_.send(kSender, "slow", held_, Network::kTtl, false);
   receive("slow");
   network_.advance(Network::kTimeout);
@@ -199,7 +199,7 @@ TEST_F(Sharing, AHastyPeerThatHasGoneLeavesNoHasteBehind) {
 
 TEST_F(Sharing, AMappingThatFailedIsTriedAgain) {
   const std::size_t node = add_direct_receiver();
-  network_.fail_next(Kind::route);
+  network_.fail_next(Kind::map);
   send("first");
   const Transfer& first = receive("first", node);
   network_.advance(6s);

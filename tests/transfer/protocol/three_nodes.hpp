@@ -12,7 +12,8 @@ inline testing::AssertionResult succeeded(const Transfer& transfer) {
   return transfer.done ? no_error(transfer.error) : testing::AssertionFailure() << "it is not done";
 }
 
-/// A request, and protocols to move it between. Each test must leave them idle.
+/// A fixture with one request, and three protocols to move it between. Each test must leave the
+/// protocols idle.
 class ThreeNodes : public testing::Test {
  protected:
   using Kind = Network::Kind;
@@ -36,7 +37,7 @@ class ThreeNodes : public testing::Test {
     return network_.receive(node, key, target_, {kSender}, receivers);
   }
 
-  /// A further node, whose options differ by `change`.
+  /// Adds a node whose options are the defaults after `change`.
   std::size_t add(const std::function<void(detail::ProtocolOptions&)>& change) {
     detail::ProtocolOptions options = Network::options();
     change(options);

@@ -76,7 +76,7 @@ TEST_F(Transport, AFlushedMessageArrivesThoughItsSenderNeverPollsAgain) {
   while (server_.messages.empty() && client_.lost == 0) {
     for (Peer* each : {&client_, &server_}) each->transport.poll(*each);
   }
-  for (int i = 0; i < 100; ++i) {  // The connection's own last steps.
+  for (int i = 0; i < 100; ++i) {  // Let UCX finish setting up the connection.
     std::this_thread::sleep_for(1ms);
     for (Peer* each : {&client_, &server_}) each->transport.poll(*each);
   }

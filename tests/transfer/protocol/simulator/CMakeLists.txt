@@ -30,12 +30,12 @@ function(plant_fault rule source right wrong)
 endfunction()
 
 # A receive waits for its source for ever.
-plant_fault(2 transfer/protocol/receiver.cpp "ground_->stalled_since(flow.heard)" "false")
+plant_fault(2 transfer/protocol/receiver.cpp "state_->stalled_since(flow.last_progress)" "false")
 # A receive succeeds without the sender's confirmation.
 plant_fault(3 transfer/protocol/receiver_work.cpp
-  "flow.stage = Flow::Stage::confirming;" "flow.stage = Flow::Stage::ended;")
+  "flow.stage = ReceiveFlow::Stage::confirming;" "flow.stage = ReceiveFlow::Stage::ended;")
 # A receive that fails gives back the regions of its reads too.
-plant_fault(4 transfer/protocol/receiver.cpp "slot.stage == Slot::Stage::granted &&"
-  "(slot.stage == Slot::Stage::granted || slot.stage == Slot::Stage::reading) &&")
+plant_fault(4 transfer/protocol/receiver.cpp "slot.stage == ReceiveSlot::Stage::granted &&"
+  "(slot.stage == ReceiveSlot::Stage::granted || slot.stage == ReceiveSlot::Stage::reading) &&")
 # The sender has no room of its own, so grants can take all of the arena.
 plant_fault(6 staging/credits.cpp "role == Role::sender ? 1 : 2" "2")

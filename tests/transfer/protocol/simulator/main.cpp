@@ -1,4 +1,4 @@
-// simulator [SCHEDULES [FIRST_SEED]]
+// Runs seeded schedules against the protocol. Usage: simulator [SCHEDULES [FIRST_SEED]]
 #include <charconv>
 #include <cstdint>
 #include <exception>
@@ -26,18 +26,18 @@ int main(int count, char** words) {
     std::cerr << "usage: simulator [SCHEDULES [FIRST_SEED]]\n";
     return 2;
   }
-  kvferry::test::Census census;
+  kvferry::test::SimulationTotals totals;
   for (std::uint64_t seed = first; seed - first < schedules; ++seed) {
     try {
-      kvferry::test::run_schedule(seed, census);
+      kvferry::test::run_schedule(seed, totals);
     } catch (const std::exception& error) {
       std::cout << "seed " << seed << ": " << error.what() << '\n';
       return 1;
     }
   }
-  std::cout << schedules << " schedules kept the rules: " << census.steps << " steps and "
-            << census.mishaps << " mishaps; " << census.succeeded << " receives succeeded and "
-            << census.failed << " failed\n";
-  const bool tried_both = census.succeeded > schedules && census.failed > schedules / 10;
+  std::cout << schedules << " schedules kept the rules: " << totals.steps << " steps and "
+            << totals.faults << " faults; " << totals.succeeded << " receives succeeded and "
+            << totals.failed << " failed\n";
+  const bool tried_both = totals.succeeded > schedules && totals.failed > schedules / 10;
   return schedules < 1000 || tried_both ? 0 : 1;
 }

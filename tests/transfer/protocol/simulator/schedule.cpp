@@ -21,16 +21,16 @@ constexpr std::uint64_t kReusedContent = 99;
 
 class Schedule {
  public:
-  Schedule(std::uint64_t seed, Census& census)
-      : random_(seed), network_(0, seed), census_(&census), calm_(random_.one_in(4)) {
+  Schedule(std::uint64_t seed, SimulationTotals& totals)
+      : random_(seed), network_(0, seed), totals_(&totals), fault_free_(random_.one_in(4)) {
     for (std::size_t node = 0; node < kNodes; ++node) {
       detail::ProtocolOptions options = Network::options();
-      if (random_.one_in(calm_ ? 8 : 3)) options.path = Path::direct;
+      if (random_.one_in(fault_free_ ? 8 : 3)) options.path = Path::direct;
       options.checksum = random_.one_in(6);
       network_.add(options);
     }
     if (random_.one_in(8)) {
-      add_crowd();
+      add_all_to_all();
     } else {
       for (std::size_t count = 1 + random_.below(3); count > 0; --count) add_any_request();
     }
@@ -46,18 +46,18 @@ class Schedule {
     }
     for (const Transfer* got : gated_) network_.make_ready(*got);
     run_steps(random_.below(100));
-    if (calm_) outwait_slow_kernels();
+    if (fault_free_) check_that_slow_kernels_cause_no_timeout();
     network_.release();
-    if (calm_) check_that_all_went_well();
+    if (fault_free_) check_that_all_went_well();
     network_.advance(kTtl + 3 * Network::kTimeout);
     check_the_end();
-    check_that_peers_are_welcome();
+    check_that_peers_can_reconnect();
   }
 
  private:
   using Call = std::function<void()>;
 
-  struct Reader {
+  struct Destination {
     Rank rank;
     std::vector<std::byte> at_finish{};
   };
@@ -71,8 +71,8 @@ class Schedule {
     add_request(sources, receivers, random_.among({1, 5, 24}), false);
   }
 
-  /// Every node reads from all three, which fills its arena, and all start to grant at once.
-  void add_crowd() {
+  /// Every node reads from all three, which fills its arena, and all nodes start to grant at once.
+  void add_all_to_all() {
     for (std::size_t from = 0; from < kNodes; ++from) {
       for (std::size_t to = 0; to < kNodes; ++to) add_request({from}, {to}, 24, true);
     }
@@ -86,7 +86,7 @@ class Schedule {
       RankShape shape = bulky(random_.bits(), tokens);
       if (halves) shape.planes[0].heads = heads(i, i + 1, 2);
       ++i;
-      if (calm_ || !random_.one_in(20))
+      if (fault_free_ || !random_.one_in(20))
         calls_.emplace_back([=, this] { send(node, key, shape, !gated && random_.one_in(3)); });
     }
     for (const std::size_t node : receivers) {
@@ -103,9 +103,9 @@ class Schedule {
 
   void send(std::size_t node, const std::string& key, const RankShape& shape, bool in_waves) {
     if (!network_.is_up(node)) return;
-    Rank& rank = holders_.emplace_back(shape);
+    Rank& rank = sources_.emplace_back(shape);
     const Request whole{.tokens = range(0, shape.tokens)};
-    const detail::Duration ttl = !calm_ && random_.one_in(8) ? 200ms : kTtl;
+    const detail::Duration ttl = !fault_free_ && random_.one_in(8) ? 200ms : kTtl;
     Transfer& sent =
         network_.send(node, key, in_waves ? rank.span(whole) : rank.hold(whole), ttl, !in_waves);
     // The engine reuses the blocks as soon as it has them back.
@@ -124,16 +124,18 @@ class Schedule {
 
   Transfer& receive(std::size_t node, const std::string& key, std::int64_t tokens,
                     const std::vector<std::size_t>& sources, int receivers, bool gated) {
-    Reader& reader = readers_.emplace_back(Reader{.rank = Rank(bulky(random_.bits(), tokens))});
-    const Span target = reader.rank.expect({.tokens = range(0, tokens)});
+    Destination& destination =
+        destinations_.emplace_back(Destination{.rank = Rank(bulky(random_.bits(), tokens))});
+    const Span target = destination.rank.expect({.tokens = range(0, tokens)});
     Transfer& got = network_.receive(node, key, target, sources, receivers, !gated);
     if (gated) gated_.push_back(&got);
-    track(got, [this, &reader, &got] {
-      ++(got.error ? census_->failed : census_->succeeded);
-      insist(got.error || reader.rank.difference().empty(), 3, "a success has wrong bytes");
-      insist(!got.error || std::strstr(got.error->what(), "checksum") == nullptr, 3,
-             "blocks were not held until the last read");
-      reader.at_finish = reader.rank.read();
+    track(got, [this, &destination, &got] {
+      ++(got.error ? totals_->failed : totals_->succeeded);
+      check_rule(got.error || destination.rank.difference().empty(), 3,
+                 "a success has wrong bytes");
+      check_rule(!got.error || std::strstr(got.error->what(), "checksum") == nullptr, 3,
+                 "blocks were not held until the last read");
+      destination.at_finish = destination.rank.read();
     });
     return got;
   }
@@ -146,13 +148,13 @@ class Schedule {
 
   void run_steps(std::size_t count) {
     for (; count > 0; --count) {
-      census_->steps += network_.step() ? 1U : 0U;
-      if (!calm_ && random_.one_in(60)) mishap(random_.below(kNodes));
+      totals_->steps += network_.step() ? 1U : 0U;
+      if (!fault_free_ && random_.one_in(60)) inject_fault(random_.below(kNodes));
     }
   }
 
-  void mishap(std::size_t node) {
-    ++census_->mishaps;
+  void inject_fault(std::size_t node) {
+    ++totals_->faults;
     const detail::Duration time = random_.among({1, 30, 300, 1500}) * 1ms;
     switch (random_.below(10)) {
       case 0:
@@ -184,51 +186,52 @@ class Schedule {
     }
   }
 
-  void outwait_slow_kernels() {
+  void check_that_slow_kernels_cause_no_timeout() {
     network_.hold(random_.one_in(2) ? Kind::gather : Kind::write);
     network_.advance(3 * Network::kTimeout);
     for (const Transfer* transfer : transfers_)
-      insist(!transfer->error, 5, transfer->error ? transfer->error->what() : "");
+      check_rule(!transfer->error, 5, transfer->error ? transfer->error->what() : "");
   }
 
   void check_that_all_went_well() const {
     for (const Transfer* transfer : transfers_) {
-      insist(transfer->done, 6, "nothing went wrong, and yet a transfer is stuck");
-      insist(!transfer->error, 6, transfer->error ? transfer->error->what() : "");
+      check_rule(transfer->done, 6, "nothing went wrong, and yet a transfer is stuck");
+      check_rule(!transfer->error, 6, transfer->error ? transfer->error->what() : "");
     }
   }
 
   void check_the_end() const {
     const std::string leftovers = network_.leftovers();
-    insist(leftovers.empty(), 2, leftovers);
-    for (const Reader& reader : readers_)
-      insist(reader.rank.read() == reader.at_finish, 1, "blocks were written after the end");
-    for (const Rank& holder : holders_)
-      insist(holder.difference().empty(), 1, "a source was written");
+    check_rule(leftovers.empty(), 2, leftovers);
+    for (const Destination& destination : destinations_)
+      check_rule(destination.rank.read() == destination.at_finish, 1,
+                 "blocks were written after the end");
+    for (const Rank& source : sources_)
+      check_rule(source.difference().empty(), 1, "a source was written");
   }
 
-  // Nothing tells an idle link that its peer has vanished, so the first try may find that out.
-  void check_that_peers_are_welcome() {
+  // An idle link does not notice that its peer has vanished, so the first attempt may fail.
+  void check_that_peers_can_reconnect() {
     const std::size_t from = random_.below(kNodes);
     const std::size_t to = random_.below(kNodes);
-    calm_ = true;
-    network_.mend();
+    fault_free_ = true;
+    network_.clear_faults();
     for (const char* key : {"first", "second"}) {
       send(from, key, bulky(1, 1), false);
       const Transfer& got = receive(to, key, 1, {from}, 1, false);
       network_.advance(2 * Network::kTimeout);
       if (got.done && !got.error) return;
     }
-    insist(false, 7, "a peer cannot be read from after its troubles");
+    check_rule(false, 7, "a peer cannot be read from after its troubles");
   }
 
   Random random_;
   Network network_;
-  Census* census_;
-  bool calm_;  ///< Nothing goes wrong, so everything must succeed.
+  SimulationTotals* totals_;
+  bool fault_free_;  ///< No fault is injected, so every transfer must succeed.
   int requests_ = 0;
-  std::deque<Rank> holders_;
-  std::deque<Reader> readers_;
+  std::deque<Rank> sources_;
+  std::deque<Destination> destinations_;
   std::vector<Call> calls_;  ///< What the engines have yet to do, in any order.
   std::vector<const Transfer*> transfers_;
   std::vector<const Transfer*> gated_;
@@ -236,6 +239,6 @@ class Schedule {
 
 }  // namespace
 
-void run_schedule(std::uint64_t seed, Census& census) { Schedule(seed, census).run(); }
+void run_schedule(std::uint64_t seed, SimulationTotals& totals) { Schedule(seed, totals).run(); }
 
 }  // namespace kvferry::test

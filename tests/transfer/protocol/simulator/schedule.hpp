@@ -4,16 +4,16 @@
 
 namespace kvferry::test {
 
-/// What happened in some schedules, so that a simulator that tries nothing is noticed.
-struct Census {
+/// Totals over the schedules that have run, so that a simulator that exercises nothing is noticed.
+struct SimulationTotals {
   std::uint64_t steps = 0;
-  std::uint64_t mishaps = 0;
-  std::uint64_t succeeded = 0;  ///< Receives.
+  std::uint64_t faults = 0;
+  std::uint64_t succeeded = 0;  ///< Counts receives, as does `failed`.
   std::uint64_t failed = 0;
 };
 
-/// Drives three real protocols through the requests and mishaps that `seed` stands for. Throws if
-/// they break a rule.
-void run_schedule(std::uint64_t seed, Census& census);
+/// Drives three real protocols through the requests and faults that `seed` generates. Throws if a
+/// guarantee of docs/failures.md is broken.
+void run_schedule(std::uint64_t seed, SimulationTotals& totals);
 
 }  // namespace kvferry::test

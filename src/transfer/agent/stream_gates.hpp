@@ -10,20 +10,22 @@
 
 namespace kvferry::detail {
 
-/// Events that wait for a point in a caller's stream. Those of one transfer keep their order, even
-/// across streams, so that later tokens never count as ready before earlier ones.
-class Gates {
+/// Holds protocol events back until a caller's stream has reached a recorded point. The events of
+/// one transfer keep their order, even across streams, so that later tokens never count as ready
+/// before earlier ones.
+class StreamGates {
  public:
   [[nodiscard]] bool empty() const { return waiting_.empty(); }
   [[nodiscard]] bool holds(TransferId id) const { return waiting_.contains(id); }
 
-  void add(TransferId id, StreamEvent stream_event, Event event) {
+  void add(TransferId id, StreamEvent stream_event, ProtocolEvent event) {
     waiting_[id].emplace_back(std::move(stream_event), std::move(event));
   }
   void forget(TransferId id) { waiting_.erase(id); }
 
-  /// Appends the events that are due. A stream that has failed cancels its transfer.
-  void collect(std::vector<Event>& due) {
+  /// Appends the events whose point has been reached. A failed stream yields a Cancel of its
+  /// transfer.
+  void collect(std::vector<ProtocolEvent>& due) {
     for (auto entry = waiting_.begin(); entry != waiting_.end();) {
       auto& [id, queue] = *entry;
       try {
@@ -38,7 +40,7 @@ class Gates {
   }
 
  private:
-  std::map<TransferId, std::deque<std::pair<StreamEvent, Event>>> waiting_;
+  std::map<TransferId, std::deque<std::pair<StreamEvent, ProtocolEvent>>> waiting_;
 };
 
 }  // namespace kvferry::detail
