@@ -43,6 +43,7 @@ add_executable(kvferry_tests
   transfer/agent/agent_test.cpp
   transfer/protocol/faults_test.cpp
   transfer/protocol/overlap_test.cpp
+  transfer/protocol/path_choice_test.cpp
   transfer/protocol/protocol_test.cpp
   transfer/protocol/sharing_test.cpp
   transfer/agent/threads_test.cpp

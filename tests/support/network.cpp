@@ -6,6 +6,7 @@
 
 #include "copy/cpu/run_plan.hpp"
 #include "copy/cpu/sum_cells.hpp"
+#include "transfer/protocol/map_helpers.hpp"
 
 namespace kvferry::test {
 namespace {
@@ -288,18 +289,18 @@ void Network::perform(std::size_t node, const action::SendMessage& send) {
 
 void Network::perform(std::size_t node, const action::MapCache& request) {
   add_step(Kind::map, {node, request.link}, [this, node, request] {
-    event::MapEnded route;
-    route.link = request.link;
-    route.cache = request.cache;
-    route.transient = failing_.erase(Kind::map) > 0;
+    event::MapEnded result;
+    result.link = request.link;
+    result.cache = request.cache;
+    result.reader = request.reader;
     try {
-      detail::require(!route.transient, "the mapping failed");
+      if (failing_.erase(Kind::map) > 0) detail::fail(ErrorCode::system, "the mapping failed");
       if (request.exported)
-        route.mapping = import_cache(*request.described, *request.exported, request.reader);
+        result.mapping = import_cache(*request.described, *request.exported, request.reader);
     } catch (const Error& error) {
-      route.obstacle = error.what();
+      result.error = error;
     }
-    dispatch(node, std::move(route));
+    dispatch(node, std::move(result));
   });
 }
 

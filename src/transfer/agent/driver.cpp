@@ -9,6 +9,8 @@
 
 #include "copy/pinned_memory.hpp"
 #include "runtime/cpu/thread_pool.hpp"
+#include "transfer/protocol/map_helpers.hpp"
+#include "transfer/protocol/slots.hpp"
 
 namespace kvferry::detail {
 namespace {
@@ -184,8 +186,8 @@ bool Driver::poll_work() {
 // re-entered.
 void Driver::dispatch(ProtocolEvent event) {
   pending_events_.push_back(std::move(event));
-  for (std::size_t i = 0; i < pending_events_.size();
-       ++i) {  // NOLINT(modernize-loop-convert): it grows.
+  // NOLINTNEXTLINE(modernize-loop-convert): the vector grows during the loop.
+  for (std::size_t i = 0; i < pending_events_.size(); ++i) {
     std::vector<ProtocolAction>& actions =
         protocol_.on(std::move(pending_events_[i]), Clock::now());
     monitor_->arena_bytes_in_use = protocol_.credits().in_use();

@@ -10,20 +10,18 @@ namespace kvferry::detail {
 
 void Mapper::start(action::MapCache request, bool carries_device_memory) {
   MapJob& job = jobs_.emplace_back();
-  job.route.link = request.link;
-  job.route.cache = request.cache;
-  job.route.reader = request.reader;
-  job.route.carries_device_memory = carries_device_memory;
+  job.result.link = request.link;
+  job.result.cache = request.cache;
+  job.result.reader = request.reader;
+  job.result.carries_device_memory = carries_device_memory;
   const bool slow = request.exported && !request.exported->fd_server.empty();
   auto map = [&job, doorbell = doorbell_, request = std::move(request)] {
     const gpu::RelaxedCaptureScope scope;
     try {
       if (request.exported)
-        job.route.mapping = import_cache(*request.described, *request.exported, request.reader);
+        job.result.mapping = import_cache(*request.described, *request.exported, request.reader);
     } catch (const std::exception&) {
-      const Error error = current_error();
-      job.route.obstacle = error.what();
-      job.route.transient = error.code() != ErrorCode::invalid_argument;
+      job.result.error = current_error();
     }
     job.done = true;
     doorbell->ring();
@@ -42,7 +40,7 @@ void Mapper::start(action::MapCache request, bool carries_device_memory) {
 void Mapper::collect(std::vector<ProtocolEvent>& found) {
   jobs_.remove_if([&](MapJob& job) {
     if (!job.done) return false;
-    found.emplace_back(std::move(job.route));
+    found.emplace_back(std::move(job.result));
     return true;
   });
 }

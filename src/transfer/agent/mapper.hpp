@@ -22,7 +22,7 @@ class Mapper {
 
  private:
   struct MapJob {
-    event::MapEnded route;
+    event::MapEnded result;
     std::atomic<bool> done{false};
     std::jthread thread;
   };

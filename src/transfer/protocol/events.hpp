@@ -113,15 +113,14 @@ struct ChunkAnnounced {
   void* announcement = nullptr;
 };
 
-/// The answer to FindRoute.
+/// The answer to MapCache.
 struct MapEnded {
   LinkId link = 0;
   std::uint64_t cache = 0;
   Device reader;
   CacheMapping mapping;
-  std::string obstacle;    ///< Why there is no mapping, or empty.
-  bool transient = false;  ///< The obstacle is a failure that may pass.
-  bool carries_device_memory = false;
+  std::optional<Error> error;          ///< Why the attempt to map failed.
+  bool carries_device_memory = false;  ///< See Transport::carries_device_memory.
 };
 
 /// The answer to RunPlan, ComputeChecksum, SendChunk and ReadChunk: the operation no longer touches

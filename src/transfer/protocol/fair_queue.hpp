@@ -2,17 +2,12 @@
 #pragma once
 
 #include <algorithm>
-#include <array>
-#include <bit>
-#include <cstddef>
 #include <cstdint>
 #include <list>
 #include <map>
 #include <memory_resource>
-#include <span>
 #include <utility>
 
-#include "staging/credits.hpp"
 #include "transfer/protocol/messages.hpp"
 #include "transport/link.hpp"
 
@@ -26,13 +21,15 @@ struct FlowId {
   bool operator==(const FlowId&) const = default;
 };
 
+/// Why a flow could not be served.
+enum class BlockedBy : std::uint8_t {
+  none,
+  no_room,     ///< The queue stops at this flow, so that a large chunk is not starved.
+  over_share,  ///< The flow's link keeps its place, and other links are served.
+};
+
 /// The outcome of serving a flow once.
 struct TurnResult {
-  enum class BlockedBy : std::uint8_t {
-    none,
-    no_room,     ///< The queue stops at this flow, so that a large chunk is not starved.
-    over_share,  ///< The link keeps its place, and other links are served.
-  };
   BlockedBy blocked_by = BlockedBy::none;
   /// If not blocked: the size with which the flow queues again, or 0 to leave the queue.
   std::uint64_t requeue_bytes = 0;
@@ -64,8 +61,8 @@ class FairQueue {
       const QueuedFlow next =
           queue->smallest_next ? queue->by_size.begin()->first : queue->round_robin.front();
       const TurnResult turn = serve(FlowId{.link = queue->link, .transfer = next.second});
-      if (turn.blocked_by == TurnResult::BlockedBy::no_room) return false;
-      if (turn.blocked_by == TurnResult::BlockedBy::over_share) {
+      if (turn.blocked_by == BlockedBy::no_room) return false;
+      if (turn.blocked_by == BlockedBy::over_share) {
         ++queue;
         continue;
       }
@@ -102,32 +99,5 @@ class FairQueue {
   std::pmr::unsynchronized_pool_resource memory_;
   std::pmr::list<LinkQueue> links_{&memory_};
 };
-
-/// The first of `slots` that is free, or null.
-template <typename Slot, std::size_t Count>
-Slot* first_free(std::span<Slot, Count> slots) {
-  const auto found = std::ranges::find(slots, Slot::Stage::free, &Slot::stage);
-  return found == slots.end() ? nullptr : &*found;
-}
-
-/// A peer that has stopped keeps its regions until the timeout. So a link gets one more only if it
-/// holds no more than twice what would then be left, of the slots and of the arena.
-template <typename Slot, std::size_t Count, typename Held>
-bool over_share(std::span<const Slot, Count> slots, const Held& held_by_link,
-                const ArenaRegion& wanted, std::uint64_t free_bytes) {
-  std::uint64_t held = 0;
-  std::uint64_t held_bytes = 0;
-  std::uint64_t free = 0;
-  for (const Slot& slot : slots) {
-    if (slot.stage == Slot::Stage::free) {
-      ++free;
-    } else if (held_by_link(slot)) {
-      ++held;
-      if (slot.region.memory == wanted.memory) held_bytes += std::bit_ceil(slot.region.bytes);
-    }
-  }
-  return (held > 0 && held + 2 > 2 * free) ||
-         (held_bytes > 0 && held_bytes + 2 * std::bit_ceil(wanted.bytes) > 2 * free_bytes);
-}
 
 }  // namespace kvferry::detail

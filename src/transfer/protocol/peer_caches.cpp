@@ -3,74 +3,82 @@
 #include <algorithm>
 #include <bit>
 
+#include "transfer/protocol/map_helpers.hpp"
+
 namespace kvferry::detail {
 namespace {
 
-constexpr Duration kRetryAfter = std::chrono::seconds(5);
+constexpr Duration kRetryMappingAfter = std::chrono::seconds(5);
 
 bool is_chunk_size(std::uint64_t bytes) {
   return std::has_single_bit(bytes) &&
          bytes >= ArenaSizes::choose(Memory::Kind::host, ArenaSizes::kMinArenaBytes).chunk_bytes;
 }
 
-/// Why a mapping is not even tried, or null.
-const char* policy_against_mapping(Path path, Device source) {
-  if (path == Path::staged) return "the receiver's path is \"staged\"";
-  if (path == Path::automatic && !source.is_gpu()) return "the source's cache is in host memory";
-  return nullptr;
-}
+/// An invalid argument means that the cache cannot be mapped here at all.
+bool may_be_temporary(const Error& error) { return error.code() != ErrorCode::invalid_argument; }
 
 }  // namespace
 
-void PeerCaches::learn(message::Describe describe) {
+void PeerCaches::add(message::Describe describe) {
   validate(describe.description);
   require(!caches_.contains(describe.cache), "a cache is described twice");
-  auto cache = std::make_shared<CacheData>();
-  static_cast<CacheDescription&>(*cache) = std::move(describe.description);
-  PeerCache& known = caches_[describe.cache];
-  known.described = std::move(cache);
-  known.exported = std::make_shared<CacheExport>(std::move(describe.exported));
+  auto described = std::make_shared<CacheData>();
+  static_cast<CacheDescription&>(*described) = std::move(describe.description);
+  PeerCache& cache = caches_[describe.cache];
+  cache.described = std::move(described);
+  cache.exported = std::make_shared<CacheExport>(std::move(describe.exported));
 }
 
-void PeerCaches::remember(event::MapEnded route, Time now) {
-  PeerCache* known = find_in(caches_, route.cache);
-  if (known == nullptr) return;
-  const auto approach = std::ranges::find(known->approaches, route.reader, &ReaderMapping::reader);
-  if (approach == known->approaches.end()) return;
-  if (route.transient) approach->expires = now + kRetryAfter;
-  approach->route = std::move(route);
+void PeerCaches::record_mapping(event::MapEnded result, Time now) {
+  PeerCache* cache = find_in(caches_, result.cache);
+  if (cache == nullptr) return;
+  const auto attempt = std::ranges::find(cache->mappings, result.reader, &ReaderMapping::reader);
+  if (attempt == cache->mappings.end()) return;
+  if (result.error && may_be_temporary(*result.error)) attempt->retry_at = now + kRetryMappingAfter;
+  attempt->result = std::move(result);
 }
 
-std::optional<Source> PeerCaches::open(LinkId link, const message::Offer& offer,
-                                       const event::Receive& receive, ProtocolState& state) {
-  PeerCache* known = find_in(caches_, offer.cache);
-  require(known != nullptr, "an offer is of an unknown cache");
+std::optional<OfferedSource> PeerCaches::open(LinkId link, const message::Offer& offer,
+                                              const event::Receive& receive, ProtocolState& state) {
+  PeerCache* cache = find_in(caches_, offer.cache);
+  require(cache != nullptr, "an offer is of an unknown cache");
   require(is_chunk_size(offer.host_chunk_bytes) && is_chunk_size(offer.device_chunk_bytes),
           "an offer has no valid size of chunks");
-  const Device reader = receive.reader(known->described->device);
-  const char* policy = policy_against_mapping(state.options.path, known->described->device);
-  std::erase_if(known->approaches,
-                [&](const ReaderMapping& each) { return each.expires <= state.now; });
-  const auto approach = std::ranges::find(known->approaches, reader, &ReaderMapping::reader);
-  if (approach == known->approaches.end()) {
-    known->approaches.push_back({.reader = reader});
+  const Device source = cache->described->device;
+  const Device reader = receive.reader(source);
+  std::erase_if(cache->mappings,
+                [&](const ReaderMapping& each) { return each.retry_at <= state.now; });
+  const auto attempt = std::ranges::find(cache->mappings, reader, &ReaderMapping::reader);
+  if (attempt == cache->mappings.end()) {
+    cache->mappings.push_back({.reader = reader});
+    const bool map = should_map(state.options.path, source);
     state.emit(action::MapCache{.link = link,
                                 .cache = offer.cache,
                                 .reader = reader,
-                                .described = known->described,
-                                .exported = policy == nullptr ? known->exported : nullptr});
+                                .described = cache->described,
+                                .exported = map ? cache->exported : nullptr});
     return std::nullopt;
   }
-  const std::optional<event::MapEnded>& route = approach->route;
-  if (!route) return std::nullopt;
-  const CachePtr mapped = route->mapping.cache.lock();
-  std::string obstacle = policy == nullptr ? route->obstacle : policy;
-  if (!mapped && obstacle.empty()) obstacle = "the source's cache is gone";
-  return Source{.span = make_span(mapped ? mapped : known->described, offer.span),
-                .obstacle = std::move(obstacle),
-                .carries_device_memory = route->carries_device_memory,
-                .host_chunk_bytes = offer.host_chunk_bytes,
-                .device_chunk_bytes = offer.device_chunk_bytes};
+  if (!attempt->result) return std::nullopt;
+
+  const event::MapEnded& result = *attempt->result;
+  const ChunkLimits sender_limits{.host_bytes = offer.host_chunk_bytes,
+                                  .device_bytes = offer.device_chunk_bytes};
+  const ChunkLimits receiver_limits{
+      .host_bytes = state.credits.sizes(Memory::Kind::host).chunk_bytes,
+      .device_bytes = state.credits.sizes(Memory::Kind::device).chunk_bytes};
+  PathChoice path = choose_path({.option = state.options.path,
+                                 .source = source,
+                                 .destination = receive.span->cache->device,
+                                 .mapped = result.mapping.cache.lock(),
+                                 .mapping_error = result.error,
+                                 .link_carries_device_memory = result.carries_device_memory,
+                                 .sender_limits = sender_limits,
+                                 .receiver_limits = receiver_limits});
+  const auto* direct = std::get_if<DirectPath>(&path);
+  SpanPtr span = make_span(direct == nullptr ? cache->described : direct->mapped, offer.span);
+  return OfferedSource{.span = std::move(span), .path = std::move(path)};
 }
 
 }  // namespace kvferry::detail

@@ -6,35 +6,38 @@
 #include <optional>
 #include <vector>
 
-#include "transfer/protocol/routes.hpp"
+#include "transfer/protocol/path_choice.hpp"
+#include "transfer/protocol/protocol_state.hpp"
 
 namespace kvferry::detail {
 
-/// What a receiver has learnt, once, of the caches behind one link, and the mappings that it holds.
+/// The caches that the sender on one link has described, and the receiver's mappings of them.
 class PeerCaches {
  public:
-  void learn(message::Describe describe);
-  void forget(std::uint64_t cache) { caches_.erase(cache); }
-  void remember(event::MapEnded route, Time now);
+  /// Throws if the description is malformed or repeated.
+  void add(message::Describe describe);
+  void remove(std::uint64_t cache) { caches_.erase(cache); }
+  void record_mapping(event::MapEnded result, Time now);
 
-  /// The offer as a source for `receive`. Returns nothing while the route is unknown,
-  /// and then asks for it, once; after a transient obstacle, again a while later.
-  /// Throws if the offer is malformed.
-  std::optional<Source> open(LinkId link, const message::Offer& offer,
-                             const event::Receive& receive, ProtocolState& state);
+  /// The offer as a source for `receive`, with its path. Throws if the offer is malformed.
+  ///
+  /// The first call for a cache emits MapCache, and all calls return nothing until
+  /// `record_mapping` has the result. A failure that may be temporary is retried by a later offer.
+  std::optional<OfferedSource> open(LinkId link, const message::Offer& offer,
+                                    const event::Receive& receive, ProtocolState& state);
 
  private:
-  /// How one reader gets at a cache.
+  /// The attempt to map one cache for one reading device.
   struct ReaderMapping {
     Device reader;
-    std::optional<event::MapEnded> route{};
-    Time expires = kNever;
+    std::optional<event::MapEnded> result{};
+    Time retry_at = kNever;
   };
 
   struct PeerCache {
-    CachePtr described;
+    CachePtr described;  ///< The layout only, with no addresses.
     std::shared_ptr<const CacheExport> exported;
-    std::vector<ReaderMapping> approaches;
+    std::vector<ReaderMapping> mappings;
   };
 
   std::map<std::uint64_t, PeerCache> caches_;

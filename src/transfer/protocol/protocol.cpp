@@ -65,7 +65,7 @@ void Protocol::handle(event::MessageArrived& arrived) {
                 goodbye->reason == closed_error().what());
       state_.emit(action::Disconnect{.link = link, .linger = false});
     } else if (is_inbound(link)) {
-      sender_.on_message(link, std::move(message));
+      sender_.on_message(link, message);
     } else {
       receiver_.on_message(link, std::move(message));
     }
@@ -81,8 +81,8 @@ void Protocol::handle(event::ChunkAnnounced& chunk) {
   if (!read) state_.emit(action::DropChunk{chunk.announcement});
 }
 
-void Protocol::handle(event::MapEnded& route) {
-  guard_link(route.link, [&] { receiver_.route_found(std::move(route)); });
+void Protocol::handle(event::MapEnded& result) {
+  guard_link(result.link, [&] { receiver_.map_ended(std::move(result)); });
 }
 
 void Protocol::handle(event::OperationEnded& ended) {

@@ -40,7 +40,7 @@ class Protocol {
   void handle(event::LinkLost& lost);
   void handle(event::MessageArrived& arrived);
   void handle(event::ChunkAnnounced& chunk);
-  void handle(event::MapEnded& route);
+  void handle(event::MapEnded& result);
   void handle(event::OperationEnded& ended);
 
   template <typename Step>

@@ -11,6 +11,7 @@ endif()
 add_test(NAME Simulator.KeepsTheRules COMMAND simulator 10000)
 
 # Builds the simulator with one line of a source file changed, and expects it to name the rule.
+# src/CMakeLists.txt must keep each such file out of the unity build.
 function(plant_fault rule source right wrong)
   set(path "${PROJECT_SOURCE_DIR}/src/${source}")
   set_property(DIRECTORY APPEND PROPERTY CMAKE_CONFIGURE_DEPENDS "${path}")
@@ -30,12 +31,15 @@ function(plant_fault rule source right wrong)
 endfunction()
 
 # A receive waits for its source for ever.
-plant_fault(2 transfer/protocol/receiver.cpp "state_->stalled_since(flow.last_progress)" "false")
+plant_fault(2 transfer/protocol/receiver.cpp
+  "state_->stalled_since(flow.last_progress)" "false")
 # A receive succeeds without the sender's confirmation.
-plant_fault(3 transfer/protocol/receiver_work.cpp
+plant_fault(3 transfer/protocol/receive_table.cpp
   "flow.stage = ReceiveFlow::Stage::confirming;" "flow.stage = ReceiveFlow::Stage::ended;")
 # A receive that fails gives back the regions of its reads too.
-plant_fault(4 transfer/protocol/receiver.cpp "slot.stage == ReceiveSlot::Stage::granted &&"
-  "(slot.stage == ReceiveSlot::Stage::granted || slot.stage == ReceiveSlot::Stage::reading) &&")
-# The sender has no room of its own, so grants can take all of the arena.
+plant_fault(4 transfer/protocol/receive_slots.cpp
+  "transfer && slot.stage == ReceiveSlot::Stage::granted"
+  "transfer && (slot.stage == ReceiveSlot::Stage::granted ||
+                slot.stage == ReceiveSlot::Stage::reading)")
+# The sender has no reserve, so grants can take all of the arena.
 plant_fault(6 staging/credits.cpp "role == Role::sender ? 1 : 2" "2")

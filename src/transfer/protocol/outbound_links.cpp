@@ -1,0 +1,44 @@
+#include "transfer/protocol/outbound_links.hpp"
+
+namespace kvferry::detail {
+
+std::optional<Error> OutboundLinks::check_peer_limit(
+    const std::vector<std::string>& sources) const {
+  std::size_t peers = links_.size();
+  for (const std::string& address : sources) peers += by_address_.contains(address) ? 0U : 1U;
+  if (peers <= state_->options.max_peers) return std::nullopt;
+  return Error(ErrorCode::invalid_argument,
+               concat("this agent would read from ", peers, " peers; the limit is ",
+                      state_->options.max_peers));
+}
+
+LinkId OutboundLinks::find_or_connect(const std::string& address) {
+  if (const LinkId* known = find_in(by_address_, address)) return *known;
+  const LinkId id = by_address_[address] = ++last_id_;
+  links_[id].address = address;
+  links_[id].watchdog = LinkWatchdog(state_->now);
+  state_->emit(action::Connect{.link = id, .address = address});
+  state_->send(id, message::Hello{.secret = state_->options.secret,
+                                  .timeout_ms = state_->timeout_ms(),
+                                  .nixl = state_->options.nixl});
+  return id;
+}
+
+void OutboundLinks::send_to_sources(const std::vector<std::string>& sources,
+                                    const Message& message) {
+  for (const std::string& address : sources) {
+    if (const auto error = check_peer_limit({address})) {
+      state_->emit(
+          action::ReportLoss{.role = Role::receiver, .peer = address, .reason = error->what()});
+    } else {
+      state_->send(find_or_connect(address), message);
+    }
+  }
+}
+
+void OutboundLinks::remove(LinkId id) {
+  by_address_.erase(links_.at(id).address);
+  links_.erase(id);
+}
+
+}  // namespace kvferry::detail

@@ -1,0 +1,46 @@
+#pragma once
+
+#include <map>
+#include <optional>
+#include <string>
+#include <vector>
+
+#include "transfer/protocol/link_watchdog.hpp"
+#include "transfer/protocol/map_helpers.hpp"
+#include "transfer/protocol/peer_caches.hpp"
+
+namespace kvferry::detail {
+
+struct OutboundLink {
+  std::string address;
+  LinkWatchdog watchdog;
+  PeerCaches caches;
+};
+
+/// The receiver's links: one to each source's address, opened on first use and then kept.
+class OutboundLinks {
+ public:
+  explicit OutboundLinks(ProtocolState& state) : state_(&state) {}
+
+  /// An error if connecting to all of `sources` would exceed the limit on peers.
+  [[nodiscard]] std::optional<Error> check_peer_limit(
+      const std::vector<std::string>& sources) const;
+  /// The link to `address`. If there is none, connects and sends Hello.
+  LinkId find_or_connect(const std::string& address);
+  /// Sends a message that belongs to no transfer. No handle can carry an error, so a source over
+  /// the limit on peers is only logged.
+  void send_to_sources(const std::vector<std::string>& sources, const Message& message);
+  void remove(LinkId id);
+
+  OutboundLink* find(LinkId id) { return find_in(links_, id); }
+  OutboundLink& at(LinkId id) { return links_.at(id); }
+  [[nodiscard]] std::vector<LinkId> ids() const { return keys_of(links_); }
+
+ private:
+  ProtocolState* state_;
+  std::map<LinkId, OutboundLink> links_;
+  std::map<std::string, LinkId> by_address_;
+  LinkId last_id_ = 0;
+};
+
+}  // namespace kvferry::detail

@@ -1,0 +1,80 @@
+#include "transfer/protocol/receive_planner.hpp"
+
+#include <algorithm>
+#include <utility>
+#include <vector>
+
+namespace kvferry::detail {
+namespace {
+
+// Waiting for every offer spreads the load over the sources. But a slow source must not hold up a
+// receive that the other sources cover.
+constexpr Duration kStragglerWait = std::chrono::milliseconds(100);
+
+/// A share for each source. Throws if the sources or their paths do not fit the destination.
+std::vector<Share> elect_offered(const std::vector<const OfferedSource*>& sources,
+                                 const SpanData& destination, Path option) {
+  std::vector<SpanPtr> spans;
+  spans.reserve(sources.size());
+  for (const OfferedSource* source : sources) spans.push_back(source->span);
+  std::vector<Share> shares = elect(spans, destination);
+  require_usable_paths(option, sources, shares, destination);
+  return shares;
+}
+
+}  // namespace
+
+bool ReceivePlanner::open_offer(OpenReceive& receive, ReceiveFlow& flow) {
+  flow.source = links_->at(flow.link).caches.open(flow.link, *flow.offer, receive.request, *state_);
+  if (!flow.source) return false;
+  flow.offer.reset();
+  receive.straggler_deadline = std::min(receive.straggler_deadline, state_->now + kStragglerWait);
+  return try_to_plan(receive);
+}
+
+bool ReceivePlanner::try_to_plan(OpenReceive& receive) {
+  std::vector<const OfferedSource*> sources;
+  for (const ReceiveFlow& flow : receive.flows) {
+    if (flow.source) sources.push_back(&*flow.source);
+  }
+  const bool all_offered = sources.size() == receive.flows.size();
+  if (!all_offered && state_->now < receive.straggler_deadline) {
+    state_->tick_by(receive.straggler_deadline);
+    return false;
+  }
+  std::vector<Share> shares;
+  try {
+    shares = elect_offered(sources, *receive.request.span, state_->options.path);
+  } catch (const Uncovered& error) {
+    receive.straggler_deadline = kNever;  // Only a further offer can change the outcome.
+    if (all_offered) table_->fail(receive, nullptr, error);
+    return false;
+  } catch (const Error& error) {
+    table_->fail(receive, nullptr, error);
+    return false;
+  }
+  receive.planned = true;
+  auto share = shares.begin();
+  for (ReceiveFlow& flow : receive.flows)
+    assign_share(receive, flow, flow.source ? std::move(*share++) : Share{});
+  return true;
+}
+
+void ReceivePlanner::assign_share(OpenReceive& receive, ReceiveFlow& flow, Share share) {
+  flow.share = std::move(share);
+  flow.untaken_bytes = flow.share.bytes;
+  if (flow.share.bytes > 0) {
+    flow.stage = ReceiveFlow::Stage::moving;
+    const StagedPath* staged = flow.staged_path();
+    receive.stats.add_bytes(staged == nullptr ? "direct" : "staged", flow.share.bytes);
+    if (staged != nullptr) receive.stats.set_reason(staged->reason);
+  } else if (flow.source && unready_layer(flow.ready, *flow.source->span)) {
+    // No cells are needed from this source, but its last Ready may still bring `meta`.
+    table_->request_confirmation(receive, flow, 0);
+  } else {
+    flow.stage = ReceiveFlow::Stage::ended;
+    state_->send(flow.link, message::Pass{receive.request.id});
+  }
+}
+
+}  // namespace kvferry::detail

@@ -1,0 +1,49 @@
+#include "transfer/protocol/receive_slots.hpp"
+
+namespace kvferry::detail {
+
+bool ReceiveSlots::is_over_share(LinkId link, const Wave& wave, std::uint64_t index) const {
+  const auto held = [&](const ReceiveSlot& slot) { return slot.flow.link == link; };
+  const ArenaRegion wanted{.memory = wave.memory, .bytes = wave.chunk(index).size()};
+  return over_share(slots_, held, wanted, credits_->free_bytes(Role::receiver, wave.memory));
+}
+
+ReceiveSlot* ReceiveSlots::acquire(FlowId flow, const Wave& wave, std::uint64_t index) {
+  ReceiveSlot* slot = slots_.first_free();
+  if (slot == nullptr) return nullptr;
+  const auto region = credits_->acquire(Role::receiver, wave.memory, wave.chunk(index).size());
+  if (!region) return nullptr;
+  *slot = {.stage = ReceiveSlot::Stage::granted,
+           .flow = flow,
+           .index = index,
+           .region = *region,
+           .wave = wave};
+  return slot;
+}
+
+void ReceiveSlots::release(ReceiveSlot& slot) {
+  slot.stage = ReceiveSlot::Stage::free;
+  slot.wave = {};
+  credits_->release(slot.region);
+}
+
+std::uint64_t ReceiveSlots::revoke_grants(TransferId transfer) {
+  std::uint64_t bytes = 0;
+  for (ReceiveSlot& slot : slots_) {
+    if (slot.flow.transfer == transfer && slot.stage == ReceiveSlot::Stage::granted) {
+      bytes += slot.region.bytes;
+      release(slot);
+    }
+  }
+  return bytes;
+}
+
+ReceiveSlot* ReceiveSlots::find_granted(FlowId flow, std::uint64_t index) {
+  for (ReceiveSlot& slot : slots_) {
+    if (slot.stage == ReceiveSlot::Stage::granted && slot.flow == flow && slot.index == index)
+      return &slot;
+  }
+  return nullptr;
+}
+
+}  // namespace kvferry::detail
