@@ -24,7 +24,7 @@ struct RemoteMemory {
   std::string key;
 };
 
-auto fields(Like<RemoteMemory> auto& x) { return std::tie(x.base, x.key); }
+auto fields(MaybeConst<RemoteMemory> auto& x) { return std::tie(x.base, x.key); }
 
 Share elect_one(const Span& source, const Span& destination) {
   return elect({&Access::data(source), 1}, *Access::data(destination)).front();

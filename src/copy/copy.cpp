@@ -67,7 +67,7 @@ void bounce(const PlanRunner& gather, const PlanRunner& scatter, int gpu_index, 
 
 /// Copies the shares of the sources that are not on the destination's device, and empties them.
 void move_between_devices(const std::vector<SpanPtr>& sources, std::vector<Share>& shares,
-                          const SpanData& destination, HostRoute config, Stats& stats) {
+                          const SpanData& destination, HostCopyConfig config, Stats& stats) {
   const Device target = destination.cache->device;
   const Device stream_gpu = Device::gpu(config.gpu);
   std::vector<Share> pinned(shares.size());
@@ -114,12 +114,13 @@ Stats copy(std::span<const Span> sources, const Span& destination, Stream stream
   if (to.bytes > 0) stats.path = "local";
   if (std::ranges::any_of(from,
                           [&](const SpanPtr& each) { return each->cache->device != target; })) {
-    move_between_devices(from, shares, to,
-                         {.gpu = stream_device.index,
-                          .direction = target.is_gpu() ? Direction::to_gpu : Direction::to_host,
-                          .stream = stream,
-                          .policy = options.policy},
-                         stats);
+    move_between_devices(
+        from, shares, to,
+        {.gpu = stream_device.index,
+         .direction = target.is_gpu() ? CopyDirection::to_gpu : CopyDirection::to_host,
+         .stream = stream,
+         .policy = options.policy},
+        stats);
   }
   const bool wait = stats.chunks > 0 || (!stats.method.empty() && !options.non_blocking);
   Plan plan = Plan::copy(from, shares, to);

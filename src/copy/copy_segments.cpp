@@ -37,8 +37,8 @@ class GpuBatch {
 
   void run(const std::vector<SegmentGroup*>& all) {
     require(!gpu::capturing(stream_), "a graph cannot capture copy_segments");
-    std::map<Direction, SegmentLists> pinned;
-    std::map<Direction, SegmentList> pageable;
+    std::map<CopyDirection, SegmentLists> pinned;
+    std::map<CopyDirection, SegmentList> pageable;
     PinnedMemory memory;
     for (SegmentGroup* group : all) {
       if (group->from.is_gpu() && group->to.is_gpu()) {
@@ -46,7 +46,8 @@ class GpuBatch {
         lists.add({.segments = group->segments}, group->bytes);
         continue;
       }
-      const Direction direction = group->to.is_gpu() ? Direction::to_gpu : Direction::to_host;
+      const CopyDirection direction =
+          group->to.is_gpu() ? CopyDirection::to_gpu : CopyDirection::to_host;
       std::uint64_t bytes = group->bytes;
       if (!memory.covers_in_one_range(group->host_start, group->host_stop)) {
         const SegmentList rest = memory.resolve(group->segments, direction);
@@ -63,7 +64,7 @@ class GpuBatch {
 
  private:
   /// Queues `pinned` for the kernel or for DMA. The lists must stay alive until `enqueue`.
-  MethodChoice add(const SegmentLists& pinned, Direction direction) {
+  MethodChoice add(const SegmentLists& pinned, CopyDirection direction) {
     MethodChoice choice = choose_method(policy_, direction, pinned.count, pinned.bytes);
     touches_host_ = touches_host_ || choice.method == CopyMethod::kernel;
     (choice.method == CopyMethod::kernel ? for_kernel_ : for_dma_).add(pinned);
@@ -84,11 +85,11 @@ class GpuBatch {
     }
   }
 
-  void bounce(SegmentList segments, Direction direction) {
+  void bounce(SegmentList segments, CopyDirection direction) {
     if (segments.empty()) return;
     const ContextPool::Lease context = ContextPool::shared().acquire(gpu_, kBounceBytes);
     const auto buffer = reinterpret_cast<std::uintptr_t>(context->pinned(kBounceBytes));
-    const bool to_gpu = direction == Direction::to_gpu;
+    const bool to_gpu = direction == CopyDirection::to_gpu;
     gpu::synchronize(stream_);
     for (auto next = segments.begin(); next != segments.end(); ++stats_->chunks) {
       SegmentList in;

@@ -108,7 +108,7 @@ void Executor::start_on_gpu(Job& job) {
     try {
       enqueue_host_plan(
           *spec.plan,
-          {.gpu = device, .direction = Direction::to_host, .stream = stream, .policy = {}}, {},
+          {.gpu = device, .direction = CopyDirection::to_host, .stream = stream, .policy = {}}, {},
           unused);
     } catch (const std::exception&) {
       job.error = current_error();  // The job ends only after the work already enqueued has ended.

@@ -14,9 +14,9 @@ struct CopyChannel {
 
   /// Call within a `DeviceScope` for `gpu`. Channels are never destroyed, because a `LayerSignal`'s
   /// word must never be freed.
-  static CopyChannel& of(int gpu, Direction direction) {
+  static CopyChannel& of(int gpu, CopyDirection direction) {
     static std::mutex mutex;
-    static auto& all = *new std::map<std::pair<int, Direction>, CopyChannel>;
+    static auto& all = *new std::map<std::pair<int, CopyDirection>, CopyChannel>;
     const std::scoped_lock lock(mutex);
     return all.try_emplace({gpu, direction}, gpu).first->second;
   }
@@ -28,8 +28,9 @@ struct CopyChannel {
 
 }  // namespace
 
-HostDeviceCopy::HostDeviceCopy(const Plan& plan, HostRoute config, const StreamEvent& start_after,
-                               Progress* progress, Stats& stats)
+HostDeviceCopy::HostDeviceCopy(const Plan& plan, HostCopyConfig config,
+                               const StreamEvent& start_after, LayerProgress* progress,
+                               Stats& stats)
     : gpu_(config.gpu) {
   const gpu::RelaxedCaptureScope relaxed;
   const gpu::DeviceScope scope(gpu_);
@@ -53,7 +54,7 @@ HostDeviceCopy::HostDeviceCopy(const Plan& plan, HostRoute config, const StreamE
 
 // Polls the pinned word, because driver calls would compete with the model's launches. The stream
 // is queried only every 20 ms, to detect a GPU failure.
-bool HostDeviceCopy::has_landed() {
+bool HostDeviceCopy::poll_complete() {
   if (end_.reached(0)) return true;
   if (Clock::now() - last_error_check_ < std::chrono::milliseconds(20)) return false;
   last_error_check_ = Clock::now();

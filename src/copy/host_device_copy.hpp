@@ -16,16 +16,16 @@ class HostDeviceCopy {
   /// Enqueues the plan after `start_after`. If `progress` is not null, it follows the plan's
   /// layers. `config.stream` is ignored. If the constructor throws, no part of the copy is still
   /// running.
-  HostDeviceCopy(const Plan& plan, HostRoute config, const StreamEvent& start_after,
-                 Progress* progress, Stats& stats);
+  HostDeviceCopy(const Plan& plan, HostCopyConfig config, const StreamEvent& start_after,
+                 LayerProgress* progress, Stats& stats);
 
   /// Whether all of the copy's writes are visible. Throws if the GPU has failed.
-  bool has_landed();
+  bool poll_complete();
 
  private:
   int gpu_;
   Stream stream_;
-  Progress end_{{0}};
+  LayerProgress end_{{0}};
   Time last_error_check_;
 };
 

@@ -22,7 +22,7 @@ constexpr std::uint64_t kBytesPerCountedRun = 16U << 10U;
 
 /// Appends a step's fragments to `list`. Stops and returns false as soon as `keep_going()` does.
 template <typename KeepGoing>
-bool list_fragments(const Plan& plan, const Step& step, SegmentList& list,
+bool list_fragments(const Plan& plan, const PlanStep& step, SegmentList& list,
                     const KeepGoing& keep_going) {
   const PlanView view = plan.view();
   const Piece& piece = view.piece(step.piece);
@@ -62,7 +62,7 @@ std::uint64_t count_fragments(const Plan& plan, std::uint64_t max_fragments) {
   // All layers of a piece fragment in the same way, so only the first is examined.
   for (std::uint32_t index = 0; index < view.pieces; ++index) {
     const Piece& piece = view.piece(index);
-    const Step first{.piece = index, .stop = piece.rows.value * piece.row_bytes.value};
+    const PlanStep first{.piece = index, .stop = piece.rows.value * piece.row_bytes.value};
     const std::uint64_t layers = piece.bytes / first.stop;
     list.clear();
     const auto keep_going = [&] {
@@ -74,7 +74,7 @@ std::uint64_t count_fragments(const Plan& plan, std::uint64_t max_fragments) {
   return count;
 }
 
-MethodChoice choose_plan_method(const Plan& plan, const HostRoute& config) {
+MethodChoice choose_plan_method(const Plan& plan, const HostCopyConfig& config) {
   const std::uint64_t bytes = plan.payload_bytes();
   const std::uint64_t max_fragments = max_dma_fragments(config.policy, config.direction, bytes);
   const bool forced = config.policy.method != CopyMethod::automatic;
@@ -82,8 +82,8 @@ MethodChoice choose_plan_method(const Plan& plan, const HostRoute& config) {
                        forced ? 0 : count_fragments(plan, max_fragments), bytes);
 }
 
-void enqueue_by_dma(const Plan& plan, const std::vector<Step>& steps, const HostRoute& config,
-                    LayerSignal signal, Stats& stats) {
+void enqueue_by_dma(const Plan& plan, const std::vector<PlanStep>& steps,
+                    const HostCopyConfig& config, LayerSignal signal, Stats& stats) {
   PinnedMemory pinned;
   SegmentList list;
   const auto flush = [&] {
@@ -93,7 +93,7 @@ void enqueue_by_dma(const Plan& plan, const std::vector<Step>& steps, const Host
     list.clear();
     ++stats.launches;
   };
-  for (const Step& step : steps) {
+  for (const PlanStep& step : steps) {
     list_fragments(plan, step, list, [&] {
       if (list.size() >= kMaxDmaBatch) flush();
       return true;
@@ -105,11 +105,11 @@ void enqueue_by_dma(const Plan& plan, const std::vector<Step>& steps, const Host
   flush();
 }
 
-void enqueue_by_kernel(const Plan& plan, const std::vector<Step>& steps, const HostRoute& config,
-                       LayerSignal signal, Stats& stats) {
+void enqueue_by_kernel(const Plan& plan, const std::vector<PlanStep>& steps,
+                       const HostCopyConfig& config, LayerSignal signal, Stats& stats) {
   const std::span<const std::byte> image = plan.image();
   const std::size_t steps_at = image.size();
-  const std::size_t counter_at = steps_at + steps.size() * sizeof(Step);
+  const std::size_t counter_at = steps_at + steps.size() * sizeof(PlanStep);
   const auto fill = [&](std::byte* pinned) {
     std::memcpy(pinned, image.data(), image.size());
     std::memcpy(pinned + steps_at, steps.data(), counter_at - steps_at);
@@ -120,7 +120,7 @@ void enqueue_by_kernel(const Plan& plan, const std::vector<Step>& steps, const H
   PlanView view = plan.view();
   view.image = upload.image();
   const unsigned sms = sms_for(plan.packed_bytes(), config.policy.max_sms, config.gpu);
-  gpu::launch_steps(view, {reinterpret_cast<Step*>(upload.image() + steps_at), steps.size()},
+  gpu::launch_steps(view, {reinterpret_cast<PlanStep*>(upload.image() + steps_at), steps.size()},
                     reinterpret_cast<std::uint32_t*>(upload.image() + counter_at), signal, sms,
                     config.stream);
   upload.keep_alive_for(config.stream);
@@ -130,10 +130,10 @@ void enqueue_by_kernel(const Plan& plan, const std::vector<Step>& steps, const H
 
 }  // namespace
 
-void enqueue_host_plan(const Plan& plan, const HostRoute& config, LayerSignal signal,
+void enqueue_host_plan(const Plan& plan, const HostCopyConfig& config, LayerSignal signal,
                        Stats& stats) {
   const gpu::DeviceScope scope(config.gpu);
-  const std::vector<Step> steps = plan.steps();
+  const std::vector<PlanStep> steps = plan.steps();
   const MethodChoice choice = choose_plan_method(plan, config);
   (choice.method == CopyMethod::dma ? enqueue_by_dma : enqueue_by_kernel)(plan, steps, config,
                                                                           signal, stats);

@@ -8,9 +8,9 @@
 
 namespace kvferry::detail {
 
-struct HostRoute {
+struct HostCopyConfig {
   int gpu = 0;
-  Direction direction = Direction::to_gpu;
+  CopyDirection direction = CopyDirection::to_gpu;
   Stream stream;
   CopyPolicy policy;
 };
@@ -18,6 +18,7 @@ struct HostRoute {
 /// Enqueues a plan between a GPU and host memory that is pinned at the same addresses for both. The
 /// policy picks the method, which is recorded in `stats`. A `by_layer` plan reports its layers to
 /// `signal`, unless the signal's word is null.
-void enqueue_host_plan(const Plan& plan, const HostRoute& config, LayerSignal signal, Stats& stats);
+void enqueue_host_plan(const Plan& plan, const HostCopyConfig& config, LayerSignal signal,
+                       Stats& stats);
 
 }  // namespace kvferry::detail

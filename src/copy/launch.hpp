@@ -38,7 +38,7 @@ constexpr std::uint64_t kSmTileBytes = 64U << 10U;
 
 /// Enqueues one kernel that runs a plan's steps in order. The plan's image, `steps` and
 /// `tile_counter` are in device memory, and the counter must start at 0.
-void launch_steps(PlanView plan, std::span<Step> steps, std::uint32_t* tile_counter,
+void launch_steps(PlanView plan, std::span<PlanStep> steps, std::uint32_t* tile_counter,
                   LayerSignal signal, unsigned sms, Stream stream);
 /// Enqueues one kernel that copies strips, which are in device memory.
 void launch_strips(StripList strips, unsigned blocks, Stream stream);

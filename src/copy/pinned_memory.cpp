@@ -8,7 +8,7 @@ const gpu::PinnedRange* PinnedMemory::range_of(std::uintptr_t address) {
   if (address >= last_.start && address < last_.stop) return &last_;
   auto known = by_stop_.upper_bound(address);
   if (known == by_stop_.end() || known->second.start > address) {
-    const std::optional<gpu::PinnedRange> found = gpu::pinned_around(address);
+    const std::optional<gpu::PinnedRange> found = gpu::find_pinned_range(address);
     if (!found) return nullptr;
     known = by_stop_.emplace(found->stop, *found).first;
   }
@@ -19,7 +19,7 @@ const gpu::PinnedRange* PinnedMemory::range_of(std::uintptr_t address) {
 bool PinnedMemory::covers_in_place(std::uintptr_t start, std::uintptr_t stop) {
   while (start < stop) {
     const gpu::PinnedRange* pinned = range_of(start);
-    if (pinned == nullptr || pinned->shift != 0) return false;
+    if (pinned == nullptr || pinned->gpu_offset != 0) return false;
     start = pinned->stop;
   }
   return true;
@@ -57,8 +57,8 @@ std::optional<int> gpu_that_pinned(const SpanData& span) {
   }
 }
 
-SegmentList PinnedMemory::resolve(SegmentList& segments, Direction direction) {
-  const auto host = direction == Direction::to_gpu ? &Segment::source : &Segment::destination;
+SegmentList PinnedMemory::resolve(SegmentList& segments, CopyDirection direction) {
+  const auto host = direction == CopyDirection::to_gpu ? &Segment::source : &Segment::destination;
   SegmentList pageable;
   std::size_t kept = 0;
   // When a segment is cut, its remainder is appended to the list and handled by a later iteration.
@@ -75,7 +75,7 @@ SegmentList PinnedMemory::resolve(SegmentList& segments, Direction direction) {
                           .bytes = segment.bytes - room});
       segment.bytes = room;
     }
-    segment.*host += pinned->shift;
+    segment.*host += pinned->gpu_offset;
     segments[kept++] = segment;
   }
   segments.resize(kept);

@@ -26,7 +26,7 @@ class PinnedMemory {
 
   /// Cuts segments at the ends of registrations, and translates their host addresses to the GPU's.
   /// Segments that are not pinned are removed from the list and returned.
-  SegmentList resolve(SegmentList& segments, Direction direction);
+  SegmentList resolve(SegmentList& segments, CopyDirection direction);
 
  private:
   const gpu::PinnedRange* range_of(std::uintptr_t address);

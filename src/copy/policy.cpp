@@ -8,9 +8,9 @@
 namespace kvferry::detail {
 namespace {
 
-std::uint64_t dma_bytes(const CopyPolicy& policy, Direction direction) {
-  return static_cast<std::uint64_t>(direction == Direction::to_gpu ? policy.dma_bytes_to_gpu
-                                                                   : policy.dma_bytes_to_host);
+std::uint64_t dma_bytes(const CopyPolicy& policy, CopyDirection direction) {
+  return static_cast<std::uint64_t>(direction == CopyDirection::to_gpu ? policy.dma_bytes_to_gpu
+                                                                       : policy.dma_bytes_to_host);
 }
 
 }  // namespace
@@ -24,20 +24,20 @@ void validate(const CopyPolicy& policy) {
 }
 
 // DMA has a fixed cost for each fragment, so only the mean size matters, not the distribution.
-std::uint64_t max_dma_fragments(const CopyPolicy& policy, Direction direction,
+std::uint64_t max_dma_fragments(const CopyPolicy& policy, CopyDirection direction,
                                 std::uint64_t bytes) {
   return std::max<std::uint64_t>(1, bytes / dma_bytes(policy, direction));
 }
 
-MethodChoice choose_method(const CopyPolicy& policy, Direction direction, std::uint64_t fragments,
-                           std::uint64_t bytes) {
+MethodChoice choose_method(const CopyPolicy& policy, CopyDirection direction,
+                           std::uint64_t fragments, std::uint64_t bytes) {
   if (policy.method != CopyMethod::automatic) {
     return {.method = policy.method, .reason = "the policy asks for it"};
   }
   if (fragments == 1) return {.method = CopyMethod::dma, .reason = "it is one fragment"};
   const bool large = fragments <= max_dma_fragments(policy, direction, bytes);
-  std::string reason = direction == Direction::to_gpu ? "fragments to the GPU average "
-                                                      : "fragments to the host average ";
+  std::string reason = direction == CopyDirection::to_gpu ? "fragments to the GPU average "
+                                                          : "fragments to the host average ";
   reason += large ? "at least " : "under ";
   reason += std::to_string(dma_bytes(policy, direction)) + " B";
   return {.method = large ? CopyMethod::dma : CopyMethod::kernel, .reason = std::move(reason)};

@@ -13,7 +13,7 @@ namespace kvferry::detail {
 constexpr std::uint64_t kBounceBytes = 16U << 20U;
 constexpr std::string_view kPageableReason = "the host memory is not pinned";
 
-enum class Direction : std::uint8_t { to_gpu, to_host };
+enum class CopyDirection : std::uint8_t { to_gpu, to_host };
 
 struct MethodChoice {
   CopyMethod method = CopyMethod::kernel;
@@ -23,9 +23,10 @@ struct MethodChoice {
 void validate(const CopyPolicy& policy);
 
 /// The most fragments that `bytes` may be split into for an automatic policy to choose DMA.
-std::uint64_t max_dma_fragments(const CopyPolicy& policy, Direction direction, std::uint64_t bytes);
-MethodChoice choose_method(const CopyPolicy& policy, Direction direction, std::uint64_t fragments,
-                           std::uint64_t bytes);
+std::uint64_t max_dma_fragments(const CopyPolicy& policy, CopyDirection direction,
+                                std::uint64_t bytes);
+MethodChoice choose_method(const CopyPolicy& policy, CopyDirection direction,
+                           std::uint64_t fragments, std::uint64_t bytes);
 
 /// Record a method and its reason in `stats`. Different methods in one copy show as "mixed".
 void note_method(Stats& stats, std::string_view method, std::string_view reason);

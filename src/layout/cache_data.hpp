@@ -36,11 +36,11 @@ struct CacheDescription {
   Device device;
 };
 
-auto fields(Like<Strides> auto& x) { return std::tie(x.block, x.row, x.head, x.dims); }
-auto fields(Like<PlaneLayout> auto& x) {
+auto fields(MaybeConst<Strides> auto& x) { return std::tie(x.block, x.row, x.head, x.dims); }
+auto fields(MaybeConst<PlaneLayout> auto& x) {
   return std::tie(x.blocks, x.rows_per_block, x.strides, x.strides_of);
 }
-auto fields(Like<CacheDescription> auto& x) { return std::tie(x.spec, x.layouts, x.device); }
+auto fields(MaybeConst<CacheDescription> auto& x) { return std::tie(x.spec, x.layouts, x.device); }
 
 /// A cache with its addresses in this process.
 struct CacheData : CacheDescription {

@@ -195,9 +195,9 @@ class PlaneSplitter {
   }
 
   [[noreturn]] void fail_uncovered(int layer, std::int64_t head, std::int64_t row) const {
-    throw Uncovered(concat("no source holds plane '", spec_->name, "', layer ", layer, ", head ",
-                           head,
-                           spec_->state ? "" : concat(", token ", row * spec_->tokens_per_row)));
+    throw UncoveredError(
+        concat("no source holds plane '", spec_->name, "', layer ", layer, ", head ", head,
+               spec_->state ? "" : concat(", token ", row * spec_->tokens_per_row)));
   }
 
   const SpanData* destination_;

@@ -20,7 +20,7 @@ struct Box {
   RowSet rows;
 };
 
-auto fields(Like<Box> auto& x) { return std::tie(x.plane, x.layers, x.heads, x.rows); }
+auto fields(MaybeConst<Box> auto& x) { return std::tie(x.plane, x.layers, x.heads, x.rows); }
 
 /// The cells that one source was elected for. Their packed order is box, layer, row, head, dim.
 struct Share {
@@ -29,8 +29,8 @@ struct Share {
 };
 
 /// No source holds some cell. This is the only mismatch that one more source could resolve.
-struct Uncovered : Error {
-  explicit Uncovered(const std::string& message) : Error(ErrorCode::mismatch, message) {}
+struct UncoveredError : Error {
+  explicit UncoveredError(const std::string& message) : Error(ErrorCode::mismatch, message) {}
 };
 
 /// Gives each cell of `destination` exactly one source. Cells that several sources hold are spread

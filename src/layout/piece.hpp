@@ -65,7 +65,7 @@ struct Chunk {
 };
 
 /// A byte range of one piece. A list of steps runs a plan in an order other than the packed order.
-struct Step {
+struct PlanStep {
   std::uint32_t piece = 0;
   std::uint32_t start = 0;
   std::uint32_t stop = 0;

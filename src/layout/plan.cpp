@@ -122,12 +122,12 @@ class PlanBuilder {
   }
 
  private:
-  using LayerStep = std::pair<int, Step>;
+  using LayerStep = std::pair<int, PlanStep>;
 
   /// The entries of a table that the plan uses. Only these go into the image, because one wave may
   /// cover a small part of its request.
   struct UsedTable {
-    const Table* whole = nullptr;
+    const TableSlice* whole = nullptr;
     Range entries;           ///< Indices into `whole->blocks`.
     std::size_t offset = 0;  ///< The offset in the image.
 
@@ -140,7 +140,7 @@ class PlanBuilder {
 
   /// Adds a step for each layer of the piece that is about to be appended.
   void add_steps(std::span<const int> layers, std::uint32_t layer_bytes) {
-    Step step{.piece = static_cast<std::uint32_t>(pieces_.size())};
+    PlanStep step{.piece = static_cast<std::uint32_t>(pieces_.size())};
     for (const int layer : layers) {
       step.start = std::exchange(step.stop, step.stop + layer_bytes);
       steps_.emplace_back(layer, step);
@@ -152,7 +152,7 @@ class PlanBuilder {
         steps_, {}, [](const LayerStep& each) { return std::pair(each.first, each.second.piece); });
     plan.steps_.reserve(steps_.size());
     for (std::size_t i = 0; i < steps_.size(); ++i) {
-      Step& step = plan.steps_.emplace_back(steps_[i].second);
+      PlanStep& step = plan.steps_.emplace_back(steps_[i].second);
       if (i + 1 < steps_.size() && steps_[i + 1].first == steps_[i].first) continue;
       plan.layers_.push_back(steps_[i].first);
       step.layers_done = static_cast<std::uint32_t>(plan.layers_.size());
@@ -177,7 +177,7 @@ class PlanBuilder {
     if (box_side.span == nullptr) return 0;
     const PlaneSpec& spec = box_side.span->spec(box_side.plane);
     const Strides& strides = *box_side.strides();
-    const Table& table = box_side.span->tables[box_side.span->planes[box_side.plane].table];
+    const TableSlice& table = box_side.span->tables[box_side.span->planes[box_side.plane].table];
     const RowShard row_shard = box_side.span->row_shard(box_side.plane);
     const std::int64_t blocks = blocks_per_entry(spec, box_side.layout());
     const std::int64_t rows = box_side.layout().rows_per_block;
@@ -226,7 +226,7 @@ class PlanBuilder {
   }
 
   /// Records that the plan uses `entries` of `table`. Returns the table's index in `tables_`.
-  std::uint32_t use_table(const Table& table, Range entries) {
+  std::uint32_t use_table(const TableSlice& table, Range entries) {
     const auto [known, fresh] =
         indices_.try_emplace(&table, static_cast<std::uint32_t>(tables_.size()));
     if (fresh) tables_.push_back({.whole = &table, .entries = entries});
@@ -243,7 +243,7 @@ class PlanBuilder {
   /// From a piece's first base address to its index in `bases_`.
   std::unordered_map<std::uint64_t, std::size_t> starts_;
   std::vector<UsedTable> tables_;
-  std::map<const Table*, std::uint32_t> indices_;  ///< Indices into `tables_`.
+  std::map<const TableSlice*, std::uint32_t> indices_;  ///< Indices into `tables_`.
   std::uint64_t packed_bytes_ = 0;
 };
 
@@ -293,9 +293,9 @@ Plan Plan::by_layer(std::span<const BoxMove> moves) {
   return builder.finish();
 }
 
-std::vector<Step> Plan::steps() const {
+std::vector<PlanStep> Plan::steps() const {
   if (!steps_.empty()) return steps_;
-  std::vector<Step> whole(pieces_);
+  std::vector<PlanStep> whole(pieces_);
   for (std::uint32_t i = 0; i < pieces_; ++i)
     whole[i] = {.piece = i, .stop = view().piece(i).bytes};
   return whole;

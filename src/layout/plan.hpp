@@ -37,7 +37,7 @@ class Plan {
   static Plan by_layer(std::span<const BoxMove> moves);
 
   /// The whole plan in execution order: one step for each piece, unless the plan is `by_layer`.
-  [[nodiscard]] std::vector<Step> steps() const;
+  [[nodiscard]] std::vector<PlanStep> steps() const;
   /// The ids of the layers that a `by_layer` plan completes, ascending.
   [[nodiscard]] const std::vector<int>& layers() const { return layers_; }
   [[nodiscard]] std::uint64_t payload_bytes() const;
@@ -65,7 +65,7 @@ class Plan {
   friend class PlanBuilder;
 
   std::vector<std::byte> image_;
-  std::vector<Step> steps_;
+  std::vector<PlanStep> steps_;
   std::vector<int> layers_;
   std::uint32_t pieces_ = 0;
   std::uint64_t packed_bytes_ = 0;

@@ -73,7 +73,7 @@ void validate(const Readiness& ready) {
 
 std::optional<int> unready_layer(const Readiness& ready, const SpanData& span) {
   if (ready.everywhere >= span.tokens.stop) return std::nullopt;
-  for (const PlaneShare& plane : span.planes) {
+  for (const PlaneSelection& plane : span.planes) {
     for (const int layer : plane.layers) {
       if (ready.at(layer) < span.tokens.stop) return layer;
     }

@@ -31,8 +31,8 @@ struct Readiness {
   std::vector<Mark> marks{};  ///< Layers that are further ahead, ascending by layer.
 };
 
-auto fields(Like<Readiness::Mark> auto& x) { return std::tie(x.layer, x.stop); }
-auto fields(Like<Readiness> auto& x) { return std::tie(x.everywhere, x.marks); }
+auto fields(MaybeConst<Readiness::Mark> auto& x) { return std::tie(x.layer, x.stop); }
+auto fields(MaybeConst<Readiness> auto& x) { return std::tie(x.everywhere, x.marks); }
 
 /// Validates a `Readiness` that came from a peer.
 void validate(const Readiness& ready);

@@ -58,7 +58,7 @@ struct RowSet {
   [[nodiscard]] bool contiguous() const { return count <= run || run == period; }
 };
 
-auto fields(Like<RowSet> auto& x) { return std::tie(x.first, x.count, x.run, x.period); }
+auto fields(MaybeConst<RowSet> auto& x) { return std::tie(x.first, x.count, x.run, x.period); }
 
 inline bool contains(Range outer, Range inner) {
   return outer.start <= inner.start && inner.stop <= outer.stop;

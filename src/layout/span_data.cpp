@@ -79,7 +79,7 @@ void count_bytes(SpanData& span) {
   }
 }
 
-std::vector<PlaneShare> select_planes(const CacheSpec& spec, const SpanOptions& options) {
+std::vector<PlaneSelection> select_planes(const CacheSpec& spec, const SpanOptions& options) {
   std::vector<bool> wanted(spec.planes.size(), !options.planes.has_value());
   for (const std::string& name : options.planes.value_or(std::vector<std::string>{})) {
     const int plane = find_plane(spec, name);
@@ -89,7 +89,7 @@ std::vector<PlaneShare> select_planes(const CacheSpec& spec, const SpanOptions& 
   std::vector<int> layers = options.layers.value_or(std::vector<int>{});
   for (const int layer : layers) require_within(layer, 0, kMaxLayerId, "a layer id");
   std::ranges::sort(layers);
-  std::vector<PlaneShare> selections(spec.planes.size());
+  std::vector<PlaneSelection> selections(spec.planes.size());
   for (std::size_t plane = 0; plane < selections.size(); ++plane) {
     if (!wanted[plane]) continue;
     const std::vector<int>& held = spec.planes[plane].layers;
@@ -112,7 +112,7 @@ void add_table(SpanData& span, std::size_t plane, BlockTable blocks) {
                                          static_cast<std::size_t>(entries.size()));
   validate_blocks(span, plane, entries.start, used);
 
-  const auto same = std::ranges::find_if(span.tables, [&](const Table& table) {
+  const auto same = std::ranges::find_if(span.tables, [&](const TableSlice& table) {
     return table.first_entry == entries.start && std::ranges::equal(table.blocks, used);
   });
   span.planes[plane].table = static_cast<std::uint32_t>(same - span.tables.begin());
@@ -201,13 +201,13 @@ SpanPtr make_span(CachePtr cache, SpanDescription description) {
   require(span->planes.size() == span->cache->spec.planes.size(),
           "the span's planes are not its cache's");
   for (std::size_t plane = 0; plane < span->planes.size(); ++plane) {
-    const PlaneShare& selection = span->planes[plane];
+    const PlaneSelection& selection = span->planes[plane];
     if (selection.layers.empty()) continue;
     require(std::ranges::is_sorted(selection.layers) &&
                 std::ranges::includes(span->spec(plane).layers, selection.layers),
             "the span's layers are not its cache's");
     require(selection.table < span->tables.size(), "the span lacks a table");
-    const Table& table = span->tables[selection.table];
+    const TableSlice& table = span->tables[selection.table];
     const Range entries = entries_of(*span, plane);
     require(table.first_entry == entries.start && std::ssize(table.blocks) == entries.size(),
             "the span's table does not fit its tokens");
@@ -221,7 +221,7 @@ void require_writable(const SpanData& span) {
   if (span.cache->aliased) require_distinct_arrays(span);
   std::vector<bool> checked(span.tables.size());
   for (std::size_t plane = 0; plane < span.planes.size(); ++plane) {
-    const PlaneShare& selection = span.planes[plane];
+    const PlaneSelection& selection = span.planes[plane];
     if (selection.layers.empty()) continue;
     const std::string& name = span.spec(plane).name;
     const std::string& reason = span.cache->unwritable[plane];

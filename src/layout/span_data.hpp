@@ -15,13 +15,13 @@
 namespace kvferry::detail {
 
 /// The entries of a block table that a span uses.
-struct Table {
+struct TableSlice {
   std::int64_t first_entry = 0;
   std::vector<std::uint32_t> blocks;
 };
 
 /// The layers of one plane that a span includes. With no layers, the plane is left out.
-struct PlaneShare {
+struct PlaneSelection {
   std::vector<int> layers;  ///< Global ids, ascending.
   std::uint32_t table = 0;  ///< An index into `tables`; planes with equal entries share one.
 };
@@ -29,13 +29,13 @@ struct PlaneShare {
 /// The address-free part of a span, which can be sent to another process.
 struct SpanDescription {
   Range tokens;
-  std::vector<PlaneShare> planes;  ///< For each plane of the cache.
-  std::vector<Table> tables;
+  std::vector<PlaneSelection> planes;  ///< For each plane of the cache.
+  std::vector<TableSlice> tables;
 };
 
-auto fields(Like<Table> auto& x) { return std::tie(x.first_entry, x.blocks); }
-auto fields(Like<PlaneShare> auto& x) { return std::tie(x.layers, x.table); }
-auto fields(Like<SpanDescription> auto& x) { return std::tie(x.tokens, x.planes, x.tables); }
+auto fields(MaybeConst<TableSlice> auto& x) { return std::tie(x.first_entry, x.blocks); }
+auto fields(MaybeConst<PlaneSelection> auto& x) { return std::tie(x.layers, x.table); }
+auto fields(MaybeConst<SpanDescription> auto& x) { return std::tie(x.tokens, x.planes, x.tables); }
 
 /// A span together with its cache.
 struct SpanData : SpanDescription {

@@ -13,16 +13,16 @@
 
 namespace kvferry {
 
-auto fields(Like<Range> auto& x) { return std::tie(x.start, x.stop); }
-auto fields(Like<Heads> auto& x) { return std::tie(x.start, x.stop, x.total); }
-auto fields(Like<TokenShard> auto& x) { return std::tie(x.rank, x.size, x.run); }
-auto fields(Like<DType> auto& x) { return std::tie(x.name, x.bytes); }
-auto fields(Like<Device> auto& x) { return std::tie(x.kind, x.index); }
-auto fields(Like<PlaneSpec> auto& x) {
+auto fields(MaybeConst<Range> auto& x) { return std::tie(x.start, x.stop); }
+auto fields(MaybeConst<Heads> auto& x) { return std::tie(x.start, x.stop, x.total); }
+auto fields(MaybeConst<TokenShard> auto& x) { return std::tie(x.rank, x.size, x.run); }
+auto fields(MaybeConst<DType> auto& x) { return std::tie(x.name, x.bytes); }
+auto fields(MaybeConst<Device> auto& x) { return std::tie(x.kind, x.index); }
+auto fields(MaybeConst<PlaneSpec> auto& x) {
   return std::tie(x.name, x.dtype, x.format, x.row_shape, x.layers, x.heads, x.tokens_per_row,
                   x.window, x.state, x.group, x.block_tokens);
 }
-auto fields(Like<CacheSpec> auto& x) { return std::tie(x.model, x.token_shard, x.planes); }
+auto fields(MaybeConst<CacheSpec> auto& x) { return std::tie(x.model, x.token_shard, x.planes); }
 
 inline std::ostream& operator<<(std::ostream& out, Range range) {
   return out << '[' << range.start << ", " << range.stop << ')';

@@ -72,11 +72,11 @@ void unpin(void* memory) noexcept;
 struct PinnedRange {
   std::uintptr_t start = 0;
   std::uintptr_t stop = 0;
-  std::uintptr_t shift = 0;  ///< The GPU's address minus the host's.
+  std::uintptr_t gpu_offset = 0;  ///< The GPU's address minus the host's.
 };
 
 /// The registration that contains `address`, if there is one.
-std::optional<PinnedRange> pinned_around(std::uintptr_t address);
+std::optional<PinnedRange> find_pinned_range(std::uintptr_t address);
 /// The GPU through which the host memory at `address` was pinned, if any. Needs no `DeviceScope`.
 std::optional<int> pinned_through(std::uintptr_t address);
 /// Enqueues `count` DMA copies, which run in any order. The lists are read only during the call.
@@ -139,18 +139,18 @@ void close_import(Allocation allocation, int device) noexcept;
 
 /// An allocation made with CUDA's virtual memory management (VMM) has no IPC handle. It consists of
 /// segments; each is an `Allocation` of its own, and is shared as a file descriptor.
-bool is_segment(std::uintptr_t address);
-UniqueFd export_segment(Allocation segment);
+bool is_vmm_segment(std::uintptr_t address);
+UniqueFd export_vmm_segment(Allocation segment);
 
 /// Another process's VMM segments, mapped back to back so that `device` can read them.
-class SegmentRange {
+class VmmMapping {
  public:
-  SegmentRange(std::size_t bytes, int device);
-  ~SegmentRange();
-  SegmentRange(const SegmentRange&) = delete;
-  SegmentRange& operator=(const SegmentRange&) = delete;
-  SegmentRange(SegmentRange&&) = delete;
-  SegmentRange& operator=(SegmentRange&&) = delete;
+  VmmMapping(std::size_t bytes, int device);
+  ~VmmMapping();
+  VmmMapping(const VmmMapping&) = delete;
+  VmmMapping& operator=(const VmmMapping&) = delete;
+  VmmMapping(VmmMapping&&) = delete;
+  VmmMapping& operator=(VmmMapping&&) = delete;
 
   void append(const UniqueFd& segment, std::size_t bytes);
   /// Grants access and returns the whole range. Call after the last `append`.
@@ -163,9 +163,9 @@ class SegmentRange {
 };
 
 /// Whether kernels on GPU `reader` can read the memory of GPU `owner`.
-bool can_reach(int reader, int owner);
+bool can_access_peer(int reader, int owner);
 /// Lets the current GPU's kernels read this process's ordinary allocations on `owner`.
-void reach(int owner);
+void enable_peer_access(int owner);
 
 /// Profiler ranges; a range may end on another thread. Nearly free when no profiler is attached.
 std::uint64_t begin_range(const char* name) noexcept;

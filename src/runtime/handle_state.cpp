@@ -20,7 +20,7 @@ void HandleState::finish(Stats stats, std::optional<Error> error, std::string me
   for (const auto& notify : std::exchange(done_callbacks_, {})) notify();
 }
 
-void HandleState::rouse() {
+void HandleState::wake_waiters() {
   const std::scoped_lock lock(mutex_);
   ++wakeups_;
   finished_.notify_all();
@@ -88,14 +88,14 @@ bool Handle::layer_done(int layer) const {
 }
 
 void Handle::wait_layer(int layer, Stream stream) const {
-  while (!wait_layer_within(layer, stream, detail::kLongest)) {
+  while (!wait_layer_within(layer, stream, detail::kMaxDuration)) {
   }
 }
 
 bool Handle::wait_layer_within(int layer, Stream stream, Seconds timeout) const {
   using namespace detail;
   const Time deadline = Clock::now() + to_duration(timeout, "timeout");
-  const Progress* progress = state_->progress();
+  const LayerProgress* progress = state_->progress();
   while (!done()) {
     if (progress != nullptr && progress->enqueue_wait(stream, layer)) return true;
     const Time now = Clock::now();

@@ -25,7 +25,7 @@ class HandleState {
  public:
   /// `cancel` is called with the code that the operation should end with: `cancelled` or `timeout`.
   explicit HandleState(std::function<void(ErrorCode)> cancel, Duration spin = spin_time(),
-                       std::shared_ptr<const Progress> progress = nullptr)
+                       std::shared_ptr<const LayerProgress> progress = nullptr)
       : cancel_(std::move(cancel)), spin_(spin), progress_(std::move(progress)) {}
 
   /// Sets the callback for `Handle::ready`, which only sends have. Call before sharing this object.
@@ -33,7 +33,7 @@ class HandleState {
   /// Publishes the result and wakes all waiters. Call once.
   void finish(Stats stats, std::optional<Error> error, std::string meta = {});
   /// Makes sleeping waiters spin again. Call shortly before `finish`, to hide the time to wake up.
-  void rouse();
+  void wake_waiters();
   /// Calls `notify` when the operation is done: now if it already is, otherwise from `finish`.
   void when_done(std::function<void()> notify);
 
@@ -43,7 +43,7 @@ class HandleState {
   void cancel(ErrorCode cause) const;
   void ready(const ReadyOptions& options) const;
   /// Null for an operation that does not report its layers.
-  [[nodiscard]] const Progress* progress() const { return progress_.get(); }
+  [[nodiscard]] const LayerProgress* progress() const { return progress_.get(); }
 
   /// The result; valid only once `done()`.
   [[nodiscard]] const Stats& stats() const { return stats_; }
@@ -57,7 +57,7 @@ class HandleState {
   std::function<void(ErrorCode)> cancel_;
   std::function<void(const ReadyOptions&)> ready_;
   Duration spin_;  ///< How long a wait polls before it sleeps.
-  std::shared_ptr<const Progress> progress_;
+  std::shared_ptr<const LayerProgress> progress_;
   std::mutex mutex_;
   std::condition_variable finished_;
   std::atomic<bool> done_{false};

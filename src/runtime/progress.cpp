@@ -7,17 +7,17 @@
 
 namespace kvferry::detail {
 
-void Progress::follow_signal(LayerSignal signal, int gpu) {
+void LayerProgress::follow_signal(LayerSignal signal, int gpu) {
   signal_ = signal;
   gpu_ = gpu;
   following_.store(true, std::memory_order_release);
 }
 
-std::uint32_t Progress::count_through(int layer) const {
+std::uint32_t LayerProgress::count_through(int layer) const {
   return static_cast<std::uint32_t>(std::ranges::upper_bound(layers_, layer) - layers_.begin());
 }
 
-bool Progress::reached(int layer) const {
+bool LayerProgress::reached(int layer) const {
   const std::uint32_t count = count_through(layer);
   if (done_.load(std::memory_order_acquire) >= count) return true;
   if (!following_.load(std::memory_order_acquire)) return false;
@@ -25,7 +25,7 @@ bool Progress::reached(int layer) const {
   return static_cast<std::int32_t>(word - (signal_.base + count)) >= 0;
 }
 
-bool Progress::enqueue_wait(Stream stream, int layer) const {
+bool LayerProgress::enqueue_wait(Stream stream, int layer) const {
   if (reached(layer)) return true;
   if (!following_.load(std::memory_order_acquire)) return false;
   const gpu::DeviceScope scope(gpu_);

@@ -18,10 +18,10 @@ struct LayerSignal {
 };
 
 /// Counts the completed layers of a copy. One thread reports, and any thread may query.
-class Progress {
+class LayerProgress {
  public:
   /// `layers` are the ids of the copy's layers, ascending.
-  explicit Progress(std::vector<int> layers) : layers_(std::move(layers)) {}
+  explicit LayerProgress(std::vector<int> layers) : layers_(std::move(layers)) {}
 
   void report(std::uint32_t layers_done) { done_.store(layers_done, std::memory_order_release); }
   /// From now on, GPU `gpu` reports through `signal`. The copy must already be enqueued; otherwise

@@ -17,7 +17,7 @@ namespace kvferry {
 
 /// `T` is `Plain` or `const Plain`, so that one `fields` function serves reading and writing.
 template <typename T, typename Plain>
-concept Like = std::same_as<std::remove_const_t<T>, Plain>;
+concept MaybeConst = std::same_as<std::remove_const_t<T>, Plain>;
 
 namespace detail {
 

@@ -8,23 +8,24 @@ namespace kvferry::test {
 namespace {
 
 using detail::choose_method;
-using detail::Direction;
+using detail::CopyDirection;
 
 TEST(Policy, ChoosesByDirectionAndMeanSize) {
   const CopyPolicy policy{.dma_bytes_to_gpu = 1000, .dma_bytes_to_host = 100};
-  EXPECT_EQ(choose_method(policy, Direction::to_gpu, 10, 9999).method, CopyMethod::kernel);
-  EXPECT_EQ(choose_method(policy, Direction::to_gpu, 10, 10000).method, CopyMethod::dma);
-  EXPECT_EQ(choose_method(policy, Direction::to_host, 10, 999).method, CopyMethod::kernel);
-  EXPECT_EQ(choose_method(policy, Direction::to_host, 10, 1000).method, CopyMethod::dma);
-  EXPECT_EQ(choose_method(policy, Direction::to_gpu, 1, 1).method, CopyMethod::dma);
-  EXPECT_EQ(choose_method(policy, Direction::to_gpu, 2, 2).reason,
+  EXPECT_EQ(choose_method(policy, CopyDirection::to_gpu, 10, 9999).method, CopyMethod::kernel);
+  EXPECT_EQ(choose_method(policy, CopyDirection::to_gpu, 10, 10000).method, CopyMethod::dma);
+  EXPECT_EQ(choose_method(policy, CopyDirection::to_host, 10, 999).method, CopyMethod::kernel);
+  EXPECT_EQ(choose_method(policy, CopyDirection::to_host, 10, 1000).method, CopyMethod::dma);
+  EXPECT_EQ(choose_method(policy, CopyDirection::to_gpu, 1, 1).method, CopyMethod::dma);
+  EXPECT_EQ(choose_method(policy, CopyDirection::to_gpu, 2, 2).reason,
             "fragments to the GPU average under 1000 B");
 }
 
 TEST(Policy, AMethodCanBeForced) {
-  EXPECT_EQ(choose_method({.method = CopyMethod::kernel}, Direction::to_gpu, 1, 1U << 30U).method,
-            CopyMethod::kernel);
-  EXPECT_EQ(choose_method({.method = CopyMethod::dma}, Direction::to_host, 99, 99).method,
+  EXPECT_EQ(
+      choose_method({.method = CopyMethod::kernel}, CopyDirection::to_gpu, 1, 1U << 30U).method,
+      CopyMethod::kernel);
+  EXPECT_EQ(choose_method({.method = CopyMethod::dma}, CopyDirection::to_host, 99, 99).method,
             CopyMethod::dma);
 }
 

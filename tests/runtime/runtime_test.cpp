@@ -47,7 +47,7 @@ TEST(Doorbell, NoRingIsLost) {
   detail::Doorbell back;
   const auto deadline = detail::Clock::now() + std::chrono::seconds(60);
   const auto await = [&](detail::Doorbell& bell) {
-    while (!bell.answer() && detail::Clock::now() < deadline) bell.sleep(-1, deadline);
+    while (!bell.consume_ring() && detail::Clock::now() < deadline) bell.sleep(-1, deadline);
   };
   const std::jthread echo([&] {
     for (int i = 0; i < kRings; ++i) {
@@ -100,7 +100,7 @@ TEST(HandleState, WakingWaitersDoesNotEndAWait) {
   detail::HandleState state([](ErrorCode) {}, 10us);
   std::atomic<bool> expired{false};
   const std::jthread worker([&] {
-    while (!expired) state.rouse();
+    while (!expired) state.wake_waiters();
     state.finish({}, std::nullopt);
   });
   const detail::Time deadline = detail::Clock::now() + 20ms;

@@ -21,7 +21,7 @@ class StepBatch final : public ThreadPool::Batch {
   StepBatch(const Plan& plan, const std::function<bool(std::uint32_t)>& on_layers)
       : plan_(&plan), on_layers_(&on_layers), unfinished_(plan.layers().size() + 1) {
     std::uint32_t layer = 0;
-    for (const Step& step : plan.steps()) {
+    for (const PlanStep& step : plan.steps()) {
       const std::uint64_t origin = plan.view().piece(step.piece).packed_start;
       for (std::uint64_t at = step.start; at < step.stop; at += kTaskBytes) {
         const std::uint64_t stop = std::min<std::uint64_t>(step.stop, at + kTaskBytes);

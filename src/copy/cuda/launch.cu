@@ -69,7 +69,7 @@ unsigned launch_sum(const Plan& plan, const std::byte* uploaded, std::uint64_t* 
   return blocks;
 }
 
-void launch_steps(PlanView plan, std::span<Step> steps, std::uint32_t* tile_counter,
+void launch_steps(PlanView plan, std::span<PlanStep> steps, std::uint32_t* tile_counter,
                   LayerSignal signal, unsigned sms, Stream stream) {
   run_steps<SmTileShape><<<sms, SmTileShape::kThreads, 0, native(stream)>>>(
       plan, steps.data(), static_cast<std::uint32_t>(steps.size()), tile_counter, signal);

@@ -12,7 +12,7 @@ namespace kvferry::detail::gpu {
 
 /// Counts this warp as past the end of a layer. No warp waits: the last to arrive signals the
 /// layer.
-__device__ __forceinline__ void arrive_at_layer_end(Step& step, std::uint32_t warps,
+__device__ __forceinline__ void arrive_at_layer_end(PlanStep& step, std::uint32_t warps,
                                                     LayerSignal signal) {
   __syncwarp();
   if (lane_id() != 0) return;
@@ -29,13 +29,13 @@ __device__ __forceinline__ void arrive_at_layer_end(Step& step, std::uint32_t wa
 /// rest.
 template <typename Tiling>
 __global__ void __launch_bounds__(Tiling::kThreads, Tiling::kMinBlocks)
-    run_steps(PlanView plan, Step* steps, std::uint32_t count, std::uint32_t* tile_counter,
+    run_steps(PlanView plan, PlanStep* steps, std::uint32_t count, std::uint32_t* tile_counter,
               LayerSignal signal) {
   __builtin_assume(__isGlobal(plan.image));
   const std::uint32_t warps = gridDim.x * (Tiling::kThreads / kWarpSize);
   std::uint32_t tile = (blockIdx.x * Tiling::kThreads + threadIdx.x) / kWarpSize;
   std::uint32_t first = 0;  // The step's first tile. `tile` and `first` may wrap around together.
-  for (Step* step = steps; step != steps + count; ++step) {
+  for (PlanStep* step = steps; step != steps + count; ++step) {
     const Piece& piece = plan.piece(step->piece);
     const std::uint32_t start = step->start;
     const std::uint32_t stop = step->stop;

@@ -29,7 +29,7 @@ void deallocate_pinned(void*) noexcept {}
 void copy_async(void*, const void*, std::size_t, Stream) { fail_without_gpu(); }
 void pin(void*, std::size_t) { fail_without_gpu(); }
 void unpin(void*) noexcept {}
-std::optional<PinnedRange> pinned_around(std::uintptr_t) { fail_without_gpu(); }
+std::optional<PinnedRange> find_pinned_range(std::uintptr_t) { fail_without_gpu(); }
 std::optional<int> pinned_through(std::uintptr_t) { return std::nullopt; }
 void copy_batch(void**, void**, std::size_t*, std::size_t, Stream) { fail_without_gpu(); }
 void write_word(Stream, std::uint32_t*, std::uint32_t) { fail_without_gpu(); }
@@ -52,16 +52,16 @@ Allocation allocation_of(std::uintptr_t) { fail_without_gpu(); }
 std::string export_allocation(Allocation) { fail_without_gpu(); }
 Allocation import_allocation(const std::string&) { fail_without_gpu(); }
 void close_import(Allocation, int) noexcept {}
-bool is_segment(std::uintptr_t) { fail_without_gpu(); }
-UniqueFd export_segment(Allocation) { fail_without_gpu(); }
-SegmentRange::SegmentRange(std::size_t, int device) : device_(device) { fail_without_gpu(); }
-SegmentRange::~SegmentRange() = default;
+bool is_vmm_segment(std::uintptr_t) { fail_without_gpu(); }
+UniqueFd export_vmm_segment(Allocation) { fail_without_gpu(); }
+VmmMapping::VmmMapping(std::size_t, int device) : device_(device) { fail_without_gpu(); }
+VmmMapping::~VmmMapping() = default;
 // NOLINTBEGIN(readability-convert-member-functions-to-static): only without CUDA.
-void SegmentRange::append(const UniqueFd&, std::size_t) { fail_without_gpu(); }
-Allocation SegmentRange::open() const { fail_without_gpu(); }
+void VmmMapping::append(const UniqueFd&, std::size_t) { fail_without_gpu(); }
+Allocation VmmMapping::open() const { fail_without_gpu(); }
 // NOLINTEND(readability-convert-member-functions-to-static)
-bool can_reach(int, int) { fail_without_gpu(); }
-void reach(int) { fail_without_gpu(); }
+bool can_access_peer(int, int) { fail_without_gpu(); }
+void enable_peer_access(int) { fail_without_gpu(); }
 std::uint64_t begin_range(const char*) noexcept { return 0; }
 void end_range(std::uint64_t) noexcept {}
 

@@ -31,7 +31,7 @@ void unpin(void* memory) noexcept {
   if (cudaHostUnregister(memory) != cudaSuccess) cudaGetLastError();
 }
 
-std::optional<PinnedRange> pinned_around(std::uintptr_t address) {
+std::optional<PinnedRange> find_pinned_range(std::uintptr_t address) {
   const std::array names{CU_POINTER_ATTRIBUTE_MEMORY_TYPE, CU_POINTER_ATTRIBUTE_RANGE_START_ADDR,
                          CU_POINTER_ATTRIBUTE_RANGE_SIZE, CU_POINTER_ATTRIBUTE_DEVICE_POINTER};
   unsigned type = 0;
@@ -41,7 +41,7 @@ std::optional<PinnedRange> pinned_around(std::uintptr_t address) {
   const std::array<void*, names.size()> values{&type, &start, &bytes, &mapped};
   check_driver(look_up(names, values, address), "look up an address");
   if (type != CU_MEMORYTYPE_HOST || mapped == 0 || address - start >= bytes) return std::nullopt;
-  return PinnedRange{.start = start, .stop = start + bytes, .shift = mapped - address};
+  return PinnedRange{.start = start, .stop = start + bytes, .gpu_offset = mapped - address};
 }
 
 std::optional<int> pinned_through(std::uintptr_t address) {

@@ -70,7 +70,7 @@ void close_import(Allocation allocation, int device) noexcept {
   cudaIpcCloseMemHandle(reinterpret_cast<void*>(allocation.base));
 }
 
-bool is_segment(std::uintptr_t address) {
+bool is_vmm_segment(std::uintptr_t address) {
   CUmemGenericAllocationHandle handle = 0;
   const bool found = driver().cuMemRetainAllocationHandle(
                          &handle, reinterpret_cast<void*>(address)) == CUDA_SUCCESS;
@@ -78,7 +78,7 @@ bool is_segment(std::uintptr_t address) {
   return found;
 }
 
-UniqueFd export_segment(Allocation segment) {
+UniqueFd export_vmm_segment(Allocation segment) {
   CUmemGenericAllocationHandle handle = 0;
   check_driver(driver().cuMemRetainAllocationHandle(&handle, reinterpret_cast<void*>(segment.base)),
                "find a segment");
@@ -90,20 +90,20 @@ UniqueFd export_segment(Allocation segment) {
   return UniqueFd(file);
 }
 
-SegmentRange::SegmentRange(std::size_t bytes, int device) : device_(device) {
+VmmMapping::VmmMapping(std::size_t bytes, int device) : device_(device) {
   CUdeviceptr base = 0;
   check_driver(driver().cuMemAddressReserve(&base, bytes, 0, 0, 0), "reserve addresses");
   whole_ = {.base = base, .bytes = bytes};
 }
 
 // NOLINTNEXTLINE(bugprone-exception-escape): the constructor has loaded the driver.
-SegmentRange::~SegmentRange() {
+VmmMapping::~VmmMapping() {
   cudaSetDevice(device_);
   for (const Allocation& segment : mapped_) driver().cuMemUnmap(segment.base, segment.bytes);
   driver().cuMemAddressFree(whole_.base, whole_.bytes);
 }
 
-void SegmentRange::append(const UniqueFd& segment, std::size_t bytes) {
+void VmmMapping::append(const UniqueFd& segment, std::size_t bytes) {
   const std::uintptr_t at =
       mapped_.empty() ? whole_.base : mapped_.back().base + mapped_.back().bytes;
   CUmemGenericAllocationHandle handle = 0;
@@ -117,7 +117,7 @@ void SegmentRange::append(const UniqueFd& segment, std::size_t bytes) {
   mapped_.push_back({.base = at, .bytes = bytes});
 }
 
-Allocation SegmentRange::open() const {
+Allocation VmmMapping::open() const {
   CUmemAccessDesc access{};
   access.location.type = CU_MEM_LOCATION_TYPE_DEVICE;
   access.location.id = device_;
@@ -130,13 +130,13 @@ Allocation SegmentRange::open() const {
   return whole_;
 }
 
-bool can_reach(int reader, int owner) {
+bool can_access_peer(int reader, int owner) {
   int can_access = 0;
   check(cudaDeviceCanAccessPeer(&can_access, reader, owner), "query GPU ", owner);
   return can_access != 0;
 }
 
-void reach(int owner) {
+void enable_peer_access(int owner) {
   const cudaError_t status = cudaDeviceEnablePeerAccess(owner, 0);
   if (status != cudaErrorPeerAccessAlreadyEnabled) check(status, "reach GPU ", owner);
   cudaGetLastError();

@@ -20,7 +20,7 @@ class Doorbell {
   /// May be called from any thread.
   void ring() noexcept;
   /// Returns whether the doorbell rang since the last call, and resets it.
-  bool answer() noexcept { return rung_.load() && rung_.exchange(false); }
+  bool consume_ring() noexcept { return rung_.load() && rung_.exchange(false); }
   /// Sleeps until the doorbell rings, `descriptor` is readable or `deadline` passes.
   void sleep(int descriptor, Time deadline) noexcept;
 

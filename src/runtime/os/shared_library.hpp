@@ -13,18 +13,18 @@ namespace kvferry::detail {
 
 /// Restores the signal handlers at the end of the scope. When UCX loads, it installs handlers for
 /// its own debugging, after which SIGHUP would no longer end the host program.
-class KeepSignals {
+class SignalHandlerGuard {
  public:
-  KeepSignals() {
+  SignalHandlerGuard() {
     for (std::size_t i = 0; i < saved_.size(); ++i) sigaction(kSignals[i], nullptr, &saved_[i]);
   }
-  ~KeepSignals() {
+  ~SignalHandlerGuard() {
     for (std::size_t i = 0; i < saved_.size(); ++i) sigaction(kSignals[i], &saved_[i], nullptr);
   }
-  KeepSignals(const KeepSignals&) = delete;
-  KeepSignals& operator=(const KeepSignals&) = delete;
-  KeepSignals(KeepSignals&&) = delete;
-  KeepSignals& operator=(KeepSignals&&) = delete;
+  SignalHandlerGuard(const SignalHandlerGuard&) = delete;
+  SignalHandlerGuard& operator=(const SignalHandlerGuard&) = delete;
+  SignalHandlerGuard(SignalHandlerGuard&&) = delete;
+  SignalHandlerGuard& operator=(SignalHandlerGuard&&) = delete;
 
  private:
   static constexpr std::array kSignals{SIGHUP, SIGILL, SIGSEGV, SIGBUS, SIGFPE};
@@ -32,7 +32,7 @@ class KeepSignals {
 };
 
 /// A dlopen'ed library. It is never unloaded.
-class Library {
+class SharedLibrary {
  public:
   /// Where to look if the user gives no path, and the advice to print if loading fails.
   struct Defaults {
@@ -42,9 +42,9 @@ class Library {
     const char* remedy;
   };
 
-  Library() = default;
-  Library(const std::string& path, const Defaults& defaults) : name_(defaults.name) {
-    const KeepSignals signal_guard;
+  SharedLibrary() = default;
+  SharedLibrary(const std::string& path, const Defaults& defaults) : name_(defaults.name) {
+    const SignalHandlerGuard signal_guard;
     handle_ = dlopen(path.empty() ? defaults.built_with : path.c_str(), RTLD_NOW | RTLD_LOCAL);
     if (handle_ == nullptr && path.empty())
       handle_ = dlopen(defaults.on_system, RTLD_NOW | RTLD_LOCAL);

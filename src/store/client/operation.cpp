@@ -13,7 +13,7 @@ const char* name_of(OperationKind kind) { return kind == OperationKind::put ? "p
 }  // namespace
 
 Operation::Operation(OperationKind kind, ClientContext& context, SpanPtr span, Stream stream,
-                     std::shared_ptr<Progress> progress)
+                     std::shared_ptr<LayerProgress> progress)
     : context_(&context),
       span_(std::move(span)),
       kind_(kind),
@@ -98,9 +98,9 @@ void Operation::launch_on_gpu() {
     throw_if_cancelled();
     context_->pinner->pin(range);
   }
-  const HostRoute route{
+  const HostCopyConfig route{
       .gpu = device().index,
-      .direction = kind_ == OperationKind::put ? Direction::to_host : Direction::to_gpu,
+      .direction = kind_ == OperationKind::put ? CopyDirection::to_host : CopyDirection::to_gpu,
       .stream = {},
       .policy = context_->policy};
   gpu_copy_.emplace(copy_plan_.plan, route, caller_event_, progress_.get(), stats_);

@@ -30,7 +30,7 @@ class Operation : public PolledJob {
  protected:
   /// `progress` tells the handle which layers are done. It is null if the handle needs none.
   Operation(OperationKind kind, ClientContext& context, SpanPtr span, Stream stream,
-            std::shared_ptr<Progress> progress);
+            std::shared_ptr<LayerProgress> progress);
 
   /// Does what can be done without waiting, and returns whether the copy is complete. If this
   /// throws, no copy may still be running.
@@ -65,7 +65,7 @@ class Operation : public PolledJob {
   void throw_if_cancelled() const;
 
   OperationKind kind_;
-  std::shared_ptr<Progress> progress_;
+  std::shared_ptr<LayerProgress> progress_;
   Time start_ = Clock::now();
   Trace trace_;
   StreamEvent caller_event_;

@@ -74,7 +74,7 @@ void PoolPinner::pin_slice(std::size_t slice) {
   const gpu::DeviceScope scope(gpu_);
   gpu::pin(data, bytes);
   const auto address = reinterpret_cast<std::uintptr_t>(data);
-  if (const auto pinned = gpu::pinned_around(address); !pinned || pinned->shift != 0) {
+  if (const auto pinned = gpu::find_pinned_range(address); !pinned || pinned->gpu_offset != 0) {
     gpu::unpin(data);
     fail(ErrorCode::system, "this GPU cannot reach pinned memory at the host's addresses");
   }

@@ -41,7 +41,7 @@ class Put final : public Operation {
   bool try_complete() override {
     if (!begun_ && (!caller_stream_reached() || !take_turn())) return false;
     if (!begun_) begin();
-    return context_->active_puts.front() == entry_ && (!gpu_copy_ || gpu_copy_->has_landed());
+    return context_->active_puts.front() == entry_ && (!gpu_copy_ || gpu_copy_->poll_complete());
   }
 
   // Waits for the store, so that a lookup after the handle is done finds the cells.

@@ -28,7 +28,7 @@ class Restore final : public Operation {
  public:
   Restore(ClientContext& context, const SpanPtr& span, Stream stream)
       : Operation(OperationKind::restore, context, span, stream,
-                  std::make_shared<Progress>(layers_of(*span))) {}
+                  std::make_shared<LayerProgress>(layers_of(*span))) {}
 
   /// Runs on the caller's thread. If the memory is pinned, a GPU copy is enqueued at once, so that
   /// `wait_layer` can make a stream wait without blocking the caller.
@@ -41,7 +41,7 @@ class Restore final : public Operation {
   bool try_complete() override {
     if (device().is_gpu()) {
       if (!gpu_copy_) launch_on_gpu();
-      return gpu_copy_->has_landed();
+      return gpu_copy_->poll_complete();
     }
     if (!caller_stream_reached()) return false;
     run_on_cpu();

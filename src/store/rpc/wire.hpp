@@ -46,15 +46,19 @@ struct StoreWelcome {
   std::uint64_t pool_bytes = 0;
 };
 
-auto fields(Like<StoreHello> auto& x) { return std::tie(x.magic, x.version, x.store, x.session); }
-auto fields(Like<StoreWelcome> auto& x) {
+auto fields(MaybeConst<StoreHello> auto& x) {
+  return std::tie(x.magic, x.version, x.store, x.session);
+}
+auto fields(MaybeConst<StoreWelcome> auto& x) {
   return std::tie(x.store, x.session, x.page_tokens, x.pool_bytes);
 }
-auto fields(Like<SpanSelection> auto& x) { return std::tie(x.spec, x.tokens); }
-auto fields(Like<PartExtent> auto& x) {
+auto fields(MaybeConst<SpanSelection> auto& x) { return std::tie(x.spec, x.tokens); }
+auto fields(MaybeConst<PartExtent> auto& x) {
   return std::tie(x.plane, x.stored, x.copied, x.first_page, x.slots, x.rows);
 }
-auto fields(Like<PoolGrant> auto& x) { return std::tie(x.ticket, x.extents, x.dropped_pages); }
+auto fields(MaybeConst<PoolGrant> auto& x) {
+  return std::tie(x.ticket, x.extents, x.dropped_pages);
+}
 
 template <typename... Values>
 std::string encode(const Values&... values) {

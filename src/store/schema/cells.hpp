@@ -33,10 +33,10 @@ struct CellRect {
 };
 
 // These two field orders are part of the disk format, and must never change.
-auto fields(Like<PlaneKind> auto& x) {
+auto fields(MaybeConst<PlaneKind> auto& x) {
   return std::tie(x.name, x.dtype, x.format, x.row_shape, x.heads, x.tokens_per_row, x.state);
 }
-auto fields(Like<CellRect> auto& x) { return std::tie(x.layers, x.heads); }
+auto fields(MaybeConst<CellRect> auto& x) { return std::tie(x.layers, x.heads); }
 
 /// Describes a part as a plane of a cache: it holds just `cells`, and each block is one page.
 PlaneSpec page_plane(const PlaneKind& kind, const CellRect& cells, std::int64_t page_tokens);

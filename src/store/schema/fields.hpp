@@ -6,8 +6,8 @@
 
 namespace kvferry {
 
-auto fields(Like<Hit> auto& x) { return std::tie(x.tokens, x.store, x.lease, x.disk_tokens); }
-auto fields(Like<StoreStats> auto& x) {
+auto fields(MaybeConst<Hit> auto& x) { return std::tie(x.tokens, x.store, x.lease, x.disk_tokens); }
+auto fields(MaybeConst<StoreStats> auto& x) {
   return std::tie(x.pages, x.host_bytes, x.host_bytes_in_use, x.pinned_bytes, x.disk_bytes,
                   x.disk_bytes_in_use, x.clients, x.leases, x.moves, x.lookups, x.lookup_tokens,
                   x.hit_tokens, x.put_bytes, x.restored_bytes, x.demoted_bytes, x.promoted_bytes,

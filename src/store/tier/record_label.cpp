@@ -20,7 +20,7 @@ struct RecordLabel {
   std::vector<std::uint8_t> rows{};  ///< 1 for each filled row. Empty if all are filled.
 };
 
-auto fields(Like<RecordLabel> auto& x) {
+auto fields(MaybeConst<RecordLabel> auto& x) {
   return std::tie(x.model, x.key, x.position, x.parent_hash, x.plane, x.cells, x.rows);
 }
 

@@ -52,7 +52,7 @@ void validate_key(const std::string& key) {
 
 void require_offerable(const SpanData& span) {
   std::size_t bytes = 0;
-  for (const Table& table : span.tables) bytes += table.blocks.size() * sizeof table.blocks[0];
+  for (const TableSlice& table : span.tables) bytes += table.blocks.size() * sizeof table.blocks[0];
   require(bytes <= kMaxMessageBytes / 2, "the span's block tables take ", bytes,
           " B; a send allows ", kMaxMessageBytes / 2);
 }

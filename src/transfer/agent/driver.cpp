@@ -77,7 +77,7 @@ void Driver::loop() {
 }
 
 bool Driver::step() {
-  bool active = mailbox_->doorbell().answer();
+  bool active = mailbox_->doorbell().consume_ring();
   if (active) {
     mailbox_->take(commands_);
     for (Command& command : commands_) run_command(std::move(command));

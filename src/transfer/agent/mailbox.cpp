@@ -27,7 +27,7 @@ Readiness to_readiness(const ReadyOptions& options, const SpanData& span,
   validate(more);
 
   if (tokens.start <= std::max(span.tokens.start, declared.everywhere)) return more;
-  for (const PlaneShare& plane : span.planes) {
+  for (const PlaneSelection& plane : span.planes) {
     for (const int layer : plane.layers) {
       const std::int64_t reached = std::max(span.tokens.start, declared.at(layer));
       require(tokens.start <= reached || more.at(layer) == Readiness::kNothing, "tokens is ",
@@ -128,7 +128,7 @@ void Mailbox::take(std::vector<Command>& commands) {
 
 void Mailbox::wake_waiter(TransferId id) {
   const std::scoped_lock lock(mutex_);
-  open_.at(id).state->rouse();
+  open_.at(id).state->wake_waiters();
 }
 
 // The handle and the mailbox change under one lock, so that a thread that sees one change sees

@@ -143,30 +143,30 @@ struct Goodbye {
   std::string reason;
 };
 
-auto fields(Like<Hello> auto& x) { return std::tie(x.secret, x.timeout_ms, x.nixl); }
-auto fields(Like<Ask> auto& x) { return std::tie(x.transfer, x.key, x.receivers); }
-auto fields(Like<Decline> auto& x) { return std::tie(x.key, x.receivers); }
-auto fields(Like<Renew> auto& x) { return std::tie(x.key); }
-auto fields(Like<Pull> auto& x) {
+auto fields(MaybeConst<Hello> auto& x) { return std::tie(x.secret, x.timeout_ms, x.nixl); }
+auto fields(MaybeConst<Ask> auto& x) { return std::tie(x.transfer, x.key, x.receivers); }
+auto fields(MaybeConst<Decline> auto& x) { return std::tie(x.key, x.receivers); }
+auto fields(MaybeConst<Renew> auto& x) { return std::tie(x.key); }
+auto fields(MaybeConst<Pull> auto& x) {
   return std::tie(x.transfer, x.boxes, x.chunk_bytes, x.through_device);
 }
-auto fields(Like<Grant> auto& x) { return std::tie(x.transfer); }
-auto fields(Like<Done> auto& x) {
+auto fields(MaybeConst<Grant> auto& x) { return std::tie(x.transfer); }
+auto fields(MaybeConst<Done> auto& x) {
   return std::tie(x.transfer, x.direct_bytes, x.checked, x.checksum);
 }
-auto fields(Like<Pass> auto& x) { return std::tie(x.transfer); }
-auto fields(Like<Welcome> auto& x) { return std::tie(x.timeout_ms); }
-auto fields(Like<Describe> auto& x) { return std::tie(x.cache, x.description, x.exported); }
-auto fields(Like<Forget> auto& x) { return std::tie(x.cache); }
-auto fields(Like<Offer> auto& x) {
+auto fields(MaybeConst<Pass> auto& x) { return std::tie(x.transfer); }
+auto fields(MaybeConst<Welcome> auto& x) { return std::tie(x.timeout_ms); }
+auto fields(MaybeConst<Describe> auto& x) { return std::tie(x.cache, x.description, x.exported); }
+auto fields(MaybeConst<Forget> auto& x) { return std::tie(x.cache); }
+auto fields(MaybeConst<Offer> auto& x) {
   return std::tie(x.transfer, x.cache, x.span, x.host_chunk_bytes, x.device_chunk_bytes, x.ready,
                   x.meta, x.checksum);
 }
-auto fields(Like<Ready> auto& x) { return std::tie(x.transfer, x.more, x.meta); }
-auto fields(Like<Confirm> auto& x) { return std::tie(x.transfer); }
-auto fields(Like<Abort> auto& x) { return std::tie(x.transfer, x.code, x.reason); }
-auto fields(Like<Beat> auto& x) { return std::tie(x.transfers); }
-auto fields(Like<Goodbye> auto& x) { return std::tie(x.code, x.reason); }
+auto fields(MaybeConst<Ready> auto& x) { return std::tie(x.transfer, x.more, x.meta); }
+auto fields(MaybeConst<Confirm> auto& x) { return std::tie(x.transfer); }
+auto fields(MaybeConst<Abort> auto& x) { return std::tie(x.transfer, x.code, x.reason); }
+auto fields(MaybeConst<Beat> auto& x) { return std::tie(x.transfers); }
+auto fields(MaybeConst<Goodbye> auto& x) { return std::tie(x.code, x.reason); }
 
 }  // namespace message
 

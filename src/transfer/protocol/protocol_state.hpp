@@ -57,7 +57,7 @@ struct ProtocolState {
   /// Each tick recomputes the heartbeat interval from scratch, so that a peer with a short timeout
   /// stops affecting the interval once that peer has gone.
   void reset_beat_interval() {
-    beat_interval = kLongest;
+    beat_interval = kMaxDuration;
     fit_beats_to_timeout(timeout_ms());
   }
   /// Heartbeats must come several times within the shortest timeout on either side of any link.
@@ -72,7 +72,7 @@ struct ProtocolState {
   std::vector<ProtocolAction> actions;
   Time now;  ///< The time of the current event.
   Time next_tick = kNever;
-  Duration beat_interval = kLongest;
+  Duration beat_interval = kMaxDuration;
 };
 
 }  // namespace kvferry::detail

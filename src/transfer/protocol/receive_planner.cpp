@@ -45,7 +45,7 @@ bool ReceivePlanner::try_to_plan(OpenReceive& receive) {
   std::vector<Share> shares;
   try {
     shares = elect_offered(sources, *receive.request.span, state_->options.path);
-  } catch (const Uncovered& error) {
+  } catch (const UncoveredError& error) {
     receive.straggler_deadline = kNever;  // Only a further offer can change the outcome.
     if (all_offered) table_->fail(receive, nullptr, error);
     return false;

@@ -35,9 +35,9 @@ struct CacheExport {
   std::vector<std::vector<LayerLocation>> locations;  ///< By plane and layer.
 };
 
-auto fields(Like<ExportedMemory> auto& x) { return std::tie(x.handle, x.segments); }
-auto fields(Like<LayerLocation> auto& x) { return std::tie(x.memory, x.offset); }
-auto fields(Like<CacheExport> auto& x) {
+auto fields(MaybeConst<ExportedMemory> auto& x) { return std::tie(x.handle, x.segments); }
+auto fields(MaybeConst<LayerLocation> auto& x) { return std::tie(x.memory, x.offset); }
+auto fields(MaybeConst<CacheExport> auto& x) {
   return std::tie(x.process, x.cache, x.refusal, x.host, x.gpu, x.fd_server, x.memories,
                   x.locations);
 }

@@ -27,7 +27,7 @@ std::map<std::uintptr_t, CacheAllocation> find_allocations(const CacheData& cach
         const gpu::Allocation allocation = gpu::allocation_of(at);
         const auto [entry, fresh] =
             found.emplace(allocation.base, CacheAllocation{.bytes = allocation.bytes});
-        if (fresh) entry->second.segment = gpu::is_segment(allocation.base);
+        if (fresh) entry->second.segment = gpu::is_vmm_segment(allocation.base);
         const bool first = at == start;
         at = allocation.base + allocation.bytes;
         require(entry->second.segment || (first && at >= stop),
@@ -51,7 +51,7 @@ void export_gpu_memory(const CacheData& cache, CacheExport& exported,
       exported.memories.push_back({.handle = gpu::export_allocation(allocation)});
       start = base;
     } else if (base != joins_at) {
-      gpu::export_segment(allocation);  // Throws if the allocator forbids exports.
+      gpu::export_vmm_segment(allocation);  // Throws if the allocator forbids exports.
       exported.memories.emplace_back();
       start = base;
     }
@@ -120,7 +120,7 @@ UniqueFd Exporter::open_segment(std::uint64_t cache, std::uint64_t segment) {
   require(alive != nullptr && segment < known->second.segments.size(),
           "the source's cache is gone");
   const gpu::DeviceScope scope(alive->device.index);
-  return gpu::export_segment(known->second.segments[segment]);
+  return gpu::export_vmm_segment(known->second.segments[segment]);
 }
 
 }  // namespace kvferry::detail

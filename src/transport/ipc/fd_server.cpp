@@ -22,7 +22,7 @@ struct SegmentFdRequest {
   std::uint64_t segment = 0;
 };
 
-auto fields(Like<SegmentFdRequest> auto& x) { return std::tie(x.cache, x.segment); }
+auto fields(MaybeConst<SegmentFdRequest> auto& x) { return std::tie(x.cache, x.segment); }
 
 }  // namespace
 

@@ -24,7 +24,7 @@ bool fits(const CacheData& cache, std::size_t plane, std::size_t layer, std::uin
 void require_reachable(const CacheExport& exported, Device reader) {
   for (int owner = 0; owner < gpu_count(); ++owner) {
     if (gpu::properties(owner).uuid != exported.gpu) continue;
-    require(owner == reader.index || gpu::can_reach(reader.index, owner), "the source is on ",
+    require(owner == reader.index || gpu::can_access_peer(reader.index, owner), "the source is on ",
             Device::gpu(owner), ", which ", reader, " cannot reach");
     return;
   }
@@ -50,7 +50,7 @@ std::vector<gpu::Allocation> map_memories(const CacheExport& exported, CacheData
           std::cmp_less_equal(bytes, kMaxBytes) && std::cmp_less_equal(total += bytes, kMaxBytes),
           "its segments are too large");
     }
-    const auto range = std::make_shared<gpu::SegmentRange>(total, device);
+    const auto range = std::make_shared<gpu::VmmMapping>(total, device);
     for (const std::uint64_t bytes : memory.segments)
       range->append(fetch_segment_fd(exported.fd_server, exported.cache, segment++), bytes);
     memories.push_back(range->open());
@@ -94,7 +94,7 @@ CacheMapping import_cache(const CacheData& described, const CacheExport& exporte
   // Segments are mapped again even within one process, so that the owner's mapping is not changed.
   if (local && exported.fd_server.empty()) {
     const gpu::DeviceScope scope(reader.index);
-    gpu::reach(local->device.index);
+    gpu::enable_peer_access(local->device.index);
     return {.cache = local, .owner = nullptr};
   }
   const CachePtr cache = import_gpu_memory(described, exported, reader);

@@ -29,7 +29,7 @@ NixlAgent::NixlAgent(const Options& options)
   // Creating the first agent loads NIXL's own copy of UCX.
   static std::mutex mutex;
   const std::scoped_lock lock(mutex);
-  const KeepSignals kept;
+  const SignalHandlerGuard kept;
 
   // NIXL refuses a peer that comes back under its old name.
   const std::string name = concat("kvferry-", std::hex, random_token());

@@ -7,11 +7,12 @@ namespace {
 
 NixlApi open(const std::string& path) {
   NixlApi api;
-  api.library = Library(path, {.name = "NIXL",
-                               .built_with = KVFERRY_NIXL_LIBRARY,
-                               .on_system = "libnixl_capi.so",
-                               .remedy = "install kvferry[nixl], or name a libnixl_capi.so in "
-                                         "nixl_library"});
+  api.library =
+      SharedLibrary(path, {.name = "NIXL",
+                           .built_with = KVFERRY_NIXL_LIBRARY,
+                           .on_system = "libnixl_capi.so",
+                           .remedy = "install kvferry[nixl], or name a libnixl_capi.so in "
+                                     "nixl_library"});
 #define KVFERRY_FIND(name) api.library.find(api.name, "nixl_capi_" #name)
   KVFERRY_FIND(create_configured_agent);
   KVFERRY_FIND(destroy_agent);

@@ -63,7 +63,7 @@ struct NixlApi {
   Status (*release_xfer_req)(Object agent, Object request) = nullptr;
   Status (*destroy_xfer_req)(Object request) = nullptr;
 
-  Library library;
+  SharedLibrary library;
 
   /// `path` is AgentOptions::nixl_library.
   static const NixlApi& load(const std::string& path);

@@ -24,7 +24,7 @@ struct ChunkNotice {
   std::string metadata{};  ///< Sent only if the receiver lacks the latest.
 };
 
-auto fields(Like<ChunkNotice> auto& x) {
+auto fields(MaybeConst<ChunkNotice> auto& x) {
   return std::tie(x.ticket, x.tag.transfer, x.tag.index, x.address, x.bytes, x.on_device, x.gpu,
                   x.metadata);
 }

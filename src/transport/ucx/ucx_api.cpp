@@ -11,10 +11,10 @@ constexpr unsigned kOldestMinor = 16;  // Older versions cannot disable the put 
 
 UcxApi open(const std::string& path) {
   UcxApi api;
-  api.library = Library(path, {.name = "UCX",
-                               .built_with = KVFERRY_UCX_LIBRARY,
-                               .on_system = "libucp.so.0",
-                               .remedy = "install it, or name a libucp.so in ucx_library"});
+  api.library = SharedLibrary(path, {.name = "UCX",
+                                     .built_with = KVFERRY_UCX_LIBRARY,
+                                     .on_system = "libucp.so.0",
+                                     .remedy = "install it, or name a libucp.so in ucx_library"});
 #define KVFERRY_FIND(name) api.library.find(api.name, #name);
   KVFERRY_UCX_FUNCTIONS(KVFERRY_FIND)
 #undef KVFERRY_FIND

@@ -44,7 +44,7 @@ struct UcxApi {
   KVFERRY_UCX_FUNCTIONS(KVFERRY_DECLARE)
 #undef KVFERRY_DECLARE
 
-  Library library;
+  SharedLibrary library;
 
   /// `path` is AgentOptions::ucx_library. A process can hold only one UCX.
   static const UcxApi& load(const std::string& path);

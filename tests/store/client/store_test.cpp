@@ -118,7 +118,8 @@ TEST(Store, StepsFinishEachLayerInAllPlanesFirst) {
   const auto plan =
       plan_pool_copy(OperationKind::put, *span, grant.extents, session.pool(), kPageTokens).plan;
   std::vector<std::pair<std::uint32_t, std::uint32_t>> order;
-  for (const detail::Step& step : plan.steps()) order.emplace_back(step.piece, step.layers_done);
+  for (const detail::PlanStep& step : plan.steps())
+    order.emplace_back(step.piece, step.layers_done);
   EXPECT_EQ(order, (decltype(order){{0, 1}, {0, 0}, {1, 2}, {0, 0}, {1, 3}}));
 }
 
