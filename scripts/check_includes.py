@@ -8,7 +8,7 @@ import sys
 from collections.abc import Iterator
 from pathlib import Path
 
-# As in docs/architecture.md. The folders os/, cpu/ and cuda/ count as their parents.
+# As in docs/architecture.md.
 ORDER = (
     "runtime",
     "layout",
@@ -30,12 +30,13 @@ ORDER = (
     "topk",
     "sparse",
 )
+_COUNTED_AS_PARENT = ("os", "cpu", "cuda", "sender", "receiver")
 _INCLUDE = re.compile(r'^\s*#\s*include "(?!kvferry/)([^"]+)"', re.MULTILINE)
 _VENDOR_INCLUDE = re.compile(r"^\s*#\s*include [<\"](cuda|nvtx|[a-z]+/cuda/)", re.MULTILINE)
 
 
 def folder_of(path: Path) -> str:
-    return "/".join(part for part in path.parent.parts if part not in ("os", "cpu", "cuda"))
+    return "/".join(part for part in path.parent.parts if part not in _COUNTED_AS_PARENT)
 
 
 def problems_of(path: Path, text: str) -> Iterator[str]:

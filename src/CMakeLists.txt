@@ -14,8 +14,8 @@ target_include_directories(kvferry_core PUBLIC "${PROJECT_SOURCE_DIR}/include" .
 target_include_directories(kvferry_core SYSTEM PUBLIC "${KVFERRY_UCX_INCLUDE_DIR}")
 target_link_libraries(kvferry_core PUBLIC Threads::Threads OpenSSL::Crypto ${CMAKE_DL_LIBS})
 # The simulator plants faults by linking its own copy of one of these objects, so each stays apart.
-set_source_files_properties(staging/credits.cpp transfer/protocol/receive_slots.cpp
-  transfer/protocol/receive_table.cpp transfer/protocol/receiver.cpp
+set_source_files_properties(staging/credits.cpp transfer/protocol/receiver/receive_slots.cpp
+  transfer/protocol/receiver/receive_table.cpp transfer/protocol/receiver/receiver.cpp
   PROPERTIES SKIP_UNITY_BUILD_INCLUSION ON)
 set_source_files_properties(transport/ucx/ucx_api.cpp PROPERTIES
   COMPILE_DEFINITIONS "KVFERRY_UCX_LIBRARY=\"${KVFERRY_UCX_LIBRARY}\"")

@@ -4,8 +4,8 @@
 #include <vector>
 
 #include "transfer/protocol/protocol_state.hpp"
-#include "transfer/protocol/receiver.hpp"
-#include "transfer/protocol/sender.hpp"
+#include "transfer/protocol/receiver/receiver.hpp"
+#include "transfer/protocol/sender/sender.hpp"
 
 namespace kvferry::detail {
 

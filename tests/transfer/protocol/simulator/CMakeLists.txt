@@ -31,13 +31,13 @@ function(plant_fault rule source right wrong)
 endfunction()
 
 # A receive waits for its source for ever.
-plant_fault(2 transfer/protocol/receiver.cpp
+plant_fault(2 transfer/protocol/receiver/receiver.cpp
   "state_->stalled_since(flow.last_progress)" "false")
 # A receive succeeds without the sender's confirmation.
-plant_fault(3 transfer/protocol/receive_table.cpp
+plant_fault(3 transfer/protocol/receiver/receive_table.cpp
   "flow.stage = ReceiveFlow::Stage::confirming;" "flow.stage = ReceiveFlow::Stage::ended;")
 # A receive that fails gives back the regions of its reads too.
-plant_fault(4 transfer/protocol/receive_slots.cpp
+plant_fault(4 transfer/protocol/receiver/receive_slots.cpp
   "transfer && slot.stage == ReceiveSlot::Stage::granted"
   "transfer && (slot.stage == ReceiveSlot::Stage::granted ||
                 slot.stage == ReceiveSlot::Stage::reading)")

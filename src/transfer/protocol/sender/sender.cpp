@@ -1,4 +1,4 @@
-#include "transfer/protocol/sender.hpp"
+#include "transfer/protocol/sender/sender.hpp"
 
 #include <utility>
 #include <variant>

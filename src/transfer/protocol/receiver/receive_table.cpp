@@ -1,4 +1,4 @@
-#include "transfer/protocol/receive_table.hpp"
+#include "transfer/protocol/receiver/receive_table.hpp"
 
 #include <algorithm>
 #include <string>

@@ -1,4 +1,4 @@
-#include "transfer/protocol/receive_kernels.hpp"
+#include "transfer/protocol/receiver/receive_kernels.hpp"
 
 #include <memory>
 #include <utility>

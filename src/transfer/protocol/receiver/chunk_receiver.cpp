@@ -1,4 +1,4 @@
-#include "transfer/protocol/chunk_receiver.hpp"
+#include "transfer/protocol/receiver/chunk_receiver.hpp"
 
 #include <algorithm>
 #include <bit>

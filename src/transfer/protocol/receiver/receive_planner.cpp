@@ -1,4 +1,4 @@
-#include "transfer/protocol/receive_planner.hpp"
+#include "transfer/protocol/receiver/receive_planner.hpp"
 
 #include <algorithm>
 #include <utility>

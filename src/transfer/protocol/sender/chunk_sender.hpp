@@ -3,7 +3,7 @@
 #include <cstdint>
 #include <optional>
 
-#include "transfer/protocol/inbound_links.hpp"
+#include "transfer/protocol/sender/inbound_links.hpp"
 #include "transfer/protocol/slots.hpp"
 
 namespace kvferry::detail {

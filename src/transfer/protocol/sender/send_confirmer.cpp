@@ -1,4 +1,4 @@
-#include "transfer/protocol/send_confirmer.hpp"
+#include "transfer/protocol/sender/send_confirmer.hpp"
 
 #include <memory>
 #include <utility>

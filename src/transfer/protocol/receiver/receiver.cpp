@@ -1,4 +1,4 @@
-#include "transfer/protocol/receiver.hpp"
+#include "transfer/protocol/receiver/receiver.hpp"
 
 #include <algorithm>
 #include <set>

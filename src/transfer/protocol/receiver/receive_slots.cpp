@@ -1,4 +1,4 @@
-#include "transfer/protocol/receive_slots.hpp"
+#include "transfer/protocol/receiver/receive_slots.hpp"
 
 namespace kvferry::detail {
 

@@ -1,4 +1,4 @@
-#include "transfer/protocol/chunk_sender.hpp"
+#include "transfer/protocol/sender/chunk_sender.hpp"
 
 #include <algorithm>
 #include <bit>

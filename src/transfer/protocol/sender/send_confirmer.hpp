@@ -2,7 +2,7 @@
 
 #include <cstdint>
 
-#include "transfer/protocol/send_finisher.hpp"
+#include "transfer/protocol/sender/send_finisher.hpp"
 #include "transfer/protocol/slots.hpp"
 
 namespace kvferry::detail {

@@ -7,7 +7,7 @@
 
 #include "transfer/protocol/link_watchdog.hpp"
 #include "transfer/protocol/map_helpers.hpp"
-#include "transfer/protocol/peer_caches.hpp"
+#include "transfer/protocol/receiver/peer_caches.hpp"
 
 namespace kvferry::detail {
 

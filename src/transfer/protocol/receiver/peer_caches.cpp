@@ -1,4 +1,4 @@
-#include "transfer/protocol/peer_caches.hpp"
+#include "transfer/protocol/receiver/peer_caches.hpp"
 
 #include <algorithm>
 #include <bit>

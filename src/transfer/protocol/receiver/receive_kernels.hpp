@@ -2,7 +2,7 @@
 
 #include <cstdint>
 
-#include "transfer/protocol/receive_table.hpp"
+#include "transfer/protocol/receiver/receive_table.hpp"
 #include "transfer/protocol/slots.hpp"
 
 namespace kvferry::detail {

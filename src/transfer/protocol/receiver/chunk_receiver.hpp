@@ -2,10 +2,10 @@
 
 #include <optional>
 
-#include "transfer/protocol/outbound_links.hpp"
-#include "transfer/protocol/receive_kernels.hpp"
-#include "transfer/protocol/receive_slots.hpp"
-#include "transfer/protocol/receive_table.hpp"
+#include "transfer/protocol/receiver/outbound_links.hpp"
+#include "transfer/protocol/receiver/receive_kernels.hpp"
+#include "transfer/protocol/receiver/receive_slots.hpp"
+#include "transfer/protocol/receiver/receive_table.hpp"
 
 namespace kvferry::detail {
 

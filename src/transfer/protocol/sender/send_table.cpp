@@ -1,4 +1,4 @@
-#include "transfer/protocol/send_table.hpp"
+#include "transfer/protocol/sender/send_table.hpp"
 
 #include <algorithm>
 #include <iterator>

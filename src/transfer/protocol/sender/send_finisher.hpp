@@ -2,9 +2,9 @@
 
 #include <optional>
 
-#include "transfer/protocol/chunk_sender.hpp"
-#include "transfer/protocol/inbound_links.hpp"
-#include "transfer/protocol/send_table.hpp"
+#include "transfer/protocol/sender/chunk_sender.hpp"
+#include "transfer/protocol/sender/inbound_links.hpp"
+#include "transfer/protocol/sender/send_table.hpp"
 
 namespace kvferry::detail {
 

@@ -9,7 +9,7 @@
 #include <vector>
 
 #include "transfer/protocol/link_watchdog.hpp"
-#include "transfer/protocol/send_table.hpp"
+#include "transfer/protocol/sender/send_table.hpp"
 #include "transfer/protocol/wave.hpp"
 
 namespace kvferry::detail {

@@ -7,9 +7,9 @@
 #include <vector>
 
 #include "transfer/protocol/map_helpers.hpp"
-#include "transfer/protocol/open_receive.hpp"
 #include "transfer/protocol/protocol_state.hpp"
-#include "transfer/protocol/receive_slots.hpp"
+#include "transfer/protocol/receiver/open_receive.hpp"
+#include "transfer/protocol/receiver/receive_slots.hpp"
 
 namespace kvferry::detail {
 

@@ -2,12 +2,12 @@
 
 #include <map>
 
-#include "transfer/protocol/chunk_receiver.hpp"
-#include "transfer/protocol/outbound_links.hpp"
-#include "transfer/protocol/receive_kernels.hpp"
-#include "transfer/protocol/receive_planner.hpp"
-#include "transfer/protocol/receive_slots.hpp"
-#include "transfer/protocol/receive_table.hpp"
+#include "transfer/protocol/receiver/chunk_receiver.hpp"
+#include "transfer/protocol/receiver/outbound_links.hpp"
+#include "transfer/protocol/receiver/receive_kernels.hpp"
+#include "transfer/protocol/receiver/receive_planner.hpp"
+#include "transfer/protocol/receiver/receive_slots.hpp"
+#include "transfer/protocol/receiver/receive_table.hpp"
 
 namespace kvferry::detail {
 

@@ -1,4 +1,4 @@
-#include "transfer/protocol/outbound_links.hpp"
+#include "transfer/protocol/receiver/outbound_links.hpp"
 
 namespace kvferry::detail {
 

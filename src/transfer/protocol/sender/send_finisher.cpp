@@ -1,4 +1,4 @@
-#include "transfer/protocol/send_finisher.hpp"
+#include "transfer/protocol/sender/send_finisher.hpp"
 
 #include <string>
 #include <utility>

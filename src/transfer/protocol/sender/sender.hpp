@@ -2,11 +2,11 @@
 
 #include <string>
 
-#include "transfer/protocol/chunk_sender.hpp"
-#include "transfer/protocol/inbound_links.hpp"
-#include "transfer/protocol/send_confirmer.hpp"
-#include "transfer/protocol/send_finisher.hpp"
-#include "transfer/protocol/send_table.hpp"
+#include "transfer/protocol/sender/chunk_sender.hpp"
+#include "transfer/protocol/sender/inbound_links.hpp"
+#include "transfer/protocol/sender/send_confirmer.hpp"
+#include "transfer/protocol/sender/send_finisher.hpp"
+#include "transfer/protocol/sender/send_table.hpp"
 
 namespace kvferry::detail {
 

@@ -1,7 +1,7 @@
 #pragma once
 
-#include "transfer/protocol/outbound_links.hpp"
-#include "transfer/protocol/receive_table.hpp"
+#include "transfer/protocol/receiver/outbound_links.hpp"
+#include "transfer/protocol/receiver/receive_table.hpp"
 
 namespace kvferry::detail {
 
