@@ -8,14 +8,15 @@ UNITY ?= ON
 # anyway, name architectures as CMake does: CUDAARCHS="80-real;90-real".
 ARCHS := $(or $(CUDAARCHS),$(shell nvidia-smi -L >/dev/null 2>&1 && echo native))
 # With ON, a missing nvcc is an error.
-KVFERRY_CUDA ?= $(if $(ARCHS),AUTO,OFF)
+KVFERRY_CUDA ?= AUTO
+LOCAL_CUDA := $(if $(ARCHS)$(filter ON,$(KVFERRY_CUDA)),$(KVFERRY_CUDA),OFF)
 
 BIN := .venv/bin
 PIP := $(BIN)/python -m pip install --quiet
 NATIVE := CMakeLists.txt python/CMakeLists.txt $(shell find cmake include src bench/baselines python/bindings -type f)
 # All builds share these, so that ccache compiles the library once.
 COMMON := CMAKE_UNITY_BUILD=$(UNITY) CMAKE_COMPILE_WARNING_AS_ERROR=$(STRICT)
-SETTINGS := $(COMMON) KVFERRY_CUDA=$(KVFERRY_CUDA) $(if $(ARCHS),'CMAKE_CUDA_ARCHITECTURES=$(ARCHS)')
+SETTINGS := $(COMMON) KVFERRY_CUDA=$(LOCAL_CUDA) $(if $(ARCHS),'CMAKE_CUDA_ARCHITECTURES=$(ARCHS)')
 PACKAGE := --no-build-isolation --no-deps
 REPORTS := $(CURDIR)/build/reports
 export PATH := $(CURDIR)/$(BIN):$(PATH)
@@ -30,15 +31,13 @@ demo: .venv/kvferry.stamp
 bench: .venv/kvferry.stamp
 	$(BIN)/kvferry bench
 
-wheel: build/wheel.stamp
-
-# For any machine: auditwheel puts OpenSSL's libcrypto in it, and tags it as manylinux.
-build/wheel.stamp: .venv/build.stamp .venv/wheel.stamp .venv/settings $(NATIVE) $(shell find python/kvferry -name '*.py')
-	rm -f dist/*.whl build/wheel/*.whl
+# For any machine: auditwheel puts OpenSSL's libcrypto in it, and tags it as manylinux. CMake reads
+# CUDAARCHS only while it has no cache.
+wheel: .venv/build.stamp .venv/wheel.stamp
+	rm -f dist/*.whl build/wheel/*.whl build/wheel/CMakeCache.txt
 	$(BIN)/python -m pip wheel --quiet $(PACKAGE) -Cbuild-dir=build/wheel \
-	  $(addprefix -Ccmake.define.,$(COMMON)) --wheel-dir build/wheel .
+	  $(addprefix -Ccmake.define.,$(COMMON) KVFERRY_CUDA=$(KVFERRY_CUDA)) --wheel-dir build/wheel .
 	auditwheel repair --wheel-dir dist build/wheel/*.whl
-	@touch $@
 
 test: test-cpp test-python
 
@@ -73,8 +72,8 @@ sanitize: .venv/build.stamp
 	ctest --test-dir build/asan -j 2 --output-on-failure --timeout 300 --output-junit $(REPORTS)/asan.xml
 	$(SANITIZED) -B build/tsan -DKVFERRY_SANITIZE=thread
 	cmake --build build/tsan --target kvferry_emulated_tests kvferry_threaded_tests
-	printf '%s\n' build/tsan/tests/kvferry_threaded_tests build/tsan/tests/kvferry_emulated_tests \
-	  | xargs -P 2 -I{} env UCX_MEM_MMAP_HOOK_MODE=none {} --gtest_brief=1
+	printf '%s\n' threaded emulated | UCX_MEM_MMAP_HOOK_MODE=none xargs -P 2 -I{} \
+	  env build/tsan/tests/kvferry_{}_tests --gtest_brief=1 --gtest_output=xml:$(REPORTS)/tsan-{}.xml
 
 SCHEDULES ?= 1000000
 simulate: build/dev/build.ninja
@@ -116,7 +115,7 @@ build/dev/build.ninja: .venv/build.stamp .venv/test.stamp .venv/settings
 	cmake -S . -B build/dev -G Ninja -DKVFERRY_DEVELOP=ON $(addprefix -D,$(SETTINGS))
 
 .venv/kvferry.stamp: .venv/build.stamp .venv/run.stamp .venv/settings $(NATIVE)
-	@echo "Building kvferry with KVFERRY_CUDA=$(KVFERRY_CUDA); the first time takes a few minutes."
+	@echo "Building kvferry with KVFERRY_CUDA=$(LOCAL_CUDA); the first time takes a few minutes."
 	$(PIP) $(PACKAGE) -Cbuild-dir=build/python $(addprefix -Ccmake.define.,$(SETTINGS)) --editable .
 	@touch $@
 

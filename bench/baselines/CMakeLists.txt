@@ -1,4 +1,4 @@
-# What `kvferry bench` compares kvferry with. Part of the Python extension, not of the library.
+# What `kvferry bench` compares kvferry with. Linked into kvferry._baselines, not into the library.
 add_library(kvferry_baselines STATIC
   host_fragments.cpp local.cpp nixl_wire.cpp pointer_list.cpp wire.cpp)
 if(KVFERRY_HAS_CUDA)

@@ -52,7 +52,7 @@ class PlanRunner {
 /// Copies a share between devices through a pinned bounce buffer, which both can address.
 void bounce(const PlanRunner& gather, const PlanRunner& scatter, int gpu_index, Stats& stats) {
   const gpu::DeviceScope scope(gpu_index);
-  const ContextPool::Lease context = ContextPool::shared().acquire(gpu_index, kBounceBytes);
+  const ContextPool::PooledContext context = ContextPool::shared().acquire(gpu_index, kBounceBytes);
   std::byte* buffer = context->pinned(kBounceBytes);
   const std::uint64_t chunks = gather.plan().chunk_count(kBounceBytes);
   for (std::uint64_t i = 0; i < chunks; ++i) {

@@ -87,7 +87,7 @@ class GpuBatch {
 
   void bounce(SegmentList segments, CopyDirection direction) {
     if (segments.empty()) return;
-    const ContextPool::Lease context = ContextPool::shared().acquire(gpu_, kBounceBytes);
+    const ContextPool::PooledContext context = ContextPool::shared().acquire(gpu_, kBounceBytes);
     const auto buffer = reinterpret_cast<std::uintptr_t>(context->pinned(kBounceBytes));
     const bool to_gpu = direction == CopyDirection::to_gpu;
     gpu::synchronize(stream_);

@@ -140,7 +140,7 @@ void Executor::sum_on_gpu(Job& job) {
 // All gathers on a GPU share one stream, and all scatters another, so that their chunks end one by
 // one. Concurrent chunks would all end late, and the next stage of the pipeline could not start.
 Stream Executor::ordered_stream(const JobSpec& spec) {
-  ContextPool::Lease& context = ordered_streams_[{spec.device.index, spec.kind}];
+  ContextPool::PooledContext& context = ordered_streams_[{spec.device.index, spec.kind}];
   if (!context) context = contexts_->acquire(spec.device.index);
   return context->stream();
 }

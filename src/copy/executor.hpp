@@ -76,7 +76,7 @@ class Executor {
     Executor* executor = nullptr;
     JobSpec spec;
     Trace trace;
-    ContextPool::Lease context;
+    ContextPool::PooledContext context;
     std::optional<Error> error;
     std::atomic<bool> done{false};
     std::atomic<std::uint64_t> checksum{0};
@@ -101,7 +101,7 @@ class Executor {
   std::set<int> prepared_gpus_;
   std::vector<std::unique_ptr<Job>> running_;
   std::vector<std::unique_ptr<Job>> spare_;
-  std::map<std::pair<int, JobKind>, ContextPool::Lease> ordered_streams_;
+  std::map<std::pair<int, JobKind>, ContextPool::PooledContext> ordered_streams_;
   std::vector<CachedUpload> uploads_;
   std::atomic<int> jobs_on_pool_{0};  ///< Jobs whose pool thread may still touch this object.
 };

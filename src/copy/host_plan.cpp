@@ -26,12 +26,12 @@ bool list_fragments(const Plan& plan, const PlanStep& step, SegmentList& list,
                     const KeepGoing& keep_going) {
   const PlanView view = plan.view();
   const Piece& piece = view.piece(step.piece);
-  const cpu::PieceWalker walk(view, piece, ~0U, false);
+  const cpu::PieceWalker walker(view, piece, /*row_group_bytes=*/~0U, /*prefetch=*/false);
   const std::uint32_t layer_bytes = piece.rows.value * piece.row_bytes.value;
   for (std::uint32_t start = step.start; start < step.stop; start += layer_bytes) {
     // Never merge across layers: adjacent layers may be separate allocations.
     bool may_merge = false;
-    const bool whole = walk.for_each_run(start, start + layer_bytes, [&](cpu::StridedRuns runs) {
+    const bool whole = walker.for_each_run(start, start + layer_bytes, [&](cpu::StridedRuns runs) {
       if (std::cmp_equal(runs.to_stride, runs.bytes) && runs.from_stride == runs.to_stride) {
         runs.bytes *= std::exchange(runs.count, 1);
       }

@@ -101,7 +101,7 @@ void enqueue_dma(const SegmentLists& segments, int gpu, Stream stream) {
     submit(stream);
   } else {
     // CUDA refuses a batch on a default stream, so use another stream and order it with events.
-    const ContextPool::Lease side_context = ContextPool::shared().acquire(gpu);
+    const ContextPool::PooledContext side_context = ContextPool::shared().acquire(gpu);
     gpu::record(side_context->event(), stream);
     gpu::wait(side_context->stream(), side_context->event());
     submit(side_context->stream());

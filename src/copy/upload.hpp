@@ -28,7 +28,7 @@ class Upload {
   void keep_alive_for(Stream stream) const;
 
  private:
-  ContextPool::Lease context_;
+  ContextPool::PooledContext context_;
   std::byte* image_ = nullptr;
 };
 

@@ -54,7 +54,7 @@ ContextPool& ContextPool::shared() {
   return pool;
 }
 
-ContextPool::Lease ContextPool::acquire(int device, std::size_t pinned_bytes) {
+ContextPool::PooledContext ContextPool::acquire(int device, std::size_t pinned_bytes) {
   std::unique_lock lock(mutex_);
   auto chosen = free_.end();
   auto oldest_pending = free_.end();
@@ -82,16 +82,16 @@ ContextPool::Lease ContextPool::acquire(int device, std::size_t pinned_bytes) {
     lock.unlock();
     return {std::make_unique<ExecutionContext>(device).release(), {this}};
   }
-  Lease lease(chosen->release(), {this});
+  PooledContext pooled(chosen->release(), {this});
   free_.erase(chosen);
   lock.unlock();
-  if (must_wait) gpu::synchronize(lease->event());
-  return lease;
+  if (must_wait) gpu::synchronize(pooled->event());
+  return pooled;
 }
 
 void ContextPool::reserve(int device, std::size_t count) {
-  std::vector<Lease> leases;
-  std::generate_n(std::back_inserter(leases), count, [&] { return acquire(device); });
+  std::vector<PooledContext> taken;
+  std::generate_n(std::back_inserter(taken), count, [&] { return acquire(device); });
 }
 
 }  // namespace kvferry::detail

@@ -46,22 +46,23 @@ class ExecutionContext {
 
 /// Lends out execution contexts. A returned context is not lent again until its event has
 /// completed, so a borrower can record the event after its last use and return the context without
-/// waiting. Thread-safe; must outlive its leases.
+/// waiting. Thread-safe; must outlive the contexts that it lends.
 class ContextPool {
  public:
   struct ReturnToPool {
     ContextPool* pool;
     void operator()(ExecutionContext* context) const noexcept;
   };
-  using Lease = std::unique_ptr<ExecutionContext, ReturnToPool>;
+  using PooledContext = std::unique_ptr<ExecutionContext, ReturnToPool>;
 
   /// The pool for calls that belong to no agent. Never destroyed, because CUDA may shut down before
   /// static destructors run.
   static ContextPool& shared();
 
   /// Prefers a context whose pinned buffer already has `pinned_bytes`. Call within a `DeviceScope`.
-  Lease acquire(int device, std::size_t pinned_bytes = 0);
-  /// Creates contexts until `count` are free, so that the next `count` leases allocate nothing.
+  PooledContext acquire(int device, std::size_t pinned_bytes = 0);
+  /// Creates contexts until `count` are free, so that the next `count` calls of `acquire` allocate
+  /// nothing.
   void reserve(int device, std::size_t count);
 
  private:

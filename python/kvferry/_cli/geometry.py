@@ -52,7 +52,7 @@ class BlockSection:
 
 @dataclass(frozen=True)
 class Slab:
-    """The blocks of one layer, for one plane or for several planes that share planar blocks."""
+    """The blocks of one layer: of one plane, or of several that follow each other in a block."""
 
     layer: int
     sections: tuple[BlockSection, ...]

@@ -45,7 +45,7 @@ def _add_outputs(parser: argparse.ArgumentParser, command: str) -> None:
         const=Path(f"kvferry-{command}.png"),
         type=Path,
         metavar="FILE",
-        help=f"draw them (default: kvferry-{command}.png)",
+        help=f"plot the results (default: kvferry-{command}.png)",
     )
 
 
@@ -61,7 +61,7 @@ def _add_serve(parser: argparse.ArgumentParser) -> None:
         type=float,
         default=60,
         metavar="SECONDS",
-        help="when others may write the cells of an unfinished put (default: 60)",
+        help="seconds before others may write the cells of an unfinished put (default: 60)",
     )
     add("--metrics", metavar="[HOST:]PORT", help="serve /metrics; the default host is 127.0.0.1")
 

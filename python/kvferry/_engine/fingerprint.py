@@ -32,7 +32,7 @@ def _row_sums(data: torch.Tensor) -> torch.Tensor:
 
 
 class Fingerprint:
-    """The constructor only queues work on the device's stream.
+    """A tensor's fingerprint. The constructor only queues work on the device's stream.
 
     The tensor may change once that work has finished.
     """

@@ -72,7 +72,7 @@ def row_views(layer: LayerCache) -> list[PlaneView] | None:
     return None
 
 
-def _plain(layer: LayerCache) -> tuple[torch.Tensor, str] | None:
+def _unscaled_tensor(layer: LayerCache) -> tuple[torch.Tensor, str] | None:
     """The tensor and its format if a row is one number per dim, with no scale; otherwise None."""
     spec = layer.spec
     if spec.state_content_bytes is not None:
@@ -92,7 +92,7 @@ def _plain(layer: LayerCache) -> tuple[torch.Tensor, str] | None:
 
 
 def _keys_and_values(layer: LayerCache) -> list[PlaneView] | None:
-    if (plain := _plain(layer)) is None:
+    if (plain := _unscaled_tensor(layer)) is None:
         return None
     (tensor, encoding), heads = plain, layer.kv_heads
     widths = [layer.spec.head_size, layer.spec.head_size_v]
@@ -113,7 +113,7 @@ def _keys_and_values(layer: LayerCache) -> list[PlaneView] | None:
 
 
 def _latent(layer: LayerCache) -> list[PlaneView] | None:
-    if (plain := _plain(layer)) is not None:
+    if (plain := _unscaled_tensor(layer)) is not None:
         return [PlaneView("latent", plain[0], _ROWS, None, plain[1])]
     layout = layer.backend, layer.encoding, layer.spec.state_content_bytes
     if layout == ("FLASHMLA_SPARSE", "fp8_ds_mla", _SCALED_LATENT_BYTES):
@@ -128,7 +128,7 @@ def _minimax_index(layer: LayerCache) -> list[PlaneView] | None:
             PlaneView("index_key", keys, _ROWS, None, "fp4_e2m1_scaled"),
             PlaneView("index_scale", scales, _ROWS, None, "fp8_e4m3"),
         ]
-    plain = _plain(layer)
+    plain = _unscaled_tensor(layer)
     return None if plain is None else [PlaneView("index_key", plain[0], _ROWS, None, plain[1])]
 
 

@@ -77,21 +77,23 @@ std::size_t PlanBatch::prepare(const Plan& plan, Chunk chunk, std::byte* packed)
   return (chunk.size() + kTaskBytes - 1) / kTaskBytes;
 }
 
-Chunk PlanBatch::part(std::size_t task) const {
+Chunk PlanBatch::chunk_of(std::size_t task) const {
   const std::uint64_t start = chunk_.start + task * kTaskBytes;
   return {.start = start, .stop = std::min(chunk_.stop, start + kTaskBytes)};
 }
 
 void PlanBatch::run(std::size_t task) noexcept {
-  view_.for_each_piece(part(task), [&](const Piece& piece, std::uint32_t from, std::uint32_t to) {
-    // Packed bytes are read again at once, so they should stay in the CPU's cache.
-    const bool bypass = bypass_cache_ && piece.destination.bases != 0;
-    std::ignore = PieceWalker(view_, piece, PieceWalker::kRowGroupBytes, bypass)
-                      .for_each_run(from, to, [&](StridedRuns runs) {
-                        copy_strided(runs, bypass);
-                        return true;
-                      });
-  });
+  view_.for_each_piece(
+      chunk_of(task), [&](const Piece& piece, std::uint32_t from, std::uint32_t to) {
+        // Packed bytes are read again at once, so they should stay in the CPU's cache.
+        const bool writes_packed_bytes = piece.destination.bases == 0;
+        const bool bypass = bypass_cache_ && !writes_packed_bytes;
+        std::ignore = PieceWalker(view_, piece, PieceWalker::kRowGroupBytes, bypass)
+                          .for_each_run(from, to, [&](StridedRuns runs) {
+                            copy_strided(runs, bypass);
+                            return true;
+                          });
+      });
   publish_stores();
 }
 

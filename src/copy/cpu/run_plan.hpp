@@ -18,7 +18,7 @@ class PlanBatch : public ThreadPool::Batch {
   void run(std::size_t task) noexcept override;
 
  protected:
-  [[nodiscard]] Chunk part(std::size_t task) const;
+  [[nodiscard]] Chunk chunk_of(std::size_t task) const;
 
  private:
   PlanView view_;

@@ -98,12 +98,12 @@ void Operation::launch_on_gpu() {
     throw_if_cancelled();
     context_->pinner->pin(range);
   }
-  const HostCopyConfig route{
+  const HostCopyConfig config{
       .gpu = device().index,
       .direction = kind_ == OperationKind::put ? CopyDirection::to_host : CopyDirection::to_gpu,
       .stream = {},
       .policy = context_->policy};
-  gpu_copy_.emplace(copy_plan_.plan, route, caller_event_, progress_.get(), stats_);
+  gpu_copy_.emplace(copy_plan_.plan, config, caller_event_, progress_.get(), stats_);
 }
 
 }  // namespace kvferry::detail::store

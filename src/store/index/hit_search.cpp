@@ -27,7 +27,7 @@ Range tokens_of(std::size_t pages, const PlaneDemand& demand) {
   return {.start = 0, .stop = static_cast<std::int64_t>(pages) * demand.page_tokens};
 }
 
-/// The length of the longest prefix that meets the demands that are not anchored.
+/// The length of the longest prefix that meets the demands of planes with no state or window.
 std::size_t unanchored_prefix(std::span<Page* const> chain, std::span<const PlaneDemand> demands) {
   // A request's pages mostly have equal parts. Once a page's full parts meet all demands, any page
   // with the same signature needs no check.

@@ -1,4 +1,4 @@
-// One store: the parts that all its clients share, put together.
+// One store: the components that all its clients share, put together.
 #pragma once
 
 #include <cstdint>

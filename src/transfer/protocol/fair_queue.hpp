@@ -24,8 +24,8 @@ struct FlowId {
 /// Why a flow could not be served.
 enum class BlockedBy : std::uint8_t {
   none,
-  no_room,     ///< The queue stops at this flow, so that a large chunk is not starved.
-  over_share,  ///< The flow's link keeps its place, and other links are served.
+  no_room,        ///< The queue stops at this flow, so that a large chunk is not starved.
+  exceeds_quota,  ///< The flow's link keeps its place, and other links are served.
 };
 
 /// The outcome of serving a flow once.
@@ -62,7 +62,7 @@ class FairQueue {
           queue->smallest_next ? queue->by_size.begin()->first : queue->round_robin.front();
       const TurnResult turn = serve(FlowId{.link = queue->link, .transfer = next.second});
       if (turn.blocked_by == BlockedBy::no_room) return false;
-      if (turn.blocked_by == BlockedBy::over_share) {
+      if (turn.blocked_by == BlockedBy::exceeds_quota) {
         ++queue;
         continue;
       }

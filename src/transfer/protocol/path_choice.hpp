@@ -1,5 +1,6 @@
 // The one place that chooses between the direct path and the staged path. The receiver chooses, for
-// each source. transport/ipc/ only tries to map a cache, and reports the outcome. Pure.
+// each source. transport/ipc/ only tries to map a cache, and reports the outcome. A sender
+// whose option is `staged` withholds its handles, so that attempt fails. Pure.
 #pragma once
 
 #include <cstdint>

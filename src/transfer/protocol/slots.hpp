@@ -62,8 +62,8 @@ using KernelSlots = SlotArray<Slot, kChunkSlots, kKernelSlots>;
 /// A stopped peer keeps its regions until the timeout. So a link gets one more region only if it
 /// holds at most twice what would then remain free, counted both in slots and in bytes.
 template <typename Slot, typename Held>
-bool over_share(const ChunkSlots<Slot>& slots, const Held& held_by_link, const ArenaRegion& wanted,
-                std::uint64_t free_bytes) {
+bool exceeds_quota(const ChunkSlots<Slot>& slots, const Held& held_by_link,
+                   const ArenaRegion& wanted, std::uint64_t free_bytes) {
   std::uint64_t held = 0;
   std::uint64_t held_bytes = 0;
   std::uint64_t free = 0;

@@ -38,7 +38,7 @@ FdServer::~FdServer() {
 }
 
 void FdServer::serve() {
-  pthread_setname_np(pthread_self(), "kvferry-lender");
+  pthread_setname_np(pthread_self(), "kvferry-fds");
   const gpu::RelaxedCaptureScope for_whole_thread;
   while (!stopping_) {
     try {

@@ -1,10 +1,14 @@
 // Real agents of one process, on loopback.
 #include "kvferry/agent.hpp"
 
+#include <netinet/in.h>
+#include <sys/socket.h>
+
 #include <array>
 #include <deque>
 #include <thread>
 
+#include "runtime/os/unique_fd.hpp"
 #include "support/checks.hpp"
 #include "support/scenario.hpp"
 
@@ -384,9 +388,17 @@ TEST_F(OneAgent, AnyLoopbackAddressWorks) {
   EXPECT_EQ(move(sender, rank_, agent_, destination, {.tokens = kTokens}).bytes, span_.bytes());
 }
 
+bool has_ipv6_loopback() {
+  const detail::UniqueFd probe(socket(AF_INET6, SOCK_STREAM, 0));
+  sockaddr_in6 address{};
+  address.sin6_family = AF_INET6;
+  address.sin6_addr = in6addr_loopback;
+  return bind(probe.get(), reinterpret_cast<const sockaddr*>(&address), sizeof address) == 0;
+}
+
 TEST_F(OneAgent, Ipv6ReachesOnlyIpv6) {
+  if (!has_ipv6_loopback()) GTEST_SKIP() << "there is no IPv6";
   const AgentOptions options{.listen = "::1", .path = Path::staged, .transport = "tcp"};
-  if (error_of([&] { const Agent probe(options); })) GTEST_SKIP() << "there is no IPv6";
   Rank destination({.seed = 1});
   Agent sender(options);
   Agent receiver(options);

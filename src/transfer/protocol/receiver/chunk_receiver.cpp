@@ -56,8 +56,8 @@ void ChunkReceiver::grant_regions() {
 TurnResult ChunkReceiver::grant_next(FlowId id) {
   const auto [receive, flow] = table_->find_flow(id);
   if (flow == nullptr) return {};
-  if (slots_->is_over_share(id.link, flow->wave, flow->granted))
-    return {.blocked_by = BlockedBy::over_share};
+  if (slots_->exceeds_link_quota(id.link, flow->wave, flow->granted))
+    return {.blocked_by = BlockedBy::exceeds_quota};
   const ReceiveSlot* slot = slots_->acquire(id, flow->wave, flow->granted);
   if (slot == nullptr) return {.blocked_by = BlockedBy::no_room};
 

@@ -2,10 +2,10 @@
 
 namespace kvferry::detail {
 
-bool ReceiveSlots::is_over_share(LinkId link, const Wave& wave, std::uint64_t index) const {
+bool ReceiveSlots::exceeds_link_quota(LinkId link, const Wave& wave, std::uint64_t index) const {
   const auto held = [&](const ReceiveSlot& slot) { return slot.flow.link == link; };
   const ArenaRegion wanted{.memory = wave.memory, .bytes = wave.chunk(index).size()};
-  return over_share(slots_, held, wanted, credits_->free_bytes(Role::receiver, wave.memory));
+  return exceeds_quota(slots_, held, wanted, credits_->free_bytes(Role::receiver, wave.memory));
 }
 
 ReceiveSlot* ReceiveSlots::acquire(FlowId flow, const Wave& wave, std::uint64_t index) {

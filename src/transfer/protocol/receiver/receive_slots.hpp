@@ -25,7 +25,7 @@ class ReceiveSlots {
   explicit ReceiveSlots(Credits& credits) : credits_(&credits) {}
 
   /// Whether `link` holds too much already to get a region for chunk `index` of `wave`.
-  [[nodiscard]] bool is_over_share(LinkId link, const Wave& wave, std::uint64_t index) const;
+  [[nodiscard]] bool exceeds_link_quota(LinkId link, const Wave& wave, std::uint64_t index) const;
   /// A slot in the stage `granted`, or null if no slot or no region is free.
   ReceiveSlot* acquire(FlowId flow, const Wave& wave, std::uint64_t index);
   void release(ReceiveSlot& slot);

@@ -152,7 +152,7 @@ void Receiver::map_ended(event::MapEnded result) {
   }
 }
 
-/// Queues whatever cells can move now, each flow's on its path. May destroy `receive`.
+/// Queues each flow's ready cells on that flow's path. May destroy `receive`.
 void Receiver::advance(OpenReceive& receive) {
   if (!receive.planned || receive.error) return;
   for (ReceiveFlow& flow : receive.flows) {

@@ -70,8 +70,8 @@ TurnResult ChunkSender::gather_granted(FlowId id) {
   // unable to grant them until this chunk has arrived, so counting them could deadlock.
   const auto held = [&](const SendSlot& slot) { return slot.granted && slot.flow.link == id.link; };
   const ArenaRegion wanted{.memory = wave.memory, .bytes = wave.chunk(flow->started).size()};
-  if (over_share(slots_, held, wanted, state_->credits.free_bytes(Role::sender, wave.memory)))
-    return {.blocked_by = BlockedBy::over_share};
+  if (exceeds_quota(slots_, held, wanted, state_->credits.free_bytes(Role::sender, wave.memory)))
+    return {.blocked_by = BlockedBy::exceeds_quota};
   if (!gather_next(id, *flow)) return {.blocked_by = BlockedBy::no_room};
   flow->queued = flow->started < flow->granted;
   return {.requeue_bytes = flow->queued ? flow->waves.front().bytes() : 0};

@@ -29,7 +29,7 @@ struct SendEntry {
   std::optional<event::Send> send;  ///< Empty until the key is sent.
   Readiness ready;
   bool all_ready = false;
-  Time expires;
+  Time expires;        ///< When the offer's lease ends, in `Sender::expire`.
   Time latest_expiry;  ///< No renewal moves `expires` past this time.
   bool renewed = false;
   ReceiverCount receivers;

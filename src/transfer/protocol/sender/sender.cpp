@@ -186,6 +186,7 @@ bool Sender::tick() {
   return needs_ticks;
 }
 
+/// An offer's lease ends here: its ttl has run out, and no receiver has renewed it in time.
 void Sender::expire(SendEntry& entry) {
   const std::optional<int> layer = unready_layer(entry.ready, *entry.send->span);
   finisher_.abort_send(

@@ -11,8 +11,8 @@
 namespace kvferry::detail {
 
 /// The half of the protocol that serves sends on inbound links. Sender greets peers, makes offers
-/// and runs the timers. It passes everything else to its parts, each of which uses only the parts
-/// that are declared before it.
+/// and runs the timers. It passes everything else to its components, each of which uses only
+/// those that are declared before it.
 class Sender {
  public:
   explicit Sender(ProtocolState& state) : state_(&state) {}
