@@ -44,7 +44,7 @@ Executor::~Executor() {
 
 void Executor::Job::run(std::size_t task) noexcept {
   if (spec.kind == JobKind::checksum) {
-    checksum += cpu::sum_cells(*spec.plan, part(task));
+    checksum += cpu::sum_cells(*spec.plan, chunk_of(task));
   } else {
     PlanBatch::run(task);
   }
