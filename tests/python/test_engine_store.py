@@ -58,7 +58,8 @@ def test_a_folder_that_another_store_has_is_left_to_it(tmp_path, caplog):
     with kv.Store(page_tokens=PAGE, host_bytes=1 << 20, disk_path=tmp_path, disk_bytes=1 << 30):
         connection, metrics = connect_to(tmp_path), MetricsRecorder()
         connection.call(lambda store: put(store, 1)).result()
-        connection.record_metrics(metrics)
+        connection.record_health(metrics)
+        connection.record_stats(metrics)
         connection.close()
     samples = metrics.take()
     assert (samples["store_pages"], samples["store_disk_bytes"], samples["store_up"]) == (4, 0, 1)

@@ -9,6 +9,7 @@ from dataclasses import dataclass, replace
 import torch
 from safetensors.torch import load_file
 from vllm import LLM, SamplingParams
+from vllm.distributed.kv_transfer import get_kv_transfer_group
 from vllm.lora.request import LoRARequest
 from vllm.model_executor.model_loader import DefaultModelLoader, register_model_loader
 from vllm.platforms import current_platform
@@ -126,6 +127,9 @@ class SteppedEngine:
     def reset_prefix_cache(self, store_too=False):
         """Empties vLLM's own prefix cache."""
         assert self._llm.reset_prefix_cache(reset_connector=store_too)
+
+    def unregister_caches(self):
+        self._llm.collective_rpc(lambda _: get_kv_transfer_group().unregister_kv_caches())
 
     def call(self, method, *args, **kwargs):
         """Calls a method of `LLM`."""

@@ -6,7 +6,7 @@ import tempfile
 
 import pytest
 import vllm
-from engines import Engine, EngineError, connector, served_store
+from engines import ON_GPU, Engine, EngineError, connector, served_store
 from pydantic import TypeAdapter
 from vllm.config import KVTransferConfig
 from vllm.distributed.kv_transfer.kv_connector.factory import KVConnectorFactory
@@ -34,6 +34,7 @@ def test_a_mistyped_option_is_refused_before_the_weights_load(dense, tmp_path):
     assert "no option 'host_byte'" in refusal(tmp_path, connector(host_byte="1GiB"))
 
 
+@pytest.mark.skipif(ON_GPU, reason="only the CPU's kernels pack this model's blocks")
 def test_pages_that_would_split_packed_blocks(models, address):
     with served_store(address):
         message = refusal(models("packed").path, connector(store=str(address)), block_size=64)

@@ -136,6 +136,15 @@ def test_a_pause_with_every_kind_of_move_in_flight(dense, pair, tokens, tmp_path
     assert engine.restored_tokens(tuned, prompts[1]) == 0
 
 
+def test_transfers_go_on_after_vllm_has_unregistered_the_caches(dense, pair, tokens):
+    """Sleep mode does that, and needs a GPU."""
+    engine, peer = pair
+    for seed in range(2):
+        check_handoff(dense, engine, peer, tokens(100, seed))
+        check_handoff(dense, peer, engine, tokens(100, seed + 2))
+        engine.unregister_caches()
+
+
 @pytest.mark.skipif(not ON_GPU, reason="vLLM has no GPU")
 @pytest.mark.parametrize("level", [1, 2])
 def test_sleep(dense, pair, tokens, level):
@@ -144,7 +153,7 @@ def test_sleep(dense, pair, tokens, level):
     unread = sleeper.prefill(tokens(100, seed=1))
     free = torch.cuda.mem_get_info()[0]
     sleeper.call("sleep", level, reset_connector=False)
-    assert torch.cuda.mem_get_info()[0] - free >= 60 << 20
+    eventually(lambda: torch.cuda.mem_get_info()[0] - free >= 60 << 20)  # The peer has unmapped it.
     dense.check(tokens(100, seed=1), peer.generate(tokens(100, seed=1), 3, params=unread))
     peer.counter_deltas()
 

@@ -15,8 +15,8 @@ __global__ void __launch_bounds__(kMaxThreads)
     gather(void* const* from, void* const* to, unsigned words, Divider fragment_words) {
   for (unsigned start = blockIdx.x * blockDim.x * kLoads + threadIdx.x; start < words;
        start += gridDim.x * blockDim.x * kLoads) {
-    uint4
-        loaded[kLoads];  // NOLINT(*-avoid-c-arrays): std::array's members are not device functions.
+    // NOLINTNEXTLINE(*-avoid-c-arrays): std::array's members are not device functions.
+    uint4 loaded[kLoads];
 #pragma unroll
     for (unsigned i = 0; i < kLoads; ++i) {
       unsigned word = min(start + i * blockDim.x, words - 1);

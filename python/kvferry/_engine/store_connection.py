@@ -109,8 +109,10 @@ class StoreConnection:
             logger.warning("kvferry will remove the model's pages once the store answers")
             self.probe()
 
-    def record_metrics(self, metrics: MetricsRecorder) -> None:
+    def record_health(self, metrics: MetricsRecorder) -> None:
         metrics.set("store_up", int(self._client is not None and not self.is_stalled()))
+
+    def record_stats(self, metrics: MetricsRecorder) -> None:
         if self._own is None or (stats := self._own.stats()) is None:
             return
         for name, metric in STORE_METRICS.items():

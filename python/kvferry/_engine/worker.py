@@ -66,8 +66,8 @@ class _OpenMove:
             handle.cancel()
 
 
-def _start_agent(options: ConnectorOptions) -> Agent:
-    agent = Agent(**options.agent, secret=options.secret.for_agents)
+def _start_agent(options: ConnectorOptions, **overrides: str) -> Agent:
+    agent = Agent(**(options.agent | overrides), secret=options.secret.for_agents)
     host = agent.address.rpartition(":")[0].strip("[]")
     if not options.secret.given and not ip_address(host).is_loopback:
         agent.close()
@@ -168,9 +168,16 @@ class ConnectorWorker:
             self._reap(timeout=None)
 
     def release_caches(self) -> None:
-        """Call it before the engine unmaps its memory. Peers drop their mappings too."""
+        """Call it before the engine unmaps its memory.
+
+        The memory stays allocated while a peer maps it, and a peer hears of a dropped cache only
+        with the next heartbeat. So the agent is replaced by a new one at the same address: peers
+        then unmap at once, and the staging arenas are freed too.
+        """
         self.drain()
         self._caches = None
+        self._agent.close()
+        self._agent = _start_agent(self._options, listen=self.address)
 
     def close(self) -> None:
         self._agent.close()

@@ -223,9 +223,8 @@ class KVFerryConnector(KVConnectorBase_V1, SupportsHMA):
     def request_finished_all_groups(
         self, request: Request, block_ids: tuple[list[int], ...]
     ) -> tuple[bool, dict[str, Any] | None]:
-        return False, self._scheduler.finish_request(
-            request, block_ids
-        )  # An offer holds its own blocks.
+        # vLLM need not keep the blocks: an offer holds its own.
+        return False, self._scheduler.finish_request(request, block_ids)
 
     def has_pending_push_work(self) -> bool:
         return self._scheduler.needs_steps()

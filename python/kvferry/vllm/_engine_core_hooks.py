@@ -4,7 +4,8 @@ vLLM does not tell a connector about new weights, nor about a cache reset that t
 blocks would prevent. So this module wraps the core's own methods.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from functools import cache, reduce, wraps
 from typing import Any
 
@@ -162,8 +163,27 @@ class EngineCoreHooks:
         reset_connector: bool = False,
     ) -> bool:
         self._may_be_updated, scheduler = True, self._core.scheduler
-        if reset_running_requests or not (scheduler.running or scheduler.kv_holding_waiting):
-            self._free_blocks()
-        if succeeded := reset(reset_running_requests, reset_connector):
-            self._identities.prefix_cache_was_reset()
+        with self._finished_steps():
+            if reset_running_requests or not (scheduler.running or scheduler.kv_holding_waiting):
+                self._free_blocks()
+            if succeeded := reset(reset_running_requests, reset_connector):
+                self._identities.prefix_cache_was_reset()
         return succeeded
+
+    @contextmanager
+    def _finished_steps(self) -> Iterator[None]:
+        """Waits for the steps in flight, and lets vLLM free their blocks meanwhile.
+
+        With a connector and overlapping steps, vLLM frees a request's blocks only after it has
+        processed the output of the request's last step. Until then a reset would fail.
+        """
+        scheduler = self._core.scheduler
+        processed = scheduler.processed_step_seq
+        if processed < scheduler.sched_step_seq:
+            self._core.model_executor.collective_rpc("synchronize_device")
+            scheduler.processed_step_seq = scheduler.sched_step_seq
+            scheduler._drain_deferred_frees()
+        try:
+            yield
+        finally:
+            scheduler.processed_step_seq = processed

@@ -192,9 +192,12 @@ class OffloadScheduler:
             self._record_at = 0
 
     def record_metrics(self) -> None:
-        if (now := time.monotonic()) >= self._record_at:
+        """Reading the store's stats takes its lock, so a busy engine does not do so every step."""
+        now, metrics = time.monotonic(), self._shared.metrics
+        self.connection.record_health(metrics)
+        if now >= self._record_at:
             self._record_at = now + _STATS_SECONDS
-            self.connection.record_metrics(self._shared.metrics)
+            self.connection.record_stats(metrics)
 
     def needs_steps(self) -> bool:
         return bool(self.holds) or self.connection.address != self._announced
