@@ -128,8 +128,12 @@ class SteppedEngine:
         """Empties vLLM's own prefix cache."""
         assert self._llm.reset_prefix_cache(reset_connector=store_too)
 
-    def unregister_caches(self):
+    def sleep_and_wake_connector(self):
+        """Makes the calls that sleep mode makes to a connector. It needs a GPU for the rest."""
+        self.call_core("pause_scheduler", reset_connector=False)
         self._llm.collective_rpc(lambda _: get_kv_transfer_group().unregister_kv_caches())
+        self.call_core("_set_kv_connector_handshake_metadata")
+        self.call_core("resume_scheduler")
 
     def call(self, method, *args, **kwargs):
         """Calls a method of `LLM`."""

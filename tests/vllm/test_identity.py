@@ -33,7 +33,10 @@ def test_a_cache_is_named_by_the_contents_of_a_folder(dense, tokens, address, tm
         config = json.loads((folder / "config.json").read_text())
         config["rope_parameters"] |= {"rope_type": "linear", "factor": 4.0}
         (folder / "config.json").write_text(json.dumps(config))
-        scaled = replace(dense, reference=transformers.AutoModelForCausalLM.from_pretrained(folder))
+        scaled = replace(
+            dense,
+            reference=transformers.AutoModelForCausalLM.from_pretrained(folder, use_kernels=False),
+        )
         with Engine(folder, transfer) as with_other_positions:
             assert with_other_positions.restored_tokens(scaled, prompt) == 0
 

@@ -136,13 +136,18 @@ def test_a_pause_with_every_kind_of_move_in_flight(dense, pair, tokens, tmp_path
     assert engine.restored_tokens(tuned, prompts[1]) == 0
 
 
-def test_transfers_go_on_after_vllm_has_unregistered_the_caches(dense, pair, tokens):
-    """Sleep mode does that, and needs a GPU."""
-    engine, peer = pair
-    for seed in range(2):
-        check_handoff(dense, engine, peer, tokens(100, seed))
-        check_handoff(dense, peer, engine, tokens(100, seed + 2))
-        engine.unregister_caches()
+def test_offers_end_with_a_sleep_and_transfers_go_on_after_it(dense, pair, tokens):
+    sleeper, peer = pair
+    check_handoff(dense, sleeper, peer, tokens(100))
+    unread = sleeper.prefill(tokens(100, seed=1))
+    sleeper.sleep_and_wake_connector()
+    dense.check(tokens(100, seed=1), peer.generate(tokens(100, seed=1), 3, params=unread))
+    assert peer.counter_deltas()["kvferry_failures receive"] == 1
+    assert "the peer is gone" in peer.log().splitlines()[-1]  # Not a timeout.
+
+    assert sleeper.restored_tokens(dense, tokens(100)) == 96
+    check_handoff(dense, sleeper, peer, tokens(100, seed=2))
+    check_handoff(dense, peer, sleeper, tokens(100, seed=3))
 
 
 @pytest.mark.skipif(not ON_GPU, reason="vLLM has no GPU")

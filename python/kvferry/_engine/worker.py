@@ -66,8 +66,8 @@ class _OpenMove:
             handle.cancel()
 
 
-def _start_agent(options: ConnectorOptions, **overrides: str) -> Agent:
-    agent = Agent(**(options.agent | overrides), secret=options.secret.for_agents)
+def _start_agent(options: ConnectorOptions) -> Agent:
+    agent = Agent(**options.agent, secret=options.secret.for_agents)
     host = agent.address.rpartition(":")[0].strip("[]")
     if not options.secret.given and not ip_address(host).is_loopback:
         agent.close()
@@ -102,7 +102,6 @@ class ConnectorWorker:
         self.specs: dict[CacheSection, CacheSpec] = {s: c.spec for s, c in self._caches.items()}
         self._gpu = next((cache._gpu for cache in self._caches.values()), None)
         self._agent = _start_agent(options)
-        self.address = self._agent.address
         self._store: Store | None = None
         self._store_generation = 0
         self._completions = Completions()
@@ -113,6 +112,10 @@ class ConnectorWorker:
         self._loads = FinishedLoads()
         self._report = WorkerReport()
         self.metrics = MetricsRecorder()
+
+    @property
+    def address(self) -> str:
+        return self._agent.address
 
     def start_loads(self, orders: StepOrders) -> None:
         if orders.model != self._model:
@@ -171,13 +174,14 @@ class ConnectorWorker:
         """Call it before the engine unmaps its memory.
 
         The memory stays allocated while a peer maps it, and a peer hears of a dropped cache only
-        with the next heartbeat. So the agent is replaced by a new one at the same address: peers
-        then unmap at once, and the staging arenas are freed too.
+        with the next heartbeat. So the agent is replaced: peers then unmap at once, and the staging
+        arenas are freed too. The new agent has another `address`, so that a receive of an earlier
+        offer fails at once instead of waiting for a key that the agent has never heard of.
         """
         self.drain()
         self._caches = None
         self._agent.close()
-        self._agent = _start_agent(self._options, listen=self.address)
+        self._agent = _start_agent(self._options)
 
     def close(self) -> None:
         self._agent.close()

@@ -9,6 +9,7 @@ from __future__ import annotations
 import logging
 import socket
 from copy import deepcopy
+from dataclasses import replace
 from functools import partial
 from typing import Any, cast
 
@@ -133,7 +134,8 @@ class KVFerryConnector(KVConnectorBase_V1, SupportsHMA):
         if self._rank_info is None:  # vLLM asks again when an engine wakes.
             worker, origin = self._worker, self._hooks.origin(self._options.model)
             self._rank_info = RankInfo(socket.gethostname(), worker.address, worker.specs, origin)
-        return cast(KVConnectorHandshakeMetadata, self._rank_info)
+        current = replace(self._rank_info, address=self._worker.address)
+        return cast(KVConnectorHandshakeMetadata, current)
 
     def start_load_kv(self, forward_context: object, **kwargs: Any) -> None:
         self._worker.start_loads(cast(StepOrders, self._get_connector_metadata()))
@@ -164,8 +166,10 @@ class KVFerryConnector(KVConnectorBase_V1, SupportsHMA):
     def set_xfer_handshake_metadata_pp_aware(
         self, metadata: dict[tuple[int, int], KVConnectorHandshakeMetadata]
     ) -> None:
-        if not hasattr(self, "_scheduler"):  # vLLM calls this again when an engine wakes.
-            ranks = [cast(RankInfo, metadata[place]) for place in sorted(metadata)]
+        ranks = [cast(RankInfo, metadata[place]) for place in sorted(metadata)]
+        if hasattr(self, "_scheduler"):  # vLLM calls this again when an engine wakes.
+            self._scheduler.set_addresses(ranks)
+        else:
             groups = CacheGroups(self._kv_cache_config, not_none(self._kv_cache_manager), ranks)
             self._scheduler = ConnectorScheduler(self._vllm_config, self._options, groups, ranks)
 

@@ -3,6 +3,7 @@
 import secrets
 import time
 from collections import defaultdict
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -13,7 +14,7 @@ from .._engine import logger
 from .._engine.keys import media_contents, media_names, prompt_digest
 from .._engine.offer import Offer
 from .._engine.offer_budget import OfferBudget
-from .._engine.orders import Send, SourceAddresses, StepOrders, WorkerReport
+from .._engine.orders import RankInfo, Send, SourceAddresses, StepOrders, WorkerReport
 from ._context import tokens_of
 from ._holds import BlockHolds
 from ._optional import not_none
@@ -52,16 +53,20 @@ class PrefillScheduler:
         pool = shared.groups.manager.block_pool
         self.holds = BlockHolds(pool, len(shared.ranks))
         self._budget = OfferBudget(int(shared.options.offer_share * (pool.num_gpu_blocks - 1)))
-        self._sources: SourceAddresses = defaultdict(list)
-        for rank in shared.ranks:
-            for section in rank.specs:
-                self._sources[section.name].append(rank.address)
+        self.set_addresses(shared.ranks)
         self._prompts: dict[str, _PrefillRequest] = {}
         self._open: dict[int, _OpenOffer] = {}  # By the send's number, oldest first.
         self._sends: list[Send] = []
         self._recalls: list[str] = []
         self._lacks_room = False
         shared.metrics.set("offer_blocks_limit", self._budget.limit)
+
+    def set_addresses(self, ranks: Sequence[RankInfo]) -> None:
+        """Offers name these from now on."""
+        self._sources: SourceAddresses = defaultdict(list)
+        for rank in ranks:
+            for section in rank.specs:
+                self._sources[section.name].append(rank.address)
 
     def add_request(self, request: Request) -> None:
         config = self._shared.config

@@ -65,6 +65,11 @@ class ConnectorScheduler:
     def attach(self, core: Any) -> None:
         self._core = EngineCoreHooks(core, self._identities, self._free_all_blocks)
 
+    def set_addresses(self, ranks: Sequence[RankInfo]) -> None:
+        """The ranks' addresses change when the engine sleeps."""
+        self._prefill.set_addresses(ranks)
+        logger.info("kvferry now has address %s", ", ".join(rank.address for rank in ranks))
+
     def add_request(self, request: Request) -> None:
         context = self._contexts.read(request)
         self._decode.add_request(request, context)
