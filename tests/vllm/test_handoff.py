@@ -174,6 +174,7 @@ def test_a_lost_offer_fails_the_request_if_the_user_asks(dense, prefill, tokens)
 
 def test_a_preempted_request_is_recomputed(dense, prefill, tokens):
     with Engine(dense.path, connector(), num_gpu_blocks_override=5, max_model_len=128) as decode:
+        decode.started()  # Or the first offer's lease would run while it starts.
         prompts = [tokens(60, seed) for seed in range(2)]
         names = [decode.submit(p, 10, params=prefill.prefill(p)) for p in prompts]
         for prompt, name in zip(prompts, names, strict=True):

@@ -15,7 +15,7 @@ def engines(dense):
     small = {"num_gpu_blocks_override": BLOCKS + 1}
     with (
         Engine(dense.path, connector(host_bytes="64MiB", page_tokens=32), **small) as prefill,
-        Engine(dense.path, connector(ttl=2), max_num_seqs=1) as impatient,
+        Engine(dense.path, connector(ttl=6), max_num_seqs=1) as impatient,
     ):
         yield prefill, impatient
 
@@ -72,14 +72,14 @@ def test_a_reset_ends_open_offers(dense, pair, tokens):
 
 def test_a_decode_that_waits_renews_the_lease(dense, pair, tokens):
     other, engine = pair
-    unclaimed, claimed = (engine.prefill(tokens(200, seed)) for seed in range(2))
     ahead = other.submit(tokens(490, seed=2), 20)  # It leaves no room for the next request.
     other.step(5)
+    unclaimed, claimed = (engine.prefill(tokens(200, seed)) for seed in range(2))
     waiting = other.submit(tokens(200, seed=1), 3, params=claimed)
     for _ in range(10):
         assert sorted(other.statuses()) == ["RUNNING", "WAITING"]
         other.step()
-        engine.step_for(0.3)
+        engine.step_for(0.7)
     assert unclaimed and engine.counters()["kvferry_offers_expired"] >= 1
     assert engine.gauge("offer_blocks") == 7
     other.abort(ahead)
