@@ -73,7 +73,8 @@ def test_a_reset_ends_open_offers(dense, pair, tokens):
 def test_a_decode_that_waits_renews_the_lease(dense, pair, tokens):
     other, engine = pair
     ahead = other.submit(tokens(490, seed=2), 20)  # It leaves no room for the next request.
-    other.step(5)
+    eventually(lambda: other.step() or other.statuses() == ["RUNNING"])  # After its lookup.
+    other.step(4)
     unclaimed, claimed = (engine.prefill(tokens(200, seed)) for seed in range(2))
     waiting = other.submit(tokens(200, seed=1), 3, params=claimed)
     for _ in range(10):
