@@ -4,7 +4,9 @@ import http.client
 import os
 import pickle
 import signal
+import socket
 import stat
+import struct
 import time
 from dataclasses import replace
 from pathlib import Path
@@ -27,6 +29,7 @@ from store_support import (
 from support import eventually
 
 import kvferry as kv
+from kvferry._cli import metrics
 
 
 @pytest.fixture
@@ -88,6 +91,24 @@ def test_metrics_are_what_prometheus_reads(address):
     assert values["kvferry_store_pages"] == ("gauge", 4)
     assert values["kvferry_store_hit_tokens_total"] == ("counter", 4 * PAGE)
     assert values["kvferry_store_put_bytes_total"] == ("counter", 4 * PAGE_BYTES)
+
+
+def test_the_metrics_port_drops_bad_clients_quietly(capfd, monkeypatch):
+    monkeypatch.setattr(metrics._Handler, "timeout", 0.2)
+    with (
+        kv.Store(host_bytes=1 << 20) as store,
+        metrics.serving_metrics(("127.0.0.1", 0), lambda: store.stats) as url,
+    ):
+        endpoint = urlsplit(url).hostname, urlsplit(url).port
+        with socket.create_connection(endpoint) as resetting:
+            resetting.sendall(b"GET /metr")
+            resetting.setsockopt(socket.SOL_SOCKET, socket.SO_LINGER, struct.pack("ii", 1, 0))
+        with socket.create_connection(endpoint, timeout=30) as silent:
+            assert silent.recv(1) == b""
+        connection = http.client.HTTPConnection(*endpoint)
+        connection.request("GET", "/other")
+        assert connection.getresponse().status == 404
+    assert capfd.readouterr() == ("", "")
 
 
 # This client forks a child that keeps its socket open, as an engine's workers do.

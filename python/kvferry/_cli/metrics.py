@@ -1,11 +1,14 @@
 """Serves the stats of `kvferry serve` to Prometheus."""
 
 import re
+import socket
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import fields
+from socketserver import ThreadingTCPServer
+from threading import Thread
 
-from prometheus_client import CollectorRegistry, Metric, start_http_server
+from prometheus_client import CollectorRegistry, Metric, MetricsHandler
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily
 from prometheus_client.registry import Collector
 
@@ -36,19 +39,39 @@ class _StoreCollector(Collector):
             yield family(name, field.metadata["help"], value=value)
 
 
+class _Handler(MetricsHandler):
+    timeout = 10  # Otherwise a silent client would keep its thread for good.
+
+    def handle(self) -> None:
+        with suppress(ConnectionError):  # A client may hang up at any time.
+            super().handle()
+
+    def do_GET(self) -> None:
+        if self.path.partition("?")[0] == "/metrics":
+            super().do_GET()
+        else:
+            self.send_error(404, "only /metrics is served")
+
+
 @contextmanager
 def serving_metrics(endpoint: tuple[str, int], stats: Callable[[], StoreStats]) -> Iterator[str]:
     """Yields the URL at which the metrics are served."""
     host, port = endpoint
     registry = CollectorRegistry()
     registry.register(_StoreCollector(stats))
+
+    class Server(ThreadingTCPServer):
+        address_family = socket.AF_INET6 if ":" in host else socket.AF_INET
+        allow_reuse_address = daemon_threads = True
+
     try:
-        server, _ = start_http_server(port, host, registry)
-    except (OSError, UnicodeError) as error:
+        server = Server(endpoint, _Handler.factory(registry))
+    except (OSError, TypeError) as error:
         raise Error(f"could not serve metrics at port {port} of '{host}': {error}") from None
     with server:
+        Thread(target=server.serve_forever, args=(0.1,), daemon=True).start()
         try:
             shown = f"[{host}]" if ":" in host else host
-            yield f"http://{shown}:{server.server_port}/metrics"
+            yield f"http://{shown}:{server.server_address[1]}/metrics"
         finally:
             server.shutdown()
