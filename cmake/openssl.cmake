@@ -1,4 +1,4 @@
-find_package(OpenSSL 3 COMPONENTS Crypto)
+find_package(OpenSSL 3 COMPONENTS Crypto SSL)
 if(NOT OpenSSL_FOUND)
   message(FATAL_ERROR
     "OpenSSL 3 and its headers were not found. Install libssl-dev (Debian, Ubuntu) or openssl-devel "

@@ -1,10 +1,18 @@
-# Finds UCX's headers, and the library that agents load unless told otherwise: under UCX_ROOT, in
-# the libucx wheel of the Python in use, or on the system. Nothing links against it.
+# Finds UCX's headers: under UCX_ROOT, in the libucx wheel of the Python in use, or on the system.
+# Nothing links against UCX. Unless told otherwise, agents load the library under UCX_ROOT or the
+# system's, since the wheel's has no RDMA.
 
 if(KVFERRY_PYTHON)
   find_package(Python 3.10 REQUIRED COMPONENTS Interpreter Development.Module)
 else()
   find_package(Python QUIET COMPONENTS Interpreter)
+endif()
+
+if(UCX_ROOT)
+  find_library(KVFERRY_UCX_LIBRARY libucp.so.0 HINTS "${UCX_ROOT}/lib" NO_CACHE)
+endif()
+if(NOT KVFERRY_UCX_LIBRARY)
+  set(KVFERRY_UCX_LIBRARY libucp.so.0)
 endif()
 
 if(NOT UCX_ROOT AND Python_Interpreter_FOUND)
@@ -17,12 +25,4 @@ find_path(KVFERRY_UCX_INCLUDE_DIR ucp/api/ucp.h HINTS "${UCX_ROOT}/include" NO_C
 if(NOT KVFERRY_UCX_INCLUDE_DIR)
   message(FATAL_ERROR
     "UCX was not found. Run `pip install libucx-cu13`, or set UCX_ROOT to where UCX is installed.")
-endif()
-
-# A wheel is built against a temporary copy; its Python package names the installed one.
-if(NOT SKBUILD)
-  find_library(KVFERRY_UCX_LIBRARY libucp.so.0 HINTS "${UCX_ROOT}/lib" NO_CACHE)
-endif()
-if(NOT KVFERRY_UCX_LIBRARY)
-  set(KVFERRY_UCX_LIBRARY libucp.so.0)
 endif()

@@ -10,7 +10,8 @@ python scripts/check_includes.py src
 # analyzer's deep mode would take as long again as all else.
 package() { python -c "import $1; print($1.__path__[0])"; }
 flags=(-Xclang -analyzer-config -Xclang mode=shallow -std=c++20 -Iinclude -Isrc -Ibench -Itests
-  -DKVFERRY_VERSION='""' -DKVFERRY_UCX_LIBRARY='""' -DKVFERRY_NIXL_LIBRARY='""'
+  -DKVFERRY_VERSION='""' -DKVFERRY_TESTS_FOLDER='""'
+  -DKVFERRY_UCX_LIBRARY='""' -DKVFERRY_NIXL_LIBRARY='""'
   -isystem "$(package libucx)/include" -isystem "$(package nanobind)/include"
   -isystem "$(python -c 'import sysconfig; print(sysconfig.get_path("include"))')")
 tidy() { xargs -0 -r -P "$(nproc)" -I{} clang-tidy --quiet {} -- "${flags[@]}" "$@"; }

@@ -12,9 +12,10 @@ kvferry_warnings(kvferry_core)
 kvferry_unity_by_folder(kvferry_core)
 target_include_directories(kvferry_core PUBLIC "${PROJECT_SOURCE_DIR}/include" .)
 target_include_directories(kvferry_core SYSTEM PUBLIC "${KVFERRY_UCX_INCLUDE_DIR}")
-target_link_libraries(kvferry_core PUBLIC Threads::Threads OpenSSL::Crypto ${CMAKE_DL_LIBS})
+target_link_libraries(kvferry_core PUBLIC Threads::Threads OpenSSL::SSL OpenSSL::Crypto ${CMAKE_DL_LIBS})
 # The simulator plants faults by linking its own copy of one of these objects, so each stays apart.
-set_source_files_properties(staging/credits.cpp transfer/protocol/receiver/receive_slots.cpp
+set_source_files_properties(staging/credits.cpp transfer/protocol/receiver/chunk_receiver.cpp
+  transfer/protocol/receiver/receive_slots.cpp
   transfer/protocol/receiver/receive_table.cpp transfer/protocol/receiver/receiver.cpp
   PROPERTIES SKIP_UNITY_BUILD_INCLUSION ON)
 set_source_files_properties(transport/ucx/ucx_api.cpp PROPERTIES

@@ -1,5 +1,6 @@
 # Caches with an oracle, and protocols joined in memory. It needs no GoogleTest.
-add_library(kvferry_ranks STATIC support/network.cpp support/rank.cpp support/scenario.cpp)
+add_library(kvferry_ranks STATIC support/network.cpp support/rank.cpp support/scenario.cpp
+  support/transport_peer.cpp)
 kvferry_warnings(kvferry_ranks)
 kvferry_unity_by_folder(kvferry_ranks)
 target_include_directories(kvferry_ranks PUBLIC .)
@@ -39,7 +40,10 @@ add_executable(kvferry_tests
   staging/arena_test.cpp
   transport/address_test.cpp
   transport/ipc/fd_server_test.cpp
-  transport/ucx/ucx_transport_test.cpp
+  transport/ucx/rdma_host_test.cpp
+  transfer/agent/lane_trial_test.cpp
+  transfer/agent/transport_test.cpp
+  transfer/protocol/lending_test.cpp
   transfer/agent/agent_test.cpp
   transfer/protocol/faults_test.cpp
   transfer/protocol/overlap_test.cpp
@@ -52,11 +56,13 @@ add_executable(kvferry_tests
   store/rpc/server_test.cpp
   store/client/store_test.cpp
   store/tier/tier_test.cpp
+  compatibility/wire_test.cpp
   topk/route_test.cpp
   topk/topk_test.cpp
   sparse/hot_cache_test.cpp)
 kvferry_warnings(kvferry_tests)
 kvferry_unity_by_folder(kvferry_tests)
+target_compile_definitions(kvferry_tests PRIVATE KVFERRY_TESTS_FOLDER="${CMAKE_CURRENT_SOURCE_DIR}")
 target_link_libraries(kvferry_tests PRIVATE kvferry_ranks GTest::gtest_main)
 
 # Tests that need a GPU have "Gpu" in their names, and skip themselves without one.
@@ -76,7 +82,8 @@ endif()
 if(KVFERRY_SANITIZE STREQUAL "thread")
   add_executable(kvferry_threaded_tests support/checks.cpp
     store/rpc/server_test.cpp store/client/store_test.cpp store/tier/tier_test.cpp
-    transfer/agent/agent_test.cpp transfer/agent/threads_test.cpp)
+    transfer/agent/agent_test.cpp transfer/agent/threads_test.cpp
+    transfer/agent/transport_test.cpp)
   kvferry_unity_by_folder(kvferry_threaded_tests)
   target_link_libraries(kvferry_threaded_tests PRIVATE kvferry_ranks GTest::gtest_main)
   target_sources(kvferry_emulated_tests PRIVATE emulator/races_test.cpp)

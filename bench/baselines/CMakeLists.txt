@@ -1,6 +1,6 @@
 # What `kvferry bench` compares kvferry with. Linked into kvferry._baselines, not into the library.
 add_library(kvferry_baselines STATIC
-  host_fragments.cpp local.cpp nixl_wire.cpp pointer_list.cpp wire.cpp)
+  host_fragments.cpp local.cpp nixl_wire.cpp pointer_list.cpp ucx_wire.cpp)
 if(KVFERRY_HAS_CUDA)
   target_sources(kvferry_baselines PRIVATE
     cuda/gather_kernel.cu cuda/list_kernel.cu cuda/read_floor.cu)

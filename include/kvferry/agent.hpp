@@ -26,18 +26,19 @@ enum class LogLevel : std::uint8_t { info, warning, error };
 struct AgentOptions {
   /// "host" or "host:port". Any address other than loopback needs `secret`.
   std::string listen = "127.0.0.1";
-  /// Must be equal on both sides. The secret keeps out mistakes, not attackers.
+  /// Must be equal on both sides, which prove it to each other by TLS. Without a secret, the agent
+  /// admits only its own user.
   std::string secret{};
   Path path = Path::automatic;
-  /// "ucx": UCX chooses among all its transports. "tcp": UCX uses only TCP. "nixl": NIXL carries
-  /// the chunks, and peers must use "nixl" too.
-  std::string transport = "ucx";
+  /// The lanes for staged chunks. "auto": shared memory within a host, else RDMA through UCX, else
+  /// TCP. "ucx" or "nixl": that lane is tried first. "tcp": only TCP, which is encrypted.
+  std::string transport = "auto";
   /// The size of each staging arena, which is allocated on first use. 0 selects the default for the
   /// arena's kind of memory.
   std::uint64_t arena_bytes = 0;
   /// How long a transfer may wait for its peer without progress.
   Seconds timeout{30};
-  /// The libucp to load. Empty: the one that kvferry was built against, or else the system's.
+  /// The libucp to load for RDMA. Empty: the one under the build's UCX_ROOT, or else the system's.
   std::string ucx_library{};
   /// The libnixl_capi to load. Empty: the one that was found at build time, or else the system's.
   std::string nixl_library{};
@@ -47,6 +48,9 @@ struct AgentOptions {
   /// callback runs on the agent's thread, so it must be brief, and must not wait for the agent or
   /// close it.
   std::function<void(LogLevel, std::string_view)> log{};
+  /// "host" or "host:port" for `Agent::address`, if peers reach the agent elsewhere than at
+  /// `listen`.
+  std::string advertise{};
 };
 
 struct SendOptions {

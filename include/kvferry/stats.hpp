@@ -21,6 +21,8 @@ struct Stats {
   /// Between host and GPU: "kernel", "dma", "bounce" for pageable memory, or "mixed".
   std::string method;
   std::uint64_t sms = 0;  ///< How many SMs the kernel of `method` used.
+  /// What carried a transfer: "direct", "shared_memory", "tcp", "ucx", "nixl" or "mixed".
+  std::string lane;
 };
 
 }  // namespace kvferry

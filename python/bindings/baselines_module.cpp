@@ -11,7 +11,7 @@
 #include "baselines/local.hpp"
 #include "baselines/nixl_wire.hpp"
 #include "baselines/read_floor.hpp"
-#include "baselines/wire.hpp"
+#include "baselines/ucx_wire.hpp"
 #include "bindings.hpp"
 #include "runtime/gpu.hpp"
 
@@ -65,16 +65,14 @@ void bind_buffer(nb::module_& module) {
 }
 
 void bind_wire(nb::module_& module) {
-  nb::class_<Wire>(module, "Wire")
-      .def(nb::init<bool, const std::string&>())
-      .def_prop_ro("address", &Wire::address)
-      .def("connect", &Wire::connect)
-      .def("serve_contiguous", &Wire::serve_contiguous, nb::keep_alive<1, 2>())
-      .def("fetch_contiguous", &Wire::fetch_contiguous, nb::keep_alive<1, 2>())
-      .def("serve_fragments", &Wire::serve_fragments, nb::keep_alive<1, 2>())
-      .def("fetch_fragments", &Wire::fetch_fragments, nb::keep_alive<1, 2>())
-      .def("serve_listed", &Wire::serve_listed, nb::keep_alive<1, 2>())
-      .def("fetch_listed", &Wire::fetch_listed, nb::keep_alive<1, 2>());
+  nb::class_<UcxWire>(module, "UcxWire")
+      .def(nb::init<const std::string&>())
+      .def_prop_ro("address", [](const UcxWire& wire) { return to_python(wire.address()); })
+      .def("connect", [](UcxWire& wire, const nb::bytes& peer) { wire.connect(from_python(peer)); })
+      .def("serve_fragments", &UcxWire::serve_fragments, nb::keep_alive<1, 2>())
+      .def("fetch_fragments", &UcxWire::fetch_fragments, nb::keep_alive<1, 2>())
+      .def("serve_listed", &UcxWire::serve_listed, nb::keep_alive<1, 2>())
+      .def("fetch_listed", &UcxWire::fetch_listed, nb::keep_alive<1, 2>());
   nb::class_<NixlWire>(module, "NixlWire")
       .def(nb::init<const std::string&, bool>())
       .def("expose", &NixlWire::expose, nb::keep_alive<1, 2>())

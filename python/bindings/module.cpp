@@ -2,6 +2,7 @@
 #include <array>
 #include <cstring>
 #include <exception>
+#include <system_error>
 
 #include "bindings.hpp"
 #include "kvferry/device.hpp"
@@ -21,12 +22,18 @@ nb::object to_exception(const Error& error) {
       .attr(kClasses.at(static_cast<std::size_t>(error.code())))(text);
 }
 
+void set_python_error(const Error& error) {
+  const nb::object exception = to_exception(error);
+  PyErr_SetObject(exception.type().ptr(), exception.ptr());
+}
+
 void translate(const std::exception_ptr& thrown, void* /*unused*/) {
   try {
     std::rethrow_exception(thrown);
   } catch (const Error& error) {
-    const nb::object exception = to_exception(error);
-    PyErr_SetObject(exception.type().ptr(), exception.ptr());
+    set_python_error(error);
+  } catch (const std::system_error& error) {
+    set_python_error({ErrorCode::system, error.what()});
   }
 }
 

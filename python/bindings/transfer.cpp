@@ -93,7 +93,7 @@ void bind_agent(nb::module_& module) {
           "__init__",
           [](Agent* self, std::string listen, std::string secret, Path path, std::string transport,
              std::uint64_t arena_bytes, double timeout, std::string ucx_library,
-             std::string nixl_library, bool checksum, LogQueue& log) {
+             std::string nixl_library, bool checksum, LogQueue& log, std::string advertise) {
             const GilRelease release;
             new (self) Agent(
                 {.listen = std::move(listen),
@@ -105,7 +105,8 @@ void bind_agent(nb::module_& module) {
                  .ucx_library = std::move(ucx_library),
                  .nixl_library = std::move(nixl_library),
                  .checksum = checksum,
-                 .log = [&log](LogLevel level, std::string_view text) { log.push(level, text); }});
+                 .log = [&log](LogLevel level, std::string_view text) { log.push(level, text); },
+                 .advertise = std::move(advertise)});
           },
           nb::keep_alive<1, 11>())
       .def_prop_ro("address", &Agent::address)

@@ -8,13 +8,12 @@ import time
 import weakref
 from collections.abc import Iterable
 from dataclasses import dataclass
-from importlib.util import find_spec
-from pathlib import Path
 from typing import Any, Literal
 
 from . import _checks, _core, _frameworks
 from ._cache import Span
 from ._handle import SIGNAL_CHECK_SECONDS, Handle
+from ._libraries import packaged_nixl
 from ._log import LogRelay
 
 
@@ -27,24 +26,6 @@ class AgentStats:
     arena_bytes_in_use: int
     connections: int
     open_transfers: int
-
-
-def packaged_ucx() -> str:
-    """The path of the libucx wheel's library, or "" (use the system's) without that wheel."""
-    spec = find_spec("libucx")
-    if spec is None or spec.origin is None:
-        return ""
-    return str(Path(spec.origin).parent / "lib" / "libucp.so.0")
-
-
-def packaged_nixl() -> str:
-    """The path of the nixl wheel's library, or "" without that wheel. Does not import nixl."""
-    for package in ("nixl_cu13", "nixl_cu12"):
-        spec = find_spec(package)
-        if spec is not None and spec.origin is not None:
-            folder = Path(spec.origin).parents[1] / f".{package}.mesonpy.libs"
-            return str(folder / "libnixl_capi.so")
-    return ""
 
 
 def _library(path: str | os.PathLike[str], name: str) -> str:
@@ -70,16 +51,18 @@ class Agent:
 
     Args:
         listen: "host" or "host:port". Any address but loopback needs `secret`.
-        secret: Must be equal on both sides. It guards against mistakes, not attackers.
+        advertise: "host" or "host:port" for `address`, if peers reach the agent elsewhere.
+        secret: Must be equal on both sides, which prove it to each other by TLS. Without a secret,
+            the agent admits only its own user.
         path: "auto" reads directly from a source whose GPU memory can be mapped, and otherwise
             stages. With "direct", a receive that would need staging fails. With "staged", no peer
             may map this agent's caches.
-        transport: "ucx" lets UCX choose among all its transports; "tcp" restricts UCX to TCP; with
-            "nixl", which peers must use too, NIXL carries the chunks.
+        transport: The lanes for staged chunks. "auto" takes shared memory within a host, else RDMA
+            through UCX, else TCP. "ucx" and "nixl" try that lane first. "tcp" takes only TCP.
         arena_bytes: The size of each staging arena, which is made on first use.
         timeout: The seconds that a transfer may wait for its peer without progress.
         checksum: Compares checksums of the cells on both sides of every transfer.
-        ucx_library: A libucp.so to load in place of the libucx wheel's.
+        ucx_library: A libucp.so to load for RDMA in place of the system's.
         nixl_library: A libnixl_capi.so to load in place of the nixl wheel's.
     """
 
@@ -87,9 +70,10 @@ class Agent:
         self,
         *,
         listen: str = "127.0.0.1",
+        advertise: str | None = None,
         secret: str | None = None,
         path: Literal["auto", "direct", "staged"] = "auto",
-        transport: Literal["ucx", "tcp", "nixl"] = "ucx",
+        transport: Literal["auto", "tcp", "ucx", "nixl"] = "auto",
         arena_bytes: int | None = None,
         timeout: float = 30,
         checksum: bool = False,
@@ -108,12 +92,17 @@ class Agent:
             _checks.text(transport, "transport"),
             int(arena_bytes or 0),
             _checks.seconds(timeout, "timeout"),
-            _library(packaged_ucx() if ucx_library is None else ucx_library, "ucx_library"),
+            _library("" if ucx_library is None else ucx_library, "ucx_library"),
             _library(packaged_nixl() if nixl_library is None else nixl_library, "nixl_library"),
             _checks.instance(checksum, bool, "checksum"),
             lines,
+            "" if advertise is None else _checks.text(advertise, "advertise"),
         )
-        self._log = LogRelay(lines, self.address)
+        try:
+            self._log = LogRelay(lines, self.address)
+        except BaseException:
+            self._native.close()  # A traceback would otherwise keep the port open.
+            raise
         # The finalizer also runs at exit, while the interpreter can still release the arrays.
         weakref.finalize(self, _close, self._native, self._log)
 

@@ -39,6 +39,8 @@ class Stats:
     """Between host and GPU: "kernel", "dma", "bounce" for pageable memory, or "mixed"."""
     sms: int
     """How many SMs the kernel between host and GPU used."""
+    lane: str
+    """What carried a transfer: "direct", "shared_memory", "tcp", "ucx", "nixl" or "mixed"."""
 
 
 class Handle:

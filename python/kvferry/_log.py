@@ -5,6 +5,7 @@ import os
 import threading
 
 from . import _core
+from ._errors import Error
 
 _LEVELS = (logging.INFO, logging.WARNING, logging.ERROR)
 # `flush` has a time limit because a handler may be stuck, or waiting for the thread that closes the
@@ -21,7 +22,10 @@ class LogRelay:
     def __init__(self, queue: _core.LogQueue, address: str) -> None:
         self._queue, self._address, self._process = queue, address, os.getpid()
         self._thread = threading.Thread(target=self._run, name="kvferry-log", daemon=True)
-        self._thread.start()
+        try:
+            self._thread.start()
+        except RuntimeError as error:
+            raise Error(f"could not start the thread kvferry-log: {error}") from None
 
     def close(self) -> None:
         if os.getpid() == self._process:

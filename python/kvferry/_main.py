@@ -76,8 +76,19 @@ def _bench(arguments: argparse.Namespace) -> None:
 
 def _doctor(arguments: argparse.Namespace) -> None:
     from ._cli.doctor import doctor
+    from ._cli.link_check import measure_peer, serve_one_peer
 
-    doctor(arguments.ucx_library)
+    if arguments.listen is None and arguments.peer is None:
+        if arguments.secret_file or arguments.transport or arguments.device:
+            raise InvalidArgument("--secret-file, --transport and --device need --listen or --peer")
+        doctor(arguments.ucx_library)
+        return
+    shared = _device(arguments.device), arguments.secret_file
+    options = {"transport": arguments.transport or "auto", "ucx_library": arguments.ucx_library}
+    if arguments.peer is None:
+        serve_one_peer(arguments.listen, *shared, **options)
+    else:
+        measure_peer(arguments.peer, arguments.listen or "0.0.0.0", *shared, **options)
 
 
 def _serve(arguments: argparse.Namespace) -> None:

@@ -9,6 +9,7 @@
 #include <system_error>
 
 #include "runtime/gpu.hpp"
+#include "runtime/os/shared_file.hpp"
 #include "runtime/require.hpp"
 
 namespace kvferry::detail {
@@ -44,8 +45,35 @@ void* allocate_memory(Memory memory, std::size_t bytes) {
 
 Buffer::Buffer(Memory memory, std::size_t bytes)
     : data_(static_cast<std::byte*>(allocate_memory(memory, bytes)),
-            {.memory = memory, .bytes = bytes}) {
+            {.memory = memory, .bytes = bytes, .mapped = false}) {
   count_allocation();
+}
+
+Buffer Buffer::shareable(Memory memory, std::size_t bytes) {
+  if (memory.kind == Memory::Kind::device) return {memory, bytes};
+  UniqueFd file = create_shared_file("kvferry-arena", bytes);
+  Buffer buffer = map(file, memory, bytes);
+  buffer.file_ = std::move(file);
+  return buffer;
+}
+
+Buffer Buffer::map(const UniqueFd& file, Memory memory, std::size_t bytes) {
+  Buffer buffer;
+  buffer.data_ = {map_shared_file(file, bytes), {.memory = {}, .bytes = bytes, .mapped = true}};
+  count_allocation();
+  if (memory.kind == Memory::Kind::pinned) {
+    const gpu::DeviceScope scope(memory.gpu);
+    gpu::pin(buffer.data(), bytes);
+    buffer.data_.get_deleter().memory = memory;
+    const auto address = reinterpret_cast<std::uintptr_t>(buffer.data());
+    buffer.gpu_offset_ = gpu::find_pinned_range(address).value().gpu_offset;
+  }
+  return buffer;
+}
+
+std::byte* Buffer::data_for(Device device) const {
+  return reinterpret_cast<std::byte*>(reinterpret_cast<std::uintptr_t>(data()) +
+                                      (device.is_gpu() ? gpu_offset_ : 0));
 }
 
 void Buffer::Release::operator()(std::byte* data) const noexcept {
@@ -54,7 +82,12 @@ void Buffer::Release::operator()(std::byte* data) const noexcept {
       munmap(data, bytes);
       break;
     case Memory::Kind::pinned:
-      gpu::deallocate_pinned(data);
+      if (mapped) {
+        gpu::unpin(data);
+        munmap(data, bytes);
+      } else {
+        gpu::deallocate_pinned(data);
+      }
       break;
     case Memory::Kind::device:
       gpu::deallocate(data);

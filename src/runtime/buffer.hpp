@@ -7,6 +7,7 @@
 #include <memory>
 
 #include "kvferry/device.hpp"
+#include "runtime/os/unique_fd.hpp"
 
 namespace kvferry::detail {
 
@@ -29,19 +30,29 @@ class Buffer {
  public:
   Buffer() = default;
   Buffer(Memory memory, std::size_t bytes);
+  /// Memory that another process can map: host memory through `file()`, and device memory by IPC.
+  static Buffer shareable(Memory memory, std::size_t bytes);
+  /// Maps the `file()` of another process's buffer, as host memory that may be pinned.
+  static Buffer map(const UniqueFd& file, Memory memory, std::size_t bytes);
 
   [[nodiscard]] std::byte* data() const { return data_.get(); }
   [[nodiscard]] std::size_t size() const { return data_ ? data_.get_deleter().bytes : 0; }
   [[nodiscard]] Memory memory() const { return data_.get_deleter().memory; }
+  /// The address of the memory for code that runs on `device`.
+  [[nodiscard]] std::byte* data_for(Device device) const;
+  [[nodiscard]] const UniqueFd& file() const { return file_; }
 
  private:
   struct Release {
     Memory memory;
     std::size_t bytes;
+    bool mapped;  ///< From a file.
     void operator()(std::byte* data) const noexcept;
   };
 
   std::unique_ptr<std::byte, Release> data_;
+  UniqueFd file_;
+  std::uintptr_t gpu_offset_ = 0;
 };
 
 /// Copies between the host and `device`, ordered after the device's default stream, and waits.

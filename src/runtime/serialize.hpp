@@ -5,10 +5,12 @@
 #include <bit>
 #include <concepts>
 #include <cstdint>
+#include <cstring>
 #include <string>
 #include <string_view>
 #include <tuple>
 #include <type_traits>
+#include <variant>
 #include <vector>
 
 #include "runtime/require.hpp"
@@ -26,10 +28,20 @@ static_assert(std::endian::native == std::endian::little);
 template <typename T>
 concept Scalar = std::is_arithmetic_v<T> || std::is_enum_v<T>;
 
+enum class Encoding : std::uint8_t {
+  /// A struct is just its fields.
+  fixed,
+  /// A struct starts with its size, so that a later release can append fields. A reader skips the
+  /// fields that it does not know. A release lists those that it appends in `added_fields`, which
+  /// is defined like `fields`; they keep their defaults if the writer left them out.
+  extensible,
+};
+
 /// Appends values to a string.
 class Writer {
  public:
-  explicit Writer(std::string& out) : out_(&out) {}
+  explicit Writer(std::string& out, Encoding encoding = Encoding::fixed)
+      : out_(&out), encoding_(encoding) {}
 
   template <Scalar T>
   void put(T value) {
@@ -54,18 +66,37 @@ class Writer {
   template <typename T>
     requires requires(const T& value) { fields(value); }
   void put(const T& value) {
-    std::apply([this](const auto&... field) { (this->put(field), ...); }, fields(value));
+    const auto put_each = [this](const auto&... field) { (this->put(field), ...); };
+    if (encoding_ == Encoding::fixed) {
+      std::apply(put_each, fields(value));
+      return;
+    }
+    const std::size_t start = out_->size();
+    put(std::uint32_t{0});
+    std::apply(put_each, fields(value));
+    if constexpr (requires { added_fields(value); }) std::apply(put_each, added_fields(value));
+    const auto size = static_cast<std::uint32_t>(out_->size() - start - sizeof(std::uint32_t));
+    std::memcpy(&(*out_)[start], &size, sizeof size);
+  }
+
+  /// Writes the index of the alternative as one byte, and then the alternative.
+  template <typename... Alternatives>
+  void put(const std::variant<Alternatives...>& value) {
+    put(static_cast<std::uint8_t>(value.index()));
+    std::visit([this](const auto& body) { this->put(body); }, value);
   }
 
  private:
   std::string* out_;
+  Encoding encoding_;
 };
 
 /// Reads what a `Writer` wrote. Safe on untrusted input: it never reads out of bounds, and
 /// allocates only in proportion to the input's size.
 class Reader {
  public:
-  explicit Reader(std::string_view in) : in_(in) {}
+  explicit Reader(std::string_view in, Encoding encoding = Encoding::fixed)
+      : in_(in), encoding_(encoding) {}
 
   template <Scalar T>
   void get(T& value) {
@@ -92,7 +123,24 @@ class Reader {
   template <typename T>
     requires requires(T& value) { fields(value); }
   void get(T& value) {
-    std::apply([this](auto&... field) { (this->get(field), ...); }, fields(value));
+    if (encoding_ == Encoding::fixed) {
+      std::apply([this](auto&... field) { (this->get(field), ...); }, fields(value));
+      return;
+    }
+    Reader body(read<std::string_view>(), encoding_);
+    std::apply([&body](auto&... field) { (body.get(field), ...); }, fields(value));
+    if constexpr (requires { added_fields(value); }) {
+      std::apply([&body](auto&... field) { ((body.at_end() ? void() : body.get(field)), ...); },
+                 added_fields(value));
+    }
+  }
+
+  template <typename... Alternatives>
+  void get(std::variant<Alternatives...>& value) {
+    const std::size_t type = read<std::uint8_t>();
+    require(type < sizeof...(Alternatives), "there is no message of type ", type);
+    std::size_t index = 0;
+    ((index++ == type ? get(value.template emplace<Alternatives>()) : void()), ...);
   }
 
   template <typename T>
@@ -115,18 +163,19 @@ class Reader {
   }
 
   std::string_view in_;
+  Encoding encoding_;
 };
 
 template <typename T>
-std::string to_bytes(const T& value) {
+std::string to_bytes(const T& value, Encoding encoding = Encoding::fixed) {
   std::string bytes;
-  Writer(bytes).put(value);
+  Writer(bytes, encoding).put(value);
   return bytes;
 }
 
 template <typename T>
-T from_bytes(std::string_view bytes) {
-  Reader reader(bytes);
+T from_bytes(std::string_view bytes, Encoding encoding = Encoding::fixed) {
+  Reader reader(bytes, encoding);
   T value = reader.read<T>();
   reader.finish();
   return value;

@@ -1,17 +1,31 @@
 #include "staging/arena.hpp"
 
 #include "runtime/require.hpp"
+#include "runtime/trace.hpp"
 
 namespace kvferry::detail {
 
-std::byte* Arena::address(const ArenaRegion& region, std::uint64_t bytes) const {
-  require(bytes <= region.bytes, "a chunk of ", bytes, " B is larger than its region of ",
-          region.bytes, " B");
-  require(region.memory == buffer_.memory() && region.offset <= size() &&
-              region.bytes <= size() - region.offset,
+const std::shared_ptr<const Buffer>& Arenas::in(Memory memory) {
+  if (const auto known = arenas_.find(memory); known != arenas_.end()) return known->second;
+  const Trace trace("make arena");
+  const std::uint64_t bytes = ArenaSizes::choose(memory.kind, arena_bytes_).bytes;
+  std::shared_ptr<const Buffer> arena;
+  try {
+    arena = std::make_shared<Buffer>(shareable_ ? Buffer::shareable(memory, bytes)
+                                                : Buffer(memory, bytes));
+  } catch (const Error& error) {
+    fail(error.code(), "no arena could be made; a smaller arena_bytes may help: ", error.what());
+  }
+  total_bytes_ += bytes;
+  return arenas_[memory] = std::move(arena);
+}
+
+const Buffer& Arenas::containing(const ArenaRegion& region) {
+  const Buffer& arena = *in(region.memory);
+  require(region.offset <= arena.size() && region.bytes <= arena.size() - region.offset,
           "a region of ", region.bytes, " B at offset ", region.offset, " is not in this arena of ",
-          size(), " B");
-  return buffer_.data() + region.offset;
+          arena.size(), " B");
+  return arena;
 }
 
 }  // namespace kvferry::detail

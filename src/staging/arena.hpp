@@ -1,8 +1,7 @@
 #pragma once
 
-#include <cstddef>
 #include <cstdint>
-#include <functional>
+#include <map>
 #include <memory>
 
 #include "runtime/buffer.hpp"
@@ -10,27 +9,25 @@
 
 namespace kvferry::detail {
 
-/// The staging memory that regions refer to. An arena is allocated once and registered with the
-/// transport once. The owner must drain all work on an arena before destroying it; the destructor
-/// unregisters the memory and then frees it.
-class Arena {
+/// An agent's staging memory: one arena for each kind of memory, made on first use and then kept.
+/// The owner must end all work on the arenas before destroying them.
+class Arenas {
  public:
-  /// The transport's record of the memory. Destroying the record unregisters the memory.
-  using Registration = std::shared_ptr<void>;
+  /// `arena_bytes` is the agent's option. Peers on this host can map `shareable` arenas.
+  Arenas(std::uint64_t arena_bytes, bool shareable)
+      : arena_bytes_(arena_bytes), shareable_(shareable) {}
 
-  Arena(Memory memory, std::uint64_t bytes,
-        const std::function<Registration(const Buffer&)>& register_memory)
-      : buffer_(memory, bytes), registration_(register_memory(buffer_)) {}
+  const std::shared_ptr<const Buffer>& in(Memory memory);
+  /// The arena of `region`. Throws unless the region lies within it.
+  const Buffer& containing(const ArenaRegion& region);
 
-  /// The address of `region`. Throws unless `bytes` fit the region, and the region fits the arena.
-  [[nodiscard]] std::byte* address(const ArenaRegion& region, std::uint64_t bytes) const;
-
-  [[nodiscard]] void* registration() const { return registration_.get(); }
-  [[nodiscard]] std::uint64_t size() const { return buffer_.size(); }
+  [[nodiscard]] std::uint64_t total_bytes() const { return total_bytes_; }
 
  private:
-  Buffer buffer_;
-  Registration registration_;
+  std::uint64_t arena_bytes_;
+  bool shareable_;
+  std::map<Memory, std::shared_ptr<const Buffer>> arenas_;
+  std::uint64_t total_bytes_ = 0;
 };
 
 }  // namespace kvferry::detail

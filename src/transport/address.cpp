@@ -28,7 +28,7 @@ const sockaddr_in6& v6(const sockaddr_storage& storage) {
   return reinterpret_cast<const sockaddr_in6&>(storage);
 }
 
-Address with_port(const sockaddr* host, int port) {
+Address make_address(const sockaddr* host, int port) {
   sockaddr_storage storage{};
   std::memcpy(&storage, host,
               host->sa_family == AF_INET ? sizeof(sockaddr_in) : sizeof(sockaddr_in6));
@@ -67,7 +67,7 @@ Address Address::parse(const std::string& text, const char* what) {
   sockaddr_in numeric{};
   numeric.sin_family = AF_INET;
   if (inet_pton(AF_INET, host.c_str(), &numeric.sin_addr) == 1) {
-    return with_port(reinterpret_cast<const sockaddr*>(&numeric), port);
+    return make_address(reinterpret_cast<const sockaddr*>(&numeric), port);
   }
   addrinfo hints{};
   hints.ai_socktype = SOCK_STREAM;
@@ -78,7 +78,7 @@ Address Address::parse(const std::string& text, const char* what) {
   // Both ends must pick the same family for a name that has two.
   const addrinfo* chosen = found;
   while (chosen->ai_family != AF_INET && chosen->ai_next != nullptr) chosen = chosen->ai_next;
-  return with_port((chosen->ai_family == AF_INET ? chosen : found)->ai_addr, port);
+  return make_address((chosen->ai_family == AF_INET ? chosen : found)->ai_addr, port);
 }
 
 socklen_t Address::size() const {
@@ -105,6 +105,8 @@ std::string Address::text() const {
          std::to_string(port());
 }
 
+Address Address::with_port(int port) const { return make_address(native(), port); }
+
 Address Address::advertised() const {
   if (!wildcard()) return *this;
   ifaddrs* found = nullptr;
@@ -115,7 +117,7 @@ Address Address::advertised() const {
         (each->ifa_flags & (IFF_RUNNING | IFF_LOOPBACK)) != IFF_RUNNING) {
       continue;
     }
-    const Address own = with_port(each->ifa_addr, port());
+    const Address own = make_address(each->ifa_addr, port());
     if (!own.host().starts_with("fe80:")) return own;
   }
   fail(ErrorCode::invalid_argument, "listen is ", text(),

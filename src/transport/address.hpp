@@ -10,8 +10,7 @@ namespace kvferry::detail {
 class Address {
  public:
   /// Parses "host", "host:port" or "[v6]:port", and resolves host names. `what` names the argument
-  /// in errors. All of 127.0.0.0/8 becomes 127.0.0.1, the only IPv4 loopback address that UCX has a
-  /// device for.
+  /// in errors. All of 127.0.0.0/8 becomes 127.0.0.1, so that an agent has one loopback address.
   static Address parse(const std::string& text, const char* what);
   /// Converts an IPv4-mapped IPv6 address back to IPv4.
   explicit Address(const sockaddr_storage& storage);
@@ -26,6 +25,7 @@ class Address {
   [[nodiscard]] bool wildcard() const { return host() == "0.0.0.0" || host() == "::"; }
   /// The numeric form, which `parse` accepts.
   [[nodiscard]] std::string text() const;
+  [[nodiscard]] Address with_port(int port) const;
   /// The address to give to peers: this one, or for a wildcard, the first address of this host that
   /// other hosts could reach.
   [[nodiscard]] Address advertised() const;

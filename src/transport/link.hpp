@@ -1,8 +1,10 @@
-// The ids and limits that the transports share with the protocol.
+// The ids and limits that the transport shares with the protocol.
 #pragma once
 
 #include <cstddef>
 #include <cstdint>
+
+#include "runtime/serialize.hpp"
 
 namespace kvferry::detail {
 
@@ -16,6 +18,16 @@ constexpr LinkId kInbound = LinkId{1} << 63U;
 
 constexpr bool is_inbound(LinkId link) { return (link & kInbound) != 0; }
 
+/// The error for a link whose connection has failed.
+inline Error peer_gone(std::string_view cause) {
+  return {ErrorCode::peer_lost, concat("the peer is gone or cannot be reached (", cause, ")")};
+}
+
+/// The error for a link on which the peer has sent something invalid.
+inline Error broken_protocol(const Error& cause) {
+  return {ErrorCode::peer_lost, concat("the protocol was broken: ", cause.what())};
+}
+
 constexpr std::size_t kMaxMessageBytes = 64U << 20U;
 
 /// Names a chunk on its link.
@@ -25,5 +37,7 @@ struct ChunkTag {
 
   bool operator==(const ChunkTag&) const = default;
 };
+
+auto fields(MaybeConst<ChunkTag> auto& x) { return std::tie(x.transfer, x.index); }
 
 }  // namespace kvferry::detail

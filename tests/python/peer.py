@@ -1,8 +1,10 @@
 """A rank and its agent in a process of their own."""
 
+import ipaddress
 import multiprocessing
 import os
 import signal
+import textwrap
 from contextlib import suppress
 from pathlib import Path
 
@@ -57,6 +59,18 @@ class PeerWorker:
     def stats(self):
         return self.agent.stats
 
+    def listening(self):
+        """The address and port of each TCP socket on which this process listens."""
+        own = {link.resolve().name for link in Path("/proc/self/fd").iterdir()}
+        found = []
+        for table in Path("/proc/self/net").glob("tcp*"):
+            for row in map(str.split, table.read_text().splitlines()[1:]):
+                if row[3] == "0A" and f"socket:[{row[9]}]" in own:
+                    words, port = row[1].split(":")
+                    packed = b"".join(bytes.fromhex(w)[::-1] for w in textwrap.wrap(words, 8))
+                    found.append((ipaddress.ip_address(packed), int(port, 16)))
+        return found
+
     def fill(self, request):
         self.rank.fill(request)
 
@@ -92,10 +106,10 @@ def _serve(pipe, environment):
 
 
 class Peer:
-    """A proxy for a `PeerWorker` in a spawned process. Exceptions are re-raised in the caller."""
+    """A proxy for a `PeerWorker` in a new process. Exceptions are re-raised in the caller."""
 
-    def __init__(self, **environment):
-        context = multiprocessing.get_context("spawn")
+    def __init__(self, start_method="spawn", **environment):
+        context = multiprocessing.get_context(start_method)
         self._pipe, theirs = context.Pipe()
         self.process = context.Process(target=_serve, args=(theirs, environment), daemon=True)
         self.process.start()

@@ -1,4 +1,4 @@
-"""Every combination of transport, memory and path for a transfer between two processes."""
+"""Every combination of lane and memory for a transfer between two processes."""
 
 from dataclasses import dataclass, replace
 
@@ -16,6 +16,11 @@ class Route:
     memory: str = "numpy"
     path: str = "staged"
 
+    @property
+    def lane(self):
+        on_one_host = "shared_memory" if self.transport == "auto" else self.transport
+        return "direct" if self.path == "direct" else on_one_host
+
     def open(self, peer, **options):
         usual = {"transport": self.transport, "path": self.path, "arena_bytes": 64 << 10}
         return peer.open(**usual | options)
@@ -32,7 +37,7 @@ class Route:
         sender.fill(request)
         sender.send(key)
         receiver.receive(key, address)
-        assert receiver.wait(key).path == sender.wait(key).path == self.path
+        assert receiver.wait(key).lane == sender.wait(key).lane == self.lane
         receiver.check(request)
         for peer in (sender, receiver):
             await_idle(peer)
@@ -51,13 +56,14 @@ def start_transfer(sender, receiver, address, key, **options):
 
 
 HOST_ROUTES = [
-    pytest.param(Route("ucx"), id="ucx"),
+    pytest.param(Route("auto"), id="shared-memory"),
     pytest.param(Route("tcp"), id="tcp"),
     pytest.param(Route("nixl"), id="nixl", marks=needs_nixl),
 ]
 ROUTES = [
     *HOST_ROUTES,
-    pytest.param(Route("ucx", "cuda", "direct"), id="gpu-direct", marks=needs_gpu),
-    pytest.param(Route("ucx", "cuda"), id="gpu-ucx", marks=needs_gpu),
+    pytest.param(Route("auto", "cuda", "direct"), id="gpu-direct", marks=needs_gpu),
+    pytest.param(Route("auto", "cuda"), id="gpu-shared-memory", marks=needs_gpu),
+    pytest.param(Route("tcp", "cuda"), id="gpu-tcp", marks=needs_gpu),
     pytest.param(Route("nixl", "cuda"), id="gpu-nixl", marks=[needs_gpu, needs_nixl]),
 ]

@@ -8,12 +8,12 @@ from pathlib import Path
 import pytest
 
 import kvferry as kv
-from kvferry._agent import packaged_nixl
+from kvferry._libraries import packaged_nixl
 
 needs_gpu = pytest.mark.skipif(kv.gpu_count() == 0, reason="there is no GPU, or no CUDA build")
 needs_nixl = pytest.mark.skipif(not packaged_nixl(), reason="the nixl wheel is not installed")
 
-TRANSPORTS = ["ucx", "tcp", pytest.param("nixl", marks=needs_nixl)]
+TRANSPORTS = ["auto", "tcp", pytest.param("nixl", marks=needs_nixl)]
 
 
 def eventually(condition):

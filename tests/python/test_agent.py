@@ -234,7 +234,7 @@ with kv.Agent(secret=sys.argv[2] or None) as agent:
 
 
 @pytest.mark.skipif(os.geteuid() != 0, reason="only root can act as another user")
-@pytest.mark.parametrize(("secret", "result"), [("", "PeerLost"), ("shared", "NoneType")])
+@pytest.mark.parametrize(("secret", "result"), [("", "Mismatch"), ("shared", "NoneType")])
 def test_another_user_of_the_host_needs_a_secret(secret, result):
     with kv.Agent(secret=secret or None) as agent:
         agent.send("key", Rank().fill().span)

@@ -8,10 +8,10 @@ import pytest
 from support import run_python
 
 import kvferry as kv
-from kvferry._agent import packaged_nixl
 from kvferry._cli import cluster
 from kvferry._cli.layouts import parse_layout
 from kvferry._cli.rank import SyntheticRank
+from kvferry._libraries import packaged_nixl
 from kvferry._models import PRESETS
 
 SMALL = {"num_hidden_layers": 3, "num_attention_heads": 4, "hidden_size": 64}

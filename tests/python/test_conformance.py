@@ -1,11 +1,9 @@
 """What must hold between real processes, on every transport and path."""
 
-import ipaddress
 import itertools
 import os
 import signal
 import time
-from pathlib import Path
 
 import numpy as np
 import pytest
@@ -293,28 +291,14 @@ def test_a_sender_that_drains_still_serves_its_offers(peers, route):
     receiver.check()
 
 
-def listening_addresses(_):
-    own = {link.resolve().name for link in Path("/proc/self/fd").iterdir()}
-    rows = [
-        line.split()
-        for table in Path("/proc/self/net").glob("tcp*")
-        for line in table.read_text().splitlines()[1:]
-    ]
-    words = [row[1].split(":")[0] for row in rows if row[3] == "0A" and f"socket:[{row[9]}]" in own]
-    return [
-        ipaddress.ip_address(
-            b"".join(bytes.fromhex(w[i : i + 8])[::-1] for i in range(0, len(w), 8))
-        )
-        for w in words
-    ]
-
-
 @host_routes
-def test_nothing_listens_off_loopback(peers, route):
-    route.move(*peers, route.connect(*peers), "key", 0)
+def test_nothing_listens_off_loopback_and_only_nixl_opens_ports_of_its_own(peers, route):
+    address = route.connect(*peers)
+    route.move(*peers, address, "key", 0)
     for peer in peers:
-        addresses = peer.run(listening_addresses)
-        assert addresses and all(address.is_loopback for address in addresses)
+        listening = peer.listening()
+        assert listening and all(host.is_loopback for host, _ in listening)
+        assert route.transport == "nixl" or len(listening) == 1
 
 
 @needs_nixl

@@ -5,18 +5,16 @@ import re
 import pytest
 
 import kvferry as kv
-from kvferry._agent import packaged_nixl
 from kvferry._cli import findings
 from kvferry._cli.doctor import group_limit
-from kvferry._cli.findings import Driver, Ucx
+from kvferry._cli.findings import Driver, Trial
+from kvferry._libraries import packaged_nixl
 from kvferry._main import main
-
-WHEEL, WITH_VERBS = (Ucx("/lib/libucp.so.0", "1.22.0", verbs) for verbs in (False, True))
 
 
 def test_doctor_reports_this_machine(cli):
     out = cli("doctor")
-    assert re.search(r"ok +UCX: 1\.\d+.*libucp.*moved a cache", out)
+    assert "ok    shared memory: it has moved" in out and "ok    TCP: it has moved" in out
     assert ("ok    NIXL" in out) == bool(packaged_nixl())
     assert ("ok    IPC" in out) == ("ok    GPUs" in out) == (kv.gpu_count() > 0)
     assert all(
@@ -24,10 +22,12 @@ def test_doctor_reports_this_machine(cli):
     )
 
 
-def test_doctor_fails_without_ucx_but_reports_the_other_checks(capsys, tmp_path):
+def test_doctor_fails_for_a_missing_ucx_but_reports_the_other_checks(capsys, tmp_path):
     assert main(["doctor", "--ucx-library", str(tmp_path / "[bold]absent.so")]) == 1
     out = capsys.readouterr().out
-    assert re.search(r"FAIL +UCX: .*\[bold\]absent.so", out) and "pinned memory" in out
+    assert (
+        re.search(r"FAIL .* could not load UCX .*\[bold\]absent.so", out) and "pinned memory" in out
+    )
 
 
 @pytest.mark.parametrize(
@@ -39,11 +39,14 @@ def test_doctor_fails_without_ucx_but_reports_the_other_checks(capsys, tmp_path)
         (findings.gpus(Driver(13000, ("H100",)), 0)[-1], "nvcc"),
         (findings.gpus(Driver(13000, ("H100",)), 1)[-1], None),
         (findings.ipc("it could not be mapped"), "--ipc=host"),
-        (findings.rdma([], WITH_VERBS), "/dev/infiniband"),
-        (findings.rdma(["mlx5_0"], WHEEL), "verbs"),
-        (findings.rdma(["mlx5_0"], WITH_VERBS), None),
-        (findings.nixl("it could not be loaded"), "kvferry[nixl]"),
-        (findings.locked_memory(8 << 20, ["mlx5_0"]), "ulimit -l"),
+        (findings.shared_memory(Trial("it is forbidden")), "memfd_create"),
+        (findings.tcp(Trial("it is forbidden", arrived=False)), "again"),
+        (findings.rdma([], None), "/dev/infiniband"),
+        (findings.rdma(["mlx5_0"], Trial("this UCX has no RDMA verbs")), "verbs"),
+        (findings.rdma(["mlx5_0"], Trial("it is slower", on_lane=True)), "nvidia-peermem"),
+        (findings.rdma(["mlx5_0"], Trial(on_lane=True)), None),
+        (findings.nixl(Trial("it could not be loaded", arrived=False)), "kvferry[nixl]"),
+        (findings.locked_memory(64 << 20, ["mlx5_0"]), "ulimit -l"),
         (findings.locked_memory(8 << 20, []), None),
         (findings.locked_memory(None, ["mlx5_0"]), None),
         (findings.pinned_memory(64 << 30, 8 << 30), "memory limit"),

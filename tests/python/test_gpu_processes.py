@@ -1,7 +1,5 @@
 """Transfers of GPU memory between real processes."""
 
-import ctypes
-import re
 from dataclasses import replace
 
 import pytest
@@ -61,34 +59,29 @@ def test_direct_fan_in_of_tensors_that_share_an_allocation(peers, receiver):
     assert (received.stats.path, received.stats.launches) == ("direct", 1)
 
 
-@pytest.mark.parametrize("transport", ["ucx", pytest.param("nixl", marks=needs_nixl)])
+@pytest.mark.parametrize("transport", ["auto", pytest.param("nixl", marks=needs_nixl)])
 def test_staged_chunks_stay_in_device_memory(peers, transport):
     address = peers[0].open(path="staged", transport=transport)
     peers[0].new_cache(LARGE, "cuda", request=0)
     with kv.Agent(path="staged", transport=transport) as receiver:
         pull(receiver, peers[0], address, "key")
-        assert receiver.stats.arena_bytes == 1 << 30
+        assert peers[0].stats().arena_bytes == 1 << 30
+        assert receiver.stats.arena_bytes == (1 << 30 if transport == "nixl" else 0)
 
 
-def flush_files(_):
-    ctypes.CDLL(None).fflush(None)
-
-
-def test_the_receiver_reads_device_chunks_and_the_sender_never_writes_them(tmp_path):
-    told = {"UCX_PROTO_INFO": "y", "UCX_LOG_FILE": str(tmp_path / "%p.log")}
-    with Peer(**told) as sender, Peer(**told) as receiver:
-        address = sender.open(path="staged")
-        receiver.open(path="staged")
+@needs_nixl
+def test_a_lane_that_cannot_reach_gpu_memory_stages_in_pinned_memory():
+    """Over TCP, as over RDMA without GPUDirect, UCX moves GPU memory by way of the host."""
+    with Peer(UCX_TLS="tcp,cuda_copy") as sender, Peer(UCX_TLS="tcp,cuda_copy") as receiver:
+        address, _ = (peer.open(path="staged", transport="nixl") for peer in (sender, receiver))
         sender.new_cache(LARGE, "cuda", request=0)
         receiver.new_cache(HALF, "cuda")
         sender.send("key")
         receiver.receive("key", address)
-        receiver.wait("key")
-        for peer in (receiver, sender):
-            peer.run(flush_files)
-    protocols = "".join(log.read_text() for log in tmp_path.iterdir())
-    assert re.search(r"read from remote +\| cuda_ipc", protocols)
-    assert "write to remote" not in protocols
+        stats = receiver.wait("key")
+        receiver.check()
+        assert stats.lane == "nixl" and "GPUDirect" in stats.reason
+        assert sender.stats().arena_bytes == receiver.stats().arena_bytes == 32 << 20
 
 
 @pytest.mark.parametrize("transport", TRANSPORTS)
@@ -107,7 +100,7 @@ def test_between_host_and_gpu(peers, receiver, theirs, ours):
     address = peers[0].open()
     peers[0].new_cache(LARGE, theirs, request=0)
     stats = pull(receiver, peers[0], address, "key", memory=ours)
-    assert stats.path == "staged" and "host memory" in stats.reason
+    assert stats.lane == "shared_memory" and "host memory" in stats.reason
 
 
 @pytest.mark.parametrize("path", ["direct", "staged"])

@@ -32,6 +32,8 @@ def test_metrics_count_what_happened(sender, receiver):
     assert values("transfers_total", role="receive", result="timeout") == [1]
     assert sum(values("transfers_total")) == 2
     assert values("bytes_total", role="receive", path="staged") == [destination.span.bytes]
+    assert values("lane_bytes_total", role="receive", lane="shared_memory") == [good.stats.bytes]
+    assert sum(values("lane_bytes_total")) == good.stats.bytes
     assert values("open_transfers") == values("connections") == [1]
     assert values("move_seconds_sum", role="receive") == [pytest.approx(good.stats.move_seconds)]
     buckets = values("move_seconds_bucket", role="receive")
@@ -40,12 +42,13 @@ def test_metrics_count_what_happened(sender, receiver):
 
 def test_the_log_names_key_and_peer_on_one_line(caplog, sender):
     with caplog.at_level(logging.INFO, "kvferry"), kv.Agent(timeout=0.2) as receiver:
-        received = receiver.receive("100%s\nforged", Rank().span, sender.address)
+        received = receiver.receive("100%s\n\x85\x9b\u2028\u2029é\xa0", Rank().span, sender.address)
         eventually(received.done)
     own = [r for r in caplog.records if r.getMessage().startswith(f"agent {receiver.address}")]
     assert own[0].getMessage().endswith(f"connecting to {sender.address}")
+    escaped = r"\x0a\xc2\x85\xc2\x9b\xe2\x80\xa8\xe2\x80\xa9"
     [warning] = [record.getMessage() for record in own if record.levelno == logging.WARNING]
-    assert f"'100%s\\x0aforged' from {sender.address}" in warning
+    assert f"'100%s{escaped}é\xa0' from {sender.address}" in warning
 
 
 def test_a_handler_that_blocks_holds_up_no_transfer(sender, receiver):

@@ -94,7 +94,7 @@ def resource_usage(worker):
 
 @pytest.mark.parametrize(
     ("transport", "count"),
-    [("ucx", 100_000), ("tcp", 20_000), pytest.param("nixl", 20_000, marks=needs_nixl)],
+    [("auto", 100_000), ("tcp", 20_000), pytest.param("nixl", 20_000, marks=needs_nixl)],
 )
 def test_no_wrong_byte_and_no_leak(peers, transport, count):
     address, _ = (peer.open(transport=transport, arena_bytes=64 << 10) for peer in peers)

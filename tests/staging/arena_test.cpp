@@ -134,26 +134,19 @@ TEST(Credits, MoreThanAChunkIsRefused) {
 
 using Arena = OnEachDevice;
 
-TEST_P(Arena, IsRegisteredOnceAndMapsOnlyWhatFits) {
+TEST_P(Arena, IsMadeOnceAndHoldsOnlyRegionsThatFit) {
   const Memory memory = Memory::of(device());
-  auto registration = std::make_shared<int>();
-  std::vector<std::byte*> registered;
-  std::optional<detail::Arena> arena;
-  arena.emplace(memory, 4096, [&](const detail::Buffer& buffer) {
-    registered.push_back(buffer.data());
-    return registration;
-  });
-  const auto address = [&](std::uint64_t offset, std::uint64_t region_bytes, std::uint64_t bytes) {
-    return arena->address({.memory = memory, .offset = offset, .bytes = region_bytes}, bytes);
-  };
-  ASSERT_EQ(registered.size(), 1U);
-  EXPECT_EQ(address(3072, 1024, 1024), registered[0] + 3072);
-  EXPECT_TRUE(refused([&] { address(0, 1024, 1025); }, {"1025 B", "1024 B"}));
-  EXPECT_TRUE(refused([&] { address(3584, 1024, 1); }, {"offset 3584", "4096 B"}));
-  EXPECT_TRUE(refused([&] { address(256, ~std::uint64_t{0}, 1); }, {"offset 256"}));
-  EXPECT_EQ(registration.use_count(), 2);
-  arena.reset();
-  EXPECT_EQ(registration.use_count(), 1);
+  for (const bool shareable : {false, true}) {
+    detail::Arenas arenas(65536, shareable);
+    const auto containing = [&](std::uint64_t offset, std::uint64_t bytes) {
+      return &arenas.containing({.memory = memory, .offset = offset, .bytes = bytes});
+    };
+    EXPECT_EQ(arenas.total_bytes(), 0U);
+    EXPECT_EQ(containing(64512, 1024), arenas.in(memory).get());
+    EXPECT_EQ(arenas.total_bytes(), 65536U);
+    EXPECT_TRUE(refused([&] { containing(65024, 1024); }, {"offset 65024", "65536 B"}));
+    EXPECT_TRUE(refused([&] { containing(256, ~std::uint64_t{0}); }, {"offset 256"}));
+  }
 }
 
 INSTANTIATE_TEST_SUITE_P(On, Arena, each_device(), device_name);

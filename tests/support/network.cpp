@@ -24,8 +24,7 @@ Network::Node::Node(detail::ProtocolOptions chosen)
       arena(protocol->credits().sizes(detail::Memory::Kind::host).bytes) {}
 
 detail::ProtocolOptions Network::options() {
-  return {
-      .secret = "secret", .arena_bytes = detail::ArenaSizes::kMinArenaBytes, .timeout = kTimeout};
+  return {.arena_bytes = detail::ArenaSizes::kMinArenaBytes, .timeout = kTimeout};
 }
 
 Network::Network(std::size_t nodes, std::uint64_t seed) : random_(seed) {
@@ -127,7 +126,7 @@ void Network::close(std::size_t node) { dispatch(node, event::Close{}); }
 void Network::cut(std::size_t node) {
   for (const auto& [end, peer] : peers_) {
     if (end.first == node || peer.first == node) {
-      deliver_in_order(end, event::LinkLost{.link = end.second, .reason = "cut"});
+      deliver_in_order(end, event::LinkLost{.link = end.second, .cause = detail::peer_gone("cut")});
     }
   }
 }
@@ -233,8 +232,8 @@ void Network::deliver_in_order(LinkEnd end, detail::ProtocolEvent event) {
 void Network::close_end(LinkEnd end) {
   const auto closed = peers_.extract(end);
   if (!closed) return;
-  deliver_in_order(closed.mapped(),
-                   event::LinkLost{.link = closed.mapped().second, .reason = "closed"});
+  deliver_in_order(closed.mapped(), event::LinkLost{.link = closed.mapped().second,
+                                                    .cause = detail::peer_gone("closed")});
   for (SentChunk& sent : sent_chunks_) {
     if (LinkEnd(sent.sender, sent.chunk.link) == end) end_chunk_send(sent, lost_chunk());
   }
@@ -244,6 +243,9 @@ void Network::end_chunk_send(SentChunk& sent, const std::optional<Error>& error)
   if (std::exchange(sent.ended, true)) return;
   add_step(Kind::sent, {sent.sender, 0}, [this, &sent, error] {
     nodes_[sent.sender].busy.erase(sent.chunk.region.offset);
+    // The sender may put anything in the region now.
+    std::memset(&nodes_[sent.sender].arena[sent.chunk.region.offset], 0x5A,
+                sent.chunk.region.bytes);
     dispatch(sent.sender, event::OperationEnded{.operation = sent.chunk.operation, .error = error});
   });
 }
@@ -264,7 +266,8 @@ void Network::perform(std::size_t node, const action::Connect& connect) {
   const LinkEnd far(std::stoul(connect.address.substr(std::strlen("node"))), ++last_inbound_);
   peers_[near] = far;
   if (!is_up(far.first)) {
-    deliver_in_order(near, event::LinkLost{.link = near.second, .reason = "refused"});
+    deliver_in_order(near,
+                     event::LinkLost{.link = near.second, .cause = detail::peer_gone("refused")});
     return;
   }
   peers_[far] = near;
@@ -295,8 +298,7 @@ void Network::perform(std::size_t node, const action::MapCache& request) {
     result.reader = request.reader;
     try {
       if (failing_.erase(Kind::map) > 0) detail::fail(ErrorCode::system, "the mapping failed");
-      if (request.exported)
-        result.mapping = import_cache(*request.described, *request.exported, request.reader);
+      result.mapping = import_cache(*request.described, *request.exported, request.reader);
     } catch (const Error& error) {
       result.error = error;
     }
@@ -304,15 +306,28 @@ void Network::perform(std::size_t node, const action::MapCache& request) {
   });
 }
 
+void Network::perform(std::size_t node, const action::OpenLane& open) {
+  add_step(Kind::lane, {node, open.route.link}, [this, node, open] {
+    dispatch(node, event::LaneOpened{.route = open.route, .choice = {.lane = lane_}});
+  });
+}
+
+// A borrowed chunk is read from the sender's arena, whatever the sender has put there by then.
 void Network::perform(std::size_t node, const action::RunPlan& run) {
   std::byte* packed = run.region ? occupy(node, *run.region) : nullptr;
+  auto* lent = static_cast<SentChunk*>(run.borrowed);
+  if (lent != nullptr) {
+    lent->borrowed = true;
+    packed = &nodes_[lent->sender].arena[lent->chunk.region.offset];
+  }
   check_rule(!run.region || run.chunk.size() <= run.region->bytes, 1,
              "a chunk overflows its region");
   const Kind kind = run.operation.role == detail::Role::sender ? Kind::gather : Kind::write;
-  add_step(kind, {node, 0}, [this, kind, node, run, packed] {
+  add_step(kind, {node, 0}, [this, kind, node, run, packed, lent] {
     std::optional<Error> error;
     if (failing_.erase(kind) > 0) error.emplace(ErrorCode::system, "the kernel failed");
     if (!error) detail::cpu::run_plan(*run.plan, run.chunk, packed);
+    if (lent != nullptr) lent->borrowed = false;
     if (run.region) nodes_[node].busy.erase(run.region->offset);
     dispatch(node, event::OperationEnded{.operation = run.operation, .error = error});
   });
@@ -342,6 +357,7 @@ void Network::perform(std::size_t node, const action::SendChunk& send) {
   add_step(Kind::announce, *peer, [this, end = *peer, &sent] {
     if (!peers_.contains(end)) return;
     dispatch(end.first, event::ChunkAnnounced{.link = end.second,
+                                              .lane = sent.chunk.lane,
                                               .tag = sent.chunk.tag,
                                               .bytes = sent.chunk.region.bytes,
                                               .announcement = &sent});
@@ -363,8 +379,10 @@ void Network::perform(std::size_t node, const action::ReadChunk& read) {
   });
 }
 
-void Network::perform(std::size_t /*node*/, const action::DropChunk& drop) {
-  end_chunk_send(*static_cast<SentChunk*>(drop.announcement), {});
+void Network::perform(std::size_t /*node*/, const action::ReleaseChunk& release) {
+  auto& sent = *static_cast<SentChunk*>(release.announcement);
+  check_rule(!sent.borrowed, 4, "a chunk is released during its scatter");
+  end_chunk_send(sent, {});
 }
 
 void Network::perform(std::size_t node, const action::Finish& finish) {

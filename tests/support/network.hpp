@@ -40,10 +40,11 @@ struct Transfer {
 /// Everything that a Driver would do asynchronously is a step. Steps run in a seeded random order,
 /// except that the messages of one link stay in order. An operation touches memory as late as
 /// possible, when it ends. The network throws if a running operation's region is free or used by
-/// another operation, or if a transfer finishes twice.
+/// another operation, if a chunk is released while it is scattered, or if a transfer finishes
+/// twice.
 class Network {
  public:
-  enum class Kind : std::uint8_t { message, map, gather, announce, read, sent, write, sum };
+  enum class Kind : std::uint8_t { message, map, lane, gather, announce, read, sent, write, sum };
 
   struct Step {
     Kind kind = Kind::message;
@@ -81,6 +82,8 @@ class Network {
   /// Starts a new process at the same address.
   void restart(std::size_t node);
   [[nodiscard]] bool is_up(std::size_t node) const { return nodes_.at(node).up; }
+  /// Links get this lane from now on. By default chunks are read, as on TCP, UCX and NIXL.
+  void use_lane(detail::LaneKind lane) { lane_ = lane; }
   /// Flips a bit in the next chunk that is read.
   void damage_next_chunk() { damaging_ = true; }
   /// The next gather, write or mapping of this kind does nothing, and reports an error.
@@ -137,6 +140,7 @@ class Network {
     detail::action::SendChunk chunk;
     /// The end of the send is on its way to the sender, which may then reuse the region.
     bool ended = false;
+    bool borrowed = false;  ///< The receiver's scatter is reading the region.
   };
 
   Transfer& open(std::size_t node);
@@ -151,13 +155,14 @@ class Network {
   void perform(std::size_t node, const detail::action::Disconnect& disconnect);
   void perform(std::size_t node, const detail::action::SendMessage& send);
   void perform(std::size_t node, const detail::action::MapCache& request);
+  void perform(std::size_t node, const detail::action::OpenLane& open);
   void perform(std::size_t node, const detail::action::RunPlan& run);
   void perform(std::size_t node, const detail::action::ComputeChecksum& sum);
   static void perform(std::size_t /*node*/, const detail::action::WakeWaiter& /*wake*/) {}
   void perform(std::size_t node, const detail::action::ReportLoss& loss);
   void perform(std::size_t node, const detail::action::SendChunk& send);
   void perform(std::size_t node, const detail::action::ReadChunk& read);
-  void perform(std::size_t node, const detail::action::DropChunk& drop);
+  void perform(std::size_t node, const detail::action::ReleaseChunk& release);
   void perform(std::size_t node, const detail::action::Finish& finish);
 
   Random random_;
@@ -171,6 +176,7 @@ class Network {
   std::set<std::size_t> frozen_;
   std::set<Kind> failing_;
   bool damaging_ = false;
+  detail::LaneKind lane_ = detail::LaneKind::tcp;
   detail::Exporter exporter_{true};
   std::vector<detail::action::ReportLoss> losses_;
   std::function<bool(const Step&)> held_;

@@ -6,8 +6,9 @@ from typing import Any
 
 from .._cli.cluster import Cluster
 from .._cli.geometry import BlockSection, RankGeometry, Slab
+from .._libraries import packaged_ucx
 from .local import elected_sources
-from .peers import BaselinePair, BaselineWorker
+from .peers import BaselineWorker, UcxPair
 from .results import BenchSetup, Result, ShowProgress
 from .timing import PlainCopy, medians, wall_seconds
 from .transfers import timed
@@ -71,16 +72,19 @@ def designs_suite(setup: BenchSetup, progress: ShowProgress) -> Iterator[Result]
     with Cluster(sources, [destination], setup.device, BaselineWorker) as cluster:
         cluster.fill()
         padded = size + 64 * len(setup.scenario.model.planes) * destination.layout.context
-        pair = BaselinePair(cluster, sources[0], destination, False, padded, setup.device)
-        progress("designs: staging from a pointer list")
-        cluster.clear()
-        listed = pair.seconds("listed")
-        cluster.check()
-        progress("designs: a transport operation for each fragment")
-        cluster.clear()
-        yield result("an operation for each fragment", *pair.once("fragments"))
-        cluster.check()
-        yield result("staging from a pointer list", listed, 1)
+        if packaged_ucx():
+            pair = UcxPair(cluster, sources[0], destination, padded, setup.device)
+            progress("designs: staging from a pointer list")
+            cluster.clear()
+            listed = pair.seconds("listed")
+            cluster.check()
+            progress("designs: a transport operation for each fragment")
+            cluster.clear()
+            yield result("an operation for each fragment", *pair.once("fragments"))
+            cluster.check()
+            yield result("staging from a pointer list", listed, 1)
+        else:
+            progress("designs: those on UCX are left out; they need kvferry[bench]")
         progress("designs: staging from a plan")
         seconds, stats = timed(cluster, setup, "staged")
         yield result("staging from a plan (kvferry)", seconds, stats.chunks)

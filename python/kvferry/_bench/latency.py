@@ -8,13 +8,13 @@ from dataclasses import replace
 from functools import cached_property
 from statistics import median
 
-from .._agent import packaged_nixl
 from .._cache import Span
 from .._cli.cluster import Cluster, RankWorker, Scenario
 from .._cli.processes import call_all
 from .._cli.rank import SyntheticRank
 from .._copy import copy
 from .._errors import Error, PeerLost
+from .._libraries import packaged_nixl
 from .local import elected_sources
 from .results import BenchSetup, Result, ShowProgress, Tables
 from .transfers import timed
@@ -106,7 +106,8 @@ def _killed(cluster: Cluster, scenario: Scenario, name: str) -> Result:
 def latency_tables(setup: BenchSetup, progress: ShowProgress) -> Tables:
     tables: Tables = {"last layer": [], "one block": [], "idle": [], "killed peer": []}
     scenario = setup.scenario
-    routes = [(path, "ucx") for path in setup.paths] + [("staged", "nixl")] * bool(packaged_nixl())
+    routes = [*((path, "auto") for path in setup.paths), ("staged", "tcp")]
+    routes += [("staged", "nixl")] * bool(packaged_nixl())
     for path, transport in routes:
         name = f"{path}, {transport}"
         progress(f"latency: {name}")
@@ -114,7 +115,7 @@ def latency_tables(setup: BenchSetup, progress: ShowProgress) -> Tables:
             scenario.sources, scenario.destinations[:1], setup.device, LatencyWorker
         ) as cluster:
             cluster.fill()
-            if transport == "ucx":
+            if transport == "auto":
                 tables["last layer"] += _last_layer(cluster, setup, path)
             else:
                 cluster.open(path=path, transport=transport, arena_bytes=setup.arena_bytes)

@@ -6,11 +6,12 @@ from collections.abc import Iterator
 from statistics import median
 
 from .. import _baselines, _core
-from .._agent import packaged_nixl
 from .._cli.cluster import Cluster, RankWorker
 from .._cli.geometry import RankGeometry
 from .._cli.processes import call_all
 from .._cli.rank import SyntheticRank
+from .._errors import Error
+from .._libraries import packaged_nixl
 from .local import elected_sources
 from .results import BenchSetup, Result, ShowProgress
 from .timing import noise_buffer
@@ -60,6 +61,8 @@ def _results(
             call_all(cluster.prefill + cluster.decode, "restrict_to_tcp")
         cluster.fill()
         seconds, stats = timed(cluster, setup, "staged", "nixl")
+        if stats.lane != "nixl":
+            raise Error(f"the transfer did not take NIXL: {stats.reason}")
         reader = cluster.decode[0]
         flat_device = "cpu" if tcp else device  # Host memory is faster over TCP.
         metadata, flat, cache = cluster.prefill[0].call("expose", True, size, flat_device)

@@ -6,7 +6,7 @@ from statistics import median
 
 from .._cli.cluster import Cluster, Scenario, free_host_bytes
 from .._handle import Stats
-from .peers import BaselinePair, BaselineWorker
+from .peers import BaselineWorker, plain_stream_seconds
 from .results import BenchSetup, Result, ShowProgress
 from .timing import PlainCopy
 
@@ -14,7 +14,7 @@ _CASES = (("minimax-m3", "dep2", "tep2"), ("minimax-m3", "tep2", "dep2"))
 
 
 def timed(
-    cluster: Cluster, setup: BenchSetup, path: str, transport: str = "ucx"
+    cluster: Cluster, setup: BenchSetup, path: str, transport: str = "auto"
 ) -> tuple[float, Stats]:
     """The first decode rank's median time over warm transfers. Checks every byte afterwards."""
     cluster.open(path=path, transport=transport, arena_bytes=setup.arena_bytes)
@@ -35,7 +35,7 @@ def _result(
         seconds,
         baseline,
         baseline_seconds,
-        {"chunks": stats.chunks, "launches": stats.launches},
+        {"lane": stats.lane, "chunks": stats.chunks, "launches": stats.launches},
     )
 
 
@@ -58,9 +58,8 @@ def _transfers(
             )
         progress(f"transfer: {scenario.name}, {memory} memory, over TCP")
         over_tcp = timed(cluster, setup, "staged", "tcp")
-        pair = BaselinePair(cluster, scenario.sources[0], destination, True, size, "cpu")
-        best = min(pair.seconds("contiguous", size, chunk) for chunk in (4 << 20, size))
-        yield _result(f"{scenario.name}, TCP, {memory}", over_tcp, "contiguous UCX", best)
+        stream = plain_stream_seconds(cluster, size)
+        yield _result(f"{scenario.name}, TCP, {memory}", over_tcp, "one plain TCP stream", stream)
 
 
 def transfer_suite(setup: BenchSetup, progress: ShowProgress) -> Iterator[Result]:

@@ -34,7 +34,7 @@ def demo(scenario: Scenario, device: str, **agent_options: object) -> None:
             (
                 names[index],
                 console.size(stats.bytes),
-                stats.path,
+                stats.lane or stats.path,
                 str(stats.chunks),
                 str(stats.launches),
                 console.duration(cold),
@@ -44,7 +44,7 @@ def demo(scenario: Scenario, device: str, **agent_options: object) -> None:
         )
     title = f"{scenario.name}, {scenario.tokens:,} tokens, on {console.machine(device)}"
     console.print_table(
-        title, ("receiver", "moved", "path", "chunks", "launches", "first", "warm", "speed"), rows
+        title, ("receiver", "moved", "lane", "chunks", "launches", "first", "warm", "speed"), rows
     )
     out = console.plain()
     for reason in sorted({stats.reason for _, stats in first} - {""}):

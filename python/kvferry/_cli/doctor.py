@@ -2,50 +2,40 @@
 
 import ctypes
 import resource
+import secrets
 from contextlib import suppress
 from pathlib import Path
 
 from .. import _core
 from .._errors import Error
-from .._handle import Stats
 from .._models import Model, attention
 from . import console, findings
-from .cluster import Cluster, RankWorker, Scenario, free_host_bytes
-from .findings import Driver, Finding, Ucx
+from .cluster import Cluster, Scenario, free_host_bytes
+from .findings import Driver, Finding, Trial
 from .layouts import parse_layout
 
 _ONE_RANK = parse_layout("tp1")
 _PROBE = Scenario(Model("doctor", attention(range(2), 2, 128)), _ONE_RANK, _ONE_RANK, 64)
+_TIMEOUT_SECONDS = 15
 
 
-class ProbeWorker(RankWorker):
-    def ucx(self) -> Ucx:
-        """Describes the UCX library that this process's agent has loaded."""
-        lines = Path("/proc/self/maps").read_text(errors="surrogateescape").splitlines()
-        mapped = (Path(line.split(maxsplit=5)[-1]) for line in lines)
-        path = next(each for each in mapped if each.name.startswith("libucp"))
-        version = ctypes.CDLL(str(path)).ucp_get_version_string
-        version.restype = ctypes.c_char_p
-        return Ucx(str(path), version().decode(), any(path.parent.glob("ucx/libuct_ib.so*")))
-
-
-def _probe_transfer(device: str, **options: object) -> tuple[Stats, Ucx]:
-    with Cluster(_PROBE.sources, _PROBE.destinations, device, ProbeWorker) as cluster:
-        cluster.fill()
-        cluster.clear()
-        cluster.open(timeout=10, **options)
-        ((_, stats),) = cluster.transfer()
-        cluster.check()
-        return stats, cluster.decode[0].call("ucx")
-
-
-def _failure_reason(device: str, **options: object) -> str:
-    """Why a test transfer failed or, on a GPU, was not direct. Empty if all went well."""
+def _try_lane(lane: str, device: str = "cpu", **options: object) -> Trial:
+    """Moves a cache between two processes, with options that should make it take `lane`."""
     try:
-        stats, _ = _probe_transfer(device, **options)
+        with Cluster(_PROBE.sources, _PROBE.destinations, device) as cluster:
+            cluster.fill()
+            cluster.clear()
+            cluster.open(timeout=_TIMEOUT_SECONDS, **options)
+            ((_, stats),) = cluster.transfer()
+            cluster.check()
     except Error as error:
-        return str(error)
-    return stats.reason if device == "cuda" else ""
+        return Trial(arrived=False, failure=str(error))
+    # A reason starts with why the path is staged, and goes on with each lane's failure.
+    not_direct, _, lane_failures = stats.reason.partition("; the lane ")
+    if lane == "direct":
+        return Trial(failure=not_direct)
+    failure = f"the lane {lane_failures}" if lane_failures else ""
+    return Trial(failure=failure, on_lane=stats.lane == lane)
 
 
 def _driver() -> Driver | None:
@@ -82,18 +72,20 @@ def group_limit(root: Path = Path("/")) -> int | None:
 
 def _examine(ucx_library: str | None) -> list[Finding]:
     found = findings.gpus(_driver(), _core.gpu_count())
-    try:
-        ucx, failure = _probe_transfer("cpu", ucx_library=ucx_library)[1], ""
-    except Error as error:
-        ucx, failure = None, str(error)
-    if ucx is not None and _core.gpu_count():
-        found.append(findings.ipc(_failure_reason("cuda", ucx_library=ucx_library)))
+    device = "cuda" if _core.gpu_count() else "cpu"
+    if device == "cuda":
+        found.append(findings.ipc(_try_lane("direct", device).failure))
+    found.append(findings.shared_memory(_try_lane("shared_memory", ucx_library=ucx_library)))
+    found.append(findings.tcp(_try_lane("tcp", transport="tcp")))
     cards = sorted(card.name for card in Path("/sys/class/infiniband").glob("*"))
-    found += [findings.ucx(ucx, failure), findings.rdma(cards, ucx)]
-    if ucx is not None:
-        found.append(
-            findings.nixl(_failure_reason("cpu", transport="nixl", ucx_library=ucx_library))
-        )
+    # An agent on loopback stays off the fabric.
+    on_fabric = {"listen": "0.0.0.0", "secret": secrets.token_hex(32), "path": "staged"}
+    rdma = (
+        _try_lane("ucx", device, transport="ucx", ucx_library=ucx_library, **on_fabric)
+        if cards
+        else None
+    )
+    found += [findings.rdma(cards, rdma), findings.nixl(_try_lane("nixl", transport="nixl"))]
     locked, _ = resource.getrlimit(resource.RLIMIT_MEMLOCK)
     return [
         *found,

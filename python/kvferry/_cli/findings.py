@@ -5,7 +5,10 @@ from dataclasses import dataclass
 from . import console
 
 _OLDEST_CUDA = 12080  # CUDA 12.8, in the driver's encoding.
-_ARENA_BYTES = 32 << 20
+_RDMA_LOCKED_BYTES = 544 << 20  # As in src/transport/ucx/rdma_host.cpp, with the default arena.
+_MOVED = "it has moved a cache"
+_NO_TRANSFER = "Agents cannot transfer."
+_MEND_THE_CAUSE = "Mend that cause, and run this check again."
 
 
 @dataclass(frozen=True)
@@ -27,10 +30,13 @@ class Driver:
 
 
 @dataclass(frozen=True)
-class Ucx:
-    path: str
-    version: str
-    has_verbs: bool
+class Trial:
+    """How a transfer that was meant for one lane went."""
+
+    failure: str = ""
+    """Why it failed, or took something slower than it should."""
+    arrived: bool = True
+    on_lane: bool = False
 
 
 def gpus(driver: Driver | None, usable: int) -> list[Finding]:
@@ -65,38 +71,55 @@ def ipc(reason: str) -> Finding:
     )
 
 
-def ucx(found: Ucx | None, failure: str) -> Finding:
-    if found is not None:
-        return Finding("UCX", f"{found.version}, at {found.path}; it has moved a cache")
-    remedy = "Install libucx-cu13 again, or pass a UCX 1.16 or later as ucx_library."
-    return Finding("UCX", failure, "No agent can transfer.", remedy, fatal=True)
+def shared_memory(trial: Trial) -> Finding:
+    if trial.on_lane:
+        return Finding("shared memory", _MOVED)
+    if not trial.arrived:
+        return Finding("shared memory", trial.failure, _NO_TRANSFER, _MEND_THE_CAUSE, fatal=True)
+    remedy = "Allow memfd_create and abstract Unix sockets."
+    return Finding("shared memory", trial.failure, "Host caches move over TCP instead.", remedy)
 
 
-def rdma(cards: list[str], found: Ucx | None) -> Finding:
-    over_tcp = "Transfers between hosts go over TCP, at a few GB/s."
-    if not cards:
+def tcp(trial: Trial) -> Finding:
+    if trial.on_lane:
+        return Finding("TCP", f"{_MOVED}, encrypted")
+    return Finding("TCP", trial.failure, _NO_TRANSFER, _MEND_THE_CAUSE, fatal=True)
+
+
+def rdma(cards: list[str], trial: Trial | None) -> Finding:
+    """There is no trial without a card."""
+    over_tcp, names = "Transfers between hosts go over TCP.", ", ".join(cards)
+    if trial is None:
         remedy = "If the host has one, load its driver, and give containers /dev/infiniband."
         return Finding("RDMA", "there is no card", over_tcp, remedy)
-    if found is None or not found.has_verbs:
-        remedy = 'Use transport="nixl", or pass a UCX that was built with verbs as ucx_library.'
-        return Finding("RDMA", f"{', '.join(cards)}, but this UCX has no verbs", over_tcp, remedy)
-    return Finding("RDMA", f"{', '.join(cards)}, and this UCX has verbs")
+    if not trial.on_lane:
+        remedy = (
+            'Install a UCX with verbs, or name one with --ucx-library; or use transport="nixl".'
+        )
+        return Finding("RDMA", f"{names}, but {trial.failure}", over_tcp, remedy)
+    if trial.failure:
+        remedy = "Load nvidia-peermem, or use a driver and a UCX that have dma-buf."
+        through_host = "Chunks of GPU caches pass through pinned host memory."
+        return Finding("RDMA", f"{names}, but {trial.failure}", through_host, remedy)
+    return Finding("RDMA", f"{names}; through UCX, {_MOVED}")
 
 
-def nixl(failure: str) -> Finding:
-    if not failure:
-        return Finding("NIXL", "it has moved a cache")
-    return Finding("NIXL", failure, 'transport="nixl" cannot be used.', "Install kvferry[nixl].")
+def nixl(trial: Trial) -> Finding:
+    if trial.on_lane:
+        return Finding("NIXL", f"{_MOVED} on loopback")
+    return Finding(
+        "NIXL", trial.failure, 'transport="nixl" cannot be used.', "Install kvferry[nixl]."
+    )
 
 
 def locked_memory(limit: int | None, cards: list[str]) -> Finding:
     if limit is None:
         return Finding("locked memory", "no limit")
     fact = f"at most {console.size(limit)}"
-    if not cards or limit >= 2 * _ARENA_BYTES:
+    if not cards or limit >= _RDMA_LOCKED_BYTES:
         return Finding("locked memory", f"{fact}, which binds RDMA but not CUDA's pinning")
     remedy = "Run `ulimit -l unlimited`, or give containers --ulimit memlock=-1."
-    return Finding("locked memory", fact, "RDMA may be unable to register an arena.", remedy)
+    return Finding("locked memory", fact, "That is too little for RDMA.", remedy)
 
 
 def pinned_memory(available: int, group_limit: int | None) -> Finding:

@@ -23,6 +23,7 @@ SUITES = (
     "store",
     "identity",
 )
+_TRANSPORTS = ("auto", "tcp", "ucx", "nixl")
 
 
 def _add_device(parser: argparse.ArgumentParser) -> None:
@@ -47,6 +48,24 @@ def _add_outputs(parser: argparse.ArgumentParser, command: str) -> None:
         metavar="FILE",
         help=f"plot the results (default: kvferry-{command}.png)",
     )
+
+
+def _add_doctor(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument(
+        "--ucx-library", metavar="FILE", help="a libucp.so in place of the system's"
+    )
+    add = parser.add_argument_group("measuring the link between two hosts").add_argument
+    add(
+        "--listen",
+        nargs="?",
+        const="0.0.0.0",
+        metavar="HOST[:PORT]",
+        help="wait for one peer (default: 0.0.0.0); with --peer, this host's own address",
+    )
+    add("--peer", metavar="HOST:PORT", help="the address that --listen has printed")
+    add("--secret-file", metavar="FILE", help="the same on both (default: $KVFERRY_SECRET)")
+    add("--transport", choices=_TRANSPORTS, help="as for an agent (default: auto)")
+    add("--device", choices=("cpu", "cuda"), help="default: cuda, if there is a GPU")
 
 
 def _add_serve(parser: argparse.ArgumentParser) -> None:
@@ -107,7 +126,7 @@ def make_parser() -> argparse.ArgumentParser:
         help="move a request between processes, and check every byte",
     )
     demo.add_argument("--path", choices=("auto", "direct", "staged"), default="auto")
-    demo.add_argument("--transport", choices=("ucx", "tcp", "nixl"), default="ucx")
+    demo.add_argument("--transport", choices=_TRANSPORTS, default="auto")
     commands.add_parser("plan", parents=[scenario], help="show who sends what to whom")
     bench = commands.add_parser(
         "bench", parents=[scenario, run], help="measure against plain copies and other designs"
@@ -116,9 +135,8 @@ def make_parser() -> argparse.ArgumentParser:
         "suites", nargs="*", metavar="SUITE", help=f"any of {', '.join(SUITES)} (default: all)"
     )
     _add_outputs(bench, "bench")
-    doctor = commands.add_parser("doctor", help="check what this machine offers, and what it lacks")
-    doctor.add_argument(
-        "--ucx-library", metavar="FILE", help="a libucp.so to check in place of the wheel's"
+    _add_doctor(
+        commands.add_parser("doctor", help="check what this machine offers, and what it lacks")
     )
     _add_serve(commands.add_parser("serve", help="run one store for this host's ranks and engines"))
     _add_replay(commands.add_parser("replay", help="run a request trace through a store"))

@@ -9,6 +9,7 @@ from .._store_stats import StoreStats
 
 LATENCY_BUCKETS = (0.001, 0.0025, 0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 30)
 _MOVES = ("send", "receive", "put", "restore")
+_LANES = ("direct", "shared_memory", "tcp", "ucx", "nixl", "mixed")
 # The other fields of StoreStats describe one client, or repeat what the engine counts itself.
 _STORE_WIDE_STATS = (
     "pages",
@@ -40,6 +41,9 @@ METRICS = {
     "moves": Metric("counter", "Moves that have ended, counted on each rank.", "move", _MOVES),
     "failures": Metric("counter", "Moves that failed or were cancelled.", "move", _MOVES),
     "bytes": Metric("counter", "Bytes moved.", "move", _MOVES),
+    "lane_bytes": Metric(
+        "counter", "Bytes received, by the lane that carried them.", "lane", _LANES
+    ),
     "seconds": Metric(
         "counter", "Time spent moving, without waiting for the peer.", "move", _MOVES
     ),

@@ -55,12 +55,13 @@ class Offer:
         if not hmac.compare_digest(signature.encode(errors="replace"), expected):
             raise Mismatch(
                 "its signature is wrong: a client or proxy has changed it, "
-                "or the engines' secrets or releases differ"
+                "or the engines' secrets differ"
             )
         fields = json.loads(body)
         if (version := fields.pop("version")) != _VERSION:
             raise Mismatch(f"it has version {version}; expected {_VERSION}")
-        return Offer(**fields)
+        # A later release may add fields.
+        return Offer(**{name: fields[name] for name in fields.keys() & Offer.__annotations__})
 
 
 def claimed_media_end(text: object) -> int:

@@ -12,6 +12,7 @@ from .secret import Secret, find_secret
 
 _AGENT_OPTIONS = (
     "listen",
+    "advertise",
     "path",
     "transport",
     "arena_bytes",

@@ -108,7 +108,6 @@ class ConnectorWorker:
         self._open: set[_OpenMove] = set()
         self._open_loads: dict[str, _OpenMove] = {}
         self._abandoned_before = 0
-        self._staging_reasons: set[str] = set()
         self._loads = FinishedLoads()
         self._report = WorkerReport()
         self.metrics = MetricsRecorder()
@@ -275,9 +274,8 @@ class ConnectorWorker:
             move.bytes += stats.bytes
             move.move_seconds = max(move.move_seconds, stats.move_seconds)
             move.total_seconds = max(move.total_seconds, stats.total_seconds)
-            if stats.path == "staged" and stats.reason not in {"", *self._staging_reasons}:
-                self._staging_reasons.add(stats.reason)
-                logger.info("kvferry stages a transfer: %s", stats.reason)
+            if isinstance(move.order, Receive) and stats.lane and handle.error is None:
+                self.metrics.count("lane_bytes", stats.lane, stats.bytes)
             if (error := handle.error) is not None:
                 self._fail(move, error)
             if not move.handles:

@@ -5,6 +5,7 @@
 
 #include <array>
 #include <csignal>
+#include <mutex>
 #include <string>
 
 #include "runtime/require.hpp"
@@ -74,5 +75,17 @@ class SharedLibrary {
   const char* name_ = "";
   void* handle_ = nullptr;
 };
+
+/// The process's one `Api`, which has a member `library`. The first call makes it with
+/// `open(path)`.
+template <typename Api>
+const Api& load_once(const std::string& path, const char* option, Api (*open)(const std::string&)) {
+  static std::mutex mutex;
+  static Api api;
+  const std::scoped_lock lock(mutex);
+  if (api.library.handle() == nullptr) api = open(path);
+  api.library.require_same(path, option);
+  return api;
+}
 
 }  // namespace kvferry::detail

@@ -1,18 +1,13 @@
 #include "store/client/job_thread.hpp"
 
-#include <pthread.h>
-
 #include <utility>
 
 #include "runtime/cpu/thread_pool.hpp"
+#include "runtime/os/thread.hpp"
 
 namespace kvferry::detail::store {
 
-JobThread::JobThread(const char* name)
-    : thread_([this, name] {
-        pthread_setname_np(pthread_self(), name);
-        run();
-      }) {}
+JobThread::JobThread(const char* name) : thread_(start_thread(name, [this] { run(); })) {}
 
 JobThread::~JobThread() {
   {

@@ -46,7 +46,7 @@ class JobThread {
   std::condition_variable posted_;
   std::list<std::unique_ptr<PolledJob>> incoming_;
   std::atomic<bool> closing_{false};
-  std::thread thread_;
+  std::jthread thread_;
 };
 
 }  // namespace kvferry::detail::store

@@ -15,7 +15,7 @@ namespace {
 /// Returns the result in a reply, or throws the error in it.
 template <typename Result>
 Result decode_reply(const std::string& reply) {
-  Reader reader(reply);
+  Reader reader(reply, kWireEncoding);
   if (reader.read<bool>()) {
     const auto code = std::min(reader.read<ErrorCode>(), ErrorCode::system);
     throw Error(code, reader.read<std::string>());
@@ -25,7 +25,7 @@ Result decode_reply(const std::string& reply) {
 
 std::string encode_specs(std::span<const CacheSpec> specs) {
   std::string bytes = to_bytes(static_cast<std::uint32_t>(specs.size()));
-  for (const CacheSpec& spec : specs) Writer(bytes).put(spec);
+  for (const CacheSpec& spec : specs) Writer(bytes, kWireEncoding).put(spec);
   return bytes;
 }
 
@@ -94,7 +94,9 @@ class RemoteService final : public StoreService {
         connections
             .emplace_back(ClientConnection{.socket = UnixSocket::connect(address_, deadline)})
             .socket;
-    socket.send(encode(StoreHello{.store = welcome_.store, .session = welcome_.session}), deadline);
+    socket.send(encode(kWireMagic, kWireVersion,
+                       StoreHello{.store = welcome_.store, .session = welcome_.session}),
+                deadline);
     return decode_reply<StoreWelcome>(socket.receive(deadline, file));
   }
 

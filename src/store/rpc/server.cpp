@@ -69,7 +69,7 @@ std::string dispatch(LocalService& session, Reader& in) {
 
 std::string handle_request(LocalService& session, const std::string& request) {
   try {
-    Reader in(request);
+    Reader in(request, kWireEncoding);
     return encode(false) + dispatch(session, in);
   } catch (const std::exception&) {
     return encode_error(current_error());
@@ -159,7 +159,7 @@ class StoreServer::Impl {
   /// Checks a StoreHello, and sets `session` to a new session or to the one that the hello names.
   StoreWelcome open_session(const std::string& message, std::size_t open_connections,
                             std::shared_ptr<LocalService>& session) {
-    Reader in(message);
+    Reader in(message, kWireEncoding);
     require(in.read<std::uint32_t>() == kWireMagic, "this is a kvferry store's socket");
     const auto version = in.read<std::uint32_t>();
     require_match(version == kWireVersion, "the server speaks version ", kWireVersion,
@@ -167,7 +167,7 @@ class StoreServer::Impl {
     if (open_connections > kMaxConnections) {
       fail(ErrorCode::system, "the server has its limit of ", kMaxConnections, " connections");
     }
-    auto hello = from_bytes<StoreHello>(message);
+    auto hello = in.read<StoreHello>();
     const std::scoped_lock lock(mutex_);
     std::erase_if(sessions_, [](const auto& each) { return each.second.expired(); });
     if (hello.session == 0) {

@@ -1,7 +1,7 @@
 // The messages between a RemoteService and the server.
 //
-// A connection opens with a StoreHello. Each later request is a StoreCall and its arguments. A
-// reply is 0 and the result, or 1 and an error's code and message.
+// A connection opens with the magic, the version and a StoreHello. Each later request is a
+// StoreCall and its arguments. A reply is 0 and the result, or 1 and an error's code and message.
 #pragma once
 
 #include <cstdint>
@@ -14,7 +14,9 @@
 namespace kvferry::detail::store {
 
 constexpr std::uint32_t kWireMagic = 0x7473766B;
+/// Appending a field to a struct does not change the version.
 constexpr std::uint32_t kWireVersion = 2;
+constexpr Encoding kWireEncoding = Encoding::extensible;
 
 /// The methods of StoreService. The values are part of the wire format.
 enum class StoreCall : std::uint8_t {
@@ -32,8 +34,6 @@ enum class StoreCall : std::uint8_t {
 /// The first message on a connection. A client has one connection for each call that it makes at
 /// once. They all share one session, which is one LocalService in the server.
 struct StoreHello {
-  std::uint32_t magic = kWireMagic;
-  std::uint32_t version = kWireVersion;
   std::uint64_t store = 0;    ///< 0 on a client's first connection; later, from the welcome.
   std::uint64_t session = 0;  ///< Likewise.
 };
@@ -46,9 +46,7 @@ struct StoreWelcome {
   std::uint64_t pool_bytes = 0;
 };
 
-auto fields(MaybeConst<StoreHello> auto& x) {
-  return std::tie(x.magic, x.version, x.store, x.session);
-}
+auto fields(MaybeConst<StoreHello> auto& x) { return std::tie(x.store, x.session); }
 auto fields(MaybeConst<StoreWelcome> auto& x) {
   return std::tie(x.store, x.session, x.page_tokens, x.pool_bytes);
 }
@@ -63,7 +61,7 @@ auto fields(MaybeConst<PoolGrant> auto& x) {
 template <typename... Values>
 std::string encode(const Values&... values) {
   std::string bytes;
-  (Writer(bytes).put(values), ...);
+  (Writer(bytes, kWireEncoding).put(values), ...);
   return bytes;
 }
 

@@ -1,9 +1,9 @@
 #include "store/tier/page_saver.hpp"
 
-#include <pthread.h>
-
 #include <algorithm>
 #include <chrono>
+
+#include "runtime/os/thread.hpp"
 
 namespace kvferry::detail::store {
 
@@ -18,11 +18,10 @@ PageSaver::~PageSaver() {
 }
 
 void PageSaver::start() {
-  thread_ = std::thread([this] { run(); });
+  thread_ = start_thread("kvferry-disk", [this] { run(); });
 }
 
 void PageSaver::run() {
-  pthread_setname_np(pthread_self(), "kvferry-disk");
   StateLock lock(*state_);
   while (true) {
     if (Page* page = lock.index().save_queue.oldest()) {

@@ -43,7 +43,7 @@ class PageSaver {
   TierRecords* records_;
   std::vector<const Page*> in_progress_;  ///< The pages that any thread is saving now.
   bool stopping_ = false;
-  std::thread thread_;
+  std::jthread thread_;
 };
 
 }  // namespace kvferry::detail::store

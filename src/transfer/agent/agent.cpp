@@ -7,9 +7,8 @@
 #include <thread>
 
 #include "runtime/os/fork_guard.hpp"
+#include "runtime/os/thread.hpp"
 #include "transfer/agent/driver.hpp"
-#include "transport/nixl/nixl_transport.hpp"
-#include "transport/tcp/inherited_sockets.hpp"
 
 namespace kvferry {
 namespace {
@@ -18,7 +17,7 @@ using namespace detail;
 
 constexpr Seconds kMinTimeout{0.01};
 
-ProtocolOptions protocol_options(const AgentOptions& options) {
+void validate(const AgentOptions& options) {
   require(options.arena_bytes == 0 || (options.arena_bytes >= ArenaSizes::kMinArenaBytes &&
                                        options.arena_bytes <= ArenaSizes::kMaxArenaBytes),
           "arena_bytes is ", options.arena_bytes, "; expected ", ArenaSizes::kMinArenaBytes, " to ",
@@ -26,24 +25,26 @@ ProtocolOptions protocol_options(const AgentOptions& options) {
   require(options.timeout.count() >= kMinTimeout.count(), "timeout is ", options.timeout.count(),
           " s; expected ", kMinTimeout.count(), " or more");
   require_within(std::ssize(options.secret), 0, kMaxKeyBytes, "the length of secret");
-  return {.secret = options.secret,
-          .path = options.path,
-          .arena_bytes = options.arena_bytes,
-          .timeout = to_duration(options.timeout, "timeout"),
-          .nixl = options.transport == "nixl",
-          .checksum = options.checksum};
+  const std::string& name = options.transport;
+  require(name == "auto" || name == "tcp" || name == "ucx" || name == "nixl", "transport is '",
+          name, R"('; expected "auto", "tcp", "ucx" or "nixl")");
 }
 
-std::unique_ptr<Transport> make_transport(const AgentOptions& options, const Address& listen) {
-  const std::string& name = options.transport;
-  require(name == "ucx" || name == "tcp" || name == "nixl", "transport is '", name,
-          R"('; expected "ucx", "tcp" or "nixl")");
-  const UcxOptions ucx{.library = options.ucx_library,
-                       .tcp_only = name == "tcp",
-                       .loopback_only = listen.loopback(),
-                       .own_user_only = options.secret.empty()};
-  if (name == "nixl") return std::make_unique<NixlTransport>(listen, ucx, options.nixl_library);
-  return std::make_unique<UcxTransport>(listen, ucx);
+/// Parses the option `name`, whose value is `text`.
+Address parse_own_address(const std::string& text, const char* name, const AgentOptions& options) {
+  const Address address = Address::parse(text, name);
+  require(address.loopback() || !options.secret.empty(), name, " is '", text,
+          "', which is not loopback and so needs a secret");
+  return address;
+}
+
+/// The address to give to peers. Its port is 0 if that is to be the port that the agent binds.
+Address choose_advertised(const AgentOptions& options, const Address& listen) {
+  if (options.advertise.empty()) return listen.advertised();
+  const Address address = parse_own_address(options.advertise, "advertise", options);
+  require(!address.wildcard(), "advertise is '", options.advertise,
+          "'; expected an address that peers can reach");
+  return address;
 }
 
 void validate_key(const std::string& key) {
@@ -62,18 +63,17 @@ void require_offerable(const SpanData& span) {
 class Agent::Impl {
  public:
   explicit Impl(const AgentOptions& options) : monitor_(options.log) {
-    const Address listen = Address::parse(options.listen, "listen");
+    const Address listen = parse_own_address(options.listen, "listen", options);
+    const Address advertised = choose_advertised(options, listen);
     loopback_ = listen.loopback();
-    ipv6_ = listen.ipv6();
-    require(loopback_ || !options.secret.empty(), "listen is '", options.listen,
-            "', which is not loopback and so needs a secret");
-    const ProtocolOptions checked = protocol_options(options);
+    validate(options);
     require_unforked();
     const gpu::RelaxedCaptureScope while_starting;
-    std::unique_ptr<Transport> transport = make_transport(options, listen);
-    address_ = transport->address();
-    auto driver = std::make_unique<Driver>(checked, std::move(transport), *mailbox_, monitor_);
-    thread_ = std::thread([this, driver = std::move(driver)]() mutable {
+    auto driver = std::make_unique<Driver>(options, listen, *mailbox_, monitor_);
+    address_ =
+        (advertised.port() == 0 ? advertised.with_port(driver->bound_address().port()) : advertised)
+            .text();
+    thread_ = start_thread("kvferry-agent", [this, driver = std::move(driver)]() mutable {
       const gpu::RelaxedCaptureScope for_whole_thread;
       driver->run();
       driver.reset();
@@ -103,8 +103,6 @@ class Agent::Impl {
               "'; expected an agent's address, \"host:port\"");
       require(address.loopback() || !loopback_, "a source is '", source,
               "', but this agent is confined to loopback; give it listen and secret");
-      require(address.ipv6() == ipv6_, "a source is '", source, "', but this agent listens on ",
-              address_, "; both must be IPv4, or both IPv6");
       require(seen.insert(resolved.emplace_back(address.text())).second, "source '", source,
               "' is listed twice");
     }
@@ -121,15 +119,20 @@ class Agent::Impl {
  private:
   ForkGuard fork_guard_;
   bool loopback_ = true;
-  bool ipv6_ = false;
   std::string address_;
   Monitor monitor_;
   std::shared_ptr<Mailbox> mailbox_ = std::make_shared<Mailbox>();
   std::mutex closing_;
-  std::thread thread_;
+  std::jthread thread_;
 };
 
-Agent::Agent(const AgentOptions& options) : impl_(std::make_unique<Impl>(options)) {}
+Agent::Agent(const AgentOptions& options) {
+  try {
+    impl_ = std::make_unique<Impl>(options);
+  } catch (const std::bad_alloc&) {
+    fail(ErrorCode::system, "there is not enough memory to start an agent");
+  }
+}
 
 Agent::~Agent() {
   close();

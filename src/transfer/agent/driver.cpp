@@ -1,6 +1,5 @@
 #include "transfer/agent/driver.hpp"
 
-#include <pthread.h>
 #include <sys/prctl.h>
 
 #include <algorithm>
@@ -9,7 +8,6 @@
 
 #include "copy/pinned_memory.hpp"
 #include "runtime/cpu/thread_pool.hpp"
-#include "transfer/protocol/map_helpers.hpp"
 #include "transfer/protocol/slots.hpp"
 
 namespace kvferry::detail {
@@ -31,34 +29,45 @@ OperationId from_tag(std::uint64_t tag) {
 }
 
 Executor::JobKind job_kind_of(const action::RunPlan& run) {
-  if (!run.region) return Executor::JobKind::direct;
+  if (!run.region && run.borrowed == nullptr) return Executor::JobKind::direct;
   return run.operation.role == Role::sender ? Executor::JobKind::gather
                                             : Executor::JobKind::scatter;
 }
 
+ProtocolOptions protocol_options(const AgentOptions& options) {
+  return {.path = options.path,
+          .arena_bytes = options.arena_bytes,
+          .timeout = to_duration(options.timeout, "timeout"),
+          .checksum = options.checksum};
+}
+
+Transport::Announcement& announcement_of(void* opaque) {
+  return *static_cast<Transport::Announcement*>(opaque);
+}
+
 }  // namespace
 
-Driver::Driver(const ProtocolOptions& options, std::unique_ptr<Transport> transport,
-               Mailbox& mailbox, Monitor& monitor)
+Driver::Driver(const AgentOptions& options, const Address& listen, Mailbox& mailbox,
+               Monitor& monitor)
     : mailbox_(&mailbox),
       monitor_(&monitor),
-      transport_(std::move(transport)),
+      arenas_(options.arena_bytes, options.transport != "tcp"),
+      transport_(std::in_place, options, listen, arenas_, mailbox.doorbell(),
+                 static_cast<Listener&>(*this)),
       direct_allowed_(options.path != Path::staged),
       exporter_(direct_allowed_),
-      mapper_(mailbox.doorbell()),
-      protocol_(options),
+      mapper_(mailbox.doorbell(), monitor),
+      protocol_(protocol_options(options)),
       executor_(std::in_place, contexts_, mailbox.doorbell(), kSlotsPerRole),
       chunk_traces_(std::size_t{2} * kSlotsPerRole) {}
 
 void Driver::run() noexcept {
-  pthread_setname_np(pthread_self(), "kvferry-agent");
   prctl(PR_SET_TIMERSLACK, 1000UL);  // In ns. The default slack would double kGpuPollInterval.
   try {
     loop();
   } catch (const std::exception&) {
     stop_after_failure(current_error());
   }
-  transport_->shut_down();
 }
 
 void Driver::loop() {
@@ -83,12 +92,13 @@ bool Driver::step() {
     for (Command& command : commands_) run_command(std::move(command));
     commands_.clear();
   }
-  active |= transport_->poll(*this);
+  active |= transport_->poll();
   active |= poll_work();
   // Tick after polling the transport. If this process was paused, the messages that arrived
   // meanwhile must count before any timeout does.
   if (protocol_.deadline() <= Clock::now()) dispatch(event::Tick{});
   monitor_->connections = transport_->link_count();
+  monitor_->arena_bytes = arenas_.total_bytes();
   notify_callers();
   return active;
 }
@@ -108,19 +118,19 @@ void Driver::wait_for_work(Time last_activity) {
     std::this_thread::yield();
     return;
   }
-  const std::optional<int> descriptor = transport_->prepare_to_sleep();
-  if (!descriptor) return;
+  const Time transport_deadline = transport_->prepare_to_sleep();
   const bool polling = executor_->needs_polling() || !gates_.empty() || closed_at_;
-  mailbox_->doorbell().sleep(*descriptor, std::min({protocol_.deadline(), transport_->deadline(),
-                                                    polling ? now + kGpuPollInterval : kNever}));
+  mailbox_->doorbell().sleep(transport_->descriptor(),
+                             std::min({protocol_.deadline(), transport_deadline,
+                                       polling ? now + kGpuPollInterval : kNever}));
 }
 
 /// Stops the agent and fails all transfers, after an error that leaves the protocol's state in
 /// doubt, such as running out of memory.
 void Driver::stop_after_failure(const Error& error) {
   mailbox_->close();
-  transport_->shut_down();
   executor_.reset();
+  transport_.reset();
   const Error reported(ErrorCode::system, concat("the agent has stopped: ", error.what()));
   monitor_->log(LogLevel::error, reported.what());
   mailbox_->fail_all(reported);
@@ -212,15 +222,19 @@ void Driver::perform(action::SendMessage& send) {
   transport_->send(send.link, encoded_);
 }
 
-void Driver::perform(action::MapCache& request) {
-  const bool carries_device_memory = transport_->carries_device_memory(request.link);
-  mapper_.start(std::move(request), carries_device_memory);
+void Driver::perform(action::MapCache& request) { mapper_.start(std::move(request)); }
+
+std::byte* Driver::packed_bytes(const action::RunPlan& run) {
+  if (run.borrowed != nullptr)
+    return transport_->borrow_chunk(announcement_of(run.borrowed), run.device);
+  if (!run.region) return nullptr;
+  return arenas_.containing(*run.region).data_for(run.device) + run.region->offset;
 }
 
 void Driver::perform(action::RunPlan& run) {
   std::byte* packed = nullptr;
   try {
-    if (run.region) packed = payload(*run.region, run.chunk.size()).data;
+    packed = packed_bytes(run);
   } catch (const Error& error) {
     pending_events_.emplace_back(event::OperationEnded{.operation = run.operation, .error = error});
     return;
@@ -245,25 +259,27 @@ void Driver::perform(action::ComputeChecksum& sum) {
 
 void Driver::perform(action::SendChunk& send) {
   chunk_traces_[to_tag(send.operation)] = Trace("transmit");
-  transport_->send_chunk(send.link, send.tag, payload(send.region, send.region.bytes),
+  transport_->send_chunk(send.link, send.lane, send.tag, payload(send.region),
                          to_tag(send.operation));
 }
 
 void Driver::perform(action::ReadChunk& read) {
-  Transport::Payload target;
+  Payload target;
   try {
-    target = payload(read.region, read.region.bytes);
+    target = payload(read.region);
   } catch (const Error& error) {
-    transport_->drop_chunk(read.announcement);
+    transport_->release_chunk(announcement_of(read.announcement));
     pending_events_.emplace_back(
         event::OperationEnded{.operation = read.operation, .error = error});
     return;
   }
   chunk_traces_[to_tag(read.operation)] = Trace("read");
-  transport_->read_chunk(read.announcement, target, to_tag(read.operation));
+  transport_->read_chunk(announcement_of(read.announcement), target, to_tag(read.operation));
 }
 
-void Driver::perform(action::DropChunk& drop) { transport_->drop_chunk(drop.announcement); }
+void Driver::perform(action::ReleaseChunk& release) {
+  transport_->release_chunk(announcement_of(release.announcement));
+}
 
 void Driver::perform(action::Finish& finish) {
   gates_.forget(finish.id);
@@ -271,39 +287,27 @@ void Driver::perform(action::Finish& finish) {
   to_finish_.push_back(std::move(finish));
 }
 
-/// Resolves a region to registered memory, and creates the region's arena on first use.
-Transport::Payload Driver::payload(const ArenaRegion& region, std::uint64_t bytes) {
-  const Memory memory = region.memory;
-  // UCX uses the thread's current GPU, so the arena's GPU must stay selected after this call.
-  if (memory.kind == Memory::Kind::device) gpu::select(memory.gpu);
-  const Arena* arena = find_in(arenas_, memory);
-  if (arena == nullptr) {
-    const Trace trace("make arena");
-    const std::uint64_t size = protocol_.credits().sizes(memory.kind).bytes;
-    try {
-      arena = &arenas_
-                   .try_emplace(
-                       memory, memory, size,
-                       [this](const Buffer& buffer) { return transport_->register_memory(buffer); })
-                   .first->second;
-    } catch (const Error& error) {
-      fail(error.code(), "no arena could be made; a smaller arena_bytes may help: ", error.what());
-    }
-    monitor_->arena_bytes += size;
-  }
-  return {.data = arena->address(region, bytes),
-          .bytes = bytes,
-          .memory = memory,
-          .registration = arena->registration()};
+Payload Driver::payload(const ArenaRegion& region) {
+  return {.buffer = &arenas_.containing(region), .offset = region.offset, .bytes = region.bytes};
 }
 
-void Driver::on_accept(LinkId link, std::string_view peer) {
+void Driver::on_accept(LinkId link, const std::string& peer) {
   monitor_->log(LogLevel::info, concat("a connection from ", peer, " has opened"));
-  dispatch(event::LinkAccepted{.link = link, .peer = std::string(peer)});
+  dispatch(event::LinkAccepted{.link = link, .peer = peer});
 }
 
-void Driver::on_loss(LinkId link, std::string_view reason) {
-  dispatch(event::LinkLost{.link = link, .reason = std::string(reason)});
+void Driver::on_refusal(const std::string& peer, const std::string& reason) {
+  monitor_->record_refusal(peer, reason);
+}
+
+void Driver::on_loss(LinkId link, const Error& cause) {
+  dispatch(event::LinkLost{.link = link, .cause = cause});
+}
+
+void Driver::on_lane(const Route& route, LaneChoice choice) {
+  if (!choice.reason.empty())
+    monitor_->record_fall(concat("the lane ", name_of(choice.lane)), choice.reason);
+  dispatch(event::LaneOpened{.route = route, .choice = std::move(choice)});
 }
 
 void Driver::on_message(LinkId link, std::string_view message) {
@@ -311,16 +315,19 @@ void Driver::on_message(LinkId link, std::string_view message) {
   dispatch(event::MessageArrived{.link = link, .bytes = message});
 }
 
-void Driver::on_chunk(LinkId link, ChunkTag tag, std::uint64_t bytes,
-                      Transport::Announcement chunk) {
-  dispatch(event::ChunkAnnounced{.link = link, .tag = tag, .bytes = bytes, .announcement = chunk});
+void Driver::on_chunk(Transport::Announcement& announcement) {
+  const frame::Chunk& chunk = announcement.chunk;
+  dispatch(event::ChunkAnnounced{.link = announcement.link,
+                                 .lane = chunk.lane,
+                                 .tag = chunk.tag,
+                                 .bytes = chunk.bytes,
+                                 .announcement = &announcement});
 }
 
-void Driver::on_complete(std::uint64_t operation, std::string_view failure) {
+void Driver::on_complete(std::uint64_t operation, const std::string& failure) {
   chunk_traces_[operation] = {};
   std::optional<Error> error;
-  if (!failure.empty())
-    error.emplace(ErrorCode::peer_lost, concat("a chunk was lost (", failure, ")"));
+  if (!failure.empty()) error.emplace(ErrorCode::peer_lost, "a chunk was lost: " + failure);
   dispatch(event::OperationEnded{.operation = from_tag(operation), .error = std::move(error)});
 }
 

@@ -1,7 +1,6 @@
 #pragma once
 
 #include <cstdint>
-#include <map>
 #include <memory>
 #include <optional>
 #include <string>
@@ -14,9 +13,9 @@
 #include "transfer/agent/mapper.hpp"
 #include "transfer/agent/monitor.hpp"
 #include "transfer/agent/stream_gates.hpp"
+#include "transfer/agent/transport.hpp"
 #include "transfer/protocol/protocol.hpp"
 #include "transport/ipc/exporter.hpp"
-#include "transport/transport.hpp"
 
 namespace kvferry::detail {
 
@@ -25,8 +24,9 @@ namespace kvferry::detail {
 /// Protocol's.
 class Driver final : Transport::Listener {
  public:
-  Driver(const ProtocolOptions& options, std::unique_ptr<Transport> transport, Mailbox& mailbox,
-         Monitor& monitor);
+  Driver(const AgentOptions& options, const Address& listen, Mailbox& mailbox, Monitor& monitor);
+
+  [[nodiscard]] Address bound_address() const { return transport_->bound_address(); }
 
   /// Returns after the mailbox's Close, once all work has drained.
   void run() noexcept;
@@ -52,30 +52,33 @@ class Driver final : Transport::Listener {
   void perform(action::Disconnect& disconnect);
   void perform(action::SendMessage& send);
   void perform(action::MapCache& request);
+  void perform(action::OpenLane& open) { transport_->choose_lane(open.route); }
   void perform(action::RunPlan& run);
   void perform(action::ComputeChecksum& sum);
   void perform(action::SendChunk& send);
   void perform(action::ReadChunk& read);
-  void perform(action::DropChunk& drop);
+  void perform(action::ReleaseChunk& release);
   void perform(action::WakeWaiter& wake) { to_wake_.push_back(wake.id); }
   void perform(action::Finish& finish);
   void perform(action::ReportLoss& loss) { monitor_->record(loss); }
-  Transport::Payload payload(const ArenaRegion& region, std::uint64_t bytes);
+  Payload payload(const ArenaRegion& region);
+  std::byte* packed_bytes(const action::RunPlan& run);
 
-  void on_accept(LinkId link, std::string_view peer) override;
-  void on_loss(LinkId link, std::string_view reason) override;
+  void on_accept(LinkId link, const std::string& peer) override;
+  void on_refusal(const std::string& peer, const std::string& reason) override;
+  void on_loss(LinkId link, const Error& cause) override;
   void on_message(LinkId link, std::string_view message) override;
-  void on_chunk(LinkId link, ChunkTag tag, std::uint64_t bytes,
-                Transport::Announcement chunk) override;
-  void on_complete(std::uint64_t operation, std::string_view failure) override;
+  void on_lane(const Route& route, LaneChoice choice) override;
+  void on_chunk(Transport::Announcement& announcement) override;
+  void on_complete(std::uint64_t operation, const std::string& failure) override;
 
   Mailbox* mailbox_;
   Monitor* monitor_;
-  // Members are destroyed in reverse: work must stop before its memory is freed, and arenas must be
-  // unregistered before the transport is destroyed.
+  // Members are destroyed in reverse. Kernels use both the arenas and the transport's mappings, and
+  // the transport uses the arenas.
   ContextPool contexts_;
-  std::unique_ptr<Transport> transport_;
-  std::map<Memory, Arena> arenas_;
+  Arenas arenas_;
+  std::optional<Transport> transport_;
   bool direct_allowed_;
   Exporter exporter_;
   Mapper mapper_;

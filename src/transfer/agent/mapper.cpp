@@ -5,21 +5,21 @@
 
 #include "runtime/gpu.hpp"
 #include "runtime/require.hpp"
+#include "transport/ipc/process_identity.hpp"
 
 namespace kvferry::detail {
 
-void Mapper::start(action::MapCache request, bool carries_device_memory) {
+void Mapper::start(action::MapCache request) {
   MapJob& job = jobs_.emplace_back();
   job.result.link = request.link;
   job.result.cache = request.cache;
   job.result.reader = request.reader;
-  job.result.carries_device_memory = carries_device_memory;
-  const bool slow = request.exported && !request.exported->fd_server.empty();
+  job.expected_to_work = request.reader.is_gpu() && request.exported->host == this_host();
+  const bool slow = !request.exported->fd_server.empty();
   auto map = [&job, doorbell = doorbell_, request = std::move(request)] {
     const gpu::RelaxedCaptureScope scope;
     try {
-      if (request.exported)
-        job.result.mapping = import_cache(*request.described, *request.exported, request.reader);
+      job.result.mapping = import_cache(*request.described, *request.exported, request.reader);
     } catch (const std::exception&) {
       job.result.error = current_error();
     }
@@ -40,6 +40,8 @@ void Mapper::start(action::MapCache request, bool carries_device_memory) {
 void Mapper::collect(std::vector<ProtocolEvent>& found) {
   jobs_.remove_if([&](MapJob& job) {
     if (!job.done) return false;
+    if (job.result.error && job.expected_to_work)
+      monitor_->record_fall("the staged path", job.result.error->what());
     found.emplace_back(std::move(job.result));
     return true;
   });

@@ -4,14 +4,43 @@
 #include <iomanip>
 #include <locale>
 #include <sstream>
+#include <utility>
 
 namespace kvferry::detail {
 namespace {
 
 constexpr std::size_t kMaxLogLineBytes = 4096;
+constexpr Duration kRefusalLineInterval = std::chrono::seconds(1);
+constexpr std::size_t kMaxLoggedFalls = 64;
 constexpr std::array kRoles{"send", "receive"};
 
 std::size_t index_of(Role role) { return role == Role::sender ? 0 : 1; }
+
+/// How many bytes at the start of `text` encode a control character, or a line or paragraph
+/// separator, in UTF-8. 0 for any other character.
+std::size_t control_bytes(std::string_view text) {
+  const auto byte = [&](std::size_t at) -> unsigned {
+    return at < text.size() ? static_cast<unsigned char>(text[at]) : 0U;
+  };
+  if (byte(0) < 0x20 || byte(0) == 0x7F) return 1;
+  if (byte(0) == 0xC2 && byte(1) >= 0x80 && byte(1) < 0xA0) return 2;
+  return text.starts_with("\u2028") || text.starts_with("\u2029") ? 3 : 0;
+}
+
+std::string escape_controls(std::string_view text) {
+  std::string line;
+  for (std::size_t to_escape = 0; !text.empty(); text.remove_prefix(1)) {
+    if (to_escape == 0) to_escape = control_bytes(text);
+    if (to_escape == 0) {
+      line += text.front();
+      continue;
+    }
+    const unsigned code = static_cast<unsigned char>(text.front());
+    line += concat("\\x", std::hex, code / 16, code % 16);
+    --to_escape;
+  }
+  return line;
+}
 
 void declare(std::ostream& out, std::string_view name, const char* type, const char* help) {
   out << "# HELP kvferry_agent_" << name << ' ' << help << "\n# TYPE kvferry_agent_" << name << ' '
@@ -28,16 +57,7 @@ void sample(std::ostream& out, std::string_view name, const std::string& labels,
 void Monitor::log(LogLevel level, std::string_view text) const noexcept {
   if (!log_) return;
   try {
-    std::string line;
-    for (const char letter : text.substr(0, kMaxLogLineBytes)) {
-      const unsigned code = static_cast<unsigned char>(letter);
-      if (code < 0x20 || code == 0x7F) {
-        line += concat("\\x", std::hex, code / 16, code % 16);
-      } else {
-        line += letter;
-      }
-    }
-    log_(level, line);
+    log_(level, escape_controls(text.substr(0, kMaxLogLineBytes)));
   } catch (...) {  // NOLINT(bugprone-empty-catch): a broken log must not stop transfers.
   }
 }
@@ -54,6 +74,9 @@ void Monitor::record(Role role, const action::Finish& finish) {
   for (std::size_t path = 0; path < kPaths.size(); ++path) {
     if (finish.stats.path == kPaths.at(path)) counts.bytes.at(path) += finish.stats.bytes;
   }
+  for (std::size_t lane = 0; lane < kLanes.size(); ++lane) {
+    if (finish.stats.lane == kLanes.at(lane)) counts.lane_bytes.at(lane) += finish.stats.bytes;
+  }
   counts.wait.add(finish.stats.wait_seconds);
   counts.move.add(finish.stats.move_seconds);
 }
@@ -64,6 +87,26 @@ void Monitor::record(const action::ReportLoss& loss) {
              " has ended: ", loss.reason));
   const std::scoped_lock lock(mutex_);
   by_role_.at(index_of(loss.role)).peers_lost += loss.orderly ? 0 : 1;
+}
+
+void Monitor::record_refusal(const std::string& peer, const std::string& reason) {
+  ++refusals_;
+  const Time now = Clock::now();
+  if (now < next_refusal_line_) {
+    ++unlogged_refusals_;
+    return;
+  }
+  next_refusal_line_ = now + kRefusalLineInterval;
+  const std::uint64_t others = std::exchange(unlogged_refusals_, 0);
+  log(LogLevel::warning,
+      concat("a connection from ", peer, " was refused: ", reason,
+             others == 0 ? "" : concat(" (and ", others, " more since the last such line)")));
+}
+
+void Monitor::record_fall(const std::string& slower, const std::string& cause) {
+  const std::string line = concat("transfers fall back to ", slower, ": ", cause);
+  if (logged_falls_.size() < kMaxLoggedFalls && logged_falls_.insert(line).second)
+    log(LogLevel::warning, line);
 }
 
 void Monitor::Histogram::add(double seconds) {
@@ -106,6 +149,9 @@ std::string Monitor::exposition(const std::string& address, const AgentStats& no
   gauge("connections", "Connections to and from peers.", now.connections);
   gauge("arena_bytes", "Staging memory.", now.arena_bytes);
   gauge("arena_bytes_in_use", "Staging memory that chunks hold.", now.arena_bytes_in_use);
+  declare(out, "refused_connections_total", "counter",
+          "Connections that were turned away at the port.");
+  sample(out, "refused_connections_total", agent, refusals_.load());
 
   const auto family = [&](const char* name, const char* type, const char* help, const auto& print) {
     declare(out, name, type, help);
@@ -124,6 +170,10 @@ std::string Monitor::exposition(const std::string& address, const AgentStats& no
   family("bytes_total", "counter", "The payload of transfers that succeeded.",
          [&](auto name, const auto& labels, const RoleCounters& counts) {
            each(name, labels, "path", kPaths, counts.bytes);
+         });
+  family("lane_bytes_total", "counter", "The same payload, by the lane that carried it.",
+         [&](auto name, const auto& labels, const RoleCounters& counts) {
+           each(name, labels, "lane", kLanes, counts.lane_bytes);
          });
   family("chunks_total", "counter", "Transport operations of transfers that have ended.",
          [&](auto name, const auto& labels, const RoleCounters& counts) {

@@ -4,8 +4,8 @@
 #include <atomic>
 #include <cstdint>
 #include <functional>
-#include <map>
 #include <mutex>
+#include <set>
 #include <string>
 #include <string_view>
 
@@ -23,6 +23,10 @@ class Monitor {
   void log(LogLevel level, std::string_view text) const noexcept;
   void record(Role role, const action::Finish& finish);
   void record(const action::ReportLoss& loss);
+  /// Anyone can cause refusals, so all are counted but few are logged.
+  void record_refusal(const std::string& peer, const std::string& reason);
+  /// Logs that transfers take something `slower` than they might, once for each cause.
+  void record_fall(const std::string& slower, const std::string& cause);
 
   /// All metrics in Prometheus's text format. `now` supplies the gauges.
   [[nodiscard]] std::string exposition(const std::string& address, const AgentStats& now) const;
@@ -37,6 +41,8 @@ class Monitor {
   static constexpr std::array kResults{"invalid_argument", "mismatch", "timeout", "peer_lost",
                                        "cancelled",        "system",   "ok"};
   static constexpr std::array kPaths{"direct", "staged", "mixed"};
+  static constexpr auto kLanes =
+      std::apply([](auto... names) { return std::array{names..., "mixed"}; }, kLaneNames);
 
   struct Histogram {
     void add(double seconds);
@@ -49,6 +55,7 @@ class Monitor {
   struct RoleCounters {
     std::array<std::uint64_t, kResults.size()> transfers{};
     std::array<std::uint64_t, kPaths.size()> bytes{};
+    std::array<std::uint64_t, kLanes.size()> lane_bytes{};
     std::uint64_t chunks = 0;
     std::uint64_t peers_lost = 0;
     Histogram wait;
@@ -58,6 +65,11 @@ class Monitor {
   std::function<void(LogLevel, std::string_view)> log_;
   mutable std::mutex mutex_;
   std::array<RoleCounters, 2> by_role_;
+  std::atomic<std::uint64_t> refusals_{0};
+  // Only the agent's thread uses these.
+  Time next_refusal_line_{};
+  std::uint64_t unlogged_refusals_ = 0;
+  std::set<std::string> logged_falls_;
 };
 
 }  // namespace kvferry::detail

@@ -98,7 +98,7 @@ struct LinkAccepted {
 
 struct LinkLost {
   LinkId link = 0;
-  std::string reason;
+  Error cause{ErrorCode::peer_lost, ""};
 };
 
 struct MessageArrived {
@@ -108,6 +108,7 @@ struct MessageArrived {
 
 struct ChunkAnnounced {
   LinkId link = 0;
+  LaneKind lane = LaneKind::tcp;
   ChunkTag tag;
   std::uint64_t bytes = 0;
   void* announcement = nullptr;
@@ -119,8 +120,13 @@ struct MapEnded {
   std::uint64_t cache = 0;
   Device reader;
   CacheMapping mapping;
-  std::optional<Error> error;          ///< Why the attempt to map failed.
-  bool carries_device_memory = false;  ///< See Transport::carries_device_memory.
+  std::optional<Error> error;  ///< Why the attempt to map failed.
+};
+
+/// The answer to OpenLane. If no lane works, the link is lost instead.
+struct LaneOpened {
+  Route route;
+  LaneChoice choice;
 };
 
 /// The answer to RunPlan, ComputeChecksum, SendChunk and ReadChunk: the operation no longer touches
@@ -137,7 +143,7 @@ using ProtocolEvent =
     std::variant<event::Tick, event::Send, event::Receive, event::Decline, event::Renew,
                  event::Recall, event::Ready, event::StreamReached, event::Cancel, event::Close,
                  event::LinkAccepted, event::LinkLost, event::MessageArrived, event::ChunkAnnounced,
-                 event::MapEnded, event::OperationEnded>;
+                 event::MapEnded, event::LaneOpened, event::OperationEnded>;
 
 namespace action {
 
@@ -156,8 +162,7 @@ struct SendMessage {
   Message message;
 };
 
-/// Map a peer's cache for `reader`, and report what the link can carry. If `exported` is null, only
-/// report.
+/// Map a peer's cache for `reader`.
 struct MapCache {
   LinkId link = 0;
   std::uint64_t cache = 0;
@@ -166,15 +171,21 @@ struct MapCache {
   std::shared_ptr<const CacheExport> exported;
 };
 
-/// The sender's gather into `region`, or the receiver's scatter from it. Without a region, a direct
-/// copy.
+/// Find the best lane that works for a route.
+struct OpenLane {
+  Route route;
+};
+
+/// The sender's gather into `region`, or the receiver's scatter from `region` or from `borrowed`.
+/// With neither, a direct copy.
 struct RunPlan {
   OperationId operation;
   std::shared_ptr<const Plan> plan;
   Chunk chunk;
   Device device;
   std::optional<ArenaRegion> region;
-  bool to_host = false;  ///< A direct copy that a GPU makes into pinned memory.
+  void* borrowed = nullptr;  ///< The announcement of a chunk that lies in the sender's arena.
+  bool to_host = false;      ///< A direct copy that a GPU makes into pinned memory.
 };
 
 /// Compute the checksum of the cells that a gather plan or a scatter plan covers.
@@ -187,6 +198,7 @@ struct ComputeChecksum {
 struct SendChunk {
   OperationId operation;
   LinkId link = 0;
+  LaneKind lane = LaneKind::tcp;
   ChunkTag tag;
   ArenaRegion region;
 };
@@ -197,7 +209,9 @@ struct ReadChunk {
   ArenaRegion region;
 };
 
-struct DropChunk {
+/// Tell the sender that a chunk will not be read, or that the scatter of a borrowed chunk has
+/// ended.
+struct ReleaseChunk {
   void* announcement = nullptr;
 };
 
@@ -226,7 +240,8 @@ struct ReportLoss {
 
 using ProtocolAction =
     std::variant<action::Connect, action::Disconnect, action::SendMessage, action::MapCache,
-                 action::RunPlan, action::SendChunk, action::ReadChunk, action::DropChunk,
-                 action::ComputeChecksum, action::WakeWaiter, action::Finish, action::ReportLoss>;
+                 action::OpenLane, action::RunPlan, action::SendChunk, action::ReadChunk,
+                 action::ReleaseChunk, action::ComputeChecksum, action::WakeWaiter, action::Finish,
+                 action::ReportLoss>;
 
 }  // namespace kvferry::detail

@@ -8,20 +8,16 @@
 namespace kvferry::detail {
 namespace {
 
-template <std::size_t Type = 0>
-Message read_body(std::size_t type, Reader& reader) {
-  if constexpr (Type == std::variant_size_v<Message>) {
-    fail(ErrorCode::invalid_argument, "there is no message of type ", type);
-  } else {
-    if (type != Type) return read_body<Type + 1>(type, reader);
-    auto body = reader.read<std::variant_alternative_t<Type, Message>>();
-    if constexpr (requires { body.code; }) {
-      require(body.code <= ErrorCode::system, "there is no such error code");
-    }
-    if constexpr (requires { body.meta; }) {
-      require_within(std::ssize(body.meta), 0, kMaxMetaBytes, "the length of meta");
-    }
-    return body;
+template <typename Body>
+void check_limits(const Body& body) {
+  if constexpr (requires { body.code; }) {
+    require(body.code <= ErrorCode::system, "there is no such error code");
+  }
+  if constexpr (requires { body.meta; }) {
+    require_within(std::ssize(body.meta), 0, kMaxMetaBytes, "the length of meta");
+  }
+  if constexpr (requires { body.lane; }) {
+    require(body.lane != LaneKind::direct && is_known(body.lane), "there is no such lane");
   }
 }
 
@@ -29,21 +25,21 @@ Message read_body(std::size_t type, Reader& reader) {
 
 void encode(const Message& message, std::string& bytes) {
   bytes.clear();
-  Writer writer(bytes);
+  Writer writer(bytes, Encoding::extensible);
   writer.put(kProtocolVersion);
-  writer.put(static_cast<std::uint8_t>(message.index()));
-  std::visit([&](const auto& body) { writer.put(body); }, message);
+  writer.put(message);
 }
 
 Message decode(std::string_view bytes) {
   require(bytes.size() <= kMaxMessageBytes, "a message has ", bytes.size(), " B; the limit is ",
           kMaxMessageBytes);
-  Reader reader(bytes);
+  Reader reader(bytes, Encoding::extensible);
   const auto version = reader.read<std::uint16_t>();
   require_match(version == kProtocolVersion, "the two sides speak protocol versions ", version,
                 " and ", kProtocolVersion);
-  Message message = read_body(reader.read<std::uint8_t>(), reader);
+  auto message = reader.read<Message>();
   reader.finish();
+  std::visit([](const auto& body) { check_limits(body); }, message);
   return message;
 }
 

@@ -15,11 +15,13 @@
 #include "layout/span_data.hpp"
 #include "transfer/protocol/limits.hpp"
 #include "transport/ipc/cache_export.hpp"
+#include "transport/lane_kind.hpp"
 
 namespace kvferry::detail {
 
 using TransferId = std::uint64_t;
 
+/// Appending a field does not change the version; see docs/protocol.md.
 constexpr std::uint16_t kProtocolVersion = 2;
 
 namespace message {
@@ -28,9 +30,7 @@ namespace message {
 
 /// The first message on a link.
 struct Hello {
-  std::string secret;
   std::int64_t timeout_ms = 0;
-  bool nixl = false;  ///< Whether the receiver's transport is NIXL.
 };
 
 /// Opens a transfer. The sender answers with an Offer once the key has been sent.
@@ -57,10 +57,11 @@ struct Pull {
   TransferId transfer = 0;
   std::vector<Box> boxes;
   std::uint64_t chunk_bytes = 0;
+  LaneKind lane = LaneKind::tcp;
   bool through_device = false;  ///< Whether chunks stay in device memory.
 };
 
-/// A flow-control credit: the receiver has a region for one more chunk.
+/// A flow-control credit: the receiver has room for one more chunk.
 struct Grant {
   TransferId transfer = 0;
 };
@@ -143,12 +144,12 @@ struct Goodbye {
   std::string reason;
 };
 
-auto fields(MaybeConst<Hello> auto& x) { return std::tie(x.secret, x.timeout_ms, x.nixl); }
+auto fields(MaybeConst<Hello> auto& x) { return std::tie(x.timeout_ms); }
 auto fields(MaybeConst<Ask> auto& x) { return std::tie(x.transfer, x.key, x.receivers); }
 auto fields(MaybeConst<Decline> auto& x) { return std::tie(x.key, x.receivers); }
 auto fields(MaybeConst<Renew> auto& x) { return std::tie(x.key); }
 auto fields(MaybeConst<Pull> auto& x) {
-  return std::tie(x.transfer, x.boxes, x.chunk_bytes, x.through_device);
+  return std::tie(x.transfer, x.boxes, x.chunk_bytes, x.lane, x.through_device);
 }
 auto fields(MaybeConst<Grant> auto& x) { return std::tie(x.transfer); }
 auto fields(MaybeConst<Done> auto& x) {

@@ -1,6 +1,5 @@
 #include "transfer/protocol/path_choice.hpp"
 
-#include <algorithm>
 #include <utility>
 
 #include "runtime/require.hpp"
@@ -15,33 +14,16 @@ const char* reason_not_to_map(Path option, Device source) {
   return nullptr;
 }
 
-StagedPath staged_because(const char* reason, const PathInputs& inputs) {
-  const bool through_device =
-      inputs.destination.is_gpu() && inputs.source.is_gpu() && inputs.link_carries_device_memory;
-  const auto limit = [&](const ChunkLimits& limits) {
-    return through_device ? limits.device_bytes : limits.host_bytes;
-  };
-  return {.reason = reason,
-          .memory = staging_memory(inputs.destination, through_device),
-          .max_chunk_bytes = std::min(limit(inputs.sender_limits), limit(inputs.receiver_limits))};
-}
-
 }  // namespace
 
 bool should_map(Path option, Device source) { return reason_not_to_map(option, source) == nullptr; }
 
 PathChoice choose_path(const PathInputs& inputs) {
   if (const char* reason = reason_not_to_map(inputs.option, inputs.source))
-    return staged_because(reason, inputs);
-  if (inputs.mapping_error) return staged_because(inputs.mapping_error->what(), inputs);
-  if (!inputs.mapped) return staged_because("the source's cache is gone", inputs);
+    return StagedPath{reason};
+  if (inputs.mapping_error) return StagedPath{inputs.mapping_error->what()};
+  if (!inputs.mapped) return StagedPath{"the source's cache is gone"};
   return DirectPath{inputs.mapped};
-}
-
-Memory staging_memory(Device device, bool through_device) {
-  if (!device.is_gpu()) return {};
-  return {.kind = through_device ? Memory::Kind::device : Memory::Kind::pinned,
-          .gpu = device.index};
 }
 
 void require_usable_paths(Path option, std::span<const OfferedSource* const> sources,

@@ -1,6 +1,7 @@
 // The one place that chooses between the direct path and the staged path. The receiver chooses, for
 // each source. transport/ipc/ only tries to map a cache, and reports the outcome. A sender
-// whose option is `staged` withholds its handles, so that attempt fails. Pure.
+// whose option is `staged` withholds its handles, so that attempt fails. The lane of a staged
+// path is chosen by trial, in transfer/agent/lane_chooser.hpp. Pure.
 #pragma once
 
 #include <cstdint>
@@ -11,26 +12,15 @@
 
 #include "kvferry/agent.hpp"
 #include "layout/election.hpp"
-#include "runtime/buffer.hpp"
 
 namespace kvferry::detail {
-
-/// The largest chunks that one agent's arenas take.
-struct ChunkLimits {
-  std::uint64_t host_bytes = 0;  ///< In host memory, pinned or not.
-  std::uint64_t device_bytes = 0;
-};
 
 /// Everything that the choice for one source depends on.
 struct PathInputs {
   Path option = Path::automatic;  ///< The receiver's AgentOptions::path.
   Device source{};
-  Device destination{};
   CachePtr mapped{};                     ///< The source's cache, if it is mapped and still exists.
   std::optional<Error> mapping_error{};  ///< Why the attempt to map the cache failed.
-  bool link_carries_device_memory = false;
-  ChunkLimits sender_limits{};
-  ChunkLimits receiver_limits{};
 };
 
 /// The receiver copies straight out of the source's cache.
@@ -41,8 +31,6 @@ struct DirectPath {
 /// The sender gathers chunks, the transport moves them, and the receiver scatters them.
 struct StagedPath {
   std::string reason;  ///< Why the path is not direct, for Stats::reason and for errors.
-  Memory memory;       ///< Where the receiver stages the chunks.
-  std::uint64_t max_chunk_bytes = 0;
 };
 
 using PathChoice = std::variant<DirectPath, StagedPath>;
@@ -52,14 +40,21 @@ bool should_map(Path option, Device source);
 
 PathChoice choose_path(const PathInputs& inputs);
 
-/// Where a chunk is staged on its way from or to a cache on `device`. `through_device` says that
-/// chunks travel from GPU memory to GPU memory.
-Memory staging_memory(Device device, bool through_device);
+/// The largest chunks that one agent's arenas take.
+struct ChunkLimits {
+  std::uint64_t host_bytes = 0;  ///< In host memory, pinned or not.
+  std::uint64_t device_bytes = 0;
+
+  [[nodiscard]] std::uint64_t largest(bool through_device) const {
+    return through_device ? device_bytes : host_bytes;
+  }
+};
 
 /// The span that one source offers, and the path to it.
 struct OfferedSource {
   SpanPtr span;  ///< On the direct path, a span of the mapped cache.
   PathChoice path;
+  ChunkLimits chunk_limits;  ///< What the arenas of both sides take.
 };
 
 /// Throws unless a receive can take the chosen paths. `shares` has the cells that each of `sources`

@@ -51,11 +51,6 @@ void Protocol::handle(event::LinkAccepted& accepted) {
   }
 }
 
-void Protocol::handle(event::LinkLost& lost) {
-  fail_link(lost.link,
-            {ErrorCode::peer_lost, "the peer is gone or cannot be reached (" + lost.reason + ")"});
-}
-
 void Protocol::handle(event::MessageArrived& arrived) {
   const LinkId link = arrived.link;
   guard_link(link, [&] {
@@ -78,7 +73,7 @@ void Protocol::handle(event::ChunkAnnounced& chunk) {
     require(!is_inbound(chunk.link), "only a sender may send chunks");
     read = receiver_.chunk_announced(chunk);
   });
-  if (!read) state_.emit(action::DropChunk{chunk.announcement});
+  if (!read) state_.emit(action::ReleaseChunk{chunk.announcement});
 }
 
 void Protocol::handle(event::MapEnded& result) {
@@ -99,10 +94,7 @@ void Protocol::guard_link(LinkId link, const Step& step) {
   try {
     step();
   } catch (const Error& cause) {
-    const Error error =
-        cause.code() == ErrorCode::mismatch
-            ? cause
-            : Error(ErrorCode::peer_lost, concat("the protocol was broken: ", cause.what()));
+    const Error error = cause.code() == ErrorCode::mismatch ? cause : broken_protocol(cause);
     fail_link(link, error);
     state_.disconnect(link, error);
   }

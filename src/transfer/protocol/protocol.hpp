@@ -37,10 +37,11 @@ class Protocol {
   void handle(event::Cancel& cancel);
   void handle(event::Close& close);
   void handle(event::LinkAccepted& accepted);
-  void handle(event::LinkLost& lost);
+  void handle(event::LinkLost& lost) { fail_link(lost.link, lost.cause); }
   void handle(event::MessageArrived& arrived);
   void handle(event::ChunkAnnounced& chunk);
   void handle(event::MapEnded& result);
+  void handle(event::LaneOpened& opened) { receiver_.lane_opened(std::move(opened)); }
   void handle(event::OperationEnded& ended);
 
   template <typename Step>

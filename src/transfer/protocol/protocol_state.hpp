@@ -13,11 +13,9 @@ namespace kvferry::detail {
 
 /// The AgentOptions that the protocol acts on, and limits that tests lower.
 struct ProtocolOptions {
-  std::string secret;
   Path path = Path::automatic;
   std::uint64_t arena_bytes = 0;
   Duration timeout = std::chrono::seconds(30);
-  bool nixl = false;
   bool checksum = false;
   std::size_t max_peers = kMaxPeers;
   std::size_t max_open_transfers = kMaxOpenTransfers;

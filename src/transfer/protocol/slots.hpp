@@ -57,25 +57,30 @@ using ChunkSlots = SlotArray<Slot, 0, kChunkSlots>;
 template <typename Slot>
 using KernelSlots = SlotArray<Slot, kChunkSlots, kKernelSlots>;
 
-/// Whether a link must wait for `wanted` because the link has its fair share already.
+/// Whether a link must wait for a slot because the link has its fair share already.
 ///
-/// A stopped peer keeps its regions until the timeout. So a link gets one more region only if it
-/// holds at most twice what would then remain free, counted both in slots and in bytes.
+/// A stopped peer keeps its slots until the timeout. So a link gets one more only if it holds at
+/// most twice what would then remain free.
+template <typename Slot, typename Held>
+bool exceeds_slot_quota(const ChunkSlots<Slot>& slots, const Held& held_by_link) {
+  const auto free = std::ranges::count(slots, Slot::Stage::free, &Slot::stage);
+  const auto held = std::ranges::count_if(slots, [&](const Slot& slot) {
+    return slot.stage != Slot::Stage::free && held_by_link(slot);
+  });
+  return held > 0 && held + 2 > 2 * free;
+}
+
+/// The same rule for a slot with the region `wanted`, applied both to slots and to bytes.
 template <typename Slot, typename Held>
 bool exceeds_quota(const ChunkSlots<Slot>& slots, const Held& held_by_link,
                    const ArenaRegion& wanted, std::uint64_t free_bytes) {
-  std::uint64_t held = 0;
   std::uint64_t held_bytes = 0;
-  std::uint64_t free = 0;
   for (const Slot& slot : slots) {
-    if (slot.stage == Slot::Stage::free) {
-      ++free;
-    } else if (held_by_link(slot)) {
-      ++held;
-      if (slot.region.memory == wanted.memory) held_bytes += std::bit_ceil(slot.region.bytes);
-    }
+    if (slot.stage != Slot::Stage::free && slot.region.bytes > 0 &&
+        slot.region.memory == wanted.memory && held_by_link(slot))
+      held_bytes += std::bit_ceil(slot.region.bytes);
   }
-  return (held > 0 && held + 2 > 2 * free) ||
+  return exceeds_slot_quota(slots, held_by_link) ||
          (held_bytes > 0 && held_bytes + 2 * std::bit_ceil(wanted.bytes) > 2 * free_bytes);
 }
 

@@ -7,6 +7,7 @@
 
 #include "kvferry/stats.hpp"
 #include "runtime/clock.hpp"
+#include "transport/lane_kind.hpp"
 
 namespace kvferry::detail {
 
@@ -17,9 +18,13 @@ class StatsBuilder {
 
   /// Ends the waiting time. Only the earliest call counts.
   void begin_moving(Time now) { moving_since_ = std::min(moving_since_, now); }
-  void add_bytes(const char* path, std::uint64_t bytes) {
+  void add_bytes(LaneKind lane, std::uint64_t bytes) {
     if (bytes == 0) return;
-    stats_.path = stats_.bytes == 0 || stats_.path == path ? path : "mixed";
+    const auto merge = [&](std::string& name, const char* more) {
+      name = stats_.bytes == 0 || name == more ? more : "mixed";
+    };
+    merge(stats_.path, lane == LaneKind::direct ? "direct" : "staged");
+    merge(stats_.lane, name_of(lane));
     stats_.bytes += bytes;
   }
   void set_reason(const std::string& reason) { stats_.reason = reason; }

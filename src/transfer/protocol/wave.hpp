@@ -5,13 +5,15 @@
 
 #include "layout/plan.hpp"
 #include "runtime/buffer.hpp"
+#include "transport/lane_kind.hpp"
 
 namespace kvferry::detail {
 
 /// The cells that one Pull asks for, cut into chunks. A flow numbers its chunks across its waves.
 struct Wave {
   std::shared_ptr<const Plan> plan;  ///< The sender's gather, or the receiver's scatter.
-  Memory memory;                     ///< Where this side stages the chunks.
+  LaneKind lane = LaneKind::tcp;
+  Memory memory;  ///< Where this side stages the chunks.
   std::uint64_t chunk_bytes = 0;
   std::uint64_t first = 0;  ///< The number of the wave's first chunk.
 

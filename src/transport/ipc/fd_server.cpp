@@ -1,11 +1,10 @@
 #include "transport/ipc/fd_server.hpp"
 
-#include <pthread.h>
-
 #include <utility>
 
 #include "runtime/gpu.hpp"
-#include "runtime/serialize.hpp"
+#include "runtime/os/thread.hpp"
+#include "transport/frames.hpp"
 #include "transport/ipc/process_identity.hpp"
 
 namespace kvferry::detail {
@@ -30,7 +29,7 @@ FdServer::FdServer(OpenSegment open_segment)
     : open_segment_(std::move(open_segment)),
       name_{concat(kSocketPrefix, std::hex, random_token())},
       listener_(name_),
-      thread_([this] { serve(); }) {}
+      thread_(start_thread("kvferry-fds", [this] { serve(); })) {}
 
 FdServer::~FdServer() {
   stopping_ = true;
@@ -38,7 +37,6 @@ FdServer::~FdServer() {
 }
 
 void FdServer::serve() {
-  pthread_setname_np(pthread_self(), "kvferry-fds");
   const gpu::RelaxedCaptureScope for_whole_thread;
   while (!stopping_) {
     try {
@@ -52,8 +50,7 @@ void FdServer::serve() {
 }
 
 void FdServer::answer(UnixSocket socket) const {
-  const auto request =
-      from_bytes<SegmentFdRequest>(socket.receive(Clock::now() + kFdServerTimeout));
+  const auto request = from_wire<SegmentFdRequest>(socket.receive(Clock::now() + kFdServerTimeout));
   UniqueFd file;
   std::string refusal;
   try {
@@ -72,12 +69,12 @@ UniqueFd fetch_segment_fd(const std::string& fd_server, std::uint64_t cache,
   std::string refusal;
   try {
     UnixSocket socket = UnixSocket::connect(AbstractName{fd_server}, deadline);
-    socket.send(to_bytes(SegmentFdRequest{.cache = cache, .segment = segment}), deadline);
+    socket.send(to_wire(SegmentFdRequest{.cache = cache, .segment = segment}), deadline);
     refusal = socket.receive(deadline, &file);
   } catch (const Error& error) {
     fail(ErrorCode::system,
-         "virtual-memory allocations are shared only within one user and network namespace, and "
-         "the source's could not be had: ",
+         "the source's memory could not be had; descriptors pass only within one user and network "
+         "namespace: ",
          error.what());
   }
   if (!refusal.empty()) fail(ErrorCode::system, refusal);

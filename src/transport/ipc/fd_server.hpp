@@ -1,4 +1,5 @@
-// Passes the file descriptors of a cache's segments to other processes of the same user.
+// Passes the file descriptors of a cache's segments, or of an arena, to other processes of the same
+// user.
 #pragma once
 
 #include <atomic>

@@ -19,18 +19,6 @@ bool fits(const CacheData& cache, std::size_t plane, std::size_t layer, std::uin
          std::cmp_less_equal(bytes.stop, allocation.bytes - offset);
 }
 
-// A GPU that this process cannot see may still be reachable. Only an attempt to map can tell, so
-// such a GPU passes if it is on this host.
-void require_reachable(const CacheExport& exported, Device reader) {
-  for (int owner = 0; owner < gpu_count(); ++owner) {
-    if (gpu::properties(owner).uuid != exported.gpu) continue;
-    require(owner == reader.index || gpu::can_access_peer(reader.index, owner), "the source is on ",
-            Device::gpu(owner), ", which ", reader, " cannot reach");
-    return;
-  }
-  require(!exported.host.empty() && exported.host == this_host(), "the source is on another host");
-}
-
 /// Maps each of the export's memories, and returns their addresses. `cache` owns the mappings.
 std::vector<gpu::Allocation> map_memories(const CacheExport& exported, CacheData& cache) {
   const int device = cache.device.index;
@@ -80,6 +68,18 @@ CachePtr import_gpu_memory(const CacheData& described, const CacheExport& export
 
 }  // namespace
 
+// A GPU that this process cannot see may still be reachable. Only an attempt to map can tell, so
+// such a GPU passes if it is on this host.
+void require_reachable(const std::string& gpu_uuid, const std::string& host, Device reader) {
+  for (int owner = 0; owner < gpu_count(); ++owner) {
+    if (gpu::properties(owner).uuid != gpu_uuid) continue;
+    require(owner == reader.index || gpu::can_access_peer(reader.index, owner), "the source is on ",
+            Device::gpu(owner), ", which ", reader, " cannot reach");
+    return;
+  }
+  require(!host.empty() && host == this_host(), "the source is on another host");
+}
+
 CacheMapping import_cache(const CacheData& described, const CacheExport& exported, Device reader) {
   const Trace trace("map");
   CachePtr local;
@@ -90,7 +90,7 @@ CacheMapping import_cache(const CacheData& described, const CacheExport& exporte
   }
   require(exported.refusal.empty(), exported.refusal);
   require(reader.is_gpu(), "the destination's cache is in host memory that is not pinned");
-  require_reachable(exported, reader);
+  require_reachable(exported.gpu, exported.host, reader);
   // Segments are mapped again even within one process, so that the owner's mapping is not changed.
   if (local && exported.fd_server.empty()) {
     const gpu::DeviceScope scope(reader.index);

@@ -16,6 +16,9 @@ struct CacheMapping {
   CachePtr owner;
 };
 
+/// Throws if `reader` certainly cannot read the memory of a GPU of `host`.
+void require_reachable(const std::string& gpu_uuid, const std::string& host, Device reader);
+
 /// Maps the cache so that `reader` can read it, or throws an error that says why not. If the export
 /// names an FdServer, this call blocks on the exporting process.
 CacheMapping import_cache(const CacheData& described, const CacheExport& exported, Device reader);

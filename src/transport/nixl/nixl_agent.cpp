@@ -4,7 +4,7 @@
 #include <mutex>
 
 #include "transport/ipc/process_identity.hpp"
-#include "transport/ucx/ucx_settings.hpp"
+#include "transport/nixl/nixl_settings.hpp"
 
 namespace kvferry::detail {
 namespace {
@@ -38,9 +38,7 @@ NixlAgent::NixlAgent(const Options& options)
   NixlApi::check(api_->create_configured_agent(name.c_str(), &config, &made), "start");
   agent_.reset(made);
 
-  std::string settings;
-  for (const auto [key, value] : ucx_settings(options.loopback_only, options.ipv6))
-    settings += concat(settings.empty() ? "" : ",", key, '=', value);
+  const std::string settings = nixl_settings(options.loopback_only, options.ipv6);
   NixlApi::check(api_->create_params(&made), "start");
   const Owned params(made, api_->destroy_params);
   NixlApi::check(api_->params_add(made, "engine_config", settings.c_str()), "start");

@@ -1,11 +1,9 @@
 #include "transport/nixl/nixl_api.hpp"
 
-#include <mutex>
-
 namespace kvferry::detail {
 namespace {
 
-NixlApi open(const std::string& path) {
+NixlApi open_nixl(const std::string& path) {
   NixlApi api;
   api.library =
       SharedLibrary(path, {.name = "NIXL",
@@ -43,12 +41,7 @@ NixlApi open(const std::string& path) {
 }  // namespace
 
 const NixlApi& NixlApi::load(const std::string& path) {
-  static std::mutex mutex;
-  static NixlApi api;
-  const std::scoped_lock lock(mutex);
-  if (api.library.handle() == nullptr) api = open(path);
-  api.library.require_same(path, "nixl_library");
-  return api;
+  return load_once(path, "nixl_library", open_nixl);
 }
 
 void NixlApi::check(Status status, const char* doing) {

@@ -29,6 +29,8 @@ NixlAgent& NixlReads::agent() {
 }
 
 void NixlReads::register_memory(Memory memory, AddressRange range) {
+  const auto same = [&](const auto& known) { return known.second.address == range.address; };
+  if (std::ranges::any_of(memories_, same)) return;
   agent().register_memory(memory, range);
   memories_.emplace_back(memory, range);
 }
@@ -48,8 +50,11 @@ void NixlReads::remove_link(LinkId link) {
 
 void NixlReads::start(ReadId id, Memory to_memory, AddressRange to, Memory from_memory,
                       std::uintptr_t from) {
-  queued_.push_back(
-      {.id = id, .to_memory = to_memory, .to = to, .from_memory = from_memory, .from = from});
+  queued_.push_back({.id = std::move(id),
+                     .to_memory = to_memory,
+                     .to = to,
+                     .from_memory = from_memory,
+                     .from = from});
   post_queued();
 }
 

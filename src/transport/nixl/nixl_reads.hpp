@@ -8,12 +8,12 @@
 #include <vector>
 
 #include "runtime/clock.hpp"
-#include "transport/link.hpp"
+#include "transport/lane.hpp"
 #include "transport/nixl/nixl_agent.hpp"
 
 namespace kvferry::detail {
 
-/// Queues, runs and polls the NIXL reads of one transport.
+/// Queues, runs and polls the NIXL reads of one agent.
 ///
 /// NIXL cannot cancel a read, and a read from a stopped peer never ends. A read whose link has
 /// closed is an orphan. Orphans are ended by replacing the NIXL agent, once no other read is
@@ -24,8 +24,7 @@ class NixlReads {
 
   struct ReadId {
     LinkId link = 0;
-    std::uint64_t ticket = 0;  ///< The sender's number for the chunk.
-    std::uint64_t operation = 0;
+    Lane::Done done;
   };
 
   struct ReadResult {
@@ -35,6 +34,7 @@ class NixlReads {
 
   explicit NixlReads(NixlAgent::Options options);
 
+  /// Does nothing for a range that is registered already.
   void register_memory(Memory memory, AddressRange range);
   /// Records the latest metadata of the link's peer.
   void set_metadata(LinkId link, std::string metadata);
@@ -46,7 +46,6 @@ class NixlReads {
   /// Makes progress, and appends the reads that have ended.
   void collect(std::vector<ReadResult>& ended);
 
-  [[nodiscard]] bool idle() const { return running_.empty() && failed_.empty(); }
   /// When `collect` must run again.
   [[nodiscard]] Time deadline() const;
 

@@ -8,8 +8,11 @@
 #include <cstring>
 #include <fstream>
 #include <iomanip>
+#include <optional>
 #include <sstream>
 #include <string>
+
+#include "runtime/os/unique_fd.hpp"
 
 namespace kvferry::detail {
 namespace {
@@ -31,24 +34,36 @@ std::string proc_net_format(const Address& address) {
   return text.str();
 }
 
+/// The owner of the socket at `near` that is connected to `far`, if the kernel's table shows one.
+std::optional<uid_t> find_owner(const Address& near, const Address& far) {
+  const std::string ends = proc_net_format(near) + ' ' + proc_net_format(far);
+  const char* path = near.ipv6() ? "/proc/net/tcp6" : "/proc/net/tcp";
+  std::ifstream table(path);
+  require_system(table.is_open(), "read ", path);
+  for (std::string line; std::getline(table, line);) {
+    const std::size_t found = line.find(ends);
+    if (found == std::string::npos) continue;
+    std::string skipped;
+    uid_t owner = 0;
+    std::uint64_t inode = 0;
+    std::istringstream(line.substr(found + ends.size())) >> skipped >> skipped >> skipped >>
+        skipped >> owner >> skipped >> inode;
+    if (inode != 0) return owner;  // A socket that its process has closed shows as root's.
+  }
+  return std::nullopt;
+}
+
 }  // namespace
 
-// TCP has no SO_PEERCRED, but the kernel's table of sockets has each one's owner.
-bool is_own_users_socket(const Address& client) {
-  const std::string wanted = proc_net_format(client);
-  std::ifstream table(client.ipv6() ? "/proc/net/tcp6" : "/proc/net/tcp");
-  bool found = false;
-  for (std::string line; std::getline(table, line);) {
-    std::string local, state, skipped;  // NOLINT(readability-isolate-declaration)
-    uid_t owner = 0;
-    std::istringstream(line) >> skipped >> local >> skipped >> state >> skipped >> skipped >>
-        skipped >> owner;
-    // State 01 is "established". In other states the table lacks the owner.
-    if (local != wanted || state != "01") continue;
-    if (owner != geteuid()) return false;
-    found = true;
-  }
-  return found;
+// TCP has no SO_PEERCRED, but the kernel's table of sockets has each one's owner. A reading of the
+// table can miss a line while other sockets come and go.
+void require_own_user(const Socket& socket) {
+  constexpr int kReadings = 5;
+  std::optional<uid_t> owner;
+  for (int i = 0; i < kReadings && !owner; ++i)
+    owner = find_owner(socket.peer_address(), socket.local_address());
+  require_match(owner == geteuid(),
+                "agents without a secret must belong to one user of one host; give both a secret");
 }
 
 }  // namespace kvferry::detail

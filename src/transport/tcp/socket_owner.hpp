@@ -1,10 +1,11 @@
 #pragma once
 
-#include "transport/address.hpp"
+#include "transport/tcp/socket.hpp"
 
 namespace kvferry::detail {
 
-/// For a TCP connection within this host: whether this process's user owns the socket at `client`.
-bool is_own_users_socket(const Address& client);
+/// Throws `mismatch` unless the other end of `socket` is on this host, and belongs to this
+/// process's user.
+void require_own_user(const Socket& socket);
 
 }  // namespace kvferry::detail

@@ -1,15 +1,17 @@
 #include "transport/ucx/ucx_api.hpp"
 
-#include <mutex>
+#include <algorithm>
+#include <span>
+#include <string_view>
 
 #include "runtime/require.hpp"
 
 namespace kvferry::detail {
 namespace {
 
-constexpr unsigned kOldestMinor = 16;  // Older versions cannot disable the put protocols.
+constexpr unsigned kOldestMinor = 16;
 
-UcxApi open(const std::string& path) {
+UcxApi open_ucx(const std::string& path) {
   UcxApi api;
   api.library = SharedLibrary(path, {.name = "UCX",
                                      .built_with = KVFERRY_UCX_LIBRARY,
@@ -32,12 +34,22 @@ UcxApi open(const std::string& path) {
 }  // namespace
 
 const UcxApi& UcxApi::load(const std::string& path) {
-  static std::mutex mutex;
-  static UcxApi api;
-  const std::scoped_lock lock(mutex);
-  if (api.library.handle() == nullptr) api = open(path);
-  api.library.require_same(path, "ucx_library");
-  return api;
+  return load_once(path, "ucx_library", open_ucx);
+}
+
+bool UcxApi::has_verbs() const {
+  uct_component_h* components = nullptr;
+  unsigned count = 0;
+  check(uct_query_components(&components, &count), "list its components");
+  const bool found =
+      std::ranges::any_of(std::span(components, count), [this](uct_component_h each) {
+        uct_component_attr_t attributes{};
+        attributes.field_mask = UCT_COMPONENT_ATTR_FIELD_NAME;
+        return uct_component_query(each, &attributes) == UCS_OK &&
+               std::string_view(attributes.name) == "ib";
+      });
+  uct_release_component_list(components);
+  return found;
 }
 
 void UcxApi::check(ucs_status_t status, const std::string& doing) const {

@@ -58,7 +58,7 @@ TEST(StoreServerProtocol, GarbledRequestsLeakNothing) {
       encode(StoreCall::begin_restore, selection, Hit{}),
       encode(StoreCall::finish, std::uint64_t{1}, false)};
   UnixSocket socket = UnixSocket::connect(address, kNever);
-  socket.send(encode(StoreHello{}), kNever);
+  socket.send(encode(kWireMagic, kWireVersion, StoreHello{}), kNever);
   socket.receive(kNever);
   Random random(0);
   for (std::uint64_t round = 1; round < 3000; ++round) {
@@ -68,7 +68,8 @@ TEST(StoreServerProtocol, GarbledRequestsLeakNothing) {
     socket.send(request, kNever);
     const std::string answer = socket.receive(kNever);
     if (answer[0] != 0 || request[0] != static_cast<char>(StoreCall::begin_put)) continue;
-    socket.send(encode(StoreCall::finish, from_bytes<PoolGrant>(answer.substr(1)).ticket, false),
+    socket.send(encode(StoreCall::finish,
+                       from_bytes<PoolGrant>(answer.substr(1), kWireEncoding).ticket, false),
                 kNever);
     socket.receive(kNever);
   }
@@ -78,7 +79,7 @@ TEST(StoreServerProtocol, GarbledRequestsLeakNothing) {
   EXPECT_EQ(restore(store, rank, 1, 8), 8);
 
   UnixSocket newer = UnixSocket::connect(address, kNever);
-  newer.send(encode(StoreHello{.version = kWireVersion + 1}), kNever);
+  newer.send(encode(kWireMagic, kWireVersion + 1, StoreHello{}), kNever);
   EXPECT_NE(newer.receive(kNever).find("run one release in both"), std::string::npos);
 }
 

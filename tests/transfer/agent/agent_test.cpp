@@ -22,6 +22,8 @@ AgentOptions staged(std::uint64_t arena_bytes = kSmallArena) {
   return {.path = Path::staged, .transport = "tcp", .arena_bytes = arena_bytes};
 }
 
+AgentOptions in_shared_memory() { return {.path = Path::staged, .arena_bytes = kSmallArena}; }
+
 AgentOptions direct() { return {.path = Path::direct, .transport = "tcp"}; }
 
 std::optional<Error> wait_for_error(const Handle& handle) {
@@ -52,6 +54,7 @@ Stats move(Agent& sender, Rank& source, Agent& receiver, Rank& destination,
   EXPECT_TRUE(no_error(wait_for_error(sent)));
   EXPECT_EQ(sent.stats().bytes, got.stats().bytes);
   EXPECT_EQ(sent.stats().path, got.stats().path);
+  EXPECT_EQ(sent.stats().lane, got.stats().lane);
   return got.stats();
 }
 
@@ -90,12 +93,16 @@ TEST_P(Agents, RandomLayoutsStagedMatchTheOracle) {
   check_random_transfers(20000, rounds(150), device(), device(), staged());
 }
 
+TEST_P(Agents, RandomLayoutsInSharedMemoryMatchTheOracle) {
+  check_random_transfers(70000, rounds(150), device(), device(), in_shared_memory());
+}
+
 TEST_P(Agents, RandomLayoutsDirectMatchTheOracle) {
   check_random_transfers(30000, rounds(150), device(), device(), direct());
 }
 
-TEST_P(Agents, RandomLayoutsHaveEqualChecksumsOnBothPaths) {
-  for (AgentOptions options : {staged(), direct()}) {
+TEST_P(Agents, RandomLayoutsHaveEqualChecksumsOnEachLane) {
+  for (AgentOptions options : {staged(), in_shared_memory(), direct()}) {
     options.checksum = true;
     check_random_transfers(60000, rounds(50), device(), device(), options);
   }
@@ -109,20 +116,23 @@ TEST_P(Agents, StatsTellThePathThatWasChosen) {
   const Stats stats = move(sender, source, receiver, destination, {.tokens = kTokens});
   EXPECT_EQ(stats.bytes, destination.cell_bytes());
   EXPECT_EQ(stats.path, device().is_gpu() ? "direct" : "staged");
+  EXPECT_EQ(stats.lane, device().is_gpu() ? "direct" : "tcp");
   EXPECT_EQ(stats.reason.empty(), device().is_gpu());
   EXPECT_EQ(stats.launches, device().is_gpu() ? 1 : stats.chunks);
   EXPECT_EQ(receiver.stats().arena_bytes == 0, device().is_gpu());
 }
 
-TEST_P(Agents, StagedOverWhateverUcxChooses) {
+TEST_P(Agents, OnOneHostOnlyTheSenderNeedsAnArena) {
   Rank source(bulky(1, 1024), device());
   Rank destination(bulky(2, 1024), device());
-  const AgentOptions options{.path = Path::staged, .transport = "ucx", .arena_bytes = 1U << 20U};
+  const AgentOptions options{.path = Path::staged, .arena_bytes = 1U << 20U};
   Agent sender(options);
   Agent receiver(options);
   const Stats stats = move(sender, source, receiver, destination, {.tokens = range(0, 1024)});
   EXPECT_EQ(stats.path, "staged");
+  EXPECT_EQ(stats.lane, "shared_memory");
   EXPECT_GT(stats.chunks, 2U);
+  EXPECT_EQ(receiver.stats().arena_bytes, 0U);
 }
 
 TEST_P(Agents, DirectFailsWhereTheSourceWithholdsItsCache) {
@@ -202,15 +212,14 @@ TEST_P(Agents, EightContextParallelRanksShareThreeBlocks) {
   EXPECT_EQ(sent.stats().bytes, source.cell_bytes());
 }
 
-TEST_P(Agents, ABurstBothWaysPassesThroughSmallArenas) {
-  const auto count = static_cast<std::int64_t>(rounds(500));
+void check_a_burst_both_ways(std::int64_t count, Device device, const AgentOptions& options) {
   const RankShape shape{.planes = {{.dtype = {.name = "void", .bytes = 128}, .dims = {1}}},
                         .tokens = 20,
                         .slots = count};
-  Rank source(shape, device());
+  Rank source(shape, device);
   RankShape other = shape;
   other.seed = 1;
-  Rank destination(other, device());
+  Rank destination(other, device);
   std::vector<std::pair<Span, Span>> spans;
   for (std::int64_t slot = 0; slot < count; ++slot) {
     const Request request{.tokens = range(0, 1 + slot % 20), .content = spans.size(), .slot = slot};
@@ -218,7 +227,7 @@ TEST_P(Agents, ABurstBothWaysPassesThroughSmallArenas) {
   }
   source.hold({});  // Writes all that was expected.
 
-  std::array<Agent, 2> agents = {Agent(staged()), Agent(staged())};
+  std::array<Agent, 2> agents = {Agent(options), Agent(options)};
   std::vector<Handle> handles;
   for (std::size_t i = 0; i < spans.size(); ++i) {
     Agent& sender = agents.at(i % 2);
@@ -234,10 +243,15 @@ TEST_P(Agents, ABurstBothWaysPassesThroughSmallArenas) {
   }
 }
 
+TEST_P(Agents, ABurstBothWaysPassesThroughSmallArenas) {
+  for (const AgentOptions& options : {staged(), in_shared_memory()})
+    check_a_burst_both_ways(static_cast<std::int64_t>(rounds(500)), device(), options);
+}
+
 TEST_P(Agents, AWarmTransferAllocatesNothing) {
   Rank source(bulky(1), device());
   Rank destination(bulky(2), device());
-  for (const AgentOptions& options : {staged(), direct()}) {
+  for (const AgentOptions& options : {staged(), in_shared_memory(), direct()}) {
     Agent sender(options);
     Agent receiver(options);
     move(sender, source, receiver, destination, {.tokens = kTokens});
@@ -266,13 +280,15 @@ TEST_P(Agents, CloseDrainsTheWorkInFlight) {
   const Request request{.tokens = range(0, 1024)};
   Rank source(bulky(1, 1024), device());
   const Span held = source.hold(request);
-  for (const bool sender_closes : {true, false, true, false}) {
+  for (int round = 0; round < 8; ++round) {
+    const bool sender_closes = round % 2 == 0;
+    const AgentOptions options = round < 4 ? staged() : in_shared_memory();
     Rank destination(bulky(2, 1024), device());
-    Agent sender(staged());
-    Agent receiver(staged());
+    Agent sender(options);
+    Agent receiver(options);
     const Handle sent = sender.send("req", held);
     const Handle got = receiver.receive("req", destination.expect(request), {sender.address()});
-    ASSERT_TRUE(eventually([&] { return receiver.stats().arena_bytes > 0; }));
+    ASSERT_TRUE(eventually([&] { return got.done() || sender.stats().arena_bytes_in_use > 0; }));
     Agent& closing = sender_closes ? sender : receiver;
     closing.close();
     EXPECT_TRUE((sender_closes ? sent : got).done());
@@ -287,9 +303,10 @@ TEST_P(Agents, ACancelInMidTransferLeavesTheLinkUsable) {
   const Request request{.tokens = range(0, 256), .content = 100};
   Rank source(bulky(1, 256), device());
   Rank destination(bulky(2, 256), device());
-  Agent sender(staged());
-  Agent receiver(staged());
-  for (int round = 0; round < 20; ++round) {
+  Agent sender(in_shared_memory());
+  std::array<Agent, 2> receivers = {Agent(staged()), Agent(in_shared_memory())};
+  for (std::size_t round = 0; round < 40; ++round) {
+    Agent& receiver = receivers.at(round % 2);
     const std::string key = "cancelled-" + std::to_string(round);
     const Handle sent = sender.send(key, source.span(request));
     const Handle got = receiver.receive(key, destination.span(request), {sender.address()});
@@ -302,7 +319,8 @@ TEST_P(Agents, ACancelInMidTransferLeavesTheLinkUsable) {
     ASSERT_TRUE(arena_empties(sender));
     ASSERT_TRUE(arena_empties(receiver));
   }
-  move(sender, source, receiver, destination, request);
+  move(sender, source, receivers[0], destination, request);
+  move(sender, source, receivers[1], destination, {.tokens = request.tokens, .content = 101});
 }
 
 TEST_P(Agents, APeerRestartsAtItsAddress) {
@@ -329,12 +347,15 @@ INSTANTIATE_TEST_SUITE_P(On, Agents, each_device(), device_name);
 using AgentsGpu = NeedsGpu;
 
 TEST_F(AgentsGpu, RandomLayoutsFromTheHost) {
-  check_random_transfers(40000, 15, Device::cpu(), Device::gpu(), staged());
+  for (const AgentOptions& options : {staged(), in_shared_memory()})
+    check_random_transfers(40000, 15, Device::cpu(), Device::gpu(), options);
 }
 
 TEST_F(AgentsGpu, RandomLayoutsToTheHost) {
-  check_random_transfers(50000, 15, Device::gpu(), Device::cpu(),
-                         {.transport = "tcp", .arena_bytes = kSmallArena});
+  for (const char* transport : {"tcp", "auto"}) {
+    check_random_transfers(50000, 15, Device::gpu(), Device::cpu(),
+                           {.transport = transport, .arena_bytes = kSmallArena});
+  }
 }
 
 class OneAgent : public testing::Test {
@@ -352,9 +373,19 @@ TEST(AgentOptions, ErrorsNameTheBadOption) {
   // The transport is wrong too, so that nothing is bound even if the check should go missing.
   EXPECT_TRUE(
       refused(making({.listen = "192.0.2.1", .transport = ""}), {"'192.0.2.1'", "needs a secret"}));
+  EXPECT_TRUE(
+      refused(making({.advertise = "192.0.2.1"}), {"advertise is '192.0.2.1'", "a secret"}));
+  EXPECT_TRUE(refused(making({.secret = "s", .advertise = "0.0.0.0"}), {"peers can reach"}));
   EXPECT_TRUE(refused(making({.transport = "pigeon"}), {"'pigeon'"}));
   EXPECT_TRUE(refused(making({.arena_bytes = 1000}), {"arena_bytes is 1000"}));
   EXPECT_TRUE(refused(making({.timeout = Seconds(-1)}), {"timeout is -1"}));
+}
+
+TEST(AgentOptions, AdvertiseReplacesTheHostAndMayReplaceThePort) {
+  EXPECT_EQ(Agent({.secret = "s", .advertise = "192.0.2.7:81"}).address(), "192.0.2.7:81");
+  const std::string free_address = Agent().address();
+  EXPECT_EQ(Agent({.listen = free_address, .secret = "s", .advertise = "192.0.2.7"}).address(),
+            "192.0.2.7" + free_address.substr(free_address.find(':')));
 }
 
 TEST_F(OneAgent, ItsPortCannotBeTakenTwice) {
@@ -396,15 +427,15 @@ bool has_ipv6_loopback() {
   return bind(probe.get(), reinterpret_cast<const sockaddr*>(&address), sizeof address) == 0;
 }
 
-TEST_F(OneAgent, Ipv6ReachesOnlyIpv6) {
+TEST_F(OneAgent, Ipv6AndIpv4ReachEachOther) {
   if (!has_ipv6_loopback()) GTEST_SKIP() << "there is no IPv6";
   const AgentOptions options{.listen = "::1", .path = Path::staged, .transport = "tcp"};
   Rank destination({.seed = 1});
   Agent sender(options);
   Agent receiver(options);
   EXPECT_EQ(move(sender, rank_, receiver, destination, {.tokens = kTokens}).bytes, span_.bytes());
-  EXPECT_TRUE(refused([&] { receiver.decline("req", itself_); }, {"both IPv6"}));
-  EXPECT_TRUE(refused([&] { agent_.decline("req", {sender.address()}); }, {"both IPv6"}));
+  move(agent_, rank_, receiver, destination, {.tokens = kTokens, .content = 2});
+  move(sender, rank_, agent_, destination, {.tokens = kTokens, .content = 3});
 }
 
 TEST_F(OneAgent, AnExpiredWaitCancelsAndDrains) {

@@ -65,13 +65,6 @@ class WrongMessages : public testing::Test {
   Span target_ = destination_.expect({.tokens = kFewTokens});
 };
 
-TEST_F(WrongMessages, AWrongSecretIsRefusedWithoutBeingRepeated) {
-  const auto error =
-      error_with(rewrite<message::Hello>([](auto& hello) { hello.secret = "guess"; }));
-  EXPECT_TRUE(is_error(error, ErrorCode::mismatch, {"secrets differ"}));
-  EXPECT_FALSE(is_error(error, ErrorCode::mismatch, {"guess"}));
-}
-
 TEST_F(WrongMessages, AnotherVersionIsNamed) {
   const auto error = error_with(nth(0, [](std::string& bytes) { bytes[0] = 99; }));
   EXPECT_TRUE(is_error(error, ErrorCode::mismatch, {"versions 99"}));
@@ -179,7 +172,7 @@ TEST_F(WrongMessages, AChunkMustFitItsRegion) {
                ErrorCode::peer_lost, {"do not fit the arena"}));
   EXPECT_TRUE(
       is_error(error_with(rewrite<message::Pull>([](auto& pull) { pull.chunk_bytes /= 2; })),
-               ErrorCode::peer_lost, {"its region has"}));
+               ErrorCode::peer_lost, {"its grant was for"}));
 }
 
 TEST_F(WrongMessages, AnOfferIsCheckedLikeAUsersSpan) {

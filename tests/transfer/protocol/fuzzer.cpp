@@ -1,4 +1,5 @@
-// A libFuzzer target for a peer's messages: first the decoder alone, then the protocol behind it.
+// A libFuzzer target for what a peer sends: the decoders alone, the protocol behind them, and the
+// agent's port.
 #include <cstddef>
 #include <cstdint>
 #include <string>
@@ -7,6 +8,9 @@
 
 #include "support/network.hpp"
 #include "support/rank.hpp"
+#include "support/transport_peer.hpp"
+#include "transport/nixl/nixl_lane.hpp"
+#include "transport/ucx/ucx_lane.hpp"
 
 namespace kvferry::test {
 namespace {
@@ -22,6 +26,56 @@ void decode_alone(std::string_view input) {
   std::string second;
   detail::encode(detail::decode(first), second);
   check_rule(first == second, 7, "a message changes on its way");
+}
+
+template <typename Value>
+void decode_as(std::string_view input) {
+  std::string first;
+  try {
+    first = detail::to_wire(detail::from_wire<Value>(input));
+  } catch (const Error&) {
+    return;
+  }
+  check_rule(first == detail::to_wire(detail::from_wire<Value>(first)), 7,
+             "a frame changes on its way");
+}
+
+/// As a frame, and as each thing that a lane puts in one.
+void decode_as_frame(std::string_view input) {
+  decode_as<detail::Frame>(input);
+  decode_as<detail::TcpOffer>(input);
+  decode_as<detail::TcpLocation>(input);
+  decode_as<detail::ArenaExport>(input);
+  decode_as<detail::ArenaLocation>(input);
+  decode_as<detail::UcxOffer>(input);
+  decode_as<detail::UcxLocation>(input);
+  decode_as<detail::NixlLocation>(input);
+}
+
+/// A peer that has the secret sends the input's frames to a real transport, whose listener gives
+/// each announced chunk back. The first byte says which side opens the link, and each frame is
+/// prefixed by its length in one byte.
+void offer_to_the_port(std::string_view input) {
+  if (input.size() < 8 || input[0] % 16 != 0) return;  // A handshake takes as long as many inputs.
+  static TransportPeer transport;
+  static RawPeer peer;
+  if (input[0] % 32 == 0) {
+    peer.connect_to(transport);
+  } else {
+    peer.accept_from(transport);
+  }
+  for (input.remove_prefix(1); !input.empty();) {
+    const std::string_view bytes = input.substr(1, static_cast<std::uint8_t>(input[0]));
+    input.remove_prefix(1 + bytes.size());
+    try {
+      peer.send(detail::from_wire<detail::Frame>(bytes));
+    } catch (const Error&) {
+      break;
+    }
+  }
+  peer.hang_up(transport);
+  check_rule(poll_until([] { return transport.transport.drained(); }, transport), 7,
+             "a link outlives its peer");
 }
 
 /// The first byte picks a message of a real transfer, and the second picks the options. Each
@@ -48,6 +102,7 @@ void damage_a_transfer(std::string_view input) {
   options.path = byte(1) % 2 == 0 ? Path::staged : Path::direct;
   options.checksum = byte(1) / 2 % 2 == 0;
   network.add(options);
+  if (byte(1) / 4 % 2 == 0) network.use_lane(detail::LaneKind::shared_memory);
   network.tamper([&, skipped = byte(0) % 32](std::string& bytes) mutable {
     if (skipped-- != 0) return;
     for (std::size_t at = 2; at + 2 < input.size(); at += 3) {
@@ -79,6 +134,8 @@ void damage_a_transfer(std::string_view input) {
 extern "C" int LLVMFuzzerTestOneInput(const std::uint8_t* data, std::size_t size) {
   const std::string_view input(reinterpret_cast<const char*>(data), size);
   kvferry::test::decode_alone(input);
+  kvferry::test::decode_as_frame(input);
+  kvferry::test::offer_to_the_port(input);
   if (size >= 2) kvferry::test::damage_a_transfer(input);
   return 0;
 }

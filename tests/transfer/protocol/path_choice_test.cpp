@@ -6,14 +6,8 @@
 namespace kvferry::test {
 namespace {
 
-/// Two GPUs and a mapped cache. The sender has the smaller host chunks, and the receiver the
-/// smaller device chunks.
 detail::PathInputs mapped_gpu_source() {
-  return {.source = Device::gpu(0),
-          .destination = Device::gpu(1),
-          .mapped = std::make_shared<detail::CacheData>(),
-          .sender_limits = {.host_bytes = 1024, .device_bytes = 16384},
-          .receiver_limits = {.host_bytes = 2048, .device_bytes = 8192}};
+  return {.source = Device::gpu(0), .mapped = std::make_shared<detail::CacheData>()};
 }
 
 detail::StagedPath staged_path_for(const detail::PathInputs& inputs) {
@@ -40,25 +34,6 @@ TEST(PathChoice, AStagedPathGivesTheFirstReasonThatApplies) {
   EXPECT_EQ(staged_path_for(inputs).reason, "the source's cache is in host memory");
   inputs.option = Path::staged;
   EXPECT_EQ(staged_path_for(inputs).reason, "the receiver's path is \"staged\"");
-}
-
-TEST(PathChoice, ChunksStayInDeviceMemoryOnlyIfBothCachesAndTheLinkAllowIt) {
-  using Kind = detail::Memory::Kind;
-  detail::PathInputs inputs = mapped_gpu_source();
-  inputs.option = Path::staged;
-  const auto expect_chunks = [&](detail::Memory memory, std::uint64_t max_bytes) {
-    const detail::StagedPath path = staged_path_for(inputs);
-    EXPECT_TRUE(path.memory == memory);
-    EXPECT_EQ(path.max_chunk_bytes, max_bytes);
-  };
-  expect_chunks({.kind = Kind::pinned, .gpu = 1}, 1024);
-  inputs.link_carries_device_memory = true;
-  expect_chunks({.kind = Kind::device, .gpu = 1}, 8192);
-  inputs.source = Device::cpu();
-  expect_chunks({.kind = Kind::pinned, .gpu = 1}, 1024);
-  inputs.source = Device::gpu(0);
-  inputs.destination = Device::cpu();
-  expect_chunks({}, 1024);
 }
 
 }  // namespace

@@ -210,11 +210,5 @@ TEST_F(Sharing, AMappingThatFailedIsTriedAgain) {
   EXPECT_TRUE(succeeded(second));
 }
 
-TEST_F(Sharing, OnlyOneSideOnNixlIsAMismatch) {
-  const Transfer& got = receive("req", add([](auto& options) { options.nixl = true; }));
-  network_.settle();
-  EXPECT_TRUE(is_error(got.error, ErrorCode::mismatch, {"receiver's transport is \"nixl\""}));
-}
-
 }  // namespace
 }  // namespace kvferry::test

@@ -23,6 +23,19 @@ std::uint64_t choose_chunk_bytes(std::uint64_t wave_bytes, std::uint64_t largest
 
 }  // namespace
 
+bool ChunkReceiver::find_lane(OpenReceive& receive, ReceiveFlow& flow) {
+  if (flow.lane) return true;
+  const LaneChoice* choice = links_->lane_for({.link = flow.link,
+                                               .source = flow.source->span->cache->device,
+                                               .destination = receive.request.span->cache->device});
+  if (choice == nullptr) return false;
+  flow.lane = *choice;
+  receive.stats.add_bytes(choice->lane, flow.share.bytes);
+  const std::string& reason = flow.staged_path()->reason;
+  receive.stats.set_reason(choice->reason.empty() ? reason : reason + "; " + choice->reason);
+  return true;
+}
+
 void ChunkReceiver::queue_wave(OpenReceive& receive, ReceiveFlow& flow) {
   if (flow.queued || !pull(receive, flow)) return;
   flow.queued = true;
@@ -33,19 +46,21 @@ void ChunkReceiver::queue_wave(OpenReceive& receive, ReceiveFlow& flow) {
 bool ChunkReceiver::pull(OpenReceive& receive, ReceiveFlow& flow) {
   Share cells = flow.take_ready_cells();
   if (cells.bytes == 0) return false;
-  const auto& path = std::get<StagedPath>(flow.source->path);
-  const bool busy = state_->credits.in_use() > 0;
+  const bool through_device = flow.lane->through_device;
+  const std::uint64_t largest = flow.source->chunk_limits.largest(through_device);
+  const bool busy = state_->credits.in_use() > 0 || !slots_->all_free();
   flow.wave = {.plan = std::make_shared<Plan>(
                    Plan::scatter(*flow.source->span, cells.boxes, *receive.request.span)),
-               .memory = path.memory,
-               .chunk_bytes = choose_chunk_bytes(cells.bytes, path.max_chunk_bytes, busy),
+               .lane = flow.lane->lane,
+               .memory = staging_memory(receive.request.span->cache->device, through_device),
+               .chunk_bytes = choose_chunk_bytes(cells.bytes, largest, busy),
                .first = flow.granted};
   receive.stats.begin_moving(state_->now);
-  state_->send(flow.link,
-               message::Pull{.transfer = receive.request.id,
-                             .boxes = std::move(cells.boxes),
-                             .chunk_bytes = flow.wave.chunk_bytes,
-                             .through_device = flow.wave.memory.kind == Memory::Kind::device});
+  state_->send(flow.link, message::Pull{.transfer = receive.request.id,
+                                        .boxes = std::move(cells.boxes),
+                                        .chunk_bytes = flow.wave.chunk_bytes,
+                                        .lane = flow.wave.lane,
+                                        .through_device = through_device});
   return true;
 }
 
@@ -77,14 +92,20 @@ TurnResult ChunkReceiver::grant_next(FlowId id) {
 
 bool ChunkReceiver::chunk_announced(const event::ChunkAnnounced& chunk) {
   const FlowId id{.link = chunk.link, .transfer = chunk.tag.transfer};
-  ReceiveFlow* flow = table_->find_flow(id).flow;
+  const auto [receive, flow] = table_->find_flow(id);
   if (flow == nullptr) return false;
   ReceiveSlot* slot = slots_->find_granted(id, chunk.tag.index);
   if (slot == nullptr) fail(ErrorCode::invalid_argument, "a chunk was not granted");
-  require(chunk.bytes == slot->region.bytes, "a chunk has ", chunk.bytes, " B; its region has ",
-          slot->region.bytes, " B");
-  slot->stage = ReceiveSlot::Stage::reading;
+  const std::uint64_t bytes = slot->wave.chunk(slot->index).size();
+  require(chunk.bytes == bytes, "a chunk has ", chunk.bytes, " B; its grant was for ", bytes, " B");
+  require(chunk.lane == slot->wave.lane, "a chunk is on the wrong lane");
   ++flow->announced;
+  if (lends_chunks(chunk.lane)) {
+    slot->borrowed = chunk.announcement;
+    scatter(*slot, *receive, *flow);
+    return true;
+  }
+  slot->stage = ReceiveSlot::Stage::reading;
   links_->at(id.link).watchdog.chunk_started(state_->now);
   state_->emit(action::ReadChunk{.operation = slots_->operation_of(*slot),
                                  .announcement = chunk.announcement,
@@ -107,30 +128,37 @@ void ChunkReceiver::read_ended(ReceiveSlot& slot, const std::optional<Error>& er
     if (flow != nullptr) table_->fail(*receive, flow, *error);
     return;
   }
+  scatter(slot, *receive, *flow);
+}
+
+void ChunkReceiver::scatter(ReceiveSlot& slot, OpenReceive& receive, ReceiveFlow& flow) {
   slot.stage = ReceiveSlot::Stage::scattering;
-  ++receive->running_kernels;
-  receive->stats.count_chunk();
-  receive->stats.count_launch();
-  state_->emit(action::RunPlan{.operation = slots_->operation_of(slot),
-                               .plan = slot.wave.plan,
-                               .chunk = slot.wave.chunk(slot.index),
-                               .device = receive->request.span->cache->device,
-                               .region = slot.region});
-  flow->last_progress = state_->now;
-  ++flow->running_scatters;
-  ++flow->arrived;
-  // Without a checksum, Done is sent now, so that the round trip overlaps the last scatters.
-  if (!flow->checksum) kernels_->finish_reading(*receive, *flow);
+  ++receive.running_kernels;
+  receive.stats.count_chunk();
+  receive.stats.count_launch();
+  state_->emit(action::RunPlan{
+      .operation = slots_->operation_of(slot),
+      .plan = slot.wave.plan,
+      .chunk = slot.wave.chunk(slot.index),
+      .device = receive.request.span->cache->device,
+      .region = slot.borrowed == nullptr ? std::optional(slot.region) : std::nullopt,
+      .borrowed = slot.borrowed});
+  flow.last_progress = state_->now;
+  ++flow.running_scatters;
+  ++flow.arrived;
+  // Where it is safe, Done is sent now, so that the round trip overlaps the last scatters.
+  if (!flow.done_follows_scatters()) kernels_->finish_reading(receive, flow);
 }
 
 OpenReceive* ChunkReceiver::scatter_ended(ReceiveSlot& slot, const std::optional<Error>& error) {
   const FlowId id = slot.flow;
   OpenReceive& receive = table_->at(id.transfer);
+  if (slot.borrowed != nullptr) state_->emit(action::ReleaseChunk{slot.borrowed});
   free_slot(slot);
   if (!table_->kernel_ended(receive, error)) return nullptr;
   // The flow is null if its Confirm has overtaken this scatter.
   ReceiveFlow* flow = table_->find_flow(id).flow;
-  if (flow != nullptr && --flow->running_scatters == 0 && flow->checksum)
+  if (flow != nullptr && --flow->running_scatters == 0 && flow->done_follows_scatters())
     kernels_->finish_reading(receive, *flow);
   return &receive;
 }

@@ -9,14 +9,17 @@
 
 namespace kvferry::detail {
 
-/// The receiver's side of the staged path: pulls each wave, grants a region for each of its chunks,
-/// reads the chunk once the sender announces it, and scatters it into the cache.
+/// The receiver's side of the staged path: pulls each wave, grants a slot for each of its chunks,
+/// reads the chunk once the sender announces it, and scatters it into the cache. A chunk that its
+/// lane lends is not read, but scattered straight from the sender's arena.
 class ChunkReceiver {
  public:
   ChunkReceiver(ProtocolState& state, OutboundLinks& links, ReceiveSlots& slots,
                 ReceiveTable& table, ReceiveKernels& kernels)
       : state_(&state), links_(&links), slots_(&slots), table_(&table), kernels_(&kernels) {}
 
+  /// Returns whether the flow's lane is known. If not, it is being chosen.
+  bool find_lane(OpenReceive& receive, ReceiveFlow& flow);
   /// Pulls the flow's ready cells and queues their chunks, unless the last wave is still queued.
   /// Throws if the scatter cannot be planned.
   void queue_wave(OpenReceive& receive, ReceiveFlow& flow);
@@ -34,6 +37,7 @@ class ChunkReceiver {
   bool pull(OpenReceive& receive, ReceiveFlow& flow);
   TurnResult grant_next(FlowId id);
   void read_ended(ReceiveSlot& slot, const std::optional<Error>& error);
+  void scatter(ReceiveSlot& slot, OpenReceive& receive, ReceiveFlow& flow);
   OpenReceive* scatter_ended(ReceiveSlot& slot, const std::optional<Error>& error);
   void free_slot(ReceiveSlot& slot);
 

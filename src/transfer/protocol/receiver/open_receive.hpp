@@ -43,8 +43,9 @@ struct ReceiveFlow {
   std::uint64_t untaken_bytes = 0;
 
   // The staged path.
+  std::optional<LaneChoice> lane;
   Wave wave;                    ///< The latest wave.
-  std::uint64_t granted = 0;    ///< Chunks that were given a region.
+  std::uint64_t granted = 0;    ///< Chunks that were given a slot.
   std::uint64_t announced = 0;  ///< Chunks whose read has started.
   std::uint64_t arrived = 0;    ///< Chunks whose read has ended.
   std::uint32_t running_scatters = 0;
@@ -57,6 +58,9 @@ struct ReceiveFlow {
   [[nodiscard]] bool moving_directly() const {
     return stage == Stage::moving && staged_path() == nullptr;
   }
+  /// Whether Done must wait for the scatters. A scatter of a borrowed chunk is a read of the
+  /// sender's memory, and Confirm vouches only for the reads before Done.
+  [[nodiscard]] bool done_follows_scatters() const { return checksum || lends_chunks(wave.lane); }
   /// Whether the next step is the sender's. Only then can the flow time out.
   [[nodiscard]] bool waits_for_peer() const {
     if (stage != Stage::moving) return stage == Stage::asked || stage == Stage::confirming;

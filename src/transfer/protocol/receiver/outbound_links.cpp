@@ -18,9 +18,7 @@ LinkId OutboundLinks::find_or_connect(const std::string& address) {
   links_[id].address = address;
   links_[id].watchdog = LinkWatchdog(state_->now);
   state_->emit(action::Connect{.link = id, .address = address});
-  state_->send(id, message::Hello{.secret = state_->options.secret,
-                                  .timeout_ms = state_->timeout_ms(),
-                                  .nixl = state_->options.nixl});
+  state_->send(id, message::Hello{state_->timeout_ms()});
   return id;
 }
 
@@ -34,6 +32,12 @@ void OutboundLinks::send_to_sources(const std::vector<std::string>& sources,
       state_->send(find_or_connect(address), message);
     }
   }
+}
+
+const LaneChoice* OutboundLinks::lane_for(const Route& route) {
+  const auto [entry, fresh] = links_.at(route.link).lanes.try_emplace(route);
+  if (fresh) state_->emit(action::OpenLane{route});
+  return entry->second ? &*entry->second : nullptr;
 }
 
 void OutboundLinks::remove(LinkId id) {

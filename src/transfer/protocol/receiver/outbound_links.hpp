@@ -15,6 +15,8 @@ struct OutboundLink {
   std::string address;
   LinkWatchdog watchdog;
   PeerCaches caches;
+  /// A route's entry is empty while its lane is being chosen.
+  std::map<Route, std::optional<LaneChoice>> lanes;
 };
 
 /// The receiver's links: one to each source's address, opened on first use and then kept.
@@ -31,6 +33,8 @@ class OutboundLinks {
   /// the limit on peers is only logged.
   void send_to_sources(const std::vector<std::string>& sources, const Message& message);
   void remove(LinkId id);
+  /// The route's lane, or null until it is known. The first call for a route emits OpenLane.
+  const LaneChoice* lane_for(const Route& route);
 
   OutboundLink* find(LinkId id) { return find_in(links_, id); }
   OutboundLink& at(LinkId id) { return links_.at(id); }

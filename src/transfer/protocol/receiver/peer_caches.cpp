@@ -46,39 +46,35 @@ std::optional<OfferedSource> PeerCaches::open(LinkId link, const message::Offer&
   require(is_chunk_size(offer.host_chunk_bytes) && is_chunk_size(offer.device_chunk_bytes),
           "an offer has no valid size of chunks");
   const Device source = cache->described->device;
-  const Device reader = receive.reader(source);
-  std::erase_if(cache->mappings,
-                [&](const ReaderMapping& each) { return each.retry_at <= state.now; });
-  const auto attempt = std::ranges::find(cache->mappings, reader, &ReaderMapping::reader);
-  if (attempt == cache->mappings.end()) {
-    cache->mappings.push_back({.reader = reader});
-    const bool map = should_map(state.options.path, source);
-    state.emit(action::MapCache{.link = link,
-                                .cache = offer.cache,
-                                .reader = reader,
-                                .described = cache->described,
-                                .exported = map ? cache->exported : nullptr});
-    return std::nullopt;
+  PathInputs inputs{.option = state.options.path, .source = source};
+  if (should_map(inputs.option, source)) {
+    const event::MapEnded* result =
+        cache->mapping_for(link, offer.cache, receive.reader(source), state);
+    if (result == nullptr) return std::nullopt;
+    inputs.mapped = result->mapping.cache.lock();
+    inputs.mapping_error = result->error;
   }
-  if (!attempt->result) return std::nullopt;
-
-  const event::MapEnded& result = *attempt->result;
-  const ChunkLimits sender_limits{.host_bytes = offer.host_chunk_bytes,
-                                  .device_bytes = offer.device_chunk_bytes};
-  const ChunkLimits receiver_limits{
-      .host_bytes = state.credits.sizes(Memory::Kind::host).chunk_bytes,
-      .device_bytes = state.credits.sizes(Memory::Kind::device).chunk_bytes};
-  PathChoice path = choose_path({.option = state.options.path,
-                                 .source = source,
-                                 .destination = receive.span->cache->device,
-                                 .mapped = result.mapping.cache.lock(),
-                                 .mapping_error = result.error,
-                                 .link_carries_device_memory = result.carries_device_memory,
-                                 .sender_limits = sender_limits,
-                                 .receiver_limits = receiver_limits});
+  PathChoice path = choose_path(inputs);
   const auto* direct = std::get_if<DirectPath>(&path);
   SpanPtr span = make_span(direct == nullptr ? cache->described : direct->mapped, offer.span);
-  return OfferedSource{.span = std::move(span), .path = std::move(path)};
+  const auto own_limit = [&](Memory::Kind kind) { return state.credits.sizes(kind).chunk_bytes; };
+  return OfferedSource{
+      .span = std::move(span),
+      .path = std::move(path),
+      .chunk_limits = {
+          .host_bytes = std::min(offer.host_chunk_bytes, own_limit(Memory::Kind::host)),
+          .device_bytes = std::min(offer.device_chunk_bytes, own_limit(Memory::Kind::device))}};
+}
+
+const event::MapEnded* PeerCaches::PeerCache::mapping_for(LinkId link, std::uint64_t id,
+                                                          Device reader, ProtocolState& state) {
+  std::erase_if(mappings, [&](const ReaderMapping& each) { return each.retry_at <= state.now; });
+  const auto attempt = std::ranges::find(mappings, reader, &ReaderMapping::reader);
+  if (attempt != mappings.end()) return attempt->result ? &*attempt->result : nullptr;
+  mappings.push_back({.reader = reader});
+  state.emit(action::MapCache{
+      .link = link, .cache = id, .reader = reader, .described = described, .exported = exported});
+  return nullptr;
 }
 
 }  // namespace kvferry::detail

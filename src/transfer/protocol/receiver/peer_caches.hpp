@@ -21,8 +21,9 @@ class PeerCaches {
 
   /// The offer as a source for `receive`, with its path. Throws if the offer is malformed.
   ///
-  /// The first call for a cache emits MapCache, and all calls return nothing until
-  /// `record_mapping` has the result. A failure that may be temporary is retried by a later offer.
+  /// If the cache is to be mapped, the first call emits MapCache, and all calls return nothing
+  /// until `record_mapping` has the result. A failure that may be temporary is retried by a later
+  /// offer.
   std::optional<OfferedSource> open(LinkId link, const message::Offer& offer,
                                     const event::Receive& receive, ProtocolState& state);
 
@@ -38,6 +39,10 @@ class PeerCaches {
     CachePtr described;  ///< The layout only, with no addresses.
     std::shared_ptr<const CacheExport> exported;
     std::vector<ReaderMapping> mappings;
+
+    /// The result of the attempt for `reader`, or null while it runs. Starts it if there is none.
+    const event::MapEnded* mapping_for(LinkId link, std::uint64_t id, Device reader,
+                                       ProtocolState& state);
   };
 
   std::map<std::uint64_t, PeerCache> caches_;

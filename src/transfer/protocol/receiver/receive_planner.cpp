@@ -65,9 +65,8 @@ void ReceivePlanner::assign_share(OpenReceive& receive, ReceiveFlow& flow, Share
   flow.untaken_bytes = flow.share.bytes;
   if (flow.share.bytes > 0) {
     flow.stage = ReceiveFlow::Stage::moving;
-    const StagedPath* staged = flow.staged_path();
-    receive.stats.add_bytes(staged == nullptr ? "direct" : "staged", flow.share.bytes);
-    if (staged != nullptr) receive.stats.set_reason(staged->reason);
+    // A staged share is counted once its lane is known.
+    if (flow.moving_directly()) receive.stats.add_bytes(LaneKind::direct, flow.share.bytes);
   } else if (flow.source && unready_layer(flow.ready, *flow.source->span)) {
     // No cells are needed from this source, but its last Ready may still bring `meta`.
     table_->request_confirmation(receive, flow, 0);

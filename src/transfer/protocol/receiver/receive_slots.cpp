@@ -4,6 +4,7 @@ namespace kvferry::detail {
 
 bool ReceiveSlots::exceeds_link_quota(LinkId link, const Wave& wave, std::uint64_t index) const {
   const auto held = [&](const ReceiveSlot& slot) { return slot.flow.link == link; };
+  if (lends_chunks(wave.lane)) return exceeds_slot_quota(slots_, held);
   const ArenaRegion wanted{.memory = wave.memory, .bytes = wave.chunk(index).size()};
   return exceeds_quota(slots_, held, wanted, credits_->free_bytes(Role::receiver, wave.memory));
 }
@@ -11,7 +12,9 @@ bool ReceiveSlots::exceeds_link_quota(LinkId link, const Wave& wave, std::uint64
 ReceiveSlot* ReceiveSlots::acquire(FlowId flow, const Wave& wave, std::uint64_t index) {
   ReceiveSlot* slot = slots_.first_free();
   if (slot == nullptr) return nullptr;
-  const auto region = credits_->acquire(Role::receiver, wave.memory, wave.chunk(index).size());
+  const auto region = lends_chunks(wave.lane) ? ArenaRegion{}
+                                              : credits_->acquire(Role::receiver, wave.memory,
+                                                                  wave.chunk(index).size());
   if (!region) return nullptr;
   *slot = {.stage = ReceiveSlot::Stage::granted,
            .flow = flow,
@@ -22,9 +25,8 @@ ReceiveSlot* ReceiveSlots::acquire(FlowId flow, const Wave& wave, std::uint64_t 
 }
 
 void ReceiveSlots::release(ReceiveSlot& slot) {
-  slot.stage = ReceiveSlot::Stage::free;
-  slot.wave = {};
-  credits_->release(slot.region);
+  if (!lends_chunks(slot.wave.lane)) credits_->release(slot.region);
+  slot = {};
 }
 
 std::uint64_t ReceiveSlots::revoke_grants(TransferId transfer) {
@@ -44,6 +46,12 @@ ReceiveSlot* ReceiveSlots::find_granted(FlowId flow, std::uint64_t index) {
       return &slot;
   }
   return nullptr;
+}
+
+void ReceiveSlots::add_lenders(std::set<LinkId>& links) const {
+  for (const ReceiveSlot& slot : slots_) {
+    if (slot.borrowed != nullptr) links.insert(slot.flow.link);
+  }
 }
 
 }  // namespace kvferry::detail

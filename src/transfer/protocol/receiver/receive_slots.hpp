@@ -1,6 +1,7 @@
 #pragma once
 
 #include <cstdint>
+#include <set>
 
 #include "transfer/protocol/fair_queue.hpp"
 #include "transfer/protocol/slots.hpp"
@@ -14,9 +15,10 @@ struct ReceiveSlot {
 
   Stage stage = Stage::free;
   FlowId flow;
-  std::uint64_t index = 0;  ///< The chunk's number within its flow.
-  ArenaRegion region{};
-  Wave wave{};  ///< A copy, since the flow may go on to its next wave meanwhile.
+  std::uint64_t index = 0;   ///< The chunk's number within its flow.
+  ArenaRegion region{};      ///< Empty if the lane lends its chunks.
+  void* borrowed = nullptr;  ///< The announcement of a lent chunk, while it is scattered.
+  Wave wave{};               ///< A copy, since the flow may go on to its next wave meanwhile.
 };
 
 /// The receiver's chunk slots. A slot and its arena region are acquired and released together.
@@ -39,6 +41,8 @@ class ReceiveSlots {
   [[nodiscard]] OperationId operation_of(const ReceiveSlot& slot) const {
     return slots_.operation_of(slot);
   }
+  /// Adds the links whose senders wait for a borrowed chunk to be released.
+  void add_lenders(std::set<LinkId>& links) const;
   [[nodiscard]] bool all_free() const { return slots_.all_free(); }
 
  private:

@@ -152,12 +152,24 @@ void Receiver::map_ended(event::MapEnded result) {
   }
 }
 
+void Receiver::lane_opened(event::LaneOpened opened) {
+  const LinkId id = opened.route.link;
+  OutboundLink* link = links_.find(id);
+  if (link == nullptr) return;
+  link->lanes[opened.route] = std::move(opened.choice);
+  for (const TransferId transfer : table_.ids()) {
+    if (OpenReceive* receive = table_.find_flow({.link = id, .transfer = transfer}).receive)
+      advance(*receive);
+  }
+}
+
 /// Queues each flow's ready cells on that flow's path. May destroy `receive`.
 void Receiver::advance(OpenReceive& receive) {
   if (!receive.planned || receive.error) return;
   for (ReceiveFlow& flow : receive.flows) {
-    const bool moving = receive.request.ready && flow.stage == ReceiveFlow::Stage::moving;
-    if (!moving || !flow.may_have_new_cells) continue;
+    if (flow.stage != ReceiveFlow::Stage::moving) continue;
+    if (!flow.moving_directly() && !chunks_.find_lane(receive, flow)) continue;
+    if (!receive.request.ready || !flow.may_have_new_cells) continue;
     if (flow.moving_directly()) {
       kernels_.queue_direct_copy(receive);
       continue;
@@ -200,7 +212,8 @@ void Receiver::start_queued_work() {
 // Links are checked first, so that a silent peer fails all its receives at once. Otherwise each
 // queued receive would reach the front of the queue and wait out a timeout of its own.
 bool Receiver::tick() {
-  const std::set<LinkId> busy = table_.busy_links();
+  std::set<LinkId> busy = table_.busy_links();
+  slots_.add_lenders(busy);
   bool link_waits = false;
   for (const LinkId id : links_.ids()) {
     LinkWatchdog& watchdog = links_.at(id).watchdog;

@@ -33,11 +33,12 @@ class Receiver {
   /// These three throw if the peer broke the protocol.
   void on_message(LinkId id, Message message);
   void map_ended(event::MapEnded result);
-  /// Returns whether the chunk is being read. If not, the caller must drop it.
+  /// Returns whether the chunk is being read. If not, the caller must release it.
   bool chunk_announced(const event::ChunkAnnounced& chunk) {
     return chunks_.chunk_announced(chunk);
   }
 
+  void lane_opened(event::LaneOpened opened);
   /// Forgets the link and fails the receives that use it. Disconnecting is left to the caller.
   void fail_link(LinkId id, const Error& error, bool orderly = false);
   void operation_ended(const event::OperationEnded& ended);

@@ -4,8 +4,6 @@
 #include <bit>
 #include <utility>
 
-#include "transfer/protocol/path_choice.hpp"
-
 namespace kvferry::detail {
 namespace {
 
@@ -32,10 +30,12 @@ void ChunkSender::on_pull(LinkId link, const message::Pull& pull) {
               pull.chunk_bytes <= state_->credits.sizes(memory.kind).chunk_bytes,
           "chunks of ", pull.chunk_bytes, " B do not fit the arena");
   flow->waves.push_back({.plan = std::make_shared<Plan>(Plan::gather(span, pull.boxes)),
+                         .lane = pull.lane,
                          .memory = memory,
                          .chunk_bytes = pull.chunk_bytes,
                          .first = flow->pulled});
   flow->pulled = flow->waves.back().end();
+  flow->lane = pull.lane;
   flow->last_progress = state_->now;
 }
 
@@ -121,6 +121,7 @@ bool ChunkSender::gather_next(FlowId id, SendFlow& flow) {
            .flow = id,
            .index = flow.started++,
            .region = *region,
+           .lane = wave.lane,
            .granted = granted,
            .entry = &entry};
   flow.held_bytes += region->bytes;
@@ -154,11 +155,17 @@ void ChunkSender::send_chunk(SendSlot& slot) {
   InboundLink& link = links_->at(slot.flow.link);
   SendFlow& flow = link.flows.at(slot.flow.transfer);
   slot.stage = SendSlot::Stage::sending;
-  link.watchdog.chunk_started(state_->now);
+  // A lent chunk waits for the receiver's scatter, which may be slow without the link being so.
+  if (lends_chunks(slot.lane)) {
+    ++link.lent_chunks;
+  } else {
+    link.watchdog.chunk_started(state_->now);
+  }
   ++flow.running_operations;
   flow.entry->stats.count_chunk();
   state_->emit(action::SendChunk{.operation = slots_.operation_of(slot),
                                  .link = slot.flow.link,
+                                 .lane = slot.lane,
                                  .tag = {.transfer = slot.flow.transfer, .index = slot.index},
                                  .region = slot.region});
 }
@@ -166,7 +173,13 @@ void ChunkSender::send_chunk(SendSlot& slot) {
 FlowId ChunkSender::send_ended(OperationId operation) {
   SendSlot& slot = slots_.at(operation);
   record_progress(slot.flow);
-  if (InboundLink* link = find_in(*links_, slot.flow.link)) link->watchdog.chunk_ended(state_->now);
+  if (InboundLink* link = find_in(*links_, slot.flow.link)) {
+    if (lends_chunks(slot.lane)) {
+      --link->lent_chunks;
+    } else {
+      link->watchdog.chunk_ended(state_->now);
+    }
+  }
   free_slot(slot);
   return slot.flow;
 }

@@ -16,6 +16,7 @@ struct SendSlot {
   FlowId flow;
   std::uint64_t index = 0;  ///< The chunk's number within its flow.
   ArenaRegion region{};
+  LaneKind lane = LaneKind::tcp;
   bool granted = false;
   SendEntry* entry = nullptr;  ///< Set while gathering, since a gather can outlive its flow.
 };

@@ -23,11 +23,12 @@ struct SendFlow {
   // The staged path. Chunks may be gathered ahead, so `started` can exceed `granted`.
   std::vector<Wave> waves;    ///< The waves that have chunks left to gather.
   std::uint64_t pulled = 0;   ///< Chunks that the receiver has asked for.
-  std::uint64_t granted = 0;  ///< Chunks that the receiver has a region for.
+  std::uint64_t granted = 0;  ///< Chunks that the receiver has room for.
   std::uint64_t started = 0;  ///< Chunks whose gather has started.
   std::uint64_t pulled_bytes = 0;
-  std::uint64_t held_bytes = 0;  ///< In the flow's arena regions.
-  bool queued = false;           ///< The flow is in ChunkSender's queue.
+  LaneKind lane = LaneKind::tcp;  ///< Of the latest Pull.
+  std::uint64_t held_bytes = 0;   ///< In the flow's arena regions.
+  bool queued = false;            ///< The flow is in ChunkSender's queue.
 
   std::optional<message::Done> done;  ///< The receiver's Done, until it is answered.
   std::uint64_t checked_bytes = 0;    ///< The bytes that the checksum in `done` covers.
@@ -45,6 +46,11 @@ struct InboundLink {
   std::map<TransferId, SendFlow> flows;
   /// The caches that the peer has been sent a Describe of, by id.
   std::map<std::uint64_t, std::weak_ptr<const CacheData>> described;
+  /// Chunks that the peer scatters straight from the arena. They can outlast their flows.
+  std::uint32_t lent_chunks = 0;
+
+  /// Whether the peer must give signs of life.
+  [[nodiscard]] bool busy() const { return !flows.empty() || lent_chunks > 0; }
 };
 
 using InboundLinks = std::map<LinkId, InboundLink>;

@@ -25,8 +25,8 @@ void SendFinisher::end_flow(FlowId id, const std::optional<Error>& error) {
 void SendFinisher::confirm_flow(FlowId id) {
   const SendFlow& flow = links_->at(id.link).flows.at(id.transfer);
   state_->send(id.link, message::Confirm{id.transfer});
-  flow.entry->stats.add_bytes("staged", flow.pulled_bytes);
-  flow.entry->stats.add_bytes("direct", flow.done->direct_bytes);
+  flow.entry->stats.add_bytes(flow.lane, flow.pulled_bytes);
+  flow.entry->stats.add_bytes(LaneKind::direct, flow.done->direct_bytes);
   end_flow(id, {});
 }
 

@@ -75,9 +75,6 @@ void Sender::on_message(LinkId id, const Message& message) {
 }
 
 void Sender::on(LinkId id, const message::Hello& hello) {
-  require_match(hello.secret == state_->options.secret, "the two agents' secrets differ");
-  require_match(hello.nixl == state_->options.nixl, "the ", hello.nixl ? "receiver" : "sender",
-                "'s transport is \"nixl\", and the other side's is not");
   links_.at(id).watchdog.on_greeting(*state_, hello.timeout_ms);
   state_->send(id, message::Welcome{state_->timeout_ms()});
 }
@@ -198,7 +195,7 @@ void Sender::expire(SendEntry& entry) {
 /// Times out the link or its flows, and sends its heartbeat. Returns whether it needs more ticks.
 bool Sender::tick_link(LinkId id) {
   InboundLink& link = links_.at(id);
-  if (const auto error = link.watchdog.check(*state_, !link.flows.empty())) {
+  if (const auto error = link.watchdog.check(*state_, link.busy())) {
     fail_link(id, *error);
     state_->disconnect(id, *error);
     return false;
@@ -221,7 +218,7 @@ bool Sender::tick_link(LinkId id) {
     if (gone) state_->send(id, message::Forget{cache.first});
     return gone;
   });
-  return link.watchdog.waiting() || !link.flows.empty() || !link.described.empty();
+  return link.watchdog.waiting() || link.busy() || !link.described.empty();
 }
 
 }  // namespace kvferry::detail

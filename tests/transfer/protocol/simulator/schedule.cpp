@@ -29,6 +29,7 @@ class Schedule {
       options.checksum = random_.one_in(6);
       network_.add(options);
     }
+    if (random_.one_in(2)) network_.use_lane(detail::LaneKind::shared_memory);
     if (random_.one_in(8)) {
       add_all_to_all();
     } else {
@@ -176,8 +177,8 @@ class Schedule {
         calls_.emplace_back([this, node] { network_.restart(node); });
         break;
       case 5:
-        // Reads land long after their link has gone.
-        network_.hold(Kind::read);
+        // Reads, or scatters of borrowed chunks, land long after their link has gone.
+        network_.hold(random_.one_in(2) ? Kind::read : Kind::write);
         network_.advance(time);
         if (random_.one_in(2)) network_.hold_nothing();
         break;

@@ -1,0 +1,94 @@
+#include "transfer/agent/lane_set.hpp"
+
+#include <algorithm>
+#include <functional>
+#include <utility>
+
+#include "transport/nixl/nixl_lane.hpp"
+#include "transport/ucx/rdma_host.hpp"
+#include "transport/ucx/ucx_lane.hpp"
+
+namespace kvferry::detail {
+
+template <typename Kind, typename... Arguments>
+void LaneSet::try_to_start(LaneKind kind, Arguments&&... arguments) {
+  try {
+    lanes_.emplace(kind, std::make_unique<Kind>(std::forward<Arguments>(arguments)...));
+  } catch (const Error& error) {
+    failures_[kind] = error.what();
+  }
+}
+
+LaneSet::LaneSet(const AgentOptions& options, const Address& listen,
+                 const ConnectionContext& context, Arenas& arenas)
+    : transport_(options.transport) {
+  EventLoop& loop = *context.loop;
+  lanes_[LaneKind::tcp] = std::make_unique<TcpLane>(context);
+  if (transport_ == "tcp") {
+    preferred_ = {LaneKind::tcp};
+    return;
+  }
+  lanes_[LaneKind::shared_memory] =
+      std::make_unique<SharedMemoryLane>(loop, std::bind_front(&Arenas::in, &arenas));
+  preferred_ = {LaneKind::shared_memory, LaneKind::tcp};
+
+  if (transport_ == "nixl") {
+    NixlApi::load(options.nixl_library);
+    try_to_start<NixlLane>(LaneKind::nixl, loop,
+                           NixlAgent::Options{.library = options.nixl_library,
+                                              .loopback_only = listen.loopback(),
+                                              .ipv6 = listen.ipv6()});
+    preferred_.insert(preferred_.begin(), LaneKind::nixl);
+    return;
+  }
+
+  if (!options.ucx_library.empty()) UcxApi::load(options.ucx_library);
+  const bool may_use_rdma = !listen.loopback() && host_has_rdma_card();
+  if (may_use_rdma) {
+    const std::uint64_t arena_bytes =
+        ArenaSizes::choose(Memory::Kind::host, options.arena_bytes).bytes;
+    try_to_start<UcxLane>(LaneKind::ucx, loop,
+                          UcxLane::Options{.library = options.ucx_library,
+                                           .timeout = context.timeout,
+                                           .arena_bytes = arena_bytes});
+  } else {
+    failures_[LaneKind::ucx] = listen.loopback() ? "an agent on loopback stays off the RDMA fabric"
+                                                 : "its host has no RDMA card";
+  }
+  if (transport_ == "ucx") {
+    preferred_.insert(preferred_.begin(), LaneKind::ucx);
+  } else if (may_use_rdma) {
+    preferred_.insert(preferred_.end() - 1, LaneKind::ucx);
+  }
+}
+
+std::vector<LaneKind> LaneSet::preferred(bool same_host) const {
+  std::vector<LaneKind> kinds = preferred_;
+  if (!same_host) std::erase(kinds, LaneKind::shared_memory);
+  return kinds;
+}
+
+Lane& LaneSet::at(LaneKind kind) const {
+  if (const auto lane = lanes_.find(kind); lane != lanes_.end()) return *lane->second;
+  if (failures_.contains(kind)) fail(ErrorCode::invalid_argument, failures_.at(kind));
+  require(is_known(kind), "its release does not have this lane");
+  fail(ErrorCode::invalid_argument, "its transport is \"", transport_, '"');
+}
+
+void LaneSet::remove_link(LinkId link) {
+  for (const auto& [kind, lane] : lanes_) lane->remove_link(link);
+}
+
+bool LaneSet::poll() {
+  bool active = false;
+  for (const auto& [kind, lane] : lanes_) active |= lane->poll();
+  return active;
+}
+
+Time LaneSet::prepare_to_sleep() {
+  Time first = kNever;
+  for (const auto& [kind, lane] : lanes_) first = std::min(first, lane->prepare_to_sleep());
+  return first;
+}
+
+}  // namespace kvferry::detail

@@ -1,0 +1,10 @@
+#pragma once
+
+#include <string>
+
+namespace kvferry::detail {
+
+/// The settings for the UCX inside NIXL, in the form of NIXL's parameter `engine_config`.
+std::string nixl_settings(bool loopback_only, bool ipv6);
+
+}  // namespace kvferry::detail

@@ -1,0 +1,21 @@
+// What this host and process allow for RDMA, checked before UCX starts on it.
+#pragma once
+
+#include <cstdint>
+#include <string>
+
+namespace kvferry::detail {
+
+/// Whether the kernel lists a card. Only a trial shows whether the card can reach a peer.
+bool host_has_rdma_card();
+
+/// Throws unless this process may lock enough memory for UCX's own pools and for `arena_bytes`.
+/// With too low a limit, UCX would try to register its pools for ever.
+void require_lockable_memory(std::uint64_t arena_bytes);
+
+/// UCX's setting `TLS` for the lane: the user's `UCX_TLS`, which may be null, without TCP and
+/// shared memory. UCX's TCP transport would listen on ports that check no secret. Throws if nothing
+/// is left.
+std::string rdma_transports(const char* chosen);
+
+}  // namespace kvferry::detail
