@@ -22,7 +22,7 @@ REPORTS := $(CURDIR)/build/reports
 export PATH := $(CURDIR)/$(BIN):$(PATH)
 export CMAKE_BUILD_PARALLEL_LEVEL ?= $(shell nproc)
 
-.PHONY: demo bench wheel test test-cpp test-python test-vllm sanitize simulate fuzz
+.PHONY: demo bench wheel test test-cpp test-python test-vllm test-rdma sanitize simulate fuzz
 .PHONY: lint lint-cpp lint-python format clean FORCE
 
 demo: .venv/kvferry.stamp
@@ -59,6 +59,17 @@ test-vllm: $(VLLM)/ready wheel
 
 $(VLLM)/ready: scripts/vllm-env.sh
 	PYTHON=$(PYTHON) scripts/vllm-env.sh $(VLLM)
+	@touch $@
+
+# Real verbs, in an emulated guest. The guest cannot write bytecode, and compiles Python slowly.
+RDMA := build/rdma
+test-rdma: $(RDMA)/ready .venv/kvferry.stamp .venv/test.stamp
+	python -m compileall -q python/kvferry tests/python
+	scripts/rdma-guest.sh $(RDMA) env PYTEST_DISABLE_PLUGIN_AUTOLOAD=1 $(BIN)/python -m pytest tests/rdma \
+	  -p pytest_timeout -p no:cacheprovider --junitxml $(REPORTS)/rdma.xml $(PYTEST_FLAGS)
+
+$(RDMA)/ready: scripts/rdma-env.sh scripts/rdma-init.sh
+	scripts/rdma-env.sh $(RDMA)
 	@touch $@
 
 # Without CUDA, so that this also proves the build that has no nvcc.

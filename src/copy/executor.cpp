@@ -57,6 +57,15 @@ void Executor::Job::finished() noexcept {
   --owner.jobs_on_pool_;
 }
 
+void Executor::prepare(int gpu) {
+  if (prepared_gpus_.contains(gpu)) return;
+  const gpu::DeviceScope scope(gpu);
+  gpu::properties(gpu);
+  gpu::load_plan_kernels();
+  contexts_->reserve(gpu, depth_);
+  prepared_gpus_.insert(gpu);
+}
+
 void Executor::start(JobSpec spec) {
   if (spare_.empty()) spare_.push_back(std::make_unique<Job>());
   Job& job = *running_.emplace_back(std::move(spare_.back()));
@@ -96,7 +105,7 @@ void Executor::start_on_gpu(Job& job) {
   const JobSpec& spec = job.spec;
   const int device = spec.device.index;
   const gpu::DeviceScope scope(device);
-  if (prepared_gpus_.insert(device).second) contexts_->reserve(device, depth_);
+  prepare(device);
   if (spec.kind == JobKind::checksum) {
     sum_on_gpu(job);
     return;

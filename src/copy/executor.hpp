@@ -60,6 +60,9 @@ class Executor {
   Executor(Executor&&) = delete;
   Executor& operator=(Executor&&) = delete;
 
+  /// Does the set-up for a GPU that its first job would otherwise do, which takes milliseconds.
+  void prepare(int gpu);
+
   /// Every call yields exactly one result, even if the job cannot start.
   void start(JobSpec spec);
   /// Appends the results of the jobs that have ended. Their writes are visible to all threads.

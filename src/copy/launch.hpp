@@ -25,6 +25,10 @@ inline bool needs_upload(const Plan& plan) { return plan.image().size() > kMaxIn
 void launch_plan(const Plan& plan, Chunk chunk, std::byte* packed, const std::byte* uploaded,
                  int device, Stream stream);
 
+/// CUDA would otherwise load each of `launch_plan`'s kernels at its first launch. Call within a
+/// `DeviceScope`.
+void load_plan_kernels();
+
 constexpr unsigned kMaxPartialSums = 4096;
 
 /// Enqueues one kernel that computes the checksum of a gather's or a scatter's cells. `uploaded` is

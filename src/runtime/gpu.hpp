@@ -38,6 +38,9 @@ class RelaxedCaptureScope {
   [[maybe_unused]] int previous_ = 0;
 };
 
+/// The GPU of this thread's CUDA context, if it has one. Creates no context.
+std::optional<int> current_device() noexcept;
+
 /// Makes a device current and never restores the previous one. Only for kvferry's own threads.
 void select(int device);
 

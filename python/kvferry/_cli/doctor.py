@@ -70,6 +70,20 @@ def group_limit(root: Path = Path("/")) -> int | None:
     return min(limits, default=None)
 
 
+def _cards() -> list[str]:
+    return sorted(card.name for card in Path("/sys/class/infiniband").glob("*"))
+
+
+def examine_rdma(device: str, ucx_library: str | None) -> Finding:
+    if not _cards():
+        return findings.rdma([], None)
+    # An agent on loopback stays off the fabric.
+    on_fabric = {"listen": "0.0.0.0", "secret": secrets.token_hex(32), "path": "staged"}
+    return findings.rdma(
+        _cards(), _try_lane("ucx", device, transport="ucx", ucx_library=ucx_library, **on_fabric)
+    )
+
+
 def _examine(ucx_library: str | None) -> list[Finding]:
     found = findings.gpus(_driver(), _core.gpu_count())
     device = "cuda" if _core.gpu_count() else "cpu"
@@ -77,19 +91,11 @@ def _examine(ucx_library: str | None) -> list[Finding]:
         found.append(findings.ipc(_try_lane("direct", device).failure))
     found.append(findings.shared_memory(_try_lane("shared_memory", ucx_library=ucx_library)))
     found.append(findings.tcp(_try_lane("tcp", transport="tcp")))
-    cards = sorted(card.name for card in Path("/sys/class/infiniband").glob("*"))
-    # An agent on loopback stays off the fabric.
-    on_fabric = {"listen": "0.0.0.0", "secret": secrets.token_hex(32), "path": "staged"}
-    rdma = (
-        _try_lane("ucx", device, transport="ucx", ucx_library=ucx_library, **on_fabric)
-        if cards
-        else None
-    )
-    found += [findings.rdma(cards, rdma), findings.nixl(_try_lane("nixl", transport="nixl"))]
+    found += [examine_rdma(device, ucx_library), findings.nixl(_try_lane("nixl", transport="nixl"))]
     locked, _ = resource.getrlimit(resource.RLIMIT_MEMLOCK)
     return [
         *found,
-        findings.locked_memory(None if locked == resource.RLIM_INFINITY else locked, cards),
+        findings.locked_memory(None if locked == resource.RLIM_INFINITY else locked, _cards()),
         findings.pinned_memory(free_host_bytes(), group_limit()),
     ]
 

@@ -14,6 +14,7 @@ namespace {
 void launch_plan(const Plan&, Chunk, std::byte*, const std::byte*, int, Stream) {
   fail_without_gpu();
 }
+void load_plan_kernels() { fail_without_gpu(); }
 unsigned launch_sum(const Plan&, const std::byte*, std::uint64_t*, Stream) { fail_without_gpu(); }
 void launch_steps(PlanView, std::span<PlanStep>, std::uint32_t*, LayerSignal, unsigned, Stream) {
   fail_without_gpu();

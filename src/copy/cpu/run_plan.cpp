@@ -87,10 +87,11 @@ void PlanBatch::run(std::size_t task) noexcept {
       chunk_of(task), [&](const Piece& piece, std::uint32_t from, std::uint32_t to) {
         // Packed bytes are read again at once, so they should stay in the CPU's cache.
         const bool writes_packed_bytes = piece.destination.bases == 0;
-        const bool bypass = bypass_cache_ && !writes_packed_bytes;
-        std::ignore = PieceWalker(view_, piece, PieceWalker::kRowGroupBytes, bypass)
+        CopyHint hint = bypass_cache_ ? CopyHint::bypass_cache : CopyHint::none;
+        if (writes_packed_bytes) hint = CopyHint::prefetch;
+        std::ignore = PieceWalker(view_, piece, PieceWalker::kRowGroupBytes, hint != CopyHint::none)
                           .for_each_run(from, to, [&](StridedRuns runs) {
-                            copy_strided(runs, bypass);
+                            copy_strided(runs, hint);
                             return true;
                           });
       });

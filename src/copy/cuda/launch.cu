@@ -23,6 +23,9 @@ static_assert(SmTileShape::kBytes == kSmTileBytes);
 // Far more blocks than are resident at once: a grid that just fills the GPU and loops is 7% slower.
 constexpr std::uint64_t kMaxBlocksPerSm = 1024;
 
+constexpr std::size_t kSmallImageBytes = 3968;
+constexpr std::size_t kMediumImageBytes = 10240;
+
 // A launch copies all its parameters, so callers pick the smallest `Bytes` that holds the image.
 template <std::size_t Bytes>
 void launch_inline(const Plan& plan, const PlanView& view, Chunk chunk, unsigned blocks,
@@ -46,14 +49,25 @@ void launch_plan(const Plan& plan, Chunk chunk, std::byte* packed, const std::by
     view.image = uploaded;
     run_uploaded_plan<PlanTileShape>
         <<<blocks, PlanTileShape::kThreads, 0, native(stream)>>>(view, chunk);
-  } else if (size <= 3968) {
-    launch_inline<3968>(plan, view, chunk, blocks, stream);
-  } else if (size <= 10240) {
-    launch_inline<10240>(plan, view, chunk, blocks, stream);
+  } else if (size <= kSmallImageBytes) {
+    launch_inline<kSmallImageBytes>(plan, view, chunk, blocks, stream);
+  } else if (size <= kMediumImageBytes) {
+    launch_inline<kMediumImageBytes>(plan, view, chunk, blocks, stream);
   } else {
     launch_inline<kMaxInlineImageBytes>(plan, view, chunk, blocks, stream);
   }
   check(cudaGetLastError(), "launch the copy kernel");
+}
+
+void load_plan_kernels() {
+  const auto load = [](auto* kernel) {
+    cudaFuncAttributes attributes{};
+    check(cudaFuncGetAttributes(&attributes, kernel), "load the copy kernel");
+  };
+  load(run_uploaded_plan<PlanTileShape>);
+  load(run_inline_plan<PlanTileShape, kSmallImageBytes>);
+  load(run_inline_plan<PlanTileShape, kMediumImageBytes>);
+  load(run_inline_plan<PlanTileShape, kMaxInlineImageBytes>);
 }
 
 unsigned launch_sum(const Plan& plan, const std::byte* uploaded, std::uint64_t* partial_sums,

@@ -19,6 +19,7 @@ namespace {
 const Properties& properties(int) { fail_without_gpu(); }
 RelaxedCaptureScope::RelaxedCaptureScope() noexcept = default;
 RelaxedCaptureScope::~RelaxedCaptureScope() = default;
+std::optional<int> current_device() noexcept { return std::nullopt; }
 void select(int) { fail_without_gpu(); }
 DeviceScope::DeviceScope(int) { fail_without_gpu(); }
 DeviceScope::~DeviceScope() = default;

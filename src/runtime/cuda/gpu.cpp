@@ -83,6 +83,16 @@ RelaxedCaptureScope::RelaxedCaptureScope() noexcept
 
 RelaxedCaptureScope::~RelaxedCaptureScope() { exchange_capture_mode(previous_); }
 
+std::optional<int> current_device() noexcept {
+  try {
+    CUdevice device = 0;
+    if (entry_point<decltype(cuCtxGetDevice)>("cuCtxGetDevice")(&device) == CUDA_SUCCESS)
+      return device;
+  } catch (const std::exception&) {  // NOLINT(bugprone-empty-catch): there is no driver.
+  }
+  return std::nullopt;
+}
+
 void select(int device) { check(cudaSetDevice(device), "select GPU ", device); }
 
 // Saves the current context, not the device: cudaGetDevice reports 0 on a thread that has no

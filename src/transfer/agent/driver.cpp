@@ -59,7 +59,14 @@ Driver::Driver(const AgentOptions& options, const Address& listen, Mailbox& mail
       mapper_(mailbox.doorbell(), monitor),
       protocol_(protocol_options(options)),
       executor_(std::in_place, contexts_, mailbox.doorbell(), kSlotsPerRole),
-      chunk_traces_(std::size_t{2} * kSlotsPerRole) {}
+      chunk_traces_(std::size_t{2} * kSlotsPerRole) {
+  // The caller's GPU is most likely that of its caches, and the first request should not wait for
+  // it.
+  try {
+    if (const std::optional<int> gpu = gpu::current_device()) executor_->prepare(*gpu);
+  } catch (const Error&) {  // NOLINT(bugprone-empty-catch): a transfer on that GPU will report it.
+  }
+}
 
 void Driver::run() noexcept {
   prctl(PR_SET_TIMERSLACK, 1000UL);  // In ns. The default slack would double kGpuPollInterval.

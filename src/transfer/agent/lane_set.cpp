@@ -10,10 +10,9 @@
 
 namespace kvferry::detail {
 
-template <typename Kind, typename... Arguments>
-void LaneSet::try_to_start(LaneKind kind, Arguments&&... arguments) {
+void LaneSet::try_to_start(LaneKind kind, const std::function<std::unique_ptr<Lane>()>& start) {
   try {
-    lanes_.emplace(kind, std::make_unique<Kind>(std::forward<Arguments>(arguments)...));
+    lanes_.emplace(kind, start());
   } catch (const Error& error) {
     failures_[kind] = error.what();
   }
@@ -32,29 +31,29 @@ LaneSet::LaneSet(const AgentOptions& options, const Address& listen,
       std::make_unique<SharedMemoryLane>(loop, std::bind_front(&Arenas::in, &arenas));
   preferred_ = {LaneKind::shared_memory, LaneKind::tcp};
 
+  const bool may_use_rdma = !listen.loopback() && host_has_rdma_card();
+  const std::uint64_t arena_bytes =
+      ArenaSizes::choose(Memory::Kind::host, options.arena_bytes).bytes;
   if (transport_ == "nixl") {
     NixlApi::load(options.nixl_library);
-    try_to_start<NixlLane>(LaneKind::nixl, loop,
-                           NixlAgent::Options{.library = options.nixl_library,
-                                              .loopback_only = listen.loopback(),
-                                              .ipv6 = listen.ipv6()});
+    try_to_start(LaneKind::nixl, [&] {
+      if (may_use_rdma) require_lockable_memory(arena_bytes);
+      return std::make_unique<NixlLane>(loop, NixlAgent::Options{.library = options.nixl_library,
+                                                                 .loopback_only = listen.loopback(),
+                                                                 .ipv6 = listen.ipv6(),
+                                                                 .timeout = context.timeout});
+    });
     preferred_.insert(preferred_.begin(), LaneKind::nixl);
     return;
   }
 
   if (!options.ucx_library.empty()) UcxApi::load(options.ucx_library);
-  const bool may_use_rdma = !listen.loopback() && host_has_rdma_card();
-  if (may_use_rdma) {
-    const std::uint64_t arena_bytes =
-        ArenaSizes::choose(Memory::Kind::host, options.arena_bytes).bytes;
-    try_to_start<UcxLane>(LaneKind::ucx, loop,
-                          UcxLane::Options{.library = options.ucx_library,
-                                           .timeout = context.timeout,
-                                           .arena_bytes = arena_bytes});
-  } else {
-    failures_[LaneKind::ucx] = listen.loopback() ? "an agent on loopback stays off the RDMA fabric"
-                                                 : "its host has no RDMA card";
-  }
+  try_to_start(LaneKind::ucx, [&] {
+    require(!listen.loopback(), "an agent on loopback stays off the RDMA fabric");
+    require(may_use_rdma, "its host has no RDMA card");
+    require_lockable_memory(arena_bytes);
+    return std::make_unique<UcxLane>(loop, options.ucx_library, context.timeout);
+  });
   if (transport_ == "ucx") {
     preferred_.insert(preferred_.begin(), LaneKind::ucx);
   } else if (may_use_rdma) {

@@ -1,5 +1,6 @@
 #pragma once
 
+#include <functional>
 #include <map>
 #include <memory>
 #include <string>
@@ -35,8 +36,7 @@ class LaneSet {
   Time prepare_to_sleep();
 
  private:
-  template <typename Kind, typename... Arguments>
-  void try_to_start(LaneKind kind, Arguments&&... arguments);
+  void try_to_start(LaneKind kind, const std::function<std::unique_ptr<Lane>()>& start);
 
   std::string transport_;
   std::vector<LaneKind> preferred_;

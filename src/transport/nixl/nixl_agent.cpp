@@ -38,7 +38,7 @@ NixlAgent::NixlAgent(const Options& options)
   NixlApi::check(api_->create_configured_agent(name.c_str(), &config, &made), "start");
   agent_.reset(made);
 
-  const std::string settings = nixl_settings(options.loopback_only, options.ipv6);
+  const std::string settings = nixl_settings(options.loopback_only, options.ipv6, options.timeout);
   NixlApi::check(api_->create_params(&made), "start");
   const Owned params(made, api_->destroy_params);
   NixlApi::check(api_->params_add(made, "engine_config", settings.c_str()), "start");

@@ -7,6 +7,7 @@
 #include <string_view>
 
 #include "runtime/buffer.hpp"
+#include "runtime/clock.hpp"
 #include "transport/nixl/nixl_api.hpp"
 
 namespace kvferry::detail {
@@ -20,6 +21,7 @@ class NixlAgent {
     std::string library;
     bool loopback_only = true;
     bool ipv6 = false;
+    Duration timeout{};  ///< AgentOptions::timeout.
     /// Peers read from this agent. Such an agent runs a progress thread, because over TCP a read
     /// needs work from both sides.
     bool serves = false;

@@ -4,6 +4,9 @@ namespace kvferry::detail {
 namespace {
 
 NixlApi open_nixl(const std::string& path) {
+  // The wheel's module for Amazon's cards loads the system's libefa, if there is one, and with it a
+  // second libnl. Loaded that late, the two copies share symbols, and the process crashes at exit.
+  dlopen("libefa.so.1", RTLD_NOW | RTLD_LOCAL);
   NixlApi api;
   api.library =
       SharedLibrary(path, {.name = "NIXL",

@@ -4,6 +4,7 @@
 #include <string>
 
 #include "kvferry/device.hpp"
+#include "transport/ucx/rdma_host.hpp"
 
 namespace kvferry::detail {
 namespace {
@@ -21,7 +22,7 @@ bool may_use_cuda_ipc() {
 
 }  // namespace
 
-std::string nixl_settings(bool loopback_only, bool ipv6) {
+std::string nixl_settings(bool loopback_only, bool ipv6, Duration timeout) {
   // Several times as fast as the defaults. Not an option, because both sides must agree.
   std::string settings = "TCP_TX_SEG_SIZE=1M,TCP_RX_SEG_SIZE=1M";
   // UCX overruns a buffer if a connection's address family is not that of its TCP devices.
@@ -31,6 +32,8 @@ std::string nixl_settings(bool loopback_only, bool ipv6) {
   // NIXL lets the variable UCX_NET_DEVICES win over a setting of that name, but this one must hold.
   // UCX takes a setting's name as a pattern, which NIXL does not recognise.
   if (loopback_only) settings += ",NET_DEVICE[S]=lo";
+  for (const auto& [name, value] : keepalive_settings(timeout))
+    settings += concat(',', name, '=', value);
   // By default UCX reads over CUDA IPC only where there is NVLink.
   if (may_use_cuda_ipc()) settings += ",CUDA_IPC_ENABLE_GET_ZCOPY=on";
   return settings;

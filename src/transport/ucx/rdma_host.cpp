@@ -4,6 +4,7 @@
 
 #include <algorithm>
 #include <array>
+#include <cmath>
 #include <filesystem>
 #include <sstream>
 #include <string_view>
@@ -52,6 +53,14 @@ std::string rdma_transports(const char* chosen) {
   }
   if (kept.empty()) fail(ErrorCode::system, "UCX_TLS is '", list, "', which has no RDMA transport");
   return kept;
+}
+
+std::vector<UcxSetting> keepalive_settings(Duration timeout) {
+  const std::string limit = concat(std::max(30L, std::lround(2 * seconds(timeout))), 's');
+  return {{.name = "UD_VERBS_TIMEOUT", .value = limit},
+          {.name = "UD_MLX5_TIMEOUT", .value = limit},
+          // UCX would warn of the settings for a transport that this host lacks.
+          {.name = "WARN_INVALID_CONFIG", .value = "n"}};
 }
 
 }  // namespace kvferry::detail

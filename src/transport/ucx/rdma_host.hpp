@@ -3,8 +3,16 @@
 
 #include <cstdint>
 #include <string>
+#include <vector>
+
+#include "runtime/clock.hpp"
 
 namespace kvferry::detail {
+
+struct UcxSetting {
+  const char* name;
+  std::string value;
+};
 
 /// Whether the kernel lists a card. Only a trial shows whether the card can reach a peer.
 bool host_has_rdma_card();
@@ -17,5 +25,9 @@ void require_lockable_memory(std::uint64_t arena_bytes);
 /// shared memory. UCX's TCP transport would listen on ports that check no secret. Throws if nothing
 /// is left.
 std::string rdma_transports(const char* chosen);
+
+/// The agent's own connection tells whether a peer is alive. These settings keep UCX, whose
+/// keepalives travel as datagrams, from giving up on a stopped peer before the agent's `timeout`.
+std::vector<UcxSetting> keepalive_settings(Duration timeout);
 
 }  // namespace kvferry::detail

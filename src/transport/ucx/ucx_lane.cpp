@@ -1,7 +1,5 @@
 #include "transport/ucx/ucx_lane.hpp"
 
-#include <algorithm>
-#include <cmath>
 #include <cstdlib>
 #include <utility>
 
@@ -12,30 +10,24 @@ namespace {
 
 constexpr Duration kMaxCloseTime = std::chrono::seconds(5);
 
-UcxContext start_on_verbs(const UcxLane::Options& options) {
-  const UcxApi& api = UcxApi::load(options.library);
+UcxContext start_on_verbs(const std::string& library, Duration timeout) {
+  const UcxApi& api = UcxApi::load(library);
   if (!api.has_verbs()) {
     fail(ErrorCode::system, "this UCX has no RDMA verbs; name one that has in ucx_library");
   }
-  require_lockable_memory(options.arena_bytes);
-  // The agent's own connection tells whether a peer is alive. UCX's keepalives travel as datagrams,
-  // and must not give up on a stopped peer before the agent does.
-  const double datagram_timeout = std::ceil(std::max(30.0, 2 * seconds(options.timeout)));
-  return {api,
-          UCP_FEATURE_RMA | UCP_FEATURE_WAKEUP,
-          // NOLINTNEXTLINE(concurrency-mt-unsafe): as UCX does.
-          {{.name = "TLS", .value = rdma_transports(std::getenv("UCX_TLS"))},
-           {.name = "ZCOPY_THRESH", .value = "16k"},
-           {.name = "UD_VERBS_TIMEOUT", .value = std::to_string(datagram_timeout) + "s"},
-           {.name = "UD_MLX5_TIMEOUT", .value = std::to_string(datagram_timeout) + "s"},
-           {.name = "WARN_INVALID_CONFIG", .value = "n"}}};
+  std::vector<UcxSetting> settings = keepalive_settings(timeout);
+  // NOLINTNEXTLINE(concurrency-mt-unsafe): as UCX does.
+  settings.push_back({.name = "TLS", .value = rdma_transports(std::getenv("UCX_TLS"))});
+  // Arenas are registered, so a read has no need of UCX's bounce buffers.
+  settings.push_back({.name = "ZCOPY_THRESH", .value = "16k"});
+  return {api, UCP_FEATURE_RMA | UCP_FEATURE_WAKEUP, settings};
 }
 
 }  // namespace
 
-UcxLane::UcxLane(EventLoop& loop, const Options& options)
+UcxLane::UcxLane(EventLoop& loop, const std::string& library, Duration timeout)
     : loop_(&loop),
-      context_(start_on_verbs(options)),
+      context_(start_on_verbs(library, timeout)),
       api_(&context_.api()),
       server_(context_),
       reader_(context_),

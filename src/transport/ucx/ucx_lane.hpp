@@ -29,14 +29,8 @@ auto fields(MaybeConst<UcxLocation> auto& x) { return std::tie(x.address, x.remo
 /// receiver has an endpoint, and closing it ends that link's reads.
 class UcxLane final : public Lane {
  public:
-  struct Options {
-    std::string library;
-    Duration timeout{};
-    std::uint64_t arena_bytes = 0;  ///< In host memory.
-  };
-
-  /// Throws the reason if this process cannot use RDMA.
-  UcxLane(EventLoop& loop, const Options& options);
+  /// Throws the reason if UCX cannot start on RDMA. The arguments are those of AgentOptions.
+  UcxLane(EventLoop& loop, const std::string& library, Duration timeout);
   ~UcxLane() override;
   UcxLane(const UcxLane&) = delete;
   UcxLane& operator=(const UcxLane&) = delete;

@@ -8,14 +8,10 @@
 #include <vector>
 
 #include "runtime/buffer.hpp"
+#include "transport/ucx/rdma_host.hpp"
 #include "transport/ucx/ucx_api.hpp"
 
 namespace kvferry::detail {
-
-struct UcxSetting {
-  const char* name;
-  std::string value;
-};
 
 /// A UCX context, and the memory that is registered with it.
 class UcxContext {
