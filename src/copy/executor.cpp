@@ -27,6 +27,15 @@ const char* trace_name(Executor::JobKind kind) {
   return "";
 }
 
+/// A small job is cut into one task for each thread that is likely to be awake.
+std::uint64_t task_bytes_for(std::uint64_t job_bytes) {
+  constexpr std::uint64_t kMinTaskBytes = 64U << 10U;
+  constexpr std::uint64_t kAlignment = 4096;
+  if (polling_threads() == 0) return kTaskBytes;
+  const std::uint64_t step = kAlignment * polling_threads();
+  return std::clamp((job_bytes + step - 1) / step * kAlignment, kMinTaskBytes, kTaskBytes);
+}
+
 }  // namespace
 
 Executor::Executor(ContextPool& contexts, Doorbell& doorbell, std::size_t depth)
@@ -89,7 +98,8 @@ void Executor::start(JobSpec spec) {
 
 void Executor::start_on_cpu(Job& job) {
   const JobSpec& spec = job.spec;
-  const std::size_t tasks = job.prepare(*spec.plan, spec.chunk, spec.packed);
+  const std::size_t tasks =
+      job.prepare(*spec.plan, spec.chunk, spec.packed, task_bytes_for(spec.chunk.size()));
   // Handing a single task to the pool takes longer than running it here.
   if (tasks <= 1) {
     job.run(0);

@@ -70,16 +70,18 @@ class StepBatch final : public ThreadPool::Batch {
 
 }  // namespace
 
-std::size_t PlanBatch::prepare(const Plan& plan, Chunk chunk, std::byte* packed) {
+std::size_t PlanBatch::prepare(const Plan& plan, Chunk chunk, std::byte* packed,
+                               std::uint64_t task_bytes) {
   view_ = plan.view(chunk, packed);
   chunk_ = chunk;
   bypass_cache_ = plan.packed_bytes() > kBypassBytes;
-  return (chunk.size() + kTaskBytes - 1) / kTaskBytes;
+  task_bytes_ = task_bytes;
+  return (chunk.size() + task_bytes - 1) / task_bytes;
 }
 
 Chunk PlanBatch::chunk_of(std::size_t task) const {
-  const std::uint64_t start = chunk_.start + task * kTaskBytes;
-  return {.start = start, .stop = std::min(chunk_.stop, start + kTaskBytes)};
+  const std::uint64_t start = chunk_.start + task * task_bytes_;
+  return {.start = start, .stop = std::min(chunk_.stop, start + task_bytes_)};
 }
 
 void PlanBatch::run(std::size_t task) noexcept {
@@ -87,11 +89,10 @@ void PlanBatch::run(std::size_t task) noexcept {
       chunk_of(task), [&](const Piece& piece, std::uint32_t from, std::uint32_t to) {
         // Packed bytes are read again at once, so they should stay in the CPU's cache.
         const bool writes_packed_bytes = piece.destination.bases == 0;
-        CopyHint hint = bypass_cache_ ? CopyHint::bypass_cache : CopyHint::none;
-        if (writes_packed_bytes) hint = CopyHint::prefetch;
-        std::ignore = PieceWalker(view_, piece, PieceWalker::kRowGroupBytes, hint != CopyHint::none)
+        const bool bypass = bypass_cache_ && !writes_packed_bytes;
+        std::ignore = PieceWalker(view_, piece, PieceWalker::kRowGroupBytes, bypass)
                           .for_each_run(from, to, [&](StridedRuns runs) {
-                            copy_strided(runs, hint);
+                            copy_strided(runs, bypass);
                             return true;
                           });
       });

@@ -14,7 +14,8 @@ namespace kvferry::detail::cpu {
 class PlanBatch : public ThreadPool::Batch {
  public:
   /// Returns the number of tasks. `plan` and `packed` must live until the tasks have run.
-  std::size_t prepare(const Plan& plan, Chunk chunk, std::byte* packed);
+  std::size_t prepare(const Plan& plan, Chunk chunk, std::byte* packed,
+                      std::uint64_t task_bytes = kTaskBytes);
   void run(std::size_t task) noexcept override;
 
  protected:
@@ -23,6 +24,7 @@ class PlanBatch : public ThreadPool::Batch {
  private:
   PlanView view_;
   Chunk chunk_;
+  std::uint64_t task_bytes_ = kTaskBytes;
   bool bypass_cache_ = false;
 };
 

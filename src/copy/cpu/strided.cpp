@@ -36,8 +36,7 @@ bool can_stream(const StridedRuns& runs) {
 }
 
 // Every x86-64 processor has SSE2, and wider vectors gain nothing in a memory-bound loop.
-template <bool Streaming>
-void copy_with_prefetch(const StridedRuns& runs) {
+void stream_each(const StridedRuns& runs) {
   const std::size_t runs_ahead = std::min(kPrefetchBytes / runs.bytes, runs.count);
   const auto start_of = [&](std::size_t run) {
     const bool in_this_call = run < runs.count;
@@ -48,12 +47,8 @@ void copy_with_prefetch(const StridedRuns& runs) {
     const std::byte* from = runs.from + i * runs.from_stride;
     std::byte* to = runs.to + i * runs.to_stride;
     const auto move = [&](std::size_t at) {
-      const __m128i word = _mm_loadu_si128(reinterpret_cast<const __m128i*>(from + at));
-      if constexpr (Streaming) {
-        _mm_stream_si128(reinterpret_cast<__m128i*>(to + at), word);
-      } else {
-        _mm_storeu_si128(reinterpret_cast<__m128i*>(to + at), word);
-      }
+      _mm_stream_si128(reinterpret_cast<__m128i*>(to + at),
+                       _mm_loadu_si128(reinterpret_cast<const __m128i*>(from + at)));
     };
     // Prefetch within the current run up to offset `switch_at`, and from there in a later run.
     const std::size_t switch_at = runs_ahead > 0 ? 0 : runs.bytes - kPrefetchBytes;
@@ -77,19 +72,15 @@ void copy_with_prefetch(const StridedRuns& runs) {
 
 }  // namespace
 
-void copy_strided(StridedRuns runs, [[maybe_unused]] CopyHint hint) {
+void copy_strided(StridedRuns runs, [[maybe_unused]] bool bypass_cache) {
   const auto bytes = static_cast<std::int64_t>(runs.bytes);
   if (runs.to_stride == bytes && runs.from_stride == bytes) {
     runs.bytes *= runs.count;
     runs.count = 1;
   }
 #ifdef __x86_64__
-  if (hint == CopyHint::bypass_cache && can_stream(runs)) {
-    copy_with_prefetch<true>(runs);
-    return;
-  }
-  if (hint == CopyHint::prefetch && runs.bytes % sizeof(__m128i) == 0) {
-    copy_with_prefetch<false>(runs);
+  if (bypass_cache && can_stream(runs)) {
+    stream_each(runs);
     return;
   }
 #endif

@@ -17,15 +17,9 @@ struct StridedRuns {
   std::uintptr_t next;  ///< The source address of the runs that are copied next; a prefetch hint.
 };
 
-enum class CopyHint : std::uint8_t {
-  none,
-  prefetch,  ///< The source is not in the CPU's cache, and the destination should stay there.
-  /// Neither is in the cache. The copy may use streaming stores, which other threads see only after
-  /// `publish_stores`.
-  bypass_cache,
-};
-
-void copy_strided(StridedRuns runs, CopyHint hint);
+/// With `bypass_cache`, the copy may use streaming stores, which other threads see only after
+/// `publish_stores`.
+void copy_strided(StridedRuns runs, bool bypass_cache);
 void publish_stores();
 
 }  // namespace kvferry::detail::cpu

@@ -15,6 +15,17 @@ namespace {
 // Copies are bound by memory bandwidth, which this many threads nearly saturate.
 constexpr unsigned kMaxPoolThreads = 8;
 
+constexpr unsigned kCoresToPollOn = 8;
+
+// The pool's lock is held for far less time than it takes to sleep on it and wake up.
+void lock_promptly(std::unique_lock<std::mutex>& lock) {
+  constexpr int kAttempts = 200;
+  for (int i = 0; i < kAttempts; ++i) {
+    if (lock.try_lock()) return;
+  }
+  lock.lock();
+}
+
 }  // namespace
 
 unsigned usable_cores() {
@@ -26,8 +37,15 @@ unsigned usable_cores() {
 }
 
 Duration spin_time() {
-  static const Duration time = std::chrono::microseconds(usable_cores() >= 8 ? 2000 : 20);
+  static const Duration time =
+      std::chrono::microseconds(usable_cores() >= kCoresToPollOn ? 2000 : 20);
   return time;
+}
+
+unsigned polling_threads() {
+  static const unsigned count =
+      usable_cores() >= kCoresToPollOn ? std::min(usable_cores(), 16U) / 4 : 0;
+  return count;
 }
 
 ThreadPool& ThreadPool::shared() {
@@ -72,37 +90,56 @@ void ThreadPool::run(Batch& batch, std::size_t tasks) {
 }
 
 void ThreadPool::enqueue(Batch& batch, std::size_t tasks, bool awaited) {
+  std::size_t awake = 0;
   {
-    const std::scoped_lock lock(mutex_);
+    std::unique_lock lock(mutex_, std::defer_lock);
+    lock_promptly(lock);
+    awake = first_ == nullptr ? polling_ : 0;
     batch.tasks_ = batch.unfinished_ = tasks;
     batch.started_ = 0;
     batch.awaited_ = awaited;
     batch.next_ = nullptr;
     (first_ == nullptr ? first_ : last_->next_) = &batch;
     last_ = &batch;
+    queued_.store(true);
   }
-  for (std::size_t i = 0; i < std::min(tasks, size()); ++i) has_work_.notify_one();
+  for (std::size_t i = awake; i < std::min(tasks, size()); ++i) has_work_.notify_one();
+}
+
+/// Waits a little for a task without sleeping. Call with the lock held, which it is again on
+/// return.
+void ThreadPool::poll_for_work(std::unique_lock<std::mutex>& lock) {
+  const Time end = Clock::now() + spin_time();
+  ++polling_;
+  while (first_ == nullptr && Clock::now() < end) {
+    lock.unlock();
+    while (!queued_.load() && Clock::now() < end) std::this_thread::yield();
+    lock_promptly(lock);
+  }
+  --polling_;
 }
 
 void ThreadPool::worker_loop() {
   pthread_setname_np(pthread_self(), "kvferry-copy");
   std::unique_lock lock(mutex_);
   while (true) {
+    if (first_ == nullptr && polling_ < polling_threads()) poll_for_work(lock);
     has_work_.wait(lock, [&] { return first_ != nullptr || stopping_; });
     if (first_ == nullptr) return;
     Batch& batch = *first_;
     const std::size_t task = batch.started_++;
     if (batch.started_ == batch.tasks_) first_ = batch.next_;
+    queued_.store(first_ != nullptr);
     lock.unlock();
     batch.run(task);
-    lock.lock();
+    lock_promptly(lock);
     if (--batch.unfinished_ > 0) continue;
     if (batch.awaited_) {
       batch_ended_.notify_all();
     } else {
       lock.unlock();
       batch.finished();
-      lock.lock();
+      lock_promptly(lock);
     }
   }
 }

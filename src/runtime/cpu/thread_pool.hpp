@@ -1,6 +1,7 @@
 // The worker threads for CPU copies and top-k, and how long waiting threads spin.
 #pragma once
 
+#include <atomic>
 #include <condition_variable>
 #include <cstddef>
 #include <cstdint>
@@ -21,6 +22,9 @@ unsigned usable_cores();
 Duration spin_time();
 /// The spin time when waiting for a copy between host and GPU, which takes longer.
 inline Duration copy_spin_time() { return 25 * spin_time(); }
+
+/// How many of the pool's threads poll for `spin_time` before they sleep. None on a small machine.
+unsigned polling_threads();
 
 /// The size of a copy task: large enough to outweigh the cost of scheduling it.
 constexpr std::uint64_t kTaskBytes = 1U << 20U;
@@ -71,12 +75,15 @@ class ThreadPool {
  private:
   void enqueue(Batch& batch, std::size_t tasks, bool awaited);
   void worker_loop();
+  void poll_for_work(std::unique_lock<std::mutex>& lock);
 
   std::mutex mutex_;
   std::condition_variable has_work_;
   std::condition_variable batch_ended_;
   Batch* first_ = nullptr;
   Batch* last_ = nullptr;
+  std::atomic<bool> queued_{false};  ///< Mirrors `first_`, for threads that poll without the lock.
+  std::size_t polling_ = 0;
   bool stopping_ = false;
   std::vector<std::jthread> threads_;
 };

@@ -31,6 +31,8 @@ std::shared_ptr<Connection> Connection::dial(const ConnectionContext& context,
                                              const Address& address, const frame::Join& join) {
   auto connection =
       std::make_shared<Connection>(context, Socket::connect(address), TlsStream::Side::client);
+  // A stream of a lane goes to the port whose user the link has checked.
+  connection->checks_user_ = !context.tls->has_secret() && join.token.empty();
   connection->send(join);
   // The socket becomes writable once it is connected, which starts the handshake.
   connection->watches_output_ = true;
@@ -154,8 +156,7 @@ bool Connection::shake_hands() {
   if (std::exchange(watches_output_, false))
     context_.loop->set_interest(stream_->socket().descriptor(), EventLoop::Interest::input);
   // The server checks the user later, so that it can give a refused client the reason.
-  if (secure_ && side_ == TlsStream::Side::client && !context_.tls->has_secret())
-    require_own_user(stream_->socket());
+  if (secure_ && checks_user_) require_own_user(stream_->socket());
   return secure_;
 }
 

@@ -70,6 +70,7 @@ class Connection : public std::enable_shared_from_this<Connection> {
   std::uint64_t id_ = 0;
   bool secure_ = false;      ///< The handshake has ended.
   bool first_frame_ = true;  ///< No frame has arrived yet.
+  bool checks_user_ = false;
   bool finishing_ = false;
   bool output_broken_ = false;
   bool watches_output_ = false;
