@@ -42,7 +42,7 @@ step_test() {
 }
 
 step_sanitize() {
-  # UCX probes for features with calls that may fail, so API errors are no findings.
+  # kvferry tries some calls that may fail, so API errors are no findings.
   local run=(--error-exitcode 1 --report-api-errors no "$build/tests/kvferry_tests" --gtest_brief=1)
   compute-sanitizer --tool memcheck "${run[@]}" --gtest_filter='*Gpu*'
   # racecheck loses track of launches that several threads make at once, and is slow on top-k.

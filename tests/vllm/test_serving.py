@@ -74,6 +74,8 @@ def test_prefill_and_decode_behind_the_proxy(alone, deployment):
     assert decode.metric("kvferry_latency_seconds_count", move="receive") == 1
     moved = (length - 1) * 6 * 2 * 768 * getattr(torch, DTYPE).itemsize
     assert decode.metric("kvferry_bytes_total", move="receive") == moved
+    lane = "direct" if ON_GPU else "shared_memory"
+    assert decode.metric("kvferry_lane_bytes_total", lane=lane) == moved
     assert prefill.metric("kvferry_bytes_total", move="send") == moved
     assert prefill.metric("kvferry_offer_blocks") == 0
 
