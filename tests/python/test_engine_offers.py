@@ -1,5 +1,6 @@
 """The secret, the signature of an offer, and the share of the cache that offers may hold."""
 
+import hmac
 import random
 import stat
 from concurrent.futures import ThreadPoolExecutor
@@ -72,6 +73,18 @@ def test_no_character_of_an_offer_can_be_changed():
         with pytest.raises(kv.Mismatch, match="signature"):
             Offer.read(forged, b"key")
         assert claimed_media_end(forged) in (0, 4, 5)
+
+
+def test_an_offer_of_this_release_is_read_with_any_fields_that_a_later_one_adds():
+    golden = (
+        '{"version":2,"tokens":9,"prompt":"p","media":"m","media_contents":"c","media_end":4,'
+        '"key":"k","model":"w","adapter":"a","lease":30,"sources":{"s":["h:1"]},"starts":{"s":2}}'
+    )
+    offer = Offer(9, "p", "m", "c", 4, "k", "w", "a", 30, {"s": ["h:1"]}, {"s": 2})
+    for body in (golden, golden[:-1] + ',"later":1}'):
+        text = f"{hmac.digest(b'key', body.encode(), 'sha256').hex()}.{body}"
+        assert Offer.read(text, b"key") == offer
+        assert body != golden or offer.write(b"key") == text
 
 
 @pytest.mark.parametrize("seed", range(20))
