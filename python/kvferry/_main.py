@@ -88,7 +88,7 @@ def _doctor(arguments: argparse.Namespace) -> None:
     if arguments.peer is None:
         serve_one_peer(arguments.listen, *shared, **options)
     else:
-        measure_peer(arguments.peer, arguments.listen or "0.0.0.0", *shared, **options)
+        measure_peer(arguments.peer, arguments.listen, *shared, **options)
 
 
 def _serve(arguments: argparse.Namespace) -> None:

@@ -41,6 +41,16 @@ void* allocate_memory(Memory memory, std::size_t bytes) {
                                      : std::max(bytes, (bytes + kPage - 1) / kPage * kPage));
 }
 
+// On a thread that has no GPU yet, CUDA would otherwise create a context on GPU 0.
+void unpin_through(int gpu, void* data) noexcept {
+  try {
+    const gpu::DeviceScope scope(gpu);
+    gpu::unpin(data);
+  } catch (
+      const std::exception&) {  // NOLINT(bugprone-empty-catch): the GPU, and the pin, are gone.
+  }
+}
+
 }  // namespace
 
 Buffer::Buffer(Memory memory, std::size_t bytes)
@@ -83,7 +93,7 @@ void Buffer::Release::operator()(std::byte* data) const noexcept {
       break;
     case Memory::Kind::pinned:
       if (mapped) {
-        gpu::unpin(data);
+        unpin_through(memory.gpu, data);
         munmap(data, bytes);
       } else {
         gpu::deallocate_pinned(data);

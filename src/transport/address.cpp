@@ -37,6 +37,14 @@ Address make_address(const sockaddr* host, int port) {
   return Address(storage);
 }
 
+Address with_one_loopback(const Address& address) {
+  if (address.ipv6() || !address.loopback()) return address;
+  sockaddr_in loopback{};
+  loopback.sin_family = AF_INET;
+  loopback.sin_addr.s_addr = htonl(INADDR_LOOPBACK);
+  return make_address(reinterpret_cast<const sockaddr*>(&loopback), address.port());
+}
+
 }  // namespace
 
 Address::Address(const sockaddr_storage& storage) : storage_(storage) {
@@ -45,7 +53,6 @@ Address::Address(const sockaddr_storage& storage) : storage_(storage) {
     own.sin_family = AF_INET;
     own.sin_addr.s_addr = v6(storage).sin6_addr.s6_addr32[3];
   }
-  if (!ipv6() && loopback()) own.sin_addr.s_addr = htonl(INADDR_LOOPBACK);
 }
 
 Address Address::parse(const std::string& text, const char* what) {
@@ -62,12 +69,14 @@ Address Address::parse(const std::string& text, const char* what) {
     host.resize(colon);
   }
   if (host.starts_with('[') && host.ends_with(']')) host = host.substr(1, host.size() - 2);
-  require(!host.empty(), what, " is '", text, "'; expected a host, as in \"127.0.0.1:5000\"");
+  // The resolver would take a bare port for an address.
+  require(host.find_first_not_of("0123456789") != std::string::npos, what, " is '", text,
+          R"('; expected a host, as in "10.0.0.1:5000", "0.0.0.0:5000" or "[::]:5000")");
 
   sockaddr_in numeric{};
   numeric.sin_family = AF_INET;
   if (inet_pton(AF_INET, host.c_str(), &numeric.sin_addr) == 1) {
-    return make_address(reinterpret_cast<const sockaddr*>(&numeric), port);
+    return with_one_loopback(make_address(reinterpret_cast<const sockaddr*>(&numeric), port));
   }
   addrinfo hints{};
   hints.ai_socktype = SOCK_STREAM;
@@ -78,7 +87,8 @@ Address Address::parse(const std::string& text, const char* what) {
   // Both ends must pick the same family for a name that has two.
   const addrinfo* chosen = found;
   while (chosen->ai_family != AF_INET && chosen->ai_next != nullptr) chosen = chosen->ai_next;
-  return make_address((chosen->ai_family == AF_INET ? chosen : found)->ai_addr, port);
+  return with_one_loopback(
+      make_address((chosen->ai_family == AF_INET ? chosen : found)->ai_addr, port));
 }
 
 socklen_t Address::size() const {
@@ -120,8 +130,8 @@ Address Address::advertised() const {
     const Address own = make_address(each->ifa_addr, port());
     if (!own.host().starts_with("fe80:")) return own;
   }
-  fail(ErrorCode::invalid_argument, "listen is ", text(),
-       ", but this host has no such address apart from loopback");
+  fail(ErrorCode::invalid_argument, "listen is ", text(), ", but this host has no ",
+       ipv6() ? "IPv6" : "IPv4", " address apart from loopback");
 }
 
 }  // namespace kvferry::detail

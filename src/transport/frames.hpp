@@ -21,6 +21,7 @@ struct Join {
   std::string token{};
   std::uint32_t index = 0;
   std::uint32_t count = 0;
+  std::string address{};  ///< For a link: the receiver's `Agent::address`, for errors and the log.
 };
 
 /// The answer to Join.
@@ -40,25 +41,29 @@ struct Message {
 
 /// The receiver wants to try a lane for chunks that the sender stages in `memory`.
 struct LaneRequest {
+  std::uint64_t number = 0;  ///< Rises with each request on a link, of this type or the next.
   LaneKind lane = LaneKind::tcp;
   Memory memory;
-  bool dry_run = false;  ///< Shared memory: offer a small buffer, and make no arena yet.
+  bool dry_run = false;  ///< Make no arena yet. In shared memory, offer a small buffer.
 };
 
-/// The answer to LaneRequest. With a refusal, also the answer to a ProbeRequest that has failed.
-struct LaneOffer {
-  std::string details{};  ///< What the lane needs in order to connect, in the lane's own encoding.
-  std::string refusal{};  ///< If not empty, why the sender cannot use the lane.
-};
-
-/// The receiver asks for a chunk of zeros, to see whether the lane works.
+/// The receiver asks for a chunk of known bytes, to see whether the lane works.
 struct ProbeRequest {
+  std::uint64_t number = 0;
   LaneKind lane = LaneKind::tcp;
   Memory memory;
   std::uint64_t bytes = 0;
 };
 
-/// The sender has a chunk ready in `memory`. A probe's tag is zero.
+/// The answer to a LaneRequest, and to a ProbeRequest that the sender cannot meet.
+struct LaneAnswer {
+  std::uint64_t number = 0;
+  std::string details{};  ///< What the lane needs in order to connect, in the lane's own encoding.
+  std::string refusal{};  ///< If not empty, why the sender cannot use the lane.
+};
+
+/// The sender has a chunk ready in `memory`. A probe's tag has transfer 0, and its request's
+/// number.
 struct Chunk {
   std::uint64_t ticket = 0;
   ChunkTag tag;
@@ -73,13 +78,17 @@ struct Release {
   std::uint64_t ticket = 0;
 };
 
-auto fields(MaybeConst<Join> auto& x) { return std::tie(x.token, x.index, x.count); }
+auto fields(MaybeConst<Join> auto& x) { return std::tie(x.token, x.index, x.count, x.address); }
 auto fields(MaybeConst<Admit> auto& x) { return std::tie(x.host); }
 auto fields(MaybeConst<Refuse> auto& x) { return std::tie(x.reason); }
 auto fields(MaybeConst<Message> auto& x) { return std::tie(x.bytes); }
-auto fields(MaybeConst<LaneRequest> auto& x) { return std::tie(x.lane, x.memory, x.dry_run); }
-auto fields(MaybeConst<LaneOffer> auto& x) { return std::tie(x.details, x.refusal); }
-auto fields(MaybeConst<ProbeRequest> auto& x) { return std::tie(x.lane, x.memory, x.bytes); }
+auto fields(MaybeConst<LaneRequest> auto& x) {
+  return std::tie(x.number, x.lane, x.memory, x.dry_run);
+}
+auto fields(MaybeConst<LaneAnswer> auto& x) { return std::tie(x.number, x.details, x.refusal); }
+auto fields(MaybeConst<ProbeRequest> auto& x) {
+  return std::tie(x.number, x.lane, x.memory, x.bytes);
+}
 auto fields(MaybeConst<Chunk> auto& x) {
   return std::tie(x.ticket, x.tag, x.lane, x.memory, x.bytes, x.location);
 }
@@ -90,7 +99,7 @@ auto fields(MaybeConst<Release> auto& x) { return std::tie(x.ticket); }
 /// A frame's index in this list is its type on the wire.
 using Frame =
     std::variant<frame::Join, frame::Admit, frame::Refuse, frame::Message, frame::LaneRequest,
-                 frame::LaneOffer, frame::ProbeRequest, frame::Chunk, frame::Release>;
+                 frame::LaneAnswer, frame::ProbeRequest, frame::Chunk, frame::Release>;
 
 /// The encoding of frames, and of what a lane puts inside them.
 template <typename T>

@@ -8,6 +8,7 @@
 
 #include "runtime/buffer.hpp"
 #include "runtime/clock.hpp"
+#include "staging/credits.hpp"
 #include "transport/address.hpp"
 #include "transport/frames.hpp"
 
@@ -34,6 +35,14 @@ class Lane {
   /// `failure` is empty after success.
   using Done = std::function<void(const std::string& failure)>;
 
+  /// What the sender has answered to a LaneRequest.
+  struct Offered {
+    Route route;
+    Address peer;
+    std::string_view details;
+    bool dry_run = false;
+  };
+
   Lane() = default;
   virtual ~Lane() = default;
   Lane(const Lane&) = delete;
@@ -41,16 +50,19 @@ class Lane {
   Lane(Lane&&) = delete;
   Lane& operator=(Lane&&) = delete;
 
+  /// A lane that needs registered memory also registers a payload's buffer on first use.
+  virtual void register_memory(const Buffer& /*buffer*/, Role /*role*/) {}
+
   /// Prepares to send chunks, and returns the details for `connect`.
   virtual std::string offer(LinkId link, const frame::LaneRequest& request) = 0;
   /// Returns the location of a chunk. A lane that pushes its chunks calls `pushed` once it has read
   /// the payload; on any other lane the receiver's Release says so.
   virtual std::string send(LinkId link, const Payload& source, const Done& pushed) = 0;
 
-  /// May be called again for a link, with another route.
-  virtual void connect(const Route& route, const Address& peer, std::string_view details,
-                       const Done& done) = 0;
-  /// Each announced chunk must be passed to `read` or `skip`, in the order of the announcements.
+  /// May be called again for a link, while its chunks are under way.
+  virtual void connect(const Offered& offered, const Done& done) = 0;
+  /// Unless the lane lends it, each announced chunk must be passed to `read` or `skip`, in the
+  /// order of the announcements.
   virtual void read(LinkId link, const frame::Chunk& chunk, const Payload& target,
                     const Done& done) = 0;
   virtual void skip(LinkId /*link*/, const frame::Chunk& /*chunk*/) {}

@@ -119,22 +119,25 @@ std::map<std::string, Sample> message_samples() {
 
 std::map<std::string, Sample> frame_samples() {
   const Memory memory{.kind = Memory::Kind::device, .gpu = 1};
-  return {{"Join", of<Frame>(frame::Join{.token = "t", .index = 1, .count = 4})},
-          {"Admit", of<Frame>(frame::Admit{"host"})},
-          {"Refuse", of<Frame>(frame::Refuse{"why"})},
-          {"Message", of<Frame>(frame::Message{"bytes"})},
-          {"LaneRequest", of<Frame>(frame::LaneRequest{
-                              .lane = LaneKind::shared_memory, .memory = memory, .dry_run = true})},
-          {"LaneOffer", of<Frame>(frame::LaneOffer{.details = "details", .refusal = "why"})},
-          {"ProbeRequest",
-           of<Frame>(frame::ProbeRequest{.lane = LaneKind::nixl, .memory = memory, .bytes = 64})},
-          {"Chunk", of<Frame>(frame::Chunk{.ticket = 5,
-                                           .tag = {.transfer = 7, .index = 3},
-                                           .lane = LaneKind::tcp,
-                                           .memory = memory,
-                                           .bytes = 64,
-                                           .location = "at"})},
-          {"Release", of<Frame>(frame::Release{5})}};
+  return {
+      {"Join", of<Frame>(frame::Join{.token = "t", .index = 1, .count = 4, .address = "a:1"})},
+      {"Admit", of<Frame>(frame::Admit{"host"})},
+      {"Refuse", of<Frame>(frame::Refuse{"why"})},
+      {"Message", of<Frame>(frame::Message{"bytes"})},
+      {"LaneRequest",
+       of<Frame>(frame::LaneRequest{
+           .number = 6, .lane = LaneKind::shared_memory, .memory = memory, .dry_run = true})},
+      {"LaneAnswer",
+       of<Frame>(frame::LaneAnswer{.number = 6, .details = "details", .refusal = "why"})},
+      {"ProbeRequest", of<Frame>(frame::ProbeRequest{
+                           .number = 6, .lane = LaneKind::nixl, .memory = memory, .bytes = 64})},
+      {"Chunk", of<Frame>(frame::Chunk{.ticket = 5,
+                                       .tag = {.transfer = 7, .index = 3},
+                                       .lane = LaneKind::tcp,
+                                       .memory = memory,
+                                       .bytes = 64,
+                                       .location = "at"})},
+      {"Release", of<Frame>(frame::Release{5})}};
 }
 
 std::map<std::string, Sample> all_samples() {

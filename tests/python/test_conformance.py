@@ -192,10 +192,11 @@ def restart(peers, route, victim, address):
 @either_side
 def test_a_killed_peer_is_an_error_and_can_reconnect(peers, route, victim):
     address = route.connect(*peers, timeout=300)
+    addresses = address, route.open(peers[1], timeout=300)
     start_transfer(*peers, address, "key")
     stall_transfer(*peers, "key", victim)
     peers[victim].kill()
-    with pytest.raises(kv.PeerLost, match=r"'key' (from|to) 127\.0\.0\.1:"):
+    with pytest.raises(kv.PeerLost, match=f"'key' (from|to) {addresses[victim]}:"):
         peers[1 - victim].wait("key")
     restart(peers, route, victim, address)
     route.move(*peers, address, "next", 1)

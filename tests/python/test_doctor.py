@@ -25,9 +25,7 @@ def test_doctor_reports_this_machine(cli):
 def test_doctor_fails_for_a_missing_ucx_but_reports_the_other_checks(capsys, tmp_path):
     assert main(["doctor", "--ucx-library", str(tmp_path / "[bold]absent.so")]) == 1
     out = capsys.readouterr().out
-    assert (
-        re.search(r"FAIL .* could not load UCX .*\[bold\]absent.so", out) and "pinned memory" in out
-    )
+    assert re.search(r"FAIL +UCX: .*\[bold\]absent.so", out) and "pinned memory" in out
 
 
 @pytest.mark.parametrize(
@@ -46,9 +44,9 @@ def test_doctor_fails_for_a_missing_ucx_but_reports_the_other_checks(capsys, tmp
         (findings.rdma(["mlx5_0"], Trial("it is slower", on_lane=True)), "nvidia-peermem"),
         (findings.rdma(["mlx5_0"], Trial(on_lane=True)), None),
         (findings.nixl(Trial("it could not be loaded", arrived=False)), "kvferry[nixl]"),
-        (findings.locked_memory(64 << 20, ["mlx5_0"]), "ulimit -l"),
-        (findings.locked_memory(8 << 20, []), None),
-        (findings.locked_memory(None, ["mlx5_0"]), None),
+        (findings.locked_memory(64 << 20, stops_rdma=True), "ulimit -l"),
+        (findings.locked_memory(8 << 20, stops_rdma=False), None),
+        (findings.locked_memory(None, stops_rdma=False), None),
         (findings.pinned_memory(64 << 30, 8 << 30), "memory limit"),
         (findings.pinned_memory(64 << 30, 1 << 62), None),
     ],

@@ -82,6 +82,17 @@ def test_too_little_address_space_is_an_error(transport):
     assert "could not start the thread" in outcomes[0] and outcomes[-1] == "ok"
 
 
+def limit_files(_):
+    resource.setrlimit(resource.RLIMIT_FSIZE, (4096, 4096))
+
+
+def test_without_shared_memory_tcp_carries_the_chunks():
+    with Peer() as sender, Peer() as receiver:
+        sender.run(limit_files)
+        address = Route("auto").connect(sender, receiver)
+        Route("tcp").move(sender, receiver, address, "key", 1)
+
+
 def forbid_threads(_, stack_bytes):
     """No thread can start while the default stack is larger than any address space."""
     libc, attributes = ctypes.CDLL(None), ctypes.create_string_buffer(128)

@@ -2,6 +2,7 @@
 
 import hashlib
 import logging
+import os
 import random
 import re
 import resource
@@ -18,7 +19,7 @@ import pytest
 from oracle import Rank
 from relay import Relay, endpoint
 from routes import DESTINATION, SOURCE, Route, start_transfer
-from support import eventually
+from support import eventually, run_python
 
 import kvferry as kv
 
@@ -94,8 +95,8 @@ def test_openssl_s_own_client_gets_in_with_the_key_that_the_manual_derives(agent
     command = ["openssl", "s_client", "-quiet", "-tls1_3", "-connect", agents[0].address]
     command += ["-psk", key.hex(), "-psk_identity", "kvferry"]
     with subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE) as client:
-        # A frame's length and type, and a Join with an unknown field after its own three.
-        client.stdin.write(struct.pack("<IBI", 21, 0, 16) + bytes(12) + b"more")
+        # A frame's length and type, and a Join with an unknown field after its own four.
+        client.stdin.write(struct.pack("<IBI", 25, 0, 20) + bytes(16) + b"more")
         client.stdin.flush()
         admit = client.stdout.read(13 + 36)
         client.kill()
@@ -143,6 +144,27 @@ def test_a_flipped_bit_in_a_chunk_fails_the_transfer_and_the_next_one_works(agen
         with pytest.raises(kv.PeerLost, match=r"a chunk was lost.*tampered"):
             move(agents, "damaged", relay.address)
         move(agents, "next", relay.address)
+
+
+JOIN_AS_ANOTHER_USER = """
+import os, subprocess, sys
+os.setuid(65534)
+command = "openssl s_client -quiet -tls1_3 -psk_identity kvferry -psk".split() + ["00" * 32]
+join = bytes([21, 0, 0, 0, 0, 16]) + bytes(19)
+ends = ["-connect", sys.argv[1], "-bind", sys.argv[2]]
+print(subprocess.run(command + ends, input=join, capture_output=True, timeout=60).stdout)
+"""
+
+
+@pytest.mark.skipif(os.geteuid() != 0, reason="only root can act as another user")
+def test_another_user_cannot_pass_for_the_owner_of_a_port_on_another_loopback_address(sender):
+    with socket.create_connection(endpoint(sender.address)) as own:
+        alias = f"127.0.0.2:{own.getsockname()[1]}"
+        assert (
+            "one user of one host"
+            in run_python("-c", JOIN_AS_ANOTHER_USER, sender.address, alias).stdout
+        )
+    assert sender.stats.connections == 0
 
 
 def test_a_silent_client_is_closed():

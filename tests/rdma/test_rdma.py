@@ -9,12 +9,15 @@ import os
 import resource
 import time
 from contextlib import ExitStack
+from dataclasses import dataclass
 from pathlib import Path
 
 import pytest
+import test_conformance as conformance
+import test_soak as soak
 from oracle import Rank
 from peer import Peer
-from routes import DESTINATION, SOURCE, await_idle, start_transfer
+from routes import DESTINATION, SOURCE, Route, await_idle, start_transfer
 from support import eventually, run_python
 
 import kvferry as kv
@@ -119,6 +122,46 @@ def test_transfers_cancels_kills_and_recovery(pair):
         pair.move_by_rdma()
 
 
+@dataclass(frozen=True)
+class RdmaRoute(Route):
+    def open(self, peer, **options):
+        return super().open(
+            peer, listen="192.0.2.1", secret="secret", ucx_library=WITH_VERBS, **options
+        )
+
+
+@pytest.mark.parametrize(
+    "check",
+    [
+        conformance.test_layers_and_tokens_move_as_they_become_ready,
+        conformance.test_a_checksum_finds_blocks_that_changed_in_mid_transfer,
+        conformance.test_late_chunks_of_a_cancelled_receive_leave_the_next_request_intact,
+        conformance.test_a_sender_that_drains_still_serves_its_offers,
+    ],
+)
+def test_conformance_of_ucx(check):
+    """These need no short timeout, which the guest could not meet."""
+    before = packets()
+    with Peer("fork", **ONLY_THE_CARD) as sender, Peer("fork", **ONLY_THE_CARD) as receiver:
+        check([sender, receiver], RdmaRoute("ucx"))
+    assert packets() - before >= REQUEST_BYTES // PACKET_BYTES
+
+
+@pytest.mark.parametrize("lane", ["ucx"])
+def test_a_short_soak(pair):
+    for side, axes in enumerate(("token head", "head token")):
+        pair.start(side, arena_bytes=64 << 10)
+        pair.peers[side].run(soak.prepare, axes)
+    pair.move_by_rdma()
+    before, succeeded = packets(), 0
+    for first in range(0, 1000, 50):
+        pair.peers[0].start(soak.one_round, None, first)
+        pair.peers[1].start(soak.one_round, pair.address, first)
+        succeeded += [peer.finish() for peer in pair.peers][1]
+    assert packets() - before > succeeded > 500
+    pair.move_by_rdma()
+
+
 @either_lane
 def test_a_sender_that_stops_for_less_than_the_timeout_is_not_lost(pair):
     """By default, UCX's keepalives give up on it after 30 s."""
@@ -134,8 +177,7 @@ def test_a_sender_that_stops_for_less_than_the_timeout_is_not_lost(pair):
     receiver.check()
 
 
-def hide_shared_memory(_):
-    """Makes this process look like one of another host."""
+def pose_as_another_host(_):
     libc, fake = ctypes.CDLL(None), Path(f"/tmp/boot-id-{os.getpid()}")
     fake.write_text(f"host-{os.getpid()}\n")
     new_mounts, private_tree, bind = 0x20000, 0x44000, 0x1000
@@ -149,31 +191,32 @@ def test_by_default_one_host_shares_memory_and_two_hosts_take_rdma(pair):
         pair.start(side, {}, transport="auto")
     stats, by_rdma = pair.move()
     assert (stats.lane, by_rdma) == ("shared_memory", False)
-    pair.start(1, {}, hide_shared_memory, transport="auto")
+    pair.start(1, {}, pose_as_another_host, transport="auto")
     pair.move_by_rdma()
     assert [len(peer.listening()) for peer in pair.peers] == [1, 1]
 
 
 def limit_locked_memory(_):
     resource.setrlimit(resource.RLIMIT_MEMLOCK, (64 << 20,) * 2)
-    hide_shared_memory(_)
+    pose_as_another_host(_)
     # Drops all capabilities, since root may otherwise lock any amount.
     version_3 = (ctypes.c_uint32 * 2)(0x20080522, 0)
     assert ctypes.CDLL(None).capset(version_3, (ctypes.c_uint32 * 6)()) == 0
 
 
 @pytest.mark.parametrize(
-    ("lane", "prepare", "options", "cause"),
+    ("lane", "environment", "prepare", "options", "cause"),
     [
-        ("ucx", limit_locked_memory, {}, "ulimit -l"),
-        ("nixl", limit_locked_memory, {}, "ulimit -l"),
-        ("ucx", hide_shared_memory, {"ucx_library": packaged_ucx()}, "no RDMA verbs"),
-        ("nixl", hide_shared_memory, {}, "NIXL could not start"),
+        ("ucx", {}, limit_locked_memory, {}, "ulimit -l"),
+        ("nixl", {}, limit_locked_memory, {}, "ulimit -l"),
+        ("ucx", {}, pose_as_another_host, {"ucx_library": packaged_ucx()}, "no RDMA verbs"),
+        ("nixl", ONLY_THE_CARD, pose_as_another_host, {}, "NIXL could not start"),
+        ("nixl", {}, pose_as_another_host, {}, "none of this host's RDMA cards"),
     ],
 )
-def test_a_card_that_cannot_be_used_costs_only_speed(pair, prepare, options, cause):
+def test_a_card_that_cannot_be_used_costs_only_speed(pair, environment, prepare, options, cause):
     pair.start(0, transport="tcp", ucx_library=None)
-    pair.start(1, ONLY_THE_CARD, prepare, **options)
+    pair.start(1, environment, prepare, **options)
     stats, by_rdma = pair.move()
     assert (stats.lane, by_rdma) == ("tcp", False) and cause in stats.reason
     pair.peers[1].close()

@@ -308,7 +308,7 @@ void Network::perform(std::size_t node, const action::MapCache& request) {
 
 void Network::perform(std::size_t node, const action::OpenLane& open) {
   add_step(Kind::lane, {node, open.route.link}, [this, node, open] {
-    dispatch(node, event::LaneOpened{.route = open.route, .choice = {.lane = lane_}});
+    dispatch(node, event::LaneOpened{.route = open.route, .choice = lane_});
   });
 }
 

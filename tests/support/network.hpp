@@ -83,7 +83,9 @@ class Network {
   void restart(std::size_t node);
   [[nodiscard]] bool is_up(std::size_t node) const { return nodes_.at(node).up; }
   /// Links get this lane from now on. By default chunks are read, as on TCP, UCX and NIXL.
-  void use_lane(detail::LaneKind lane) { lane_ = lane; }
+  void use_lane(detail::LaneKind lane, std::string why_no_faster = {}) {
+    lane_ = {.lane = lane, .reason = std::move(why_no_faster)};
+  }
   /// Flips a bit in the next chunk that is read.
   void damage_next_chunk() { damaging_ = true; }
   /// The next gather, write or mapping of this kind does nothing, and reports an error.
@@ -176,7 +178,7 @@ class Network {
   std::set<std::size_t> frozen_;
   std::set<Kind> failing_;
   bool damaging_ = false;
-  detail::LaneKind lane_ = detail::LaneKind::tcp;
+  detail::LaneChoice lane_;
   detail::Exporter exporter_{true};
   std::vector<detail::action::ReportLoss> losses_;
   std::function<bool(const Step&)> held_;

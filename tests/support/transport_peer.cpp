@@ -8,7 +8,8 @@ detail::Address loopback() { return detail::Address::parse("127.0.0.1", "listen"
 }  // namespace
 
 TransportPeer::TransportPeer(const AgentOptions& options)
-    : transport(options, loopback(), arenas, doorbell, *this) {}
+    : transport(options, {.listen = loopback(), .advertised = loopback()}, arenas, doorbell,
+                *this) {}
 
 RawPeer::RawPeer()
     : acceptor_(context_, loopback(),
@@ -23,7 +24,7 @@ RawPeer::RawPeer()
 
 void RawPeer::connect_to(TransportPeer& other) {
   frames.clear();
-  connection_ = detail::Connection::dial(context_, other.transport.bound_address(), {});
+  connection_ = detail::Connection::dial(context_, other.transport.address(), {});
   connection_->set_owner(*this, 0);
   poll_until([this] { return !frames.empty(); }, *this, other);
 }

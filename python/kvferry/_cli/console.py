@@ -16,7 +16,7 @@ from .. import _baselines
 def plain(*, stderr: bool = False) -> Console:
     console = Console(stderr=stderr, markup=False, highlight=False, emoji=False)
     if not console.is_terminal:
-        console.width = 200
+        console.width = 300
     return console
 
 

@@ -5,6 +5,7 @@ import resource
 import secrets
 from contextlib import suppress
 from pathlib import Path
+from typing import Any
 
 from .. import _core
 from .._errors import Error
@@ -74,13 +75,17 @@ def _cards() -> list[str]:
     return sorted(card.name for card in Path("/sys/class/infiniband").glob("*"))
 
 
+def _on_the_fabric() -> dict[str, Any]:
+    """An agent on loopback does not use RDMA."""
+    return {"listen": "0.0.0.0", "secret": secrets.token_hex(32), "path": "staged"}
+
+
 def examine_rdma(device: str, ucx_library: str | None) -> Finding:
     if not _cards():
         return findings.rdma([], None)
-    # An agent on loopback stays off the fabric.
-    on_fabric = {"listen": "0.0.0.0", "secret": secrets.token_hex(32), "path": "staged"}
     return findings.rdma(
-        _cards(), _try_lane("ucx", device, transport="ucx", ucx_library=ucx_library, **on_fabric)
+        _cards(),
+        _try_lane("ucx", device, transport="ucx", ucx_library=ucx_library, **_on_the_fabric()),
     )
 
 
@@ -89,13 +94,19 @@ def _examine(ucx_library: str | None) -> list[Finding]:
     device = "cuda" if _core.gpu_count() else "cpu"
     if device == "cuda":
         found.append(findings.ipc(_try_lane("direct", device).failure))
-    found.append(findings.shared_memory(_try_lane("shared_memory", ucx_library=ucx_library)))
+    found.append(findings.shared_memory(_try_lane("shared_memory")))
     found.append(findings.tcp(_try_lane("tcp", transport="tcp")))
-    found += [examine_rdma(device, ucx_library), findings.nixl(_try_lane("nixl", transport="nixl"))]
+    if ucx_library is not None:
+        found.append(findings.ucx(ucx_library, _try_lane("shared_memory", ucx_library=ucx_library)))
+    rdma = examine_rdma(device, ucx_library)
+    nixl = _try_lane("nixl", transport="nixl", **(_on_the_fabric() if _cards() else {}))
     locked, _ = resource.getrlimit(resource.RLIMIT_MEMLOCK)
+    limit = None if locked == resource.RLIM_INFINITY else locked
     return [
         *found,
-        findings.locked_memory(None if locked == resource.RLIM_INFINITY else locked, _cards()),
+        rdma,
+        findings.nixl(nixl),
+        findings.locked_memory(limit, stops_rdma="ulimit -l" in rdma.fact),
         findings.pinned_memory(free_host_bytes(), group_limit()),
     ]
 

@@ -5,7 +5,6 @@ from dataclasses import dataclass
 from . import console
 
 _OLDEST_CUDA = 12080  # CUDA 12.8, in the driver's encoding.
-_RDMA_LOCKED_BYTES = 544 << 20  # As in src/transport/ucx/rdma_host.cpp, with the default arena.
 _MOVED = "it has moved a cache"
 _NO_TRANSFER = "Agents cannot transfer."
 _MEND_THE_CAUSE = "Mend that cause, and run this check again."
@@ -86,6 +85,16 @@ def tcp(trial: Trial) -> Finding:
     return Finding("TCP", trial.failure, _NO_TRANSFER, _MEND_THE_CAUSE, fatal=True)
 
 
+def ucx(path: str, trial: Trial) -> Finding:
+    """For a library that the user has named. Only a card can show more than that it loads."""
+    if trial.arrived:
+        return Finding("UCX", f"{path} loads")
+    consequence = "An agent with this ucx_library cannot start."
+    return Finding(
+        "UCX", trial.failure, consequence, "Name a libucp.so of UCX 1.16 or later.", fatal=True
+    )
+
+
 def rdma(cards: list[str], trial: Trial | None) -> Finding:
     """There is no trial without a card."""
     over_tcp, names = "Transfers between hosts go over TCP.", ", ".join(cards)
@@ -93,8 +102,11 @@ def rdma(cards: list[str], trial: Trial | None) -> Finding:
         remedy = "If the host has one, load its driver, and give containers /dev/infiniband."
         return Finding("RDMA", "there is no card", over_tcp, remedy)
     if not trial.on_lane:
+        no_ucx = "verbs" in trial.failure or "could not load" in trial.failure
         remedy = (
-            'Install a UCX with verbs, or name one with --ucx-library; or use transport="nixl".'
+            "Install a UCX with verbs, or name one with --ucx-library."
+            if no_ucx
+            else _MEND_THE_CAUSE
         )
         return Finding("RDMA", f"{names}, but {trial.failure}", over_tcp, remedy)
     if trial.failure:
@@ -106,17 +118,20 @@ def rdma(cards: list[str], trial: Trial | None) -> Finding:
 
 def nixl(trial: Trial) -> Finding:
     if trial.on_lane:
-        return Finding("NIXL", f"{_MOVED} on loopback")
+        return Finding("NIXL", _MOVED)
     return Finding(
-        "NIXL", trial.failure, 'transport="nixl" cannot be used.', "Install kvferry[nixl]."
+        "NIXL",
+        trial.failure,
+        'transport="nixl" cannot be used.',
+        _MEND_THE_CAUSE if trial.arrived else "Install kvferry[nixl].",
     )
 
 
-def locked_memory(limit: int | None, cards: list[str]) -> Finding:
+def locked_memory(limit: int | None, stops_rdma: bool) -> Finding:
     if limit is None:
         return Finding("locked memory", "no limit")
     fact = f"at most {console.size(limit)}"
-    if not cards or limit >= _RDMA_LOCKED_BYTES:
+    if not stops_rdma:
         return Finding("locked memory", f"{fact}, which binds RDMA but not CUDA's pinning")
     remedy = "Run `ulimit -l unlimited`, or give containers --ulimit memlock=-1."
     return Finding("locked memory", fact, "That is too little for RDMA.", remedy)

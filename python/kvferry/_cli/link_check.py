@@ -1,5 +1,6 @@
 """`kvferry doctor --listen` and `--peer`: measure the link between two hosts."""
 
+import logging
 import os
 import time
 from statistics import median
@@ -7,7 +8,8 @@ from typing import Any
 
 from .._agent import Agent
 from .._engine.secret import find_secret
-from .._errors import Error, InvalidArgument
+from .._errors import Error, InvalidArgument, Mismatch, PeerLost
+from .._handle import Stats
 from .._models import Model, attention
 from . import console
 from .cluster import Scenario
@@ -31,19 +33,46 @@ def _agent(listen: str, secret_file: str | None, **options: Any) -> Agent:
 
 
 def serve_one_peer(listen: str, device: str, secret_file: str | None, **options: Any) -> None:
+    logging.basicConfig(format="%(message)s")  # Shows why a peer is refused.
     with _agent(listen, secret_file, **options) as agent:
         rank = SyntheticRank(_REQUEST.sources[0], device)
         rank.fill()
         sends = [agent.send(key, rank.span, ttl=_WAIT_SECONDS) for keys in _KEYS for key in keys]
         print(f"On the other host, run: kvferry doctor --peer {agent.address}", flush=True)
-        for send in sends:
-            send.wait()
+        try:
+            for send in sends:
+                send.wait()
+        except Error as error:
+            raise Error(f"no peer has finished, so run --listen again ({error})") from None
     print("The peer has finished, and shows the results.")
 
 
+def _receive(agent: Agent, key: str, rank: SyntheticRank, peer: str) -> tuple[float, Stats]:
+    start = time.perf_counter()
+    try:
+        received = agent.receive(key, rank.span, peer)
+        received.wait()
+    except InvalidArgument as error:
+        raise InvalidArgument(
+            f"--peer needs HOST:PORT, as --listen has printed it ({error})"
+        ) from None
+    except (PeerLost, Mismatch) as error:
+        advice = (
+            "`kvferry doctor --listen` must be running there, with this secret and no other peer"
+        )
+        raise Error(f"{peer} cannot be measured; {advice} ({error})") from None
+    return time.perf_counter() - start, received.stats
+
+
 def measure_peer(
-    peer: str, listen: str, device: str, secret_file: str | None, transport: str, **options: Any
+    peer: str,
+    listen: str | None,
+    device: str,
+    secret_file: str | None,
+    transport: str,
+    **options: Any,
 ) -> None:
+    listen = listen or ("::" if peer.startswith("[") else "0.0.0.0")
     rank, out, lanes = SyntheticRank(_REQUEST.destinations[0], device), console.plain(), set()
     for keys, attempt in zip(_KEYS, (transport, "tcp"), strict=True):
         with _agent(listen, secret_file, transport=attempt, **options) as agent:
@@ -52,21 +81,13 @@ def measure_peer(
                     agent.decline(key, peer)
                 continue
             rank.clear()
-            times = []
-            for key in keys:
-                start = time.perf_counter()
-                received = agent.receive(key, rank.span, peer)
-                received.wait()
-                times.append(time.perf_counter() - start)
-        try:
-            rank.check()
-        except Error as error:
-            raise Error(f"the lane {received.stats.lane} has damaged the cache: {error}") from None
-        stats, seconds = received.stats, median(times[1:])
+            (first, stats), *warm = [_receive(agent, key, rank, peer) for key in keys]
+        rank.check()
         lanes.add(stats.lane)
+        seconds = median(each for each, _ in warm)
         out.print(
-            f"{stats.lane}: {console.speed(stats.bytes, seconds)}; {console.size(stats.bytes)} "
-            f"took {console.duration(seconds)}, or {console.duration(times[0])} with connecting",
+            f"{stats.lane}: {console.speed(stats.bytes, seconds)}; {console.size(stats.bytes)}, "
+            f"first {console.duration(first)}, warm {console.duration(seconds)}",
             soft_wrap=True,
         )
         if stats.reason and attempt != "tcp":

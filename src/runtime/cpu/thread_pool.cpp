@@ -6,7 +6,9 @@
 
 #include <algorithm>
 #include <atomic>
+#include <cmath>
 #include <exception>
+#include <fstream>
 #include <memory>
 
 namespace kvferry::detail {
@@ -26,14 +28,25 @@ void lock_promptly(std::unique_lock<std::mutex>& lock) {
   lock.lock();
 }
 
+/// The cores' worth of time that a container's cgroup, of version 2 or 1, allows; 0 for no limit.
+unsigned cpu_quota() {
+  double quota = 0;
+  double period = 0;
+  std::ifstream("/sys/fs/cgroup/cpu.max") >> quota >> period;
+  std::ifstream("/sys/fs/cgroup/cpu/cpu.cfs_quota_us") >> quota;
+  std::ifstream("/sys/fs/cgroup/cpu/cpu.cfs_period_us") >> period;
+  return quota > 0 && period > 0 ? static_cast<unsigned>(std::ceil(quota / period)) : 0;
+}
+
 }  // namespace
 
 unsigned usable_cores() {
-  cpu_set_t cores;
-  if (sched_getaffinity(0, sizeof cores, &cores) == 0) {
-    return static_cast<unsigned>(CPU_COUNT(&cores));
-  }
-  return std::max(1U, std::thread::hardware_concurrency());
+  static const unsigned quota = cpu_quota();
+  cpu_set_t allowed;
+  const unsigned cores = sched_getaffinity(0, sizeof allowed, &allowed) == 0
+                             ? static_cast<unsigned>(CPU_COUNT(&allowed))
+                             : std::max(1U, std::thread::hardware_concurrency());
+  return quota == 0 ? cores : std::min(cores, quota);
 }
 
 Duration spin_time() {

@@ -14,7 +14,7 @@
 
 namespace kvferry::detail {
 
-/// The number of cores that this process may run on.
+/// The number of cores that this process may run on, within its container's quota.
 unsigned usable_cores();
 
 /// How long a waiting thread polls before it sleeps. Waking up costs tens of microseconds, but on a

@@ -10,12 +10,6 @@ namespace {
 
 constexpr int kMaxEventsPerPoll = 64;
 
-void control(int epoll, int operation, int descriptor, EventLoop::Interest interest) {
-  const bool output = interest == EventLoop::Interest::input_and_output;
-  epoll_event event{.events = output ? EPOLLIN | EPOLLOUT : EPOLLIN, .data = {.fd = descriptor}};
-  require_system(epoll_ctl(epoll, operation, descriptor, &event) == 0, "watch a descriptor");
-}
-
 }  // namespace
 
 EventLoop::EventLoop(Doorbell& doorbell)
@@ -23,9 +17,17 @@ EventLoop::EventLoop(Doorbell& doorbell)
   require_system(epoll_.valid(), "open an epoll descriptor");
 }
 
+void EventLoop::control(int operation, int descriptor, std::uint32_t serial, Interest interest) {
+  epoll_event event{
+      .events = interest == Interest::input ? EPOLLIN : EPOLLIN | EPOLLOUT,
+      .data = {.u64 = std::uint64_t{serial} << 32U | static_cast<std::uint32_t>(descriptor)}};
+  require_system(epoll_ctl(epoll_.get(), operation, descriptor, &event) == 0, "watch a descriptor");
+}
+
 EventLoop::Subscription EventLoop::watch(int descriptor, Callback on_ready) {
-  control(epoll_.get(), EPOLL_CTL_ADD, descriptor, Interest::input);
-  watches_[descriptor] = std::make_shared<Callback>(std::move(on_ready));
+  control(EPOLL_CTL_ADD, descriptor, ++last_watch_, Interest::input);
+  watches_[descriptor] = {.serial = last_watch_,
+                          .on_ready = std::make_shared<Callback>(std::move(on_ready))};
   return {this, [this, descriptor](void* /*loop*/) {
             epoll_ctl(epoll_.get(), EPOLL_CTL_DEL, descriptor, nullptr);
             watches_.erase(descriptor);
@@ -33,7 +35,7 @@ EventLoop::Subscription EventLoop::watch(int descriptor, Callback on_ready) {
 }
 
 void EventLoop::set_interest(int descriptor, Interest interest) {
-  control(epoll_.get(), EPOLL_CTL_MOD, descriptor, interest);
+  control(EPOLL_CTL_MOD, descriptor, watches_.at(descriptor).serial, interest);
 }
 
 EventLoop::Subscription EventLoop::at(Time time, Callback on_time) {
@@ -59,12 +61,11 @@ bool EventLoop::poll() {
   }
   std::array<epoll_event, kMaxEventsPerPoll> events;  // NOLINT(*-member-init): epoll fills it.
   const int ready = std::max(0, epoll_wait(epoll_.get(), events.data(), kMaxEventsPerPoll, 0));
-  // If a callback reuses the number of a descriptor that was ready, the new watch gets a spurious
-  // call, which is harmless for a descriptor that does not block.
   for (const epoll_event& event : std::span(events).first(static_cast<std::size_t>(ready))) {
-    const auto found = watches_.find(event.data.fd);
-    if (found == watches_.end()) continue;
-    const std::shared_ptr<Callback> on_ready = found->second;  // The call may end the watch.
+    const auto found = watches_.find(static_cast<int>(event.data.u64));
+    if (found == watches_.end() || found->second.serial != event.data.u64 >> 32U) continue;
+    const std::shared_ptr<Callback> on_ready =
+        found->second.on_ready;  // The call may end the watch.
     (*on_ready)();
   }
   for (const Callback& work : posted) work();

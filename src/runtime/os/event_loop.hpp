@@ -45,11 +45,18 @@ class EventLoop {
   [[nodiscard]] Time deadline() const;
 
  private:
+  struct Watch {
+    std::uint32_t serial = 0;  ///< Tells this watch from an earlier one of the same descriptor.
+    std::shared_ptr<Callback> on_ready;
+  };
+
+  void control(int operation, int descriptor, std::uint32_t serial, Interest interest);
   void run_timers();
 
   Doorbell* doorbell_;
   UniqueFd epoll_;
-  std::unordered_map<int, std::shared_ptr<Callback>> watches_;
+  std::unordered_map<int, Watch> watches_;
+  std::uint32_t last_watch_ = 0;
   std::map<std::pair<Time, std::uint64_t>, Callback> timers_;
   std::uint64_t last_timer_ = 0;
   std::mutex mutex_;  ///< Guards `posted_`.

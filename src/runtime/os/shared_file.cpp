@@ -2,6 +2,7 @@
 
 #include <fcntl.h>
 #include <sys/mman.h>
+#include <sys/resource.h>
 #include <sys/stat.h>
 
 #include <utility>
@@ -10,6 +11,11 @@ namespace kvferry::detail {
 
 // The size is sealed, because a process that shrank the file would make all others crash.
 UniqueFd create_shared_file(const char* label, std::uint64_t bytes) {
+  // Past this limit, ftruncate would also raise a signal that ends the process.
+  rlimit limit{};
+  if (getrlimit(RLIMIT_FSIZE, &limit) == 0 && bytes > limit.rlim_cur)
+    fail(ErrorCode::system, "could not make ", bytes, " B of shared memory: `ulimit -f` allows ",
+         limit.rlim_cur, " B");
   UniqueFd file(memfd_create(label, MFD_CLOEXEC | MFD_ALLOW_SEALING));
   require_system(file.valid() && ftruncate(file.get(), static_cast<off_t>(bytes)) == 0 &&
                      fcntl(file.get(), F_ADD_SEALS, F_SEAL_SHRINK | F_SEAL_GROW | F_SEAL_SEAL) == 0,

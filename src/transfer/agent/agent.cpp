@@ -38,12 +38,14 @@ Address parse_own_address(const std::string& text, const char* name, const Agent
   return address;
 }
 
-/// The address to give to peers. Its port is 0 if that is to be the port that the agent binds.
 Address choose_advertised(const AgentOptions& options, const Address& listen) {
   if (options.advertise.empty()) return listen.advertised();
   const Address address = parse_own_address(options.advertise, "advertise", options);
   require(!address.wildcard(), "advertise is '", options.advertise,
           "'; expected an address that peers can reach");
+  // With a port, a proxy on this host may pass connections on.
+  require(address.loopback() || !listen.loopback() || address.port() != 0, "advertise is '",
+          options.advertise, "', but the agent would listen only on loopback; give listen too");
   return address;
 }
 
@@ -69,10 +71,9 @@ class Agent::Impl {
     validate(options);
     require_unforked();
     const gpu::RelaxedCaptureScope while_starting;
-    auto driver = std::make_unique<Driver>(options, listen, *mailbox_, monitor_);
-    address_ =
-        (advertised.port() == 0 ? advertised.with_port(driver->bound_address().port()) : advertised)
-            .text();
+    auto driver = std::make_unique<Driver>(
+        options, OwnAddresses{.listen = listen, .advertised = advertised}, *mailbox_, monitor_);
+    address_ = driver->address().text();
     thread_ = start_thread("kvferry-agent", [this, driver = std::move(driver)]() mutable {
       const gpu::RelaxedCaptureScope for_whole_thread;
       driver->run();
@@ -100,9 +101,9 @@ class Agent::Impl {
     for (const std::string& source : sources) {
       const Address address = Address::parse(source, "a source");
       require(address.port() != 0, "a source is '", source,
-              "'; expected an agent's address, \"host:port\"");
+              "'; expected an agent's address, \"host:port\" or \"[IPv6]:port\"");
       require(address.loopback() || !loopback_, "a source is '", source,
-              "', but this agent is confined to loopback; give it listen and secret");
+              "', but this agent listens on loopback; give it listen, and a secret");
       require(seen.insert(resolved.emplace_back(address.text())).second, "source '", source,
               "' is listed twice");
     }

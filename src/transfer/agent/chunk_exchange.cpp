@@ -17,7 +17,7 @@ void select_gpu_of(const Payload& payload) {
 
 }  // namespace
 
-Lane::Done ChunkExchange::counted(Lane::Done done) {
+Lane::Done ChunkExchange::track_operation(Lane::Done done) {
   ++open_operations_;
   return [this, done = std::move(done)](const std::string& failure) {
     --open_operations_;
@@ -31,7 +31,7 @@ void ChunkExchange::post(Lane::Done done, std::string failure) {
 
 void ChunkExchange::send(LinkId link, LaneKind lane, ChunkTag tag, const Payload& source,
                          Lane::Done done) {
-  done = counted(std::move(done));
+  done = track_operation(std::move(done));
   frame::Chunk chunk{.ticket = ++last_ticket_,
                      .tag = tag,
                      .lane = lane,
@@ -71,8 +71,8 @@ ChunkExchange::Incoming ChunkExchange::take(Incoming& incoming) {
 void ChunkExchange::read(Incoming& incoming, const Payload& target, Lane::Done done) {
   const Incoming taken = take(incoming);
   const frame::Chunk& chunk = taken.chunk;
-  done = counted([this, link = taken.link, lane = chunk.lane, ticket = chunk.ticket,
-                  done = std::move(done)](const std::string& failure) {
+  done = track_operation([this, link = taken.link, lane = chunk.lane, ticket = chunk.ticket,
+                          done = std::move(done)](const std::string& failure) {
     if (!pushes_chunks(lane)) links_->send(link, frame::Release{ticket});
     done(failure);
   });

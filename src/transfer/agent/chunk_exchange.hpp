@@ -14,8 +14,8 @@ namespace kvferry::detail {
 /// exactly once, from the EventLoop, even if the link has closed. The payload is in use until then.
 class ChunkExchange {
  public:
-  /// A chunk that a peer has announced. It must be passed to `read` or `release`, or to `borrow`
-  /// and later to `release`, before the next chunk is.
+  /// A chunk that a peer has announced. Pass it to `read`, `borrow` or `release` before the next
+  /// one arrives. A borrowed chunk must be released later.
   struct Incoming {
     LinkId link = 0;
     frame::Chunk chunk;
@@ -46,7 +46,7 @@ class ChunkExchange {
     Lane::Done done;
   };
 
-  Lane::Done counted(Lane::Done done);
+  Lane::Done track_operation(Lane::Done done);
   void post(Lane::Done done, std::string failure);
   Incoming take(Incoming& incoming);
 

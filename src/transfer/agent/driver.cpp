@@ -47,12 +47,12 @@ Transport::Announcement& announcement_of(void* opaque) {
 
 }  // namespace
 
-Driver::Driver(const AgentOptions& options, const Address& listen, Mailbox& mailbox,
+Driver::Driver(const AgentOptions& options, const OwnAddresses& own, Mailbox& mailbox,
                Monitor& monitor)
     : mailbox_(&mailbox),
       monitor_(&monitor),
       arenas_(options.arena_bytes, options.transport != "tcp"),
-      transport_(std::in_place, options, listen, arenas_, mailbox.doorbell(),
+      transport_(std::in_place, options, own, arenas_, mailbox.doorbell(),
                  static_cast<Listener&>(*this)),
       direct_allowed_(options.path != Path::staged),
       exporter_(direct_allowed_),
@@ -313,7 +313,7 @@ void Driver::on_loss(LinkId link, const Error& cause) {
 
 void Driver::on_lane(const Route& route, LaneChoice choice) {
   if (!choice.reason.empty())
-    monitor_->record_fall(concat("the lane ", name_of(choice.lane)), choice.reason);
+    monitor_->record_fallback(concat("the lane ", name_of(choice.lane)), choice.reason);
   dispatch(event::LaneOpened{.route = route, .choice = std::move(choice)});
 }
 

@@ -24,9 +24,9 @@ namespace kvferry::detail {
 /// Protocol's.
 class Driver final : Transport::Listener {
  public:
-  Driver(const AgentOptions& options, const Address& listen, Mailbox& mailbox, Monitor& monitor);
+  Driver(const AgentOptions& options, const OwnAddresses& own, Mailbox& mailbox, Monitor& monitor);
 
-  [[nodiscard]] Address bound_address() const { return transport_->bound_address(); }
+  [[nodiscard]] const Address& address() const { return transport_->address(); }
 
   /// Returns after the mailbox's Close, once all work has drained.
   void run() noexcept;

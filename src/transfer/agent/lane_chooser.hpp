@@ -4,7 +4,9 @@
 #include <deque>
 #include <functional>
 #include <map>
+#include <memory>
 #include <optional>
+#include <set>
 #include <string>
 
 #include "transfer/agent/chunk_exchange.hpp"
@@ -40,10 +42,13 @@ class LaneChooser {
 
   void choose(const Route& route);
   /// These two throw if the peer broke the protocol.
-  void on_offer(LinkId link, const frame::LaneOffer& offer);
+  void on_answer(LinkId link, const frame::LaneAnswer& answer);
   void on_probe(ChunkExchange::Incoming& incoming);
 
  private:
+  using Step = LaneTrial::Step;
+  using Scope = LaneTrial::FailureScope;
+
   struct Peer {
     Address address;
     bool same_host = false;
@@ -53,12 +58,15 @@ class LaneChooser {
         0;  ///< Tells the end of the current step from that of an earlier one.
     Time step_started{};
     bool awaits_answer = false;
-    EventLoop::Subscription deadline{};
+    EventLoop::Subscription timer{};
+    std::shared_ptr<const Payload> probe_target{};
+    std::set<LaneKind> lanes_in_use{};  ///< Those that earlier trials have chosen.
   };
 
-  void go_on(LinkId link);
-  void start_step(LinkId link, Peer& peer, const LaneTrial::Step& step);
-  Lane::Done step_ender(LinkId link, bool whole_lane = false);
+  void advance(LinkId link);
+  void start_step(LinkId link, Peer& peer, const Step& step);
+  void start_probe(LinkId link, Peer& peer, const Step& step);
+  Lane::Done make_step_callback(LinkId link, Scope scope);
 
   Parts parts_;
   Callbacks callbacks_;

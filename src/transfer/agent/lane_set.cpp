@@ -4,6 +4,7 @@
 #include <functional>
 #include <utility>
 
+#include "runtime/gpu.hpp"
 #include "transport/nixl/nixl_lane.hpp"
 #include "transport/ucx/rdma_host.hpp"
 #include "transport/ucx/ucx_lane.hpp"
@@ -20,7 +21,7 @@ void LaneSet::try_to_start(LaneKind kind, const std::function<std::unique_ptr<La
 
 LaneSet::LaneSet(const AgentOptions& options, const Address& listen,
                  const ConnectionContext& context, Arenas& arenas)
-    : transport_(options.transport) {
+    : transport_(options.transport), arenas_(&arenas) {
   EventLoop& loop = *context.loop;
   lanes_[LaneKind::tcp] = std::make_unique<TcpLane>(context);
   if (transport_ == "tcp") {
@@ -28,7 +29,7 @@ LaneSet::LaneSet(const AgentOptions& options, const Address& listen,
     return;
   }
   lanes_[LaneKind::shared_memory] =
-      std::make_unique<SharedMemoryLane>(loop, std::bind_front(&Arenas::in, &arenas));
+      std::make_unique<SharedMemoryLane>(loop, std::bind_front(&Arenas::shared, &arenas));
   preferred_ = {LaneKind::shared_memory, LaneKind::tcp};
 
   const bool may_use_rdma = !listen.loopback() && host_has_rdma_card();
@@ -38,10 +39,15 @@ LaneSet::LaneSet(const AgentOptions& options, const Address& listen,
     NixlApi::load(options.nixl_library);
     try_to_start(LaneKind::nixl, [&] {
       if (may_use_rdma) require_lockable_memory(arena_bytes);
-      return std::make_unique<NixlLane>(loop, NixlAgent::Options{.library = options.nixl_library,
-                                                                 .loopback_only = listen.loopback(),
-                                                                 .ipv6 = listen.ipv6(),
-                                                                 .timeout = context.timeout});
+      const std::size_t cards_before = count_open_rdma_cards();
+      auto lane =
+          std::make_unique<NixlLane>(loop, NixlAgent::Options{.library = options.nixl_library,
+                                                              .loopback_only = listen.loopback(),
+                                                              .ipv6 = listen.ipv6(),
+                                                              .timeout = context.timeout});
+      require(!may_use_rdma || count_open_rdma_cards() > cards_before,
+              "NIXL has opened none of this host's RDMA cards, and would use TCP in the clear");
+      return lane;
     });
     preferred_.insert(preferred_.begin(), LaneKind::nixl);
     return;
@@ -72,6 +78,13 @@ Lane& LaneSet::at(LaneKind kind) const {
   if (failures_.contains(kind)) fail(ErrorCode::invalid_argument, failures_.at(kind));
   require(is_known(kind), "its release does not have this lane");
   fail(ErrorCode::invalid_argument, "its transport is \"", transport_, '"');
+}
+
+void LaneSet::register_arena(LaneKind kind, Memory memory, Role role) {
+  if (kind != LaneKind::ucx && kind != LaneKind::nixl) return;
+  const Buffer& arena = *arenas_->in(memory);
+  if (memory.kind == Memory::Kind::device) gpu::select(memory.gpu);  // For UCX.
+  at(kind).register_memory(arena, role);
 }
 
 void LaneSet::remove_link(LinkId link) {

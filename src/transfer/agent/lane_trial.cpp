@@ -7,8 +7,7 @@
 namespace kvferry::detail {
 namespace {
 
-constexpr std::uint64_t kSmallProbeBytes = 64U << 10U;
-// The first probe in each memory also connects and registers.
+// The fastest counts, since any one may have waited for other work.
 constexpr int kTimedProbes = 4;
 // A lane that cannot reach GPU memory still moves it, through small copies by way of the host.
 constexpr double kMaxDeviceSlowdown = 1.5;
@@ -37,21 +36,26 @@ void LaneTrial::begin_next_candidate() {
     steps_.push_back(
         {.kind = kind, .lane = lane, .through_device = on_device, .probe_bytes = probe_bytes});
   };
-  if (through_device && lends_chunks(lane)) add(Step::Kind::dry_run, true);
-  add(Step::Kind::connect, through_device && lends_chunks(lane));
-  if (!needs_probes(lane)) return;
-  add(Step::Kind::probe, false, kSmallProbeBytes);
+  if (needs_probes(lane)) {
+    add(Step::Kind::dry_run, false);
+    add(Step::Kind::probe, false, kCheckedProbeBytes);
+    if (through_device) add(Step::Kind::probe, true, kCheckedProbeBytes);
+    for (int i = 0; through_device && i < 2 * kTimedProbes; ++i)
+      add(Step::Kind::probe, i % 2 == 1, kTimedProbeBytes);
+  } else if (through_device) {
+    add(Step::Kind::dry_run, true);
+  }
+  add(Step::Kind::connect, through_device);
   fastest_host_probe_ = fastest_device_probe_ = Duration::max();
-  for (int i = 0; through_device && i < 2 * kTimedProbes; ++i)
-    add(Step::Kind::probe, i % 2 == 1, ProbeBuffers::kMaxBytes);
 }
 
 void LaneTrial::step_succeeded(Duration took) {
   const Step done = steps_.front();
-  if (done.probe_bytes == ProbeBuffers::kMaxBytes) {
+  if (done.probe_bytes == kTimedProbeBytes) {
     Duration& fastest = done.through_device ? fastest_device_probe_ : fastest_host_probe_;
     fastest = std::min(fastest, took);
-    if (steps_.size() == 1 && fastest_device_probe_ > kMaxDeviceSlowdown * fastest_host_probe_) {
+    if (steps_[1].kind != Step::Kind::probe &&
+        fastest_device_probe_ > kMaxDeviceSlowdown * fastest_host_probe_) {
       step_failed("it is slower than in host memory, as it is without GPUDirect");
       return;
     }
@@ -62,9 +66,9 @@ void LaneTrial::step_succeeded(Duration took) {
   choice_->reason = failures_;
 }
 
-void LaneTrial::step_failed(const std::string& cause, bool whole_lane) {
+void LaneTrial::step_failed(const std::string& cause, FailureScope scope) {
   const Step failed = steps_.front();
-  const bool only_device = failed.through_device && !whole_lane;
+  const bool only_device = failed.through_device && scope == FailureScope::this_memory;
   failures_ +=
       concat(failures_.empty() ? "" : "; ", "the lane ", name_of(failed.lane),
              only_device ? " cannot keep chunks in GPU memory: " : " cannot be used: ", cause);

@@ -18,9 +18,9 @@ class LaneTrial {
  public:
   struct Step {
     enum class Kind : std::uint8_t {
-      dry_run,  ///< Map a small buffer, before the sender spends a GPU's memory on an arena.
-      connect,
-      probe,
+      dry_run,  ///< Connect, but spend no memory on arenas yet.
+      probe,    ///< Carry a chunk of known bytes.
+      connect,  ///< Connect, and make and map or register the arenas.
     };
     Kind kind = Kind::connect;
     LaneKind lane = LaneKind::tcp;
@@ -28,13 +28,15 @@ class LaneTrial {
     std::uint64_t probe_bytes = 0;
   };
 
+  /// Which candidates a failure rules out. One in host memory always rules out the whole lane.
+  enum class FailureScope : std::uint8_t { this_memory, whole_lane };
+
   LaneTrial(const Route& route, const std::vector<LaneKind>& preferred);
 
   /// The step to take, or null once the trial has ended.
   [[nodiscard]] const Step* step() const { return steps_.empty() ? nullptr : &steps_.front(); }
   void step_succeeded(Duration took);
-  /// `whole_lane` says that the lane is not worth trying with other memory.
-  void step_failed(const std::string& cause, bool whole_lane = false);
+  void step_failed(const std::string& cause, FailureScope scope = FailureScope::this_memory);
 
   /// Once the trial has ended: the winner, or nothing if every candidate has failed.
   [[nodiscard]] const std::optional<LaneChoice>& choice() const { return choice_; }

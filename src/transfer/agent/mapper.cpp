@@ -41,7 +41,7 @@ void Mapper::collect(std::vector<ProtocolEvent>& found) {
   jobs_.remove_if([&](MapJob& job) {
     if (!job.done) return false;
     if (job.result.error && job.expected_to_work)
-      monitor_->record_fall("the staged path", job.result.error->what());
+      monitor_->record_fallback("the staged path", job.result.error->what());
     found.emplace_back(std::move(job.result));
     return true;
   });

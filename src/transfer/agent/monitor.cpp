@@ -11,7 +11,7 @@ namespace {
 
 constexpr std::size_t kMaxLogLineBytes = 4096;
 constexpr Duration kRefusalLineInterval = std::chrono::seconds(1);
-constexpr std::size_t kMaxLoggedFalls = 64;
+constexpr std::size_t kMaxLoggedFallbacks = 64;
 constexpr std::array kRoles{"send", "receive"};
 
 std::size_t index_of(Role role) { return role == Role::sender ? 0 : 1; }
@@ -103,9 +103,9 @@ void Monitor::record_refusal(const std::string& peer, const std::string& reason)
              others == 0 ? "" : concat(" (and ", others, " more since the last such line)")));
 }
 
-void Monitor::record_fall(const std::string& slower, const std::string& cause) {
+void Monitor::record_fallback(const std::string& slower, const std::string& cause) {
   const std::string line = concat("transfers fall back to ", slower, ": ", cause);
-  if (logged_falls_.size() < kMaxLoggedFalls && logged_falls_.insert(line).second)
+  if (logged_fallbacks_.size() < kMaxLoggedFallbacks && logged_fallbacks_.insert(line).second)
     log(LogLevel::warning, line);
 }
 

@@ -26,7 +26,7 @@ class Monitor {
   /// Anyone can cause refusals, so all are counted but few are logged.
   void record_refusal(const std::string& peer, const std::string& reason);
   /// Logs that transfers take something `slower` than they might, once for each cause.
-  void record_fall(const std::string& slower, const std::string& cause);
+  void record_fallback(const std::string& slower, const std::string& cause);
 
   /// All metrics in Prometheus's text format. `now` supplies the gauges.
   [[nodiscard]] std::string exposition(const std::string& address, const AgentStats& now) const;
@@ -69,7 +69,7 @@ class Monitor {
   // Only the agent's thread uses these.
   Time next_refusal_line_{};
   std::uint64_t unlogged_refusals_ = 0;
-  std::set<std::string> logged_falls_;
+  std::set<std::string> logged_fallbacks_;
 };
 
 }  // namespace kvferry::detail

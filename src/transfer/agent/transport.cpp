@@ -17,13 +17,13 @@ void require_known(Memory memory) {
 
 }  // namespace
 
-Transport::Transport(const AgentOptions& options, const Address& listen, Arenas& arenas,
+Transport::Transport(const AgentOptions& options, const OwnAddresses& own, Arenas& arenas,
                      Doorbell& doorbell, Listener& listener)
     : listener_(&listener),
       loop_(doorbell),
       tls_(options.secret),
       context_{.loop = &loop_, .tls = &tls_, .timeout = to_duration(options.timeout, "timeout")},
-      lanes_(options, listen, context_, arenas),
+      lanes_(options, own.listen, context_, arenas),
       links_(context_, {.on_frame = std::bind_front(&Transport::on_frame, this),
                         .on_loss =
                             [this](LinkId link, const Error& error) {
@@ -38,12 +38,14 @@ Transport::Transport(const AgentOptions& options, const Address& listen, Arenas&
                 .probes = &probes_},
                {.on_choice = std::bind_front(&Listener::on_lane, listener_),
                 .on_failure = std::bind_front(&Transport::fail_link, this)}),
-      acceptor_(context_, listen,
+      acceptor_(context_, own.listen,
                 {.on_join = std::bind_front(&Transport::on_join, this),
-                 .on_refusal = std::bind_front(&Listener::on_refusal, listener_)}) {}
+                 .on_refusal = std::bind_front(&Listener::on_refusal, listener_)}),
+      address_(own.advertised.port() == 0 ? own.advertised.with_port(acceptor_.address().port())
+                                          : own.advertised) {}
 
 void Transport::connect(LinkId link, const Address& address) {
-  links_.connect(link, address);
+  links_.connect(link, address, {.address = address_.text()});
   chooser_.add_link(link, address);
 }
 
@@ -52,7 +54,7 @@ std::string Transport::on_join(const std::shared_ptr<Connection>& connection,
   if (join.token.empty()) {
     const LinkId link = links_.adopt(connection);
     links_.send(link, frame::Admit{this_host()});
-    listener_->on_accept(link, peer);
+    listener_->on_accept(link, join.address.empty() ? peer : join.address);
     return "";
   }
   try {
@@ -114,13 +116,13 @@ void Transport::on_senders_frame(LinkId link, Frame& frame) {
   if (auto* chunk = std::get_if<frame::Chunk>(&frame)) {
     require_known(chunk->memory);
     Announcement& announcement = chunks_.on_chunk(link, std::move(*chunk));
-    if (announcement.chunk.tag == ChunkTag{}) {
+    if (announcement.chunk.tag.transfer == 0) {
       chooser_.on_probe(announcement);
     } else {
       listener_->on_chunk(announcement);
     }
-  } else if (const auto* offer = std::get_if<frame::LaneOffer>(&frame)) {
-    chooser_.on_offer(link, *offer);
+  } else if (const auto* answer = std::get_if<frame::LaneAnswer>(&frame)) {
+    chooser_.on_answer(link, *answer);
   } else if (const auto* admit = std::get_if<frame::Admit>(&frame)) {
     chooser_.set_peer_host(link, admit->host);
   } else {
@@ -129,22 +131,26 @@ void Transport::on_senders_frame(LinkId link, Frame& frame) {
 }
 
 void Transport::offer_lane(LinkId link, const frame::LaneRequest& request) {
-  frame::LaneOffer offer;
+  frame::LaneAnswer answer{.number = request.number};
   try {
     require_known(request.memory);
-    offer.details = lanes_.at(request.lane).offer(link, request);
+    Lane& lane = lanes_.at(request.lane);
+    if (!request.dry_run) lanes_.register_arena(request.lane, request.memory, Role::sender);
+    answer.details = lane.offer(link, request);
   } catch (const Error& error) {
-    offer.refusal = error.what();
+    answer.refusal = error.what();
   }
-  links_.send(link, std::move(offer));
+  links_.send(link, std::move(answer));
 }
 
 void Transport::send_probe(LinkId link, const frame::ProbeRequest& request) {
-  const auto refuse = [this, link](const std::string& failure) {
-    if (!failure.empty()) links_.send(link, frame::LaneOffer{.refusal = failure});
+  const auto refuse = [this, link, number = request.number](const std::string& failure) {
+    if (!failure.empty())
+      links_.send(link, frame::LaneAnswer{.number = number, .refusal = failure});
   };
   try {
-    chunks_.send(link, request.lane, {}, probes_.payload(request.memory, request.bytes), refuse);
+    chunks_.send(link, request.lane, {.transfer = 0, .index = request.number},
+                 probes_.source(request.memory, request.bytes), refuse);
   } catch (const Error& error) {
     refuse(error.what());
   }

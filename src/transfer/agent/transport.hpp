@@ -10,6 +10,11 @@
 
 namespace kvferry::detail {
 
+struct OwnAddresses {
+  Address listen;
+  Address advertised;  ///< Its port is 0 if that is to be the port that the agent binds.
+};
+
 /// All of an agent's network: its port, its links and their lanes. A link carries ordered messages
 /// both ways, and chunks that the sender announces and the receiver reads or borrows.
 ///
@@ -45,10 +50,11 @@ class Transport {
   };
 
   /// `doorbell` rings when another thread has work for `poll`.
-  Transport(const AgentOptions& options, const Address& listen, Arenas& arenas, Doorbell& doorbell,
-            Listener& listener);
+  Transport(const AgentOptions& options, const OwnAddresses& own, Arenas& arenas,
+            Doorbell& doorbell, Listener& listener);
 
-  [[nodiscard]] Address bound_address() const { return acceptor_.address(); }
+  /// The address to give to peers.
+  [[nodiscard]] const Address& address() const { return address_; }
   [[nodiscard]] std::size_t link_count() const { return links_.count(); }
   /// Whether no link is open and no operation is under way.
   [[nodiscard]] bool drained() const { return links_.count() == 0 && chunks_.idle(); }
@@ -106,6 +112,7 @@ class Transport {
   ChunkExchange chunks_;
   LaneChooser chooser_;
   Acceptor acceptor_;
+  Address address_;
 };
 
 }  // namespace kvferry::detail

@@ -73,9 +73,9 @@ UniqueFd fetch_segment_fd(const std::string& fd_server, std::uint64_t cache,
     refusal = socket.receive(deadline, &file);
   } catch (const Error& error) {
     fail(ErrorCode::system,
-         "the source's memory could not be had; descriptors pass only within one user and network "
-         "namespace: ",
-         error.what());
+         "the source passes no descriptors, as when it is another user's or in another network "
+         "namespace (",
+         error.what(), ")");
   }
   if (!refusal.empty()) fail(ErrorCode::system, refusal);
   if (!file.valid()) fail(ErrorCode::system, "this process can open no more files");

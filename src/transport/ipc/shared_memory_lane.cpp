@@ -26,18 +26,19 @@ std::string SharedMemoryLane::send(LinkId /*link*/, const Payload& source, const
   return to_wire(ArenaLocation{source.offset});
 }
 
-void SharedMemoryLane::connect(const Route& route, const Address& /*peer*/,
-                               std::string_view details, const Done& done) {
-  const auto exported = from_wire<ArenaExport>(details);
+void SharedMemoryLane::connect(const Offered& offered, const Done& done) {
+  const Route route = offered.route;
+  const auto exported = from_wire<ArenaExport>(offered.details);
   mappings_.try_emplace(route.link);
   std::list<std::jthread> attempt(1);
   const auto own = attempt.begin();
-  *own = start_thread("kvferry-map", [this, own, route, exported, done] {
+  *own = start_thread("kvferry-map", [this, own, route, exported, dry_run = offered.dry_run, done] {
     const gpu::RelaxedCaptureScope scope;
     MappedArena mapped;
     std::string failure;
     try {
       mapped = import_arena(exported, route.destination);
+      if (dry_run) mapped = {};
     } catch (const std::exception& error) {
       failure = error.what();
     }
@@ -45,7 +46,7 @@ void SharedMemoryLane::connect(const Route& route, const Address& /*peer*/,
     loop_->post([this, own, link = route.link, key, mapped = std::move(mapped), failure, done] {
       attempts_.erase(own);
       const auto mappings = mappings_.find(link);
-      if (mappings != mappings_.end()) mappings->second[key] = mapped;
+      if (mapped.data && mappings != mappings_.end()) mappings->second[key] = mapped;
       done(failure);
     });
   });

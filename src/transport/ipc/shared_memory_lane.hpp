@@ -25,7 +25,7 @@ auto fields(MaybeConst<ArenaLocation> auto& x) { return std::tie(x.offset); }
 /// borrows each chunk for its scatter. A mapping stays readable even if the sender dies.
 class SharedMemoryLane final : public Lane {
  public:
-  /// Returns the agent's arena in that memory, made by `Buffer::shareable`.
+  /// Returns the agent's arena in that memory, or throws if it cannot be shared.
   using FindArena = std::function<std::shared_ptr<const Buffer>(Memory)>;
 
   SharedMemoryLane(EventLoop& loop, FindArena find_arena)
@@ -34,8 +34,7 @@ class SharedMemoryLane final : public Lane {
   std::string offer(LinkId link, const frame::LaneRequest& request) override;
   std::string send(LinkId link, const Payload& source, const Done& pushed) override;
 
-  void connect(const Route& route, const Address& peer, std::string_view details,
-               const Done& done) override;
+  void connect(const Offered& offered, const Done& done) override;
   /// Throws: chunks of this lane are borrowed.
   void read(LinkId link, const frame::Chunk& chunk, const Payload& target,
             const Done& done) override;

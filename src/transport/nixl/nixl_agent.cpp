@@ -43,7 +43,7 @@ NixlAgent::NixlAgent(const Options& options)
   const Owned params(made, api_->destroy_params);
   NixlApi::check(api_->params_add(made, "engine_config", settings.c_str()), "start");
   NixlApi::check(api_->create_backend(agent_.get(), "UCX", params.get(), &made),
-                 "start its UCX back end");
+                 "start its UCX back end with this host's devices, UCX_TLS and UCX_NET_DEVICES");
   api_->destroy_backend(made);  // Only the handle: the agent owns the back end.
 }
 

@@ -19,27 +19,32 @@ NixlAgent::Options serving(NixlAgent::Options options) {
 NixlLane::NixlLane(EventLoop& loop, const NixlAgent::Options& options)
     : loop_(&loop), server_(serving(options)), reads_(options) {}
 
+void NixlLane::register_memory(const Buffer& buffer, Role role) {
+  const NixlAgent::AddressRange whole = range_of(buffer.data(), buffer.size());
+  if (role == Role::receiver) {
+    reads_.register_memory(buffer.memory(), whole);
+  } else if (!served_.contains(&buffer)) {
+    server_.register_memory(buffer.memory(), whole);
+    served_.insert(&buffer);
+    has_metadata_.clear();
+  }
+}
+
 std::string NixlLane::offer(LinkId link, const frame::LaneRequest& /*request*/) {
-  informed_.erase(link);
+  has_metadata_.erase(link);
   return "";
 }
 
 std::string NixlLane::send(LinkId link, const Payload& source, const Done& /*pushed*/) {
-  const Buffer& buffer = *source.buffer;
-  if (!served_.contains(&buffer)) {
-    server_.register_memory(buffer.memory(), range_of(buffer.data(), buffer.size()));
-    served_.insert(&buffer);
-    informed_.clear();
-  }
+  register_memory(*source.buffer, Role::sender);
   const NixlLocation location{.address = reinterpret_cast<std::uintptr_t>(source.data()),
-                              .metadata = informed_.contains(link) ? "" : server_.metadata()};
-  informed_.insert(link);
+                              .metadata = has_metadata_.contains(link) ? "" : server_.metadata()};
+  has_metadata_.insert(link);
   return to_wire(location);
 }
 
 // NIXL connects with the first read.
-void NixlLane::connect(const Route& /*route*/, const Address& /*peer*/,
-                       std::string_view /*details*/, const Done& done) {
+void NixlLane::connect(const Offered& /*offered*/, const Done& done) {
   loop_->post([done] { done(""); });
 }
 
@@ -54,13 +59,13 @@ void NixlLane::read(LinkId link, const frame::Chunk& chunk, const Payload& targe
                     const Done& done) {
   const std::uintptr_t source = take_location(link, chunk);
   const Buffer& buffer = *target.buffer;
-  reads_.register_memory(buffer.memory(), range_of(buffer.data(), buffer.size()));
+  register_memory(buffer, Role::receiver);
   reads_.start({.link = link, .done = done}, buffer.memory(), range_of(target.data(), target.bytes),
                chunk.memory, source);
 }
 
 void NixlLane::remove_link(LinkId link) {
-  informed_.erase(link);
+  has_metadata_.erase(link);
   reads_.remove_link(link);
 }
 

@@ -23,11 +23,11 @@ class NixlLane final : public Lane {
  public:
   NixlLane(EventLoop& loop, const NixlAgent::Options& options);
 
+  void register_memory(const Buffer& buffer, Role role) override;
   std::string offer(LinkId link, const frame::LaneRequest& request) override;
   std::string send(LinkId link, const Payload& source, const Done& pushed) override;
 
-  void connect(const Route& route, const Address& peer, std::string_view details,
-               const Done& done) override;
+  void connect(const Offered& offered, const Done& done) override;
   void read(LinkId link, const frame::Chunk& chunk, const Payload& target,
             const Done& done) override;
   void skip(LinkId link, const frame::Chunk& chunk) override { take_location(link, chunk); }
@@ -44,7 +44,7 @@ class NixlLane final : public Lane {
   NixlAgent server_;
   NixlReads reads_;
   std::set<const Buffer*> served_;  ///< The buffers that are registered with `server_`.
-  std::set<LinkId> informed_;       ///< The links whose peer has the latest metadata.
+  std::set<LinkId> has_metadata_;   ///< The links whose peer has the latest metadata.
   std::vector<NixlReads::ReadResult> ended_;
 };
 

@@ -187,6 +187,7 @@ void Connection::deliver(Frame& frame) {
   } else if (opens != std::exchange(first_frame_, false)) {
     fail_now(broken_protocol({ErrorCode::invalid_argument, "a connection is opened just once"}));
   } else {
+    stream_->lift_input_limit();
     owner_->on_frame(id_, frame);
   }
 }

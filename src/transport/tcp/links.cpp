@@ -9,10 +9,10 @@ constexpr Duration kLinger = std::chrono::seconds(1);
 
 }  // namespace
 
-void Links::connect(LinkId link, const Address& address) {
+void Links::connect(LinkId link, const Address& address, const frame::Join& join) {
   std::shared_ptr<Connection>& connection = links_[link].connection;
   try {
-    connection = Connection::dial(context_, address, {});
+    connection = Connection::dial(context_, address, join);
     connection->set_owner(*this, link);
   } catch (const Error& error) {
     context_.loop->post([this, link, error] { on_failure(link, error); });

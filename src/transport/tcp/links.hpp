@@ -23,7 +23,7 @@ class Links final : Connection::Owner {
       : context_(context), callbacks_(std::move(callbacks)) {}
 
   /// Returns at once. Frames that are sent before the link is up are queued.
-  void connect(LinkId link, const Address& address);
+  void connect(LinkId link, const Address& address, const frame::Join& join);
   /// Makes an inbound link of a connection that has joined.
   LinkId adopt(std::shared_ptr<Connection> connection);
   /// No callback follows. With `linger`, frames that were already sent get a moment to arrive.

@@ -10,7 +10,7 @@
 namespace kvferry::detail {
 namespace {
 
-constexpr unsigned kMaxStreamThreads = 8;
+constexpr unsigned kMaxLaneThreads = 8;
 // Many peers keep all threads busy with fewer streams each, and each stream costs a descriptor.
 constexpr std::size_t kStreamsForAllLinks = 128;
 // A shorter slice would gain less from a thread of its own than waking that thread costs.
@@ -36,9 +36,9 @@ bool TcpLane::LinkStreams::complete() const {
 std::uint32_t TcpLane::streams_for_new_link() {
   if (threads_.empty()) {
     // Half of the cores are left for gathers, scatters and the engine.
-    std::vector<std::unique_ptr<StreamThread>> started(
-        std::clamp(usable_cores() / 2, 2U, kMaxStreamThreads));
-    for (auto& thread : started) thread = std::make_unique<StreamThread>();
+    std::vector<std::unique_ptr<TcpLaneThread>> started(
+        std::clamp(usable_cores() / 2, 2U, kMaxLaneThreads));
+    for (auto& thread : started) thread = std::make_unique<TcpLaneThread>();
     threads_ = std::move(started);
   }
   return static_cast<std::uint32_t>(
@@ -57,7 +57,7 @@ TcpLane::LinkStreams& TcpLane::complete_link(LinkId link) {
   return found->second;
 }
 
-StreamThread& TcpLane::thread_of(const LinkStreams& streams, std::size_t index) {
+TcpLaneThread& TcpLane::thread_of(const LinkStreams& streams, std::size_t index) {
   return *threads_[(streams.first_thread + index) % threads_.size()];
 }
 
@@ -86,21 +86,20 @@ void TcpLane::attach_stream(LinkId link, std::uint32_t index, Connection& connec
   streams.attached[index] = true;
 }
 
-void TcpLane::connect(const Route& route, const Address& peer, std::string_view details,
-                      const Done& done) {
-  const LinkId link = route.link;
+void TcpLane::connect(const Offered& offered, const Done& done) {
+  const LinkId link = offered.route.link;
   if (links_.contains(link)) {
     complete_link(link);
     context_.loop->post([done] { done(""); });
     return;
   }
-  const auto offered = from_wire<TcpOffer>(details);
-  require(!offered.token.empty() && offered.max_streams > 0, "the offer has no streams");
-  const std::uint32_t count = std::min(offered.max_streams, streams_for_new_link());
+  const auto offer = from_wire<TcpOffer>(offered.details);
+  require(!offer.token.empty() && offer.max_streams > 0, "the offer has no streams");
+  const std::uint32_t count = std::min(offer.max_streams, streams_for_new_link());
   std::map<std::uint64_t, Dialing> dialing;
   for (std::uint32_t index = 0; index < count; ++index) {
-    auto connection =
-        Connection::dial(context_, peer, {.token = offered.token, .index = index, .count = count});
+    auto connection = Connection::dial(context_, offered.peer,
+                                       {.token = offer.token, .index = index, .count = count});
     connection->set_owner(*this, ++last_dial_);
     dialing[last_dial_] = {.link = link, .index = index, .connection = std::move(connection)};
   }

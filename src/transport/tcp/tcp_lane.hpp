@@ -8,7 +8,7 @@
 
 #include "transport/lane.hpp"
 #include "transport/tcp/connection.hpp"
-#include "transport/tcp/stream_thread.hpp"
+#include "transport/tcp/tcp_lane_thread.hpp"
 
 namespace kvferry::detail {
 
@@ -40,8 +40,7 @@ class TcpLane final : public Lane, Connection::Owner {
   void attach(Connection& connection, const frame::Join& join);
   std::string send(LinkId link, const Payload& source, const Done& pushed) override;
 
-  void connect(const Route& route, const Address& peer, std::string_view details,
-               const Done& done) override;
+  void connect(const Offered& offered, const Done& done) override;
   void read(LinkId link, const frame::Chunk& chunk, const Payload& target,
             const Done& done) override;
   void skip(LinkId link, const frame::Chunk& chunk) override;
@@ -69,7 +68,7 @@ class TcpLane final : public Lane, Connection::Owner {
   std::uint32_t streams_for_new_link();
   LinkStreams& add_link(LinkId link);
   LinkStreams& complete_link(LinkId link);
-  StreamThread& thread_of(const LinkStreams& streams, std::size_t index);
+  TcpLaneThread& thread_of(const LinkStreams& streams, std::size_t index);
   void attach_stream(LinkId link, std::uint32_t index, Connection& connection);
   void queue_slices(LinkId link, TcpLocation location, std::byte* data, std::uint64_t bytes,
                     const Done& done);
@@ -78,7 +77,7 @@ class TcpLane final : public Lane, Connection::Owner {
   void on_failure(std::uint64_t id, const Error& error) override;
 
   ConnectionContext context_;
-  std::vector<std::unique_ptr<StreamThread>> threads_;  ///< Started on first use.
+  std::vector<std::unique_ptr<TcpLaneThread>> threads_;  ///< Started on first use.
   std::size_t next_thread_ = 0;
   std::map<LinkId, LinkStreams> links_;
   std::map<std::uint64_t, Dialing> dialing_;

@@ -61,18 +61,20 @@ const BIO_METHOD* TlsStream::buffer_method() {
 int TlsStream::take_input(BIO* bio, char* to, std::size_t capacity, std::size_t* taken) noexcept {
   auto& self = *static_cast<TlsStream*>(BIO_get_data(bio));
   BIO_clear_retry_flags(bio);
-  if (self.input_start_ == self.input_stop_) {
-    try {
+  try {
+    require(self.bytes_taken_ <= self.input_limit_, "it has sent too much before its first frame");
+    if (self.input_start_ == self.input_stop_) {
       self.input_stop_ = self.socket_.receive(self.input_);
       self.input_start_ = 0;
-    } catch (const std::exception&) {
-      self.buffer_error_ = current_error();
-      return 0;
     }
+  } catch (const std::exception&) {
+    self.buffer_error_ = current_error();
+    return 0;
   }
   *taken = std::min(capacity, self.input_stop_ - self.input_start_);
   std::memcpy(to, self.input_.data() + self.input_start_, *taken);
   self.input_start_ += *taken;
+  self.bytes_taken_ += *taken;
   if (*taken == 0) BIO_set_retry_read(bio);
   return *taken == 0 ? 0 : 1;
 }
@@ -102,6 +104,7 @@ void TlsStream::check_failure(int result) {
 }
 
 bool TlsStream::handshake() {
+  ERR_clear_error();
   const int result = SSL_do_handshake(ssl_.get());
   if (result != 1) {
     check_failure(result);
@@ -116,6 +119,7 @@ bool TlsStream::greeted_with_secret() const { return SSL_session_reused(ssl_.get
 
 std::size_t TlsStream::read(std::span<char> bytes) {
   std::size_t count = 0;
+  ERR_clear_error();
   const int result = SSL_read_ex(ssl_.get(), bytes.data(), bytes.size(), &count);
   if (result != 1) check_failure(result);
   return count;
@@ -127,6 +131,7 @@ void TlsStream::write(std::span<const char> bytes) {
     bytes_under_key_ = bytes.size();
   }
   std::size_t count = 0;
+  ERR_clear_error();
   const int result = SSL_write_ex(ssl_.get(), bytes.data(), bytes.size(), &count);
   if (result != 1) check_failure(result);
   require_openssl(result == 1, "encrypt");

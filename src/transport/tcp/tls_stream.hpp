@@ -47,6 +47,9 @@ class TlsStream {
   bool flush();
   [[nodiscard]] std::size_t unsent_bytes() const { return output_.size() - output_start_; }
 
+  /// Until this call, a stream takes only enough input for a handshake and one record. OpenSSL
+  /// would otherwise go on reading for as long as a stranger sends records that hold no data.
+  void lift_input_limit() { input_limit_ = ~std::uint64_t{0}; }
   /// Raises the most bytes that one system call receives.
   void enlarge_input_buffer(std::size_t bytes) { input_.resize(bytes); }
 
@@ -61,6 +64,8 @@ class TlsStream {
   std::vector<char> input_;
   std::size_t input_start_ = 0;
   std::size_t input_stop_ = 0;
+  std::uint64_t bytes_taken_ = 0;
+  std::uint64_t input_limit_ = 48U << 10U;
   std::string output_;
   std::size_t output_start_ = 0;
   std::uint64_t bytes_under_key_ = 0;

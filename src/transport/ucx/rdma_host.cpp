@@ -25,6 +25,18 @@ bool host_has_rdma_card() {
   return !std::filesystem::is_empty("/sys/class/infiniband", absent) && !absent;
 }
 
+std::size_t count_open_rdma_cards() {
+  std::error_code closed;
+  std::size_t count = 0;
+  for (const auto& descriptor : std::filesystem::directory_iterator("/proc/self/fd", closed))
+    count += std::filesystem::read_symlink(descriptor, closed)
+                     .string()
+                     .starts_with("/dev/infiniband/uverbs")
+                 ? 1U
+                 : 0U;
+  return count;
+}
+
 // Locking pages that are never touched costs nothing, and meets the same checks as a registration.
 void require_lockable_memory(std::uint64_t arena_bytes) {
   const std::uint64_t bytes = kUcxPoolBytes + arena_bytes;

@@ -17,6 +17,9 @@ struct UcxSetting {
 /// Whether the kernel lists a card. Only a trial shows whether the card can reach a peer.
 bool host_has_rdma_card();
 
+/// How many of this process's descriptors are for RDMA cards.
+std::size_t count_open_rdma_cards();
+
 /// Throws unless this process may lock enough memory for UCX's own pools and for `arena_bytes`.
 /// With too low a limit, UCX would try to register its pools for ever.
 void require_lockable_memory(std::uint64_t arena_bytes);

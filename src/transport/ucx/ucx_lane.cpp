@@ -58,20 +58,19 @@ std::string UcxLane::send(LinkId /*link*/, const Payload& source, const Done& /*
                              .remote_key = context_.registration(*source.buffer).remote_key});
 }
 
-void UcxLane::connect(const Route& route, const Address& /*peer*/, std::string_view details,
-                      const Done& done) {
-  if (!endpoints_.contains(route.link)) {
-    const auto offered = from_wire<UcxOffer>(details);
+void UcxLane::connect(const Offered& offered, const Done& done) {
+  if (!endpoints_.contains(offered.route.link)) {
+    const auto offer = from_wire<UcxOffer>(offered.details);
     ucp_ep_params_t params{};
     params.field_mask = UCP_EP_PARAM_FIELD_REMOTE_ADDRESS | UCP_EP_PARAM_FIELD_ERR_HANDLING_MODE |
                         UCP_EP_PARAM_FIELD_ERR_HANDLER;
-    params.address = reinterpret_cast<const ucp_address_t*>(offered.worker_address.data());
+    params.address = reinterpret_cast<const ucp_address_t*>(offer.worker_address.data());
     params.err_mode = UCP_ERR_HANDLING_MODE_PEER;
     // The next read reports the failure.
     params.err_handler.cb = [](void* /*argument*/, ucp_ep_h /*failed*/, ucs_status_t /*status*/) {};
     ucp_ep_h endpoint = nullptr;
     api_->check(api_->ucp_ep_create(reader_.native(), &params, &endpoint), "reach the peer");
-    endpoints_[route.link] = endpoint;
+    endpoints_[offered.route.link] = endpoint;
   }
   loop_->post([done] { done(""); });
 }

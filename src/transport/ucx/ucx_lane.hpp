@@ -37,11 +37,13 @@ class UcxLane final : public Lane {
   UcxLane(UcxLane&&) = delete;
   UcxLane& operator=(UcxLane&&) = delete;
 
+  void register_memory(const Buffer& buffer, Role /*role*/) override {
+    context_.registration(buffer);
+  }
   std::string offer(LinkId link, const frame::LaneRequest& request) override;
   std::string send(LinkId link, const Payload& source, const Done& pushed) override;
 
-  void connect(const Route& route, const Address& peer, std::string_view details,
-               const Done& done) override;
+  void connect(const Offered& offered, const Done& done) override;
   void read(LinkId link, const frame::Chunk& chunk, const Payload& target,
             const Done& done) override;
 

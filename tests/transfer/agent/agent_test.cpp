@@ -376,16 +376,15 @@ TEST(AgentOptions, ErrorsNameTheBadOption) {
   EXPECT_TRUE(
       refused(making({.advertise = "192.0.2.1"}), {"advertise is '192.0.2.1'", "a secret"}));
   EXPECT_TRUE(refused(making({.secret = "s", .advertise = "0.0.0.0"}), {"peers can reach"}));
+  EXPECT_TRUE(refused(making({.secret = "s", .advertise = "192.0.2.1"}), {"give listen too"}));
+  EXPECT_TRUE(refused(making({.listen = "7000"}), {"expected a host"}));
   EXPECT_TRUE(refused(making({.transport = "pigeon"}), {"'pigeon'"}));
   EXPECT_TRUE(refused(making({.arena_bytes = 1000}), {"arena_bytes is 1000"}));
   EXPECT_TRUE(refused(making({.timeout = Seconds(-1)}), {"timeout is -1"}));
 }
 
-TEST(AgentOptions, AdvertiseReplacesTheHostAndMayReplaceThePort) {
+TEST(AgentOptions, AdvertiseReplacesTheAddress) {
   EXPECT_EQ(Agent({.secret = "s", .advertise = "192.0.2.7:81"}).address(), "192.0.2.7:81");
-  const std::string free_address = Agent().address();
-  EXPECT_EQ(Agent({.listen = free_address, .secret = "s", .advertise = "192.0.2.7"}).address(),
-            "192.0.2.7" + free_address.substr(free_address.find(':')));
 }
 
 TEST_F(OneAgent, ItsPortCannotBeTakenTwice) {

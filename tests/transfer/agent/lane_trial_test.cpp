@@ -59,12 +59,23 @@ TEST(LaneTrial, RdmaCarriesDeviceMemoryOnlyIfThatIsFast) {
     const detail::LaneChoice choice = between_gpus([&](const Step& step) -> Outcome {
       if (step.lane == LaneKind::shared_memory) return "another namespace";
       if (!step.through_device) return 100us;
-      return ++device_probes == 1 ? 50ms : device_time;  // The first also registers memory.
+      return ++device_probes <= 2 ? 50ms : device_time;  // Some wait for other work.
     });
     EXPECT_EQ(choice.lane, LaneKind::ucx);
     EXPECT_EQ(choice.through_device, device_time == 110us);
     EXPECT_EQ(choice.reason.find("GPUDirect") == std::string::npos, choice.through_device);
   }
+}
+
+TEST(LaneTrial, WithNoRoomForADeviceArenaRdmaTakesPinnedMemory) {
+  const detail::LaneChoice choice = between_gpus([](const Step& step) -> Outcome {
+    if (step.lane == LaneKind::shared_memory) return "another namespace";
+    if (step.kind == Step::Kind::connect && step.through_device) return "out of memory";
+    return 1ms;
+  });
+  EXPECT_EQ(choice.lane, LaneKind::ucx);
+  EXPECT_FALSE(choice.through_device);
+  EXPECT_TRUE(choice.reason.ends_with("in GPU memory: out of memory"));
 }
 
 TEST(LaneTrial, ALaneThatConnectsButCarriesNothingIsTriedOnce) {

@@ -16,10 +16,10 @@ namespace frame = detail::frame;
 class Transports : public testing::Test {
  protected:
   bool until(const std::function<bool()>& holds) { return poll_until(holds, receiver_, sender_); }
-  void connect() { receiver_.connect(sender_.transport.bound_address()); }
+  void connect() { receiver_.connect(sender_.transport.address()); }
 
   void open_lane(TransportPeer& receiver, LaneKind expected) {
-    receiver.connect(sender_.transport.bound_address());
+    receiver.connect(sender_.transport.address());
     receiver.transport.choose_lane({.link = receiver.connected, .source = {}, .destination = {}});
     ASSERT_TRUE(poll_until([&] { return receiver.lane.has_value(); }, receiver, sender_));
     ASSERT_EQ(receiver.lane->lane, expected);
@@ -110,7 +110,7 @@ TEST_F(Transports, OnTcpChunksOfAnySizeArriveAroundThoseThatAreSkipped) {
 
 TEST_F(Transports, ABorrowedChunkStaysReadableAfterItsSenderHasGone) {
   std::optional<TransportPeer> sender(std::in_place);
-  receiver_.connect(sender->transport.bound_address());
+  receiver_.connect(sender->transport.address());
   receiver_.transport.choose_lane({.link = receiver_.connected, .source = {}, .destination = {}});
   ASSERT_TRUE(poll_until([&] { return receiver_.lane.has_value(); }, receiver_, *sender));
   Announcement* held = nullptr;
@@ -147,12 +147,24 @@ TEST_F(Transports, AChunkOutsideTheMappedArenaIsNotBorrowed) {
   EXPECT_TRUE(until([&] { return seen == 3 && sender_.completed.size() == 3; }));
 }
 
+TEST(Probes, OneThatWasNotWrittenIsFoundOut) {
+  detail::ProbeBuffers probes;
+  const Payload source = probes.source({}, detail::kCheckedProbeBytes);
+  for (int round = 0; round < 2; ++round) {
+    const auto target = probes.target({}, source.bytes);
+    EXPECT_NE(target->offset, probes.target({}, source.bytes)->offset);
+    EXPECT_FALSE(detail::ProbeBuffers::arrived(*target));
+    std::copy_n(source.data(), source.bytes, target->data());
+    EXPECT_TRUE(detail::ProbeBuffers::arrived(*target));
+  }
+}
+
 TEST_F(Transports, ALaneOfALaterReleaseIsRefusedWithoutLosingTheLink) {
   RawPeer later;
   later.connect_to(sender_);
   later.send(frame::LaneRequest{.lane = static_cast<LaneKind>(9), .memory = {}});
   ASSERT_TRUE(poll_until([&] { return later.frames.size() == 2; }, later, sender_));
-  EXPECT_EQ(std::get<frame::LaneOffer>(later.frames[1]).refusal,
+  EXPECT_EQ(std::get<frame::LaneAnswer>(later.frames[1]).refusal,
             "its release does not have this lane");
   EXPECT_FALSE(sender_.loss);
 }
@@ -160,7 +172,7 @@ TEST_F(Transports, ALaneOfALaterReleaseIsRefusedWithoutLosingTheLink) {
 TEST_F(Transports, AFrameOutOfTurnClosesItsLink) {
   RawPeer peer;
   const std::vector<detail::Frame> wrong_from_either = {
-      frame::Join{}, frame::Admit{}, frame::LaneOffer{}, frame::Release{1},
+      frame::Join{}, frame::Admit{}, frame::LaneAnswer{}, frame::Release{1},
       frame::Chunk{.tag = {.transfer = 1}, .memory = {}}};
   for (const detail::Frame& wrong : wrong_from_either) {
     for (const bool as_receiver : {true, false}) {

@@ -76,5 +76,26 @@ TEST_F(Lending, ALaneIsChosenOnceAndWaitingForItIsNoTimeout) {
   EXPECT_TRUE(succeeded(first) && succeeded(second));
 }
 
+TEST_F(Lending, AFasterLaneThatFailedIsTriedAgainLaterWithoutHoldingUpATransfer) {
+  int count = 0;
+  const auto lane_of_next = [&] {
+    const std::string key = std::to_string(++count);
+    send(key);
+    const Transfer& got = receive(key);
+    network_.settle();
+    return got.stats.lane;
+  };
+  network_.use_lane(detail::LaneKind::tcp, "the sender had paused");
+  EXPECT_EQ(lane_of_next(), "tcp");
+  network_.use_lane(detail::LaneKind::shared_memory);
+  network_.advance(std::chrono::seconds(59));
+  EXPECT_EQ(lane_of_next() + lane_of_next(), "tcptcp");
+  network_.advance(std::chrono::seconds(1));
+  network_.hold(Kind::lane);
+  EXPECT_EQ(lane_of_next(), "tcp");
+  network_.release();
+  EXPECT_EQ(lane_of_next(), "shared_memory");
+}
+
 }  // namespace
 }  // namespace kvferry::test

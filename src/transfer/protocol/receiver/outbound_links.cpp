@@ -35,9 +35,24 @@ void OutboundLinks::send_to_sources(const std::vector<std::string>& sources,
 }
 
 const LaneChoice* OutboundLinks::lane_for(const Route& route) {
-  const auto [entry, fresh] = links_.at(route.link).lanes.try_emplace(route);
-  if (fresh) state_->emit(action::OpenLane{route});
-  return entry->second ? &*entry->second : nullptr;
+  RouteLane& lane = links_.at(route.link).lanes[route];
+  if (lane.next_trial <= state_->now) {
+    lane.next_trial = kNever;
+    state_->emit(action::OpenLane{route});
+  }
+  return lane.choice ? &*lane.choice : nullptr;
+}
+
+bool OutboundLinks::record_lane(event::LaneOpened opened) {
+  OutboundLink* link = find(opened.route.link);
+  if (link == nullptr) return false;
+  RouteLane& lane = link->lanes.at(opened.route);
+  if (!opened.choice.reason.empty()) {
+    lane.next_trial = state_->now + lane.retry_interval;
+    lane.retry_interval = std::min(2 * lane.retry_interval, kMaxDuration);
+  }
+  lane.choice = std::move(opened.choice);
+  return true;
 }
 
 void OutboundLinks::remove(LinkId id) {

@@ -11,12 +11,17 @@
 
 namespace kvferry::detail {
 
+struct RouteLane {
+  std::optional<LaneChoice> choice{};  ///< Empty until the first trial has ended.
+  Time next_trial{};
+  Duration retry_interval = std::chrono::minutes(1);
+};
+
 struct OutboundLink {
   std::string address;
   LinkWatchdog watchdog;
   PeerCaches caches;
-  /// A route's entry is empty while its lane is being chosen.
-  std::map<Route, std::optional<LaneChoice>> lanes;
+  std::map<Route, RouteLane> lanes;
 };
 
 /// The receiver's links: one to each source's address, opened on first use and then kept.
@@ -33,8 +38,11 @@ class OutboundLinks {
   /// the limit on peers is only logged.
   void send_to_sources(const std::vector<std::string>& sources, const Message& message);
   void remove(LinkId id);
-  /// The route's lane, or null until it is known. The first call for a route emits OpenLane.
+  /// The route's lane, or null until it is known. The first call for a route emits OpenLane. So
+  /// does a later one, ever more rarely, if a faster lane has failed: the cause may have passed.
   const LaneChoice* lane_for(const Route& route);
+  /// Returns false if the link is gone.
+  bool record_lane(event::LaneOpened opened);
 
   OutboundLink* find(LinkId id) { return find_in(links_, id); }
   OutboundLink& at(LinkId id) { return links_.at(id); }

@@ -154,9 +154,7 @@ void Receiver::map_ended(event::MapEnded result) {
 
 void Receiver::lane_opened(event::LaneOpened opened) {
   const LinkId id = opened.route.link;
-  OutboundLink* link = links_.find(id);
-  if (link == nullptr) return;
-  link->lanes[opened.route] = std::move(opened.choice);
+  if (!links_.record_lane(std::move(opened))) return;
   for (const TransferId transfer : table_.ids()) {
     if (OpenReceive* receive = table_.find_flow({.link = id, .transfer = transfer}).receive)
       advance(*receive);

@@ -1,4 +1,4 @@
-#include "transport/tcp/stream_thread.hpp"
+#include "transport/tcp/tcp_lane_thread.hpp"
 
 #include <sys/epoll.h>
 
@@ -17,7 +17,7 @@ constexpr std::size_t kDiscardBytes = 16U << 10U;
 constexpr const char* kClosed = "its link was closed";
 
 /// Returns whether there was progress.
-bool send_batch(TlsStream& stream, StreamThread::Slice& slice) {
+bool send_batch(TlsStream& stream, TcpLaneThread::Slice& slice) {
   if (stream.unsent_bytes() == 0) {
     const std::size_t bytes = std::min<std::uint64_t>(slice.bytes, kBatchBytes);
     stream.write({slice.data, bytes});
@@ -42,27 +42,27 @@ void ChunkCompletion::fail(const std::string& failure) {
   if (failure_.empty()) failure_ = failure;
 }
 
-StreamThread::StreamThread() : epoll_(epoll_create1(EPOLL_CLOEXEC)), discarded_(kDiscardBytes) {
+TcpLaneThread::TcpLaneThread() : epoll_(epoll_create1(EPOLL_CLOEXEC)), discarded_(kDiscardBytes) {
   require_system(epoll_.valid(), "open an epoll descriptor");
   thread_ = start_thread("kvferry-tcp", [this] { run(); });
 }
 
-StreamThread::~StreamThread() { post({.kind = Command::Kind::stop}); }
+TcpLaneThread::~TcpLaneThread() { post({.kind = Command::Kind::stop}); }
 
-void StreamThread::add(std::uint64_t id, std::unique_ptr<TlsStream> stream, bool sends) {
+void TcpLaneThread::add(std::uint64_t id, std::unique_ptr<TlsStream> stream, bool sends) {
   if (!sends) stream->enlarge_input_buffer(kBatchBytes);
   post({.kind = sends ? Command::Kind::add_sending : Command::Kind::add_receiving,
         .id = id,
         .stream = std::move(stream)});
 }
 
-void StreamThread::queue(std::uint64_t id, Slice slice) {
+void TcpLaneThread::queue(std::uint64_t id, Slice slice) {
   post({.kind = Command::Kind::queue, .id = id, .slice = std::move(slice)});
 }
 
-void StreamThread::remove(std::uint64_t id) { post({.kind = Command::Kind::remove, .id = id}); }
+void TcpLaneThread::remove(std::uint64_t id) { post({.kind = Command::Kind::remove, .id = id}); }
 
-void StreamThread::post(Command command) {
+void TcpLaneThread::post(Command command) {
   {
     const std::scoped_lock lock(mutex_);
     commands_.push_back(std::move(command));
@@ -70,7 +70,7 @@ void StreamThread::post(Command command) {
   doorbell_.ring();
 }
 
-void StreamThread::run() {
+void TcpLaneThread::run() {
   while (run_commands()) {
     bool progress = false;
     for (auto entry = queued_.begin(); entry != queued_.end();) {
@@ -93,7 +93,7 @@ void StreamThread::run() {
 }
 
 /// Returns false once the thread must stop.
-bool StreamThread::run_commands() {
+bool TcpLaneThread::run_commands() {
   if (!doorbell_.consume_ring()) return true;
   std::vector<Command> commands;
   {
@@ -107,7 +107,7 @@ bool StreamThread::run_commands() {
   return true;
 }
 
-void StreamThread::run_command(Command& command) {
+void TcpLaneThread::run_command(Command& command) {
   const std::uint64_t id = command.id;
   if (command.kind == Command::Kind::remove) {
     fail_stream(id, kClosed);
@@ -128,7 +128,7 @@ void StreamThread::run_command(Command& command) {
 }
 
 /// Returns whether there was progress.
-bool StreamThread::move_batch(OpenStream& stream, std::deque<Slice>& slices) {
+bool TcpLaneThread::move_batch(OpenStream& stream, std::deque<Slice>& slices) {
   Slice& slice = slices.front();
   const bool progress =
       stream.sends ? send_batch(*stream.tls, slice) : receive_batch(*stream.tls, slice);
@@ -136,7 +136,7 @@ bool StreamThread::move_batch(OpenStream& stream, std::deque<Slice>& slices) {
   return progress;
 }
 
-bool StreamThread::receive_batch(TlsStream& stream, Slice& slice) {
+bool TcpLaneThread::receive_batch(TlsStream& stream, Slice& slice) {
   std::size_t received = 0;
   while (slice.bytes > 0 && received < kBatchBytes) {
     const std::size_t count =
@@ -152,7 +152,7 @@ bool StreamThread::receive_batch(TlsStream& stream, Slice& slice) {
 }
 
 /// Closes the stream, and fails its slices. Leaves an empty entry in `queued_`, if there is one.
-void StreamThread::fail_stream(std::uint64_t id, const std::string& failure) {
+void TcpLaneThread::fail_stream(std::uint64_t id, const std::string& failure) {
   OpenStream& stream = streams_.at(id);
   if (!stream.tls) return;
   epoll_ctl(epoll_.get(), EPOLL_CTL_DEL, stream.tls->socket().descriptor(), nullptr);

@@ -39,7 +39,7 @@ class ChunkCompletion {
 
 /// A thread that encrypts or decrypts slices of chunks, on one stream of each link. It never blocks
 /// on a stream, so a peer that has stopped holds up no other. The methods only queue a command.
-class StreamThread {
+class TcpLaneThread {
  public:
   /// The next bytes of a stream: at least one.
   struct Slice {
@@ -48,13 +48,13 @@ class StreamThread {
     std::shared_ptr<ChunkCompletion> completion;
   };
 
-  StreamThread();
+  TcpLaneThread();
   /// Fails the slices that are left.
-  ~StreamThread();
-  StreamThread(const StreamThread&) = delete;
-  StreamThread& operator=(const StreamThread&) = delete;
-  StreamThread(StreamThread&&) = delete;
-  StreamThread& operator=(StreamThread&&) = delete;
+  ~TcpLaneThread();
+  TcpLaneThread(const TcpLaneThread&) = delete;
+  TcpLaneThread& operator=(const TcpLaneThread&) = delete;
+  TcpLaneThread(TcpLaneThread&&) = delete;
+  TcpLaneThread& operator=(TcpLaneThread&&) = delete;
 
   /// `id` names the stream in the other calls.
   void add(std::uint64_t id, std::unique_ptr<TlsStream> stream, bool sends);
