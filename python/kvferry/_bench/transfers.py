@@ -87,7 +87,7 @@ def scaling_suite(setup: BenchSetup, progress: ShowProgress) -> Iterator[Result]
                     f"{short.tokens:,} tokens",
                     first.setdefault(path, seconds),
                     {
-                        "arena bytes": cluster.decode[0].call("arena_bytes"),
-                        "peak bytes": stats.staging_bytes,
+                        "a sender's arena bytes": cluster.prefill[0].call("arena_bytes"),
+                        "peak bytes": cluster.prefill[0].call("await_send").staging_bytes,
                     },
                 )

@@ -10,7 +10,7 @@ namespace {
 // The fastest counts, since any one may have waited for other work.
 constexpr int kTimedProbes = 4;
 // A lane that cannot reach GPU memory still moves it, through small copies by way of the host.
-constexpr double kMaxDeviceSlowdown = 1.5;
+constexpr double kMaxDeviceSlowdown = 1.25;
 
 /// Whether connecting alone does not show that the lane works.
 bool needs_probes(LaneKind lane) { return lane == LaneKind::ucx || lane == LaneKind::nixl; }
