@@ -46,8 +46,8 @@ void unpin_through(int gpu, void* data) noexcept {
   try {
     const gpu::DeviceScope scope(gpu);
     gpu::unpin(data);
-  } catch (
-      const std::exception&) {  // NOLINT(bugprone-empty-catch): the GPU, and the pin, are gone.
+  } catch (const std::exception&) {  // NOLINT(bugprone-empty-catch)
+    // The GPU is gone, and the pin with it.
   }
 }
 

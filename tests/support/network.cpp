@@ -19,7 +19,7 @@ Error lost_chunk() { return {ErrorCode::peer_lost, "a chunk was lost"}; }
 }  // namespace
 
 Network::Node::Node(detail::ProtocolOptions chosen)
-    : options(std::move(chosen)),
+    : options(chosen),
       protocol(options),
       arena(protocol->credits().sizes(detail::Memory::Kind::host).bytes) {}
 

@@ -135,7 +135,9 @@ def _ranks(setup: BenchSetup, progress: ShowProgress) -> Iterator[Result]:
         "with connecting seconds": times[0],
         "connections": sum(held[0] for held in after) // 2,
         "an agent's arena bytes": max(held[1] for held in after),
-        "a process's other growth bytes": max(b[2] - a[2] for a, b in zip(before, after, strict=True)),
+        "a process's other growth bytes": max(
+            b[2] - a[2] for a, b in zip(before, after, strict=True)
+        ),
     }
     yield Result(name, sum(stats.bytes for _, stats in received), times[1], details=details)
 

@@ -101,7 +101,7 @@ class Agent::Impl {
     for (const std::string& source : sources) {
       const Address address = Address::parse(source, "a source");
       require(address.port() != 0, "a source is '", source,
-              "'; expected an agent's address, \"host:port\" or \"[IPv6]:port\"");
+              R"('; expected an agent's address, "host:port" or "[IPv6]:port")");
       require(address.loopback() || !loopback_, "a source is '", source,
               "', but this agent listens on loopback; give it listen, and a secret");
       require(seen.insert(resolved.emplace_back(address.text())).second, "source '", source,

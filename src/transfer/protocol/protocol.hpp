@@ -13,7 +13,7 @@ namespace kvferry::detail {
 /// The same events at the same times give the same actions.
 class Protocol {
  public:
-  explicit Protocol(ProtocolOptions options) : state_(std::move(options)) {}
+  explicit Protocol(const ProtocolOptions& options) : state_(options) {}
 
   /// Handles one event. The caller must perform the returned actions in order, and may modify them
   /// until the next call.

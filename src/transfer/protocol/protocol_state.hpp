@@ -24,8 +24,8 @@ struct ProtocolOptions {
 /// What all parts of the protocol share: the options, the arenas' credits, the time, and the
 /// actions emitted for the current event.
 struct ProtocolState {
-  explicit ProtocolState(ProtocolOptions chosen)
-      : options(std::move(chosen)), credits(options.arena_bytes) {
+  explicit ProtocolState(const ProtocolOptions& chosen)
+      : options(chosen), credits(options.arena_bytes) {
     reset_beat_interval();
   }
 

@@ -126,7 +126,8 @@ std::size_t TlsStream::read(std::span<char> bytes) {
 }
 
 void TlsStream::write(std::span<const char> bytes) {
-  if ((bytes_under_key_ += bytes.size()) > kMaxBytesUnderKey) {
+  bytes_under_key_ += bytes.size();
+  if (bytes_under_key_ > kMaxBytesUnderKey) {
     require_openssl(SSL_key_update(ssl_.get(), SSL_KEY_UPDATE_NOT_REQUESTED) == 1, "change keys");
     bytes_under_key_ = bytes.size();
   }
