@@ -1,7 +1,8 @@
 #!/usr/bin/env bash
-# Installs vLLM and kvferry on a Hopper machine with no network, and runs pytest there.
+# Installs vLLM and kvferry on a Hopper machine with no network, and tests or measures there.
 #
 #   scripts/gpu-vllm.sh [PYTEST_ARGUMENT...]      default: tests/vllm
+#   scripts/gpu-vllm.sh serving [OPTION...]       kvferry bench serving
 #
 # vLLM comes from offline/vllm.tar.xz, which scripts/pack-vllm.sh makes. The machine needs nvcc,
 # CMake, Ninja, OpenSSL 3, and a python3 with PyTorch 2.11 or later, torchvision, Triton, pip, pytest,
@@ -104,6 +105,12 @@ stage imports
 wait
 require_gpu
 
+if [[ ${1:-} == serving ]]; then
+  stage bench
+  # These warm-ups need packages that the pack lacks.
+  warm_ups='{"enable_jit_warmup": false, "enable_cutedsl_warmup": false}'
+  exec python3 -m kvferry bench "$@" --engine-flags "--kernel-config '$warm_ups'"
+fi
 stage test
 [[ $# -gt 0 ]] || set -- tests/vllm
 exec python3 -m pytest "$@"

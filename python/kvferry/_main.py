@@ -62,12 +62,18 @@ def _demo(arguments: argparse.Namespace) -> None:
 
 def _bench(arguments: argparse.Namespace) -> None:
     from ._bench.results import BenchSetup
+    from ._bench.serving import command as serving
     from ._bench.suites import bench
 
-    if unknown := [suite for suite in arguments.suites if suite not in SUITES]:
-        raise InvalidArgument(f"there is no suite '{unknown[0]}'; expected {', '.join(SUITES)}")
-    if arguments.json in SUITES:
+    known = (*SUITES, "serving")
+    if unknown := [suite for suite in arguments.suites if suite not in known]:
+        raise InvalidArgument(f"there is no suite '{unknown[0]}'; expected {', '.join(known)}")
+    if arguments.json in known:
         raise InvalidArgument(f"--json took '{arguments.json}' for its file; name suites before it")
+    if "serving" in arguments.suites:
+        files = ResultFiles(arguments.json, arguments.plot)
+        serving.run(arguments, _device(arguments.device), files)
+        return
     arena_bytes = _size(arguments.arena_bytes, "--arena-bytes")
     standard = not (arguments.model or arguments.prefill or arguments.decode)
     setup = BenchSetup(_scenario(arguments), standard, _device(arguments.device), arena_bytes)

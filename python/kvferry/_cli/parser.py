@@ -23,6 +23,16 @@ SUITES = (
     "store",
     "identity",
 )
+SERVING_WORKLOADS = (
+    "first-token",
+    "chats",
+    "short-prompts",
+    "beside-restores",
+    "trace",
+    "handoff",
+    "handoff-tcp",
+)
+SERVING_CONNECTORS = ("kvferry", "offloading", "simple", "lmcache", "nixl")
 _TRANSPORTS = ("auto", "tcp", "ucx", "nixl")
 
 
@@ -48,6 +58,22 @@ def _add_outputs(parser: argparse.ArgumentParser, command: str) -> None:
         metavar="FILE",
         help=f"plot the results (default: kvferry-{command}.png)",
     )
+
+
+def _add_serving(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument_group(
+        "the suite 'serving'",
+        "It runs alone, in real vLLM engines. --model is a folder with weights "
+        "(default: Qwen3-4B's shape with random weights).",
+    ).add_argument
+    add("--workloads", metavar="NAMES", help=f"any of {','.join(SERVING_WORKLOADS)}")
+    add("--connectors", metavar="NAMES", help=f"any of {','.join(SERVING_CONNECTORS)}")
+    add("--rounds", type=int, default=5, metavar="N", help="after one to warm up (default: 5)")
+    add("--cache-bytes", default="6GiB", metavar="SIZE", help="on the GPU (default: 6GiB)")
+    add("--host-bytes", default="24GiB", metavar="SIZE", help="for each connector (default: 24GiB)")
+    add("--trace", type=Path, metavar="FILE", help="requests to replay, with arrival times")
+    add("--trace-requests", type=int, default=64, metavar="N", help="how many (default: 64)")
+    add("--engine-flags", default="", metavar="TEXT", help="further flags for vllm serve")
 
 
 def _add_doctor(parser: argparse.ArgumentParser) -> None:
@@ -132,9 +158,13 @@ def make_parser() -> argparse.ArgumentParser:
         "bench", parents=[scenario, run], help="measure against plain copies and other designs"
     )
     bench.add_argument(
-        "suites", nargs="*", metavar="SUITE", help=f"any of {', '.join(SUITES)} (default: all)"
+        "suites",
+        nargs="*",
+        metavar="SUITE",
+        help=f"any of {', '.join(SUITES)} (default: all of those), or serving",
     )
     _add_outputs(bench, "bench")
+    _add_serving(bench)
     _add_doctor(
         commands.add_parser("doctor", help="check what this machine offers, and what it lacks")
     )

@@ -1,0 +1,1 @@
+"""`kvferry bench serving`: kvferry beside its peers, inside real engines."""

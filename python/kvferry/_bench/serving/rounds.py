@@ -1,0 +1,168 @@
+"""Starts the engines for each table, and measures them in interleaved rounds."""
+
+import asyncio
+from collections.abc import Sequence
+from contextlib import ExitStack
+from dataclasses import dataclass
+from functools import partial
+from importlib.util import find_spec
+from pathlib import Path
+from tempfile import TemporaryDirectory
+
+import aiohttp
+
+from ..._cli import console
+from ..._cli.result_files import ResultFiles
+from ..._cli.trace import TimedRequest
+from ..._errors import Error, InvalidArgument
+from . import report
+from .client import Client, Deployment
+from .connectors import NO_CONNECTOR, Connector, handoff_connectors, offload_connectors
+from .model import ServedModel, served_model
+from .scoreboard import LOGPROB_TOLERANCE, Scoreboard, Table
+from .server import Server, started
+from .workloads import HANDOFF, OFFLOAD, Inputs, Sizes, Workload
+
+SIZES = Sizes()
+_REQUEST_SECONDS = 600
+
+
+@dataclass(frozen=True)
+class ServingSetup:
+    model: str | None
+    device: str
+    workloads: Sequence[str]
+    connectors: Sequence[str] | None
+    """None stands for all that are installed."""
+    rounds: int
+    cache_bytes: int
+    host_bytes: int
+    trace: Sequence[TimedRequest]
+    engine_flags: Sequence[str]
+
+
+@dataclass(frozen=True)
+class _Contest:
+    """One table: the connectors whose engines run at the same time, and their workloads."""
+
+    title: str
+    connectors: list[Connector]
+    roles: tuple[str, ...]
+    """The roles of a connector's engines. The first is the engine that answers."""
+    workloads: dict[str, Workload]
+
+
+def _chosen(connectors: list[Connector], setup: ServingSetup) -> list[Connector]:
+    chosen = [Connector(NO_CONNECTOR)]
+    for connector in connectors:
+        if setup.connectors is not None and connector.name not in setup.connectors:
+            continue
+        if connector.package is None or find_spec(connector.package):
+            chosen.append(connector)
+            continue
+        missing = f"the connector '{connector.name}' needs the package {connector.package}"
+        if setup.connectors is not None:
+            raise InvalidArgument(missing)
+        console.plain(stderr=True).print(f"{missing}, and is left out")
+    return chosen
+
+
+def _contests(setup: ServingSetup) -> list[_Contest]:
+    contests = []
+    if offload := {name: OFFLOAD[name] for name in setup.workloads if name in OFFLOAD}:
+        connectors = _chosen(offload_connectors(setup.host_bytes), setup)
+        contests.append(_Contest("offload", connectors, ("kv_both",), offload))
+    for name, workload in HANDOFF.items():
+        if name in setup.workloads:
+            connectors = _chosen(handoff_connectors(over_tcp=name == "handoff-tcp"), setup)
+            roles = ("kv_consumer", "kv_producer")
+            contests.append(_Contest(name, connectors, roles, {name: workload}))
+    return contests
+
+
+def _engine_flags(model: ServedModel, setup: ServingSetup) -> list[str]:
+    return [
+        str(model.folder),
+        "--skip-tokenizer-init",
+        "--enable-prompt-tokens-details",
+        "--disable-uvicorn-access-log",
+        *("--max-model-len", str(SIZES.context)),
+        *("--max-num-seqs", str(SIZES.short_prompts)),
+        *("--kv-cache-memory-bytes", str(setup.cache_bytes)),
+        # With the cache's size given, this is only the share that must be free at start-up.
+        *("--gpu-memory-utilization", "0.05"),
+        *setup.engine_flags,
+    ]
+
+
+async def _measure(
+    contest: _Contest, servers: dict[str, list[Server]], model: ServedModel, setup: ServingSetup
+) -> Table:
+    scoreboard = Scoreboard()
+    names = list(servers)
+    # vLLM closes a connection that has been idle for 5 s, which must not happen under a request.
+    async with aiohttp.ClientSession(
+        connector=aiohttp.TCPConnector(limit=0, keepalive_timeout=2),
+        timeout=aiohttp.ClientTimeout(total=_REQUEST_SECONDS),
+    ) as session:
+        with console.progress() as progress:
+            for number in range(setup.rounds + 1):  # Round 0 warms the engines up.
+                trace = setup.trace if number else setup.trace[:1]
+                inputs = Inputs(SIZES, model.vocabulary, number, trace)
+                first = number % len(names)
+                for title, workload in contest.workloads.items():
+                    progress(f"serving: {title}, round {number} of {setup.rounds}")
+                    for name in names[first:] + names[:first]:
+                        deployment = Deployment(*(Client(session, each) for each in servers[name]))
+                        async for measurement in workload(deployment, inputs):
+                            if number:
+                                scoreboard.add(name, measurement)
+                        await deployment.engine.settle()
+    return scoreboard.table(names)
+
+
+def _run(contest: _Contest, model: ServedModel, setup: ServingSetup, logs: Path) -> Table:
+    flags = _engine_flags(model, setup)
+    with ExitStack() as stack:
+        servers = {
+            connector.name: [
+                stack.enter_context(started(connector, role, flags, logs))
+                for role in (contest.roles if connector.vllm_name else contest.roles[:1])
+            ]
+            for connector in contest.connectors
+        }
+        with console.progress() as progress:
+            progress(f"serving: starting the engines for {contest.title}")
+            for engines in servers.values():
+                for server in engines:
+                    server.wait_until_listening()
+        return asyncio.run(_measure(contest, servers, model, setup))
+
+
+def _require_agreement(tables: dict[str, Table]) -> None:
+    wrong = [
+        f"{name} by {cell.logprob_difference:.2f} in '{title}: {case}'"
+        for title, table in tables.items()
+        for case, row in table.items()
+        for name, cell in row.items()
+        if not cell.logprob_difference <= LOGPROB_TOLERANCE
+    ]
+    if wrong:
+        raise Error(f"logprobs differ from those with no connector: {'; '.join(wrong)}")
+
+
+def bench_serving(setup: ServingSetup, files: ResultFiles) -> None:
+    contests = _contests(setup)
+    machine = console.machine(setup.device)
+    tables = {}
+    with TemporaryDirectory(prefix="kvferry-bench-") as scratch:
+        model = served_model(setup.model, Path(scratch), setup.device)
+        if files.leaves_stdout_free:
+            name = setup.model or "Qwen3-4B's shape with random weights"
+            console.plain().print(f"{name}, on {machine}\n")
+        for contest in contests:
+            tables[contest.title] = _run(contest, model, setup, Path(scratch))
+            if files.leaves_stdout_free:
+                report.print_table(contest.title, tables[contest.title])
+    files.write(report.to_json(tables, machine), partial(report.plot, tables, machine))
+    _require_agreement(tables)

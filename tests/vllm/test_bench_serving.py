@@ -1,0 +1,89 @@
+"""`kvferry bench serving`, on a small model and with small workloads."""
+
+import json
+import math
+import shlex
+
+import pytest
+from engines import DTYPE, NO_WARM_UP
+
+from kvferry._bench.serving import rounds
+from kvferry._bench.serving.client import Answer
+from kvferry._bench.serving.scoreboard import logprob_difference
+from kvferry._bench.serving.workloads import Sizes, one_replicas_share
+from kvferry._cli.trace import TimedRequest
+from kvferry._main import main
+
+SMALL = Sizes(
+    prompts=(300,),
+    chats=2,
+    chat_tokens=270,
+    turn_tokens=10,
+    reply_tokens=2,
+    short_prompts=4,
+    short_prompt_tokens=8,
+    long_reply_tokens=8,
+    decoders=2,
+    handoffs=2,
+    context=512,
+)
+
+
+def test_the_workloads_run_and_the_cache_comes_from_where_they_say(
+    dense, tmp_path, monkeypatch, capsys
+):
+    monkeypatch.setattr(rounds, "SIZES", SMALL)
+    trace, results, plot = (tmp_path / name for name in ("trace.jsonl", "out.json", "out.png"))
+    request = {"input_length": 300, "output_length": 3, "hash_ids": [7]}
+    trace.write_text("".join(json.dumps({"timestamp": ms, **request}) + "\n" for ms in (0, 9000)))
+    flags = ["--dtype", DTYPE, "--enforce-eager", "--kernel-config", json.dumps(NO_WARM_UP)]
+    options = {
+        "--model": dense.path,
+        "--workloads": "first-token,chats,short-prompts,beside-restores,trace,handoff",
+        "--connectors": "kvferry",
+        "--rounds": 1,
+        "--cache-bytes": "64MiB",
+        "--host-bytes": "64MiB",
+        "--trace": trace,
+        "--engine-flags": shlex.join(flags),
+        "--json": results,
+        "--plot": plot,
+    }
+    status = main(["bench", "serving", *(f"{name}={value}" for name, value in options.items())])
+    assert status == 0, capsys.readouterr().err
+
+    tables = json.loads(results.read_text())["tables"]
+    restored = tables["offload"]["first token, 300, from host"]
+    assert restored["none"]["cached_share"] == 0
+    assert restored["kvferry"]["cached_share"] == 256 / 300
+    assert restored["kvferry"]["logprob_difference"] < dense.tolerance
+    assert len(tables["offload"]["2 chats, later turn"]["kvferry"]["seconds"]) == 2
+    assert tables["offload"]["trace, between tokens, p99"]["kvferry"]["seconds"][0] > 0
+    assert tables["handoff"]["decode's first token, 300"]["kvferry"]["cached_share"] == 299 / 300
+    assert "4 short prompts" in capsys.readouterr().out
+    assert plot.read_bytes().startswith(b"\x89PNG")
+
+
+@pytest.mark.parametrize(
+    ("ours", "theirs", "difference"),
+    [
+        ({"a": -1.0, "b": -2.0}, {"a": -1.0, "b": -2.0}, 0),
+        ({"a": -1.0, "b": -2.0}, {"a": -1.5, "b": -2.0}, 0.5),
+        ({"a": -1.0, "b": -2.0}, {"a": -1.0, "c": -2.0}, 0),  # A tie for the last place.
+        ({"a": -1.0, "b": -3.0}, {"c": -1.0, "b": -3.0}, 2),
+        ({}, {"a": -1.0}, math.inf),
+    ],
+)
+def test_answers_are_compared_by_their_likeliest_first_tokens(ours, theirs, difference):
+    one, other = (Answer(0, 1, first_logprobs=each) for each in (ours, theirs))
+    assert logprob_difference(one, other) == logprob_difference(other, one) == difference
+
+
+def test_a_replica_gets_whole_conversations():
+    trace = [
+        TimedRequest(100 * turn + chat, 1, 1, [0, 1 + chat, *range(100, 100 + turn)])
+        for chat in range(64)
+        for turn in range(2)
+    ]
+    assert [request.seconds for request in one_replicas_share(trace, 9)] == [0, 32, 100, 132]
+    assert len(one_replicas_share(trace, 3)) == 3
