@@ -78,7 +78,11 @@ void TcpLaneThread::run() {
       try {
         progress |= move_batch(streams_.at(id), slices);
       } catch (const std::exception& error) {
+        // A failed read ends its link, which then closes the stream. Closing it here could let the
+        // sender's "broken pipe" arrive first, and hide the cause. A discard reports to no one.
+        const bool discards = slices.front().data == nullptr;
         fail_stream(id, error.what());
+        if (discards) streams_.at(id).tls.reset();
       }
       entry = slices.empty() ? queued_.erase(entry) : std::next(entry);
     }
@@ -120,10 +124,10 @@ void TcpLaneThread::run_command(Command& command) {
     epoll_event event{.events = EPOLLET | (sends ? EPOLLOUT : EPOLLIN), .data = {}};
     if (epoll_ctl(epoll_.get(), EPOLL_CTL_ADD, socket, &event) != 0)
       fail_stream(id, "its socket cannot be watched: " + std::generic_category().message(errno));
-  } else if (const OpenStream& stream = streams_.at(id); stream.tls) {
-    queued_[id].push_back(std::move(command.slice));
+  } else if (const OpenStream& stream = streams_.at(id); stream.failure) {
+    command.slice.completion->fail(*stream.failure);
   } else {
-    command.slice.completion->fail(stream.failure);
+    queued_[id].push_back(std::move(command.slice));
   }
 }
 
@@ -151,12 +155,12 @@ bool TcpLaneThread::receive_batch(TlsStream& stream, Slice& slice) {
   return received > 0;
 }
 
-/// Closes the stream, and fails its slices. Leaves an empty entry in `queued_`, if there is one.
+/// Stops using the stream, and fails its slices. Leaves an empty entry in `queued_`, if there is
+/// one.
 void TcpLaneThread::fail_stream(std::uint64_t id, const std::string& failure) {
   OpenStream& stream = streams_.at(id);
-  if (!stream.tls) return;
+  if (stream.failure) return;
   epoll_ctl(epoll_.get(), EPOLL_CTL_DEL, stream.tls->socket().descriptor(), nullptr);
-  stream.tls.reset();
   stream.failure = failure;
   const auto queued = queued_.find(id);
   if (queued == queued_.end()) return;

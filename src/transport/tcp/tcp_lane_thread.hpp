@@ -5,6 +5,7 @@
 #include <map>
 #include <memory>
 #include <mutex>
+#include <optional>
 #include <string>
 #include <thread>
 #include <vector>
@@ -72,9 +73,9 @@ class TcpLaneThread {
   };
 
   struct OpenStream {
-    std::unique_ptr<TlsStream> tls;  ///< Null after a failure.
+    std::unique_ptr<TlsStream> tls;  ///< Null once it is closed.
     bool sends = false;
-    std::string failure{};
+    std::optional<std::string> failure{};
   };
 
   void post(Command command);
