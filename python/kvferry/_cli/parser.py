@@ -36,7 +36,7 @@ SERVING_CONNECTORS = ("kvferry", "offloading", "simple", "lmcache", "nixl")
 _TRANSPORTS = ("auto", "tcp", "ucx", "nixl")
 
 
-def _add_device(parser: argparse.ArgumentParser) -> None:
+def _add_device(parser: argparse._ActionsContainer) -> None:
     parser.add_argument(
         "--device", choices=("cpu", "cuda"), help="default: cuda, if there is a GPU"
     )
@@ -80,7 +80,8 @@ def _add_doctor(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--ucx-library", metavar="FILE", help="a libucp.so in place of the system's"
     )
-    add = parser.add_argument_group("measuring the link between two hosts").add_argument
+    link = parser.add_argument_group("measuring the link between two hosts")
+    add = link.add_argument
     add(
         "--listen",
         nargs="?",
@@ -91,7 +92,7 @@ def _add_doctor(parser: argparse.ArgumentParser) -> None:
     add("--peer", metavar="HOST:PORT", help="the address that --listen has printed")
     add("--secret-file", metavar="FILE", help="the same on both (default: $KVFERRY_SECRET)")
     add("--transport", choices=_TRANSPORTS, help="as for an agent (default: auto)")
-    add("--device", choices=("cpu", "cuda"), help="default: cuda, if there is a GPU")
+    _add_device(link)
 
 
 def _add_serve(parser: argparse.ArgumentParser) -> None:
