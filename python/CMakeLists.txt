@@ -18,6 +18,7 @@ kvferry_add_module(_core
   bindings/copy.cpp
   bindings/layout.cpp
   bindings/module.cpp
+  bindings/object_store.cpp
   bindings/operands.cpp
   bindings/sparse.cpp
   bindings/store.cpp

@@ -24,6 +24,8 @@ ORDER = (
     "store/schema",
     "store/index",
     "store/tier",
+    "store/disk",
+    "store/cluster",
     "store/service",
     "store/rpc",
     "store/client",

@@ -8,7 +8,8 @@
 # CMake, Ninja, OpenSSL 3, and a python3 with PyTorch 2.11 or later, torchvision, Triton, pip, pytest,
 # pytest-timeout, aiohttp, annotated-doc, attrs, cloudpickle, einops, httpx, Numba, NumPy,
 # nvidia-ml-py, OpenCV, Pillow, prometheus-client, psutil, py-cpuinfo, PyYAML, regex, requests, rich,
-# safetensors, tiktoken, tokenizers 0.23, tqdm and uvloop.
+# safetensors, tiktoken, tokenizers 0.23, tqdm and uvloop. LMCache needs PyTorch 2.11 itself, CuPy,
+# grpcio, protobuf and sortedcontainers.
 #
 # All goes into a virtual environment in build/gpu-vllm, and a second run redoes only what changed.
 # $KVFERRY_SOURCE names another tree to install kvferry from, such as an earlier release's.
@@ -33,7 +34,6 @@ make_environment() {
   # The machine's packages come after the pack's. --system-site-packages would miss them if python3
   # is itself in a virtual environment.
   python3 -c 'import site; print(*site.getsitepackages(), sep="\n")' >"$site/machine.pth"
-  [[ ! -f $site/proxy.py ]] || mv "$site/proxy.py" "$venv/"
 }
 
 # Copying a tree to this machine may give its files any times, on which Ninja relies. So the build

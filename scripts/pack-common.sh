@@ -27,14 +27,14 @@ pack_ucx() {
   find "$site/libucx/lib" -type f \( ! -name '*.so.0' -o -name '*perftest*' \) -delete
 }
 
-# Only what NIXL's UCX back end needs on one host.
+# Only what NIXL's UCX back end needs on one host, from C and from Python.
 pack_nixl() {
   pack "$work/nixl" "$(grep -om1 'nixl-cu13[^"]*' pyproject.toml)"
   (
     cd "$work/nixl"
-    kept=(.nixl_cu13.mesonpy.libs/{libnixl_capi.so,plugins/libplugin_UCX.so}
+    kept=(.nixl_cu13.mesonpy.libs/{libnixl_capi.so,plugins/libplugin_UCX.so} nixl_cu13/*.so
       nixl_cu13.libs/ucx/libuc{t_cuda,m_cuda,t_cma}.so*)
-    cp --parents --target-directory "$site" "${kept[@]}" nixl_cu13/__init__.py
+    cp --parents --target-directory "$site" "${kept[@]}" nixl_cu13/*.py
     ldd "${kept[@]}" | grep -o '=> /.*nixl_cu13.* ' | cut -c 4- | sed 's/ $//' |
       xargs -d '\n' realpath --relative-to . | sort -u | xargs cp --parents --target-directory "$site"
   )

@@ -1,12 +1,16 @@
 #!/usr/bin/env bash
-# Packs vLLM into offline/vllm.tar.xz, for scripts/gpu-vllm.sh on a Hopper machine with no network.
+# Packs vLLM, NIXL and LMCache into offline/vllm.tar.xz, for scripts/gpu-vllm.sh on a Hopper machine
+# with no network.
 #
 #   scripts/pack-vllm.sh [PYTHON]      that machine's Python (default: 3.12)
 #
 # Run it on Debian or Ubuntu, with a package index, zstd and 2 GB in $TMPDIR; it needs no GPU. The
-# pack stays under 58 MB, so it has only what tests/vllm needs: no quantised weights, DeepGEMM or
-# FlashInfer, and of FlashAttention only version 3: for heads of up to 64 and, except in fp8, for heads
-# of 128 and latent attention. vLLM's proxy goes along if `make test-vllm` has fetched it.
+# first run compiles LMCache into build/lmcache, which takes nvcc 13, that Python with its headers, and
+# 8 GB more. $MAX_JOBS limits the compile jobs.
+#
+# The pack stays under 61.5 MB, so it has only what tests/vllm and the serving benchmark need: no
+# quantised weights, DeepGEMM or FlashInfer, and of FlashAttention only version 3: for heads of up to 64
+# and, except in fp8, for heads of 128 and latent attention. vllm-router is too large.
 set -euo pipefail
 cd "$(dirname "$0")/.."
 
@@ -32,17 +36,40 @@ dependencies=(
   starlette==1.11.2 transformers==5.27.1 truststore==0.10.5 typing-extensions==4.16.0
   typing-inspection==0.4.5 uvicorn==0.58.0 watchfiles==1.3.0 xgrammar==0.2.9
 )
+# Likewise for LMCache, whose server keeps its cache in host memory only.
+lmcache=0.5.7.post1
+lmcache_dependencies=(cffi==2.1.1 cryptography==51.0.1 opentelemetry-api==1.46.2)
+
+# The published extension does not load with PyTorch 2.11, and LMCache would then copy in Python.
+build_lmcache() (
+  "python$python" -m venv "$work/builder"
+  PATH=$work/builder/bin:$PATH
+  pip install --quiet --no-compile torch==2.11.0 grpcio-tools==1.78.0 ninja numpy 'setuptools<81' \
+    setuptools-scm
+  TORCH_CUDA_ARCH_LIST=9.0 CFLAGS='-O3 -DNDEBUG' pip wheel --quiet --no-deps --no-build-isolation \
+    --no-cache-dir --no-binary lmcache --wheel-dir build/lmcache "lmcache==$lmcache"
+)
 
 echo "== UCX, NIXL, OpenSSL's headers and the build's back end"
 pack_ucx
+find "$site/libucx/lib" -name '*.so.0' -exec strip --strip-debug {} +
 pack_nixl
+pack "$site" "$(grep -om1 'nixl-cu13[^"]*' pyproject.toml | sed s/-cu13//)"
+rm -r "$site/nixl_ep" # vLLM would import it, and its kernels are left out.
 pack_openssl_headers
 pack "$site" "$(grep -om1 'scikit-build-core[^"]*' pyproject.toml)" \
   "$(grep -om1 'nanobind[^"]*' pyproject.toml)"
 
+echo "== LMCache and its dependencies"
+wheel=build/lmcache/lmcache-$lmcache-cp${python/./}-cp${python/./}-linux_$(uname -m).whl
+[[ -f $wheel ]] || build_lmcache
+pack "$work/lmcache" "$wheel" "${lmcache_dependencies[@]}"
+rm -r "$work"/lmcache/{bin,cffi,cffi-*,lmcache/{tools,lmcache_fs.*,lmcache_redis.*}}
+find "$work"/lmcache/{lmcache,cryptography} -name '*.so' -exec strip {} +
+mv "$work"/lmcache/* "$site/"
+
 echo "== vLLM and its dependencies"
 pack "$work/vllm" "vllm==$(sed -n 's/^vllm=//p' scripts/vllm-env.sh)" "${dependencies[@]}"
-[[ ! -f build/vllm/proxy.py ]] || cp build/vllm/proxy.py "$site/"
 cd "$work/vllm"
 rm -r bin mistral_common/data pycountry/locales vllm/{vllm-rs,_deepselect_C*,_flashkda_C*} \
   vllm/third_party/{deep_gemm,fmha_sm100,tml_fa4} vllm/vllm_flash_attn/{cute,_vllm_fa2_C*} \
@@ -51,6 +78,19 @@ find vllm -name '*.so' -exec strip {} +
 # vLLM calls this as it shuts down, and PyTorch 2.11 has it only under a private name.
 sed -i 's/torch\.accelerator\.empty_host_cache()/torch._C._host_emptyCache()/' \
   vllm/distributed/parallel_state.py
+# vLLM's copy of LMCache's connector needs a later LMCache, and LMCache's own needs names that vLLM
+# has dropped. These stand in for them, for models with full attention only.
+cat >vllm/distributed/kv_transfer/kv_connector/v1/lmcache_mp_connector.py <<'PYTHON'
+from vllm.v1 import kv_cache_interface as kv
+from vllm.v1.core.sched.output import CachedRequestData
+
+kinds = {kv.AttentionSpec: kv.KVCacheSpecKind.FULL_ATTENTION}
+kv.get_kv_cache_spec_kind = lambda spec: kinds[type(spec)]
+kv.KVCacheGroup.kv_cache_spec = property(lambda group: group)
+CachedRequestData.resumed_req_ids = frozenset()  # A resumed request now comes as a new one.
+
+from lmcache.integration.vllm.lmcache_mp_connector import LMCacheMPConnector
+PYTHON
 
 echo "== GPU code"
 other_models='fp32_router_gemm|minimax|inkling|muse_spark|hy_v4|4ergo'

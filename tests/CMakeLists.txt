@@ -36,6 +36,7 @@ add_executable(kvferry_tests
   copy/copy_test.cpp
   copy/executor_test.cpp
   copy/host_test.cpp
+  copy/packing_test.cpp
   copy/segments_test.cpp
   staging/arena_test.cpp
   transport/address_test.cpp
@@ -47,6 +48,7 @@ add_executable(kvferry_tests
   transfer/agent/agent_test.cpp
   transfer/protocol/faults_test.cpp
   transfer/protocol/overlap_test.cpp
+  transfer/protocol/packing_test.cpp
   transfer/protocol/path_choice_test.cpp
   transfer/protocol/protocol_test.cpp
   transfer/protocol/sharing_test.cpp
@@ -54,8 +56,11 @@ add_executable(kvferry_tests
   store/schema/page_region_test.cpp
   store/index/index_test.cpp
   store/rpc/server_test.cpp
+  store/client/packing_test.cpp
   store/client/store_test.cpp
-  store/tier/tier_test.cpp
+  store/disk/disk_test.cpp
+  store/disk/faulty_disk_test.cpp
+  store/cluster/cluster_test.cpp
   compatibility/wire_test.cpp
   topk/route_test.cpp
   topk/topk_test.cpp
@@ -72,16 +77,17 @@ gtest_discover_tests(kvferry_tests DISCOVERY_MODE PRE_TEST NO_PRETTY_VALUES PROP
 if(NOT KVFERRY_SANITIZE OR KVFERRY_SANITIZE STREQUAL "thread")
   add_executable(kvferry_emulated_tests
     support/scores.cpp emulator/fibers.cpp support/decoding.cpp emulator/sparse_test.cpp
-    emulator/topk_test.cpp)
+    emulator/packing_test.cpp emulator/topk_test.cpp)
   set_target_properties(kvferry_emulated_tests PROPERTIES UNITY_BUILD OFF)
   target_include_directories(kvferry_emulated_tests PRIVATE emulator .)
   target_compile_options(kvferry_emulated_tests PRIVATE -O1 -fno-strict-aliasing)
-  target_link_libraries(kvferry_emulated_tests PRIVATE kvferry_core GTest::gtest_main)
+  target_link_libraries(kvferry_emulated_tests PRIVATE kvferry_ranks GTest::gtest_main)
   gtest_discover_tests(kvferry_emulated_tests DISCOVERY_MODE PRE_TEST NO_PRETTY_TYPES)
 endif()
 if(KVFERRY_SANITIZE STREQUAL "thread")
   add_executable(kvferry_threaded_tests support/checks.cpp
-    store/rpc/server_test.cpp store/client/store_test.cpp store/tier/tier_test.cpp
+    store/rpc/server_test.cpp store/client/store_test.cpp store/disk/faulty_disk_test.cpp
+    store/cluster/cluster_test.cpp
     transfer/agent/agent_test.cpp transfer/agent/threads_test.cpp
     transfer/agent/transport_test.cpp)
   kvferry_unity_by_folder(kvferry_threaded_tests)

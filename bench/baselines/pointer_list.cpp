@@ -27,9 +27,9 @@ void PointerList::append(Fragment fragment) {
   list[count_++] = fragment;
 }
 
-void PointerList::build(const Plan& plan, const std::byte* packed) {
+void PointerList::build(const Plan& plan, const std::byte* linear) {
   count_ = 0;
-  const PlanView view = plan.view(plan.whole(), packed);
+  const PlanView view = plan.view(plan.whole(), linear);
   view.for_each_piece(plan.whole(), [&](const Piece& piece, std::uint32_t, std::uint32_t bytes) {
     const std::uint32_t row_bytes = piece.row_bytes.value;
     for (std::uint32_t flat_row = 0; flat_row < bytes / row_bytes; ++flat_row) {

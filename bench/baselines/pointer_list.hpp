@@ -24,7 +24,7 @@ class PointerList {
   explicit PointerList(bool on_gpu) : on_gpu_(on_gpu) {}
 
   /// Lists the fragments of the whole plan.
-  void build(const Plan& plan, const std::byte* packed);
+  void build(const Plan& plan, const std::byte* linear);
   [[nodiscard]] std::span<const Fragment> fragments() const {
     return {reinterpret_cast<const Fragment*>(host_.data()), count_};
   }

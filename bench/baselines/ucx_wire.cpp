@@ -102,11 +102,11 @@ PointerList& UcxWire::list_for(const Buffer& buffer) {
 void UcxWire::serve_listed(const Buffer& staging, const Span& source, const Span& destination) {
   receive_text();
   const Plan plan = Plan::gather(*Access::data(source), elect_one(source, destination).boxes);
-  require(plan.packed_bytes() <= staging.size(), "the buffer is too small");
+  require(plan.linear_bytes() <= staging.size(), "the buffer is too small");
   list_for(staging).build(plan, staging.data());
   list_for(staging).run();
   const ucp_request_param_t params = params_for(staging);
-  await(UCX_FUNCTION(ucp_tag_send_nbx)(endpoint_, staging.data(), plan.packed_bytes(), kBytesTag,
+  await(UCX_FUNCTION(ucp_tag_send_nbx)(endpoint_, staging.data(), plan.linear_bytes(), kBytesTag,
                                        &params));
 }
 
@@ -114,10 +114,10 @@ void UcxWire::fetch_listed(const Buffer& staging, const Span& source, const Span
   send_text("go");
   const Plan plan = Plan::scatter(*Access::data(source), elect_one(source, destination).boxes,
                                   *Access::data(destination));
-  require(plan.packed_bytes() <= staging.size(), "the buffer is too small");
+  require(plan.linear_bytes() <= staging.size(), "the buffer is too small");
   list_for(staging).build(plan, staging.data());
   const ucp_request_param_t params = params_for(staging);
-  await(UCX_FUNCTION(ucp_tag_recv_nbx)(worker_.native(), staging.data(), plan.packed_bytes(),
+  await(UCX_FUNCTION(ucp_tag_recv_nbx)(worker_.native(), staging.data(), plan.linear_bytes(),
                                        kBytesTag, kWholeTag, &params));
   list_for(staging).run();
 }

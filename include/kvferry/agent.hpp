@@ -4,6 +4,7 @@
 #include <cstdint>
 #include <functional>
 #include <memory>
+#include <optional>
 #include <string>
 #include <string_view>
 #include <vector>
@@ -51,6 +52,9 @@ struct AgentOptions {
   /// "host" or "host:port" for `Agent::address`, if peers reach the agent elsewhere than at
   /// `listen`.
   std::string advertise{};
+  /// Whether bf16 is packed into 12 bits a value, with no loss, on the lanes between hosts. It is
+  /// packed only if both agents want that. By default, an agent does for a cache on a GPU.
+  std::optional<bool> pack{};
 };
 
 struct SendOptions {
@@ -65,6 +69,9 @@ struct SendOptions {
 struct ReceiveOptions {
   int receivers = 1;  ///< How many ranks name these sources for this key, this one included.
   Stream stream{};    ///< Nothing is written before the work now on this stream has finished.
+  /// How long to wait for the sends, if longer than the agent's timeout. A source that is silent
+  /// for that timeout still fails the receive.
+  Seconds wait_for_send{0};
 };
 
 /// The resources that an agent holds at one moment.

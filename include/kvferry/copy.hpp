@@ -2,6 +2,7 @@
 #pragma once
 
 #include <cstdint>
+#include <optional>
 #include <span>
 
 #include "kvferry/cache.hpp"
@@ -24,7 +25,8 @@ struct CopyPolicy {
   /// For each direction, the mean fragment size at and above which DMA is chosen.
   std::int64_t dma_bytes_to_gpu = 48 << 10;
   std::int64_t dma_bytes_to_host = 128 << 10;
-  int max_sms = 4;  ///< The most SMs that the kernel may occupy.
+  int max_sms = 4;                       ///< The most SMs that the kernel may occupy.
+  std::optional<int> max_sms_to_host{};  ///< Replaces `max_sms` for copies to the host.
 };
 
 struct CopyOptions {

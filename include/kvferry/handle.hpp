@@ -62,6 +62,9 @@ class KVFERRY_API Handle {
   /// Whether all planes of `layer` and of the layers before it are in place. Only a restore reports
   /// layers before it is done.
   [[nodiscard]] bool layer_done(int layer) const;
+  /// The share of a restore's layers that are in place. Empty until its copy has begun or is on the
+  /// GPU's queue, and after a failure. Any other operation reports only its success, as 1.
+  [[nodiscard]] std::optional<double> progress() const;
   /// Makes later work on `stream` wait until `layer_done(layer)`, or throws the error that keeps
   /// the layer from arriving. Where the GPU cannot do the waiting, this call blocks instead.
   void wait_layer(int layer, Stream stream = {}) const;

@@ -23,6 +23,7 @@ struct Stats {
   std::uint64_t sms = 0;  ///< How many SMs the kernel of `method` used.
   /// What carried a transfer: "direct", "shared_memory", "tcp", "ucx", "nixl" or "mixed".
   std::string lane;
+  std::uint64_t packed_bytes = 0;  ///< The part of `bytes` that moved in 12 bits a value.
 };
 
 }  // namespace kvferry

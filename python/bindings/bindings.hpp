@@ -35,7 +35,8 @@ inline nb::bytes to_python(const std::string& bytes) {
 inline auto to_tuple(Stats stats) {
   return std::tuple(std::move(stats.path), std::move(stats.reason), stats.bytes, stats.chunks,
                     stats.launches, stats.staging_bytes, stats.wait_seconds, stats.move_seconds,
-                    stats.total_seconds, std::move(stats.method), stats.sms, std::move(stats.lane));
+                    stats.total_seconds, std::move(stats.method), stats.sms, std::move(stats.lane),
+                    stats.packed_bytes);
 }
 
 /// Releases the arrays whose last reference was dropped without the GIL. Call with the GIL held.

@@ -27,14 +27,17 @@ void bind_copy(nb::module_& module) {
       .value("dma", CopyMethod::dma);
   nb::class_<CopyPolicy>(module, "CopyPolicy")
       .def(nb::init<>())
-      .def("__init__",
-           [](CopyPolicy* self, CopyMethod method, std::int64_t to_gpu, std::int64_t to_host,
-              int sms) {
-             detail::validate(*new (self) CopyPolicy{.method = method,
-                                                     .dma_bytes_to_gpu = to_gpu,
-                                                     .dma_bytes_to_host = to_host,
-                                                     .max_sms = sms});
-           })
+      .def(
+          "__init__",
+          [](CopyPolicy* self, CopyMethod method, std::int64_t to_gpu, std::int64_t to_host,
+             int sms, std::optional<int> sms_to_host) {
+            detail::validate(*new (self) CopyPolicy{.method = method,
+                                                    .dma_bytes_to_gpu = to_gpu,
+                                                    .dma_bytes_to_host = to_host,
+                                                    .max_sms = sms,
+                                                    .max_sms_to_host = sms_to_host});
+          },
+          nb::arg(), nb::arg(), nb::arg(), nb::arg(), nb::arg().none())
       .def_ro("dma_bytes_to_gpu", &CopyPolicy::dma_bytes_to_gpu)
       .def_ro("dma_bytes_to_host", &CopyPolicy::dma_bytes_to_host)
       .def_ro("max_sms", &CopyPolicy::max_sms);

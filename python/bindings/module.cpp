@@ -7,6 +7,7 @@
 #include "bindings.hpp"
 #include "kvferry/device.hpp"
 #include "kvferry/error.hpp"
+#include "runtime/gpu.hpp"
 
 namespace kvferry::python {
 namespace {
@@ -47,6 +48,8 @@ NB_MODULE(_core, module) {  // NOLINT: the macro's own code.
   nb::register_exception_translator(translate);
   module.attr("VERSION") = KVFERRY_VERSION;
   module.def("gpu_count", kvferry::gpu_count);
+  module.def("gpu_pci_address",
+             [](int gpu) { return kvferry::detail::gpu::properties(gpu).pci_address; });
   bind_arrays(module);
   bind_layout(module);
   bind_copy(module);

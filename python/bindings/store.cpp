@@ -11,6 +11,8 @@
 #include <memory>
 
 #include "bindings.hpp"
+#include "object_store.hpp"
+#include "runtime/os/memory_limit.hpp"
 #include "runtime/require.hpp"
 
 namespace kvferry::python {
@@ -19,7 +21,10 @@ namespace {
 using namespace nb::literals;
 using Tokens = nb::ndarray<const std::int64_t, nb::ndim<1>, nb::c_contig, nb::device::cpu>;
 /// A hit as kvferry.Hit holds and pickles it.
-using HitTuple = std::tuple<std::int64_t, std::uint64_t, std::uint64_t, std::int64_t>;
+using HitTuple = std::tuple<std::int64_t, std::uint64_t, std::uint64_t, std::int64_t, std::int64_t>;
+using TiersTuple = std::tuple<bool, bool>;
+using EventTuple =
+    std::tuple<std::uint64_t, std::string, nb::bytes, std::int64_t, TiersTuple, TiersTuple>;
 
 PageKeys to_keys(const nb::list& list) {
   PageKeys keys;
@@ -68,14 +73,54 @@ NamedCounts by_name(const StoreStats& stats) {
           {"expired_leases", stats.expired_leases},
           {"abandoned_puts", stats.abandoned_puts},
           {"corrupt_parts", stats.corrupt_parts},
-          {"disk_errors", stats.disk_errors}};
+          {"disk_errors", stats.disk_errors},
+          {"unsaved_pages", stats.unsaved_pages},
+          {"late_lookups", stats.late_lookups},
+          {"has_cluster", stats.has_cluster},
+          {"cluster_up", stats.cluster_up},
+          {"cluster_hit_tokens", stats.cluster_hit_tokens},
+          {"cluster_sent_bytes", stats.cluster_sent_bytes},
+          {"cluster_received_bytes", stats.cluster_received_bytes},
+          {"cluster_errors", stats.cluster_errors},
+          {"unshared_pages", stats.unshared_pages}};
 }
 
-HitTuple from_hit(const Hit& hit) { return {hit.tokens, hit.store, hit.lease, hit.disk_tokens}; }
+HitTuple from_hit(const Hit& hit) {
+  return {hit.tokens, hit.store, hit.lease, hit.disk_tokens, hit.cluster_tokens};
+}
 
 Hit to_hit(const HitTuple& tuple) {
-  const auto [tokens, store, lease, disk_tokens] = tuple;
-  return {.tokens = tokens, .store = store, .lease = lease, .disk_tokens = disk_tokens};
+  const auto [tokens, store, lease, disk_tokens, cluster_tokens] = tuple;
+  return {.tokens = tokens,
+          .store = store,
+          .lease = lease,
+          .disk_tokens = disk_tokens,
+          .cluster_tokens = cluster_tokens};
+}
+
+auto read_events(Store& store, std::optional<std::uint64_t> after) {
+  PageEvents found;
+  {
+    const GilRelease release;
+    found = store.events(after);
+  }
+  std::vector<EventTuple> events;
+  events.reserve(found.events.size());
+  for (const PageEvent& event : found.events) {
+    events.emplace_back(event.sequence, event.model, to_python(event.key), event.position,
+                        TiersTuple(event.before.host, event.before.disk),
+                        TiersTuple(event.after.host, event.after.disk));
+  }
+  return std::tuple(std::move(events), found.last, found.lost);
+}
+
+auto read_usage(const Store& store) {
+  using Count = std::uint64_t;
+  std::vector<std::tuple<std::string, Count, Count, Count, Count>> models;
+  for (const ModelUsage& usage : store.usage())
+    models.emplace_back(usage.model, usage.host_pages, usage.host_bytes, usage.disk_pages,
+                        usage.disk_bytes);
+  return models;
 }
 
 void bind_spec(nb::module_& module) {
@@ -108,22 +153,25 @@ void bind_spec(nb::module_& module) {
 
 void bind_options(nb::module_& module) {
   nb::class_<StoreOptions>(module, "StoreOptions")
-      .def("__init__", [](StoreOptions* self, std::int64_t page_tokens, std::int64_t host_bytes,
-                          const nb::bytes& disk_path, std::int64_t disk_bytes, double put_timeout) {
-        new (self) StoreOptions{.page_tokens = page_tokens,
-                                .host_bytes = host_bytes,
-                                .disk_path = from_python(disk_path),
-                                .disk_bytes = disk_bytes,
-                                .put_timeout = Seconds(put_timeout)};
-      });
+      .def("__init__",
+           [](StoreOptions* self, std::int64_t page_tokens, std::int64_t host_bytes,
+              const nb::bytes& disk_path, std::int64_t disk_bytes, double put_timeout) {
+             new (self) StoreOptions{.page_tokens = page_tokens,
+                                     .host_bytes = host_bytes,
+                                     .disk_path = from_python(disk_path),
+                                     .disk_bytes = disk_bytes,
+                                     .put_timeout = Seconds(put_timeout)};
+           })
+      .def_ro("host_bytes", &StoreOptions::host_bytes);
   nb::class_<ClientOptions>(module, "ClientOptions")
       .def(
           "__init__",
-          [](ClientOptions* self, const CopyPolicy& policy, std::optional<int> gpu,
-             double timeout) {
-            new (self) ClientOptions{.policy = policy, .gpu = gpu, .timeout = Seconds(timeout)};
+          [](ClientOptions* self, const CopyPolicy& policy, std::optional<int> gpu, double timeout,
+             std::optional<bool> pack) {
+            new (self) ClientOptions{
+                .policy = policy, .gpu = gpu, .timeout = Seconds(timeout), .pack = pack};
           },
-          "policy"_a, "gpu"_a.none(), "timeout"_a);
+          "policy"_a, "gpu"_a.none(), "timeout"_a, "pack"_a.none());
 }
 
 void bind_client(nb::module_& module) {
@@ -150,12 +198,18 @@ void bind_client(nb::module_& module) {
              const GilRelease release;
              return store.peek(specs, keys);
            })
-      .def("lookup",
-           [](Store& store, const std::vector<CacheSpec>& specs, const nb::list& list, double ttl) {
-             const PageKeys keys = to_keys(list);
-             const GilRelease release;
-             return from_hit(store.lookup(specs, keys, Seconds(ttl)));
-           })
+      .def(
+          "lookup",
+          [](Store& store, const std::vector<CacheSpec>& specs, const nb::list& list, double ttl,
+             std::optional<double> timeout) {
+            const PageKeys keys = to_keys(list);
+            const GilRelease release;
+            return from_hit(
+                store.lookup(specs, keys, Seconds(ttl), std::optional<Seconds>(timeout)));
+          },
+          "specs"_a, "keys"_a, "ttl"_a, "timeout"_a.none())
+      .def("usage", read_usage, WithoutGil())
+      .def("events", read_events, "after"_a.none())
       .def(
           "release", [](Store& store, const HitTuple& hit) { store.release(to_hit(hit)); },
           WithoutGil())
@@ -176,10 +230,15 @@ struct Server {
 
 void bind_server(nb::module_& module) {
   nb::class_<Server>(module, "StoreServer")
-      .def("__init__",
-           [](Server* self, const nb::bytes& address, const StoreOptions& options) {
-             new (self) Server{std::make_shared<StoreServer>(from_python(address), options)};
-           })
+      .def(
+          "__init__",
+          [](Server* self, const nb::bytes& address, StoreOptions options, nb::object cluster) {
+            const std::string path = from_python(address);
+            if (!cluster.is_none()) options.cluster = wrap_object_store(std::move(cluster));
+            const GilRelease release;
+            new (self) Server{std::make_shared<StoreServer>(path, options)};
+          },
+          "address"_a, "options"_a, "cluster"_a.none() = nb::none())
       .def("stats",
            [](const Server& server) {
              detail::require(server.running != nullptr, "the server is closed");
@@ -196,6 +255,9 @@ void bind_server(nb::module_& module) {
 
 void bind_store(nb::module_& module) {
   module.def("page_keys", make_keys);
+  module.def("memory_limit",
+             [](const nb::bytes& root) { return detail::memory_limit(from_python(root)); });
+  bind_object_store(module);
   bind_spec(module);
   bind_options(module);
   bind_client(module);

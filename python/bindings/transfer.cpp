@@ -40,6 +40,7 @@ void bind_handle(nb::module_& module) {
             handle.ready(options);
           },
           "layers"_a.none(), "tokens"_a.none(), "stream"_a, "meta"_a)
+      .def("progress", &Handle::progress)
       .def("layer_done", &Handle::layer_done)
       .def(
           "wait_layer",
@@ -93,7 +94,8 @@ void bind_agent(nb::module_& module) {
           "__init__",
           [](Agent* self, std::string listen, std::string secret, Path path, std::string transport,
              std::uint64_t arena_bytes, double timeout, std::string ucx_library,
-             std::string nixl_library, bool checksum, LogQueue& log, std::string advertise) {
+             std::string nixl_library, bool checksum, LogQueue& log, std::string advertise,
+             std::optional<bool> pack) {
             const GilRelease release;
             new (self) Agent(
                 {.listen = std::move(listen),
@@ -106,8 +108,11 @@ void bind_agent(nb::module_& module) {
                  .nixl_library = std::move(nixl_library),
                  .checksum = checksum,
                  .log = [&log](LogLevel level, std::string_view text) { log.push(level, text); },
-                 .advertise = std::move(advertise)});
+                 .advertise = std::move(advertise),
+                 .pack = pack});
           },
+          "listen"_a, "secret"_a, "path"_a, "transport"_a, "arena_bytes"_a, "timeout"_a,
+          "ucx_library"_a, "nixl_library"_a, "checksum"_a, "log"_a, "advertise"_a, "pack"_a.none(),
           nb::keep_alive<1, 11>())
       .def_prop_ro("address", &Agent::address)
       .def("stats",
@@ -135,9 +140,12 @@ void bind_agent(nb::module_& module) {
       .def(
           "receive",
           [](Agent& agent, const std::string& key, const Span& span,
-             const std::vector<std::string>& sources, int receivers, std::uintptr_t stream) {
+             const std::vector<std::string>& sources, int receivers, std::uintptr_t stream,
+             double wait_for_send) {
             return agent.receive(key, span, sources,
-                                 {.receivers = receivers, .stream = to_stream(stream)});
+                                 {.receivers = receivers,
+                                  .stream = to_stream(stream),
+                                  .wait_for_send = Seconds(wait_for_send)});
           },
           WithoutGil())
       .def("decline", &Agent::decline, WithoutGil())

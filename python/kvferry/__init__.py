@@ -15,6 +15,7 @@ from ._policy import CopyPolicy
 from ._segments import Buffers, copy_segments
 from ._spec import CacheSpec, Heads, PlaneSpec
 from ._store import Hit, Store
+from ._store_events import ModelUsage, PageEvent, PageEvents
 from ._store_stats import StoreStats
 from ._topk import topk
 
@@ -36,6 +37,9 @@ __all__ = [
     "HotStats",
     "InvalidArgument",
     "Mismatch",
+    "ModelUsage",
+    "PageEvent",
+    "PageEvents",
     "PeerLost",
     "PlanSummary",
     "Plane",

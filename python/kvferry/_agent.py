@@ -62,6 +62,8 @@ class Agent:
         arena_bytes: The size of each staging arena, which is made on first use.
         timeout: The seconds that a transfer may wait for its peer without progress.
         checksum: Compares checksums of the cells on both sides of every transfer.
+        pack: Whether bf16 is packed into 12 bits a value, with no loss, on the lanes between hosts.
+            Both agents must want that. By default, an agent does for a cache on a GPU.
         ucx_library: A libucp.so to load for RDMA in place of the system's.
         nixl_library: A libnixl_capi.so to load in place of the nixl wheel's.
     """
@@ -77,6 +79,7 @@ class Agent:
         arena_bytes: int | None = None,
         timeout: float = 30,
         checksum: bool = False,
+        pack: bool | None = None,
         ucx_library: str | os.PathLike[str] | None = None,
         nixl_library: str | os.PathLike[str] | None = None,
     ) -> None:
@@ -97,6 +100,7 @@ class Agent:
             _checks.instance(checksum, bool, "checksum"),
             lines,
             "" if advertise is None else _checks.text(advertise, "advertise"),
+            None if pack is None else _checks.instance(pack, bool, "pack"),
         )
         try:
             self._log = LogRelay(lines, self.address)
@@ -157,16 +161,19 @@ class Agent:
         *,
         receivers: int = 1,
         stream: Any = None,
+        wait_for_send: float = 0,
     ) -> Handle:
         """Fills `span` from what the agents at `sources` send under `key`, now or later.
 
         `receivers` is the number of ranks that name these sources for this key, this rank included.
-        Nothing is written before the work already queued on `stream` has finished.
+        Nothing is written before the work already queued on `stream` has finished. The sends may
+        take `wait_for_send` seconds to come, or the agent's `timeout` if that is longer.
         """
         handle = _stream(stream, span)
         count = _checks.integer(receivers, "receivers", bits=32)
+        seconds = _checks.seconds(wait_for_send, "wait_for_send")
         native = self._native.receive(
-            _checks.text(key, "key"), span._native, _addresses(sources), count, handle
+            _checks.text(key, "key"), span._native, _addresses(sources), count, handle, seconds
         )
         return Handle(native, self)
 

@@ -41,6 +41,8 @@ class Stats:
     """How many SMs the kernel between host and GPU used."""
     lane: str
     """What carried a transfer: "direct", "shared_memory", "tcp", "ucx", "nixl" or "mixed"."""
+    packed_bytes: int
+    """The part of `bytes` that moved in 12 bits a value."""
 
 
 class Handle:
@@ -170,6 +172,15 @@ class Handle:
         Only a restore reports layers before the whole operation is done.
         """
         return self._native.layer_done(_checks.integer(layer, "layer", bits=32))
+
+    @property
+    def progress(self) -> float | None:
+        """The share of a restore's layers that are in place.
+
+        None until its copy has begun or is on the GPU's queue, and after a failure. Any other
+        operation reports only its success, as 1.
+        """
+        return self._native.progress()
 
     def wait_layer(self, layer: int, *, stream: Any = None) -> None:
         """Makes later work on `stream` wait until `layer_done`, or raises the operation's error.

@@ -10,6 +10,7 @@ from ._cli.cluster import Scenario
 from ._cli.layouts import parse_layout
 from ._cli.parser import SUITES, make_parser
 from ._cli.result_files import ResultFiles
+from ._cluster.mooncake import ClusterOptions, master_of, require_own_address
 from ._errors import Error, InvalidArgument
 from ._models import load_model
 from ._sizes import parse_size
@@ -61,23 +62,29 @@ def _demo(arguments: argparse.Namespace) -> None:
 
 
 def _bench(arguments: argparse.Namespace) -> None:
+    from ._bench.packing import read_sample
     from ._bench.results import BenchSetup
     from ._bench.serving import command as serving
     from ._bench.suites import bench
 
-    known = (*SUITES, "serving")
+    known = (*SUITES, "cluster", "serving")
     if unknown := [suite for suite in arguments.suites if suite not in known]:
         raise InvalidArgument(f"there is no suite '{unknown[0]}'; expected {', '.join(known)}")
     if arguments.json in known:
         raise InvalidArgument(f"--json took '{arguments.json}' for its file; name suites before it")
+    files = ResultFiles(arguments.json, arguments.plot)
     if "serving" in arguments.suites:
-        files = ResultFiles(arguments.json, arguments.plot)
         serving.run(arguments, _device(arguments.device), files)
         return
     arena_bytes = _size(arguments.arena_bytes, "--arena-bytes")
     standard = not (arguments.model or arguments.prefill or arguments.decode)
-    setup = BenchSetup(_scenario(arguments), standard, _device(arguments.device), arena_bytes)
-    bench(arguments.suites or SUITES, setup, ResultFiles(arguments.json, arguments.plot))
+    sample = None
+    if arguments.cache_sample is not None:
+        sample = read_sample(arguments.cache_sample)
+        files.require_no_overwrite(arguments.cache_sample)
+    device = _device(arguments.device)
+    setup = BenchSetup(_scenario(arguments), standard, device, arena_bytes, sample)
+    bench(arguments.suites or SUITES, setup, files)
 
 
 def _doctor(arguments: argparse.Namespace) -> None:
@@ -97,6 +104,23 @@ def _doctor(arguments: argparse.Namespace) -> None:
         measure_peer(arguments.peer, arguments.listen, *shared, **options)
 
 
+def _cluster(arguments: argparse.Namespace) -> ClusterOptions | None:
+    if arguments.cluster is None:
+        if (arguments.cluster_bytes, arguments.cluster_host, arguments.cluster_rdma) != (None,) * 3:
+            raise InvalidArgument(
+                "--cluster-bytes, --cluster-host and --cluster-rdma need --cluster"
+            )
+        return None
+    return ClusterOptions(
+        master_of(arguments.cluster),
+        require_own_address(
+            "127.0.0.1" if arguments.cluster_host is None else arguments.cluster_host
+        ),
+        _size(arguments.cluster_bytes, "--cluster-bytes") or 0,
+        arguments.cluster_rdma,
+    )
+
+
 def _serve(arguments: argparse.Namespace) -> None:
     from ._cli.serve import serve
 
@@ -110,7 +134,19 @@ def _serve(arguments: argparse.Namespace) -> None:
         disk_bytes,
         arguments.put_timeout,
     )
-    serve(arguments.address, options, arguments.metrics)
+    serve(arguments.address, options, _cluster(arguments), arguments.metrics)
+
+
+def _status(arguments: argparse.Namespace) -> None:
+    from ._cli.store_admin import status
+
+    status(arguments.address, arguments.json)
+
+
+def _purge(arguments: argparse.Namespace) -> None:
+    from ._cli.store_admin import purge
+
+    purge(arguments.address, arguments.model)
 
 
 def _replay(arguments: argparse.Namespace) -> None:
@@ -123,7 +159,9 @@ def _replay(arguments: argparse.Namespace) -> None:
     page_bytes = parse_size(arguments.page_bytes, "--page-bytes")
     requests = read_trace(arguments.trace, arguments.page_tokens, arguments.keep_partial)
     files.require_no_overwrite(arguments.trace)
-    replay(requests, arguments.capacity, page_bytes, _device(arguments.device), files)
+    replay(
+        requests, arguments.capacity, arguments.hosts, page_bytes, _device(arguments.device), files
+    )
 
 
 _COMMANDS = {
@@ -132,6 +170,8 @@ _COMMANDS = {
     "bench": _bench,
     "doctor": _doctor,
     "serve": _serve,
+    "status": _status,
+    "purge": _purge,
     "replay": _replay,
 }
 

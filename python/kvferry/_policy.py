@@ -20,6 +20,8 @@ class CopyPolicy:
     dma_bytes_to_host: int = _DEFAULTS.dma_bytes_to_host
     max_sms: int = _DEFAULTS.max_sms
     """The most SMs that the kernel may use."""
+    max_sms_to_host: int | None = None
+    """Replaces `max_sms` for copies to the host."""
 
     def __post_init__(self) -> None:
         _convert(self)
@@ -28,11 +30,13 @@ class CopyPolicy:
 def _convert(policy: CopyPolicy) -> _core.CopyPolicy:
     if _checks.text(policy.method, "method") not in _core.CopyMethod.__members__:
         raise _checks.invalid_value("method", policy.method, '"auto", "kernel" or "dma"')
+    to_host = policy.max_sms_to_host
     return _core.CopyPolicy(
         _core.CopyMethod[policy.method],
         _checks.integer(policy.dma_bytes_to_gpu, "dma_bytes_to_gpu"),
         _checks.integer(policy.dma_bytes_to_host, "dma_bytes_to_host"),
         _checks.integer(policy.max_sms, "max_sms", bits=32),
+        None if to_host is None else _checks.integer(to_host, "max_sms_to_host", bits=32),
     )
 
 

@@ -14,6 +14,7 @@ from ._cache import Cache, Span
 from ._handle import Handle
 from ._policy import CopyPolicy, native_policy
 from ._spec import CacheSpec
+from ._store_events import ModelUsage, PageEvents, page_event
 from ._store_stats import StoreStats
 
 Path = str | os.PathLike[str]
@@ -28,7 +29,7 @@ class Hit:
 
     __slots__ = ("_lease", "_store")
 
-    def __init__(self, lease: tuple[int, int, int, int], store: Store | None = None) -> None:
+    def __init__(self, lease: tuple[int, int, int, int, int], store: Store | None = None) -> None:
         self._lease = lease
         self._store = store
 
@@ -40,6 +41,11 @@ class Hit:
     def disk_tokens(self) -> int:
         """How many of the hit's tokens the lookup had to read from disk."""
         return self._lease[3]
+
+    @property
+    def cluster_tokens(self) -> int:
+        """How many others it had to read from the cluster."""
+        return self._lease[4]
 
     def release(self) -> None:
         """Ends the lease, so that the pages may be evicted. Restores in progress continue."""
@@ -123,12 +129,13 @@ def store_options(
 
 
 def _client_options(
-    policy: CopyPolicy | None, gpu: int | None, timeout: float = 60
+    policy: CopyPolicy | None, gpu: int | None, pack: bool | None, timeout: float = 60
 ) -> _core.ClientOptions:
     return _core.ClientOptions(
         native_policy(policy),
         None if gpu is None else _checks.integer(gpu, "gpu", bits=32),
         _checks.seconds(timeout, "timeout"),
+        None if pack is None else _checks.instance(pack, bool, "pack"),
     )
 
 
@@ -144,6 +151,8 @@ class Store:
         policy: How bytes move between the pool and a GPU.
         gpu: Starts pinning the pool through this GPU at once. Otherwise pinning starts with the
             first span that is on a GPU.
+        pack: Whether puts pack bf16 into 12 bits a value, with no loss. By default those from a
+            GPU do, unless `policy` asks for DMA.
     """
 
     def __init__(
@@ -156,9 +165,10 @@ class Store:
         put_timeout: float = 60,
         policy: CopyPolicy | None = None,
         gpu: int | None = None,
+        pack: bool | None = None,
     ) -> None:
         options = store_options(page_tokens, host_bytes, disk_path, disk_bytes, put_timeout)
-        self._adopt(_core.Store(options, _client_options(policy, gpu)))
+        self._adopt(_core.Store(options, _client_options(policy, gpu, pack)))
 
     @classmethod
     def connect(
@@ -168,9 +178,10 @@ class Store:
         timeout: float = 60,
         policy: CopyPolicy | None = None,
         gpu: int | None = None,
+        pack: bool | None = None,
     ) -> Store:
         """Connects to the socket of `kvferry serve`. `timeout` limits the wait for each reply."""
-        options = _client_options(policy, gpu, timeout)
+        options = _client_options(policy, gpu, pack, timeout)
         store = cls.__new__(cls)
         store._adopt(_core.Store.connect(_checks.path(address, "address"), options))
         return store
@@ -188,6 +199,21 @@ class Store:
     def stats(self) -> StoreStats:
         return StoreStats(**self._native.stats())
 
+    def usage(self) -> list[ModelUsage]:
+        """The models that have any page on this host, by name."""
+        return [ModelUsage(*model) for model in self._native.usage()]
+
+    def events(self, after: int | None = None) -> PageEvents:
+        """The next events after the sequence number `after`, in order.
+
+        With no number there are none, and `last` marks the present. A store records events from the
+        first such call on.
+        """
+        if after is not None and _checks.integer(after, "after") < 0:
+            raise _checks.invalid_value("after", after, "the `last` of an earlier call")
+        events, last, lost = self._native.events(None if after is None else int(after))
+        return PageEvents([page_event(*event) for event in events], last, lost)
+
     def put(self, span: Span, keys: Iterable[bytes], *, stream: Any = None) -> Handle:
         """Stores the span's cells that the store lacks, as far as there is room.
 
@@ -199,18 +225,25 @@ class Store:
         return Handle(self._native.put(span._native, _keys(keys), handle), self, current)
 
     def peek(self, spec: CacheSpec | Iterable[CacheSpec], keys: Iterable[bytes]) -> int:
-        """How many tokens a lookup would find, barring disk errors. Has no side effects."""
+        """How many tokens this host has, in memory or on disk. Has no side effects."""
         return self._native.peek(_specs(spec), _keys(keys))
 
     def lookup(
-        self, spec: CacheSpec | Iterable[CacheSpec], keys: Iterable[bytes], *, ttl: float = 60
+        self,
+        spec: CacheSpec | Iterable[CacheSpec],
+        keys: Iterable[bytes],
+        *,
+        ttl: float = 60,
+        timeout: float | None = None,
     ) -> Hit:
         """Leases the longest prefix for which the store has every cell of the spec or specs.
 
-        Returns once that prefix is in host memory. The lease ends with `Hit.release`, or after
-        `ttl` seconds.
+        Returns once that prefix is in host memory, or after `timeout` with as much of it as is. The
+        default is half of the client's `timeout`. The lease ends with `Hit.release`, or after `ttl`
+        seconds.
         """
-        lease = self._native.lookup(_specs(spec), _keys(keys), _checks.seconds(ttl, "ttl"))
+        limit = None if timeout is None else _checks.seconds(timeout, "timeout")
+        lease = self._native.lookup(_specs(spec), _keys(keys), _checks.seconds(ttl, "ttl"), limit)
         return Hit(lease, self)
 
     def restore(self, hit: Hit, span: Span, *, stream: Any = None) -> Handle:
@@ -223,12 +256,16 @@ class Store:
         handle = _frameworks.stream_handle(stream, current)
         return Handle(self._native.restore(lease, span._native, handle), self, current)
 
-    def purge(self, model: str) -> None:
-        """Removes all pages of `model`, from disk too. Open hits, puts and restores continue."""
-        self._native.purge(_checks.text(model, "model"))
+    def purge(self, model: str) -> bool:
+        """Removes all pages of `model`, in every tier. Open hits, puts and restores continue.
+
+        Returns False if the cluster is unreachable, or a tier has not finished within half of the
+        client's `timeout`. No lookup finds the pages even then, and the store goes on by itself.
+        """
+        return self._native.purge(_checks.text(model, "model"))
 
     def flush(self) -> None:
-        """Waits until the pages of finished puts are on disk, or their writes have failed."""
+        """Waits until the pages of finished puts are in every tier, or their writes have failed."""
         self._native.flush()
 
     def close(self) -> None:

@@ -1,7 +1,7 @@
 // The checksum of a gather's or a scatter's cells. Shared by the CPU and the GPU.
 //
 // The checksum is the sum, modulo 2^64, of each byte times a factor derived from the byte's
-// position in the packed order. Positions are logical and addition commutes, so the result does not
+// position in the linear order. Positions are logical and addition commutes, so the result does not
 // depend on the layout, the word size or the division among threads. It detects accidental
 // corruption, not tampering.
 #pragma once

@@ -31,13 +31,13 @@ class PlanRunner {
 
   [[nodiscard]] const Plan& plan() const { return plan_; }
 
-  void run(Chunk chunk, std::byte* packed, bool wait) const {
+  void run(Chunk chunk, std::byte* linear, bool wait) const {
     if (!device_.is_gpu()) {
-      cpu::run_plan(plan_, chunk, packed);
+      cpu::run_plan(plan_, chunk, linear);
       return;
     }
     const gpu::DeviceScope scope(device_.index);
-    gpu::launch_plan(plan_, chunk, packed, upload_.image(), device_.index, stream_);
+    gpu::launch_plan(plan_, chunk, linear, upload_.image(), device_.index, stream_);
     upload_.keep_alive_for(stream_);
     if (wait) gpu::synchronize(stream_);
   }
@@ -90,7 +90,7 @@ void move_between_devices(const std::vector<SpanPtr>& sources, std::vector<Share
     note_method(stats, "bounce", with_host ? kPageableReason : "it involves a second GPU");
   }
   const Plan plan = Plan::copy(sources, pinned, destination);
-  if (plan.packed_bytes() > 0) enqueue_host_plan(plan, config, {}, stats);
+  if (plan.linear_bytes() > 0) enqueue_host_plan(plan, config, {}, stats);
 }
 
 }  // namespace
@@ -124,7 +124,7 @@ Stats copy(std::span<const Span> sources, const Span& destination, Stream stream
   }
   const bool wait = stats.chunks > 0 || (!stats.method.empty() && !options.non_blocking);
   Plan plan = Plan::copy(from, shares, to);
-  if (plan.packed_bytes() > 0) {
+  if (plan.linear_bytes() > 0) {
     // The host memory may be pinned, and the caller's stream may still be writing to it.
     if (!target.is_gpu() && stream.handle != nullptr) gpu::synchronize(stream);
     const Chunk whole = plan.whole();

@@ -4,6 +4,7 @@
 #include <limits>
 #include <map>
 #include <numeric>
+#include <optional>
 #include <utility>
 
 #include "copy/buffer_map.hpp"
@@ -66,17 +67,19 @@ class GpuBatch {
   /// Queues `pinned` for the kernel or for DMA. The lists must stay alive until `enqueue`.
   MethodChoice add(const SegmentLists& pinned, CopyDirection direction) {
     MethodChoice choice = choose_method(policy_, direction, pinned.count, pinned.bytes);
-    touches_host_ = touches_host_ || choice.method == CopyMethod::kernel;
+    if (choice.method == CopyMethod::kernel) {
+      max_sms_ = std::max(max_sms_.value_or(0), max_sms(policy_, direction));
+    }
     (choice.method == CopyMethod::kernel ? for_kernel_ : for_dma_).add(pinned);
     return choice;
   }
 
   void enqueue() {
     if (for_kernel_.count > 0) {
-      const int max_sms = touches_host_ ? policy_.max_sms : std::numeric_limits<int>::max();
-      const unsigned sms = sms_for(for_kernel_.bytes, max_sms, gpu_);
+      const int limit = max_sms_.value_or(std::numeric_limits<int>::max());
+      const unsigned sms = sms_for(for_kernel_.bytes, limit, gpu_);
       enqueue_kernel(std::exchange(for_kernel_, {}), sms, gpu_, stream_);
-      if (touches_host_) stats_->sms = std::max<std::uint64_t>(stats_->sms, sms);
+      if (max_sms_) stats_->sms = std::max<std::uint64_t>(stats_->sms, sms);
       ++stats_->launches;
     }
     if (for_dma_.count > 0) {
@@ -122,7 +125,7 @@ class GpuBatch {
   Stats* stats_;
   SegmentLists for_kernel_;
   SegmentLists for_dma_;
-  bool touches_host_ = false;  ///< The kernel accesses host memory, so `max_sms` applies.
+  std::optional<int> max_sms_;  ///< Set if the kernel accesses host memory.
 };
 
 }  // namespace

@@ -5,6 +5,8 @@
 #include <thread>
 #include <utility>
 
+#include "copy/cpu/run_packed.hpp"
+#include "copy/cpu/strided.hpp"
 #include "copy/cpu/sum_cells.hpp"
 #include "copy/host_plan.hpp"
 #include "copy/launch.hpp"
@@ -30,7 +32,7 @@ const char* trace_name(Executor::JobKind kind) {
 /// A small job is cut into one task for each thread that is likely to be awake.
 std::uint64_t task_bytes_for(std::uint64_t job_bytes) {
   constexpr std::uint64_t kMinTaskBytes = 64U << 10U;
-  constexpr std::uint64_t kAlignment = 4096;
+  constexpr std::uint64_t kAlignment = packing::kTileBytes;
   if (polling_threads() == 0) return kTaskBytes;
   const std::uint64_t step = kAlignment * polling_threads();
   return std::clamp((job_bytes + step - 1) / step * kAlignment, kMinTaskBytes, kTaskBytes);
@@ -54,6 +56,15 @@ Executor::~Executor() {
 void Executor::Job::run(std::size_t task) noexcept {
   if (spec.kind == JobKind::checksum) {
     checksum += cpu::sum_cells(*spec.plan, chunk_of(task));
+  } else if (spec.packed) {
+    const cpu::PackedChunk packed{
+        .chunk = spec.chunk, .buffer = spec.linear, .layout = *spec.packed};
+    if (spec.kind == JobKind::gather) {
+      cpu::pack_chunk(*spec.plan, packed, chunk_of(task), spilled_on_cpu);
+    } else {
+      cpu::unpack_chunk(*spec.plan, packed, chunk_of(task));
+    }
+    cpu::publish_stores();
   } else {
     PlanBatch::run(task);
   }
@@ -71,6 +82,7 @@ void Executor::prepare(int gpu) {
   const gpu::DeviceScope scope(gpu);
   gpu::properties(gpu);
   gpu::load_plan_kernels();
+  gpu::load_packing_kernels(gpu);
   contexts_->reserve(gpu, depth_);
   prepared_gpus_.insert(gpu);
 }
@@ -82,7 +94,13 @@ void Executor::start(JobSpec spec) {
   job.executor = this;
   job.trace = Trace(trace_name(spec.kind));
   job.spec = std::move(spec);
+  launch(job);
+}
+
+void Executor::launch(Job& job) {
   job.done.store(false);
+  job.spilled_on_cpu = 0;
+  job.spilled = job.spec.packed && job.spec.kind == JobKind::gather ? &job.spilled_on_cpu : nullptr;
   job.checksum.store(0);
   try {
     if (job.spec.device.is_gpu()) {
@@ -99,7 +117,7 @@ void Executor::start(JobSpec spec) {
 void Executor::start_on_cpu(Job& job) {
   const JobSpec& spec = job.spec;
   const std::size_t tasks =
-      job.prepare(*spec.plan, spec.chunk, spec.packed, task_bytes_for(spec.chunk.size()));
+      job.prepare(*spec.plan, spec.chunk, spec.linear, task_bytes_for(spec.chunk.size()));
   // Handing a single task to the pool takes longer than running it here.
   if (tasks <= 1) {
     job.run(0);
@@ -121,7 +139,8 @@ void Executor::start_on_gpu(Job& job) {
     return;
   }
   job.context = contexts_->acquire(device);
-  const Stream stream = spec.kind == JobKind::direct ? job.context->stream() : ordered_stream(spec);
+  const Stream stream =
+      spec.kind == JobKind::direct ? job.context->stream() : ordered_context(spec).stream();
   if (spec.to_host) {
     Stats unused;
     try {
@@ -132,11 +151,50 @@ void Executor::start_on_gpu(Job& job) {
     } catch (const std::exception&) {
       job.error = current_error();  // The job ends only after the work already enqueued has ended.
     }
+  } else if (spec.packed) {
+    pack_on_gpu(job, stream);
   } else {
-    gpu::launch_plan(*spec.plan, spec.chunk, spec.packed, image_on_gpu(spec, stream), device,
+    gpu::launch_plan(*spec.plan, spec.chunk, spec.linear, image_on_gpu(spec, stream), device,
                      stream);
   }
   gpu::record(job.context->event(), stream);
+}
+
+// Gathers run in order, so they share one counter on the GPU. Each has its own copy on the host.
+void Executor::pack_on_gpu(Job& job, Stream stream) {
+  constexpr std::size_t kHostCounters = 1024;  // Far more than the jobs that run at once.
+  const JobSpec& spec = job.spec;
+  const int device = spec.device.index;
+  PlanView view = spec.plan->view();
+  view.image = image_on_gpu(spec, stream);
+  const auto sms = static_cast<unsigned>(spec.linear_on_gpu ? gpu::properties(device).sm_count
+                                                            : CopyPolicy{}.max_sms);
+  const packing::TileRef first{.buffer = spec.linear, .layout = *spec.packed};
+  if (spec.kind == JobKind::scatter) {
+    gpu::launch_packed_chunk(view, spec.chunk, packing::Direction::unpack, first, nullptr, sms,
+                             device, stream);
+    return;
+  }
+  ExecutionContext& context = ordered_context(spec);
+  auto* on_gpu = reinterpret_cast<std::uint32_t*>(context.scratch(sizeof(std::uint32_t)));
+  auto* on_host = reinterpret_cast<std::uint32_t*>(context.pinned(kHostCounters * sizeof *on_gpu)) +
+                  gpu_packs_++ % kHostCounters;
+  *on_host = 0;
+  gpu::copy_async(on_gpu, on_host, sizeof *on_gpu, stream);
+  gpu::launch_packed_chunk(view, spec.chunk, packing::Direction::pack, first, on_gpu, sms, device,
+                           stream);
+  gpu::copy_async(on_host, on_gpu, sizeof *on_gpu, stream);
+  job.spilled = on_host;
+}
+
+/// For a job that has ended. Returns false unless it was a gather that overflowed its spill slots.
+bool Executor::retry_unpacked(Job& job) {
+  if (job.error || job.spilled == nullptr || *job.spilled <= job.spec.packed->spill_slots)
+    return false;
+  job.spec.packed.reset();
+  job.context.reset();
+  launch(job);
+  return true;
 }
 
 // The pinned buffer holds the partial sums, followed by the plan's image for upload.
@@ -158,22 +216,22 @@ void Executor::sum_on_gpu(Job& job) {
 
 // All gathers on a GPU share one stream, and all scatters another, so that their chunks end one by
 // one. Concurrent chunks would all end late, and the next stage of the pipeline could not start.
-Stream Executor::ordered_stream(const JobSpec& spec) {
+ExecutionContext& Executor::ordered_context(const JobSpec& spec) {
   ContextPool::PooledContext& context = ordered_streams_[{spec.device.index, spec.kind}];
   if (!context) context = contexts_->acquire(spec.device.index);
-  return context->stream();
+  return *context;
 }
 
-// A large plan is uploaded once for all its chunks.
+// A plan is uploaded once for all its chunks, if it is large or they are packed.
 const std::byte* Executor::image_on_gpu(const JobSpec& spec, Stream stream) {
-  if (!gpu::needs_upload(*spec.plan)) return nullptr;
+  if (!spec.packed && !gpu::needs_upload(*spec.plan)) return nullptr;
   for (const CachedUpload& cached : uploads_) {
     if (cached.plan.lock() != spec.plan) continue;
     cached.upload.enqueue_wait(stream);
     return cached.upload.image();
   }
-  uploads_.push_back(
-      {.plan = spec.plan, .upload = Upload(*spec.plan, *contexts_, spec.device.index, stream)});
+  uploads_.push_back({.plan = spec.plan,
+                      .upload = Upload(spec.plan->image(), *contexts_, spec.device.index, stream)});
   return uploads_.back().upload.image();
 }
 
@@ -189,12 +247,14 @@ bool Executor::has_ended(Job& job) {
 
 void Executor::collect(std::vector<Result>& results) {
   for (auto& job : running_) {
-    if (!has_ended(*job)) continue;
+    if (!has_ended(*job) || (retry_unpacked(*job) && !has_ended(*job))) continue;
+    const bool packed = job->spilled != nullptr && !job->error;
     const auto partial_sums = std::exchange(job->partial_sums, {});
     results.push_back(
         {.tag = job->spec.tag,
          .error = std::exchange(job->error, {}),
-         .checksum = std::reduce(partial_sums.begin(), partial_sums.end(), job->checksum.load())});
+         .checksum = std::reduce(partial_sums.begin(), partial_sums.end(), job->checksum.load()),
+         .packed_size = packed ? job->spec.packed->spill_at(*job->spilled) : 0});
     job->spec = {};
     job->trace = {};
     job->context.reset();

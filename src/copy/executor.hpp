@@ -12,6 +12,7 @@
 #include <vector>
 
 #include "copy/cpu/run_plan.hpp"
+#include "copy/packing.hpp"
 #include "copy/upload.hpp"
 #include "kvferry/error.hpp"
 #include "layout/plan.hpp"
@@ -30,8 +31,8 @@ class Executor {
   /// What a job does. On a GPU, the kind also selects the stream.
   enum class JobKind : std::uint8_t {
     direct,    ///< From cache to cache, on a stream of its own.
-    gather,    ///< From a cache into `packed`, in order with the GPU's other gathers.
-    scatter,   ///< From `packed` into a cache, in order with the GPU's other scatters.
+    gather,    ///< From a cache into `linear`, in order with the GPU's other gathers.
+    scatter,   ///< From `linear` into a cache, in order with the GPU's other scatters.
     checksum,  ///< Sums the cells of a whole gather or scatter plan, and copies nothing.
   };
 
@@ -41,14 +42,19 @@ class Executor {
     PlanPtr plan;
     Chunk chunk;
     Device device;
-    std::byte* packed = nullptr;
+    std::byte* linear = nullptr;
     bool to_host = false;  ///< Copies a whole plan into pinned memory, on few SMs or by DMA.
+    /// For a gather or a scatter: `linear` holds the chunk packed like this. A gather whose cells
+    /// do not fit gathers them again, unpacked.
+    std::optional<packing::Layout> packed{};
+    bool linear_on_gpu = false;  ///< Otherwise a GPU packs on few SMs, since the bus is the limit.
   };
 
   struct Result {
     std::uint64_t tag = 0;
     std::optional<Error> error;
     std::uint64_t checksum = 0;
+    std::uint64_t packed_size = 0;  ///< What a gather has written, if it has packed its chunk.
   };
 
   /// `doorbell` rings when a CPU job ends. Resources for `depth` concurrent jobs are set up ahead.
@@ -84,6 +90,8 @@ class Executor {
     std::atomic<bool> done{false};
     std::atomic<std::uint64_t> checksum{0};
     std::span<const std::uint64_t> partial_sums;  ///< The output of the GPU's checksum kernel.
+    std::uint32_t spilled_on_cpu = 0;
+    const std::uint32_t* spilled = nullptr;  ///< The count of spilled tiles, if the job packs.
   };
 
   struct CachedUpload {
@@ -91,10 +99,13 @@ class Executor {
     Upload upload;
   };
 
+  void launch(Job& job);
   void start_on_cpu(Job& job);
   void start_on_gpu(Job& job);
   void sum_on_gpu(Job& job);
-  Stream ordered_stream(const JobSpec& spec);
+  void pack_on_gpu(Job& job, Stream stream);
+  bool retry_unpacked(Job& job);
+  ExecutionContext& ordered_context(const JobSpec& spec);
   const std::byte* image_on_gpu(const JobSpec& spec, Stream stream);
   static bool has_ended(Job& job);
 
@@ -106,6 +117,7 @@ class Executor {
   std::vector<std::unique_ptr<Job>> spare_;
   std::map<std::pair<int, JobKind>, ContextPool::PooledContext> ordered_streams_;
   std::vector<CachedUpload> uploads_;
+  std::size_t gpu_packs_ = 0;
   std::atomic<int> jobs_on_pool_{0};  ///< Jobs whose pool thread may still touch this object.
 };
 

@@ -28,9 +28,9 @@ struct CopyChannel {
 
 }  // namespace
 
-HostDeviceCopy::HostDeviceCopy(const Plan& plan, HostCopyConfig config,
-                               const StreamEvent& start_after, LayerProgress* progress,
-                               Stats& stats)
+HostDeviceCopy::HostDeviceCopy(const Plan& plan, const packing::PagePacking& pages,
+                               HostCopyConfig config, const StreamEvent& start_after,
+                               LayerProgress* progress, Stats& stats)
     : gpu_(config.gpu) {
   const gpu::RelaxedCaptureScope relaxed;
   const gpu::DeviceScope scope(gpu_);
@@ -41,7 +41,12 @@ HostDeviceCopy::HostDeviceCopy(const Plan& plan, HostCopyConfig config,
   channel.next.base += progress == nullptr ? 1 : static_cast<std::uint32_t>(plan.layers().size());
   try {
     if (start_after) gpu::wait(stream_, start_after.event());
-    enqueue_host_plan(plan, config, progress == nullptr ? LayerSignal{} : signal, stats);
+    const LayerSignal layer_signal = progress == nullptr ? LayerSignal{} : signal;
+    if (pages.empty()) {
+      enqueue_host_plan(plan, config, layer_signal, stats);
+    } else {
+      spilled_ = enqueue_packed_plan(plan, pages, config, layer_signal, stats);
+    }
     if (progress == nullptr) gpu::write_word(stream_, signal.word, channel.next.base);
   } catch (const std::exception&) {
     gpu::synchronize(stream_);

@@ -16,15 +16,18 @@ class HostDeviceCopy {
   /// Enqueues the plan after `start_after`. If `progress` is not null, it follows the plan's
   /// layers. `config.stream` is ignored. If the constructor throws, no part of the copy is still
   /// running.
-  HostDeviceCopy(const Plan& plan, HostCopyConfig config, const StreamEvent& start_after,
-                 LayerProgress* progress, Stats& stats);
+  HostDeviceCopy(const Plan& plan, const packing::PagePacking& pages, HostCopyConfig config,
+                 const StreamEvent& start_after, LayerProgress* progress, Stats& stats);
 
   /// Whether all of the copy's writes are visible. Throws if the GPU has failed.
   bool poll_complete();
+  /// The counters of `pages`, once the copy is complete.
+  [[nodiscard]] std::span<const std::uint32_t> spilled() const { return spilled_.counts; }
 
  private:
   int gpu_;
   Stream stream_;
+  SpillCounts spilled_;
   LayerProgress end_{{0}};
   Time last_error_check_;
 };

@@ -1,7 +1,6 @@
 #include "copy/host_plan.hpp"
 
 #include <algorithm>
-#include <cstring>
 #include <utility>
 #include <vector>
 
@@ -9,7 +8,6 @@
 #include "copy/launch.hpp"
 #include "copy/pinned_memory.hpp"
 #include "copy/segment_methods.hpp"
-#include "copy/upload.hpp"
 
 namespace kvferry::detail {
 namespace {
@@ -56,7 +54,7 @@ bool list_fragments(const Plan& plan, const PlanStep& step, SegmentList& list,
 std::uint64_t count_fragments(const Plan& plan, std::uint64_t max_fragments) {
   const PlanView view = plan.view();
   std::uint64_t runs_left =
-      std::max({std::uint64_t{1024}, 2 * max_fragments, plan.packed_bytes() / kBytesPerCountedRun});
+      std::max({std::uint64_t{1024}, 2 * max_fragments, plan.linear_bytes() / kBytesPerCountedRun});
   std::uint64_t count = 0;
   SegmentList list;
   // All layers of a piece fragment in the same way, so only the first is examined.
@@ -82,8 +80,8 @@ MethodChoice choose_plan_method(const Plan& plan, const HostCopyConfig& config) 
                        forced ? 0 : count_fragments(plan, max_fragments), bytes);
 }
 
-void enqueue_by_dma(const Plan& plan, const std::vector<PlanStep>& steps,
-                    const HostCopyConfig& config, LayerSignal signal, Stats& stats) {
+void enqueue_by_dma(const Plan& plan, const HostCopyConfig& config, LayerSignal signal,
+                    Stats& stats) {
   PinnedMemory pinned;
   SegmentList list;
   const auto flush = [&] {
@@ -93,7 +91,7 @@ void enqueue_by_dma(const Plan& plan, const std::vector<PlanStep>& steps,
     list.clear();
     ++stats.launches;
   };
-  for (const PlanStep& step : steps) {
+  for (const PlanStep& step : plan.steps()) {
     list_fragments(plan, step, list, [&] {
       if (list.size() >= kMaxDmaBatch) flush();
       return true;
@@ -105,27 +103,68 @@ void enqueue_by_dma(const Plan& plan, const std::vector<PlanStep>& steps,
   flush();
 }
 
-void enqueue_by_kernel(const Plan& plan, const std::vector<PlanStep>& steps,
-                       const HostCopyConfig& config, LayerSignal signal, Stats& stats) {
-  const std::span<const std::byte> image = plan.image();
-  const std::size_t steps_at = image.size();
-  const std::size_t counter_at = steps_at + steps.size() * sizeof(PlanStep);
-  const auto fill = [&](std::byte* pinned) {
-    std::memcpy(pinned, image.data(), image.size());
-    std::memcpy(pinned + steps_at, steps.data(), counter_at - steps_at);
-    std::memset(pinned + counter_at, 0, sizeof(std::uint32_t));
-  };
-  const Upload upload(counter_at + sizeof(std::uint32_t), fill, ContextPool::shared(), config.gpu,
-                      config.stream);
+/// A kernel's inputs, laid end to end for one upload.
+class KernelInputs {
+ public:
+  /// Returns the items' offset.
+  template <typename T>
+  std::size_t append(std::span<const T> items) {
+    const std::size_t offset = append_zeros(items.size_bytes());
+    std::ranges::copy(std::as_bytes(items), bytes_.data() + offset);
+    return offset;
+  }
+  std::size_t append_zeros(std::size_t bytes) {
+    constexpr std::size_t kAlignment = 16;
+    const std::size_t offset = (bytes_.size() + kAlignment - 1) / kAlignment * kAlignment;
+    bytes_.resize(offset + bytes);
+    return offset;
+  }
+  [[nodiscard]] Upload upload(int gpu, Stream stream) const {
+    return {bytes_, ContextPool::shared(), gpu, stream};
+  }
+
+ private:
+  std::vector<std::byte> bytes_;
+};
+
+SpillCounts enqueue_by_kernel(const Plan& plan, const packing::PagePacking& pages,
+                              const HostCopyConfig& config, LayerSignal signal, Stats& stats) {
+  const std::vector<PlanStep> steps = plan.steps();
+  const std::size_t spilled_bytes = pages.counters() * sizeof(std::uint32_t);
+  KernelInputs inputs;
+  inputs.append(plan.image());
+  const std::size_t steps_at = inputs.append(std::span(steps));
+  const std::size_t pieces_at = inputs.append(pages.pieces());
+  const std::size_t counter_at = inputs.append_zeros(sizeof(std::uint32_t));
+  const std::size_t spilled_at = inputs.append_zeros(spilled_bytes);
+  Upload upload = inputs.upload(config.gpu, config.stream);
+
+  std::byte* uploaded = upload.image();
   PlanView view = plan.view();
-  view.image = upload.image();
-  const unsigned sms = sms_for(plan.packed_bytes(), config.policy.max_sms, config.gpu);
-  gpu::launch_steps(view, {reinterpret_cast<PlanStep*>(upload.image() + steps_at), steps.size()},
-                    reinterpret_cast<std::uint32_t*>(upload.image() + counter_at), signal, sms,
-                    config.stream);
+  view.image = uploaded;
+  const StepList list{.steps = reinterpret_cast<PlanStep*>(uploaded + steps_at),
+                      .count = static_cast<std::uint32_t>(steps.size()),
+                      .tile_counter = reinterpret_cast<std::uint32_t*>(uploaded + counter_at),
+                      .signal = signal};
+  const unsigned sms =
+      sms_for(plan.linear_bytes(), max_sms(config.policy, config.direction), config.gpu);
+  if (pages.empty()) {
+    gpu::launch_steps(view, list, sms, config.stream);
+  } else {
+    gpu::launch_packed_steps(view, list, pages.direction(),
+                             reinterpret_cast<const packing::PackedPiece*>(uploaded + pieces_at),
+                             reinterpret_cast<std::uint32_t*>(uploaded + spilled_at), sms,
+                             config.gpu, config.stream);
+  }
+  std::byte* spilled = upload.pinned() + spilled_at;
+  if (spilled_bytes > 0)
+    gpu::copy_async(spilled, uploaded + spilled_at, spilled_bytes, config.stream);
   upload.keep_alive_for(config.stream);
   stats.sms = sms;
   ++stats.launches;
+  if (spilled_bytes == 0) return {};
+  return {.counts = {reinterpret_cast<const std::uint32_t*>(spilled), pages.counters()},
+          .owner = std::move(upload)};
 }
 
 }  // namespace
@@ -133,11 +172,20 @@ void enqueue_by_kernel(const Plan& plan, const std::vector<PlanStep>& steps,
 void enqueue_host_plan(const Plan& plan, const HostCopyConfig& config, LayerSignal signal,
                        Stats& stats) {
   const gpu::DeviceScope scope(config.gpu);
-  const std::vector<PlanStep> steps = plan.steps();
   const MethodChoice choice = choose_plan_method(plan, config);
-  (choice.method == CopyMethod::dma ? enqueue_by_dma : enqueue_by_kernel)(plan, steps, config,
-                                                                          signal, stats);
+  if (choice.method == CopyMethod::dma) {
+    enqueue_by_dma(plan, config, signal, stats);
+  } else {
+    enqueue_by_kernel(plan, {}, config, signal, stats);
+  }
   note_method(stats, choice);
+}
+
+SpillCounts enqueue_packed_plan(const Plan& plan, const packing::PagePacking& pages,
+                                const HostCopyConfig& config, LayerSignal signal, Stats& stats) {
+  const gpu::DeviceScope scope(config.gpu);
+  note_method(stats, {.method = CopyMethod::kernel, .reason = "the pages are packed"});
+  return enqueue_by_kernel(plan, pages, config, signal, stats);
 }
 
 }  // namespace kvferry::detail

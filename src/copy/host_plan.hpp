@@ -1,7 +1,12 @@
 // Runs a plan between pinned host memory and a GPU, by kernel or by DMA.
 #pragma once
 
+#include <cstdint>
+#include <span>
+
+#include "copy/page_packing.hpp"
 #include "copy/policy.hpp"
+#include "copy/upload.hpp"
 #include "kvferry/device.hpp"
 #include "layout/plan.hpp"
 #include "runtime/progress.hpp"
@@ -20,5 +25,15 @@ struct HostCopyConfig {
 /// `signal`, unless the signal's word is null.
 void enqueue_host_plan(const Plan& plan, const HostCopyConfig& config, LayerSignal signal,
                        Stats& stats);
+
+/// The counters of a `PagePacking`, in pinned memory. They are valid once the copy has ended.
+struct SpillCounts {
+  std::span<const std::uint32_t> counts;
+  Upload owner;
+};
+
+/// Like `enqueue_host_plan`, for a plan with packed pages. Only the kernel can run it.
+SpillCounts enqueue_packed_plan(const Plan& plan, const packing::PagePacking& pages,
+                                const HostCopyConfig& config, LayerSignal signal, Stats& stats);
 
 }  // namespace kvferry::detail

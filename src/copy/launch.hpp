@@ -1,15 +1,15 @@
-// The interface to the copy kernels, implemented in cuda/launch.cu, or in cpu/no_launch.cpp in a
+// The interface to the copy kernels, implemented in cuda/, or in cpu/no_launch.cpp in a
 // build without CUDA.
 #pragma once
 
 #include <cstddef>
 #include <cstdint>
-#include <span>
 
+#include "copy/packed_piece.hpp"
+#include "copy/step_list.hpp"
 #include "copy/strip.hpp"
 #include "kvferry/device.hpp"
 #include "layout/plan.hpp"
-#include "runtime/progress.hpp"
 
 namespace kvferry::detail::gpu {
 
@@ -20,9 +20,9 @@ constexpr std::size_t kMaxInlineImageBytes = 31U << 10U;
 inline bool needs_upload(const Plan& plan) { return plan.image().size() > kMaxInlineImageBytes; }
 
 /// Enqueues one kernel that runs `chunk` of the plan. Call within a `DeviceScope`. If
-/// `needs_upload(plan)`, `uploaded` is the plan's image in device memory. `uploaded` and `packed`
+/// `needs_upload(plan)`, `uploaded` is the plan's image in device memory. `uploaded` and `linear`
 /// must outlive the kernel.
-void launch_plan(const Plan& plan, Chunk chunk, std::byte* packed, const std::byte* uploaded,
+void launch_plan(const Plan& plan, Chunk chunk, std::byte* linear, const std::byte* uploaded,
                  int device, Stream stream);
 
 /// CUDA would otherwise load each of `launch_plan`'s kernels at its first launch. Call within a
@@ -40,11 +40,23 @@ unsigned launch_sum(const Plan& plan, const std::byte* uploaded, std::uint64_t* 
 /// The bytes that one block of the two kernels below copies at a time. Such a block fills an SM.
 constexpr std::uint64_t kSmTileBytes = 64U << 10U;
 
-/// Enqueues one kernel that runs a plan's steps in order. The plan's image, `steps` and
-/// `tile_counter` are in device memory, and the counter must start at 0.
-void launch_steps(PlanView plan, std::span<PlanStep> steps, std::uint32_t* tile_counter,
-                  LayerSignal signal, unsigned sms, Stream stream);
+/// Enqueues one kernel that runs a plan's steps in order. The plan's image is in device memory.
+void launch_steps(PlanView plan, StepList steps, unsigned sms, Stream stream);
 /// Enqueues one kernel that copies strips, which are in device memory.
 void launch_strips(StripList strips, unsigned blocks, Stream stream);
+
+// The kernels that pack or unpack. Call within a `DeviceScope`. The plan's image, `pieces` and the
+// counts of `spilled` tiles are in device memory, and the counts must start at 0.
+
+/// Like `load_plan_kernels`.
+void load_packing_kernels(int device);
+/// Like `launch_steps`. There is one of `pieces` for each piece of the plan.
+void launch_packed_steps(PlanView plan, StepList steps, packing::Direction direction,
+                         const packing::PackedPiece* pieces, std::uint32_t* spilled, unsigned sms,
+                         int device, Stream stream);
+/// Gathers `chunk` into the buffer of `first`, or scatters it from there, on at most `sms` SMs.
+void launch_packed_chunk(PlanView plan, Chunk chunk, packing::Direction direction,
+                         packing::TileRef first, std::uint32_t* spilled, unsigned sms, int device,
+                         Stream stream);
 
 }  // namespace kvferry::detail::gpu

@@ -21,6 +21,12 @@ void validate(const CopyPolicy& policy) {
   require_within(policy.dma_bytes_to_gpu, 1, kNoLimit, "dma_bytes_to_gpu");
   require_within(policy.dma_bytes_to_host, 1, kNoLimit, "dma_bytes_to_host");
   require_within(policy.max_sms, 1, 1 << 16, "max_sms");
+  require_within(max_sms(policy, CopyDirection::to_host), 1, 1 << 16, "max_sms_to_host");
+}
+
+int max_sms(const CopyPolicy& policy, CopyDirection direction) {
+  return direction == CopyDirection::to_host ? policy.max_sms_to_host.value_or(policy.max_sms)
+                                             : policy.max_sms;
 }
 
 // DMA has a fixed cost for each fragment, so only the mean size matters, not the distribution.

@@ -22,6 +22,8 @@ struct MethodChoice {
 
 void validate(const CopyPolicy& policy);
 
+int max_sms(const CopyPolicy& policy, CopyDirection direction);
+
 /// The most fragments that `bytes` may be split into for an automatic policy to choose DMA.
 std::uint64_t max_dma_fragments(const CopyPolicy& policy, CopyDirection direction,
                                 std::uint64_t bytes);

@@ -1,7 +1,6 @@
 #include "copy/upload.hpp"
 
 #include <algorithm>
-#include <cstring>
 
 #include "copy/launch.hpp"
 #include "runtime/require.hpp"
@@ -14,9 +13,13 @@ Upload::Upload(const Plan& plan, ContextPool& contexts, int device, Stream strea
   require(!gpu::capturing(stream), "a graph can capture a plan of up to ",
           gpu::kMaxInlineImageBytes, " B, and this one has ", image.size(),
           " B; copy fewer tokens or layers in each call");
-  const auto fill = [&](std::byte* pinned) { std::memcpy(pinned, image.data(), image.size()); };
-  *this = Upload(image.size(), fill, contexts, device, stream);
+  *this = Upload(image, contexts, device, stream);
 }
+
+Upload::Upload(std::span<const std::byte> bytes, ContextPool& contexts, int device, Stream stream)
+    : Upload(
+          bytes.size(), [&](std::byte* pinned) { std::ranges::copy(bytes, pinned); }, contexts,
+          device, stream) {}
 
 Upload::Upload(std::size_t bytes, const std::function<void(std::byte*)>& fill,
                ContextPool& contexts, int device, Stream stream) {

@@ -22,7 +22,7 @@ struct Box {
 
 auto fields(MaybeConst<Box> auto& x) { return std::tie(x.plane, x.layers, x.heads, x.rows); }
 
-/// The cells that one source was elected for. Their packed order is box, layer, row, head, dim.
+/// The cells that one source was elected for. Their linear order is box, layer, row, head, dim.
 struct Share {
   std::vector<Box> boxes;
   std::uint64_t bytes = 0;

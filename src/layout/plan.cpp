@@ -19,7 +19,7 @@ namespace {
 constexpr std::uint64_t kBoxAlignment = 64;
 constexpr std::int64_t kShortRowBytes = 64;
 
-/// The source or destination of a box: a plane of a span, or the packed order if `span` is null.
+/// The source or destination of a box: a plane of a span, or the linear order if `span` is null.
 struct BoxSide {
   const SpanData* span = nullptr;
   std::size_t plane = 0;
@@ -50,7 +50,7 @@ class PlanBuilder {
   explicit PlanBuilder(bool by_layer = false) : by_layer_(by_layer) {}
 
   void add(const PlaneSpec& spec, const Box& box, BoxSide source, BoxSide destination) {
-    packed_bytes_ = (packed_bytes_ + kBoxAlignment - 1) / kBoxAlignment * kBoxAlignment;
+    linear_bytes_ = (linear_bytes_ + kBoxAlignment - 1) / kBoxAlignment * kBoxAlignment;
     const std::int64_t row_bytes = box.heads.size() * cell_bytes(spec);
     const std::int64_t max_rows = kMaxPieceBytes / row_bytes;
     const auto max_layers =
@@ -65,6 +65,7 @@ class PlanBuilder {
       const std::span<const int> layers = left.first(
           std::min({max_layers, same_strides(source, left), same_strides(destination, left)}));
       Piece piece;
+      piece.is_bf16 = is_bf16(spec.dtype);
       piece.row_bytes = Divider::by(row_bytes);
       piece.first_row = static_cast<std::uint32_t>(box.rows.first);
       piece.period = static_cast<std::uint32_t>(box.rows.period);
@@ -79,14 +80,16 @@ class PlanBuilder {
         piece.first_index = static_cast<std::uint32_t>(first);
         piece.rows = Divider::by(rows);
         piece.bytes = static_cast<std::uint32_t>(std::ssize(layers) * rows * row_bytes);
-        piece.packed_start = packed_bytes_;
-        packed_bytes_ += piece.bytes;
+        piece.linear_start = linear_bytes_;
+        linear_bytes_ += piece.bytes;
         if (by_layer_) add_steps(layers, static_cast<std::uint32_t>(rows * row_bytes));
         pieces_.push_back(piece);
       }
       next += layers.size();
     }
   }
+
+  [[nodiscard]] std::uint32_t pieces() const { return static_cast<std::uint32_t>(pieces_.size()); }
 
   Plan finish() {
     const std::size_t bases_start = pieces_.size() * sizeof(Piece);
@@ -107,8 +110,8 @@ class PlanBuilder {
       }
     }
     Plan plan;
-    plan.pieces_ = static_cast<std::uint32_t>(pieces_.size());
-    plan.packed_bytes_ = packed_bytes_;
+    plan.pieces_ = pieces();
+    plan.linear_bytes_ = linear_bytes_;
     plan.image_.reserve(size);
     const auto append = [&](const auto& items) {
       const std::span<const std::byte> bytes = std::as_bytes(std::span(items));
@@ -140,10 +143,11 @@ class PlanBuilder {
 
   /// Adds a step for each layer of the piece that is about to be appended.
   void add_steps(std::span<const int> layers, std::uint32_t layer_bytes) {
-    PlanStep step{.piece = static_cast<std::uint32_t>(pieces_.size())};
+    PlanStep step{.piece = pieces()};
     for (const int layer : layers) {
       step.start = std::exchange(step.stop, step.stop + layer_bytes);
       steps_.emplace_back(layer, step);
+      ++step.layer;
     }
   }
 
@@ -244,7 +248,7 @@ class PlanBuilder {
   std::unordered_map<std::uint64_t, std::size_t> starts_;
   std::vector<UsedTable> tables_;
   std::map<const TableSlice*, std::uint32_t> indices_;  ///< Indices into `tables_`.
-  std::uint64_t packed_bytes_ = 0;
+  std::uint64_t linear_bytes_ = 0;
 };
 
 Plan Plan::copy(std::span<const SpanPtr> sources, std::span<const Share> shares,
@@ -285,12 +289,17 @@ Plan Plan::scatter(const SpanData& source, const std::vector<Box>& boxes,
 
 Plan Plan::by_layer(std::span<const BoxMove> moves) {
   PlanBuilder builder(true);
-  for (const BoxMove& move : moves) {
+  std::vector<std::uint32_t> move_of_piece;
+  for (std::uint32_t index = 0; index < moves.size(); ++index) {
+    const BoxMove& move = moves[index];
     builder.add(move.source->spec(move.source_plane), move.box,
                 {.span = move.source, .plane = move.source_plane},
                 {.span = move.destination, .plane = move.destination_plane});
+    move_of_piece.resize(builder.pieces(), index);
   }
-  return builder.finish();
+  Plan plan = builder.finish();
+  plan.move_of_piece_ = std::move(move_of_piece);
+  return plan;
 }
 
 std::vector<PlanStep> Plan::steps() const {
@@ -308,7 +317,7 @@ std::uint64_t Plan::payload_bytes() const {
 }
 
 Chunk Plan::chunk(std::uint64_t index, std::uint64_t chunk_bytes) const {
-  return {.start = index * chunk_bytes, .stop = std::min(packed_bytes_, (index + 1) * chunk_bytes)};
+  return {.start = index * chunk_bytes, .stop = std::min(linear_bytes_, (index + 1) * chunk_bytes)};
 }
 
 }  // namespace kvferry::detail

@@ -27,9 +27,9 @@ class Plan {
   /// From cache to cache. `shares[i]` is taken from `sources[i]`.
   static Plan copy(std::span<const SpanPtr> sources, std::span<const Share> shares,
                    const SpanData& destination);
-  /// From a cache into packed order.
+  /// From a cache into linear order.
   static Plan gather(const SpanData& source, const std::vector<Box>& boxes);
-  /// From the packed order of `gather(source, boxes)` into a cache.
+  /// From the linear order of `gather(source, boxes)` into a cache.
   static Plan scatter(const SpanData& source, const std::vector<Box>& boxes,
                       const SpanData& destination);
 
@@ -40,25 +40,27 @@ class Plan {
   [[nodiscard]] std::vector<PlanStep> steps() const;
   /// The ids of the layers that a `by_layer` plan completes, ascending.
   [[nodiscard]] const std::vector<int>& layers() const { return layers_; }
+  /// For each piece of a `by_layer` plan, the index of the move that it is part of.
+  [[nodiscard]] const std::vector<std::uint32_t>& move_of_piece() const { return move_of_piece_; }
   [[nodiscard]] std::uint64_t payload_bytes() const;
 
   /// The size of the payload plus the padding that aligns each box to 64 bytes.
-  [[nodiscard]] std::uint64_t packed_bytes() const { return packed_bytes_; }
-  [[nodiscard]] Chunk whole() const { return {.start = 0, .stop = packed_bytes_}; }
+  [[nodiscard]] std::uint64_t linear_bytes() const { return linear_bytes_; }
+  [[nodiscard]] Chunk whole() const { return {.start = 0, .stop = linear_bytes_}; }
   [[nodiscard]] std::uint64_t chunk_count(std::uint64_t chunk_bytes) const {
-    return (packed_bytes_ + chunk_bytes - 1) / chunk_bytes;
+    return (linear_bytes_ + chunk_bytes - 1) / chunk_bytes;
   }
   [[nodiscard]] Chunk chunk(std::uint64_t index, std::uint64_t chunk_bytes) const;
 
   /// Everything needed to run the plan, as one relocatable block of bytes.
   [[nodiscard]] std::span<const std::byte> image() const { return image_; }
 
-  /// `packed` is the 16-byte-aligned buffer that holds `chunk`, starting with the chunk's first
+  /// `linear` is the 16-byte-aligned buffer that holds `chunk`, starting with the chunk's first
   /// byte. Only a gather or a scatter needs it.
-  [[nodiscard]] PlanView view(Chunk chunk = {}, const std::byte* packed = nullptr) const {
+  [[nodiscard]] PlanView view(Chunk chunk = {}, const std::byte* linear = nullptr) const {
     return {.image = image_.data(),
             .pieces = pieces_,
-            .packed_origin = reinterpret_cast<std::uintptr_t>(packed) - chunk.start};
+            .linear_origin = reinterpret_cast<std::uintptr_t>(linear) - chunk.start};
   }
 
  private:
@@ -67,8 +69,9 @@ class Plan {
   std::vector<std::byte> image_;
   std::vector<PlanStep> steps_;
   std::vector<int> layers_;
+  std::vector<std::uint32_t> move_of_piece_;
   std::uint32_t pieces_ = 0;
-  std::uint64_t packed_bytes_ = 0;
+  std::uint64_t linear_bytes_ = 0;
 };
 
 }  // namespace kvferry::detail

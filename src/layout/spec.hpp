@@ -56,6 +56,8 @@ void require_compatible(const PlaneSpec& source, const PlaneSpec& destination);
 /// The bytes of one head of one row.
 std::int64_t cell_bytes(const PlaneSpec& plane);
 
+inline bool is_bf16(const DType& dtype) { return dtype.name == "bfloat16" && dtype.bytes == 2; }
+
 /// The index of the plane of that name, or -1.
 int find_plane(const CacheSpec& spec, const std::string& name);
 

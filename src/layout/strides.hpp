@@ -9,7 +9,7 @@
 namespace kvferry::detail {
 
 /// Sets the piece's axes within a row, merging those that are contiguous on both sides. Null
-/// strides mean the packed order. Returns the size in bytes of the innermost contiguous run.
+/// strides mean the linear order. Returns the size in bytes of the innermost contiguous run.
 std::int64_t merge_axes(Piece& piece, const PlaneSpec& spec, std::int64_t heads,
                         const Strides* source, const Strides* destination);
 

@@ -17,8 +17,10 @@ namespace kvferry::detail::gpu {
 
 struct Properties {
   std::string name;
-  std::string uuid;  ///< The same in every process, whatever the GPU's index there.
+  std::string uuid;         ///< The same in every process, whatever the GPU's index there.
+  std::string pci_address;  ///< As sysfs names the device.
   int sm_count = 0;
+  std::uint32_t shared_bytes_per_block = 0;  ///< The most that a kernel can ask for.
 };
 
 const Properties& properties(int device);

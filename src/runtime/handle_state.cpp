@@ -87,6 +87,11 @@ bool Handle::layer_done(int layer) const {
   return state_->progress() != nullptr && state_->progress()->reached(layer);
 }
 
+std::optional<double> Handle::progress() const {
+  if (done()) return state_->error() ? std::nullopt : std::optional(1.0);
+  return state_->progress() == nullptr ? std::nullopt : state_->progress()->share_done();
+}
+
 void Handle::wait_layer(int layer, Stream stream) const {
   while (!wait_layer_within(layer, stream, detail::kMaxDuration)) {
   }

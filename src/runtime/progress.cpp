@@ -25,6 +25,13 @@ bool LayerProgress::reached(int layer) const {
   return static_cast<std::int32_t>(word - (signal_.base + count)) >= 0;
 }
 
+std::optional<double> LayerProgress::share_done() const {
+  const auto pending = std::ranges::partition_point(layers_, [&](int id) { return reached(id); });
+  if (pending == layers_.begin() && !following_.load(std::memory_order_acquire))
+    return std::nullopt;
+  return static_cast<double>(pending - layers_.begin()) / static_cast<double>(layers_.size());
+}
+
 bool LayerProgress::enqueue_wait(Stream stream, int layer) const {
   if (reached(layer)) return true;
   if (!following_.load(std::memory_order_acquire)) return false;

@@ -3,6 +3,7 @@
 
 #include <atomic>
 #include <cstdint>
+#include <optional>
 #include <vector>
 
 #include "kvferry/device.hpp"
@@ -30,6 +31,8 @@ class LayerProgress {
 
   /// Whether all of the copy's layers up to and including id `layer` are complete.
   [[nodiscard]] bool reached(int layer) const;
+  /// The share of the layers that are complete, once any is or the GPU's copy is enqueued.
+  [[nodiscard]] std::optional<double> share_done() const;
   /// Makes `stream` wait until `reached(layer)`. Returns false if there is no GPU signal to wait
   /// for yet, in which case the caller must wait on the host.
   [[nodiscard]] bool enqueue_wait(Stream stream, int layer) const;

@@ -150,6 +150,7 @@ class Reader {
     return value;
   }
 
+  [[nodiscard]] std::string_view rest() const { return in_; }
   [[nodiscard]] bool at_end() const { return in_.empty(); }
   void finish() const { require(at_end(), "the data has ", in_.size(), " B too many"); }
 

@@ -168,7 +168,13 @@ std::map<std::string, Sample> all_samples() {
                                                      .slots = {6},
                                                      .rows = {range(0, 3)}}},
                                         .dropped_pages = 4})},
+      {"CopyOutcome", of(store::CopyOutcome{.copied = true, .overflowed = {6}})},
       {"Hit", of(Hit{.tokens = 512, .store = 1, .lease = 3, .disk_tokens = 256})},
+      {"ModelUsage", of(ModelUsage{.model = "m", .host_pages = 1, .disk_bytes = 2})},
+      {"PageEvents",
+       of(PageEvents{.events = {{.sequence = 3, .model = "m", .key = "k", .after = {.host = true}}},
+                     .last = 3,
+                     .lost = 2})},
       {"StoreStats", of(StoreStats{.pages = 1, .host_bytes = 2, .disk_errors = 3})}};
   samples.merge(message_samples());
   samples.merge(frame_samples());

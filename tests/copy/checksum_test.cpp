@@ -32,11 +32,11 @@ std::uint64_t sum_on(Device device, Plan plan) {
 
 /// The reference checksum: packs the cells, and sums them byte by byte.
 std::uint64_t sum_of_bytes(const Plan& gather) {
-  std::vector<std::byte> packed(gather.packed_bytes());
-  detail::cpu::run_plan(gather, gather.whole(), packed.data());
+  std::vector<std::byte> linear(gather.linear_bytes());
+  detail::cpu::run_plan(gather, gather.whole(), linear.data());
   std::uint64_t sum = 0;
-  for (std::size_t i = 0; i < packed.size(); ++i)
-    sum += detail::checksum::of_bytes(i, std::to_integer<std::uint64_t>(packed[i]));
+  for (std::size_t i = 0; i < linear.size(); ++i)
+    sum += detail::checksum::of_bytes(i, std::to_integer<std::uint64_t>(linear[i]));
   return sum;
 }
 

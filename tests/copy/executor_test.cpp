@@ -20,13 +20,13 @@ using JobKind = detail::Executor::JobKind;
 class Executor : public OnEachDevice {
  protected:
   /// Runs all of a plan, in chunks of random sizes up to `largest` and in random order.
-  void run_in_chunks(JobKind kind, Plan whole, std::byte* packed, std::int64_t largest,
+  void run_in_chunks(JobKind kind, Plan whole, std::byte* linear, std::int64_t largest,
                      Random& random) {
     const PlanPtr plan = std::make_shared<Plan>(std::move(whole));
     std::vector<Chunk> chunks;
-    for (std::uint64_t start = 0; start < plan->packed_bytes(); start = chunks.back().stop) {
+    for (std::uint64_t start = 0; start < plan->linear_bytes(); start = chunks.back().stop) {
       const auto bytes = static_cast<std::uint64_t>(16 * random.between(1, largest / 16));
-      chunks.push_back({.start = start, .stop = std::min(plan->packed_bytes(), start + bytes)});
+      chunks.push_back({.start = start, .stop = std::min(plan->linear_bytes(), start + bytes)});
     }
     random.shuffle(chunks);
     std::vector<detail::Executor::Result> results;
@@ -40,7 +40,7 @@ class Executor : public OnEachDevice {
                        .plan = plan,
                        .chunk = chunk,
                        .device = device(),
-                       .packed = packed + chunk.start});
+                       .linear = linear + chunk.start});
     }
     for (const auto& result : results) EXPECT_TRUE(no_error(result.error));
   }
@@ -55,12 +55,12 @@ class Executor : public OnEachDevice {
       EXPECT_EQ(detail::require_within_span(shares[i].boxes, *from[i]), shares[i].bytes);
       Plan gather = Plan::gather(*from[i], shares[i].boxes);
       Plan scatter = Plan::scatter(*from[i], shares[i].boxes, to);
-      ASSERT_EQ(gather.packed_bytes(), scatter.packed_bytes());
-      const detail::Buffer packed(detail::Memory::of(device()), gather.packed_bytes());
+      ASSERT_EQ(gather.linear_bytes(), scatter.linear_bytes());
+      const detail::Buffer linear(detail::Memory::of(device()), gather.linear_bytes());
       const std::int64_t largest =
-          16 + static_cast<std::int64_t>(packed.size()) / random.among({1, 3, 12});
-      run_in_chunks(JobKind::gather, std::move(gather), packed.data(), largest, random);
-      run_in_chunks(JobKind::scatter, std::move(scatter), packed.data(), largest, random);
+          16 + static_cast<std::int64_t>(linear.size()) / random.among({1, 3, 12});
+      run_in_chunks(JobKind::gather, std::move(gather), linear.data(), largest, random);
+      run_in_chunks(JobKind::scatter, std::move(scatter), linear.data(), largest, random);
     }
   }
 

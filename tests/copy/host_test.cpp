@@ -67,8 +67,9 @@ RankShape large_blocks(const char* axes, std::uint64_t seed) {
 }
 
 TEST_F(HostCopyGpu, TheMethodFollowsTheFragmentSize) {
-  const CopyOptions options{
-      .policy = {.dma_bytes_to_gpu = 256 << 10, .dma_bytes_to_host = 4 << 20}};
+  const CopyOptions options{.policy = {.dma_bytes_to_gpu = 256 << 10,
+                                       .dma_bytes_to_host = 4 << 20,
+                                       .max_sms_to_host = 1}};
   const Request request{.tokens = range(0, 2048)};
   Rank host(large_blocks("block head token dim", 1));
   const Pin pinned = pin(host.memory());
@@ -85,7 +86,9 @@ TEST_F(HostCopyGpu, TheMethodFollowsTheFragmentSize) {
   EXPECT_EQ(alike.difference() + transposed.difference(), "");
 
   const Request other{.tokens = request.tokens, .content = 2};
-  EXPECT_EQ(copy(alike.hold(other), host.expect(other), {}, options).method, "kernel");
+  const Stats to_host = copy(alike.hold(other), host.expect(other), {}, options);
+  EXPECT_EQ(to_host.method, "kernel");
+  EXPECT_EQ(to_host.sms, 1U);
   EXPECT_EQ(host.difference(), "");
 }
 

@@ -1,4 +1,5 @@
-// The part of CUDA that the top-k and hot-cache kernels use, implemented on the emulator's fibers.
+// The part of CUDA that the top-k, hot-cache and packing kernels use, implemented on the emulator's
+// fibers.
 #pragma once
 
 #include <algorithm>
@@ -37,6 +38,7 @@ inline uint4 make_uint4(unsigned x, unsigned y, unsigned z, unsigned w) { return
 inline uint2 make_uint2(unsigned x, unsigned y) { return {x, y}; }
 
 #define threadIdx (dim1{emulator::thread()})
+#define gridDim (dim1{1})
 #define blockIdx (dim1{emulator::cluster().number})
 inline dim1 __clusterIdx() { return blockIdx; }
 inline unsigned __clusterSizeInBlocks() { return emulator::cluster().blocks; }
@@ -66,6 +68,11 @@ inline void cudaTriggerProgrammaticLaunchCompletion() {}
 inline unsigned __shfl_sync(unsigned, unsigned value, unsigned lane) {
   return emulator::exchange(value).at(lane);
 }
+inline std::uint64_t __shfl_sync(unsigned mask, std::uint64_t value, unsigned lane) {
+  const std::uint64_t high = __shfl_sync(mask, static_cast<unsigned>(value >> 32U), lane);
+  return high << 32U | __shfl_sync(mask, static_cast<unsigned>(value), lane);
+}
+inline void __syncwarp() { emulator::sync_warp(); }
 inline unsigned __reduce_min_sync(unsigned, unsigned value) {
   return std::ranges::min(emulator::exchange(value));
 }
@@ -117,6 +124,16 @@ inline float __saturatef(float value) { return value > 0 ? min(value, 1.0F) : 0;
 inline float __fdividef(float a, float b) { return std::abs(b) > 0x1p126F ? a * 0 : a / b; }
 inline float __fadd_rn(float a, float b) {
   return std::isnan(a + b) ? __uint_as_float(0x7FFFFFFF) : a + b;
+}
+inline int __ffs(int value) {
+  return value == 0 ? 0 : std::countr_zero(static_cast<unsigned>(value)) + 1;
+}
+inline unsigned __vimax3_u16x2(unsigned a, unsigned b, unsigned c) {
+  return max({a >> 16U, b >> 16U, c >> 16U}) << 16U | max({a & 0xFFFFU, b & 0xFFFFU, c & 0xFFFFU});
+}
+inline unsigned __vimax3_s16x2(unsigned a, unsigned b, unsigned c) {
+  constexpr unsigned kSigns = 0x80008000;
+  return __vimax3_u16x2(a ^ kSigns, b ^ kSigns, c ^ kSigns) ^ kSigns;
 }
 inline int __clz(int value) { return std::countl_zero(static_cast<unsigned>(value)); }
 inline unsigned __byte_perm(unsigned low, unsigned high, unsigned selector) {

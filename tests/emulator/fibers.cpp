@@ -181,6 +181,11 @@ const std::array<std::uint32_t, 32>& exchange(std::uint32_t value) {
   return values;
 }
 
+void sync_warp() {
+  Barrier& barrier = machine().warps[machine().current / 32].barrier;
+  wait_and_acquire(barrier, barrier.arrive(32, true));
+}
+
 void sync_block() {
   Barrier& barrier = machine().blocks[block()];
   wait_and_acquire(barrier, barrier.arrive(cluster().threads, true));

@@ -32,6 +32,8 @@ void check_read(const void* address, std::size_t bytes);
 
 /// Waits for the whole warp, and returns the value of each lane.
 const std::array<std::uint32_t, 32>& exchange(std::uint32_t value);
+/// Unlike `exchange`, it also orders the lanes' accesses to memory.
+void sync_warp();
 void sync_block();
 void arrive_at_cluster(bool publishes);
 void wait_for_cluster();

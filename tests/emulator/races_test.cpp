@@ -26,7 +26,7 @@ std::uint32_t pass_word(std::uint32_t writer, void (*between)()) {
   return got;
 }
 
-void shuffle() { __shfl_sync(~0U, 0, 0); }
+void shuffle() { __shfl_sync(~0U, 0U, 0); }
 
 void cluster_barrier() {
   __cluster_barrier_arrive();
@@ -39,6 +39,7 @@ void relaxed_cluster_barrier() {
 }
 
 TEST(EmulatorRaces, BarriersOrder) {
+  EXPECT_EQ(pass_word(1, __syncwarp), 7U);
   EXPECT_EQ(pass_word(kThreads - 1, __syncthreads), 7U);
   EXPECT_EQ(pass_word(kThreads, cluster_barrier), 7U);
 }

@@ -226,13 +226,13 @@ TEST(Plan, LayersLargerThan2GiBAreCutIntoPieces) {
   };
 
   const detail::Plan plan = plan_of(std::span(spans).first(1), spans[1]);
-  ASSERT_EQ(plan.packed_bytes(), 2 * kBlocks * kRows * kRowBytes);
+  ASSERT_EQ(plan.linear_bytes(), 2 * kBlocks * kRows * kRowBytes);
   const detail::PlanView view = plan.view();
   for (std::int64_t flat_row = 0; flat_row < 2 * kBlocks * kRows; ++flat_row) {
-    const auto packed = static_cast<std::uint64_t>(flat_row * kRowBytes);
-    const detail::Piece& piece = view.piece(view.find(packed));
+    const auto linear = static_cast<std::uint64_t>(flat_row * kRowBytes);
+    const detail::Piece& piece = view.piece(view.find(linear));
     ASSERT_LT(piece.bytes, 2 * kGiB);
-    const auto offset = static_cast<std::uint32_t>(packed - piece.packed_start);
+    const auto offset = static_cast<std::uint32_t>(linear - piece.linear_start);
     const detail::AddressPair row = view.locate(piece, piece.row_bytes.quotient(offset));
     ASSERT_EQ(row.source, address(0, flat_row)) << flat_row;
     ASSERT_EQ(row.destination, address(1, flat_row)) << flat_row;

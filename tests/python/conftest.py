@@ -57,3 +57,8 @@ def cli(capsys):
         return err if status else out
 
     return run
+
+
+@pytest.fixture
+def address(tmp_path):
+    return tmp_path / "a store.sock"

@@ -7,9 +7,11 @@ from contextlib import contextmanager
 from dataclasses import replace
 from pathlib import Path
 
+import pytest
 from oracle import Layout, Rank
 
 import kvferry as kv
+from kvferry._cli.local_fleet import LocalFleet, NoNamespaces
 
 PAGE = 16
 LAYOUT = Layout(tokens=range(4 * PAGE))
@@ -26,9 +28,9 @@ def put(store, request, layout=LAYOUT):
     return handle.stats
 
 
-def restored_pages(store, request, layout=LAYOUT):
+def restored_pages(store, request, layout=LAYOUT, timeout=None):
     """Restores the request's stored prefix, checks every byte, and returns its page count."""
-    with store.lookup(Rank(layout).cache.spec, keys_of(request)) as hit:
+    with store.lookup(Rank(layout).cache.spec, keys_of(request), timeout=timeout) as hit:
         rank = Rank(replace(layout, tokens=range(hit.tokens), seed=1))
         store.restore(hit, rank.span).wait()
     rank.check(request)
@@ -59,3 +61,10 @@ def server(address, *options, host_bytes="1MiB"):
 def stop(child):
     child.send_signal(signal.SIGTERM)
     assert child.wait(30) == 0
+
+
+def fleet_of(hosts):
+    try:
+        return LocalFleet(hosts)
+    except NoNamespaces:
+        pytest.skip("network namespaces cannot be made here")

@@ -83,6 +83,18 @@ def test_a_key_that_is_never_sent_times_out_by_itself(sender):
     assert "absent" in str(received.error) and sender.address in str(received.error)
 
 
+def test_a_receive_may_wait_longer_for_the_send(sender):
+    source, destination = Rank().fill(), Rank()
+    with kv.Agent(timeout=0.3) as receiver:
+        patient = receiver.receive("late", destination.span, sender.address, wait_for_send=600)
+        brief = receiver.receive("absent", Rank().span, sender.address, wait_for_send=1)
+        eventually(brief.done)
+        assert "did not send this key within 1 s" in str(brief.error) and not patient.done()
+        sender.send("late", source.span)
+        patient.wait(30)
+    destination.check()
+
+
 def test_cancel_ends_a_send(sender):
     sent = sender.send("key", Rank().span)
     sent.cancel()

@@ -193,6 +193,20 @@ def test_bench_store_on_the_cpu(cli, small_model, monkeypatch):
         assert words in out
 
 
+def test_bench_packing_on_the_cpu(cli, small_model):
+    (sample := small_model / "sample").write_bytes(b"\x80\x3f\x00\xc0" * 5)
+    options = ["--model", small_model, "--prefill", "tp1", "--tokens", 512, "--device", "cpu"]
+    out = cli("bench", "packing", *options, "--cache-sample", sample, "--json")
+    suites = json.loads(out)["suites"]
+    held = [
+        each["details"]["tokens held, over unpacked"] for each in suites["packing in the store"]
+    ]
+    assert [round(ratio, 1) for ratio in held[::2]] == [1.3, 1, 1.3, 1, 1, 1]
+    assert [each["details"]["share packed"] for each in suites["packing over TCP"]] == [1, 1, 0]
+    sample.write_bytes(b"odd")
+    assert "has 3 B" in cli("bench", "packing", "--cache-sample", sample, status=2)
+
+
 def test_a_flag_cannot_be_abbreviated(cli, capsys):
     with pytest.raises(SystemExit):
         cli("plan", "--tok", 64)

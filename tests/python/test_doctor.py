@@ -1,13 +1,15 @@
 """`kvferry doctor`: its probes of this machine, and its findings for others."""
 
 import re
+from collections import Counter
 
 import pytest
 
 import kvferry as kv
 from kvferry._cli import findings
-from kvferry._cli.doctor import group_limit
 from kvferry._cli.findings import Driver, Trial
+from kvferry._cli.placement import pool_pages_by_node
+from kvferry._core import memory_limit
 from kvferry._libraries import packaged_nixl
 from kvferry._main import main
 
@@ -16,7 +18,12 @@ def test_doctor_reports_this_machine(cli):
     out = cli("doctor")
     assert "ok    shared memory: it has moved" in out and "ok    TCP: it has moved" in out
     assert ("ok    NIXL" in out) == bool(packaged_nixl())
-    assert ("ok    IPC" in out) == ("ok    GPUs" in out) == (kv.gpu_count() > 0)
+    assert (
+        ("ok    IPC" in out)
+        == ("ok    GPUs" in out)
+        == ("NUMA of GPU 0" in out)
+        == (kv.gpu_count() > 0)
+    )
     assert all(
         f" {topic}: " in out for topic in ("driver", "RDMA", "locked memory", "pinned memory")
     )
@@ -36,6 +43,9 @@ def test_doctor_fails_for_a_missing_ucx_but_reports_the_other_checks(capsys, tmp
         (findings.gpus(Driver(13000, ()), 0)[-1], "CUDA_VISIBLE_DEVICES"),
         (findings.gpus(Driver(13000, ("H100",)), 0)[-1], "nvcc"),
         (findings.gpus(Driver(13000, ("H100",)), 1)[-1], None),
+        (findings.numa(0, 1, Counter({1: 8})), None),
+        (findings.numa(0, None, Counter({0: 8})), None),
+        (findings.numa(0, 1, Counter({0: 2, 1: 6})), "memory of node 1"),
         (findings.ipc("it could not be mapped"), "--ipc=host"),
         (findings.shared_memory(Trial("it is forbidden")), "memfd_create"),
         (findings.tcp(Trial("it is forbidden", arrived=False)), "again"),
@@ -69,4 +79,12 @@ def test_the_least_limit_of_a_cgroup_counts(tmp_path, line, files, limit):
     for name, text in (texts | {"proc/self/cgroup": line}).items():
         (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
         (tmp_path / name).write_text(text + "\n")
-    assert group_limit(tmp_path) == limit
+    assert memory_limit(bytes(tmp_path)) == limit
+
+
+def test_a_pools_pages_are_counted_by_node():
+    maps = (
+        "7f00 default file=/memfd:kvferry-store\\040(deleted) N0=2 N1=7 kernelpagesize_kB=4\n"
+        "7f80 default anon=3 dirty=3 N0=3 kernelpagesize_kB=4\n"
+    )
+    assert pool_pages_by_node(maps) == {0: 2, 1: 7}

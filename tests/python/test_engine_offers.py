@@ -78,9 +78,10 @@ def test_no_character_of_an_offer_can_be_changed():
 def test_an_offer_of_this_release_is_read_with_any_fields_that_a_later_one_adds():
     golden = (
         '{"version":2,"tokens":9,"prompt":"p","media":"m","media_contents":"c","media_end":4,'
-        '"key":"k","model":"w","adapter":"a","lease":30,"sources":{"s":["h:1"]},"starts":{"s":2}}'
+        '"key":"k","model":"w","adapter":"a","lease":30,"sources":{"s":["h:1"]},"starts":{"s":2},'
+        '"prefixes":{"64":"d"}}'
     )
-    offer = Offer(9, "p", "m", "c", 4, "k", "w", "a", 30, {"s": ["h:1"]}, {"s": 2})
+    offer = Offer(9, "p", "m", "c", 4, "k", "w", "a", 30, {"s": ["h:1"]}, {"s": 2}, {"64": "d"})
     for body in (golden, golden[:-1] + ',"later":1}'):
         text = f"{hmac.digest(b'key', body.encode(), 'sha256').hex()}.{body}"
         assert Offer.read(text, b"key") == offer

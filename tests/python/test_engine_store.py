@@ -51,18 +51,18 @@ def test_bad_options_are_named(options, message):
 
 def connect_to(folder, **options):
     sizes = {"host_bytes": "1MiB", "disk_path": str(folder), "disk_bytes": "1GB"}
-    return StoreConnection(read_options(sizes | options), [], PAGE)
+    return StoreConnection(read_options(sizes | options), PAGE, with_events=False)
 
 
 def test_a_folder_that_another_store_has_is_left_to_it(tmp_path, caplog):
     with kv.Store(page_tokens=PAGE, host_bytes=1 << 20, disk_path=tmp_path, disk_bytes=1 << 30):
         connection, metrics = connect_to(tmp_path), MetricsRecorder()
         connection.call(lambda store: put(store, 1)).result()
-        connection.record_health(metrics)
+        assert connection.status().up
         connection.record_stats(metrics)
         connection.close()
     samples = metrics.take()
-    assert (samples["store_pages"], samples["store_disk_bytes"], samples["store_up"]) == (4, 0, 1)
+    assert (samples["store_pages"], samples["store_disk_bytes"]) == (4, 0)
     assert "no disk tier in this engine" in caplog.text and "in use by another" in caplog.text
 
 
@@ -80,14 +80,14 @@ def test_a_folder_with_other_pages_is_refused_and_kept(tmp_path):
 def test_a_purge_is_deferred_while_the_store_is_down(tmp_path):
     address, disk = tmp_path / "store", ("--disk-path", tmp_path / "disk", "--disk-bytes", "1GB")
     with server(address, *disk) as child:
-        connection = StoreConnection(read_options({"store": str(address)}), [], PAGE)
+        connection = StoreConnection(read_options({"store": str(address)}), PAGE, with_events=False)
         connection.call(lambda store: put(store, 1)).result()
         stop(child)
     connection.purge(["test"])
-    assert not connection.is_up()
+    assert not connection.status().up
     with server(address, *disk):
         assert connection.call(lambda store: restored_pages(store, 1)).result() == 0
-        assert connection.address.generation == 2
+        assert connection.status().generation == 2
     connection.close()
 
 

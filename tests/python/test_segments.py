@@ -35,7 +35,9 @@ def test_bad_input_is_named_in_the_error_and_moves_nothing():
     assert not target.any()
 
 
-@pytest.mark.parametrize("bad", [{"method": "sm"}, {"max_sms": 0}, {"dma_bytes_to_gpu": 1.5}])
+@pytest.mark.parametrize(
+    "bad", [{"method": "sm"}, {"max_sms": 0}, {"max_sms_to_host": 0}, {"dma_bytes_to_gpu": 1.5}]
+)
 def test_a_bad_policy_is_refused_as_it_is_made(bad):
     with pytest.raises(kv.InvalidArgument, match=next(iter(bad))):
         kv.CopyPolicy(**bad)

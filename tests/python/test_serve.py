@@ -31,12 +31,6 @@ from support import eventually
 import kvferry as kv
 from kvferry._cli import metrics
 
-
-@pytest.fixture
-def address(tmp_path):
-    return tmp_path / "a store.sock"
-
-
 RESTORER = """
 import pickle, sys
 from dataclasses import replace
@@ -184,6 +178,18 @@ def test_a_stopped_server_is_a_timeout(address):
         os.waitid(os.P_PID, child.pid, os.WSTOPPED)
         with pytest.raises(kv.Timeout, match="did not answer"):
             store.flush()
+
+
+def test_a_put_that_has_not_begun_to_copy_waits_for_no_server(address):
+    with server(address) as child, kv.Store.connect(address, timeout=1000) as store:
+        child.send_signal(signal.SIGSTOP)
+        os.waitid(os.P_PID, child.pid, os.WSTOPPED)
+        for handle in [store.put(Rank(LAYOUT).span, keys_of(request)) for request in (1, 2)][::-1]:
+            with pytest.raises(kv.Timeout, match="before the wait expired"):
+                handle.wait(0.1)
+        child.send_signal(signal.SIGCONT)
+        put(store, 3)
+        assert [restored_pages(store, request) for request in (1, 2, 3)] == [0, 0, 4]
 
 
 def test_an_address_that_is_taken_is_left_alone(address, cli):

@@ -1,6 +1,8 @@
 """The disk tier: its format, crashes, and folders that must be refused."""
 
+import os
 import shutil
+import signal
 import struct
 from concurrent.futures import ThreadPoolExecutor, wait
 from dataclasses import replace
@@ -9,7 +11,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 from oracle import Layout, LogicalPlane, Rank, content
-from store_support import LAYOUT, PAGE, PAGE_BYTES, keys_of, process, put, restored_pages
+from store_support import LAYOUT, PAGE, PAGE_BYTES, keys_of, process, put, restored_pages, server
 
 import kvferry as kv
 
@@ -32,17 +34,51 @@ def open_store(folder, **options):
 
 
 def contents(folder):
-    return {path.name: (path.read_bytes(), path.stat().st_mtime_ns) for path in folder.iterdir()}
+    files = filter(Path.is_file, folder.rglob("*"))
+    return {path: (path.read_bytes(), path.stat().st_mtime_ns) for path in files}
 
 
 def file_of(folder, key):
-    return next(path for path in folder.glob("*.kvpart") if key in path.read_bytes())
+    return next(path for path in folder.rglob("*.kvpart") if key in path.read_bytes())
 
 
 def test_a_folder_of_version_1_opens_whole(tmp_path):
-    with open_store(shutil.copytree(VERSION_1, tmp_path / "store")) as store:
+    folder = shutil.copytree(VERSION_1, tmp_path / "store")
+    for _ in range(2):  # The first start raises the folder's version.
+        with open_store(folder) as store:
+            assert restored_pages(store, 1, SAVED) == 2
+            assert store.stats.corrupt_parts == 0
+        assert (folder / "kvferry-format").read_text().startswith("version 3")
+
+
+def test_a_folder_of_version_3_opens_whole_with_or_without_its_journal(tmp_path):
+    folder = shutil.copytree(VERSION_1.with_name("store-v3"), tmp_path / "store")
+    for _ in range(2):
+        with open_store(folder) as store:
+            assert (restored_pages(store, 1, SAVED), store.stats.corrupt_parts) == (2, 0)
+        (folder / "kvferry-journal").unlink()
+
+
+def test_a_move_to_subfolders_that_a_crash_has_cut_short_is_finished(tmp_path):
+    folder = shutil.copytree(VERSION_1, tmp_path / "store")
+    (folder / "kvferry-format").write_text(f"version 3\npage_tokens {PAGE}\n")
+    (folder / "000").mkdir()
+    shutil.move(folder / "0000000000000002.kvpart", folder / "000")
+    with open_store(folder) as store:
         assert restored_pages(store, 1, SAVED) == 2
-        assert store.stats.corrupt_parts == 0
+    assert not list(folder.glob("*.kvpart"))
+
+
+def test_a_start_opens_no_record_and_no_folder_has_many(tmp_path):
+    array = np.ones((600, PAGE, 8), np.uint8)
+    cache = kv.Cache([kv.Plane("k", [array], axes="block token dim", replicated=True)], model="m")
+    with open_store(tmp_path, host_bytes=1 << 20) as store:
+        store.put(cache.span(range(600), 600 * PAGE), keys_of(1, 600)).wait()
+    assert max(len(list(folder.iterdir())) for folder in tmp_path.glob("00?")) == 256
+    for path in tmp_path.rglob("*.kvpart"):
+        path.write_bytes(b"")  # Opening it would show the damage.
+    with open_store(tmp_path) as store:
+        assert (store.stats.pages, store.stats.corrupt_parts) == (600, 0)
 
 
 def test_files_are_as_documented(tmp_path):
@@ -50,11 +86,11 @@ def test_files_are_as_documented(tmp_path):
     layout = Layout(shapes=(LogicalPlane("k", heads=2, dims=(3001,)),), tokens=range(2 * PAGE))
     with open_store(tmp_path, host_bytes=2 << 20) as store:
         put(store, 1, layout)
-    assert (tmp_path / "kvferry-format").read_text() == f"version 1\npage_tokens {PAGE}\n"
-    file = (tmp_path / "0000000000000002.kvpart").read_bytes()
+    assert (tmp_path / "kvferry-format").read_text() == f"version 3\npage_tokens {PAGE}\n"
+    file = (tmp_path / "000" / "0000000000000002.kvpart").read_bytes()
     magic, version, label_size, size, label_sum, data_sum = struct.unpack_from("<8sIIQQQ", file)
     label, data = file[40 : 40 + label_size], file[40 + label_size :]
-    assert (magic, version, size) == (b"kvferry\0", 1, 3 * 2 * PAGE * 6002)
+    assert (magic, version, size) == (b"kvferry\0", 2, 3 * 2 * PAGE * 6002)
 
     def text(value):
         return struct.pack("<I", len(value)) + value
@@ -73,6 +109,8 @@ def test_files_are_as_documented(tmp_path):
     rows = range(PAGE, 2 * PAGE)
     cells = (content(layout.shapes[0], layer, rows, range(2), 1) for layer in range(3))
     assert data == b"".join(layer.swapaxes(0, 1).tobytes() for layer in cells)
+    entry = struct.pack("<QQ", 2, size) + text(label)
+    assert entry + struct.pack("<Q", xxh64(entry)) in (tmp_path / "kvferry-journal").read_bytes()
 
 
 @pytest.mark.parametrize("harm", ["swapped", "shorter", "gone", "zeros"])
@@ -81,6 +119,7 @@ def test_a_file_corrupted_under_a_running_store_is_a_counted_miss(tmp_path, harm
         put(store, 1)
         store.flush()
         put(store, 2)
+        store.flush()
         first, third = (file_of(tmp_path, keys_of(1)[page]) for page in (0, 2))
         data = third.read_bytes()
         third.unlink()
@@ -97,10 +136,12 @@ WRITER = """
 import itertools, sys
 from store_support import put
 from test_store_disk import open_store
-store = open_store(sys.argv[1])
+store = open_store(sys.argv[1], host_bytes=1 << 20)
 for request in itertools.count():
     put(store, request)
-    print(request)
+    if request % 2:
+        store.flush()
+        print(request)
 """
 
 
@@ -109,12 +150,34 @@ def test_kill_9_in_mid_traffic_leaves_only_right_pages(tmp_path):
         with process("-c", WRITER, tmp_path) as child:
             while int(child.stdout.readline()) <= survived:
                 pass
-        (tmp_path / "00000000ffffffff.kvtemp").write_bytes(b"half")
+        (tmp_path / "000" / "00000000000000ff.kvtemp").write_bytes(b"half")
         with open_store(tmp_path) as store:
             pages = [restored_pages(store, request) for request in range(survived + 10)]
             assert pages[:survived] == [4] * survived
             assert store.stats.corrupt_parts == 0
-        assert not list(tmp_path.glob("*.kvtemp"))
+        assert not list(tmp_path.rglob("*.kvtemp"))
+
+
+FORKING_SERVER = """
+import os, sys, time
+from kvferry import _core
+from kvferry._store import store_options
+options = store_options(16, 1 << 20, sys.argv[1], 1 << 20)
+server = _core.StoreServer(os.fsencode(sys.argv[2]), options)
+if os.fork() == 0:
+    print(os.getpid())
+time.sleep(300)
+"""
+
+
+def test_a_killed_stores_forked_child_keeps_neither_folder_nor_socket(tmp_path, address):
+    with process("-c", FORKING_SERVER, tmp_path, address) as parent:
+        child = int(parent.stdout.readline())
+    try:
+        with server(address, "--disk-path", tmp_path, "--disk-bytes", "1MB"):
+            kv.Store.connect(address).close()
+    finally:
+        os.kill(child, signal.SIGKILL)
 
 
 REFUSING_DISK = """
@@ -126,7 +189,9 @@ put(store, 0)
 store.flush()
 resource.setrlimit(resource.RLIMIT_FSIZE, (1000, 1000))
 put(store, 1)
+store.flush()
 put(store, 2)
+store.flush()
 print([restored_pages(store, request) for request in (2, 1, 0)], store.stats.disk_errors > 0)
 store.close()
 """
@@ -135,7 +200,7 @@ store.close()
 def test_a_disk_that_refuses_writes_costs_hits(tmp_path):
     with process("-c", REFUSING_DISK, tmp_path) as child:
         assert child.stdout.read() == "[4, 0, 4] True\n"
-    assert not list(tmp_path.glob("*.kvtemp"))
+    assert not list(tmp_path.rglob("*.kvtemp"))
 
 
 OUT_OF_DESCRIPTORS = """
@@ -144,6 +209,7 @@ from store_support import put, restored_pages
 from test_store_disk import open_store
 store = open_store(sys.argv[1])
 put(store, 1)
+store.flush()
 put(store, 2)
 store.flush()
 usual = resource.getrlimit(resource.RLIMIT_NOFILE)
@@ -162,7 +228,7 @@ def test_a_temporary_lack_of_descriptors_loses_no_file(tmp_path):
 @pytest.mark.parametrize(
     ("text", "named"),
     [
-        ("version 2\nanything\n", "format version 2"),
+        ("version 4\nanything\n", "format version 4"),
         ("version 1\npage_tokens 32\n", "pages of 32 tokens"),
         ("", "does not state its version"),
     ],
@@ -208,6 +274,18 @@ def test_a_hit_says_how_much_came_from_disk(tmp_path):
                 assert (hit.tokens, hit.disk_tokens) == (pages * PAGE, from_disk * PAGE)
 
 
+def test_a_lookup_with_no_time_gets_what_is_in_memory(tmp_path):
+    spec = Rank(LAYOUT).cache.spec
+    with open_store(tmp_path) as store:
+        put(store, 1)
+    with open_store(tmp_path) as store:
+        store.lookup(spec, keys_of(1)[:3]).release()
+        assert store.lookup(spec, keys_of(1), timeout=0).tokens == 3 * PAGE
+        assert store.stats.late_lookups == 1
+        with pytest.raises(kv.InvalidArgument, match="timeout"):
+            store.lookup(spec, keys_of(1), timeout=-1)
+
+
 def test_a_purge_outlasts_a_restart_and_spares_other_models_and_open_hits(tmp_path):
     rank = Rank(LAYOUT).fill(3)
     other = kv.Cache([kv.Plane("k", [np.ones((4, PAGE, 1, 8), "u1")], replicated=True)], model="b")
@@ -245,4 +323,4 @@ def test_purges_during_puts_and_restores_give_no_wrong_byte(tmp_path):
         store.purge("test")
         stats = store.stats
         assert (stats.pages, stats.host_bytes_in_use, stats.disk_bytes_in_use) == (0, 0, 0)
-    assert not list(tmp_path.glob("*.kvpart"))
+    assert not list(tmp_path.rglob("*.kvpart"))

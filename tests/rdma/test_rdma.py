@@ -12,6 +12,7 @@ from contextlib import ExitStack
 from dataclasses import dataclass
 from pathlib import Path
 
+import numpy as np
 import pytest
 import test_conformance as conformance
 import test_soak as soak
@@ -21,8 +22,12 @@ from routes import DESTINATION, SOURCE, Route, await_idle, start_transfer
 from support import eventually, run_python
 
 import kvferry as kv
+from kvferry._bench.packing import TiledRank
 from kvferry._cli import doctor
+from kvferry._cli.cluster import Scenario
+from kvferry._cli.layouts import parse_layout
 from kvferry._libraries import packaged_ucx
+from kvferry._models import Model, attention
 
 FOLDER = Path(__file__).parents[2] / "build/rdma"
 WITH_VERBS = FOLDER / "ucx/lib/libucp.so.0"
@@ -233,3 +238,27 @@ def test_a_process_that_used_nixl_exits_cleanly_beside_the_systems_providers(mon
     monkeypatch.setenv("LD_LIBRARY_PATH", str(FOLDER / "providers"))
     result = run_python("-c", "import kvferry; kvferry.Agent(transport='nixl').close()")
     assert result.returncode == 0, result.stderr
+
+
+def move_packed(_, lane):
+    """Returns the lane and the packed share of a bf16 request between two agents."""
+    layout = parse_layout("tp1")
+    (geometry,) = Scenario(Model("m", attention(range(2), 2, 128)), layout, layout, 256).sources
+    source, target = TiledRank(geometry, "cpu"), TiledRank(geometry, "cpu")
+    for rank in (source, target):
+        rank.tile(np.arange(0x3800, 0x4000, 3, dtype=np.uint16))
+    source.fill()
+    target.clear()
+    options = {"transport": lane, "ucx_library": WITH_VERBS, "arena_bytes": 1 << 20, "pack": True}
+    options |= {"listen": "192.0.2.1", "secret": "secret"}
+    with kv.Agent(**options) as sender, kv.Agent(**options) as receiver:
+        sender.send("key", source.span)
+        got = receiver.receive("key", target.span, sender.address)
+        got.wait()
+    target.check()
+    return got.stats.lane, got.stats.packed_bytes / got.stats.bytes
+
+
+def test_packed_chunks_move_by_rdma():
+    with Peer("fork", **ONLY_THE_CARD) as peer:
+        assert peer.run(move_packed, "ucx") == ("ucx", 1)

@@ -6,6 +6,7 @@
 #include "runtime/context_pool.hpp"
 #include "runtime/cpu/thread_pool.hpp"
 #include "runtime/handle_state.hpp"
+#include "runtime/os/cpu_affinity.hpp"
 #include "runtime/os/doorbell.hpp"
 #include "runtime/serialize.hpp"
 #include "support/checks.hpp"
@@ -108,6 +109,30 @@ TEST(HandleState, WakingWaitersDoesNotEndAWait) {
   EXPECT_GE(detail::Clock::now(), deadline);
   expired = true;
   EXPECT_TRUE(state.wait_until(detail::kNever));
+}
+
+TEST(CpuAffinity, TheKernelsListsAreParsed) {
+  const cpu_set_t cores = detail::parse_core_list("0-2,5,64-65\n");
+  EXPECT_EQ(CPU_COUNT(&cores), 6);
+  EXPECT_TRUE(CPU_ISSET(2, &cores) && CPU_ISSET(5, &cores) && CPU_ISSET(65, &cores));
+  const cpu_set_t none = detail::cores_near("no such device");
+  EXPECT_EQ(CPU_COUNT(&none), 0);
+}
+
+TEST(CpuAffinity, AScopeNarrowsTheThreadsCoresOnlyToAllowedOnes) {
+  const auto allowed = [] {
+    cpu_set_t cores{};
+    sched_getaffinity(0, sizeof cores, &cores);
+    return CPU_COUNT(&cores);
+  };
+  const int before = allowed();
+  {
+    const detail::AffinityScope none(detail::parse_core_list(""));
+    EXPECT_EQ(allowed(), before);
+    const detail::AffinityScope one(detail::parse_core_list(std::to_string(sched_getcpu())));
+    EXPECT_EQ(allowed(), 1);
+  }
+  EXPECT_EQ(allowed(), before);
 }
 
 }  // namespace

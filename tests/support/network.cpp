@@ -4,6 +4,7 @@
 #include <cstring>
 #include <iterator>
 
+#include "copy/cpu/run_packed.hpp"
 #include "copy/cpu/run_plan.hpp"
 #include "copy/cpu/sum_cells.hpp"
 #include "transfer/protocol/map_helpers.hpp"
@@ -15,6 +16,23 @@ namespace action = detail::action;
 namespace event = detail::event;
 
 Error lost_chunk() { return {ErrorCode::peer_lost, "a chunk was lost"}; }
+
+/// Does what an Executor does, and returns the size of a chunk that it has packed.
+std::uint64_t run_kernel(const action::RunPlan& run, std::byte* linear) {
+  if (run.packed) {
+    const detail::cpu::PackedChunk packed{
+        .chunk = run.chunk, .buffer = linear, .layout = *run.packed};
+    if (run.operation.role == detail::Role::receiver) {
+      detail::cpu::unpack_chunk(*run.plan, packed, run.chunk);
+      return 0;
+    }
+    std::uint32_t spilled = 0;
+    detail::cpu::pack_chunk(*run.plan, packed, run.chunk, spilled);
+    if (spilled <= run.packed->spill_slots) return run.packed->spill_at(spilled);
+  }
+  detail::cpu::run_plan(*run.plan, run.chunk, linear);
+  return 0;
+}
 
 }  // namespace
 
@@ -314,22 +332,23 @@ void Network::perform(std::size_t node, const action::OpenLane& open) {
 
 // A borrowed chunk is read from the sender's arena, whatever the sender has put there by then.
 void Network::perform(std::size_t node, const action::RunPlan& run) {
-  std::byte* packed = run.region ? occupy(node, *run.region) : nullptr;
+  std::byte* linear = run.region ? occupy(node, *run.region) : nullptr;
   auto* lent = static_cast<SentChunk*>(run.borrowed);
   if (lent != nullptr) {
     lent->borrowed = true;
-    packed = &nodes_[lent->sender].arena[lent->chunk.region.offset];
+    linear = &nodes_[lent->sender].arena[lent->chunk.region.offset];
   }
   check_rule(!run.region || run.chunk.size() <= run.region->bytes, 1,
              "a chunk overflows its region");
   const Kind kind = run.operation.role == detail::Role::sender ? Kind::gather : Kind::write;
-  add_step(kind, {node, 0}, [this, kind, node, run, packed, lent] {
+  add_step(kind, {node, 0}, [this, kind, node, run, linear, lent] {
     std::optional<Error> error;
     if (failing_.erase(kind) > 0) error.emplace(ErrorCode::system, "the kernel failed");
-    if (!error) detail::cpu::run_plan(*run.plan, run.chunk, packed);
+    const std::uint64_t packed_size = error ? 0 : run_kernel(run, linear);
     if (lent != nullptr) lent->borrowed = false;
     if (run.region) nodes_[node].busy.erase(run.region->offset);
-    dispatch(node, event::OperationEnded{.operation = run.operation, .error = error});
+    dispatch(node, event::OperationEnded{
+                       .operation = run.operation, .error = error, .packed_size = packed_size});
   });
 }
 

@@ -1,6 +1,7 @@
 #include "support/rank.hpp"
 
 #include <algorithm>
+#include <bit>
 #include <cstring>
 #include <functional>
 #include <iterator>
@@ -20,6 +21,15 @@ void fill(std::byte* bytes, std::int64_t count, std::uint64_t seed) {
     std::memcpy(bytes, &word, sizeof word);
   }
   for (; count > 0; --count) *bytes++ = static_cast<std::byte>(mix(++seed));
+}
+
+/// Gives a bf16 an exponent that is one lower with half the probability, as small values have.
+void narrow_exponent(std::byte* bf16, std::uint64_t random) {
+  std::uint16_t bits = 0;
+  std::memcpy(&bits, bf16, sizeof bits);
+  const int exponent = 130 - std::countl_zero(random) - (random % 512 == 1 ? 40 : 0);
+  bits = static_cast<std::uint16_t>((bits & 0x807F) | exponent << 7);
+  std::memcpy(bf16, &bits, sizeof bits);
 }
 
 std::uint64_t combine(std::uint64_t seed, std::int64_t coordinate) {
@@ -224,8 +234,9 @@ void Rank::place_layer(std::size_t index, int layer, const Request& request) {
       std::uint64_t value = combine(combine(seed, row), head);
       for (const std::int64_t element : elements) {
         const std::int64_t address = offset + (cell + element) * plane.dtype.bytes;
-        fill(&expected_.at(static_cast<std::size_t>(address)), plane.dtype.bytes,
-             value = mix(value));
+        std::byte* bytes = &expected_.at(static_cast<std::size_t>(address));
+        fill(bytes, plane.dtype.bytes, value = mix(value));
+        if (plane.wild_one_in > 0 && value % plane.wild_one_in != 0) narrow_exponent(bytes, value);
         cell_bytes_ += static_cast<std::uint64_t>(plane.dtype.bytes);
       }
     }

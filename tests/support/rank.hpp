@@ -46,6 +46,9 @@ struct PlaneShape {
   std::string group = "default";
   std::optional<std::int64_t> block_tokens{};
   std::optional<Placement> placement{};
+  /// If not 0, the elements are bf16 with exponents in a narrow range, as in a real cache, except
+  /// that one in this many has any bits. Otherwise all bits are random.
+  std::uint64_t wild_one_in = 0;
 };
 
 struct RankShape {

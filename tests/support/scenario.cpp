@@ -175,14 +175,32 @@ Scenario destination_of(const Model& model, Device device, Random& random) {
           .target = std::move(target)};
 }
 
+Scenario scenario_of(const Model& model, Device from, Device to, Random& random) {
+  Scenario scenario = destination_of(model, to, random);
+  add_sources(scenario, model, from, random);
+  return scenario;
+}
+
 }  // namespace
 
 Scenario random_scenario(std::uint64_t seed, Device from, Device to, std::int64_t page_tokens) {
   Random random(seed);
-  const Model model = random_model(random, page_tokens);
-  Scenario scenario = destination_of(model, to, random);
-  add_sources(scenario, model, from, random);
-  return scenario;
+  return scenario_of(random_model(random, page_tokens), from, to, random);
+}
+
+Scenario random_bf16_scenario(std::uint64_t seed, Device from, Device to,
+                              std::int64_t page_tokens) {
+  const std::vector<std::vector<std::int64_t>> row_shapes{{128}, {128}, {8, 16}, {384}, {2, 64, 1}};
+  Random random(seed);
+  Model model = random_model(random, page_tokens);
+  const auto wild_one_in = static_cast<std::uint64_t>(random.among({1 << 30, 1 << 30, 20000, 3}));
+  for (PlaneShape& plane : model.planes) {
+    if (random.one_in(5)) continue;
+    plane.dtype = {.name = "bfloat16", .bytes = 2};
+    plane.dims = row_shapes[random.below(row_shapes.size())];
+    plane.wild_one_in = wild_one_in;
+  }
+  return scenario_of(model, from, to, random);
 }
 
 }  // namespace kvferry::test

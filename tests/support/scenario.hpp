@@ -26,4 +26,9 @@ struct Scenario {
 /// pages from token 0 on.
 Scenario random_scenario(std::uint64_t seed, Device from, Device to, std::int64_t page_tokens = 0);
 
+/// The same, with most planes in bf16 that packs: always, mostly or never, depending on the seed. A
+/// head of such a plane is whole tiles in 16 rows.
+Scenario random_bf16_scenario(std::uint64_t seed, Device from, Device to,
+                              std::int64_t page_tokens = 0);
+
 }  // namespace kvferry::test

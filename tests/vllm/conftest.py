@@ -8,9 +8,10 @@ from tempfile import TemporaryDirectory
 
 import pytest
 
-pytest.register_assert_rewrite("engines", "models", "round_trips")
+pytest.register_assert_rewrite("engines", "tiny_models", "round_trips")
 
-from models import Model, random_tokens  # noqa: E402
+from models import Model  # noqa: E402
+from tiny_models import random_tokens  # noqa: E402
 
 _settings = TemporaryDirectory()
 

@@ -1,7 +1,10 @@
 """A real vLLM engine that takes a step only when told to, so that a test can act between steps."""
 
+import gc
 import io
 import logging
+import multiprocessing
+import sys
 import time
 import traceback
 from dataclasses import dataclass, replace
@@ -10,10 +13,20 @@ import torch
 from safetensors.torch import load_file
 from vllm import LLM, SamplingParams
 from vllm.distributed.kv_transfer import get_kv_transfer_group
+from vllm.entrypoints.cli.main import main as command_line
 from vllm.lora.request import LoRARequest
 from vllm.model_executor.model_loader import DefaultModelLoader, register_model_loader
 from vllm.platforms import current_platform
+from vllm.v1.engine import utils as engine_utils
+from vllm.v1.executor import multiproc_executor
 from vllm.v1.metrics.reader import Counter, Histogram
+
+if current_platform.is_cpu():  # Spawned processes would each import vLLM again.
+    for module in (engine_utils, multiproc_executor):
+        module.get_mp_context = lambda: multiprocessing.get_context("fork")
+    import vllm.v1.worker.cpu_worker  # noqa: F401
+
+gc.freeze()  # vLLM collects garbage several times in each start.
 
 TIMEOUT_SECONDS = 60
 
@@ -197,3 +210,8 @@ def serve(connection, arguments):
     while engine is not None and method != "close":
         method, args, kwargs = connection.recv()
         reply(lambda: getattr(engine, method)(*args, **kwargs))  # noqa: B023
+
+
+def run_command(arguments):
+    sys.argv = ["vllm", *arguments]
+    command_line()

@@ -2,19 +2,13 @@
 
 import multiprocessing
 import os
-import subprocess
-import sys
 import tempfile
-import time
 import uuid
 from collections import Counter
-from contextlib import contextmanager, suppress
 
-import psutil
 import pytest
+from engine_support import kill_tree
 from vllm.platforms import current_platform
-
-import kvferry as kv
 
 ON_GPU = current_platform.is_cuda()
 # The GPU's attention has no float32.
@@ -38,50 +32,9 @@ class EngineError(Exception):
 
 
 def connector(role="kv_both", **options):
+    # A busy machine may not answer a lookup in the default time, and the hit would be lost.
+    options.setdefault("lookup_timeout", 30)
     return {"kv_connector": "kvferry", "kv_role": role, "kv_connector_extra_config": options}
-
-
-@contextmanager
-def stopped(pid):
-    process = psutil.Process(pid)
-    process.suspend()
-    try:
-        yield
-    finally:
-        process.resume()
-
-
-def kill_tree(pid):
-    with suppress(psutil.NoSuchProcess):
-        root = psutil.Process(pid)
-        for process in [*root.children(recursive=True), root]:
-            with suppress(psutil.NoSuchProcess):
-                process.kill()
-
-
-@contextmanager
-def running(*arguments, ready, **options):
-    """Runs a Python program. The `with` block starts once `ready()` no longer raises."""
-    with subprocess.Popen([sys.executable, *map(str, arguments)], **options) as process:
-        try:
-            deadline = time.monotonic() + 240
-            while True:
-                try:
-                    ready()
-                    break
-                except (OSError, kv.PeerLost):
-                    assert process.poll() is None and time.monotonic() < deadline
-                    time.sleep(0.1)
-            yield process
-        finally:
-            kill_tree(process.pid)
-
-
-def served_store(address, *more):
-    options = ("--host-bytes", "64MiB", "--page-tokens", 32, *more)
-    return running(
-        "-m", "kvferry", "serve", address, *options, ready=lambda: kv.Store.connect(address).close()
-    )
 
 
 def _serve(connection, arguments, environment):
@@ -90,6 +43,20 @@ def _serve(connection, arguments, environment):
     from engine_process import serve
 
     serve(connection, arguments)
+
+
+def _run_command(arguments, environment):
+    os.environ.update(environment)
+    from engine_process import run_command
+
+    run_command(arguments)
+
+
+def fork_command(arguments, environment):
+    """Runs the command `vllm` without importing it again."""
+    process = _processes.Process(target=_run_command, args=(arguments, environment))
+    process.start()
+    return process
 
 
 class Engine:

@@ -1,132 +1,18 @@
-"""Tiny models of each kind of cache, and transformers as the oracle of what they generate."""
+"""The tiny models, at the precision of vLLM's engines."""
 
-import copy
-import json
-import random
-from dataclasses import dataclass, replace
-from pathlib import Path
+from dataclasses import dataclass
 
-import pytest
 import torch
-import transformers
 from engines import DTYPE, TOLERANCE
-from safetensors.torch import save_file
+from tiny_models import TinyModel
 
-VOCABULARY = 256
-TOKEN_BYTES = (
-    2 * 2 * 2 * 32 * getattr(torch, DTYPE).itemsize
-)  # Dense: layers, K and V, heads, dims.
-COMMON = {
-    "vocab_size": VOCABULARY,
-    "hidden_size": 128,
-    "intermediate_size": 128,
-    "num_hidden_layers": 2,
-    "num_attention_heads": 4,
-    "num_key_value_heads": 2,
-    "max_position_embeddings": 512,
-    "initializer_range": 0.1,  # Large, so that a single wrong row changes the result.
-}
-KINDS = {
-    "dense": ("llama", {}),
-    "one-head": ("llama", {"num_key_value_heads": 1}),
-    # The CPU's attention packs blocks of such heads in its own way.
-    "packed": ("llama", {"head_dim": 48}),
-    "window": (
-        "gemma3_text",
-        {
-            "head_dim": 32,
-            "sliding_window": 48,
-            "layer_types": ["sliding_attention", "full_attention"],
-        },
-    ),
-    "latent": (
-        "deepseek_v3",
-        {"num_key_value_heads": 4, "first_k_dense_replace": 2, "q_lora_rank": 64},
-    ),
-    "mamba2": (
-        "granitemoehybrid",
-        {
-            "layer_types": ["mamba", "attention"],
-            "num_local_experts": 0,
-            "shared_intermediate_size": 128,
-            "attention_multiplier": 0.18,
-            "mamba_n_heads": 8,
-            "mamba_d_head": 32,
-            "mamba_d_state": 16,
-            "mamba_n_groups": 2,
-            "mamba_chunk_size": 32,
-        },
-    ),
-    "deltanet": (
-        "qwen3_5_text",
-        {
-            "head_dim": 32,
-            "layer_types": ["linear_attention", "full_attention"],
-            "linear_num_key_heads": 2,
-            "linear_num_value_heads": 4,
-            "linear_key_head_dim": 128,
-            "linear_value_head_dim": 128,
-        },
-    ),
-}
-
-
-def random_tokens(seed, length):
-    return random.Random(seed).choices(range(3, VOCABULARY), k=length)
+# Of the dense model: layers, K and V, heads, dims.
+TOKEN_BYTES = 2 * 2 * 2 * 32 * getattr(torch, DTYPE).itemsize
 
 
 @dataclass
-class Model:
-    path: Path | str
-    reference: torch.nn.Module
+class Model(TinyModel):
     tolerance: float = TOLERANCE
-
-    @staticmethod
-    def make(kind, folder):
-        family, fields = KINDS[kind]
-        torch.manual_seed(0)
-        config = transformers.AutoConfig.for_model(family, **{**COMMON, **fields})
-        reference = transformers.AutoModelForCausalLM.from_config(config).eval()
-        reference.save_pretrained(folder)
-        return Model(folder, reference)
-
-    def tuned(self, folder, seed=1, parameter="model.layers.0.self_attn.v_proj.weight"):
-        """Saves a model that differs in one tensor, and so in its cache."""
-        reference = copy.deepcopy(self.reference)
-        torch.manual_seed(seed)
-        reference.get_parameter(parameter).data.normal_(std=0.1)
-        reference.save_pretrained(folder)
-        return replace(self, path=folder, reference=reference)
-
-    def adapted(self, folder):
-        """Saves a LoRA adapter that changes the first layer's values, and returns its oracle."""
-        name, rank = "model.layers.0.self_attn.v_proj", 8
-        reference = copy.deepcopy(self.reference)
-        weight = reference.get_submodule(name).weight.data
-        # Exact in 16 bits, in which vLLM keeps them.
-        up = torch.randint(-2, 3, (weight.shape[0], rank)) / 8
-        down = torch.randint(-2, 3, (rank, weight.shape[1])) / 8
-        weight += up @ down
-        key = f"base_model.model.{name}.lora_{{}}.weight"
-        save_file(
-            {key.format("A"): down, key.format("B"): up}, folder / "adapter_model.safetensors"
-        )
-        config = {"r": rank, "lora_alpha": rank, "target_modules": ["v_proj"]}
-        (folder / "adapter_config.json").write_text(json.dumps(config))
-        return replace(self, reference=reference)
 
     def embed(self, prompt):
         return self.reference.get_input_embeddings().weight.detach().numpy()[prompt].astype(DTYPE)
-
-    def within(self, tolerance):
-        return replace(self, tolerance=tolerance)
-
-    def check(self, prompt, answer):
-        """Checks that each token was the likeliest, with the log-probability that vLLM reported."""
-        assert answer.reason == "length"
-        with torch.no_grad():
-            logits = self.reference(torch.tensor([prompt + answer.tokens]), use_cache=False).logits
-        best = logits[0, len(prompt) - 1 : -1].log_softmax(-1)
-        chosen = best[range(len(answer.tokens)), answer.tokens].tolist()
-        assert answer.logprobs == pytest.approx(chosen, abs=self.tolerance)
-        assert chosen == pytest.approx(best.max(-1).values.tolist(), abs=self.tolerance)

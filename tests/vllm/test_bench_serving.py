@@ -5,41 +5,36 @@ import math
 import shlex
 
 import pytest
-from engines import DTYPE, NO_WARM_UP
+from engine_support import SMALL_WORKLOADS, as_benchmark_server
+from engines import DTYPE, NO_WARM_UP, fork_command
 
 from kvferry._bench.serving import rounds
 from kvferry._bench.serving.client import Answer
 from kvferry._bench.serving.scoreboard import logprob_difference
-from kvferry._bench.serving.workloads import Sizes, one_replicas_share
+from kvferry._bench.serving.workloads import one_replicas_share
 from kvferry._cli.trace import TimedRequest
 from kvferry._main import main
 
-SMALL = Sizes(
-    prompts=(300,),
-    chats=2,
-    chat_tokens=270,
-    turn_tokens=10,
-    reply_tokens=2,
-    short_prompts=4,
-    short_prompt_tokens=8,
-    long_reply_tokens=8,
-    decoders=2,
-    handoffs=2,
-    context=512,
-)
+
+def forked(name, port, arguments, settings, logs):
+    """Starts an engine as the benchmark does, but without importing vLLM twice over."""
+    assert arguments[:2] == ["-m", "vllm.entrypoints.cli.main"]
+    process = fork_command(arguments[2:], settings)
+    return as_benchmark_server(process, name, arguments, port, logs / "log")
 
 
 def test_the_workloads_run_and_the_cache_comes_from_where_they_say(
     dense, tmp_path, monkeypatch, capsys
 ):
-    monkeypatch.setattr(rounds, "SIZES", SMALL)
+    monkeypatch.setattr(rounds, "SIZES", SMALL_WORKLOADS)
+    monkeypatch.setattr(rounds, "started", forked)
     trace, results, plot = (tmp_path / name for name in ("trace.jsonl", "out.json", "out.png"))
     request = {"input_length": 300, "output_length": 3, "hash_ids": [7]}
     trace.write_text("".join(json.dumps({"timestamp": ms, **request}) + "\n" for ms in (0, 9000)))
     flags = ["--dtype", DTYPE, "--enforce-eager", "--kernel-config", json.dumps(NO_WARM_UP)]
     options = {
         "--model": dense.path,
-        "--workloads": "first-token,chats,short-prompts,beside-restores,trace,handoff",
+        "--workloads": "first-token,chats,short-prompts,beside-restores,trace,handoff-tcp",
         "--connectors": "kvferry",
         "--rounds": 1,
         "--cache-bytes": "64MiB",
@@ -59,7 +54,8 @@ def test_the_workloads_run_and_the_cache_comes_from_where_they_say(
     assert restored["kvferry"]["logprob_difference"] < dense.tolerance
     assert len(tables["offload"]["2 chats, later turn"]["kvferry"]["seconds"]) == 2
     assert tables["offload"]["trace, between tokens, p99"]["kvferry"]["seconds"][0] > 0
-    assert tables["handoff"]["decode's first token, 300"]["kvferry"]["cached_share"] == 299 / 300
+    for case in ("then decode's first token, 300", "both behind a router, 300"):
+        assert tables["handoff-tcp"][case]["kvferry"]["cached_share"] == 299 / 300
     assert "4 short prompts" in capsys.readouterr().out
     assert plot.read_bytes().startswith(b"\x89PNG")
 

@@ -1,7 +1,8 @@
 """The GPU's attention back ends, if vLLM is installed for a GPU. All engines share one GPU."""
 
 import pytest
-from engines import DRAFTS, ON_GPU, Engine, connector, served_store
+from engine_support import served_store
+from engines import DRAFTS, ON_GPU, Engine, connector
 from round_trips import check_cache_sharing, check_handoff
 
 # Triton takes minutes to compile the kernels for state.

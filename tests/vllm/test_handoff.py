@@ -1,7 +1,8 @@
 """Prefill in one engine and decode in another, with unequal blocks."""
 
 import pytest
-from engines import FOR_DECODE, LOADED, Engine, connector, stopped
+from engine_support import stopped
+from engines import FOR_DECODE, LOADED, Engine, connector
 from models import TOKEN_BYTES
 
 

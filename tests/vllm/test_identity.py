@@ -6,7 +6,8 @@ from dataclasses import replace
 
 import pytest
 import transformers
-from engines import LOADED, Engine, connector, served_store
+from engine_support import served_store
+from engines import LOADED, Engine, connector
 from vllm import SamplingParams
 from vllm.config import KVTransferConfig, ModelConfig, VllmConfig
 from vllm.v1.request import Request

@@ -9,10 +9,12 @@ import pytest
 import tokenizers
 import torch
 import transformers
-from engines import LOADED, TRAINED, Engine, connector, served_store
-from models import COMMON, VOCABULARY, Model
+from engine_support import served_store
+from engines import LOADED, TRAINED, Engine, EngineError, connector
+from models import Model
 from PIL import Image
 from safetensors.torch import load, load_file, save_file
+from tiny_models import COMMON, VOCABULARY
 
 PLACEHOLDER, PATCHES = 2, 64
 WITH_IMAGES = {"skip_tokenizer_init": False}
@@ -165,3 +167,11 @@ def test_a_clients_id_for_an_image_and_old_embeddings_reach_no_other_engine(
         one.counter_deltas()
         other.generate(prompt, 1, image=picture(2))
         assert other.counter_deltas()[LOADED] == 0
+
+
+def test_early_offers_are_refused_since_decode_would_learn_of_an_image_too_late(llava):
+    with (
+        Engine(llava.path, connector(offer_early=True), **WITH_IMAGES) as engine,
+        pytest.raises(EngineError, match="offer_early is for prompts of text"),
+    ):
+        engine.started()

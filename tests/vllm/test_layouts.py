@@ -3,7 +3,8 @@
 import shutil
 
 import pytest
-from engines import DRAFTS, FOR_DECODE, LOADED, ON_GPU, Engine, connector, served_store
+from engine_support import served_store
+from engines import DRAFTS, FOR_DECODE, LOADED, ON_GPU, Engine, connector
 from models import TOKEN_BYTES
 from round_trips import check_cache_sharing, check_handoff
 

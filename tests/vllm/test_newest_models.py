@@ -7,7 +7,8 @@ So a test need only show that tokens were loaded rather than computed.
 from dataclasses import dataclass
 
 import pytest
-from engines import ON_GPU, running
+from engine_support import running
+from engines import ON_GPU
 from simulated_engine import simulated_engines
 from simulated_models import DeepSeekV4, DeepSeekV32, KernelLayout, MiniMaxM3
 from vllm.models.minimax_m3.common.sparse_attention import MiniMaxM3SparseBackend

@@ -1,7 +1,8 @@
 """Prefixes come back from a store, embedded or served."""
 
 import pytest
-from engines import LOADED, Engine, connector, served_store, stopped
+from engine_support import served_store, stopped
+from engines import LOADED, Engine, connector
 from models import TOKEN_BYTES
 from support import eventually
 
@@ -151,7 +152,7 @@ def test_a_served_store_may_stall_die_and_come_back(dense, tokens, address, tmp_
     prompt, disk = tokens(100), ("--disk-path", tmp_path / "disk", "--disk-bytes", "1GB")
     with (
         served_store(address, *disk) as server,
-        Engine(dense.path, connector(store=str(address))) as engine,
+        Engine(dense.path, connector(store=str(address), lookup_timeout=2)) as engine,
     ):
         assert [engine.restored_tokens(dense, prompt) for _ in range(2)] == [0, 96]
 

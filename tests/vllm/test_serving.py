@@ -1,9 +1,8 @@
-"""The manual's commands, with a pretrained model behind `vllm serve` and vLLM's own proxy."""
+"""The manual's commands, with a pretrained model behind `vllm serve` and vllm-router."""
 
 import json
 import re
 import secrets
-import sys
 import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
@@ -12,13 +11,16 @@ from pathlib import Path
 
 import pytest
 import torch
-from engines import DTYPE, FOR_DECODE, ON_GPU, Engine, connector, running, served_store
-from servers import Server, free_port, serve
+from engine_support import free_port, served_store
+from engines import DTYPE, FOR_DECODE, ON_GPU, Engine, connector
+from prometheus_client.parser import text_string_to_metric_families
+from servers import Server, route, serve
 from support import eventually
 from transformers import AutoTokenizer
 
 MODEL = "distilbert/distilgpt2"
-MANUAL = (Path(__file__).parents[2] / "docs/vllm.md").read_text(encoding="utf-8")
+DOCS = Path(__file__).parents[2] / "docs"
+MANUAL = (DOCS / "vllm.md").read_text(encoding="utf-8")
 OFFLOAD, HANDOFF = re.findall(r"'(\{.*?\})'", MANUAL, re.DOTALL)[:2]
 TEXT = " ".join(f"On day {day} the ferry took {3 * day} cars over the river." for day in range(24))
 NEW_TOKENS = 12
@@ -54,21 +56,12 @@ def deployment(log):
             serve(MODEL, with_file, "--block-size", 128, log=lines),
         ]
         prefill, decode = threads.map(stack.enter_context, starting)
-        proxy = Server(free_port())
-        stack.enter_context(
-            running(
-                *(Path(sys.prefix, "proxy.py"), "--port", proxy.port),
-                *("--prefiller-host", "127.0.0.1", "--prefiller-port", prefill.port),
-                *("--decoder-host", "127.0.0.1", "--decoder-port", decode.port),
-                ready=lambda: proxy.get("healthcheck"),
-            )
-        )
-        yield prefill, decode, proxy
+        yield prefill, decode, stack.enter_context(route(prefill, decode))
 
 
-def test_prefill_and_decode_behind_the_proxy(alone, deployment):
-    (length, expected), (prefill, decode, proxy) = alone, deployment
-    assert proxy.tokens(TEXT, NEW_TOKENS) == expected
+def test_prefill_and_decode_behind_the_router(alone, deployment):
+    (length, expected), (prefill, decode, router) = alone, deployment
+    assert router.tokens(TEXT, NEW_TOKENS) == expected
     assert decode.metric(HITS) == length - 1
     assert decode.metric("kvferry_failures_total") == 0
     assert decode.metric("kvferry_latency_seconds_count", move="receive") == 1
@@ -100,13 +93,53 @@ def test_a_pause_and_a_reset_do_not_wait_for_offers(deployment):
 
 
 def test_the_offer_of_a_second_sample_expires(deployment):
-    prefill, decode, proxy = deployment
-    answer = proxy.complete(TEXT[1:], 2, n=2, temperature=1)
+    prefill, decode, router = deployment
+    answer = router.complete(TEXT[1:], 2, n=2, temperature=1)
     assert len(answer["choices"]) == 2 and decode.metric("kvferry_failures_total") == 0
     assert prefill.metric("kvferry_offer_blocks") > 0
     time.sleep(30)  # The default lease.
     eventually(lambda: prefill.metric("kvferry_offer_blocks") == 0)
     assert prefill.metric("kvferry_offers_expired_total") == 1
+
+
+def test_the_router_sends_to_both_engines_at_once_if_prefill_offers_early(alone, deployment):
+    (length, expected), (_, decode, _) = alone, deployment
+    early = json.loads(HANDOFF) | {"kv_connector_extra_config": {"offer_early": True}}
+    with (
+        serve(MODEL, early, environment={"KVFERRY_SECRET": SECRET}) as prefill,
+        route(prefill, decode) as router,
+        ThreadPoolExecutor() as threads,
+    ):
+        hits = decode.metric(HITS)
+        assert router.tokens(TEXT, NEW_TOKENS, cache_salt="first") == expected
+        # Decode gets the next request although prefill cannot answer.
+        prefill.post("pause?mode=keep&clear_cache=false")
+        second = threads.submit(router.tokens, TEXT, NEW_TOKENS, cache_salt="second")
+        eventually(lambda: decode.metric("num_requests_waiting") == 1)
+        prefill.post("resume")
+        assert second.result() == expected
+        assert decode.metric(HITS) == hits + 2 * (length - 1)
+        assert decode.metric("kvferry_failures_total") == 0
+
+
+def test_the_dashboard_and_the_alerts_name_real_metrics_and_labels(deployment, address):
+    promql, store = pytest.importorskip("promql_parser"), Server(free_port())
+    with served_store(address, "--metrics", store.port):
+        eventually(store.is_up)
+        text = store.get("metrics") + deployment[1].get("metrics")
+    labels = {s.name: s.labels for f in text_string_to_metric_families(text) for s in f.samples}
+    panels = json.loads((DOCS / "dashboard.json").read_text())["panels"]
+    for target in (target for panel in panels for target in panel["targets"]):
+        nodes = []
+        promql.walk(promql.parse(target["expr"].replace("$__rate_interval", "1m")), nodes.append)
+        selectors = [getattr(node, "vector_selector", node) for node in nodes]
+        names = [each.name for each in selectors if isinstance(each, promql.VectorSelector)]
+        groups = [n.modifier for n in nodes if isinstance(n, promql.AggregateExpr) and n.modifier]
+        grouped = {label for group in groups for label in group.labels}
+        assert names and all(grouped <= labels[name].keys() for name in names), target
+        assert set(re.findall(r"{{(\w+)}}", target["legendFormat"])) <= grouped
+    alerts = re.findall(r"`((?:vllm:)?kvferry_\w+)`", (DOCS / "deployment.md").read_text("utf-8"))
+    assert alerts and set(alerts) <= labels.keys()
 
 
 def test_offload_with_data_parallelism_on_one_disk_folder(alone, tmp_path):

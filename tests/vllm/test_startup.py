@@ -6,7 +6,8 @@ import tempfile
 
 import pytest
 import vllm
-from engines import ON_GPU, Engine, EngineError, connector, served_store
+from engine_support import served_store
+from engines import ON_GPU, Engine, EngineError, connector
 from pydantic import TypeAdapter
 from vllm.config import KVTransferConfig
 from vllm.distributed.kv_transfer.kv_connector.factory import KVConnectorFactory
@@ -25,8 +26,12 @@ def refusal(*arguments, **options):
     return str(error.value)
 
 
-def test_a_store_that_is_not_there(dense, address):
-    assert str(address) in refusal(dense.path, connector(store=str(address)))
+def test_an_engine_starts_before_its_store(dense, address, tokens):
+    with Engine(dense.path, connector(store=str(address))) as engine:
+        assert engine.restored_tokens(dense, tokens(100)) == 0
+        assert f"could not connect to a store at '{address}'" in engine.log()
+        with served_store(address):
+            assert [engine.restored_tokens(dense, tokens(100)) for _ in range(2)] == [0, 96]
 
 
 def test_a_mistyped_option_is_refused_before_the_weights_load(dense, tmp_path):

@@ -4,7 +4,8 @@ import shutil
 
 import pytest
 import torch
-from engines import LOADED, ON_GPU, TRAINED, Engine, connector, served_store, stopped
+from engine_support import served_store, stopped
+from engines import LOADED, ON_GPU, TRAINED, Engine, connector
 from round_trips import check_handoff
 from support import eventually
 

@@ -18,6 +18,10 @@ _WITH_SPEED_RATIO = (
     "host from GPU",
     "store",
     "store from disk",
+    "packing in the store",
+    "packing over TCP",
+    "restore from another host",
+    "a failing cluster",
     "hashing weights",
 )
 

@@ -3,6 +3,9 @@
 from collections.abc import Callable
 from dataclasses import dataclass, field, replace
 
+import numpy as np
+from numpy.typing import NDArray
+
 from .._cli.cluster import Scenario
 from .._cli.layouts import parse_layout
 from .._models import PRESETS
@@ -17,6 +20,8 @@ class BenchSetup:
     """True if the user named no model or layout, so the suites run their standard cases."""
     device: str
     arena_bytes: int | None
+    cache_sample: NDArray[np.uint16] | None = None
+    """The bf16 values of a real cache."""
 
     @property
     def paths(self) -> tuple[str, ...]:

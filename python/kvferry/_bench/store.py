@@ -23,9 +23,10 @@ from .._keys import page_keys
 from .._store import Store, store_options
 from .local import elected_sources
 from .results import BenchSetup, Result, ShowProgress, Tables
+from .store_index import index_results
 from .timing import TimedCall, medians, noise_buffer, wall_seconds
 
-_PAGE_TOKENS = 256
+PAGE_TOKENS = 256
 _CASES = (
     ("minimax-m3", "tp2", "tp4"),
     ("llama-3-70b", "tp4", "tp8"),
@@ -41,7 +42,7 @@ class ServerProcess:
 
     def start(self, address: str, host_bytes: int) -> None:
         self._native = _core.StoreServer(
-            os.fsencode(address), store_options(_PAGE_TOKENS, host_bytes)
+            os.fsencode(address), store_options(PAGE_TOKENS, host_bytes)
         )
 
 
@@ -64,7 +65,7 @@ class StoreWorkload:
         self._own = noise_buffer(max(sizes), device)
         # Allow for parts that are not full, and for their rounding.
         self.request_bytes = (
-            scenario.tokens // _PAGE_TOKENS * 4096 * len(self.sources)
+            scenario.tokens // PAGE_TOKENS * 4096 * len(self.sources)
             + sum(geometry.size for geometry in geometries) * geometries[0].layout.context
         )
         self._salts = count()
@@ -74,7 +75,7 @@ class StoreWorkload:
         return partial(_baselines.plain_copy, *ends, size)
 
     def fresh_keys(self) -> list[bytes]:
-        return page_keys(np.arange(self.scenario.tokens), _PAGE_TOKENS, salt=str(next(self._salts)))
+        return page_keys(np.arange(self.scenario.tokens), PAGE_TOKENS, salt=str(next(self._salts)))
 
     def put(self, store: Store) -> list[bytes]:
         keys = self.fresh_keys()
@@ -90,14 +91,18 @@ def _warm_up(store: Store, request: StoreWorkload) -> None:
     """Puts requests until the whole pool has been written, and waits until it is pinned."""
     for _ in range(6):
         request.put(store)
+    await_pinned(store, request.device)
+
+
+def await_pinned(store: Store, device: str) -> None:
     deadline = time.monotonic() + 60
-    while request.device == "cuda" and time.monotonic() < deadline:
+    while device == "cuda" and time.monotonic() < deadline:
         if store.stats.pinned_bytes == store.stats.host_bytes:
             break
         time.sleep(0.01)
 
 
-def _timed(name: str, start: Callable[[], Handle], plain: TimedCall, device: str) -> Result:
+def timed_move(name: str, start: Callable[[], Handle], plain: TimedCall, device: str) -> Result:
     """Times one call, from an idle device until its wait returns, and calls back to back."""
 
     def in_a_row() -> None:
@@ -122,7 +127,7 @@ def _puts(store: Store, request: StoreWorkload, name: str) -> Result:
     keys = [request.fresh_keys() for _ in range(50)]
     before = store.stats.put_bytes
     plain = request.plain_copy(span.bytes, put=True)
-    result = _timed(name, lambda: store.put(span, keys.pop()), plain, request.device)
+    result = timed_move(name, lambda: store.put(span, keys.pop()), plain, request.device)
     if store.stats.put_bytes - before != (50 - len(keys)) * span.bytes:
         raise Error("some puts did not store all of their span")
     return result
@@ -146,7 +151,7 @@ def _restores(
             return seconds
 
         plain = request.plain_copy(span.bytes, put=False)
-        whole = _timed(name, partial(store.restore, hit, span), plain, request.device)
+        whole = timed_move(name, partial(store.restore, hit, span), plain, request.device)
         first = median(first_layer() for _ in range(9))
     target.check()
     allowed = 2 * (whole.baseline_seconds or 0) / len(layers) + 200e-6
@@ -157,7 +162,7 @@ def _open(stack: ExitStack, request: StoreWorkload, served: bool) -> Store:
     size = 4 * request.request_bytes
     if not served:
         return stack.enter_context(
-            Store(page_tokens=_PAGE_TOKENS, host_bytes=size, gpu=request.gpu())
+            Store(page_tokens=PAGE_TOKENS, host_bytes=size, gpu=request.gpu())
         )
     address = f"{stack.enter_context(TemporaryDirectory())}/socket"
     server = RemoteObject("the server", ServerProcess)
@@ -205,7 +210,7 @@ def _from_disk(request: StoreWorkload) -> Result:
         (folder / "plain").write_bytes(memory.data)
         store = stack.enter_context(
             Store(
-                page_tokens=_PAGE_TOKENS,
+                page_tokens=PAGE_TOKENS,
                 host_bytes=request.request_bytes // len(request.sources),
                 disk_path=folder / "store",
                 disk_bytes=8 * request.request_bytes,
@@ -216,7 +221,7 @@ def _from_disk(request: StoreWorkload) -> Result:
         turns = [request.fresh_keys() for _ in range(3)]
         for keys in turns:
             store.put(source, keys).wait()
-        store.flush()
+            store.flush()
 
         def restore() -> None:
             turns.append(turns.pop(0))
@@ -243,8 +248,8 @@ def _from_disk(request: StoreWorkload) -> Result:
 
 
 def store_tables(setup: BenchSetup, progress: ShowProgress) -> Tables:
-    if setup.scenario.tokens % _PAGE_TOKENS:
-        progress(f"store: left out; it needs --tokens to be a multiple of {_PAGE_TOKENS}")
+    if setup.scenario.tokens % PAGE_TOKENS:
+        progress(f"store: left out; it needs --tokens to be a multiple of {PAGE_TOKENS}")
         return {}
     tables: Tables = {"store": [], "store first layer": [], "store from disk": []}
     for scenario in setup.scenarios(*_CASES):
@@ -267,4 +272,5 @@ def store_tables(setup: BenchSetup, progress: ShowProgress) -> Tables:
             tables["store from disk"].append(_from_disk(request))
         del request
     progress("store: lookups")
-    return tables | {"store lookup": list(_lookups())}
+    tables["store lookup"] = list(_lookups())
+    return tables | {"store index": list(index_results(progress)) if setup.standard else []}

@@ -7,6 +7,7 @@ from .._cli import console
 from .._cli.result_files import ResultFiles
 from .._errors import InvalidArgument
 from . import (
+    cluster,
     designs,
     host,
     identity,
@@ -14,6 +15,7 @@ from . import (
     load,
     local,
     nixl,
+    packing,
     report,
     sparse,
     store,
@@ -49,6 +51,8 @@ def bench(names: Iterable[str], setup: BenchSetup, files: ResultFiles) -> None:
         "sparse": sparse.sparse_tables,
         "host": host.host_tables,
         "store": store.store_tables,
+        "packing": packing.packing_tables,
+        "cluster": cluster.cluster_tables,
         "identity": identity.identity_tables,
     }
     if setup.scenario.bytes == 0:

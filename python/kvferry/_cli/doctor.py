@@ -3,14 +3,13 @@
 import ctypes
 import resource
 import secrets
-from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
 from .. import _core
 from .._errors import Error
 from .._models import Model, attention
-from . import console, findings
+from . import console, findings, placement
 from .cluster import Cluster, Scenario, free_host_bytes
 from .findings import Driver, Finding, Trial
 from .layouts import parse_layout
@@ -57,20 +56,6 @@ def _driver() -> Driver | None:
     return Driver(version.value, tuple(names))
 
 
-def group_limit(root: Path = Path("/")) -> int | None:
-    """The lowest memory limit of this process's cgroup (version 1 or 2) and its ancestors."""
-    limits = []
-    with suppress(OSError):
-        for line in (root / "proc/self/cgroup").read_text(errors="surrogateescape").splitlines():
-            _, controllers, own = line.split(":", 2)
-            name = "memory.limit_in_bytes" if controllers else "memory.max"
-            for group in (Path(own), *Path(own).parents):
-                with suppress(OSError, ValueError):  # An unlimited group has "max".
-                    folder = root / "sys/fs/cgroup" / controllers / group.relative_to("/")
-                    limits.append(int((folder / name).read_text()))
-    return min(limits, default=None)
-
-
 def _cards() -> list[str]:
     return sorted(card.name for card in Path("/sys/class/infiniband").glob("*"))
 
@@ -107,7 +92,11 @@ def _examine(ucx_library: str | None) -> list[Finding]:
         rdma,
         findings.nixl(nixl),
         findings.locked_memory(limit, stops_rdma="ulimit -l" in rdma.fact),
-        findings.pinned_memory(free_host_bytes(), group_limit()),
+        findings.pinned_memory(free_host_bytes(), _core.memory_limit(b"/")),
+        *(
+            findings.numa(gpu, placement.gpu_node(gpu), placement.try_pool(gpu))
+            for gpu in range(_core.gpu_count())
+        ),
     ]
 
 

@@ -1,5 +1,6 @@
 """Pure functions that turn the probes of `kvferry doctor` into findings and advice."""
 
+from collections import Counter
 from dataclasses import dataclass
 
 from . import console
@@ -146,4 +147,20 @@ def pinned_memory(available: int, group_limit: int | None) -> Finding:
         f"but the cgroup allows {console.size(group_limit)}",
         "Pinned memory cannot be swapped out: past that limit, the kernel kills a process.",
         "Keep stores and host caches below it, or raise the container's memory limit.",
+    )
+
+
+def numa(gpu: int, node: int | None, pool_pages: Counter[int]) -> Finding:
+    """`pool_pages` counts, by node, the pages of a pool that was pinned through the GPU."""
+    topic = f"NUMA of GPU {gpu}"
+    if node is None or not pool_pages:
+        return Finding(topic, "the machine does not say which memory is next to it")
+    if pool_pages.keys() == {node}:
+        return Finding(topic, f"a store's pool lands on its node, {node}")
+    elsewhere = ", ".join(str(other) for other in sorted(pool_pages.keys() - {node}))
+    return Finding(
+        topic,
+        f"it is on node {node}, but a store's pool lands on node {elsewhere}",
+        "Puts and restores cross the link between sockets, and may be slower.",
+        f"Allow this process cores and memory of node {node}, and keep enough of it free.",
     )

@@ -1,4 +1,4 @@
-"""Serves the stats of `kvferry serve` to Prometheus."""
+"""Serves the stats of `kvferry serve` to Prometheus, and its health to probes."""
 
 import re
 import socket
@@ -47,10 +47,19 @@ class _Handler(MetricsHandler):
             super().handle()
 
     def do_GET(self) -> None:
-        if self.path.partition("?")[0] == "/metrics":
+        path = self.path.partition("?")[0]
+        if path == "/metrics":
             super().do_GET()
+        elif path == "/health":
+            # This takes the store's lock, so a store that hangs gives no answer. A tier that fails
+            # costs only hits, and is no reason for a restart.
+            list(self.registry.collect())
+            self.send_response(200)
+            self.send_header("Content-Type", "text/plain")
+            self.end_headers()
+            self.wfile.write(b"ok\n")
         else:
-            self.send_error(404, "only /metrics is served")
+            self.send_error(404, "only /metrics and /health are served")
 
 
 @contextmanager

@@ -21,6 +21,7 @@ SUITES = (
     "sparse",
     "host",
     "store",
+    "packing",
     "identity",
 )
 SERVING_WORKLOADS = (
@@ -32,7 +33,10 @@ SERVING_WORKLOADS = (
     "handoff",
     "handoff-tcp",
 )
-SERVING_CONNECTORS = ("kvferry", "offloading", "simple", "lmcache", "nixl")
+SERVING_CONNECTORS = {
+    "vllm": ("kvferry", "offloading", "simple", "lmcache", "nixl", "nixl-push"),
+    "sglang": ("kvferry", "hicache-kernel", "hicache-direct", "nixl"),
+}
 _TRANSPORTS = ("auto", "tcp", "ucx", "nixl")
 
 
@@ -63,17 +67,21 @@ def _add_outputs(parser: argparse.ArgumentParser, command: str) -> None:
 def _add_serving(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument_group(
         "the suite 'serving'",
-        "It runs alone, in real vLLM engines. --model is a folder with weights "
+        "It runs alone, in real engines. --model is a folder with weights "
         "(default: Qwen3-4B's shape with random weights).",
     ).add_argument
     add("--workloads", metavar="NAMES", help=f"any of {','.join(SERVING_WORKLOADS)}")
-    add("--connectors", metavar="NAMES", help=f"any of {','.join(SERVING_CONNECTORS)}")
+    add("--engine", choices=SERVING_CONNECTORS, default="vllm", help="(default: vllm)")
+    known = (
+        f"in {engine}, any of {','.join(names)}" for engine, names in SERVING_CONNECTORS.items()
+    )
+    add("--connectors", metavar="NAMES", help="; ".join(known))
     add("--rounds", type=int, default=5, metavar="N", help="after one to warm up (default: 5)")
     add("--cache-bytes", default="6GiB", metavar="SIZE", help="on the GPU (default: 6GiB)")
     add("--host-bytes", default="24GiB", metavar="SIZE", help="for each connector (default: 24GiB)")
     add("--trace", type=Path, metavar="FILE", help="requests to replay, with arrival times")
     add("--trace-requests", type=int, default=64, metavar="N", help="how many (default: 64)")
-    add("--engine-flags", default="", metavar="TEXT", help="further flags for vllm serve")
+    add("--engine-flags", default="", metavar="TEXT", help="further flags for every engine")
 
 
 def _add_doctor(parser: argparse.ArgumentParser) -> None:
@@ -109,7 +117,16 @@ def _add_serve(parser: argparse.ArgumentParser) -> None:
         metavar="SECONDS",
         help="seconds before others may write the cells of an unfinished put (default: 60)",
     )
-    add("--metrics", metavar="[HOST:]PORT", help="serve /metrics; the default host is 127.0.0.1")
+    add(
+        "--metrics",
+        metavar="[HOST:]PORT",
+        help="serve /metrics and /health; the default host is 127.0.0.1",
+    )
+    add = parser.add_argument_group("sharing pages with other hosts").add_argument
+    add("--cluster", metavar="URL", help="mooncake://MASTER:PORT")
+    add("--cluster-bytes", metavar="SIZE", help="the memory that this host lends (default: none)")
+    add("--cluster-host", metavar="ADDRESS", help="this host's own address (default: 127.0.0.1)")
+    add("--cluster-rdma", metavar="DEVICES", help="use these cards, such as mlx5_0, and not TCP")
 
 
 def _add_replay(parser: argparse.ArgumentParser) -> None:
@@ -118,6 +135,7 @@ def _add_replay(parser: argparse.ArgumentParser) -> None:
     add("--capacity", metavar="PAGES", help="such as 1000,10000,all (default: a sweep)")
     add("--page-tokens", type=int, default=512, metavar="N", help="for each id (default: 512)")
     add("--page-bytes", default="64KiB", metavar="SIZE", help="default: 64KiB")
+    add("--hosts", type=int, default=1, metavar="N", help="also split each capacity over N hosts")
     add("--keep-partial", action="store_true", help="take a last, partial page for a whole one")
     _add_device(parser)
     _add_outputs(parser, "replay")
@@ -162,7 +180,10 @@ def make_parser() -> argparse.ArgumentParser:
         "suites",
         nargs="*",
         metavar="SUITE",
-        help=f"any of {', '.join(SUITES)} (default: all of those), or serving",
+        help=f"any of {', '.join(SUITES)} (default: all of those); or cluster, or serving",
+    )
+    bench.add_argument(
+        "--cache-sample", type=Path, metavar="FILE", help="a real cache's raw bf16, for 'packing'"
     )
     _add_outputs(bench, "bench")
     _add_serving(bench)
@@ -170,5 +191,11 @@ def make_parser() -> argparse.ArgumentParser:
         commands.add_parser("doctor", help="check what this machine offers, and what it lacks")
     )
     _add_serve(commands.add_parser("serve", help="run one store for this host's ranks and engines"))
+    status = commands.add_parser("status", help="show what a served store holds")
+    status.add_argument("address", metavar="SOCKET", help="the server's socket")
+    status.add_argument("--json", action="store_true", help="print JSON, with all of the stats")
+    purge = commands.add_parser("purge", help="remove a model's pages from a served store")
+    purge.add_argument("address", metavar="SOCKET", help="the server's socket")
+    purge.add_argument("model", metavar="MODEL", help="as `kvferry status` names it")
     _add_replay(commands.add_parser("replay", help="run a request trace through a store"))
     return parser

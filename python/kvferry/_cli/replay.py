@@ -10,10 +10,13 @@ from numpy.typing import NDArray
 
 from .. import _baselines, _core
 from .._cache import Cache, Plane
+from .._cluster.mooncake import MIN_LENT_BYTES
 from .._errors import Error, InvalidArgument
 from .._store import Store
 from . import console
 from .cluster import free_host_bytes
+from .local_fleet import MAX_HOSTS
+from .replay_fleet import cluster_hit_pages, unshared_hit_pages
 from .result_files import ResultFiles
 
 
@@ -26,6 +29,8 @@ class ReplayResult:
     put_seconds: float
     restored_bytes: int
     restore_seconds: float
+    unshared_hit_rate: float | None = None
+    cluster_hit_rate: float | None = None
 
     @property
     def hit_rate(self) -> float:
@@ -66,7 +71,7 @@ class ReplayCache:
         return restoring, time.perf_counter() - start
 
 
-def _run(requests: list[list[int]], capacity: int, cache: ReplayCache) -> ReplayResult:
+def _run_one_store(requests: list[list[int]], capacity: int, cache: ReplayCache) -> ReplayResult:
     with Store(page_tokens=1, host_bytes=capacity * cache.page_bytes) as store:
         times = [cache.serve(store, pages) for pages in requests if pages]
         restoring, putting = map(sum, zip(*times, strict=True))
@@ -79,6 +84,17 @@ def _run(requests: list[list[int]], capacity: int, cache: ReplayCache) -> Replay
         putting,
         stats.restored_bytes,
         restoring,
+    )
+
+
+def _with_hosts(
+    run: ReplayResult, requests: list[list[int]], hosts: int, capacity: int, cache: ReplayCache
+) -> ReplayResult:
+    fleet = requests, hosts, capacity, cache.page_bytes, cache.serve
+    return replace(
+        run,
+        unshared_hit_rate=unshared_hit_pages(*fleet) / run.pages,
+        cluster_hit_rate=cluster_hit_pages(*fleet) / run.pages,
     )
 
 
@@ -102,7 +118,13 @@ def _plot(runs: list[ReplayResult], title: str, path: Path) -> None:
     figure.suptitle(title, parse_math=False)
     hits, speeds = figure.subplots(1, 2)
     sizes = [run.capacity_pages for run in runs]
-    hits.plot(sizes, [run.hit_rate for run in runs], marker="o")
+    hits.plot(sizes, [run.hit_rate for run in runs], marker="o", label="one store")
+    if runs[0].cluster_hit_rate is not None:
+        hits.plot(sizes, np.array([r.cluster_hit_rate for r in runs]), marker="o", label="cluster")
+        hits.plot(
+            sizes, np.array([r.unshared_hit_rate for r in runs]), marker="o", label="unshared"
+        )
+        hits.legend(frameon=False)
     for label, rates in {
         "put": [run.put_bytes / run.put_seconds for run in runs],
         "restore": [run.restored_bytes / (run.restore_seconds or np.nan) for run in runs],
@@ -117,6 +139,7 @@ def _plot(runs: list[ReplayResult], title: str, path: Path) -> None:
 def replay(
     requests: list[list[int]],
     capacity: str | None,
+    hosts: int,
     page_bytes: int,
     device: str,
     files: ResultFiles,
@@ -125,10 +148,22 @@ def replay(
         raise InvalidArgument(
             f"--page-bytes is {page_bytes}; expected a multiple of 256 up to 1 GiB"
         )
+    if not 1 <= hosts <= MAX_HOSTS:
+        raise InvalidArgument(f"--hosts is {hosts}; expected 1 to {MAX_HOSTS}")
     distinct = 1 + max(max(pages) for pages in requests if pages)
     longest = max(map(len, requests))
     capacities = _capacities(capacity, distinct)
-    needed = (min(capacities[-1], distinct) + 5 * longest) * page_bytes
+    # More room than this changes nothing, even if each host had to hold every page.
+    enough = distinct * hosts
+    if (
+        hosts > 1
+        and (smallest := min(capacities[0], enough)) // hosts * page_bytes < MIN_LENT_BYTES
+    ):
+        raise InvalidArgument(
+            f"a capacity of {smallest} pages is too small for --hosts, since each host must lend "
+            "16 MiB or more; use a larger --page-bytes"
+        )
+    needed = (min(capacities[-1], enough) + (4 + hosts) * longest) * page_bytes
     if needed > free_host_bytes():
         raise InvalidArgument(
             f"the replay needs {console.size(needed)}, and {console.size(free_host_bytes())} are "
@@ -138,17 +173,22 @@ def replay(
     with console.progress() as progress:
         for pages in capacities:
             progress(f"replay: a capacity of {pages:,} pages")
-            runs.append(replace(_run(requests, min(pages, distinct), cache), capacity_pages=pages))
+            run = _run_one_store(requests, min(pages, distinct), cache)
+            if hosts > 1:
+                run = _with_hosts(run, requests, hosts, min(pages, enough), cache)
+            runs.append(replace(run, capacity_pages=pages))
 
     machine = console.machine(device)
     title = f"{len(requests):,} requests, pages of {console.size(page_bytes)}, on {machine}"
     if files.leaves_stdout_free:
-        header = ("capacity in pages", "size", "hit rate", "put", "restore")
+        fleet_columns = (f"{hosts} hosts in a cluster", "unshared") if hosts > 1 else ()
+        header = ("capacity in pages", "size", "hit rate", *fleet_columns, "put", "restore")
         rows = (
             (
                 f"{run.capacity_pages:,}",
                 console.size(run.capacity_pages * page_bytes),
                 f"{run.hit_rate:.4f}",
+                *(f"{r:.4f}" for r in (run.cluster_hit_rate, run.unshared_hit_rate) if hosts > 1),
                 _speed(run.put_bytes, run.put_seconds),
                 _speed(run.restored_bytes, run.restore_seconds),
             )
@@ -159,6 +199,7 @@ def replay(
         "version": _core.VERSION,
         "machine": machine,
         "requests": len(requests),
+        "hosts": hosts,
         "page_bytes": page_bytes,
         "runs": [asdict(run) | {"hit_rate": run.hit_rate} for run in runs],
     }

@@ -28,6 +28,11 @@ def adapter_files(folder: str) -> FileSet:
     return FileSet(paths)
 
 
+def adapter_name(files_digest: str | None, settings_digest: str) -> str:
+    """What a request's keys have for its adapter."""
+    return digest_of([files_digest, settings_digest])
+
+
 class AdapterTable:
     """The scheduler's record of adapters' digests.
 

@@ -12,7 +12,7 @@ _PROVENANCE_FIELDS = ("_name_or_path", "name_or_path", "_commit_hash", "transfor
 _ENCODER = json.JSONEncoder(sort_keys=True, separators=(",", ":"))
 
 
-def _to_json_value(value: Any) -> Any:
+def to_json_value(value: Any) -> Any:
     """Converts to JSON types, dropping fields that only say where a configuration came from."""
     if hasattr(value, "to_dict"):  # A model's configuration has more than its declared fields.
         value = value.to_dict()
@@ -20,14 +20,14 @@ def _to_json_value(value: Any) -> Any:
         value = {field.name: getattr(value, field.name) for field in dataclasses.fields(value)}
     if isinstance(value, Mapping):
         return {
-            str(key): _to_json_value(item)
+            str(key): to_json_value(item)
             for key, item in value.items()
             if key not in _PROVENANCE_FIELDS
         }
     if isinstance(value, set | frozenset):
-        return sorted(map(_to_json_value, value), key=encode)
+        return sorted(map(to_json_value, value), key=encode)
     if isinstance(value, list | tuple):
-        return [_to_json_value(item) for item in value]
+        return [to_json_value(item) for item in value]
     if value is None or isinstance(value, bool | int | float | str):
         return value
     return str(value).removeprefix("torch.")
@@ -39,7 +39,7 @@ def encode(value: Any) -> bytes:
 
 
 def digest_of(value: Any) -> str:
-    return hashlib.sha256(encode(_to_json_value(value))).hexdigest()
+    return hashlib.sha256(encode(to_json_value(value))).hexdigest()
 
 
 def unique_digest() -> str:
@@ -86,7 +86,7 @@ class ModelIdentity:
             {
                 "configuration": {origin.configuration for origin in origins},
                 "weights": unique_digest() if self.problem else weights,
-                "scales": {entry for origin in origins for entry in origin.scales},
+                "scales": {s for origin in origins for s in origin.scales if s[1:] != (1, 1)},
             }
         )
         self.at_start = self._name(self._start)

@@ -1,6 +1,6 @@
 """A request's page keys, as docs/store-format.md specifies. They are equal in every engine."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from dataclasses import dataclass, field, replace
 from typing import NamedTuple
 
@@ -14,6 +14,7 @@ Tokens = NDArray[np.int64]
 
 _RECIPE = "kvferry-request-1"
 _DIGEST_PAGE_TOKENS = 256
+PREFIX_STEP_TOKENS = 64
 
 
 class MediaItem(NamedTuple):
@@ -103,3 +104,19 @@ def prompt_digest(context: KeyContext, tokens: Tokens) -> str:
     if embeddings := context.embeddings:
         bare = replace(bare, embeddings=lambda a, b: embeddings(a, min(b, len(tokens))))
     return RequestKeys(bare, _DIGEST_PAGE_TOKENS).up_to(len(padded), lambda: padded)[-1].hex()
+
+
+def prefix_digests(
+    context: KeyContext, tokens: Tokens, lengths: Collection[int], lookahead: int
+) -> dict[str, str]:
+    """A digest of each prefix of these lengths that `tokens` have, by the length as text.
+
+    The lengths are multiples of `PREFIX_STEP_TOKENS`. The model and the adapter do not count.
+    """
+    pages = RequestKeys(replace(context, model="", adapter=""), PREFIX_STEP_TOKENS, lookahead)
+    keys = pages.up_to(max(lengths, default=0), lambda: tokens)
+    return {
+        str(length): keys[length // PREFIX_STEP_TOKENS - 1][-16:].hex()
+        for length in lengths
+        if 0 < length <= len(keys) * PREFIX_STEP_TOKENS
+    }

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, fields
 from typing import Any, Literal
 
@@ -21,6 +22,8 @@ _STORE_WIDE_STATS = (
     "dropped_pages",
     "corrupt_parts",
     "disk_errors",
+    "unsaved_pages",
+    "late_lookups",
 )
 
 
@@ -41,6 +44,7 @@ METRICS = {
     "moves": Metric("counter", "Moves that have ended, counted on each rank.", "move", _MOVES),
     "failures": Metric("counter", "Moves that failed or were cancelled.", "move", _MOVES),
     "bytes": Metric("counter", "Bytes moved.", "move", _MOVES),
+    "packed_bytes": Metric("counter", "Those that moved in 12 bits a value.", "move", _MOVES),
     "lane_bytes": Metric(
         "counter", "Bytes received, by the lane that carried them.", "lane", _LANES
     ),
@@ -61,7 +65,10 @@ METRICS = {
         "counter",
         "Offers that this engine did not take.",
         "reason",
-        ("signature", "identity", "prompt"),
+        ("signature", "identity", "prompt", "announcement"),
+    ),
+    "restores_overlapped": Metric(
+        "counter", "Restores whose request went on before they had ended, counted on each rank."
     ),
     "lookup_timeouts": Metric("counter", "Lookups that the store did not answer in time."),
     "store_up": Metric("gauge", "1 while the store answers."),
@@ -87,6 +94,38 @@ def merge_samples(into: SampleData, later: SampleData) -> None:
             into.setdefault(series, []).extend(value)
         else:
             into[series] = value if kind == "gauge" else into.get(series, 0) + value
+
+
+def bind_series(
+    engine_name: str,
+    metrics: Mapping[str, Metric],
+    classes: tuple[Any, Any, Any],
+    labels: Sequence[str],
+    engines: Mapping[int, Iterable[object]],
+) -> dict[tuple[int, str], Callable[[float], None]]:
+    """Registers `metrics`, and returns what adds a sample, by engine and `series_name`.
+
+    `classes` are Prometheus's counter, gauge and histogram. `engines` gives the `labels`' values.
+    """
+    kinds: dict[str, tuple[Any, dict[str, Any], str]] = {
+        "counter": (classes[0], {}, "inc"),
+        "gauge": (classes[1], {"multiprocess_mode": "mostrecent"}, "set"),
+        "histogram": (classes[2], {"buckets": LATENCY_BUCKETS}, "observe"),
+    }
+    update = {}
+    for name, metric in metrics.items():
+        make, arguments, method = kinds[metric.kind]
+        family = make(
+            name=f"{engine_name}:kvferry_{name}",
+            documentation=metric.meaning,
+            labelnames=[*labels, metric.label] if metric.label else labels,
+            **arguments,
+        )
+        for engine, own in engines.items():
+            for value in metric.values:
+                series = family.labels(*own, value) if value else family.labels(*own)
+                update[engine, series_name(name, value)] = getattr(series, method)
+    return update
 
 
 class MetricsRecorder:

@@ -15,11 +15,30 @@ from typing import Any
 from .._errors import Mismatch
 from .orders import SourceAddresses
 
+RENEWALS_PER_LEASE = 4
+# Limits the life of an offer that a decode engine renews forever.
+MAX_OFFER_SECONDS = 3600
 _VERSION = 2
 
 
 def _signature(body: str, key: bytes) -> str:
     return hmac.digest(key, body.encode(errors="replace"), "sha256").hex()
+
+
+def sign(body: str, key: bytes) -> str:
+    return f"{_signature(body, key)}.{body}"
+
+
+def verified(text: object, key: bytes) -> str:
+    """The body of a text that `sign` has made."""
+    signature, _, body = str(text).partition(".")
+    expected = _signature(body, key).encode()
+    if not hmac.compare_digest(signature.encode(errors="replace"), expected):
+        raise Mismatch(
+            "its signature is wrong: a client or proxy has changed it, "
+            "or the engines' secrets differ"
+        )
+    return body
 
 
 @dataclass(frozen=True)
@@ -42,21 +61,18 @@ class Offer:
     sources: SourceAddresses = field(default_factory=dict)
     starts: dict[str, int] = field(default_factory=dict)
     """The first offered token, by section name. A sliding window has dropped earlier tokens."""
+    prefixes: dict[str, str] = field(default_factory=dict)
+    """For a finished turn, which the next prompt may repeat only in part: `prefix_digests`."""
 
     def write(self, key: bytes) -> str:
         """Signs and encodes the offer as one string, because a router may rewrite JSON numbers."""
         body = json.dumps({"version": _VERSION, **asdict(self)}, separators=(",", ":"))
-        return f"{_signature(body, key)}.{body}"
+        return sign(body, key)
 
     @staticmethod
     def read(text: object, key: bytes) -> Offer:
-        signature, _, body = str(text).partition(".")
-        expected = _signature(body, key).encode()
-        if not hmac.compare_digest(signature.encode(errors="replace"), expected):
-            raise Mismatch(
-                "its signature is wrong: a client or proxy has changed it, "
-                "or the engines' secrets differ"
-            )
+        if not (body := verified(text, key)).startswith("{"):
+            raise Mismatch("it is no offer")
         fields = json.loads(body)
         if (version := fields.pop("version")) != _VERSION:
             raise Mismatch(f"it has version {version}; expected {_VERSION}")

@@ -1,11 +1,13 @@
-"""Parses and checks a connector's options, which docs/vllm.md lists."""
+"""Parses and checks a connector's options, which docs/vllm.md and docs/sglang.md list."""
 
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from dataclasses import dataclass
+from ipaddress import ip_address
 from numbers import Real
 from typing import Any
 
 from .. import _checks
+from .._agent import Agent
 from .._errors import InvalidArgument
 from .._sizes import parse_size
 from .secret import Secret, find_secret
@@ -18,6 +20,7 @@ _AGENT_OPTIONS = (
     "arena_bytes",
     "timeout",
     "checksum",
+    "pack",
     "ucx_library",
     "nixl_library",
 )
@@ -26,11 +29,15 @@ _OTHER_OPTIONS = (
     "secret_file",
     "ttl",
     "offer_share",
+    "offer_early",
+    "keep_turn_seconds",
     "lookup_timeout",
     "on_load_failure",
     "trust_other_connectors",
     "model",
     "store",
+    "read_only",
+    "prompts_only",
 )
 _DOCUMENTED_OPTIONS = (*_AGENT_OPTIONS, *_OTHER_OPTIONS, *_OWN_STORE_OPTIONS)
 
@@ -49,7 +56,15 @@ class ConnectorOptions:
     lookup_timeout: float
     ttl: float
     offer_share: float
+    offer_early: bool
+    keep_turn_seconds: float | None
     trust_other_connectors: bool
+    read_only: bool
+    prompts_only: bool
+
+    @property
+    def has_store(self) -> bool:
+        return self.store is not None or bool(self.own_store)
 
 
 def _duration(given: Mapping[str, Any], name: str, default: float) -> float:
@@ -57,6 +72,10 @@ def _duration(given: Mapping[str, Any], name: str, default: float) -> float:
     if seconds <= 0:
         raise _checks.invalid_value(name, given[name], "a positive number of seconds")
     return seconds
+
+
+def _flag(given: Mapping[str, Any], name: str) -> bool:
+    return _checks.instance(given.get(name, False), bool, name)
 
 
 def _share(value: Any) -> float:
@@ -83,13 +102,19 @@ def _name(given: Mapping[str, Any], option: str, expected: str) -> str | None:
     return _checks.text(given[option], option) if option in given else None
 
 
-def read_options(config: Mapping[str, Any], *, only_prefills: bool = False) -> ConnectorOptions:
-    """Checks `config`. With `only_prefills`, offers may by default hold more of the cache."""
+def read_options(
+    config: Mapping[str, Any], *, only_prefills: bool = False, lacking: Collection[str] = ()
+) -> ConnectorOptions:
+    """Checks `config`, which may not have the options that this engine is `lacking`.
+
+    With `only_prefills`, offers may by default hold more of the cache.
+    """
+    known = [name for name in _DOCUMENTED_OPTIONS if name not in lacking]
     given = {name: value for name, value in config.items() if value is not None}
     for name, value in given.items():
-        if name not in (*_DOCUMENTED_OPTIONS, "secret"):
+        if name not in (*known, "secret") or name in lacking:
             raise InvalidArgument(
-                f"kvferry has no option {name!r}; expected any of {', '.join(_DOCUMENTED_OPTIONS)}"
+                f"kvferry has no option {name!r}; expected any of {', '.join(known)}"
             )
         if name.endswith("_bytes") and isinstance(value, str):
             given[name] = parse_size(value, name)
@@ -106,8 +131,24 @@ def read_options(config: Mapping[str, Any], *, only_prefills: bool = False) -> C
         lookup_timeout=_duration(given, "lookup_timeout", 2),
         ttl=_duration(given, "ttl", 30),
         offer_share=_share(given.get("offer_share", 0.9 if only_prefills else 0.5)),
-        trust_other_connectors=_checks.instance(
-            given.get("trust_other_connectors", False), bool, "trust_other_connectors"
+        offer_early=_flag(given, "offer_early"),
+        keep_turn_seconds=(
+            _duration(given, "keep_turn_seconds", 0) if "keep_turn_seconds" in given else None
         ),
+        trust_other_connectors=_flag(given, "trust_other_connectors"),
+        read_only=_flag(given, "read_only"),
+        prompts_only=_flag(given, "prompts_only"),
         secret=find_secret(given.get("secret_file"), given.get("secret")),
     )
+
+
+def start_agent(options: ConnectorOptions, arguments: Mapping[str, Any]) -> Agent:
+    agent = Agent(**arguments, secret=options.secret.for_agents)
+    host = agent.address.rpartition(":")[0].strip("[]")
+    if not options.secret.given and not ip_address(host).is_loopback:
+        agent.close()
+        raise InvalidArgument(
+            f"listen is {options.agent['listen']!r}, which is not loopback and so needs a secret "
+            "that the other hosts have too; set secret_file or KVFERRY_SECRET"
+        )
+    return agent

@@ -4,12 +4,13 @@ from __future__ import annotations
 
 from collections import Counter
 from dataclasses import dataclass, field
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from .._spec import CacheSpec
 from .._store import Hit
 from .adapters import UNKNOWN_DIGEST, Adapter
 from .identity import ModelOrigin
+from .store_connection import StoreStatus
 
 
 class CacheSection(NamedTuple):
@@ -49,6 +50,8 @@ class RankInfo:
     address: str
     specs: dict[CacheSection, CacheSpec]
     origin: ModelOrigin
+    admits_early: bool = False
+    """Whether the rank may report a restore as complete before it is; see admission.py."""
 
 
 @dataclass(frozen=True)
@@ -64,6 +67,19 @@ class MoveOrder:
 class Send(MoveOrder):
     key: str
     adapter: Adapter | None
+    ready: bool = True
+    """If not, the send starts before its step, and `SendProgress` says what has been computed."""
+    keep_seconds: float | None = None
+    """Set for a finished turn, which nobody may ever ask for: how long it is on offer."""
+
+
+class SendProgress(NamedTuple):
+    """After this step, the send with that order's number has its first `tokens` tokens."""
+
+    number: int
+    tokens: int
+    by_layer: bool
+    """Whether the step computes enough of them for each layer to be worth a transfer."""
 
 
 @dataclass(frozen=True)
@@ -82,8 +98,10 @@ class Receive(MoveOrder):
 @dataclass(frozen=True)
 class Restore(MoveOrder):
     request: str
-    hit: Hit | None
-    """None if the lease is gone, in which case the restore must fail."""
+    hits: dict[str, Hit]
+    """By host. Empty if the lease is gone, in which case the restore must fail."""
+    alone: bool = False
+    """Whether the engine has no other request that runs or loads."""
 
 
 class RemoteOffer(NamedTuple):
@@ -97,13 +115,47 @@ class StoreAddress(NamedTuple):
     """Increases whenever the workers must reconnect."""
 
 
+class RelayedCall(NamedTuple):
+    """A call of a `StoreConnection`'s method, on another host than the scheduler's."""
+
+    method: str
+    arguments: tuple[Any, ...]
+    number: int | None = None
+    """Set if the scheduler wants the result."""
+
+
+class RelayReport(NamedTuple):
+    status: StoreStatus
+    results: dict[int, tuple[Any, BaseException | None]]
+    """By the call's number: its result or its error."""
+
+
+@dataclass
+class HostOrders:
+    """What the ranks of one host are told about its store."""
+
+    address: StoreAddress | None = None
+    calls: list[RelayedCall] = field(default_factory=list)
+    relay_rank: int = 0
+    """The rank that makes the calls."""
+    with_events: bool = False
+
+
 @dataclass
 class StepOrders:
     """Everything that the scheduler tells the workers for one step."""
 
     model: str
-    store: StoreAddress | None = None
+    computes: bool = False
+    prefills: bool = False
+    """Whether the step computes several tokens of a prompt."""
+    copies_blocks: bool = False
+    """Whether the engine copies blocks before the step."""
+    hosts: dict[str, HostOrders] = field(default_factory=dict)
     sends: list[Send] = field(default_factory=list)
+    progress: list[SendProgress] = field(default_factory=list)
+    cancels: list[int] = field(default_factory=list)
+    """The numbers of sends whose tokens will not all be computed."""
     recalls: list[str] = field(default_factory=list)
     """The keys of sends to cancel, unless decode has already claimed them."""
     receives: list[Receive] = field(default_factory=list)
@@ -126,25 +178,28 @@ class WorkerReport:
     """What has happened on the workers since their last report."""
 
     ended: Counter[int] = field(default_factory=Counter)
-    """By the number of a send or a put: on how many ranks it has ended."""
+    """By the number of a send, a put or a restore: on how many ranks it has ended."""
     expired: set[int] = field(default_factory=set)
     """The numbers of the sends whose lease ran out."""
-    lost_store_generation: int = 0
-    """The generation of a store connection that has broken, or 0."""
+    lost_stores: dict[str, int] = field(default_factory=dict)
+    """By host, the generation of a store connection that has broken."""
+    relays: dict[str, RelayReport] = field(default_factory=dict)
+    """By host."""
     weights_loaded: bool = False
     adapters: dict[int, str] = field(default_factory=dict)
     """The digests of newly loaded adapters, by adapter id."""
 
     def __bool__(self) -> bool:
         return bool(
-            self.ended or self.lost_store_generation or self.weights_loaded or self.adapters
+            self.ended or self.lost_stores or self.relays or self.weights_loaded or self.adapters
         )
 
     def aggregate(self, other: WorkerReport) -> WorkerReport:
         return WorkerReport(
             self.ended + other.ended,
             self.expired | other.expired,
-            max(self.lost_store_generation, other.lost_store_generation),
+            dict(Counter(self.lost_stores) | Counter(other.lost_stores)),
+            self.relays | other.relays,
             self.weights_loaded or other.weights_loaded,
             merge_adapters(self.adapters, other.adapters),
         )

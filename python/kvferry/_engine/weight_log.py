@@ -86,6 +86,10 @@ class WeightLog:
         self._last_fingerprint, self.loaded = fingerprint, False
         return WeightUpdates(self._checkpoints, frozenset(self._tensors.items()), self._resident)
 
+    def is_unchanged(self) -> bool:
+        """Whether the parameters are as they were at the last `inspect`."""
+        return self._fingerprint() == self._last_fingerprint
+
     def _fold_pending(self) -> None:
         """Chains each tensor's new digest onto its old one, since an update may be sparse."""
         self._synchronize()

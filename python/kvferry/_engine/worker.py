@@ -4,19 +4,20 @@ from collections.abc import Callable, Iterable, Mapping
 from contextlib import suppress
 from dataclasses import dataclass, field
 from functools import partial
-from ipaddress import ip_address
+from typing import Any
 
-from .._agent import Agent
 from .._cache import Cache, Span
 from .._completions import Completions
-from .._errors import Cancelled, Error, InvalidArgument, Mismatch, PeerLost, Timeout
+from .._errors import Cancelled, Error, Mismatch, Timeout
 from .._handle import Handle
 from .._spec import CacheSpec
-from .._store import Store
 from . import logger
 from .adapters import Adapter
+from .admission import EarlyAdmission
 from .metrics import MetricsRecorder
-from .options import ConnectorOptions
+from .moves import OpenMove
+from .offer import MAX_OFFER_SECONDS
+from .options import ConnectorOptions, start_agent
 from .orders import (
     CacheSection,
     MoveOrder,
@@ -27,12 +28,9 @@ from .orders import (
     Send,
     SourceAddresses,
     StepOrders,
-    StoreAddress,
     WorkerReport,
 )
-
-# Limits the life of an offer that a decode engine renews forever.
-_MAX_OFFER_SECONDS = 3600
+from .rank_store import RankStore
 
 
 @dataclass
@@ -41,41 +39,6 @@ class FinishedLoads:
 
     ended: set[str] = field(default_factory=set)
     failed: set[str] = field(default_factory=set)
-
-
-@dataclass(eq=False)
-class _OpenMove:
-    """An order in progress, with one handle for each of its spans."""
-
-    order: MoveOrder
-    store_generation: int
-    handles: set[Handle] = field(default_factory=set)
-    error: Error | None = None
-    abandoned: bool = False
-    """The scheduler no longer wants the result, so a failure is not reported or logged."""
-    bytes: int = 0
-    move_seconds: float = 0
-    total_seconds: float = 0
-
-    @property
-    def kind(self) -> str:
-        return type(self.order).__name__.lower()
-
-    def cancel(self) -> None:
-        for handle in self.handles:
-            handle.cancel()
-
-
-def _start_agent(options: ConnectorOptions) -> Agent:
-    agent = Agent(**options.agent, secret=options.secret.for_agents)
-    host = agent.address.rpartition(":")[0].strip("[]")
-    if not options.secret.given and not ip_address(host).is_loopback:
-        agent.close()
-        raise InvalidArgument(
-            f"listen is {options.agent['listen']!r}, which is not loopback and so needs a secret "
-            "that the other hosts have too; set secret_file or KVFERRY_SECRET"
-        )
-    return agent
 
 
 class ConnectorWorker:
@@ -100,27 +63,50 @@ class ConnectorWorker:
         self._model = ""
         self._caches: Mapping[CacheSection, Cache] | None = describe(self._model)
         self.specs: dict[CacheSection, CacheSpec] = {s: c.spec for s, c in self._caches.items()}
-        self._gpu = next((cache._gpu for cache in self._caches.values()), None)
-        self._agent = _start_agent(options)
-        self._store: Store | None = None
-        self._store_generation = 0
+        gpu = next((cache._gpu for cache in self._caches.values()), None)
+        self._agent = start_agent(options, options.agent)
+        self._store = RankStore(options, rank, gpu)
         self._completions = Completions()
-        self._open: set[_OpenMove] = set()
-        self._open_loads: dict[str, _OpenMove] = {}
+        self._open: dict[int, OpenMove] = {}  # By the order's number.
+        self._open_restores: list[OpenMove] = []  # Oldest first.
+        self._open_loads: dict[str, OpenMove] = {}
         self._abandoned_before = 0
         self._loads = FinishedLoads()
         self._report = WorkerReport()
         self.metrics = MetricsRecorder()
+        self.admission = EarlyAdmission()
+        self.admits_early = False
+        """An engine that sets this must have its steps wait for `admission`."""
+        self.restore_stream: Any = None
+        """An idle stream, if restores need not wait for the steps that are in flight."""
 
     @property
     def address(self) -> str:
         return self._agent.address
 
-    def start_loads(self, orders: StepOrders) -> None:
+    def begin_step(self, orders: StepOrders) -> None:
+        """Call it when the engine has prepared the step's blocks, before the model's kernels."""
+        self.admission.note_step(orders.computes)
         if orders.model != self._model:
             self._model, self._caches = orders.model, None
-        if orders.store is not None:
-            self._connect(orders.store)
+        self._store.follow(orders, before_closing=self.admission.wait_until_ended)
+        for restore in orders.restores:
+            stream = None if orders.copies_blocks else self.restore_stream
+            self._start(restore, None, partial(self._restore, restore, stream))
+        for send in orders.sends:
+            if not send.ready:
+                self._start(send, send.adapter, partial(self._send, send))
+        for number in orders.cancels:
+            if (move := self._open.get(number)) is not None:
+                move.cancel()
+
+    def mark_layer_ready(self, orders: StepOrders, layer: int) -> None:
+        """Call it when the kernels that write the layer's cache in this step are queued."""
+        for number, tokens, by_layer in orders.progress:
+            if by_layer:
+                self._mark_ready(number, tokens, layer)
+
+    def start_receives(self, orders: StepOrders) -> None:
         for offer in orders.declines:
             self._decline(offer)
         for offer in orders.renewals if self._rank == 0 else ():
@@ -129,13 +115,14 @@ class ConnectorWorker:
             unread = dict(receive.sources)
             self._start(receive, None, partial(self._receive, receive, unread))
             self._decline(RemoteOffer(receive.key, unread))
-        for restore in orders.restores:
-            self._start(restore, None, partial(self._restore, restore))
 
     def start_saves(self, orders: StepOrders) -> None:
         """Starts sends and puts. Call it after the step's kernels are queued on the stream."""
         for send in orders.sends:
-            self._start(send, send.adapter, partial(self._send, send))
+            if send.ready:
+                self._start(send, send.adapter, partial(self._send, send))
+        for number, tokens, _ in orders.progress:
+            self._mark_ready(number, tokens, None)
         for key in orders.recalls:
             for section in self.specs:
                 self._agent.recall(f"{key}/{section.name}")
@@ -148,21 +135,27 @@ class ConnectorWorker:
             if (load := self._open_loads.get(name)) is not None:
                 load.abandoned = True
                 load.cancel()
-        self._reap(timeout=0)
+        if self._open:
+            self._reap(timeout=0)
+        if self._open_restores and self.admits_early:
+            for restore in self.admission.admit(self._open_restores):
+                self._report_load(restore.request)
+                self.metrics.count("restores_overlapped")
         loads, self._loads = self._loads, FinishedLoads()
         return loads
 
     def take_report(self) -> WorkerReport:
         report, self._report = self._report, WorkerReport()
+        self._store.add_to_report(report)
         return report
 
     def drain(self, abandoned_before: int = 0) -> None:
-        """Returns once nothing touches the cache. Puts finish, and all other moves are cancelled.
+        """Returns once nothing touches the cache. Cancels all but puts and admitted restores.
 
         Orders that arrive later are not started if their number is below `abandoned_before`.
         """
         self._abandoned_before = max(self._abandoned_before, abandoned_before)
-        for move in self._open:
+        for move in self._open.values():
             if not isinstance(move.order, Put):
                 move.abandoned = True
                 move.cancel()
@@ -180,12 +173,11 @@ class ConnectorWorker:
         self.drain()
         self._caches = None
         self._agent.close()
-        self._agent = _start_agent(self._options)
+        self._agent = start_agent(self._options, self._options.agent)
 
     def close(self) -> None:
         self._agent.close()
-        if self._store is not None:
-            self._store.close()
+        self._store.close()
 
     def _start(
         self,
@@ -193,9 +185,11 @@ class ConnectorWorker:
         adapter: Adapter | None,
         start: Callable[[CacheSection, Span], Handle],
     ) -> None:
-        move = _OpenMove(order, self._store_generation)
+        move = OpenMove(order, self._store.generation)
         move.abandoned = order.number < self._abandoned_before
-        self._open.add(move)
+        self._open[order.number] = move
+        if isinstance(order, Restore):
+            self._open_restores.append(move)
         if isinstance(order, Receive | Restore):
             self._open_loads[order.request] = move
         try:
@@ -205,19 +199,28 @@ class ConnectorWorker:
                 self._caches = self._describe(self._model)
             for span_spec in order.span_specs:
                 if (cache := self._caches.get(span_spec.section)) is not None:
-                    handle = start(
-                        span_spec.section, cache.span(span_spec.blocks, span_spec.tokens)
-                    )
-                    move.handles.add(handle)
+                    span = cache.span(span_spec.blocks, span_spec.tokens)
+                    handle = start(span_spec.section, span)
+                    move.handles[handle] = span.bytes
                     self._completions.add(handle, move)
         except Error as error:
-            self._fail(move, error)
+            move.fail(error)
         if not move.handles:
             self._end(move)
 
     def _send(self, order: Send, section: CacheSection, span: Span) -> Handle:
         key = f"{order.key}/{section.name}"
-        return self._agent.send(key, span, ttl=self._options.ttl, max_ttl=_MAX_OFFER_SECONDS)
+        ttl = order.keep_seconds or self._options.ttl
+        return self._agent.send(key, span, ttl=ttl, max_ttl=MAX_OFFER_SECONDS, ready=order.ready)
+
+    def _mark_ready(self, number: int, tokens: int, layer: int | None) -> None:
+        if (move := self._open.get(number)) is None:
+            return
+        assert isinstance(move.order, Send)
+        if not self._is_current(move.order.adapter):
+            return move.fail(Cancelled("the weights or the adapter have changed"))
+        for handle in move.handles:
+            handle.ready(layers=layer, tokens=tokens)
 
     def _receive(
         self, order: Receive, unread: SourceAddresses, section: CacheSection, span: Span
@@ -242,78 +245,45 @@ class ConnectorWorker:
             with suppress(Error):  # The receive will fail for the same cause, and log it.
                 self._agent.renew(f"{offer.key}/{section}", addresses)
 
-    def _restore(self, order: Restore, _: CacheSection, span: Span) -> Handle:
-        if order.hit is None:
-            raise Cancelled("the store was lost or reset after the lookup")
-        return self._connected().restore(order.hit, span)
+    def _restore(self, order: Restore, stream: Any, _: CacheSection, span: Span) -> Handle:
+        return self._store.restore(order.hits, span, stream)
 
     def _put(self, order: Put, _: CacheSection, span: Span) -> Handle:
-        return self._connected().put(span, order.keys)
-
-    def _connected(self) -> Store:
-        if self._store is None:
-            raise PeerLost("this rank has no connection to the store")
-        return self._store
-
-    def _connect(self, address: StoreAddress) -> None:
-        old, self._store, self._store_generation = self._store, None, address.generation
-        if old is not None:
-            old.close()
-        try:
-            self._store = Store.connect(
-                address.socket, timeout=self._options.timeout, gpu=self._gpu
-            )
-        except Error as error:
-            logger.warning("kvferry cannot reach the store: %s", error)
-            self._report.lost_store_generation = address.generation
+        return self._store.put(span, order.keys)
 
     def _reap(self, timeout: float | None) -> None:
         for move, handle in self._completions.collect(timeout):
-            move.handles.remove(handle)
-            stats = handle.stats
-            move.bytes += stats.bytes
-            move.move_seconds = max(move.move_seconds, stats.move_seconds)
-            move.total_seconds = max(move.total_seconds, stats.total_seconds)
-            if isinstance(move.order, Receive) and stats.lane and handle.error is None:
-                self.metrics.count("lane_bytes", stats.lane, stats.bytes)
-            if (error := handle.error) is not None:
-                self._fail(move, error)
+            move.note_end(handle, self.metrics)
             if not move.handles:
                 self._end(move)
 
-    def _fail(self, move: _OpenMove, error: Error) -> None:
-        if move.error is None:
-            move.error = error
-            move.cancel()
+    def _report_load(self, request: str, failed: bool = False) -> None:
+        del self._open_loads[request]
+        self._loads.ended.add(request)
+        if failed:
+            self._loads.failed.add(request)
 
-    def _end(self, move: _OpenMove) -> None:
-        self._open.remove(move)
-        self._record(move)
+    def _end(self, move: OpenMove) -> None:
         order, error = move.order, move.error
-        if isinstance(order, Receive | Restore):
-            del self._open_loads[order.request]
-            self._loads.ended.add(order.request)
-            if error is not None and not move.abandoned:
-                self._loads.failed.add(order.request)
-        else:
+        del self._open[order.number]
+        self._record(move)
+        if isinstance(order, Receive | Restore) and not move.admitted:
+            self._report_load(order.request, failed=error is not None and not move.abandoned)
+        if isinstance(order, Restore):
+            self._open_restores.remove(move)
+            self.admission.note_end(move)
+        if not isinstance(order, Receive):
             self._report.ended[order.number] += 1
         if isinstance(order, Send) and isinstance(error, Timeout):
             self._report.expired.add(order.number)
-        connection_failed = error is not None and not isinstance(error, InvalidArgument | Cancelled)
-        if connection_failed and isinstance(order, Put | Restore):
-            self._report.lost_store_generation = max(
-                self._report.lost_store_generation, move.store_generation
-            )
+        if isinstance(order, Put | Restore):
+            self._store.note_failure(error, move.store_generation)
 
-    def _record(self, move: _OpenMove) -> None:
-        self.metrics.count("moves", move.kind)
-        self.metrics.count("bytes", move.kind, move.bytes)
-        self.metrics.count("seconds", move.kind, move.move_seconds)
-        if move.error is None:
-            self.metrics.observe("latency_seconds", move.kind, move.total_seconds)
-            return
-        self.metrics.count("failures", move.kind)
-        if not move.abandoned:
+    def _record(self, move: OpenMove) -> None:
+        # A conversation's last turn is never asked for.
+        may_fail = isinstance(move.order, Send) and bool(move.order.keep_seconds)
+        move.record(self.metrics, may_fail)
+        if move.error is not None and not (may_fail or move.abandoned):
             # A send is cancelled whenever decode's client hangs up.
             log = logger.info if isinstance(move.error, Cancelled) else logger.warning
             name = getattr(move.order, "request", move.order.number)

@@ -15,6 +15,7 @@ _MODELS = (
         128,
     ),
     Model("llama-3-70b", attention(range(80), 8, 128)),
+    Model("qwen3-4b", attention(range(36), 8, 128)),
     Model("deepseek-v3.2", (PlaneShape("latent", range(61), 576), *indexer(range(61))), 64),
     Model(
         "deepseek-v3.2-fp8",

@@ -5,7 +5,8 @@ from vllm.model_executor.layers.attention import Attention
 from vllm.platforms import current_platform
 from vllm.v1.kv_cache_interface import MultiComponentSpec
 
-from ._layers import LayerCache, PlaneView, join_words
+from .._engine.planes import PlaneView, join_words
+from ._layers import LayerCache
 
 
 def block_views(layer: LayerCache, state: bool) -> list[PlaneView]:

@@ -10,10 +10,11 @@ from vllm.v1.kv_cache_interface import KVCacheConfig, MambaSpec
 
 from .._cache import Cache, Plane
 from .._engine.orders import CacheSection
+from .._engine.planes import PlaneView
 from .._errors import InvalidArgument
 from ._blocks import block_views
 from ._groups import is_state
-from ._layers import LayerCache, PlaneView
+from ._layers import LayerCache
 from ._plane_names import PlaneNames
 from ._rows import row_views
 from ._states import state_views

@@ -16,6 +16,9 @@ from typing import Any, cast
 import torch
 from vllm.config import VllmConfig
 from vllm.config.kv_transfer import KVCacheAccess, KVTransferConfig
+from vllm.distributed.kv_events import KVCacheEvent
+from vllm.distributed.kv_transfer import get_kv_transfer_group, has_kv_transfer_group
+from vllm.distributed.kv_transfer.kv_checksum.checksum import kv_checksum_enabled
 from vllm.distributed.kv_transfer.kv_connector.v1.base import (
     KVConnectorBase_V1,
     KVConnectorHandshakeMetadata,
@@ -39,8 +42,10 @@ from .._engine.worker import ConnectorWorker
 from ._caches import describe
 from ._engine_core_hooks import attach_to_cores
 from ._groups import CacheGroups, require_supported
+from ._layer_hooks import LayerHooks
 from ._metrics import Metrics, Samples
 from ._optional import not_none
+from ._prefill import require_text_only
 from ._scheduler import ConnectorScheduler
 from ._transfer_config import apply_failure_policy
 from ._worker_hooks import WorkerHooks
@@ -58,6 +63,7 @@ class KVFerryConnector(KVConnectorBase_V1, SupportsHMA):
     _scheduler: ConnectorScheduler
     _worker: ConnectorWorker
     _hooks: WorkerHooks
+    _layer_hooks: LayerHooks
     _rank_info: RankInfo | None = None
     _attached = False
 
@@ -70,6 +76,8 @@ class KVFerryConnector(KVConnectorBase_V1, SupportsHMA):
             transfer.kv_connector_extra_config, only_prefills=not transfer.is_kv_consumer
         )
         require_supported(vllm_config, kv_cache_config)
+        if self._options.offer_early:
+            require_text_only(vllm_config)
         if role == KVConnectorRole.SCHEDULER:
             attach_to_cores()
 
@@ -122,6 +130,19 @@ class KVFerryConnector(KVConnectorBase_V1, SupportsHMA):
             rank=parallel.rank % parallel.world_size,
             ranks=parallel.world_size,
         )
+        self._layer_hooks = LayerHooks(config, self._kv_cache_config, self._worker)
+        self._allow_overlap(next(iter(kv_caches.values())).device)
+
+    def _allow_overlap(self, device: torch.device) -> None:
+        # Other connectors, and vLLM's checksums, use blocks without the waits of `LayerHooks`.
+        beside_others = has_kv_transfer_group() and get_kv_transfer_group() is not self
+        if beside_others or kv_checksum_enabled(self._vllm_config):
+            return
+        on_gpu = device.type == "cuda"
+        self._worker.admits_early = on_gpu or self._layer_hooks.has_plain_layers
+        # vLLM then gives a load only blocks that no step in flight uses.
+        if on_gpu and self.has_unordered_loads and not self._kv_cache_config.needs_kv_cache_zeroing:
+            self._worker.restore_stream = torch.cuda.Stream(device)
 
     def unregister_kv_caches(self) -> None:
         self._worker.release_caches()
@@ -133,23 +154,40 @@ class KVFerryConnector(KVConnectorBase_V1, SupportsHMA):
     def get_handshake_metadata(self) -> KVConnectorHandshakeMetadata:
         if self._rank_info is None:  # vLLM asks again when an engine wakes.
             worker, origin = self._worker, self._hooks.origin(self._options.model)
-            self._rank_info = RankInfo(socket.gethostname(), worker.address, worker.specs, origin)
+            self._rank_info = RankInfo(
+                socket.gethostname(), worker.address, worker.specs, origin, worker.admits_early
+            )
         current = replace(self._rank_info, address=self._worker.address)
         return cast(KVConnectorHandshakeMetadata, current)
 
-    def start_load_kv(self, forward_context: object, **kwargs: Any) -> None:
-        self._worker.start_loads(cast(StepOrders, self._get_connector_metadata()))
+    @property
+    def _orders(self) -> StepOrders:
+        return cast(StepOrders, self._get_connector_metadata())
+
+    def handle_preemptions(self, kv_connector_metadata: KVConnectorMetadata) -> None:
+        self._layer_hooks.before_step(cast(StepOrders, kv_connector_metadata))
+
+    def bind_connector_metadata(self, connector_metadata: KVConnectorMetadata) -> None:
+        super().bind_connector_metadata(connector_metadata)
+        self._worker.begin_step(self._orders)
+        self._layer_hooks.before_forward(self._orders)
 
     def wait_for_layer_load(self, layer_name: str) -> None:
-        """Does nothing: a request runs only after its whole load has ended."""
+        self._layer_hooks.before_attention(layer_name)
 
     def save_kv_layer(
         self, layer_name: str, kv_layer: torch.Tensor, attn_metadata: object, **kwargs: Any
     ) -> None:
-        """Does nothing: all layers are saved after the step, so a CUDA graph can cover the step."""
+        self._layer_hooks.after_attention(layer_name, self._orders)
+
+    def finish_forward(self) -> None:
+        self._layer_hooks.after_forward()
+
+    def start_load_kv(self, forward_context: object, **kwargs: Any) -> None:
+        self._worker.start_receives(self._orders)
 
     def wait_for_save(self) -> None:
-        self._worker.start_saves(cast(StepOrders, self._get_connector_metadata()))
+        self._worker.start_saves(self._orders)
 
     def get_transfer_results(self, finished_req_ids: set[str]) -> KVConnectorTransferResults:
         loads = self._worker.collect(finished_req_ids)
@@ -230,11 +268,15 @@ class KVFerryConnector(KVConnectorBase_V1, SupportsHMA):
         # vLLM need not keep the blocks: an offer holds its own.
         return False, self._scheduler.finish_request(request, block_ids)
 
+    def take_events(self) -> list[KVCacheEvent]:
+        return self._scheduler.take_events()
+
     def has_pending_push_work(self) -> bool:
         return self._scheduler.needs_steps()
 
     def has_pending_block_frees(self) -> bool:
-        return self._scheduler.will_free_blocks()
+        # vLLM calls this only when it is about to preempt a request.
+        return self._scheduler.try_to_free_blocks()
 
     def reset_cache(self) -> bool:
         self._scheduler.purge_store()

@@ -17,10 +17,10 @@ from vllm.v1.request import Request
 from .._engine import logger
 from .._engine.identity import WeightUpdates
 from .._engine.orders import merge_adapters
+from .._engine.wrapping import wrap_method
 from ._identity_tracker import IdentityTracker
 from ._transfer_config import apply_failure_policy
 from ._worker_hooks import WorkerHooks
-from ._wrapping import wrap_method
 
 _READ_ONLY_CALLS = ("has_incomplete_weight_update", "compute_weight_checksums", "flush_aux_output")
 # These calls write weights only in ways that `WorkerHooks` records.
@@ -74,10 +74,15 @@ class EngineCoreHooks:
     """Notes possible weight updates, and frees the connector's blocks before a cache reset."""
 
     def __init__(
-        self, core: Any, identities: IdentityTracker, free_blocks: Callable[[], None]
+        self,
+        core: Any,
+        identities: IdentityTracker,
+        free_blocks: Callable[[], None],
+        after_reset: Callable[[], None],
     ) -> None:
         """`free_blocks` releases all the blocks that the connector holds."""
         self._core, self._identities, self._free_blocks = core, identities, free_blocks
+        self._after_reset = after_reset
         self._may_be_updated = self._update_called = self._other_called = False
         transfer = core.vllm_config.kv_transfer_config
         apply_failure_policy(transfer)
@@ -168,6 +173,7 @@ class EngineCoreHooks:
                 self._free_blocks()
             if succeeded := reset(reset_running_requests, reset_connector):
                 self._identities.prefix_cache_was_reset()
+                self._after_reset()
         return succeeded
 
     @contextmanager

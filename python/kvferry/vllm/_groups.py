@@ -32,6 +32,10 @@ def is_state(group: KVCacheGroup) -> bool:
     return group.manager_cls in _STATES
 
 
+def is_full_attention(group: KVCacheGroup) -> bool:
+    return group.manager_cls in _FULL_ATTENTION
+
+
 def require_supported(config: VllmConfig, layout: KVCacheConfig) -> None:
     model = config.model_config
     if config.parallel_config.prefill_context_parallel_size > 1:
@@ -181,12 +185,28 @@ class CacheGroups:
         """Call it when the request has freed its blocks."""
         self._written_from.pop(request_id, None)
 
-    def blocks_of(self, span_spec: SpanSpec) -> list[int]:
-        if is_state(self.layout.kv_cache_groups[span_spec.section.group]):
-            return span_spec.blocks
-        return span_spec.blocks[
-            span_spec.tokens.start // self._manager(span_spec.section).block_size :
-        ]
+    def blocks_of(self, span_specs: Iterable[SpanSpec]) -> list[int]:
+        """The blocks that the spans lie in, each once."""
+        blocks: list[int] = []
+        for span_spec in span_specs:
+            state = is_state(self.layout.kv_cache_groups[span_spec.section.group])
+            size = self._manager(span_spec.section).block_size
+            blocks += span_spec.blocks[0 if state else span_spec.tokens.start // size :]
+        return list(dict.fromkeys(blocks))
+
+    def allocate_ahead(self, request_id: str, tokens: int) -> bool:
+        """Gives a starting request the blocks for `tokens` now, and not step by step, if it can."""
+        managers = self.manager.coordinator.single_type_managers
+        tables = self.manager.get_block_ids(request_id)
+        lacking = sum(
+            max(0, cdiv(tokens, each.block_size) - len(table))
+            for each, table in zip(managers, tables, strict=True)
+        )
+        if self.drops_old_tokens or lacking > self.manager.block_pool.get_num_free_blocks():
+            return False
+        if lacking:
+            self.manager.coordinator.allocate_new_blocks(request_id, tokens, tokens)
+        return True
 
     def _manager(self, section: CacheSection) -> Any:
         return self.manager.coordinator.single_type_managers[section.group]

@@ -14,8 +14,8 @@ from vllm.v1.core.kv_cache_utils import get_block_hash
 from vllm.v1.request import Request
 
 from .._engine import logger
-from .._engine.adapters import UNKNOWN_DIGEST, Adapter, AdapterTable
-from .._engine.identity import ModelIdentity, WeightUpdates, digest_of
+from .._engine.adapters import UNKNOWN_DIGEST, Adapter, AdapterTable, adapter_name
+from .._engine.identity import ModelIdentity, WeightUpdates
 from .._engine.keys import KeyContext
 from .._engine.orders import RankInfo
 from ._configuration import adapter_settings_digest
@@ -103,8 +103,8 @@ class IdentityTracker:
                 identity.readable = identity.shareable = False
                 return False
             identity.readable = identity.adapter is not None
-            adapter = digest_of(
-                [identity.adapter and identity.adapter.digest, self._adapter_settings]
+            adapter = adapter_name(
+                identity.adapter.digest if identity.adapter else None, self._adapter_settings
             )
         if (identity.context.model, identity.context.adapter) != (self.model, adapter):
             identity.context = replace(identity.context, model=self.model, adapter=adapter)

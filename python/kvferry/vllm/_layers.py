@@ -1,8 +1,5 @@
 """One layer's cache on one rank: vLLM's description of it, and the heads that the rank holds."""
 
-import math
-import re
-from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any
 
@@ -10,25 +7,8 @@ import torch
 from vllm.config import VllmConfig
 from vllm.v1.kv_cache_interface import SparseCacheRole
 
+from .._engine.planes import distinct_ranks, head_counts_in, head_shard
 from .._spec import Heads
-
-_HEAD_COUNT = re.compile(r"kv_heads$|key_value_heads$|head_kv$|(attention|query)_groups$")
-
-
-@dataclass(frozen=True)
-class PlaneView:
-    """One layer of one plane."""
-
-    role: str
-    array: torch.Tensor
-    axes: str
-    heads: Heads | None
-    """None if the plane is replicated."""
-    format: str = ""
-    unit: int = 1
-    """The tokens that move together: 1 for rows, or a block's tokens for an opaque block."""
-    neutral: bool = True
-    """Whether `role` and `format` mean the same in every engine."""
 
 
 @dataclass(frozen=True)
@@ -68,24 +48,16 @@ class LayerCache:
         """This rank's heads, if each rank holds `held` and at most `distinct` ranks differ."""
         parallel = self.config.parallel_config
         size = parallel.tensor_parallel_size
-        shards = distinct if distinct is not None and size % distinct == 0 else size
-        start = held * (parallel.rank % size // (size // shards))
-        return Heads(start, start + held, held * shards)
+        return head_shard(held, parallel.rank % size, size, distinct)
 
     @property
     def distinct_ranks(self) -> int | None:
-        """The most ranks that can hold different KV heads; None if all can.
-
-        In doubt this overestimates. Mistaking copies for different heads only fails a transfer
-        between unequal layouts, but mistaking different heads for copies corrupts the cache.
-        """
+        """The most ranks that can hold different KV heads; None if all can."""
         spec = self.spec
         if spec.max_tp_shards is not None:
             return int(spec.max_tp_shards)
         size = self.config.parallel_config.tensor_parallel_size
-        if spec.num_kv_heads > 1 or not self.head_counts:
-            return None
-        return math.gcd(size, math.lcm(*self.head_counts))
+        return distinct_ranks(spec.num_kv_heads, size, self.head_counts)
 
     @property
     def kv_heads(self) -> Heads:
@@ -98,22 +70,8 @@ def is_index(spec: Any) -> bool:
 
 
 def declared_head_counts(model: Any) -> frozenset[int]:
-    """Every KV head count in a model's configuration. Window layers often have their own."""
     counts = {model.model_arch_config.total_num_kv_heads}
-    counts.update(_head_counts(vars(model.hf_text_config)))
+    counts.update(head_counts_in(vars(model.hf_text_config)))
     for layer in model.model_arch_config.per_layer_overrides or ():
-        counts.update(_head_counts(layer))
+        counts.update(head_counts_in(layer))
     return frozenset(count for count in counts if count > 0)
-
-
-def _head_counts(fields: Mapping[Any, Any]) -> Iterator[int]:
-    for name, value in fields.items():
-        if isinstance(value, Mapping):
-            yield from _head_counts(value)
-        elif _HEAD_COUNT.search(str(name)):
-            values = value if isinstance(value, list | tuple) else [value]
-            yield from (count for count in values if isinstance(count, int))
-
-
-def join_words(*words: str) -> str:
-    return " ".join(filter(None, words))

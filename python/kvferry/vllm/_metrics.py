@@ -11,12 +11,11 @@ from vllm.distributed.kv_transfer.kv_connector.v1.metrics import (
 )
 
 from .._engine.metrics import (
-    LATENCY_BUCKETS,
     METRICS,
     SampleData,
+    bind_series,
     kind_of,
     merge_samples,
-    series_name,
 )
 
 
@@ -45,24 +44,8 @@ class Metrics(KVConnectorPromMetrics):
         self, config: Any, types: Any, labels: list[str], engines: dict[int, list[object]]
     ) -> None:
         super().__init__(config, types, labels, engines)
-        kinds: dict[str, tuple[Any, dict[str, Any], str]] = {
-            "counter": (self._counter_cls, {}, "inc"),
-            "gauge": (self._gauge_cls, {"multiprocess_mode": "mostrecent"}, "set"),
-            "histogram": (self._histogram_cls, {"buckets": LATENCY_BUCKETS}, "observe"),
-        }
-        self._update = {}
-        for name, metric in METRICS.items():
-            make, arguments, method = kinds[metric.kind]
-            family = make(
-                name=f"vllm:kvferry_{name}",
-                documentation=metric.meaning,
-                labelnames=[*labels, metric.label] if metric.label else labels,
-                **arguments,
-            )
-            for engine, own in engines.items():
-                for value in metric.values:
-                    series = family.labels(*own, value) if value else family.labels(*own)
-                    self._update[engine, series_name(name, value)] = getattr(series, method)
+        classes = (self._counter_cls, self._gauge_cls, self._histogram_cls)
+        self._update = bind_series("vllm", METRICS, classes, labels, engines)
 
     def observe(self, transfer_stats_data: SampleData, engine_idx: int = 0) -> None:
         for series, sample in transfer_stats_data.items():

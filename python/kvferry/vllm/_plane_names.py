@@ -8,7 +8,8 @@ from typing import Any
 from vllm.config import VllmConfig
 from vllm.v1.kv_cache_interface import AttentionSpec, KVCacheConfig, MambaSpec, MLAAttentionSpec
 
-from ._layers import PlaneView, declared_head_counts, is_index, join_words
+from .._engine.planes import PlaneView, join_words
+from ._layers import declared_head_counts, is_index
 
 _NUMBER = re.compile(r"(?<![^.])[0-9]+(?![^.])")
 
@@ -72,11 +73,13 @@ class PlaneNames:
         meaning = self.meaning(path, view)
         if _is_neutral(path, view) and _family(spec) not in mixed:
             return meaning
-        extents = zip(view.axes.split(), view.array.shape, strict=True)
-        shape = [view.heads.total if view.heads else 1, *(n for a, n in extents if a == "dim")]
-        dtype = str(view.array.dtype).removeprefix("torch.")
-        encoding = view.format if view.neutral else ""
-        return join_words(meaning, f"{dtype}[{','.join(map(str, shape))}]", encoding)
+        return join_words(meaning, view.variant)
+
+
+def layer_label(path: str, module: Any) -> str:
+    """A layer's number, as other engines give it; its path if a number would be ambiguous."""
+    is_plain = len(_NUMBER.findall(path)) == 1 and not getattr(module, "is_draft_layer", False)
+    return str(_number(path)) if is_plain else path
 
 
 def _number(path: str) -> int:

@@ -1,75 +1,68 @@
-"""The scheduler's side of a prefill engine: it offers a computed prompt to decode."""
+"""The scheduler's side of prefill: follows a prompt that decode wants, and offers it."""
 
-import secrets
-import time
-from collections import defaultdict
-from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import Any
 
+from vllm.config import VllmConfig
 from vllm.v1.core.sched.output import SchedulerOutput
-from vllm.v1.request import Request, RequestStatus
+from vllm.v1.request import Request
 
 from .._engine import logger
 from .._engine.keys import media_contents, media_names, prompt_digest
 from .._engine.offer import Offer
-from .._engine.offer_budget import OfferBudget
-from .._engine.orders import RankInfo, Send, SourceAddresses, StepOrders, WorkerReport
+from .._engine.orders import SendProgress, StepOrders
+from .._errors import InvalidArgument
 from ._context import tokens_of
-from ._holds import BlockHolds
+from ._open_offers import OfferState, OpenOffer, OpenOffers
 from ._optional import not_none
-from ._shared_state import BlockTables, SharedState, asks_for
+from ._shared_state import BlockTables, SharedState, asks_for, has_completed, shared_id
 
-_COMPLETED = (RequestStatus.FINISHED_LENGTH_CAPPED, RequestStatus.FINISHED_STOPPED)
-# A router forwards an offer in far less than this. An older, unclaimed offer may be recalled.
-_GRACE_SECONDS = 3
+# A step that computes fewer of a request's tokens sends them at its end, and not layer by layer.
+_MIN_TOKENS_BY_LAYER = 512
+
+
+def require_text_only(config: VllmConfig) -> None:
+    """With `offer_early`, decode has a request before it can learn which tokens stand for images.
+
+    It could then take another image's blocks from its own prefix cache.
+    """
+    model = config.model_config
+    if model.supports_multimodal_inputs or model.enable_prompt_embeds:
+        raise InvalidArgument(
+            "offer_early is for prompts of text, but this engine also takes media or embeddings; "
+            "drop the option, or use --language-model-only and no --enable-prompt-embeds"
+        )
 
 
 @dataclass
-class _PrefillRequest:
+class _Prompt:
     request: Request
     tokens: int
     blocks: int | None
     """How many blocks the offer will hold; None if there will be no offer."""
-    send: int | None = None
-    """The number of the `Send` order, once there is one."""
+    last_offer: OpenOffer | None = None
+    allocated: bool = False
+    """Whether the request has all its blocks, and should be offered in its first step."""
 
-
-@dataclass
-class _OpenOffer:
-    key: str
-    starts: dict[str, int]
-    blocks: list[int]
-    made_at: float
-    recalled: bool = False
-    expired: bool = False
+    @property
+    def open_offer(self) -> OpenOffer | None:
+        offer = self.last_offer
+        return None if offer is None or offer.state is OfferState.ENDED else offer
 
 
 class PrefillScheduler:
-    """Makes offers within the `OfferBudget`, and recalls unclaimed ones when room runs out."""
+    """Decides when each prompt is offered, and what prefill answers about it."""
 
-    def __init__(self, shared: SharedState) -> None:
-        self._shared, self._groups = shared, shared.groups
-        pool = shared.groups.manager.block_pool
-        self.holds = BlockHolds(pool, len(shared.ranks))
-        self._budget = OfferBudget(int(shared.options.offer_share * (pool.num_gpu_blocks - 1)))
-        self.set_addresses(shared.ranks)
-        self._prompts: dict[str, _PrefillRequest] = {}
-        self._open: dict[int, _OpenOffer] = {}  # By the send's number, oldest first.
-        self._sends: list[Send] = []
-        self._recalls: list[str] = []
-        self._lacks_room = False
-        shared.metrics.set("offer_blocks_limit", self._budget.limit)
+    def __init__(self, shared: SharedState, offers: OpenOffers) -> None:
+        self._shared, self._groups, self._offers = shared, shared.groups, offers
+        self._prompts: dict[str, _Prompt] = {}
+        self._ticket = shared.announcements.ticket() if shared.options.offer_early else None
 
-    def set_addresses(self, ranks: Sequence[RankInfo]) -> None:
-        """Offers name these from now on."""
-        self._sources: SourceAddresses = defaultdict(list)
-        for rank in ranks:
-            for section in rank.specs:
-                self._sources[section.name].append(rank.address)
+    def __contains__(self, request_id: str) -> bool:
+        return request_id in self._prompts
 
     def add_request(self, request: Request) -> None:
-        config = self._shared.config
+        config, limit = self._shared.config, self._offers.budget.limit
         if (
             not asks_for(request, "do_remote_decode")
             or not self._shared.transfer_config.is_kv_producer
@@ -77,16 +70,14 @@ class PrefillScheduler:
             return
         # Decode computes at least the last token, for its logits.
         tokens = request.num_prompt_tokens - max(1, config.num_reprefillable_tokens)
-        prompt = self._prompts[request.request_id] = _PrefillRequest(request, max(0, tokens), None)
+        prompt = self._prompts[request.request_id] = _Prompt(request, max(0, tokens), None)
+        if self._ticket is not None:
+            self._shared.announcements.promise(request.request_id, shared_id(request))
         if tokens <= 0 or request.skip_reading_external_kv:
             return
-        if (blocks := self._groups.blocks_to_offer(tokens)) > self._budget.limit:
-            self._withhold(
-                prompt,
-                "size",
-                f"it needs {blocks} blocks, and offer_share allows {self._budget.limit}",
-            )
-            return
+        if (blocks := self._groups.blocks_to_offer(tokens)) > limit:
+            reason = f"it needs {blocks} blocks, and offer_share allows {limit}"
+            return self._withhold(prompt, "size", reason)
         prompt.blocks = blocks
         if self._groups.drops_old_tokens:
             self._stop_at(request, tokens)
@@ -94,52 +85,34 @@ class PrefillScheduler:
     def has_room(self, request_id: str) -> bool:
         """Whether the request may start. It waits while its offer would not fit the budget."""
         prompt = self._prompts.get(request_id)
-        if prompt is None or prompt.blocks is None or prompt.send in self._open:
+        if prompt is None or prompt.blocks is None or prompt.open_offer is not None:
             return True
-        fits = self._budget.reserve(request_id, prompt.blocks)
-        self._lacks_room |= not fits
-        return fits
+        return self._offers.reserve(request_id, prompt.blocks)
 
-    def make_room_for(self, request: Request) -> None:
-        """For a request that vLLM did not start: if it lacks blocks, recalls unclaimed offers."""
-        free = self._groups.manager.block_pool.get_num_free_blocks()
-        self._lacks_room |= bool(self._open) and free < self._groups.blocks_to_offer(
-            request.num_tokens
-        )
+    def on_started(self, request_id: str) -> None:
+        """vLLM has allocated the blocks for the request's first step."""
+        prompt = self._prompts.get(request_id)
+        if prompt is not None and prompt.blocks is not None and self._ticket is not None:
+            prompt.allocated = self._groups.allocate_ahead(request_id, prompt.tokens)
+
+    def restart(self, request_id: str) -> None:
+        """The request has no blocks. After a preemption, it will never fill those on offer."""
+        if (prompt := self._prompts.get(request_id)) is not None:
+            prompt.allocated = False
+            self._cancel_if_filling(prompt)
 
     def add_orders(self, step: SchedulerOutput, orders: StepOrders) -> None:
+        for request_id in step.preempted_req_ids or ():
+            self.restart(request_id)
         for request_id in step.num_scheduled_tokens.keys() & self._prompts.keys():
-            # Offer in the prompt's last step, because an engine that goes idle takes no further
-            # step.
-            request = self._prompts[request_id].request
-            computed = request.num_computed_tokens + step.num_scheduled_tokens[request_id]
-            if request.max_tokens == 1 and computed == request.num_prompt_tokens:
-                self._offer(
-                    self._prompts[request_id], self._groups.manager.get_block_ids(request_id)
-                )
-        if self._lacks_room:
-            self._lacks_room, now = False, time.monotonic()
-            for offer in self._open.values():
-                if now - offer.made_at < _GRACE_SECONDS:
-                    break
-                self._recall(offer)
-        orders.sends, self._sends = self._sends, []
-        orders.recalls, self._recalls = self._recalls, []
-
-    def handle_report(self, report: WorkerReport) -> None:
-        for number in report.expired & self._open.keys():
-            self._open[number].expired = True
-        self.holds.handle_report(report.ended)
-
-    def record_metrics(self) -> None:
-        self._shared.metrics.set("offer_blocks", self._budget.held_blocks)
+            self._follow(self._prompts[request_id], step.num_scheduled_tokens[request_id], orders)
 
     def finish_request(self, request: Request, tables: BlockTables) -> dict[str, Any] | None:
-        """Returns the `kv_transfer_params` for decode, or None if there is nothing to tell it."""
+        """Returns the `kv_transfer_params` for decode, if there is anything to tell."""
         request_id = request.request_id
-        if (prompt := self._prompts.pop(request_id, None)) is None:
-            return None
-        completed, computed = request.status in _COMPLETED, request.num_computed_tokens
+        prompt = self._prompts.pop(request_id)
+        completed, computed = has_completed(request), request.num_computed_tokens
+        self._cancel_if_filling(prompt)
         # Recurrent state cannot be rewound, and a window's freed blocks cannot be recovered.
         has_all = (
             computed == prompt.tokens
@@ -148,20 +121,66 @@ class PrefillScheduler:
         )
         if completed and has_all:
             self._offer(prompt, tables)
-        self._budget.cancel(request_id)
-        held = None if prompt.send is None else self._open.get(prompt.send)
-        if held is not None and not completed:
-            self._recall(held)
+        self._offers.budget.cancel(request_id)
+        if not completed:
+            if prompt.open_offer is not None:
+                self._offers.recall(prompt.open_offer)
+            self._shared.announcements.withdraw(request_id)
+            return None
+        self._announce(prompt)
         # Even with no blocks to take, decode must learn which tokens stand for images.
-        if not completed or (held is None and not request.mm_features):
+        if prompt.open_offer is None and not request.mm_features and self._ticket is None:
             return None
         return {
             "do_remote_prefill": True,
             "do_remote_decode": False,
             "remote_engine_id": self._shared.transfer_config.engine_id,
             "remote_request_id": request_id,
-            "kvferry": self._describe(prompt, held).write(self._shared.options.secret.for_offers),
+            "kvferry": self._signed_offer(prompt),
+            **self._fields_for_concurrent_routers(),
         }
+
+    def _fields_for_concurrent_routers(self) -> dict[str, Any]:
+        """vllm-router keeps these, and from then on sends a request to both engines at once."""
+        if self._ticket is None:
+            return {}
+        host, _, port = self._shared.announcements.address.rpartition(":")
+        return {
+            "transfer_mode": "push",
+            "remote_engine_id": self._ticket,
+            "remote_host": host,
+            "remote_port": int(port),
+        }
+
+    def _follow(self, prompt: _Prompt, scheduled: int, orders: StepOrders) -> None:
+        """Adds the orders for a step that computes `scheduled` tokens of the prompt."""
+        request = prompt.request
+        request_id, computed = request.request_id, request.num_computed_tokens + scheduled
+        # Offer in the prompt's last step at the latest: an idle engine takes no further step.
+        is_last = request.max_tokens == 1 and computed == request.num_prompt_tokens
+        if prompt.allocated or is_last:
+            tables = self._groups.manager.get_block_ids(request_id)
+            self._offer(prompt, tables, ready=not prompt.allocated)
+            prompt.allocated = False
+            self._announce(prompt)
+        if not self._shared.identities[request_id].shareable:
+            self._cancel_if_filling(prompt)
+        if (offer := prompt.last_offer) is not None and offer.state is OfferState.FILLING:
+            tokens = min(computed, prompt.tokens)
+            if tokens == prompt.tokens:
+                offer.enter(OfferState.READY)
+            by_layer = scheduled >= _MIN_TOKENS_BY_LAYER
+            orders.progress.append(SendProgress(offer.number, tokens, by_layer))
+
+    def _cancel_if_filling(self, prompt: _Prompt) -> None:
+        if (offer := prompt.last_offer) is not None and offer.state is OfferState.FILLING:
+            self._offers.cancel(offer)
+            prompt.last_offer = None
+
+    def _announce(self, prompt: _Prompt) -> None:
+        announcements, request_id = self._shared.announcements, prompt.request.request_id
+        if announcements.is_promised(request_id):
+            announcements.announce(request_id, self._signed_offer(prompt))
 
     def _stop_at(self, request: Request, tokens: int) -> None:
         """Truncates the prompt, so that state and windows end just before decode's first token."""
@@ -176,45 +195,30 @@ class PrefillScheduler:
             self._shared.config.num_hash_lookahead_tokens,
         )
 
-    def _offer(self, prompt: _PrefillRequest, tables: BlockTables) -> None:
-        if prompt.blocks is None or prompt.send in self._open:
+    def _decode_has_answered(self, prompt: _Prompt) -> bool:
+        """Decode may read or decline an announced offer before the request has finished here."""
+        offer = prompt.last_offer
+        has_ended = offer is not None and offer.state is OfferState.ENDED and not offer.expired
+        return has_ended and self._ticket is not None
+
+    def _offer(self, prompt: _Prompt, tables: BlockTables, ready: bool = True) -> None:
+        if prompt.blocks is None or prompt.open_offer or self._decode_has_answered(prompt):
             return
         request_id = prompt.request.request_id
-        identity = self._shared.identities[request_id]
-        if not identity.shareable:
+        if not self._shared.identities[request_id].shareable:
             reason = "its adapter or its weights have changed; reset the prefix cache after that"
             return self._withhold(prompt, "identity", reason)
-        span_specs = self._groups.spans_to_offer(request_id, tables, prompt.tokens)
-        blocks = list(
-            dict.fromkeys(b for span_spec in span_specs for b in self._groups.blocks_of(span_spec))
-        )
-        if not self._budget.hold(request_id, blocks):
-            return self._withhold(prompt, "size", "other offers hold all that offer_share allows")
-        key, number = secrets.token_hex(16), next(self._shared.numbers)
-        starts = {span_spec.section.name: span_spec.tokens.start for span_spec in span_specs}
-        prompt.send, self._open[number] = number, _OpenOffer(key, starts, blocks, time.monotonic())
-        self.holds.add(number, blocks, self._close)
-        self._sends.append(Send(number, span_specs, key, identity.adapter))
-        self._shared.metrics.count("offers_made")
+        prompt.last_offer = self._offers.open(request_id, tables, prompt.tokens, ready=ready)
+        if prompt.last_offer is None:
+            self._withhold(prompt, "size", "other offers hold all that offer_share allows")
 
-    def _withhold(self, prompt: _PrefillRequest, label: str, reason: str) -> None:
+    def _withhold(self, prompt: _Prompt, label: str, reason: str) -> None:
         request_id, prompt.blocks = prompt.request.request_id, None
-        self._budget.cancel(request_id)
+        self._offers.budget.cancel(request_id)
         self._shared.metrics.count("offers_withheld", label)
         logger.warning("kvferry does not offer request %r: %s", request_id, reason)
 
-    def _recall(self, offer: _OpenOffer) -> None:
-        if not offer.recalled:
-            offer.recalled = True
-            self._recalls.append(offer.key)
-
-    def _close(self, number: int) -> None:
-        offer = self._open.pop(number)
-        self._budget.release(offer.blocks)
-        if offer.expired:
-            self._shared.metrics.count("offers_expired")
-
-    def _describe(self, prompt: _PrefillRequest, held: _OpenOffer | None) -> Offer:
+    def _signed_offer(self, prompt: _Prompt) -> str:
         context = self._shared.identities[prompt.request.request_id].context
         offer = Offer(
             tokens=prompt.tokens,
@@ -223,14 +227,4 @@ class PrefillScheduler:
             media_contents=media_contents(context),
             media_end=max((item.start + item.length for item in context.media), default=0),
         )
-        if held is None:
-            return offer
-        return replace(
-            offer,
-            key=held.key,
-            model=context.model,
-            adapter=context.adapter,
-            lease=self._shared.options.ttl,
-            sources=dict(self._sources),
-            starts=held.starts,
-        )
+        return self._offers.sign(offer, context, prompt.open_offer, self._shared.options.ttl)

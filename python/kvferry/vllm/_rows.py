@@ -5,7 +5,8 @@ from vllm.platforms import current_platform
 from vllm.utils.deep_gemm import mqa_logits_use_mx_scales
 from vllm.v1.kv_cache_interface import AttentionSpec, KVQuantMode, MLAAttentionSpec
 
-from ._layers import LayerCache, PlaneView
+from .._engine.planes import FP8_FORMATS, ROW_AXES, SCALED_LATENT_BYTES, PlaneView, split_planar
+from ._layers import LayerCache
 
 # Back ends whose memory really is [block, head, token, dim]. Others may use their own order within
 # a block, although their tensor has the same shape.
@@ -44,9 +45,6 @@ LATENT_BACKENDS = frozenset(
 # On ROCm, the other back ends reuse the names above for shuffled layouts.
 _ROCM_BACKENDS = frozenset({"TRITON_ATTN", "TRITON_ATTN_DIFFKV", "TRITON_MLA"})
 
-_ROWS = "block head token dim"
-_FP8_DTYPES = {torch.float8_e4m3fn: "fp8_e4m3", torch.float8_e5m2: "fp8_e5m2"}
-_SCALED_LATENT_BYTES = 656  # 512 fp8 values, a float32 scale for each 128, and 64 bfloat16.
 _INDEX_WIDTH = 128
 
 
@@ -82,8 +80,8 @@ def _unscaled_tensor(layer: LayerCache) -> tuple[torch.Tensor, str] | None:
     if spec.dtype.is_floating_point and spec.dtype.itemsize > 1:
         return layer.tensor, ""
     # Bytes are fp8 only if the spec says so; the layer then tells which kind.
-    encoding = _FP8_DTYPES.get(spec.dtype, layer.encoding if spec.kv_quant_mode else "")
-    if spec.dtype.itemsize > 1 or encoding not in _FP8_DTYPES.values():
+    encoding = FP8_FORMATS.get(spec.dtype, layer.encoding if spec.kv_quant_mode else "")
+    if spec.dtype.itemsize > 1 or encoding not in FP8_FORMATS.values():
         return None
     if current_platform.is_fp8_fnuz():
         encoding += "fnuz"
@@ -99,7 +97,9 @@ def _keys_and_values(layer: LayerCache) -> list[PlaneView] | None:
     if layer.backend in KEY_VALUE_BACKENDS:
         halves = zip("kv", tensor.split(widths, dim=3), strict=True)
         return [
-            PlaneView(role, half, _ROWS, heads, encoding) for role, half in halves if half.shape[3]
+            PlaneView(role, half, ROW_AXES, heads, encoding)
+            for role, half in halves
+            if half.shape[3]
         ]
     if layer.backend == "CPU_ATTN" and layer.module.isa == "vec" and not encoding:
         # The CPU's plain kernel keeps a head's block as K [dim, token], then V [token, dim].
@@ -107,46 +107,38 @@ def _keys_and_values(layer: LayerCache) -> list[PlaneView] | None:
         keys, values = tensor.view(*tensor.shape[:2], -1).split([tokens * w for w in widths], dim=2)
         return [
             PlaneView("k", keys.unflatten(2, (-1, tokens)), "block head dim token", heads),
-            PlaneView("v", values.unflatten(2, (tokens, -1)), _ROWS, heads),
+            PlaneView("v", values.unflatten(2, (tokens, -1)), ROW_AXES, heads),
         ]
     return None
 
 
 def _latent(layer: LayerCache) -> list[PlaneView] | None:
     if (plain := _unscaled_tensor(layer)) is not None:
-        return [PlaneView("latent", plain[0], _ROWS, None, plain[1])]
+        return [PlaneView("latent", plain[0], ROW_AXES, None, plain[1])]
     layout = layer.backend, layer.encoding, layer.spec.state_content_bytes
-    if layout == ("FLASHMLA_SPARSE", "fp8_ds_mla", _SCALED_LATENT_BYTES):
-        return [PlaneView("latent", layer.tensor, _ROWS, None, "fp8_e4m3_scaled")]
+    if layout == ("FLASHMLA_SPARSE", "fp8_ds_mla", SCALED_LATENT_BYTES):
+        return [PlaneView("latent", layer.tensor, ROW_AXES, None, "fp8_e4m3_scaled")]
     return None
 
 
 def _minimax_index(layer: LayerCache) -> list[PlaneView] | None:
     if layer.encoding == "nvfp4":
-        keys, scales = _planar(layer.tensor, layer.module.head_dim // 2)
+        keys, scales = split_planar(layer.tensor, layer.module.head_dim // 2)
         return [
-            PlaneView("index_key", keys, _ROWS, None, "fp4_e2m1_scaled"),
-            PlaneView("index_scale", scales, _ROWS, None, "fp8_e4m3"),
+            PlaneView("index_key", keys, ROW_AXES, None, "fp4_e2m1_scaled"),
+            PlaneView("index_scale", scales, ROW_AXES, None, "fp8_e4m3"),
         ]
     plain = _unscaled_tensor(layer)
-    return None if plain is None else [PlaneView("index_key", plain[0], _ROWS, None, plain[1])]
+    return None if plain is None else [PlaneView("index_key", plain[0], ROW_AXES, None, plain[1])]
 
 
 def _deepseek_index(layer: LayerCache) -> list[PlaneView] | None:
     if (layer.spec.dtype, layer.spec.head_size) != (torch.uint8, _INDEX_WIDTH + 4):
         return None
-    keys, scales = _planar(layer.tensor, _INDEX_WIDTH)
+    keys, scales = split_planar(layer.tensor, _INDEX_WIDTH)
     # Blackwell's kernels keep four exponents where the others keep one float32.
     scale = "ue8m0" if mqa_logits_use_mx_scales() else "float32"
     return [
-        PlaneView("index_key", keys, _ROWS, None, "fp8_e4m3_scaled"),
-        PlaneView("index_scale", scales, _ROWS, None, scale),
+        PlaneView("index_key", keys, ROW_AXES, None, "fp8_e4m3_scaled"),
+        PlaneView("index_scale", scales, ROW_AXES, None, scale),
     ]
-
-
-def _planar(tensor: torch.Tensor, width: int) -> tuple[torch.Tensor, torch.Tensor]:
-    """Splits blocks that hold `width` bytes for each token, followed by all tokens' scales."""
-    blocks, heads, tokens, _ = tensor.shape
-    flat = tensor.view(blocks, heads, -1)
-    values, scales = flat[..., : tokens * width], flat[..., tokens * width :]
-    return values.unflatten(2, (tokens, -1)), scales.unflatten(2, (tokens, -1))

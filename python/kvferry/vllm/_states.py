@@ -3,11 +3,11 @@
 from vllm.model_executor.layers.mamba.mamba_utils import is_conv_state_dim_first
 from vllm.platforms import current_platform
 
-from ._layers import LayerCache, PlaneView, join_words
+from .._engine.planes import STATE_AXES, PlaneView, join_words
+from ._layers import LayerCache
 
 # By vLLM's Mamba type: the plane format, and the convolution input that has the state's heads.
 _KINDS = {"MAMBA2": ("mamba2", "x"), "GDN_ATTN": ("gated_deltanet", "v")}
-_AXES = "block head dim dim"
 
 
 def state_views(layer: LayerCache) -> list[PlaneView]:
@@ -21,7 +21,7 @@ def state_views(layer: LayerCache) -> list[PlaneView]:
 
     conv, ssm = spec.split_states(layer.tensor)
     _, heads, head_width, state_width = ssm.shape
-    views = [PlaneView("ssm", ssm, _AXES, layer.shard(heads), kind)]
+    views = [PlaneView("ssm", ssm, STATE_AXES, layer.shard(heads), kind)]
     # Each of the convolution's inputs is sharded on its own.
     declared = spec.components["conv"]
     inputs = declared.components
@@ -30,7 +30,7 @@ def state_views(layer: LayerCache) -> list[PlaneView]:
     for (name, part), channels in zip(inputs.items(), sections, strict=True):
         array = channels.unflatten(1, (-1, head_width if name == values else state_width))
         held = layer.shard(array.shape[1], part.max_tp_shards)
-        views.append(PlaneView(f"conv_{name.lower()}", array, _AXES, held, kind))
+        views.append(PlaneView(f"conv_{name.lower()}", array, STATE_AXES, held, kind))
     return views
 
 

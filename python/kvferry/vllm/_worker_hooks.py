@@ -17,12 +17,13 @@ from vllm.lora.utils import get_adapter_absolute_path
 from vllm.model_executor.model_loader.weight_checksum import _weights
 
 from .._engine.adapters import UNKNOWN_DIGEST, Adapter, adapter_files
+from .._engine.checkpoints import CheckpointRecorder, identify_weights
 from .._engine.identity import ModelOrigin, WeightUpdates, digest_of, unique_digest
 from .._engine.weight_log import DRAFT, WeightLog
-from ._checkpoints import CheckpointRecorder, load_formats
+from .._engine.wrapping import wrap_method
+from ._checkpoints import checkpoint_recorder, load_formats
 from ._configuration import cache_scales, configuration_digest
 from ._transfer_config import apply_failure_policy, connector_options
-from ._wrapping import wrap_method
 
 # The weight transfer engines that hand whole tensors to the model's `load_weights`.
 _WHOLE_TENSOR_ENGINES = (
@@ -59,7 +60,8 @@ class WorkerHooks:
         """Waits for the files' digests. Call it after the warm-up, which may repack weights."""
         if self._worker is not None and self._log is None:
             self._follow_updates()
-        weights, problem = self._identify_weights(given_name)
+        are_dummies = [load.load_format == "dummy" for load in load_formats(self._config)]
+        weights, problem = identify_weights(self._first, given_name, are_dummies)
         family = self._config.model_config.hf_config.model_type or "model"
         return ModelOrigin(
             family, self._configuration, weights, cache_scales(self._config), problem
@@ -104,24 +106,11 @@ class WorkerHooks:
             return replace(updates, resident=digest_of([updates.resident, hooks._unique_name]))
         return updates
 
-    def _identify_weights(self, given_name: str | None) -> tuple[tuple[str, ...], str]:
-        formats = [load.load_format == "dummy" for load in load_formats(self._config)]
-        dummy = (f"dummy {formats}",) if any(formats) else ()
-        if given_name is not None:
-            return (f"named {given_name}", *dummy), ""
-        if self._first is None:
-            return (), "kvferry's plugin did not see them load"
-        try:
-            digests = tuple(digest_of(files.digests()) for files in self._first.files)
-        except OSError as error:
-            return (), str(error)
-        if self._first.problem or not (digests or dummy):
-            return (), self._first.problem or "no file was read"
-        return (*dummy, *digests), ""
-
     def _load_model(self, load: Callable[..., None], **kwargs: Any) -> None:
         options = connector_options(self._config.kv_transfer_config)
-        self._first = CheckpointRecorder(self._config, any(o.get("model") is None for o in options))
+        self._first = checkpoint_recorder(
+            self._config, any(o.get("model") is None for o in options)
+        )
         with self._first.recording():
             load(**kwargs)
 
@@ -163,12 +152,12 @@ class WorkerHooks:
         assert self._log is not None
         if weights_iterator is not None:
             return reload(weights_iterator, *args, **kwargs)
-        read = self._reloading = CheckpointRecorder(self._config, hashed=True)
+        read = self._reloading = checkpoint_recorder(self._config, hashed=True)
         complete = False
         try:
             with read.recording():
                 reload(None, *args, **kwargs)
-            complete = bool(read.files) and not read.problem
+            complete = read.is_complete
         finally:
             self._reloading = None
             if complete:

@@ -28,7 +28,7 @@ std::uint64_t sum_run(const std::byte* data, std::uint64_t position, std::uint64
 
 }  // namespace
 
-// The view has no packed buffer, so the packed side's addresses are positions in the packed order.
+// The view has no linear buffer, so the linear side's addresses are positions in the linear order.
 std::uint64_t sum_cells(const Plan& plan, Chunk chunk) {
   const PlanView view = plan.view();
   std::uint64_t sum = 0;

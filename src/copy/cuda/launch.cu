@@ -38,12 +38,12 @@ void launch_inline(const Plan& plan, const PlanView& view, Chunk chunk, unsigned
 
 }  // namespace
 
-void launch_plan(const Plan& plan, Chunk chunk, std::byte* packed, const std::byte* uploaded,
+void launch_plan(const Plan& plan, Chunk chunk, std::byte* linear, const std::byte* uploaded,
                  int device, Stream stream) {
   const std::uint64_t tiles = (chunk.size() + PlanTileShape::kBytes - 1) / PlanTileShape::kBytes;
   const auto sm_count = static_cast<std::uint64_t>(properties(device).sm_count);
   const auto blocks = static_cast<unsigned>(std::min(tiles, sm_count * kMaxBlocksPerSm));
-  PlanView view = plan.view(chunk, packed);
+  PlanView view = plan.view(chunk, linear);
   const std::size_t size = plan.image().size();
   if (needs_upload(plan)) {
     view.image = uploaded;
@@ -73,7 +73,7 @@ void load_plan_kernels() {
 unsigned launch_sum(const Plan& plan, const std::byte* uploaded, std::uint64_t* partial_sums,
                     Stream stream) {
   const std::uint64_t tiles =
-      (plan.packed_bytes() + PlanTileShape::kBytes - 1) / PlanTileShape::kBytes;
+      (plan.linear_bytes() + PlanTileShape::kBytes - 1) / PlanTileShape::kBytes;
   const auto blocks = static_cast<unsigned>(std::min<std::uint64_t>(tiles, kMaxPartialSums));
   PlanView view = plan.view();
   view.image = uploaded;
@@ -83,10 +83,8 @@ unsigned launch_sum(const Plan& plan, const std::byte* uploaded, std::uint64_t* 
   return blocks;
 }
 
-void launch_steps(PlanView plan, std::span<PlanStep> steps, std::uint32_t* tile_counter,
-                  LayerSignal signal, unsigned sms, Stream stream) {
-  run_steps<SmTileShape><<<sms, SmTileShape::kThreads, 0, native(stream)>>>(
-      plan, steps.data(), static_cast<std::uint32_t>(steps.size()), tile_counter, signal);
+void launch_steps(PlanView plan, StepList steps, unsigned sms, Stream stream) {
+  run_steps<SmTileShape><<<sms, SmTileShape::kThreads, 0, native(stream)>>>(plan, steps);
   check(cudaGetLastError(), "launch the copy kernel");
 }
 

@@ -24,12 +24,12 @@ struct TileShape {
   static constexpr std::uint32_t kBytes = sizeof(uint4) * Threads * Loads;
 };
 
-/// One warp loads up to `Loads` x 32 words from bytes [start, stop) of a piece, and calls
-/// `use(destination, word)` for each. `orient` may first swap a word's two addresses.
-template <typename Tiling, typename Word, typename Orient, typename Use>
+/// One warp visits up to `Loads` x 32 words from bytes [start, stop) of a piece. For each word it
+/// calls `load(addresses)`, and later `use(addresses, word)` with the result.
+template <typename Tiling, typename Word, typename Load, typename Use>
 __device__ __forceinline__ void visit_words(const PlanView& plan, const Piece& piece,
                                             std::uint32_t start, std::uint32_t stop,
-                                            const Orient& orient, const Use& use) {
+                                            const Load& load, const Use& use) {
   constexpr std::uint32_t kStep = kWarpSize * sizeof(Word);
   const std::uint32_t lane = lane_id();
   const std::uint32_t last = min(stop, start + Tiling::kLoads * kStep) - sizeof(Word);
@@ -43,7 +43,7 @@ __device__ __forceinline__ void visit_words(const PlanView& plan, const Piece& p
 
   // Every load is issued before the first store. Lanes past the end reload the last word.
   Word words[Tiling::kLoads];
-  std::uint64_t targets[Tiling::kLoads];
+  AddressPair addresses[Tiling::kLoads];
 #pragma unroll
   for (std::uint32_t i = 0; i < Tiling::kLoads; ++i) {
     std::uint32_t offset = min(last, start + i * kStep + lane * std::uint32_t{sizeof(Word)});
@@ -55,14 +55,13 @@ __device__ __forceinline__ void visit_words(const PlanView& plan, const Piece& p
                           .destination = __shfl_sync(kAllLanes, lane_row.destination, owner)}
             : plan.locate(piece, flat_row);
     const AddressPair delta = PlanView::within_row(piece, offset);
-    const AddressPair word = orient(AddressPair{
-        .source = row.source + delta.source, .destination = row.destination + delta.destination});
-    words[i] = __ldcg(reinterpret_cast<const Word*>(word.source));
-    targets[i] = word.destination;
+    addresses[i] = {.source = row.source + delta.source,
+                    .destination = row.destination + delta.destination};
+    words[i] = load(addresses[i]);
   }
 #pragma unroll
   for (std::uint32_t i = 0; i < Tiling::kLoads; ++i) {
-    if (start + i * kStep + lane * sizeof(Word) <= last) use(targets[i], words[i]);
+    if (start + i * kStep + lane * sizeof(Word) <= last) use(addresses[i], words[i]);
   }
 }
 
@@ -70,8 +69,9 @@ template <typename Tiling, typename Word>
 __device__ __forceinline__ void move_words(const PlanView& plan, const Piece& piece,
                                            std::uint32_t start, std::uint32_t stop) {
   visit_words<Tiling, Word>(
-      plan, piece, start, stop, [](AddressPair word) { return word; },
-      [](std::uint64_t target, Word word) { __stcg(reinterpret_cast<Word*>(target), word); });
+      plan, piece, start, stop,
+      [](AddressPair at) { return __ldcg(reinterpret_cast<const Word*>(at.source)); },
+      [](AddressPair at, Word word) { __stcg(reinterpret_cast<Word*>(at.destination), word); });
 }
 
 /// Divides bytes [start, stop) among the block's warps, and calls `visit(start)` for each part that

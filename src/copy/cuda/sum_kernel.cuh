@@ -20,8 +20,8 @@ __device__ __forceinline__ std::uint64_t sum_word(std::uint64_t position, Word w
   }
 }
 
-/// This thread's partial sum over bytes [start, stop) of a piece. The plan has no packed buffer, so
-/// the packed side's addresses are positions in the packed order.
+/// This thread's partial sum over bytes [start, stop) of a piece. The plan has no linear buffer, so
+/// the linear side's addresses are positions in the linear order.
 template <typename Tiling, typename Word>
 __device__ __forceinline__ std::uint64_t sum_piece(const PlanView& plan, const Piece& piece,
                                                    std::uint32_t start, std::uint32_t stop) {
@@ -30,11 +30,12 @@ __device__ __forceinline__ std::uint64_t sum_piece(const PlanView& plan, const P
   for_each_warp_start<Tiling, Word>(start, stop, [&](std::uint32_t warp_start) {
     visit_words<Tiling, Word>(
         plan, piece, warp_start, stop,
-        [&](AddressPair word) {
-          return gather ? word
-                        : AddressPair{.source = word.destination, .destination = word.source};
+        [&](AddressPair at) {
+          return __ldcg(reinterpret_cast<const Word*>(gather ? at.source : at.destination));
         },
-        [&](std::uint64_t position, Word word) { sum += sum_word(position, word); });
+        [&](AddressPair at, Word word) {
+          sum += sum_word(gather ? at.destination : at.source, word);
+        });
   });
   return sum;
 }

@@ -6,6 +6,7 @@
 #include <nvtx3/nvToolsExt.h>
 
 #include <cstring>
+#include <iomanip>
 #include <map>
 #include <mutex>
 #include <utility>
@@ -73,9 +74,15 @@ const Properties& properties(int device) {
   if (const auto found = known.find(device); found != known.end()) return found->second;
   cudaDeviceProp native{};
   check(cudaGetDeviceProperties(&native, device), "query GPU ", device);
-  return known[device] = {.name = native.name,
-                          .uuid = std::string(native.uuid.bytes, sizeof native.uuid.bytes),
-                          .sm_count = native.multiProcessorCount};
+  const std::string pci_address =
+      concat(std::hex, std::setfill('0'), std::setw(4), native.pciDomainID, ':', std::setw(2),
+             native.pciBusID, ':', std::setw(2), native.pciDeviceID, ".0");
+  return known[device] = {
+             .name = native.name,
+             .uuid = std::string(native.uuid.bytes, sizeof native.uuid.bytes),
+             .pci_address = pci_address,
+             .sm_count = native.multiProcessorCount,
+             .shared_bytes_per_block = static_cast<std::uint32_t>(native.sharedMemPerBlockOptin)};
 }
 
 RelaxedCaptureScope::RelaxedCaptureScope() noexcept

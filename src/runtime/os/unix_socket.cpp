@@ -64,11 +64,13 @@ class SocketAddress {
   sockaddr_un address_{.sun_family = AF_UNIX, .sun_path = {}};
 };
 
-UniqueFd open_socket(int flags) {
-  UniqueFd opened(socket(AF_UNIX, SOCK_STREAM | SOCK_CLOEXEC | flags, 0));
-  require_system(opened.valid(), "open a socket");
+int new_socket(int flags) {
+  const int opened = socket(AF_UNIX, SOCK_STREAM | SOCK_CLOEXEC | flags, 0);
+  require_system(opened >= 0, "open a socket");
   return opened;
 }
+
+UniqueFd open_socket(int flags) { return UniqueFd(new_socket(flags)); }
 
 /// Returns 0 or errno.
 int try_connect(const UniqueFd& socket, const SocketAddress& address) {
@@ -85,7 +87,7 @@ UniqueFd connect_to(const SocketAddress& address, Time deadline) {
   return socket;
 }
 
-bool listen_at(const UniqueFd& socket, const SocketAddress& address) {
+bool listen_at(const UnforkedFd& socket, const SocketAddress& address) {
   return bind(socket.get(), address.get(), sizeof(sockaddr_un)) == 0 &&
          listen(socket.get(), SOMAXCONN) == 0;
 }
@@ -205,7 +207,8 @@ void UnixSocket::await_exit(Time deadline) const {
   }
 }
 
-UnixListener::UnixListener(std::string path) : path_(std::move(path)), socket_(open_socket(0)) {
+UnixListener::UnixListener(std::string path)
+    : path_(std::move(path)), socket_([] { return new_socket(0); }) {
   const SocketAddress address(path_);
   struct stat status{};
   if (lstat(path_.c_str(), &status) == 0) {
@@ -223,7 +226,7 @@ UnixListener::UnixListener(std::string path) : path_(std::move(path)), socket_(o
   path_ = std::filesystem::absolute(path_);
 }
 
-UnixListener::UnixListener(const AbstractName& name) : socket_(open_socket(0)) {
+UnixListener::UnixListener(const AbstractName& name) : socket_([] { return new_socket(0); }) {
   require_system(listen_at(socket_, SocketAddress(name)), "listen at '@", name.text, "'");
 }
 

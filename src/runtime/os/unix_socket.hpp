@@ -7,6 +7,7 @@
 #include <string_view>
 
 #include "runtime/clock.hpp"
+#include "runtime/os/unforked_fd.hpp"
 #include "runtime/os/unique_fd.hpp"
 
 namespace kvferry::detail {
@@ -61,7 +62,7 @@ class UnixListener {
 
  private:
   std::string path_;
-  UniqueFd socket_;
+  UnforkedFd socket_;  ///< A forked child would make the address look in use.
   ino_t inode_ = 0;
 };
 

@@ -3,7 +3,9 @@
 
 #include <cstdint>
 #include <deque>
+#include <optional>
 
+#include "copy/packing_backoff.hpp"
 #include "kvferry/store.hpp"
 #include "layout/span_data.hpp"
 #include "store/client/job_thread.hpp"
@@ -25,7 +27,9 @@ struct ClientContext {
   StoreService* service;
   PoolPinner* pinner;
   CopyPolicy policy;
-  // Only the thread that runs puts uses these two.
+  std::optional<bool> pack{};
+  // Only the thread that runs puts uses the rest.
+  packing::Backoff packing_backoff{};
   std::deque<ActivePut> active_puts{};  ///< Oldest first.
   const PolledJob* next_put = nullptr;  ///< The first put that is ready and waits for its turn.
 };

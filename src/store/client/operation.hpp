@@ -1,10 +1,10 @@
 // What a put and a restore have in common. put.cpp and restore.cpp have the two subclasses.
 #pragma once
 
-#include <atomic>
 #include <cstdint>
 #include <memory>
 #include <optional>
+#include <vector>
 
 #include "copy/host_device_copy.hpp"
 #include "runtime/handle_state.hpp"
@@ -36,7 +36,7 @@ class Operation : public PolledJob {
   /// throws, no copy may still be running.
   virtual bool try_complete() = 0;
   /// Returns the grant to the service.
-  virtual void finish_grant(std::uint64_t ticket, bool copied) = 0;
+  virtual void finish_grant(std::uint64_t ticket, const CopyOutcome& outcome) = 0;
   /// Adds to `stats.reason` whatever the operation left out.
   virtual void note_omissions(Stats&) const {}
 
@@ -44,6 +44,9 @@ class Operation : public PolledJob {
   /// Whether the work that was on the caller's stream at the call has finished. Throws if the
   /// operation was cancelled.
   bool caller_stream_reached();
+  /// Call before anything touches the cache. Until then, a cancellation completes the handle at
+  /// once, even while the operation's thread is busy. Throws if that has happened.
+  void commit();
   /// Plans the copy. From here on, `end` returns the grant, even if planning throws.
   void accept_grant(const PoolGrant& grant);
   /// Whether all pool memory that the copy touches is pinned.
@@ -52,16 +55,20 @@ class Operation : public PolledJob {
   void run_on_cpu();
   /// Pins the memory that is not pinned yet, and enqueues the copy behind the caller's stream.
   void launch_on_gpu();
+  /// After a complete copy: the first slots of the packed parts that the cells did not fit in.
+  [[nodiscard]] std::vector<std::uint32_t> overflowed_parts() const;
+  /// Returns the grant of a copy that has ended, after which the operation may accept another.
+  void return_grant(const CopyOutcome& outcome);
+  [[nodiscard]] const PoolCopyPlan& copy_plan() const { return copy_plan_; }
 
   ClientContext* context_;
   SpanPtr span_;
   std::optional<HostDeviceCopy> gpu_copy_;  ///< Set by `launch_on_gpu`.
 
  private:
-  /// A cancellation's cause is `cancelled` or `timeout`, so this code is free to mean "none".
-  static constexpr ErrorCode kNotCancelled = ErrorCode::system;
+  class Cancellation;
 
-  [[nodiscard]] bool cancelled() const { return cancel_cause_->load() != kNotCancelled; }
+  [[nodiscard]] bool cancelled() const;
   void throw_if_cancelled() const;
 
   OperationKind kind_;
@@ -69,12 +76,13 @@ class Operation : public PolledJob {
   Time start_ = Clock::now();
   Trace trace_;
   StreamEvent caller_event_;
+  bool committed_ = false;
   std::uint64_t ticket_ = 0;  ///< 0 until there is a grant.
   PoolCopyPlan copy_plan_;
+  std::vector<std::uint32_t> spilled_on_cpu_;
   Stats stats_;
   /// Shared with the handle, which may outlive the operation.
-  std::shared_ptr<std::atomic<ErrorCode>> cancel_cause_ =
-      std::make_shared<std::atomic<ErrorCode>>(kNotCancelled);
+  std::shared_ptr<Cancellation> cancellation_;
   std::shared_ptr<HandleState> handle_state_;
 };
 

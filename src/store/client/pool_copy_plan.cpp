@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <iterator>
 #include <memory>
+#include <optional>
 
 #include "store/schema/page_region.hpp"
 
@@ -20,8 +21,8 @@ class PoolSpan {
 
   [[nodiscard]] const SpanData& span() const { return span_; }
 
-  /// Adds a plane for `extent`, and returns the size of one of the extent's parts.
-  std::int64_t add(const PlaneSpec& rank_plane, const PartExtent& extent) {
+  /// Adds a plane for `extent`, as if its parts were not packed, and returns that plane.
+  const PlaneSpec& add(const PlaneSpec& rank_plane, const PartExtent& extent) {
     const PlaneSpec& plane = cache_->spec.planes.emplace_back(
         page_plane(PlaneKind::of(rank_plane), extent.stored, page_tokens_));
     const std::int64_t rows = rows_in_page(plane, page_tokens_);
@@ -44,7 +45,7 @@ class PoolSpan {
     span_.planes.push_back(
         {.layers = {}, .table = static_cast<std::uint32_t>(span_.tables.size())});
     span_.tables.push_back({.first_entry = extent.first_page, .blocks = extent.slots});
-    return std::ssize(bases) * layer_bytes;
+    return plane;
   }
 
  private:
@@ -102,7 +103,46 @@ std::vector<RowSet> row_sets_of(const SpanData& span, std::size_t plane, const P
   return sets;
 }
 
+/// What the pieces of one move need to know if their extent is packed.
+struct MovePacking {
+  std::optional<packing::Layout> layout;
+  std::int64_t cell_bytes = 0;
+  std::uint32_t first_counter = 0;
+};
+
+packing::PagePacking packing_of(OperationKind kind, const Plan& plan,
+                                std::span<const MovePacking> moves, const HostPool& pool) {
+  const auto direction =
+      kind == OperationKind::put ? packing::Direction::pack : packing::Direction::unpack;
+  packing::PagePacking pages;
+  for (std::uint32_t piece = 0; piece < plan.view().pieces; ++piece) {
+    const MovePacking& move = moves[plan.move_of_piece()[piece]];
+    if (!move.layout) continue;
+    pages.add(plan, piece, direction, *move.layout, move.cell_bytes, pool.at(0),
+              move.first_counter);
+  }
+  return pages;
+}
+
 }  // namespace
+
+std::vector<std::uint32_t> PoolCopyPlan::overflowed(std::span<const std::uint32_t> spilled) const {
+  std::vector<std::uint32_t> slots;
+  for (std::size_t i = 0; i < spilled.size(); ++i) {
+    if (spilled[i] > packed_parts[i].layout.spill_slots) slots.push_back(packed_parts[i].slot);
+  }
+  return slots;
+}
+
+std::uint64_t PoolCopyPlan::bytes_of(std::span<const std::uint32_t> slots) const {
+  std::uint64_t tiles = 0;
+  for (const PackedPart& part : packed_parts) {
+    if (slots.empty() || slots.front() != part.slot) continue;
+    tiles += part.layout.tiles;
+    slots = slots.subspan(1);
+  }
+  return tiles * packing::kTileBytes;
+}
 
 SpanSelection selection_of(const SpanData& span) {
   SpanSelection selection{.spec = span.cache->spec, .tokens = span.tokens};
@@ -123,15 +163,27 @@ PoolCopyPlan plan_pool_copy(OperationKind kind, const SpanData& span,
   PoolSpan pool_span(pool, page_tokens);
   PoolCopyPlan result;
   std::vector<BoxMove> moves;
+  std::vector<MovePacking> move_packings;
   for (std::size_t i = 0; i < extents.size(); ++i) {
     const PartExtent& extent = extents[i];
     const std::size_t plane = selected.at(extent.plane);
-    const std::int64_t part_bytes = pool_span.add(span.spec(plane), extent);
+    const PlaneSpec& part = pool_span.add(span.spec(plane), extent);
+    const MovePacking packed{
+        .layout = extent.packed ? packed_layout(part, page_tokens) : std::nullopt,
+        .cell_bytes = cell_bytes(part),
+        .first_counter = static_cast<std::uint32_t>(result.packed_parts.size())};
+    const std::int64_t part_bytes =
+        packed.layout
+            ? static_cast<std::int64_t>(packed.layout->bytes())
+            : static_cast<std::int64_t>(bytes_per_row(part)) * rows_in_page(part, page_tokens);
     for (const std::uint32_t slot : extent.slots) {
       const auto start = static_cast<std::int64_t>(slot * pool.slot_bytes());
       result.pool_ranges.push_back({.start = start, .stop = start + part_bytes});
+      if (packed.layout && kind == OperationKind::put)
+        result.packed_parts.push_back({.slot = slot, .layout = *packed.layout});
     }
     for (const RowSet& rows : row_sets_of(span, plane, extent, page_tokens)) {
+      move_packings.push_back(packed);
       BoxMove& move = moves.emplace_back(BoxMove{
           .source = &pool_span.span(),
           .source_plane = i,
@@ -144,6 +196,7 @@ PoolCopyPlan plan_pool_copy(OperationKind kind, const SpanData& span,
     }
   }
   result.plan = Plan::by_layer(moves);
+  result.packing = packing_of(kind, result.plan, move_packings, pool);
   return result;
 }
 

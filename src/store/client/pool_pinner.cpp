@@ -46,6 +46,7 @@ PoolPinner::~PoolPinner() {
 void PoolPinner::start(int gpu) {
   std::call_once(started_, [&] {
     gpu_ = gpu;
+    cores_near_gpu_ = cores_near(gpu::properties(gpu).pci_address);
     // Pinning more than the machine has would only get the process killed.
     if (pool_->bytes() >= machine_bytes()) return;
     thread_ = std::jthread([this](const std::stop_token& stop) { pin_all(stop); });
@@ -66,6 +67,8 @@ void PoolPinner::pin_slice(std::size_t slice) {
   if (pinned_[slice]) return;
   std::byte* data = pool_->at(0) + slice * kSliceBytes;
   const auto bytes = std::min<std::uint64_t>(kSliceBytes, pool_->bytes() - slice * kSliceBytes);
+  // The slice lands on the NUMA node of the thread that faults it in.
+  const AffinityScope near_gpu(cores_near_gpu_);
   // Faulting the memory in is most of the work. Doing that before the pin stalls no launch.
   madvise(data, bytes, kPopulateWrite);
   const std::scoped_lock lock(mutex_);

@@ -8,12 +8,13 @@
 #include <vector>
 
 #include "kvferry/spec.hpp"
+#include "runtime/os/cpu_affinity.hpp"
 #include "store/schema/host_pool.hpp"
 
 namespace kvferry::detail::store {
 
-/// Pins the pool slice by slice in the background. A copy that needs a slice sooner pins it on
-/// demand. Thread-safe.
+/// Pins the pool slice by slice in the background, on the GPU's NUMA node. A copy that needs a
+/// slice sooner pins it on demand. Thread-safe.
 class PoolPinner {
  public:
   explicit PoolPinner(const HostPool& pool);
@@ -43,6 +44,7 @@ class PoolPinner {
   std::mutex mutex_;
   std::once_flag started_;
   int gpu_ = 0;
+  cpu_set_t cores_near_gpu_{};
   std::jthread thread_;
 };
 

@@ -4,7 +4,10 @@
 //   2. `StoreService::begin_put` reserves the cells to write (index/write_reservation.hpp).
 //   3. `plan_pool_copy` turns that grant into a copy, which runs on the CPU or a GPU.
 //   4. `StoreService::finish` makes the cells visible to lookups.
+//   5. If some cells did not fit their packed parts, steps 2 to 4 put those again, unpacked.
+#include <algorithm>
 #include <utility>
+#include <vector>
 
 #include "store/client/operation.hpp"
 #include "store/schema/checks.hpp"
@@ -41,12 +44,39 @@ class Put final : public Operation {
   bool try_complete() override {
     if (!begun_ && (!caller_stream_reached() || !take_turn())) return false;
     if (!begun_) begin();
-    return context_->active_puts.front() == entry_ && (!gpu_copy_ || gpu_copy_->poll_complete());
+    if (context_->active_puts.front() != entry_) return false;
+    if (gpu_copy_ && !gpu_copy_->poll_complete()) return false;
+    const bool copies_again = retry_unpacked();
+    return !(copies_again && gpu_copy_);  // A copy on the CPU has ended already.
+  }
+
+  /// Copies the cells that did not fit their packed parts again. Returns whether there were any.
+  bool retry_unpacked() {
+    const std::size_t packed_parts = copy_plan().packed_parts.size();
+    if (packed_parts == 0) return false;
+    std::vector<std::uint32_t> overflowed = overflowed_parts();
+    context_->packing_backoff.record(2 * overflowed.size() <= packed_parts);
+    if (overflowed.empty()) return false;
+    return_grant({.copied = true, .overflowed = std::move(overflowed)});
+    selection_.pack = false;
+    reserve_and_copy();
+    return true;
+  }
+
+  [[nodiscard]] bool should_pack() const {
+    const auto can_be_packed = [&](const PlaneSpec& plane) {
+      return packed_layout(plane, context_->service->page_tokens()).has_value();
+    };
+    // On the CPU, packing is slower than copying. DMA cannot pack.
+    const bool by_default = device().is_gpu() && context_->policy.method != CopyMethod::dma;
+    return context_->pack.value_or(by_default) &&
+           std::ranges::any_of(selection_.spec.planes, can_be_packed) &&
+           context_->packing_backoff.should_try();
   }
 
   // Waits for the store, so that a lookup after the handle is done finds the cells.
-  void finish_grant(std::uint64_t ticket, bool copied) override {
-    context_->service->finish(ticket, copied);
+  void finish_grant(std::uint64_t ticket, const CopyOutcome& outcome) override {
+    context_->service->finish(ticket, outcome);
   }
 
   void note_omissions(Stats& stats) const override {
@@ -73,8 +103,13 @@ class Put final : public Operation {
     context_->active_puts.push_back(entry_);
     context_->next_put = nullptr;
     begun_ = true;
+    selection_.pack = should_pack();
+    reserve_and_copy();
+  }
+
+  void reserve_and_copy() {
     const PoolGrant grant = context_->service->begin_put(selection_, keys_);
-    dropped_pages_ = grant.dropped_pages;
+    dropped_pages_ = std::max(dropped_pages_, grant.dropped_pages);
     accept_grant(grant);
     if (grant.extents.empty()) return;
     if (device().is_gpu()) {

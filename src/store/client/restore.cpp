@@ -49,8 +49,8 @@ class Restore final : public Operation {
   }
 
   // No other call depends on a restore's end, so the handle need not wait for the store.
-  void finish_grant(std::uint64_t ticket, bool copied) override {
-    context_->service->finish_async(ticket, copied);
+  void finish_grant(std::uint64_t ticket, const CopyOutcome& outcome) override {
+    context_->service->finish_async(ticket, outcome);
   }
 };
 

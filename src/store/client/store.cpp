@@ -32,7 +32,10 @@ struct StoreClient {
   StoreClient(std::unique_ptr<StoreService> store_service, const ClientOptions& options)
       : service(std::move(store_service)),
         pinner(service->pool()),
-        context{.service = service.get(), .pinner = &pinner, .policy = options.policy} {
+        context{.service = service.get(),
+                .pinner = &pinner,
+                .policy = options.policy,
+                .pack = options.pack} {
     if (options.gpu) pinner.start(*options.gpu);
   }
 
@@ -49,6 +52,7 @@ class Store::Impl {
  public:
   Impl(std::unique_ptr<StoreService> service, const ClientOptions& options)
       : page_tokens(service->page_tokens()),
+        tier_timeout(options.timeout / 2),
         client_(std::make_unique<StoreClient>(std::move(service), options)) {}
 
   ~Impl() {
@@ -83,6 +87,7 @@ class Store::Impl {
   }
 
   const std::int64_t page_tokens;
+  const Seconds tier_timeout;  ///< How long a call waits for the tiers by default.
 
  private:
   ForkGuard fork_guard_;
@@ -118,6 +123,15 @@ StoreStats Store::stats() const {
   });
 }
 
+std::vector<ModelUsage> Store::usage() const {
+  return impl_->with_client([](StoreClient& client) { return client.service->usage(); });
+}
+
+PageEvents Store::events(std::optional<std::uint64_t> after) {
+  return impl_->with_client(
+      [&](StoreClient& client) { return client.service->events(after.value_or(kLatestEvent)); });
+}
+
 Handle Store::put(const Span& span, const PageKeys& keys, Stream stream) {
   return impl_->with_client([&](StoreClient& client) {
     return start_put(client.context, client.put_thread, Access::data(span), keys, stream);
@@ -128,9 +142,12 @@ std::int64_t Store::peek(std::span<const CacheSpec> specs, const PageKeys& keys)
   return impl_->with_client([&](StoreClient& client) { return client.service->peek(specs, keys); });
 }
 
-Hit Store::lookup(std::span<const CacheSpec> specs, const PageKeys& keys, Seconds ttl) {
-  return impl_->with_client(
-      [&](StoreClient& client) { return client.service->lookup(specs, keys, ttl.count()); });
+Hit Store::lookup(std::span<const CacheSpec> specs, const PageKeys& keys, Seconds ttl,
+                  std::optional<Seconds> timeout) {
+  const double seconds = timeout.value_or(impl_->tier_timeout).count();
+  return impl_->with_client([&](StoreClient& client) {
+    return client.service->lookup(specs, keys, ttl.count(), seconds);
+  });
 }
 
 void Store::release(const Hit& hit) {
@@ -149,14 +166,22 @@ Handle Store::restore(const Hit& hit, const Span& span, Stream stream) {
   });
 }
 
-void Store::purge(const std::string& model) {
+bool Store::purge(const std::string& model) {
+  const Time deadline = Clock::now() + to_duration(impl_->tier_timeout, "timeout");
   impl_->with_client([&](StoreClient& client) { client.service->purge(model); });
+  while (true) {
+    const PurgeProgress progress =
+        impl_->with_client([](StoreClient& client) { return client.service->await_purges(); });
+    if (progress != PurgeProgress::running || Clock::now() >= deadline)
+      return progress == PurgeProgress::done;
+  }
 }
 
 void Store::flush() {
-  for (std::uint64_t left = ~std::uint64_t{0}; left > 0;) {
-    left = impl_->with_client([&](StoreClient& client) { return client.service->flush(left); });
-  }
+  const auto wait_briefly = [&](std::uint64_t mark) {
+    return impl_->with_client([&](StoreClient& client) { return client.service->flush(mark); });
+  };
+  for (std::uint64_t mark = wait_briefly(0); mark != 0;) mark = wait_briefly(mark);
 }
 
 void Store::close() noexcept {

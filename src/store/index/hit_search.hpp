@@ -3,7 +3,6 @@
 
 #include <cstddef>
 #include <span>
-#include <utility>
 #include <vector>
 
 #include "store/index/page.hpp"
@@ -11,12 +10,22 @@
 
 namespace kvferry::detail::store {
 
-/// The length, in pages, of the longest prefix of `chain` that meets all demands. Parts count
-/// whether they are in the pool or only in the tier.
-std::size_t longest_hit(std::span<Page* const> chain, std::span<const PlaneDemand> demands);
+/// The length, in pages, of the longest prefix of `chain` that meets all demands with parts that
+/// are no farther away than `farthest`.
+std::size_t longest_hit(std::span<Page* const> chain, std::span<const PlaneDemand> demands,
+                        Place farthest = Place::cluster);
+/// The same, for only the demands of planes with no state or window.
+std::size_t unanchored_prefix(std::span<Page* const> chain, std::span<const PlaneDemand> demands,
+                              Place farthest = Place::cluster);
 
-/// The parts that the hit `prefix` needs and only the tier has, each with its page's position.
-std::vector<std::pair<std::size_t, Part*>> parts_to_promote(std::span<Page* const> prefix,
-                                                            std::span<const PlaneDemand> demands);
+/// A part that is on disk or in the cluster, and not in the pool.
+struct AbsentPart {
+  Page* page = nullptr;
+  Part* part = nullptr;
+};
+
+/// The parts that must be read before the hit `prefix` can be restored, in the order of pages.
+std::vector<AbsentPart> parts_to_promote(std::span<Page* const> prefix,
+                                         std::span<const PlaneDemand> demands);
 
 }  // namespace kvferry::detail::store

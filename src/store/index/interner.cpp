@@ -5,7 +5,10 @@
 namespace kvferry::detail::store {
 
 const InternedModel* Interner::intern(const std::string& model) {
-  return &models_.try_emplace(model, InternedModel{.name = model, .seed = xxh64(model, 0)})
+  return &models_
+              .try_emplace(
+                  model,
+                  InternedModel{.name = model, .seed = xxh64(model, 0), .usage = {.model = model}})
               .first->second;
 }
 
@@ -15,16 +18,23 @@ const PlaneKind* Interner::intern(const PlaneKind& plane) {
 
 const PartShape* Interner::intern(const PlaneKind* plane, const CellRect& cells) {
   const auto [found, fresh] = shapes_.try_emplace(to_bytes(*plane) + to_bytes(cells));
-  if (fresh) {
-    const PlaneSpec spec = page_plane(*plane, cells, page_tokens_);
-    const std::int64_t rows = rows_in_page(spec, page_tokens_);
-    found->second = {.plane = plane,
-                     .cells = cells,
-                     .rows = rows,
-                     .bytes = bytes_per_row(spec) * static_cast<std::uint64_t>(rows),
-                     .tag = xxh64(found->first, 0)};
+  PartShape& shape = found->second;
+  if (!fresh) return &shape;
+  const PlaneSpec spec = page_plane(*plane, cells, page_tokens_);
+  shape = {.plane = plane,
+           .cells = cells,
+           .rows = rows_in_page(spec, page_tokens_),
+           .row_bytes = bytes_per_row(spec),
+           .tag = xxh64(found->first, 0)};
+  shape.bytes = shape.row_bytes * static_cast<std::uint64_t>(shape.rows);
+  if (const auto layout = packed_layout(spec, page_tokens_)) {
+    PartShape& packed = shapes_[found->first + "packed"] = shape;
+    packed.bytes = layout->bytes();
+    packed.tag = xxh64(found->first, 1);
+    packed.packed = layout;
+    shape.as_packed = &packed;
   }
-  return &found->second;
+  return &shape;
 }
 
 const InternedModel* Interner::find(const std::string& model) const {

@@ -3,8 +3,10 @@
 
 #include <cstdint>
 #include <map>
+#include <optional>
 #include <string>
 
+#include "kvferry/store.hpp"
 #include "store/schema/cells.hpp"
 
 namespace kvferry::detail::store {
@@ -15,13 +17,18 @@ struct PartShape {
   const PlaneKind* plane = nullptr;
   CellRect cells;
   std::int64_t rows = 0;
-  std::uint64_t bytes = 0;
-  std::uint64_t tag = 0;  ///< A hash that identifies the shape.
+  std::uint64_t row_bytes = 0;  ///< Over all layers and heads, and not packed.
+  std::uint64_t bytes = 0;      ///< What the part takes of the pool.
+  std::uint64_t tag = 0;        ///< A hash that identifies the shape.
+  /// Set if the part is packed. All rows of such a part are written at once.
+  std::optional<packing::Layout> packed{};
+  const PartShape* as_packed = nullptr;  ///< The shape of the same cells when packed, if any.
 };
 
 struct InternedModel {
   std::string name;
-  std::uint64_t seed = 0;  ///< Seeds the hashes of the model's page keys.
+  std::uint64_t seed = 0;      ///< Seeds the hashes of the model's page keys.
+  mutable ModelUsage usage{};  ///< `PageIndex` keeps it up to date.
 };
 
 /// Keeps one copy of each distinct value, so that values can be compared by pointer. Entries are
@@ -31,9 +38,11 @@ class Interner {
   explicit Interner(std::int64_t page_tokens) : page_tokens_(page_tokens) {}
 
   [[nodiscard]] std::int64_t page_tokens() const { return page_tokens_; }
+  [[nodiscard]] const std::map<std::string, InternedModel>& models() const { return models_; }
 
   const InternedModel* intern(const std::string& model);
   const PlaneKind* intern(const PlaneKind& plane);
+  /// Returns the shape that is not packed.
   const PartShape* intern(const PlaneKind* plane, const CellRect& cells);
   /// Both return null for a value that was never interned.
   [[nodiscard]] const InternedModel* find(const std::string& model) const;

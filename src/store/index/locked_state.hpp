@@ -1,28 +1,33 @@
 // The store's one lock, and the state that can be reached only through that lock.
 #pragma once
 
+#include <array>
 #include <condition_variable>
 #include <cstdint>
 #include <mutex>
 
-#include "kvferry/store.hpp"
 #include "store/index/page_index.hpp"
 
 namespace kvferry::detail::store {
 
-/// A store's index and counters, with their mutex. The only way in is to construct a StateLock.
+/// What a thread can wait for.
+enum class Signal : std::uint8_t {
+  io_ended,         ///< A call to a tier has returned.
+  work_for_disk,    ///< For the PageSaver's thread.
+  work_for_cluster  ///< For the PageSharer's thread.
+};
+
+/// A store's index with its mutex. The only way in is to construct a StateLock.
 class LockedState {
  public:
-  LockedState(std::int64_t page_tokens, std::uint64_t pool_bytes, bool tiered)
-      : index_(page_tokens, pool_bytes, tiered) {}
+  explicit LockedState(const IndexOptions& options) : index_(options) {}
 
  private:
   friend class StateLock;
 
   std::mutex mutex_;
-  std::condition_variable changed_;
+  std::array<std::condition_variable, 3> signals_;
   PageIndex index_;
-  StoreStats stats_;
 };
 
 /// Holds the store's lock, and gives access to the state. The lock is never held during I/O or a
@@ -36,26 +41,31 @@ class StateLock {
   explicit StateLock(LockedState& state) : state_(&state), lock_(state.mutex_) {}
 
   [[nodiscard]] PageIndex& index() { return state_->index_; }
-  [[nodiscard]] StoreStats& stats() { return state_->stats_; }
+  [[nodiscard]] StoreStats& stats() { return state_->index_.stats; }
 
-  /// Unlocks until the next `notify_all`. Wake-ups may be spurious.
-  void wait() { state_->changed_.wait(lock_); }
-  /// Unlocks until `done()`, which is called with the lock held.
+  /// Unlocks until the signal or the deadline. Wake-ups may be spurious.
+  void wait(Signal signal, Time deadline) { condition(signal).wait_until(lock_, deadline); }
+  /// Unlocks until `done()`, which is called with the lock held, or until the deadline. Returns
+  /// `done()`.
   template <typename Predicate>
-  void wait_until(const Predicate& done) {
-    state_->changed_.wait(lock_, done);
+  bool wait(Signal signal, Time deadline, const Predicate& done) {
+    return condition(signal).wait_until(lock_, deadline, done);
   }
-  /// Call when a page's I/O has ended, or when there is work for the PageSaver's thread.
-  void notify_all() { state_->changed_.notify_all(); }
+  void notify(Signal signal) { condition(signal).notify_all(); }
 
-  /// `PageIndex::drop_holds`, which also wakes the PageSaver's thread if pages wait to be saved.
+  /// `PageIndex::drop_holds`, which also wakes the threads for which pages wait.
   void drop_holds(const PageChain& chain) {
     index().drop_holds(chain);
-    if (index().save_queue.size() > 0) notify_all();
+    if (index().save_queue.oldest() != nullptr) notify(Signal::work_for_disk);
+    if (index().share_queue.oldest() != nullptr) notify(Signal::work_for_cluster);
   }
 
  private:
   friend class UnlockScope;
+
+  std::condition_variable& condition(Signal signal) {
+    return state_->signals_.at(static_cast<std::size_t>(signal));
+  }
 
   LockedState* state_;
   std::unique_lock<std::mutex> lock_;

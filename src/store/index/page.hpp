@@ -1,30 +1,13 @@
-// A page, its parts, and the lists that order pages.
+// A page, and the lists that order pages.
 #pragma once
 
 #include <cstdint>
-#include <list>
-#include <optional>
 #include <string>
 #include <vector>
 
-#include "runtime/clock.hpp"
-#include "store/index/interner.hpp"
-#include "store/schema/row_mask.hpp"
+#include "store/index/part.hpp"
 
 namespace kvferry::detail::store {
-
-/// One plane's cells of one page, as one rank put them. A part has room for all rows of the page,
-/// so that context-parallel ranks, or the chunks of a prefill, can fill one part together.
-struct Part {
-  const PartShape* shape = nullptr;
-  std::optional<std::uint32_t> slot{};  ///< The first slot, if the part is in the pool.
-  std::uint32_t writers = 0;            ///< The number of open writes to the part.
-  std::uint64_t record_id = 0;          ///< The part's record in the tier, or 0.
-  std::uint64_t record_bytes = 0;       ///< What that record takes of the tier's capacity.
-  RowMask filled{};                     ///< Rows whose put has finished.
-  RowMask reserved{};                   ///< Rows that are filled or being written.
-  Time reserved_at{};                   ///< When `writers` last rose from 0.
-};
 
 struct Page;
 
@@ -37,28 +20,34 @@ struct PageListHook {
 
 /// The index's entry for `page_tokens` tokens of one request, with all parts that were put.
 ///
-/// `PageIndex::refresh_page` derives the signature and the three counts of parts. The members up
-/// to `tier_lru_hook` come first because a lookup reads only those, and prefetches them.
+/// `PageIndex::refresh_part` derives the signature, the counts of parts and `tiers`. The members up
+/// to `disk_lru_hook` come first because a lookup reads only those, and prefetches them.
 struct Page {
   std::string key;
   const InternedModel* model = nullptr;
   /// The sum of the shape tags of the parts that have all rows filled.
   std::uint64_t full_parts_signature = 0;
-  std::uint32_t holds = 0;  ///< By leases and grants. A held page is not evicted.
-  std::uint32_t tier_only_parts = 0;
-  std::uint32_t position = 0;  ///< The page's number within its request.
-  /// Used since the last save attempt; try saving again before evicting.
-  bool save_before_evict = false;
-  bool purged = false;  ///< No key finds the page, and it is erased with its last hold.
+  std::uint32_t holds = 0;         ///< By leases and grants. A held page is not evicted.
+  std::uint32_t absent_parts = 0;  ///< Parts that are not in the pool.
+  std::uint32_t position = 0;      ///< The page's number within its request.
+  bool purged = false;             ///< No key finds the page, and it is erased with its last hold.
+  std::uint32_t resident_parts = 0;
+  std::uint32_t cluster_only_parts = 0;
+  Time offered_at{};  ///< When the page last left the queue for the cluster.
   PageListHook pool_lru_hook{};
-  PageListHook tier_lru_hook{};
+  PageListHook disk_lru_hook{};
   PageListHook save_queue_hook{};
-  std::uint32_t resident_parts = 0;  ///< Parts in the pool.
-  std::uint32_t unsaved_parts = 0;   ///< Parts with no record and no writer.
-  std::uint32_t io_count = 0;        ///< Above 0 while the tier reads or writes the page's parts.
-  std::uint64_t hash = 0;            ///< Of the model, key and position.
-  std::uint64_t parent_hash = 0;     ///< The hash of the page before this one.
-  std::list<Part> parts{};
+  PageListHook share_queue_hook{};
+  Time save_queued_at{};
+  Time share_queued_at{};
+  std::uint32_t readable_parts = 0;
+  std::uint32_t saved_parts = 0;
+  std::uint32_t unsaved_parts = 0;  ///< Parts in the pool with no record and no writer.
+  std::uint32_t io_count = 0;       ///< Above 0 while a tier reads or writes the page's parts.
+  PageTiers tiers{};
+  std::uint64_t hash = 0;         ///< Of the model, key and position.
+  std::uint64_t parent_hash = 0;  ///< The hash of the page before this one.
+  PartList parts{};
 };
 
 /// A request's pages by position, with null for each page that the store lacks.
@@ -69,15 +58,16 @@ template <PageListHook Page::* Member>
 class PageList {
  public:
   [[nodiscard]] Page* oldest() const { return oldest_; }
-  [[nodiscard]] std::size_t size() const { return size_; }
+  [[nodiscard]] static bool has(const Page& page) { return (page.*Member).linked; }
 
   /// Adds the page as the newest. A page that is already in the list keeps its place.
   void add(Page& page) {
-    if ((page.*Member).linked) return;
-    page.*Member = {.older = newest_, .newer = nullptr, .linked = true};
-    (newest_ == nullptr ? oldest_ : (newest_->*Member).newer) = &page;
-    newest_ = &page;
-    ++size_;
+    if (!has(page)) link(page, newest_, nullptr);
+  }
+
+  void add_as_oldest(Page& page) {
+    remove(page);
+    link(page, nullptr, oldest_);
   }
 
   void remove(Page& page) {
@@ -86,13 +76,39 @@ class PageList {
     (hook.older == nullptr ? oldest_ : (hook.older->*Member).newer) = hook.newer;
     (hook.newer == nullptr ? newest_ : (hook.newer->*Member).older) = hook.older;
     hook = {};
-    --size_;
   }
 
  private:
+  void link(Page& page, Page* older, Page* newer) {
+    page.*Member = {.older = older, .newer = newer, .linked = true};
+    (older == nullptr ? oldest_ : (older->*Member).newer) = &page;
+    (newer == nullptr ? newest_ : (newer->*Member).older) = &page;
+  }
+
   Page* oldest_ = nullptr;
   Page* newest_ = nullptr;
-  std::size_t size_ = 0;
+};
+
+/// Pages that wait for a tier. It knows since when, so that a flush waits only for earlier ones.
+template <PageListHook Page::* Member, Time Page::* QueuedAt>
+class PageQueue : public PageList<Member> {
+ public:
+  void push(Page& page) {
+    if (this->has(page)) return;
+    page.*QueuedAt = Clock::now();
+    this->add(page);
+  }
+
+  /// Returns a page to the head of the queue, which it had joined at `queued_at`.
+  void push_again(Page& page, Time queued_at) {
+    page.*QueuedAt = queued_at;
+    this->add_as_oldest(page);
+  }
+
+  /// When the oldest page joined, or `kNever`.
+  [[nodiscard]] Time waiting_since() const {
+    return this->oldest() == nullptr ? kNever : this->oldest()->*QueuedAt;
+  }
 };
 
 }  // namespace kvferry::detail::store

@@ -37,7 +37,7 @@ PageChain PageTable::find(const InternedModel* model, const PageKeys& keys,
     if (chain[i] == nullptr) continue;
     __builtin_prefetch(chain[i]);
     __builtin_prefetch(&chain[i]->pool_lru_hook);
-    __builtin_prefetch(&chain[i]->tier_lru_hook.linked);
+    __builtin_prefetch(&chain[i]->disk_lru_hook.linked);
   }
   for (const Page* page : chain) {
     if (page != nullptr) __builtin_prefetch(page->key.data());

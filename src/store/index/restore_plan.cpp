@@ -19,14 +19,16 @@ class PlaneExtentBuilder {
   void add(const Page* page, std::int64_t position, const RowMask& rows) {
     parts_.clear();
     if (page != nullptr && !rows.empty()) {
-      for (const Part& part : page->parts) {
+      for (const Part& part : page->parts.near(demand_->cells)) {
         if (part.slot && part.shape->plane == demand_->kind && part.filled.intersects(rows)) {
           parts_.push_back(&part);
         }
       }
     }
     // Sort, so that pages with equal parts match whatever the order in which the parts were put.
-    std::ranges::sort(parts_, {}, [](const Part* part) { return part->shape->tag; });
+    std::ranges::sort(parts_, {}, [](const Part* part) {
+      return std::pair(part->shape->cells.layers.front(), part->shape->tag);
+    });
     const bool all_filled =
         std::ranges::all_of(parts_, [&](const Part* part) { return part->filled.covers(rows); });
     const bool was_all_filled = std::exchange(all_filled_, all_filled);
@@ -50,7 +52,8 @@ class PlaneExtentBuilder {
         extents_->push_back({.plane = plane_,
                              .stored = part->shape->cells,
                              .copied = std::move(region.cells),
-                             .first_page = position});
+                             .first_page = position,
+                             .packed = part->shape->packed.has_value()});
         if (region.rows.count() < rows.count()) extents_->back().rows = region.rows.ranges();
       }
       shapes_.push_back(part->shape);

@@ -2,14 +2,30 @@
 
 #include <algorithm>
 #include <iterator>
+#include <set>
 
+#include "layout/piece.hpp"
 #include "store/schema/page_region.hpp"
 
 namespace kvferry::detail::store {
+namespace {
+
+/// Whether one more page would make the planner cut the extent's layers, possibly within a tile.
+bool fills_a_piece(const PartExtent& extent, const PartShape& shape) {
+  const std::uint64_t layer_bytes =
+      shape.row_bytes / shape.cells.layers.size() * static_cast<std::uint64_t>(shape.rows);
+  return (extent.slots.size() + 1) * layer_bytes > kMaxPieceBytes;
+}
+
+}  // namespace
 
 WriteReservation::WriteReservation(PageIndex& index, std::span<const PlaneDemand> demands,
-                                   Range tokens, Time stalled_before)
-    : index_(&index), demands_(demands), tokens_(tokens), stalled_before_(stalled_before) {
+                                   const SpanSelection& selection, Time stalled_before)
+    : index_(&index),
+      demands_(demands),
+      tokens_(selection.tokens),
+      pack_(selection.pack),
+      stalled_before_(stalled_before) {
   for (const PlaneDemand& demand : demands)
     full_shapes_.push_back(index.interner.intern(demand.kind, demand.cells));
 }
@@ -19,13 +35,18 @@ bool WriteReservation::stalled(const Part& part) const {
 }
 
 void WriteReservation::propose(Page& page, PendingWrite pending) {
-  const auto existing = std::ranges::find_if(page.parts, [&](const Part& part) {
+  auto parts = page.parts.near(pending.shape->cells);
+  const auto existing = std::ranges::find_if(parts, [&](const Part& part) {
     return part.shape == pending.shape && part.slot && !stalled(part);
   });
-  if (existing != page.parts.end()) pending.existing = &*existing;
+  if (existing != parts.end()) pending.existing = &*existing;
   // Never split a partial write: other puts will add rows to the part, and find it by its shape.
-  if (layer_splits_ == 1 || !pending.rows.full()) {
+  if (pending.existing != nullptr || !pending.rows.full()) {
     pending_writes_.push_back(std::move(pending));
+    return;
+  }
+  if (layer_splits_ == 1) {
+    propose_whole(std::move(pending));
     return;
   }
   const PartShape& full_shape = *pending.shape;
@@ -36,18 +57,24 @@ void WriteReservation::propose(Page& page, PendingWrite pending) {
     pending.shape = index_->interner.intern(
         full_shape.plane,
         {.layers = {layers.begin(), layers.end()}, .heads = full_shape.cells.heads});
-    pending_writes_.push_back(pending);
+    propose_whole(pending);
     left = left.subspan(layers.size());
   }
+}
+
+void WriteReservation::propose_whole(PendingWrite pending) {
+  if (pack_ && pending.shape->as_packed != nullptr) pending.shape = pending.shape->as_packed;
+  pending_writes_.push_back(std::move(pending));
 }
 
 void WriteReservation::propose_plane(Page& page, std::uint32_t plane, const RowMask& rows) {
   const PlaneDemand& demand = demands_[plane];
   std::optional<std::vector<PageRegion>> missing;
-  for (const Part& part : page.parts) {
+  for (const Part& part : page.parts.near(demand.cells)) {
     const RowMask& unavailable = stalled(part) ? part.filled : part.reserved;
-    if (part.shape->plane != demand.kind || !unavailable.intersects(rows)) continue;
-    if (part.shape == full_shapes_[plane] && unavailable.full()) return;
+    if (part.shape->plane != demand.kind || part.overdue || !unavailable.intersects(rows)) continue;
+    const PartShape* full = full_shapes_[plane];
+    if ((part.shape == full || part.shape == full->as_packed) && unavailable.full()) return;
     if (!missing) missing.emplace().push_back({.cells = demand.cells, .rows = rows});
     extract_overlap(*missing, part.shape->cells, unavailable);
   }
@@ -90,16 +117,18 @@ bool WriteReservation::split_finer() {
 void WriteReservation::reserve(Page& page, std::int64_t position, const PendingWrite& pending) {
   Part& part = pending.existing != nullptr
                    ? *pending.existing
-                   : page.parts.emplace_back(Part{.shape = pending.shape, .slot = pending.slot});
-  if (part.record_id != 0) stale_records.push_back(&part);
+                   : page.parts.add({.shape = pending.shape, .slot = pending.slot});
+  index_->drop_record(part);  // It would lack the new rows.
   part.reserved = part.reserved.union_with(pending.rows);
   if (part.writers++ == 0) part.reserved_at = now_;
+  index_->refresh_part(page, part);
   writes.push_back({.page = &page, .part = &part, .rows = pending.rows});
 
   const auto last = last_extent_.find(pending.shape);
   if (pending.all_rows && last != last_extent_.end()) {
     PartExtent& extent = extents[last->second];
-    if (extent.rows.empty() && extent.first_page + std::ssize(extent.slots) == position) {
+    if (extent.rows.empty() && extent.first_page + std::ssize(extent.slots) == position &&
+        !(extent.packed && fills_a_piece(extent, *pending.shape))) {
       extent.slots.push_back(*part.slot);
       return;
     }
@@ -110,41 +139,38 @@ void WriteReservation::reserve(Page& page, std::int64_t position, const PendingW
                      .copied = pending.shape->cells,
                      .first_page = position,
                      .slots = {*part.slot},
-                     .rows = pending.all_rows ? std::vector<Range>{} : pending.rows.ranges()});
+                     .rows = pending.all_rows ? std::vector<Range>{} : pending.rows.ranges(),
+                     .packed = pending.shape->packed.has_value()});
 }
 
-WriteReservation::Result WriteReservation::add(Page& page, std::int64_t position) {
+bool WriteReservation::add(Page& page, std::int64_t position) {
   pending_writes_.clear();
   for (std::uint32_t plane = 0; plane < demands_.size(); ++plane) {
     const RowMask rows = demands_[plane].rows(tokens_, position);
     if (!rows.empty()) propose_plane(page, plane, rows);
   }
-  const auto joins_existing = [](const PendingWrite& pending) {
-    return pending.existing != nullptr;
-  };
-  if (page.io_count > 0 && std::ranges::any_of(pending_writes_, joins_existing))
-    return Result::wait_for_io;
-  if (!allocate_pending()) return Result::no_room;
+  if (!allocate_pending()) return false;
   for (const PendingWrite& pending : pending_writes_) reserve(page, position, pending);
-  index_->refresh_page(page);
-  return Result::reserved;
+  return true;
 }
 
-std::uint64_t end_writes(PageIndex& index, std::span<const ReservedWrite> writes, bool written) {
+std::uint64_t end_writes(PageIndex& index, std::span<const ReservedWrite> writes,
+                         const CopyOutcome& outcome) {
+  const std::set<std::uint32_t> overflowed(outcome.overflowed.begin(), outcome.overflowed.end());
   std::uint64_t bytes = 0;
-  for (std::size_t i = 0; i < writes.size(); ++i) {
-    const auto& [page, part, rows] = writes[i];
-    bytes += part->shape->bytes / static_cast<std::uint64_t>(part->shape->rows) * rows.count();
+  for (const auto& [page, part, rows] : writes) {
+    const bool fitted = !overflowed.contains(*part->slot);
+    if (fitted) bytes += part->shape->row_bytes * rows.count();
     --part->writers;
-    if (written) {
+    if (outcome.copied && fitted) {
       part->filled = part->filled.union_with(rows);
     } else {
       part->reserved = part->reserved.difference(rows);
     }
-    if (i + 1 < writes.size() && writes[i + 1].page == page) continue;
-    index.refresh_page(*page);
-    // Pages are queued from first to last, so that a crash leaves a prefix on the disk.
-    if (index.tiered() && page->unsaved_parts > 0) index.save_queue.add(*page);
+    part->shared_at = {};
+    index.refresh_part(*page, *part);
+    // Pages are queued from first to last, so that a slow tier or a crash leaves a prefix.
+    index.queue_for_tiers(*page);
   }
   return bytes;
 }

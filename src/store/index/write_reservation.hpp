@@ -24,28 +24,21 @@ struct ReservedWrite {
 /// Call its methods only with the store's lock held.
 class WriteReservation {
  public:
-  enum class Result : std::uint8_t {
-    reserved,
-    no_room,      ///< Split finer or evict, and try again.
-    wait_for_io,  ///< A part to be written may be in use by the tier. Wait, and try again.
-  };
-
   /// Reservations made before `stalled_before` count as stalled, and do not block this one.
-  WriteReservation(PageIndex& index, std::span<const PlaneDemand> demands, Range tokens,
-                   Time stalled_before);
+  WriteReservation(PageIndex& index, std::span<const PlaneDemand> demands,
+                   const SpanSelection& selection, Time stalled_before);
 
   /// Reserves all that the put will write of `page`, which must be held, or else nothing of it.
-  Result add(Page& page, std::int64_t position);
+  /// Returns false for lack of room: split finer or evict, and try again.
+  bool add(Page& page, std::int64_t position);
 
-  /// Call after `no_room`. If the pool has enough free room but in short runs, splits later parts
-  /// by layers into twice as many, and returns true. Evicting until one long run is free could
-  /// otherwise empty most of the pool.
+  /// Call when `add` has failed. If the pool has enough free room but in short runs, splits later
+  /// parts by layers into twice as many, and returns true. Evicting until one long run is free
+  /// could otherwise empty most of the pool.
   bool split_finer();
 
   std::vector<ReservedWrite> writes;  ///< For `end_writes`.
   std::vector<PartExtent> extents;    ///< The same writes, for the client.
-  /// Parts that are about to change. The caller must drop their records before it unlocks.
-  std::vector<Part*> stale_records;
 
  private:
   /// A write to the current page. It is reserved only once all of the page's writes have room.
@@ -62,6 +55,8 @@ class WriteReservation {
   /// Adds pending writes for the cells of one plane that no other put has reserved.
   void propose_plane(Page& page, std::uint32_t plane, const RowMask& rows);
   void propose(Page& page, PendingWrite pending);
+  /// Adds a pending write of all rows of a new part, which is packed if it can be.
+  void propose_whole(PendingWrite pending);
   /// Allocates room for all pending writes, or for none.
   bool allocate_pending();
   void reserve(Page& page, std::int64_t position, const PendingWrite& pending);
@@ -69,6 +64,7 @@ class WriteReservation {
   PageIndex* index_;
   std::span<const PlaneDemand> demands_;
   Range tokens_;
+  bool pack_;
   Time stalled_before_;
   Time now_ = Clock::now();
   std::vector<const PartShape*> full_shapes_;  ///< For each demand, a part with all its cells.
@@ -77,8 +73,9 @@ class WriteReservation {
   std::map<const PartShape*, std::size_t> last_extent_;  ///< An index into `extents`.
 };
 
-/// Ends a put's writes: their rows become filled if `written`, and free for other puts if not.
-/// Returns the size of those rows in either case.
-std::uint64_t end_writes(PageIndex& index, std::span<const ReservedWrite> writes, bool written);
+/// Ends a put's writes: their rows become filled if they were written, and free for other puts if
+/// not. Returns the size of those rows in either case, without the parts that overflowed.
+std::uint64_t end_writes(PageIndex& index, std::span<const ReservedWrite> writes,
+                         const CopyOutcome& outcome);
 
 }  // namespace kvferry::detail::store

@@ -1,5 +1,6 @@
 #include "store/rpc/remote_service.hpp"
 
+#include <algorithm>
 #include <condition_variable>
 #include <list>
 #include <mutex>
@@ -59,8 +60,12 @@ class RemoteService final : public StoreService {
   std::int64_t peek(std::span<const CacheSpec> specs, const PageKeys& keys) override {
     return call<std::int64_t>(encode(StoreCall::peek) + encode_specs(specs) + encode_keys(keys));
   }
-  Hit lookup(std::span<const CacheSpec> specs, const PageKeys& keys, double ttl) override {
-    return call<Hit>(encode(StoreCall::lookup, ttl) + encode_specs(specs) + encode_keys(keys));
+  Hit lookup(std::span<const CacheSpec> specs, const PageKeys& keys, double ttl,
+             double timeout) override {
+    // A reply that came after `timeout_` would lose the store.
+    timeout = std::min(timeout, 0.9 * seconds(timeout_));
+    return call<Hit>(encode(StoreCall::lookup, ttl, timeout) + encode_specs(specs) +
+                     encode_keys(keys));
   }
   void release(const Hit& hit) override { call<void>(encode(StoreCall::release, hit)); }
   PoolGrant begin_put(const SpanSelection& selection, const PageKeys& keys) override {
@@ -69,18 +74,27 @@ class RemoteService final : public StoreService {
   PoolGrant begin_restore(const SpanSelection& selection, const Hit& hit) override {
     return call<PoolGrant>(encode(StoreCall::begin_restore, selection, hit));
   }
-  void finish(std::uint64_t ticket, bool copied) override {
-    call<void>(encode(StoreCall::finish, ticket, copied));
+  void finish(std::uint64_t ticket, const CopyOutcome& outcome) override {
+    call<void>(encode(StoreCall::finish, ticket, outcome));
   }
   // The reply is not awaited. A successful send shows that the session, and so the grant, lasted.
-  void finish_async(std::uint64_t ticket, bool copied) override {
-    send_request(encode(StoreCall::finish, ticket, copied), false);
+  void finish_async(std::uint64_t ticket, const CopyOutcome& outcome) override {
+    send_request(encode(StoreCall::finish, ticket, outcome), false);
   }
   void purge(const std::string& model) override { call<void>(encode(StoreCall::purge, model)); }
-  std::uint64_t flush(std::uint64_t pages) override {
-    return call<std::uint64_t>(encode(StoreCall::flush, pages));
+  PurgeProgress await_purges() override {
+    return call<PurgeProgress>(encode(StoreCall::await_purges));
+  }
+  std::uint64_t flush(std::uint64_t mark) override {
+    return call<std::uint64_t>(encode(StoreCall::flush, mark));
   }
   StoreStats stats() override { return call<StoreStats>(encode(StoreCall::stats)); }
+  std::vector<ModelUsage> usage() override {
+    return call<std::vector<ModelUsage>>(encode(StoreCall::usage));
+  }
+  PageEvents events(std::uint64_t after) override {
+    return call<PageEvents>(encode(StoreCall::events, after));
+  }
 
  private:
   struct ClientConnection {

@@ -37,8 +37,9 @@ std::string dispatch(LocalService& session, Reader& in) {
     }
     case StoreCall::lookup: {
       const auto ttl = in.read<double>();
+      const auto timeout = in.read<double>();
       const auto specs = in.read<std::vector<CacheSpec>>();
-      return encode(session.lookup(specs, decode_keys(in), ttl));
+      return encode(session.lookup(specs, decode_keys(in), ttl, timeout));
     }
     case StoreCall::release:
       session.release(in.read<Hit>());
@@ -53,7 +54,7 @@ std::string dispatch(LocalService& session, Reader& in) {
     }
     case StoreCall::finish: {
       const auto ticket = in.read<std::uint64_t>();
-      session.finish(ticket, in.read<bool>());
+      session.finish(ticket, in.read<CopyOutcome>());
       return {};
     }
     case StoreCall::flush:
@@ -63,6 +64,12 @@ std::string dispatch(LocalService& session, Reader& in) {
     case StoreCall::purge:
       session.purge(in.read<std::string>());
       return {};
+    case StoreCall::await_purges:
+      return encode(session.await_purges());
+    case StoreCall::usage:
+      return encode(session.usage());
+    case StoreCall::events:
+      return encode(session.events(in.read<std::uint64_t>()));
   }
   fail(ErrorCode::invalid_argument, "the server knows no such call");
 }
@@ -78,7 +85,7 @@ std::string handle_request(LocalService& session, const std::string& request) {
 
 }  // namespace
 
-/// Runs a thread for each connection: a host has few clients, and a lookup may wait for the disk.
+/// Runs a thread for each connection: a host has few clients, and a lookup may wait for a tier.
 class StoreServer::Impl {
  public:
   Impl(const std::string& address, const StoreOptions& options)

@@ -28,7 +28,10 @@ enum class StoreCall : std::uint8_t {
   finish,
   flush,
   stats,
-  purge
+  purge,
+  usage,
+  events,
+  await_purges
 };
 
 /// The first message on a connection. A client has one connection for each call that it makes at
@@ -50,10 +53,11 @@ auto fields(MaybeConst<StoreHello> auto& x) { return std::tie(x.store, x.session
 auto fields(MaybeConst<StoreWelcome> auto& x) {
   return std::tie(x.store, x.session, x.page_tokens, x.pool_bytes);
 }
-auto fields(MaybeConst<SpanSelection> auto& x) { return std::tie(x.spec, x.tokens); }
+auto fields(MaybeConst<SpanSelection> auto& x) { return std::tie(x.spec, x.tokens, x.pack); }
 auto fields(MaybeConst<PartExtent> auto& x) {
-  return std::tie(x.plane, x.stored, x.copied, x.first_page, x.slots, x.rows);
+  return std::tie(x.plane, x.stored, x.copied, x.first_page, x.slots, x.rows, x.packed);
 }
+auto fields(MaybeConst<CopyOutcome> auto& x) { return std::tie(x.copied, x.overflowed); }
 auto fields(MaybeConst<PoolGrant> auto& x) {
   return std::tie(x.ticket, x.extents, x.dropped_pages);
 }

@@ -1,5 +1,7 @@
 #include "store/schema/cells.hpp"
 
+#include "layout/piece.hpp"
+
 namespace kvferry::detail::store {
 
 PlaneKind PlaneKind::of(const PlaneSpec& plane) {
@@ -27,6 +29,19 @@ PlaneSpec page_plane(const PlaneKind& kind, const CellRect& cells, std::int64_t 
           .state = kind.state,
           .group = {},
           .block_tokens = page_tokens};
+}
+
+std::optional<packing::Layout> packed_layout(const PlaneSpec& plane, std::int64_t page_tokens) {
+  // With a spill slot for each 20 tiles, a pool holds 1.285 times as many pages.
+  constexpr std::uint32_t kTilesPerSpillSlot = 20;
+  const std::int64_t rows = rows_in_page(plane, page_tokens);
+  const std::uint64_t bytes = bytes_per_row(plane) * static_cast<std::uint64_t>(rows);
+  if (!is_bf16(plane.dtype) || rows == 1 || rows * cell_bytes(plane) % packing::kTileBytes != 0 ||
+      bytes > kMaxPieceBytes) {
+    return std::nullopt;
+  }
+  const auto tiles = static_cast<std::uint32_t>(bytes / packing::kTileBytes);
+  return packing::Layout{.tiles = tiles, .spill_slots = tiles / kTilesPerSpillSlot};
 }
 
 std::uint64_t bytes_per_row(const PlaneSpec& plane) {

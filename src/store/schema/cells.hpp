@@ -3,9 +3,11 @@
 #pragma once
 
 #include <cstdint>
+#include <optional>
 #include <string>
 #include <vector>
 
+#include "copy/packing.hpp"
 #include "layout/spec.hpp"
 
 namespace kvferry::detail::store {
@@ -44,6 +46,9 @@ PlaneSpec page_plane(const PlaneKind& kind, const CellRect& cells, std::int64_t 
 inline std::int64_t rows_in_page(const PlaneSpec& plane, std::int64_t page_tokens) {
   return plane.state ? 1 : page_tokens / plane.tokens_per_row;
 }
+
+/// The packed form of a part that holds a whole page of `plane`, or nothing if it has none.
+std::optional<packing::Layout> packed_layout(const PlaneSpec& plane, std::int64_t page_tokens);
 
 /// The size of one row, over all of the plane's layers and heads.
 std::uint64_t bytes_per_row(const PlaneSpec& plane);

@@ -14,10 +14,14 @@
 
 namespace kvferry::detail::store {
 
+/// For `StoreService::events`: start at the present.
+constexpr std::uint64_t kLatestEvent = ~std::uint64_t{0};
+
 /// A span without its memory: the cache's spec, narrowed to the span's planes and layers.
 struct SpanSelection {
   CacheSpec spec;
   Range tokens;
+  bool pack = false;  ///< For a put: its whole pages get packed parts, where the plane has such.
 };
 
 /// One part in each of some consecutive pages, all of the same shape, and the cells to copy.
@@ -30,6 +34,7 @@ struct PartExtent {
   /// If empty, all of the selection's rows are copied. Otherwise the extent has one page, and only
   /// these rows of that page are copied.
   std::vector<Range> rows{};
+  bool packed = false;
 };
 
 /// Pool memory that a client may write (in a put) or read (in a restore) until it calls `finish`.
@@ -38,6 +43,15 @@ struct PoolGrant {
   std::vector<PartExtent> extents{};
   std::uint64_t dropped_pages = 0;  ///< How many of a put's last pages found no room.
 };
+
+/// How a grant's copy has ended.
+struct CopyOutcome {
+  bool copied = false;  ///< The whole copy has run.
+  /// The first slots of the packed parts that a put's cells did not fit in. They stay unwritten.
+  std::vector<std::uint32_t> overflowed{};
+};
+
+enum class PurgeProgress : std::uint8_t { running, done, cluster_unreachable };
 
 /// One client's access to a store: a LocalService, or a RemoteService behind a server's socket.
 /// Methods without a comment act like those of `Store`. Thread-safe. Destroying the service ends
@@ -55,23 +69,30 @@ class StoreService {
   [[nodiscard]] virtual std::int64_t page_tokens() const = 0;
 
   virtual std::int64_t peek(std::span<const CacheSpec> specs, const PageKeys& keys) = 0;
-  virtual Hit lookup(std::span<const CacheSpec> specs, const PageKeys& keys, double ttl) = 0;
+  virtual Hit lookup(std::span<const CacheSpec> specs, const PageKeys& keys, double ttl,
+                     double timeout) = 0;
   virtual void release(const Hit& hit) = 0;
   /// Reserves the selected cells that no other put has written or is writing.
   virtual PoolGrant begin_put(const SpanSelection& selection, const PageKeys& keys) = 0;
   /// Finds the selected cells in the hit's pages, and holds those pages.
   virtual PoolGrant begin_restore(const SpanSelection& selection, const Hit& hit) = 0;
-  /// Ends a grant. Call only when no copy touches its memory any more. `copied` tells whether the
-  /// whole copy succeeded.
-  virtual void finish(std::uint64_t ticket, bool copied) = 0;
+  /// Ends a grant. Call only when no copy touches its memory any more.
+  virtual void finish(std::uint64_t ticket, const CopyOutcome& outcome) = 0;
   /// Like `finish`, but may return before the store has seen the call. It still throws if the grant
   /// was lost before now.
-  virtual void finish_async(std::uint64_t ticket, bool copied) { finish(ticket, copied); }
+  virtual void finish_async(std::uint64_t ticket, const CopyOutcome& outcome) {
+    finish(ticket, outcome);
+  }
+  /// Takes the model out of the index, and leaves the tiers to their threads.
   virtual void purge(const std::string& model) = 0;
-  /// Saves up to `pages` of the pages that wait for the tier. Stops early after a short time, so
-  /// that no call times out, and returns the number of those pages that are left.
-  virtual std::uint64_t flush(std::uint64_t pages) = 0;
+  /// Waits for those for only a short time.
+  virtual PurgeProgress await_purges() = 0;
+  /// Waits for the tiers for only a short time, so that no call times out. Pass 0 first, and then
+  /// each result, until one is 0.
+  virtual std::uint64_t flush(std::uint64_t mark) = 0;
   virtual StoreStats stats() = 0;
+  virtual std::vector<ModelUsage> usage() = 0;
+  virtual PageEvents events(std::uint64_t after) = 0;
 };
 
 }  // namespace kvferry::detail::store

@@ -28,14 +28,18 @@ class LocalService final : public StoreService {
   [[nodiscard]] std::int64_t page_tokens() const override { return core_->page_tokens(); }
 
   std::int64_t peek(std::span<const CacheSpec> specs, const PageKeys& keys) override;
-  Hit lookup(std::span<const CacheSpec> specs, const PageKeys& keys, double ttl) override;
+  Hit lookup(std::span<const CacheSpec> specs, const PageKeys& keys, double ttl,
+             double timeout) override;
   void release(const Hit& hit) override;
   PoolGrant begin_put(const SpanSelection& selection, const PageKeys& keys) override;
   PoolGrant begin_restore(const SpanSelection& selection, const Hit& hit) override;
-  void finish(std::uint64_t ticket, bool copied) override;
+  void finish(std::uint64_t ticket, const CopyOutcome& outcome) override;
   void purge(const std::string& model) override;
-  std::uint64_t flush(std::uint64_t pages) override;
+  PurgeProgress await_purges() override;
+  std::uint64_t flush(std::uint64_t mark) override;
   StoreStats stats() override { return core_->stats(); }
+  std::vector<ModelUsage> usage() override;
+  PageEvents events(std::uint64_t after) override;
 
   /// Whether the client has an open put, and so may be writing to the pool.
   [[nodiscard]] bool writing() const;
@@ -50,12 +54,9 @@ class LocalService final : public StoreService {
 
   [[nodiscard]] PageChain find_pages(StateLock& lock, std::span<const CacheSpec> specs,
                                      const PageKeys& keys) const;
-  /// Evicts or waits as needed. Returns false if no room can be made. May unlock.
-  bool reserve_page(StateLock& lock, WriteReservation& reservation, Page& page,
-                    std::int64_t position);
   /// Returns the grant's ticket.
   std::uint64_t open_grant(StateLock& lock, OpenGrant grant);
-  static void close_grant(StateLock& lock, const OpenGrant& grant, bool copied);
+  static void close_grant(StateLock& lock, const OpenGrant& grant, const CopyOutcome& outcome);
 
   std::shared_ptr<StoreCore> core_;
   std::map<std::uint64_t, OpenGrant> open_grants_;  ///< By ticket. Guarded by the store's lock.

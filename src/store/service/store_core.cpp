@@ -3,18 +3,24 @@
 #include <random>
 #include <utility>
 
+#include "runtime/os/memory_limit.hpp"
+#include "store/disk/disk_tier.hpp"
+#include "store/disk/recovery.hpp"
 #include "store/schema/limits.hpp"
-#include "store/tier/disk_tier.hpp"
-#include "store/tier/recovery.hpp"
 
 namespace kvferry::detail::store {
 namespace {
 
 /// Checks all options first, so that a bad option leaves the folder untouched.
-std::unique_ptr<Tier> open_tier(const StoreOptions& options) {
+std::unique_ptr<LocalTier> open_tier(const StoreOptions& options) {
   require_within(options.page_tokens, 1, kMaxPageTokens, "page_tokens");
   require_within(options.host_bytes, static_cast<std::int64_t>(slot_bytes_for(0)), kMaxHostBytes,
                  "host_bytes");
+  // The kernel would kill the process once the pool had filled.
+  if (const std::optional<std::uint64_t> limit = memory_limit()) {
+    require(std::cmp_less(options.host_bytes, *limit), "host_bytes is ", options.host_bytes,
+            ", but this process's cgroup has a memory limit of ", *limit, " B");
+  }
   to_duration(options.put_timeout, "put_timeout");
   if (options.disk_path.empty()) {
     require(options.disk_bytes == 0, "disk_bytes is ", options.disk_bytes,
@@ -33,24 +39,32 @@ std::uint64_t random_id() {
 
 }  // namespace
 
+DiskSide::DiskSide(LockedState& state, const HostPool& pool, std::unique_ptr<LocalTier> tier,
+                   std::uint64_t capacity)
+    : records(std::move(tier), capacity) {
+  StateLock lock(state);
+  lock.stats().disk_bytes = capacity;
+  recover_index(lock, records);
+  saver.emplace(state, pool, records);
+}
+
 StoreCore::StoreCore(const StoreOptions& options) : StoreCore(options, open_tier(options)) {}
 
-StoreCore::StoreCore(const StoreOptions& options, std::unique_ptr<Tier> tier)
+StoreCore::StoreCore(const StoreOptions& options, std::unique_ptr<LocalTier> disk)
     : id_(random_id()),
       page_tokens_(options.page_tokens),
       put_timeout_(to_duration(options.put_timeout, "put_timeout")),
       pool_(static_cast<std::uint64_t>(options.host_bytes)),
-      state_(page_tokens_, pool_.bytes(), tier != nullptr),
-      records_(std::move(tier), static_cast<std::uint64_t>(options.disk_bytes)),
-      saver_(state_, pool_, records_),
-      promoter_(pool_, records_, saver_) {
-  StateLock state_lock(state_);
-  state_lock.stats().host_bytes = pool_.bytes();
-  state_lock.stats().disk_bytes = records_.capacity();
-  if (!records_.has_tier()) return;
-  recover_index(state_lock, records_);
-  saver_.start();
-}
+      state_({.page_tokens = page_tokens_,
+              .pool_bytes = pool_.bytes(),
+              .has_disk = disk != nullptr,
+              .has_cluster = options.cluster != nullptr}),
+      disk_(disk ? std::make_unique<DiskSide>(state_, pool_, std::move(disk), options.disk_bytes)
+                 : nullptr),
+      cluster_(options.cluster ? std::make_unique<ClusterSide>(state_, pool_, options.cluster)
+                               : nullptr),
+      promoter_(state_, pool_, disk_ ? &disk_->records.tier() : nullptr,
+                cluster_ ? &cluster_->tier : nullptr) {}
 
 StateLock StoreCore::lock() {
   StateLock state_lock(state_);
@@ -61,6 +75,9 @@ StateLock StoreCore::lock() {
 StoreStats StoreCore::stats() {
   StateLock state_lock = lock();
   StoreStats stats = state_lock.stats();
+  stats.host_bytes = pool_.bytes();
+  stats.has_cluster = cluster_ ? 1 : 0;
+  stats.cluster_up = cluster_ && cluster_->tier.health().is_prompt() ? 1 : 0;
   stats.pages = state_lock.index().pages.size();
   stats.host_bytes_in_use = state_lock.index().bytes_in_use();
   stats.leases = leases_.size(state_lock);

@@ -1,33 +1,40 @@
-// The interface to storage below host memory. disk_tier.hpp implements it.
+// The interface to storage below host memory. store/disk and store/cluster implement it.
 #pragma once
 
 #include <cstddef>
 #include <cstdint>
-#include <functional>
 #include <span>
-#include <string_view>
+#include <string>
+
+#include "runtime/clock.hpp"
 
 namespace kvferry::detail::store {
 
-/// Stores immutable records, each a label and some data. A tier knows nothing of pages.
-/// Thread-safe. Failures of single records are returned as a Status, and never thrown.
+enum class TierStatus : std::uint8_t {
+  ok,
+  missing,
+  unreachable,  ///< The tier could not tell. The object itself may be intact.
+  damaged,      ///< The object has failed its checks.
+  full,         ///< For a write.
+  not_tried,    ///< As when the deadline came before the object's turn.
+  not_wanted,   ///< For a write: the tier has no room for so old a page.
+};
+
+/// One object of a batch.
+struct TierObject {
+  std::string name;
+  std::string label{};  ///< What a tier that can list its objects says of this one.
+  std::span<std::byte> data{};
+  TierStatus status = TierStatus::not_tried;
+};
+
+/// Stores immutable objects by name, and knows nothing of pages. Thread-safe. Each call sets the
+/// status of its objects, and never throws for one of them.
+///
+/// A call begins no object after its deadline, but cannot interrupt one that hangs. So no put or
+/// lookup calls a tier on its own thread.
 class Tier {
  public:
-  enum class Status : std::uint8_t {
-    ok,
-    full,
-    corrupt,
-    failed,
-    transient,  ///< Out of descriptors or memory. The record itself may be intact.
-  };
-
-  struct Record {
-    Status status = Status::ok;
-    std::uint64_t id = 0;  ///< Never 0, and higher for a later record.
-    std::string_view label{};
-    std::uint64_t data_bytes = 0;
-  };
-
   Tier() = default;
   virtual ~Tier() = default;
   Tier(const Tier&) = delete;
@@ -35,16 +42,10 @@ class Tier {
   Tier(Tier&&) = delete;
   Tier& operator=(Tier&&) = delete;
 
-  /// How many bytes of the tier's capacity a record of these sizes takes.
-  [[nodiscard]] virtual std::uint64_t footprint(std::uint64_t label_bytes,
-                                                std::uint64_t data_bytes) const = 0;
-  /// Visits each record that earlier runs left. Call once, before any read, write or erasure.
-  virtual void scan(const std::function<void(const Record&)>& visit) = 0;
-  /// Adds a record atomically: it appears whole or not at all.
-  virtual Record write(std::string_view label, std::span<const std::byte> data) = 0;
-  /// Returns `ok` only if the record has this label, and `data` now holds exactly what was written.
-  virtual Status read(std::uint64_t id, std::string_view label, std::span<std::byte> data) = 0;
-  virtual void erase(std::uint64_t id) = 0;
+  /// An object is `ok` only if its data now holds exactly what was written under that name.
+  virtual void read(std::span<TierObject> objects, Time deadline) = 0;
+  /// Each object appears whole or not at all.
+  virtual void write(std::span<TierObject> objects, Time deadline) = 0;
 };
 
 }  // namespace kvferry::detail::store

@@ -183,7 +183,8 @@ Handle Agent::receive(const std::string& key, const Span& span,
   event::Receive receive{.key = key,
                          .span = data,
                          .sources = impl_->resolve(sources, options.receivers),
-                         .receivers = options.receivers};
+                         .receivers = options.receivers,
+                         .wait_for_send = to_duration(options.wait_for_send, "wait_for_send")};
   return mailbox.start(std::move(receive), options.stream);
 }
 

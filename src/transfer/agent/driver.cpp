@@ -38,7 +38,8 @@ ProtocolOptions protocol_options(const AgentOptions& options) {
   return {.path = options.path,
           .arena_bytes = options.arena_bytes,
           .timeout = to_duration(options.timeout, "timeout"),
-          .checksum = options.checksum};
+          .checksum = options.checksum,
+          .pack = options.pack};
 }
 
 Transport::Announcement& announcement_of(void* opaque) {
@@ -189,7 +190,8 @@ bool Driver::poll_work() {
   for (Executor::Result& result : results_) {
     due_.emplace_back(event::OperationEnded{.operation = from_tag(result.tag),
                                             .error = std::move(result.error),
-                                            .checksum = result.checksum});
+                                            .checksum = result.checksum,
+                                            .packed_size = result.packed_size});
   }
   gates_.collect(due_);
   mapper_.collect(due_);
@@ -231,7 +233,7 @@ void Driver::perform(action::SendMessage& send) {
 
 void Driver::perform(action::MapCache& request) { mapper_.start(std::move(request)); }
 
-std::byte* Driver::packed_bytes(const action::RunPlan& run) {
+std::byte* Driver::linear_bytes(const action::RunPlan& run) {
   if (run.borrowed != nullptr)
     return transport_->borrow_chunk(announcement_of(run.borrowed), run.device);
   if (!run.region) return nullptr;
@@ -239,20 +241,23 @@ std::byte* Driver::packed_bytes(const action::RunPlan& run) {
 }
 
 void Driver::perform(action::RunPlan& run) {
-  std::byte* packed = nullptr;
+  std::byte* linear = nullptr;
   try {
-    packed = packed_bytes(run);
+    linear = linear_bytes(run);
   } catch (const Error& error) {
     pending_events_.emplace_back(event::OperationEnded{.operation = run.operation, .error = error});
     return;
   }
-  executor_->start({.tag = to_tag(run.operation),
-                    .kind = job_kind_of(run),
-                    .plan = std::move(run.plan),
-                    .chunk = run.chunk,
-                    .device = run.device,
-                    .packed = packed,
-                    .to_host = run.to_host});
+  executor_->start(
+      {.tag = to_tag(run.operation),
+       .kind = job_kind_of(run),
+       .plan = std::move(run.plan),
+       .chunk = run.chunk,
+       .device = run.device,
+       .linear = linear,
+       .to_host = run.to_host,
+       .packed = run.packed,
+       .linear_on_gpu = run.region && run.region->memory.kind == Memory::Kind::device});
 }
 
 void Driver::perform(action::ComputeChecksum& sum) {

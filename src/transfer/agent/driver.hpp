@@ -62,7 +62,7 @@ class Driver final : Transport::Listener {
   void perform(action::Finish& finish);
   void perform(action::ReportLoss& loss) { monitor_->record(loss); }
   Payload payload(const ArenaRegion& region);
-  std::byte* packed_bytes(const action::RunPlan& run);
+  std::byte* linear_bytes(const action::RunPlan& run);
 
   void on_accept(LinkId link, const std::string& peer) override;
   void on_refusal(const std::string& peer, const std::string& reason) override;

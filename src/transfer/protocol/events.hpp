@@ -9,6 +9,7 @@
 #include <variant>
 #include <vector>
 
+#include "copy/packing.hpp"
 #include "kvferry/stats.hpp"
 #include "layout/plan.hpp"
 #include "runtime/clock.hpp"
@@ -48,6 +49,7 @@ struct Receive {
   /// For a span in pinned host memory: the GPU that can write the span, and so can copy into it
   /// directly from GPUs.
   std::optional<int> pinned_through{};
+  Duration wait_for_send{};
 
   /// The device that runs a direct copy from a cache on `source`.
   [[nodiscard]] Device reader(Device source) const {
@@ -135,6 +137,7 @@ struct OperationEnded {
   OperationId operation;
   std::optional<Error> error;
   std::uint64_t checksum = 0;
+  std::uint64_t packed_size = 0;  ///< What a gather has written, if it has packed its chunk.
 };
 
 }  // namespace event
@@ -186,6 +189,8 @@ struct RunPlan {
   std::optional<ArenaRegion> region;
   void* borrowed = nullptr;  ///< The announcement of a chunk that lies in the sender's arena.
   bool to_host = false;      ///< A direct copy that a GPU makes into pinned memory.
+  /// The chunk is packed like this. A gather whose cells do not fit writes them unpacked.
+  std::optional<packing::Layout> packed{};
 };
 
 /// Compute the checksum of the cells that a gather plan or a scatter plan covers.

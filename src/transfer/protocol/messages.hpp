@@ -59,6 +59,8 @@ struct Pull {
   std::uint64_t chunk_bytes = 0;
   LaneKind lane = LaneKind::tcp;
   bool through_device = false;  ///< Whether chunks stay in device memory.
+  /// The sender may pack chunks. The receiver knows such a chunk by its smaller size.
+  bool pack = false;
 };
 
 /// A flow-control credit: the receiver has room for one more chunk.
@@ -149,7 +151,7 @@ auto fields(MaybeConst<Ask> auto& x) { return std::tie(x.transfer, x.key, x.rece
 auto fields(MaybeConst<Decline> auto& x) { return std::tie(x.key, x.receivers); }
 auto fields(MaybeConst<Renew> auto& x) { return std::tie(x.key); }
 auto fields(MaybeConst<Pull> auto& x) {
-  return std::tie(x.transfer, x.boxes, x.chunk_bytes, x.lane, x.through_device);
+  return std::tie(x.transfer, x.boxes, x.chunk_bytes, x.lane, x.through_device, x.pack);
 }
 auto fields(MaybeConst<Grant> auto& x) { return std::tie(x.transfer); }
 auto fields(MaybeConst<Done> auto& x) {

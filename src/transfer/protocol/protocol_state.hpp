@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <cstdint>
+#include <optional>
 #include <string>
 #include <utility>
 #include <vector>
@@ -19,6 +20,12 @@ struct ProtocolOptions {
   bool checksum = false;
   std::size_t max_peers = kMaxPeers;
   std::size_t max_open_transfers = kMaxOpenTransfers;
+  std::optional<bool> pack{};
+
+  /// Whether this side wants to pack the chunks of a cache on `device`.
+  [[nodiscard]] bool packs(Device device, LaneKind lane) const {
+    return !lends_chunks(lane) && pack.value_or(device.is_gpu());
+  }
 };
 
 /// What all parts of the protocol share: the options, the arenas' credits, the time, and the

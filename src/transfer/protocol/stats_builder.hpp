@@ -29,6 +29,7 @@ class StatsBuilder {
   }
   void set_reason(const std::string& reason) { stats_.reason = reason; }
   void count_chunk() { ++stats_.chunks; }
+  void count_packed(std::uint64_t bytes) { stats_.packed_bytes += bytes; }
   void count_launch() { ++stats_.launches; }
 
   void hold_staging(std::uint64_t bytes) {
@@ -40,6 +41,8 @@ class StatsBuilder {
   /// Call once, when the transfer ends.
   Stats build(Time now) {
     begin_moving(now);
+    // Chunks have padding too.
+    stats_.packed_bytes = std::min(stats_.packed_bytes, stats_.bytes);
     stats_.wait_seconds = seconds(moving_since_ - start_);
     stats_.move_seconds = seconds(now - moving_since_);
     stats_.total_seconds = seconds(now - start_);

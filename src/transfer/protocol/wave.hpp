@@ -16,6 +16,7 @@ struct Wave {
   Memory memory;  ///< Where this side stages the chunks.
   std::uint64_t chunk_bytes = 0;
   std::uint64_t first = 0;  ///< The number of the wave's first chunk.
+  bool pack = false;        ///< Whether chunks may be packed.
 
   /// One past the number of the last chunk, or 0 for a default-constructed wave.
   [[nodiscard]] std::uint64_t end() const {
@@ -24,7 +25,7 @@ struct Wave {
   [[nodiscard]] Chunk chunk(std::uint64_t index) const {
     return plan->chunk(index - first, chunk_bytes);
   }
-  [[nodiscard]] std::uint64_t bytes() const { return plan->packed_bytes(); }
+  [[nodiscard]] std::uint64_t bytes() const { return plan->linear_bytes(); }
 };
 
 }  // namespace kvferry::detail

@@ -2,41 +2,26 @@
 
 #include <netinet/in.h>
 #include <netinet/tcp.h>
-#include <pthread.h>
 
 #include <algorithm>
-#include <mutex>
-#include <set>
+#include <atomic>
 
+#include "runtime/os/unforked_fd.hpp"
 #include "runtime/os/unique_fd.hpp"
 #include "transport/link.hpp"
 
 namespace kvferry::detail {
 namespace {
 
-/// All sockets of this process. The lock is held across a fork.
+/// No Socket is destroyed in a forked child, so there these stay as the parent had them.
 struct OpenSockets {
   static OpenSockets& get() {
-    static OpenSockets& sockets = *[] {
-      auto* made = new OpenSockets;  // Agents may outlive static destructors.
-      pthread_atfork([] { get().mutex.lock(); }, [] { get().mutex.unlock(); },
-                     [] { get().enter_child(); });
-      return made;
-    }();
+    static OpenSockets sockets;
     return sockets;
   }
 
-  // No Socket is destroyed in the child, so the descriptors' numbers may be reused there.
-  void enter_child() noexcept {
-    const std::scoped_lock lock(std::adopt_lock, mutex);
-    inherited |= !descriptors.empty();
-    for (const int descriptor : descriptors) close(descriptor);
-    descriptors.clear();
-  }
-
-  std::mutex mutex;
-  std::set<int> descriptors;
-  bool inherited = false;
+  std::atomic<int> count{0};
+  std::atomic<pid_t> process{0};  ///< The one that opened the first of them.
 };
 
 [[noreturn]] void fail_with_errno() { throw peer_gone(std::generic_category().message(errno)); }
@@ -58,19 +43,16 @@ Address query_address(int socket, decltype(&getsockname) query) {
 
 template <typename Open>
 Socket Socket::adopt(const Open& open) {
-  OpenSockets& sockets = OpenSockets::get();
-  const std::scoped_lock lock(sockets.mutex);
-  const int descriptor = open();
-  if (descriptor >= 0) sockets.descriptors.insert(descriptor);
+  const int descriptor = open_unforked(open);
+  if (descriptor >= 0 && OpenSockets::get().count == 0) OpenSockets::get().process = getpid();
+  if (descriptor >= 0) ++OpenSockets::get().count;
   return Socket(descriptor);
 }
 
 Socket::~Socket() {
   if (!valid()) return;
-  OpenSockets& sockets = OpenSockets::get();
-  const std::scoped_lock lock(sockets.mutex);
-  sockets.descriptors.erase(fd_);
-  close(fd_);
+  close_unforked(fd_);
+  --OpenSockets::get().count;
 }
 
 Socket Socket::open_for(const Address& address) {
@@ -134,7 +116,7 @@ std::size_t Socket::receive(std::span<char> bytes) const {
 void Socket::end_output() const { shutdown(fd_, SHUT_WR); }
 
 void require_unforked() {
-  require(!OpenSockets::get().inherited,
+  require(OpenSockets::get().count == 0 || OpenSockets::get().process == getpid(),
           "this process was forked while an agent was open; fork before making an agent, or spawn "
           "the process");
 }

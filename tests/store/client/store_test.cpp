@@ -101,11 +101,13 @@ TEST_P(StoreOnDevice, ALayerIsDoneOnlyWithAllItsPlanes) {
     Request one = pages_of(1, 64);
     one.options.layers = {{layer}};
     handle.wait_layer(layer);
+    EXPECT_GE(handle.progress().value_or(-1), device().is_gpu() ? 0 : (layer + 1) / 24.0);
     copy(destination.span(one), witness.span(one));
   }
   EXPECT_EQ(witness.difference(), "");
   handle.wait();
   EXPECT_TRUE(handle.layer_done(23));
+  EXPECT_EQ(handle.progress(), 1);
 }
 
 INSTANTIATE_TEST_SUITE_P(On, StoreOnDevice, each_device(), device_name);
@@ -180,7 +182,7 @@ TEST(Store, AnUnfinishedPutIsInvisibleAndEndsWithItsClient) {
       EXPECT_EQ(other.peek({&selection.spec, 1}, keys_of(1, 2)), 0);
       const PoolGrant second = other.begin_put(selection, keys_of(1, 2));
       EXPECT_EQ(second.extents.size(), long_timeout ? 0U : 1U);
-      other.finish(second.ticket, true);
+      other.finish(second.ticket, {.copied = true});
     }
     EXPECT_EQ(other.peek({&selection.spec, 1}, keys_of(1, 2)), long_timeout ? 0 : 16);
     EXPECT_EQ(other.stats().host_bytes_in_use, long_timeout ? 0U : 2U * kPageBytes);

@@ -56,7 +56,7 @@ TEST(StoreServerProtocol, GarbledRequestsLeakNothing) {
       encode(StoreCall::begin_put, selection) + encode_keys(keys_of(7, 2)),
       encode(StoreCall::lookup, 1.0, std::vector{selection.spec}) + encode_keys(keys_of(7, 2)),
       encode(StoreCall::begin_restore, selection, Hit{}),
-      encode(StoreCall::finish, std::uint64_t{1}, false)};
+      encode(StoreCall::finish, std::uint64_t{1}, CopyOutcome{})};
   UnixSocket socket = UnixSocket::connect(address, kNever);
   socket.send(encode(kWireMagic, kWireVersion, StoreHello{}), kNever);
   socket.receive(kNever);
@@ -68,9 +68,10 @@ TEST(StoreServerProtocol, GarbledRequestsLeakNothing) {
     socket.send(request, kNever);
     const std::string answer = socket.receive(kNever);
     if (answer[0] != 0 || request[0] != static_cast<char>(StoreCall::begin_put)) continue;
-    socket.send(encode(StoreCall::finish,
-                       from_bytes<PoolGrant>(answer.substr(1), kWireEncoding).ticket, false),
-                kNever);
+    socket.send(
+        encode(StoreCall::finish, from_bytes<PoolGrant>(answer.substr(1), kWireEncoding).ticket,
+               CopyOutcome{}),
+        kNever);
     socket.receive(kNever);
   }
   EXPECT_EQ(server.stats().pages, 0U);

@@ -45,14 +45,16 @@ def run(arguments: argparse.Namespace, device: str, files: ResultFiles) -> None:
     workloads = _workloads(arguments)
     connectors = None
     if arguments.connectors is not None:
-        connectors = _names(arguments.connectors, "--connectors", SERVING_CONNECTORS)
+        connectors = _names(
+            arguments.connectors, "--connectors", SERVING_CONNECTORS[arguments.engine]
+        )
     engine_flags = _engine_flags(arguments.engine_flags)
     cache_bytes = parse_size(arguments.cache_bytes, "--cache-bytes")
     host_bytes = parse_size(arguments.host_bytes, "--host-bytes")
-    if find_spec("vllm") is None:
-        raise InvalidArgument("the suite 'serving' needs vLLM in this environment")
+    if find_spec(arguments.engine) is None:
+        raise InvalidArgument(f"the suite 'serving' needs {arguments.engine} in this environment")
 
-    # These need packages that come with vLLM.
+    # These need packages that come with an engine.
     from .rounds import ServingSetup, bench_serving
     from .workloads import TRACE_PAGE_TOKENS, one_replicas_share
 
@@ -62,6 +64,7 @@ def run(arguments: argparse.Namespace, device: str, files: ResultFiles) -> None:
         files.require_no_overwrite(arguments.trace)
         trace = one_replicas_share(requests, arguments.trace_requests)
     setup = ServingSetup(
+        engine=arguments.engine,
         model=arguments.model,
         device=device,
         workloads=workloads,

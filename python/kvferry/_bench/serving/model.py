@@ -7,6 +7,8 @@ from typing import Any
 
 from ..._cli.processes import RemoteObject, stop_all
 from ..._errors import InvalidArgument
+from ..._models.load import load_model
+from ..._models.shapes import ITEM_BYTES
 
 _QWEN3_4B = {
     "model_type": "qwen3",
@@ -27,6 +29,14 @@ _QWEN3_4B = {
 class ServedModel:
     folder: Path
     vocabulary: int
+
+    def token_bytes(self) -> int:
+        """What a token takes in the layers that keep all tokens."""
+        return sum(
+            len(plane.layers) * (plane.heads or 1) * plane.dim * ITEM_BYTES[plane.dtype]
+            for plane in load_model(str(self.folder)).planes
+            if not (plane.state or plane.window)
+        )
 
 
 class _RandomWeights:

@@ -7,6 +7,7 @@ from pathlib import Path
 
 from ... import _core
 from ..._cli import console
+from .engine import Engine
 from .scoreboard import Cell, Table, over_best_peer
 
 
@@ -36,10 +37,10 @@ def print_table(title: str, table: Table) -> None:
     )
 
 
-def to_json(tables: dict[str, Table], machine: str) -> str:
+def to_json(tables: dict[str, Table], engine: Engine, machine: str) -> str:
     document = {
         "version": _core.VERSION,
-        "vllm": version("vllm"),
+        engine.package: version(engine.package),
         "machine": machine,
         "tables": {
             title: {
@@ -52,7 +53,7 @@ def to_json(tables: dict[str, Table], machine: str) -> str:
     return json.dumps(document, indent=2, ensure_ascii=False) + "\n"
 
 
-def plot(tables: dict[str, Table], machine: str, path: Path) -> None:
+def plot(tables: dict[str, Table], engine: Engine, machine: str, path: Path) -> None:
     """One panel for each case, with a bar for each connector's median and a line for its range."""
     from matplotlib.figure import Figure
 
@@ -60,7 +61,7 @@ def plot(tables: dict[str, Table], machine: str, path: Path) -> None:
     columns = 3
     rows = -(-len(cases) // columns) or 1
     figure = Figure(figsize=(4.5 * columns, 1.7 * rows + 0.5), layout="constrained")
-    figure.suptitle(f"vLLM {version('vllm')} on {machine} (ms)", parse_math=False)
+    figure.suptitle(f"{engine.title} {version(engine.package)} on {machine} (ms)", parse_math=False)
     for number, (title, case, row) in enumerate(cases, 1):
         panel = figure.add_subplot(rows, columns, number)
         cells = row.values()

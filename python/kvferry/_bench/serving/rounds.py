@@ -16,19 +16,23 @@ from ..._cli.result_files import ResultFiles
 from ..._cli.trace import TimedRequest
 from ..._errors import Error, InvalidArgument
 from . import report
-from .client import Client, Deployment
-from .connectors import NO_CONNECTOR, Connector, handoff_connectors, offload_connectors
+from .client import Deployment
+from .engine import NO_CONNECTOR, Connector, Engine
 from .model import ServedModel, served_model
 from .scoreboard import LOGPROB_TOLERANCE, Scoreboard, Table
-from .server import Server, started
-from .workloads import HANDOFF, OFFLOAD, Inputs, Sizes, Workload
+from .server import Server, free_port, started
+from .sglang_engine import SGLang
+from .vllm_engine import VLLM
+from .workloads import OFFLOAD, Inputs, Sizes, Workload
 
 SIZES = Sizes()
 _REQUEST_SECONDS = 600
+_MAX_LINE_BYTES = 4 << 20
 
 
 @dataclass(frozen=True)
 class ServingSetup:
+    engine: str
     model: str | None
     device: str
     workloads: Sequence[str]
@@ -47,8 +51,6 @@ class _Contest:
 
     title: str
     connectors: list[Connector]
-    roles: tuple[str, ...]
-    """The roles of a connector's engines. The first is the engine that answers."""
     workloads: dict[str, Workload]
 
 
@@ -67,43 +69,32 @@ def _chosen(connectors: list[Connector], setup: ServingSetup) -> list[Connector]
     return chosen
 
 
-def _contests(setup: ServingSetup) -> list[_Contest]:
+def _contests(engine: Engine, setup: ServingSetup) -> list[_Contest]:
     contests = []
     if offload := {name: OFFLOAD[name] for name in setup.workloads if name in OFFLOAD}:
-        connectors = _chosen(offload_connectors(setup.host_bytes), setup)
-        contests.append(_Contest("offload", connectors, ("kv_both",), offload))
-    for name, workload in HANDOFF.items():
+        connectors = _chosen(engine.offload_connectors(setup.host_bytes), setup)
+        contests.append(_Contest("offload", connectors, offload))
+    for name in ("handoff", "handoff-tcp"):
         if name in setup.workloads:
-            connectors = _chosen(handoff_connectors(over_tcp=name == "handoff-tcp"), setup)
-            roles = ("kv_consumer", "kv_producer")
-            contests.append(_Contest(name, connectors, roles, {name: workload}))
+            connectors = _chosen(engine.handoff_connectors(over_tcp=name == "handoff-tcp"), setup)
+            contests.append(_Contest(name, connectors, {name: engine.handoff}))
     return contests
 
 
-def _engine_flags(model: ServedModel, setup: ServingSetup) -> list[str]:
-    return [
-        str(model.folder),
-        "--skip-tokenizer-init",
-        "--enable-prompt-tokens-details",
-        "--disable-uvicorn-access-log",
-        *("--max-model-len", str(SIZES.context)),
-        *("--max-num-seqs", str(SIZES.short_prompts)),
-        *("--kv-cache-memory-bytes", str(setup.cache_bytes)),
-        # With the cache's size given, this is only the share that must be free at start-up.
-        *("--gpu-memory-utilization", "0.05"),
-        *setup.engine_flags,
-    ]
-
-
 async def _measure(
-    contest: _Contest, servers: dict[str, list[Server]], model: ServedModel, setup: ServingSetup
+    engine: Engine,
+    contest: _Contest,
+    servers: dict[str, list[Server]],
+    model: ServedModel,
+    setup: ServingSetup,
 ) -> Table:
     scoreboard = Scoreboard()
     names = list(servers)
-    # vLLM closes a connection that has been idle for 5 s, which must not happen under a request.
+    # An engine closes a connection that has been idle for 5 s, but must not under a request.
     async with aiohttp.ClientSession(
         connector=aiohttp.TCPConnector(limit=0, keepalive_timeout=2),
         timeout=aiohttp.ClientTimeout(total=_REQUEST_SECONDS),
+        read_bufsize=_MAX_LINE_BYTES,
     ) as session:
         with console.progress() as progress:
             for number in range(setup.rounds + 1):  # Round 0 warms the engines up.
@@ -113,7 +104,9 @@ async def _measure(
                 for title, workload in contest.workloads.items():
                     progress(f"serving: {title}, round {number} of {setup.rounds}")
                     for name in names[first:] + names[:first]:
-                        deployment = Deployment(*(Client(session, each) for each in servers[name]))
+                        deployment = Deployment(
+                            *(engine.client(model, session, each) for each in servers[name])
+                        )
                         async for measurement in workload(deployment, inputs):
                             if number:
                                 scoreboard.add(name, measurement)
@@ -121,22 +114,23 @@ async def _measure(
     return scoreboard.table(names)
 
 
-def _run(contest: _Contest, model: ServedModel, setup: ServingSetup, logs: Path) -> Table:
-    flags = _engine_flags(model, setup)
+def _run(
+    engine: Engine, contest: _Contest, model: ServedModel, setup: ServingSetup, logs: Path
+) -> Table:
+    def start(connector: Connector, flags: Sequence[str]) -> Server:
+        arguments, environment = engine.command(model, port := free_port())
+        arguments += [*setup.engine_flags, *flags]
+        environment |= connector.environment
+        return stack.enter_context(started(connector.name, port, arguments, environment, logs))
+
     with ExitStack() as stack:
-        servers = {
-            connector.name: [
-                stack.enter_context(started(connector, role, flags, logs))
-                for role in (contest.roles if connector.vllm_name else contest.roles[:1])
-            ]
-            for connector in contest.connectors
-        }
+        servers = {c.name: [start(c, flags) for flags in c.flags] for c in contest.connectors}
         with console.progress() as progress:
             progress(f"serving: starting the engines for {contest.title}")
             for engines in servers.values():
                 for server in engines:
                     server.wait_until_listening()
-        return asyncio.run(_measure(contest, servers, model, setup))
+        return asyncio.run(_measure(engine, contest, servers, model, setup))
 
 
 def _require_agreement(tables: dict[str, Table]) -> None:
@@ -152,7 +146,12 @@ def _require_agreement(tables: dict[str, Table]) -> None:
 
 
 def bench_serving(setup: ServingSetup, files: ResultFiles) -> None:
-    contests = _contests(setup)
+    engine = (
+        SGLang(SIZES, setup.cache_bytes)
+        if setup.engine == "sglang"
+        else VLLM(SIZES, setup.cache_bytes)
+    )
+    contests = _contests(engine, setup)
     machine = console.machine(setup.device)
     tables = {}
     with TemporaryDirectory(prefix="kvferry-bench-") as scratch:
@@ -161,8 +160,10 @@ def bench_serving(setup: ServingSetup, files: ResultFiles) -> None:
             name = setup.model or "Qwen3-4B's shape with random weights"
             console.plain().print(f"{name}, on {machine}\n")
         for contest in contests:
-            tables[contest.title] = _run(contest, model, setup, Path(scratch))
+            tables[contest.title] = _run(engine, contest, model, setup, Path(scratch))
             if files.leaves_stdout_free:
                 report.print_table(contest.title, tables[contest.title])
-    files.write(report.to_json(tables, machine), partial(report.plot, tables, machine))
+    files.write(
+        report.to_json(tables, engine, machine), partial(report.plot, tables, engine, machine)
+    )
     _require_agreement(tables)

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from statistics import median
 
 from .client import Answer
-from .connectors import KVFERRY, NO_CONNECTOR
+from .engine import KVFERRY, NO_CONNECTOR
 from .workloads import Measurement
 
 LOGPROB_TOLERANCE = 0.25

@@ -1,26 +1,24 @@
-"""Starts and stops one `vllm serve`, on loopback."""
+"""Starts and stops one engine, on loopback."""
 
-import json
 import os
 import signal
 import socket
 import subprocess
 import sys
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
 
 from ..._errors import Error
-from .connectors import Connector
 
 _START_SECONDS = 900
 _STOP_SECONDS = 10
 _LOG_LINES_SHOWN = 30
 
 
-def _free_port() -> int:
+def free_port() -> int:
     with socket.create_server(("127.0.0.1", 0)) as listener:
         return int(listener.getsockname()[1])
 
@@ -28,6 +26,7 @@ def _free_port() -> int:
 @dataclass(frozen=True)
 class Server:
     name: str
+    arguments: Sequence[str]
     port: int
     process: subprocess.Popen[bytes]
     log: Path
@@ -51,31 +50,19 @@ class Server:
 
 
 @contextmanager
-def started(connector: Connector, role: str, flags: Sequence[str], logs: Path) -> Iterator[Server]:
+def started(
+    name: str, port: int, arguments: Sequence[str], settings: Mapping[str, str], logs: Path
+) -> Iterator[Server]:
     """Yields at once, so that several engines start side by side."""
-    port = _free_port()
-    command = [sys.executable, "-m", "vllm.entrypoints.cli.main", "serve", *flags]
-    command += ["--host", "127.0.0.1", "--port", str(port)]
-    if connector.vllm_name is not None:
-        command += ["--kv-transfer-config", json.dumps(connector.transfer_config(role))]
-    environment = {
-        **os.environ,
-        **connector.environment,
-        "VLLM_ENABLE_V1_MULTIPROCESSING": "1",
-        "VLLM_SERVER_DEV_MODE": "1",  # For /reset_prefix_cache.
-        "VLLM_NO_USAGE_STATS": "1",
-        "VLLM_HOST_IP": "127.0.0.1",
-        "GLOO_SOCKET_IFNAME": "lo",
-        "VLLM_NIXL_SIDE_CHANNEL_HOST": "127.0.0.1",
-        "VLLM_NIXL_SIDE_CHANNEL_PORT": str(_free_port()),
-    }
-    log = logs / f"{connector.name}-{role}-{port}.log"
+    command = [sys.executable, *arguments]
+    environment = {**os.environ, **settings, "GLOO_SOCKET_IFNAME": "lo"}
+    log = logs / f"{name}-{port}.log"
     with log.open("wb") as output:
         process = subprocess.Popen(
             command, stdout=output, stderr=output, env=environment, start_new_session=True
         )
     try:
-        yield Server(connector.name, port, process, log)
+        yield Server(name, arguments, port, process, log)
     finally:
         # Some connectors leave files in /dev/shm unless the engine may end in order.
         process.terminate()

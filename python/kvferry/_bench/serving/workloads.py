@@ -12,10 +12,11 @@ from .client import Answer, Deployment
 
 TRACE_PAGE_TOKENS = 512
 # The engine plays one replica of a fleet: it gets a share of the trace's conversations, and time
-# runs faster, so that its load is half the trace's.
+# runs faster, so that its load is a quarter of the trace's. Only two or three of these prompts fit
+# in the GPU's cache, so with more load or longer replies the queue would grow without end.
 _TRACE_REPLICAS = 32
-_TRACE_SPEED = 16
-_TRACE_MAX_NEW_TOKENS = 512
+_TRACE_SPEED = 8
+_TRACE_MAX_NEW_TOKENS = 128
 
 
 @dataclass(frozen=True)
@@ -63,7 +64,7 @@ Measurements = AsyncIterator[Measurement]
 Workload = Callable[[Deployment, Inputs], Measurements]
 
 
-def _until_all_end(case: str, answers: Sequence[Answer]) -> Measurement:
+def until_all_end(case: str, answers: Sequence[Answer]) -> Measurement:
     start = min(answer.sent for answer in answers)
     return Measurement(case, max(answer.arrivals[-1] for answer in answers) - start, answers)
 
@@ -84,11 +85,11 @@ async def first_token(deployment: Deployment, inputs: Inputs) -> Measurements:
     engine = deployment.engine
     for count in inputs.sizes.prompts:
         prompt = inputs.tokens(count, "first token", count)
-        yield _until_all_end(f"first token, {count:,}, computed", [await engine.complete(prompt)])
+        yield until_all_end(f"first token, {count:,}, computed", [await engine.complete(prompt)])
         await engine.settle()
-        yield _until_all_end(f"first token, {count:,}, from GPU", [await engine.complete(prompt)])
+        yield until_all_end(f"first token, {count:,}, from GPU", [await engine.complete(prompt)])
         await engine.empty_gpu_cache()
-        yield _until_all_end(f"first token, {count:,}, from host", [await engine.complete(prompt)])
+        yield until_all_end(f"first token, {count:,}, from host", [await engine.complete(prompt)])
 
 
 async def chats(deployment: Deployment, inputs: Inputs) -> Measurements:
@@ -99,7 +100,7 @@ async def chats(deployment: Deployment, inputs: Inputs) -> Measurements:
         answers = await asyncio.gather(
             *(engine.complete(history, sizes.reply_tokens) for history in histories)
         )
-        yield _until_all_end(f"{sizes.chats} chats, {turn} turn", answers)
+        yield until_all_end(f"{sizes.chats} chats, {turn} turn", answers)
         await engine.settle()
         for number, history in enumerate(histories):
             history += inputs.tokens(sizes.turn_tokens, f"turn after {len(history)}", number)
@@ -114,13 +115,13 @@ async def short_prompts(deployment: Deployment, inputs: Inputs) -> Measurements:
             for prompt in inputs.prompts(sizes.short_prompts, sizes.short_prompt_tokens, "short")
         )
     )
-    yield _until_all_end(f"{sizes.short_prompts} short prompts", answers)
+    yield until_all_end(f"{sizes.short_prompts} short prompts", answers)
 
 
 async def decode_beside_restores(deployment: Deployment, inputs: Inputs) -> Measurements:
     """The gaps between tokens that some requests see while others come back from host memory."""
     engine, sizes = deployment.engine, inputs.sizes
-    stored = inputs.prompts(sizes.decoders, sizes.chat_tokens, "stored")
+    stored = inputs.prompts(sizes.chats, sizes.chat_tokens, "stored")
     await asyncio.gather(*map(engine.complete, stored))
     await engine.empty_gpu_cache()
     decoding = asyncio.gather(
@@ -170,18 +171,6 @@ async def replay(deployment: Deployment, inputs: Inputs) -> Measurements:
             yield measurement
 
 
-async def handoff(deployment: Deployment, inputs: Inputs) -> Measurements:
-    sizes = inputs.sizes
-    for count in sizes.prompts:
-        offers, answers = await deployment.hand_over([inputs.tokens(count, "handoff", count)])
-        yield _until_all_end(f"decode's first token, {count:,}", answers)
-        whole = answers[0].arrivals[0] - offers[0].sent
-        yield Measurement(f"prefill and decode's first token, {count:,}", whole, answers)
-    count = sizes.prompts[0]
-    _, answers = await deployment.hand_over(inputs.prompts(sizes.handoffs, count, "handoffs"))
-    yield _until_all_end(f"decode's first tokens, {sizes.handoffs} of {count:,}", answers)
-
-
 OFFLOAD: dict[str, Workload] = {
     "first-token": first_token,
     "chats": chats,
@@ -189,4 +178,3 @@ OFFLOAD: dict[str, Workload] = {
     "beside-restores": decode_beside_restores,
     "trace": replay,
 }
-HANDOFF: dict[str, Workload] = {"handoff": handoff, "handoff-tcp": handoff}

@@ -5,6 +5,8 @@
 #include <memory>
 #include <utility>
 
+#include "copy/packed_chunk.hpp"
+
 namespace kvferry::detail {
 namespace {
 
@@ -54,13 +56,15 @@ bool ChunkReceiver::pull(OpenReceive& receive, ReceiveFlow& flow) {
                .lane = flow.lane->lane,
                .memory = staging_memory(receive.request.span->cache->device, through_device),
                .chunk_bytes = choose_chunk_bytes(cells.bytes, largest, busy),
-               .first = flow.granted};
+               .first = flow.granted,
+               .pack = state_->options.packs(receive.request.span->cache->device, flow.lane->lane)};
   receive.stats.begin_moving(state_->now);
   state_->send(flow.link, message::Pull{.transfer = receive.request.id,
                                         .boxes = std::move(cells.boxes),
                                         .chunk_bytes = flow.wave.chunk_bytes,
                                         .lane = flow.wave.lane,
-                                        .through_device = through_device});
+                                        .through_device = through_device,
+                                        .pack = flow.wave.pack});
   return true;
 }
 
@@ -96,8 +100,10 @@ bool ChunkReceiver::chunk_announced(const event::ChunkAnnounced& chunk) {
   if (flow == nullptr) return false;
   ReceiveSlot* slot = slots_->find_granted(id, chunk.tag.index);
   if (slot == nullptr) fail(ErrorCode::invalid_argument, "a chunk was not granted");
-  const std::uint64_t bytes = slot->wave.chunk(slot->index).size();
-  require(chunk.bytes == bytes, "a chunk has ", chunk.bytes, " B; its grant was for ", bytes, " B");
+  const Chunk granted = slot->wave.chunk(slot->index);
+  if (slot->wave.pack) slot->packed = packing::layout_received(granted, chunk.bytes);
+  require(slot->packed || chunk.bytes == granted.size(), "a chunk has ", chunk.bytes,
+          " B; its grant was for ", granted.size(), " B");
   require(chunk.lane == slot->wave.lane, "a chunk is on the wrong lane");
   ++flow->announced;
   if (lends_chunks(chunk.lane)) {
@@ -107,9 +113,11 @@ bool ChunkReceiver::chunk_announced(const event::ChunkAnnounced& chunk) {
   }
   slot->stage = ReceiveSlot::Stage::reading;
   links_->at(id.link).watchdog.chunk_started(state_->now);
+  ArenaRegion filled = slot->region;
+  filled.bytes = chunk.bytes;
   state_->emit(action::ReadChunk{.operation = slots_->operation_of(*slot),
                                  .announcement = chunk.announcement,
-                                 .region = slot->region});
+                                 .region = filled});
   return true;
 }
 
@@ -136,13 +144,15 @@ void ChunkReceiver::scatter(ReceiveSlot& slot, OpenReceive& receive, ReceiveFlow
   ++receive.running_kernels;
   receive.stats.count_chunk();
   receive.stats.count_launch();
+  if (slot.packed) receive.stats.count_packed(slot.region.bytes);
   state_->emit(action::RunPlan{
       .operation = slots_->operation_of(slot),
       .plan = slot.wave.plan,
       .chunk = slot.wave.chunk(slot.index),
       .device = receive.request.span->cache->device,
       .region = slot.borrowed == nullptr ? std::optional(slot.region) : std::nullopt,
-      .borrowed = slot.borrowed});
+      .borrowed = slot.borrowed,
+      .packed = slot.packed});
   flow.last_progress = state_->now;
   ++flow.running_scatters;
   ++flow.arrived;

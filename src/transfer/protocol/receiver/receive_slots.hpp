@@ -1,6 +1,7 @@
 #pragma once
 
 #include <cstdint>
+#include <optional>
 #include <set>
 
 #include "transfer/protocol/fair_queue.hpp"
@@ -19,6 +20,7 @@ struct ReceiveSlot {
   ArenaRegion region{};      ///< Empty if the lane lends its chunks.
   void* borrowed = nullptr;  ///< The announcement of a lent chunk, while it is scattered.
   Wave wave{};               ///< A copy, since the flow may go on to its next wave meanwhile.
+  std::optional<packing::Layout> packed{};  ///< Set if the chunk has arrived packed.
 };
 
 /// The receiver's chunk slots. A slot and its arena region are acquired and released together.

@@ -240,11 +240,15 @@ void Receiver::tick_receive(OpenReceive& receive, std::map<LinkId, message::Beat
     if (flow.stage == ReceiveFlow::Stage::ended) continue;
     if (!flow.waits_for_peer()) {
       beats[flow.link].transfers.push_back(id);
-    } else if (state_->stalled_since(flow.last_progress)) {
-      const bool unoffered = flow.stage == ReceiveFlow::Stage::asked;
+    } else if (flow.stage == ReceiveFlow::Stage::asked) {
+      const Duration limit = std::max(state_->options.timeout, receive.request.wait_for_send);
+      if (state_->now - flow.last_progress < limit) continue;
       table_.fail(receive, &flow,
-                  state_->timeout_error(unoffered ? "the source did not send this key"
-                                                  : "the source made no progress"));
+                  {ErrorCode::timeout,
+                   concat("the source did not send this key within ", seconds(limit), " s")});
+      return;
+    } else if (state_->stalled_since(flow.last_progress)) {
+      table_.fail(receive, &flow, state_->timeout_error("the source made no progress"));
       return;
     }
   }

@@ -4,6 +4,8 @@
 #include <bit>
 #include <utility>
 
+#include "copy/packed_chunk.hpp"
+
 namespace kvferry::detail {
 namespace {
 
@@ -29,11 +31,13 @@ void ChunkSender::on_pull(LinkId link, const message::Pull& pull) {
   require(std::has_single_bit(pull.chunk_bytes) && pull.chunk_bytes >= kMinChunkBytes &&
               pull.chunk_bytes <= state_->credits.sizes(memory.kind).chunk_bytes,
           "chunks of ", pull.chunk_bytes, " B do not fit the arena");
-  flow->waves.push_back({.plan = std::make_shared<Plan>(Plan::gather(span, pull.boxes)),
-                         .lane = pull.lane,
-                         .memory = memory,
-                         .chunk_bytes = pull.chunk_bytes,
-                         .first = flow->pulled});
+  flow->waves.push_back(
+      {.plan = std::make_shared<Plan>(Plan::gather(span, pull.boxes)),
+       .lane = pull.lane,
+       .memory = memory,
+       .chunk_bytes = pull.chunk_bytes,
+       .first = flow->pulled,
+       .pack = pull.pack && state_->options.packs(span.cache->device, pull.lane)});
   flow->pulled = flow->waves.back().end();
   flow->lane = pull.lane;
   flow->last_progress = state_->now;
@@ -116,6 +120,8 @@ bool ChunkSender::gather_next(FlowId id, SendFlow& flow) {
                               : credits.acquire_shared(wave.memory, chunk.size());
   if (!region) return false;
 
+  auto packed = wave.pack ? packing::layout_to_send(*wave.plan, chunk) : std::nullopt;
+  if (packed && !packing_backoff_.should_try()) packed.reset();
   SendEntry& entry = *flow.entry;
   *slot = {.stage = SendSlot::Stage::gathering,
            .flow = id,
@@ -123,6 +129,7 @@ bool ChunkSender::gather_next(FlowId id, SendFlow& flow) {
            .region = *region,
            .lane = wave.lane,
            .granted = granted,
+           .may_pack = packed.has_value(),
            .entry = &entry};
   flow.held_bytes += region->bytes;
   ++flow.running_operations;
@@ -133,13 +140,16 @@ bool ChunkSender::gather_next(FlowId id, SendFlow& flow) {
                                .plan = wave.plan,
                                .chunk = chunk,
                                .device = entry.send->span->cache->device,
-                               .region = region});
+                               .region = region,
+                               .packed = packed});
   if (flow.started == wave.end()) flow.waves.erase(flow.waves.begin());
   return true;
 }
 
-void ChunkSender::gather_ended(OperationId operation) {
-  SendSlot& slot = slots_.at(operation);
+void ChunkSender::gather_ended(const event::OperationEnded& ended) {
+  SendSlot& slot = slots_.at(ended.operation);
+  slot.packed_size = ended.packed_size;
+  if (slot.may_pack) packing_backoff_.record(slot.packed_size > 0);
   --slot.entry->running_kernels;
   slot.entry = nullptr;
   if (record_progress(slot.flow) == nullptr) {
@@ -163,11 +173,14 @@ void ChunkSender::send_chunk(SendSlot& slot) {
   }
   ++flow.running_operations;
   flow.entry->stats.count_chunk();
+  ArenaRegion filled = slot.region;
+  if (slot.packed_size > 0)
+    flow.entry->stats.count_packed(std::exchange(filled.bytes, slot.packed_size));
   state_->emit(action::SendChunk{.operation = slots_.operation_of(slot),
                                  .link = slot.flow.link,
                                  .lane = slot.lane,
                                  .tag = {.transfer = slot.flow.transfer, .index = slot.index},
-                                 .region = slot.region});
+                                 .region = filled});
 }
 
 FlowId ChunkSender::send_ended(OperationId operation) {

@@ -3,6 +3,7 @@
 #include <cstdint>
 #include <optional>
 
+#include "copy/packing_backoff.hpp"
 #include "transfer/protocol/sender/inbound_links.hpp"
 #include "transfer/protocol/slots.hpp"
 
@@ -18,7 +19,9 @@ struct SendSlot {
   ArenaRegion region{};
   LaneKind lane = LaneKind::tcp;
   bool granted = false;
-  SendEntry* entry = nullptr;  ///< Set while gathering, since a gather can outlive its flow.
+  bool may_pack = false;
+  std::uint64_t packed_size = 0;  ///< The bytes of the region to send, if the chunk is packed.
+  SendEntry* entry = nullptr;     ///< Set while gathering, since a gather can outlive its flow.
 };
 
 /// The sender's side of the staged path: gathers the chunks that receivers pull into the arena, and
@@ -38,7 +41,7 @@ class ChunkSender {
   [[nodiscard]] SendEntry* gathering_from(OperationId operation) const {
     return slots_.at(operation).entry;
   }
-  void gather_ended(OperationId operation);
+  void gather_ended(const event::OperationEnded& ended);
   /// Returns the chunk's flow, which may have ended meanwhile.
   FlowId send_ended(OperationId operation);
 
@@ -61,6 +64,7 @@ class ChunkSender {
   ChunkSlots<SendSlot> slots_{Role::sender};
   FairQueue queue_;  ///< Flows that have granted chunks left to gather.
   std::optional<FlowId> last_granted_;
+  packing::Backoff packing_backoff_;
 };
 
 }  // namespace kvferry::detail

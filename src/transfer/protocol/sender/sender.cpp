@@ -156,7 +156,7 @@ void Sender::operation_ended(const event::OperationEnded& ended) {
     confirmer_.checksum_ended(ended);
   } else if (SendEntry* entry = chunks_.gathering_from(ended.operation)) {
     if (ended.error) finisher_.abort_send(*entry, *ended.error);
-    chunks_.gather_ended(ended.operation);
+    chunks_.gather_ended(ended);
     table_.finish_if_done(*entry);
   } else {
     const FlowId id = chunks_.send_ended(ended.operation);

@@ -32,7 +32,7 @@ endfunction()
 
 # A receive waits for its source for ever.
 plant_fault(AnEndlessWait 2 transfer/protocol/receiver/receiver.cpp
-  "state_->stalled_since(flow.last_progress)" "false")
+  "state_->now - flow.last_progress < limit" "limit > Duration{}")
 # A receive succeeds without the sender's confirmation.
 plant_fault(AMissingConfirm 3 transfer/protocol/receiver/receive_table.cpp
   "flow.stage = ReceiveFlow::Stage::confirming;" "flow.stage = ReceiveFlow::Stage::ended;")

@@ -1,0 +1,1 @@
+"""The cluster tier's adapters to storage systems."""
