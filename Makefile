@@ -22,7 +22,7 @@ REPORTS := $(CURDIR)/build/reports
 export PATH := $(CURDIR)/$(BIN):$(PATH)
 export CMAKE_BUILD_PARALLEL_LEVEL ?= $(shell nproc)
 
-.PHONY: demo bench wheel test test-cpp test-python test-vllm test-rdma sanitize simulate fuzz
+.PHONY: demo bench wheel test test-cpp test-python test-vllm test-sglang test-rdma sanitize simulate fuzz
 .PHONY: lint lint-cpp lint-python format clean FORCE
 
 demo: .venv/kvferry.stamp
@@ -50,15 +50,30 @@ test-python: .venv/kvferry.stamp .venv/test.stamp
 
 # Real engines, on the CPU.
 VLLM := build/vllm
-test-vllm: $(VLLM)/ready wheel
-	$(VLLM)/bin/python -m pip install --quiet --no-warn-conflicts dist/*.whl
-	$(VLLM)/bin/python -m pip install --quiet --no-deps --force-reinstall dist/*.whl
+test-vllm: $(VLLM)/installed
 	env -u PYTHONDONTWRITEBYTECODE VLLM_TARGET_DEVICE=cpu CUDA_VISIBLE_DEVICES= TRITON_INTERPRET=1 \
 	  VLLM_CPU_OMP_THREADS_BIND=nobind OMP_NUM_THREADS=1 \
 	  $(VLLM)/bin/python -m pytest tests/vllm --junitxml $(REPORTS)/vllm.xml $(PYTEST_FLAGS)
 
+$(VLLM)/installed: $(VLLM)/ready wheel
+	$(VLLM)/bin/python -m pip install --quiet --no-warn-conflicts "$$(echo dist/*.whl)[cluster]" promql-parser
+	$(VLLM)/bin/python -m pip install --quiet --no-deps --force-reinstall dist/*.whl
+	@touch $@
+
 $(VLLM)/ready: scripts/vllm-env.sh
 	PYTHON=$(PYTHON) scripts/vllm-env.sh $(VLLM)
+	@touch $@
+
+# Some of these tests run vLLM beside SGLang.
+SGLANG := build/sglang
+test-sglang: $(SGLANG)/ready $(VLLM)/installed
+	$(SGLANG)/bin/python -m pip install --quiet --no-warn-conflicts dist/*.whl
+	$(SGLANG)/bin/python -m pip install --quiet --no-deps --force-reinstall dist/*.whl
+	env -u PYTHONDONTWRITEBYTECODE CUDA_VISIBLE_DEVICES= \
+	  $(SGLANG)/bin/python -m pytest tests/sglang --junitxml $(REPORTS)/sglang.xml $(PYTEST_FLAGS)
+
+$(SGLANG)/ready: scripts/sglang-env.sh tests/sglang/missing_kernels.py
+	PYTHON=$(PYTHON) scripts/sglang-env.sh $(SGLANG)
 	@touch $@
 
 # Real verbs, in an emulated guest. The guest cannot write bytecode, and compiles Python slowly.
