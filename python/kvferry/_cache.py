@@ -66,6 +66,7 @@ class Plane:
             ): _frameworks.import_array(array, f"plane '{name}': layer {layer}")
             for layer, array in layers.items()
         }
+        self._arrays = {int(layer): array for layer, array in layers.items()}
         native.axes = _checks.text(axes, "axes")
         if heads is not None:
             _checks.instance(heads, Heads, "heads")
@@ -113,6 +114,7 @@ class Cache:
         self._model = _checks.text(model, "model")
         self._token_shard = (rank, size, run)
         self._native = _core.Cache([plane._native for plane in checked], model, self._token_shard)
+        self._planes = checked
         self._gpu = self._native.gpu
         self._current_stream = checked[0]._current_stream
 

@@ -93,6 +93,16 @@ def tensor_allocator(torch: Any) -> Allocator:
     return allocate
 
 
+def is_tracing(torch: Any) -> bool:
+    """Whether a compiler or a tracer is recording PyTorch's operators."""
+    return bool(torch.compiler.is_dynamo_compiling() or torch._C._len_torch_dispatch_stack())
+
+
+def lists_as_tensors(torch: Any, *values: Any) -> list[Any]:
+    """For the arguments of an operator, which takes no list in place of a tensor."""
+    return [torch.tensor(each) if isinstance(each, list | tuple) else each for each in values]
+
+
 def _export_failure(array: Any) -> str | None:
     try:
         array.__dlpack__()

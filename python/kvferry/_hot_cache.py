@@ -1,5 +1,6 @@
 """`HotCache`: fetches the rows that top-k selects from a cache in host memory."""
 
+import sys
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from numbers import Integral
@@ -8,6 +9,7 @@ from typing import Any, TypeVar, cast
 from . import _checks, _core, _frameworks
 from ._cache import Cache
 from ._errors import InvalidArgument
+from ._hot_cache_calls import EagerCalls
 
 Array = TypeVar("Array")
 
@@ -26,6 +28,20 @@ class HotStats:
     @property
     def hit_rate(self) -> float:
         return self.hits / max(1, self.hits + self.misses)
+
+
+def _traced_calls(eager: EagerCalls, hot: Cache, shared: list[list[int]]) -> Any:
+    """None unless the hot cache's arrays are PyTorch's, since a graph can name no others."""
+    arrays = {
+        layer: [plane._arrays[layer] for plane in hot._planes if layer in plane._arrays]
+        for layer in eager.planes
+    }
+    torch = sys.modules.get("torch")
+    if torch is None or not all(torch.is_tensor(a) for own in arrays.values() for a in own):
+        return None
+    from ._hot_cache_operators import TracedCalls
+
+    return TracedCalls(eager, arrays, shared)
 
 
 class HotCache:
@@ -57,19 +73,18 @@ class HotCache:
         if not all(isinstance(ids, Iterable) for ids in lists):
             raise _checks.invalid_value("shared", lists, "lists of layer ids, such as [[0, 1]]")
         self._hot = _checks.instance(hot, Cache, "hot")
+        layer_lists = [_checks.layers(ids) for ids in lists]
         self._native = _core.HotCache(
             _checks.instance(host, Cache, "host")._native,
             hot._native,
             _checks.integer(slots, "slots"),
             _checks.integer(k, "k"),
             _checks.integer(next_n, "next_n"),
-            [_checks.layers(ids) for ids in lists],
+            layer_lists,
             self._stream(stream),
         )
-        self._planes: dict[int, list[str]] = {}
-        for plane in hot.spec.planes:
-            for layer in plane.layers:
-                self._planes.setdefault(layer, []).append(plane.name)
+        self._eager = EagerCalls(self._native, hot)
+        self._traced = _traced_calls(self._eager, hot, layer_lists)
 
     @property
     def seats(self) -> int:
@@ -97,16 +112,10 @@ class HotCache:
             seats: Each request's seat; by default 0, 1, 2, ... -1 is padding.
             out: Receives the result. It may be `indices`, if those are int32.
         """
-        handle = self._stream(stream)
-        gpu = -1 if self._hot._gpu is None else self._hot._gpu
-
-        def allocate(rows: int, columns: int) -> Any:
-            own = None if stream is None else handle
-            return _frameworks.empty_indices(indices, gpu, rows, columns, own)
-
-        number = _checks.integer(layer, "layer", bits=32)
-        batch = (lengths, block_table, seats, handle)
-        return cast(Array, self._native.fetch(number, indices, batch, out, allocate))
+        number, batch = _checks.integer(layer, "layer", bits=32), (lengths, block_table, seats)
+        if self._is_traced(stream):
+            return cast(Array, self._traced.fetch(number, indices, batch, out))
+        return cast(Array, self._eager.fetch(number, indices, batch, out, stream))
 
     def write(
         self,
@@ -123,19 +132,18 @@ class HotCache:
         `rows` is `[requests * next_n, ...]`, or for a layer of several planes a mapping from name
         to such an array. The other arguments are as for `fetch`.
         """
-        number = _checks.integer(layer, "layer", bits=32)
+        number, batch = _checks.integer(layer, "layer", bits=32), (lengths, block_table, seats)
         if not isinstance(rows, Mapping):
-            names = self._planes.get(number, [""])
+            names = self._eager.planes.get(number, [""])
             if len(names) > 1:
                 raise InvalidArgument(
                     f"layer {number} has the planes {names}; expected rows to map each to its array"
                 )
             rows = {names[0]: rows}
-        arrays = {
-            _checks.text(name, "a plane's name"): _frameworks.borrow_array(array, "rows")
-            for name, array in rows.items()
-        }
-        self._native.write(number, arrays, (lengths, block_table, seats, self._stream(stream)))
+        if self._is_traced(stream):
+            self._traced.write(number, rows, batch)
+        else:
+            self._eager.write(number, rows, batch, stream)
 
     def invalidate(self, seats: Any, start: Any = None, *, stream: Any = None) -> None:
         """Drops the cached rows of `seats` in all layers: from token `start` on, or all rows.
@@ -143,16 +151,26 @@ class HotCache:
         `seats` and `start` are both integers, or both vectors on the hot cache's device. In a
         vector, seat -1 is padding.
         """
-        handle = self._stream(stream)
-        if not isinstance(seats, Integral) and getattr(seats, "ndim", None) != 0:
-            self._native.invalidate_seats(seats, start, handle)
-            return
-        token = 0 if start is None else _checks.integer(start, "start")
-        self._native.invalidate_seat(_checks.integer(seats, "the seat"), token, handle)
+        if isinstance(seats, Integral) or getattr(seats, "ndim", None) == 0:
+            seat = _checks.integer(seats, "the seat")
+            token = 0 if start is None else _checks.integer(start, "start")
+            if self._is_traced(stream):
+                self._traced.invalidate_seat(seat, token)
+            else:
+                self._eager.invalidate_seat(seat, token, stream)
+        elif self._is_traced(stream):
+            self._traced.invalidate_seats(seats, start)
+        else:
+            self._eager.invalidate_seats(seats, start, stream)
 
     def stats(self, *, stream: Any = None) -> HotStats:
         """Waits for `stream`, and returns the counts."""
         return HotStats(**self._native.stats(self._stream(stream)))
+
+    def _is_traced(self, stream: Any) -> bool:
+        """An operator runs on the graph's stream, so a call that names a stream is not one."""
+        can_be = self._traced is not None and stream is None
+        return can_be and _frameworks.is_tracing(sys.modules["torch"])
 
     def _stream(self, stream: Any) -> int:
         return _frameworks.stream_handle(stream, self._hot._current_stream)

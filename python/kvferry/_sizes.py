@@ -1,9 +1,13 @@
-"""Parses sizes such as 4096, 64K, 8GiB and 1.5TB."""
+"""Rounds sizes, and parses those such as 4096, 64K, 8GiB and 1.5TB."""
 
 import re
 from fractions import Fraction
 
 from ._errors import InvalidArgument
+
+
+def round_up(size: int, unit: int) -> int:
+    return -(-size // unit) * unit
 
 
 def parse_size(text: str, option: str) -> int:

@@ -41,6 +41,17 @@ struct alignas(4) MissRange {
   std::uint16_t count;
 };
 
+/// The rows of a request that a fetch may select.
+struct RowRange {
+  std::uint32_t first;
+  std::uint32_t count;
+
+  /// False for kNone.
+  [[nodiscard]] KVFERRY_HOST_DEVICE bool contains(std::uint32_t row) const {
+    return row - first < count;
+  }
+};
+
 struct Counters {
   using Count = unsigned long long;  // The type that CUDA's atomics take.
   Count hits;
@@ -80,6 +91,7 @@ struct SelectionState {
   Divider period;
   std::uint32_t run = 1;
   std::uint32_t offset = 0;
+  std::uint32_t window = INT32_MAX;  ///< In tokens: the narrowest of the planes' windows.
 
   /// How many rows this rank's host cache holds of a request with `tokens` tokens.
   [[nodiscard]] KVFERRY_HOST_DEVICE std::uint32_t rows_of(std::int64_t tokens) const {
@@ -157,6 +169,13 @@ struct FetchCall : DecodeStep {
 
   [[nodiscard]] KVFERRY_HOST_DEVICE std::int64_t first_row(std::uint32_t request) const {
     return std::int64_t{request} * next_n.value;
+  }
+
+  /// For a request of `length` tokens. The window is that of the step's first token.
+  [[nodiscard]] KVFERRY_HOST_DEVICE RowRange selectable(std::int64_t length) const {
+    const std::int64_t tokens = clamp(length, 0, INT32_MAX);
+    const std::uint32_t first = selection.rows_of(tokens - (next_n.value - 1) - selection.window);
+    return {.first = first, .count = selection.rows_of(tokens) - first};
   }
 
   /// `place` counts through a request's `wanted()` indices.

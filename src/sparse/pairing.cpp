@@ -177,6 +177,8 @@ void add_to_selection(SelectionState& selection, const PlaneLayer& first, const 
                  host.spec().name, "'");
   selection.entries = std::min(
       selection.entries, static_cast<std::uint32_t>(host.rows() / selection.rows_per_entry.value));
+  if (const std::int64_t window = host.spec().window; window > 0)
+    selection.window = static_cast<std::uint32_t>(std::min<std::int64_t>(selection.window, window));
   ++selection.target_count;
 }
 

@@ -1,6 +1,7 @@
 """kv.HotCache from Python. Its logic is tested against an oracle in tests/sparse."""
 
 import gc
+import warnings
 from pathlib import Path
 
 import numpy as np
@@ -12,6 +13,8 @@ import kvferry as kv
 
 SLOTS, K, NEXT_N, SEATS, BLOCK, BLOCKS = 48, 8, 2, 3, 4, 40
 DEVICES = ["cpu", pytest.param("cuda", marks=needs_gpu)]
+
+pytestmark = pytest.mark.filterwarnings("ignore:the compiled graph copies")
 
 
 def describe(planes, **options):
@@ -138,6 +141,110 @@ def test_requests_come_and_go_under_a_graph_that_had_no_warm_up():
         return graph.replay
 
     run_steps(Decode("cuda", shared=[range(2)]), capture)
+
+
+@pytest.mark.parametrize("device", DEVICES)
+@pytest.mark.parametrize("dynamic", [False, True])
+def test_requests_come_and_go_in_one_compiled_graph(device, dynamic):
+    backend = "inductor" if device == "cuda" else "aot_eager"
+    torch.compiler.reset()
+    run_steps(
+        Decode(device, shared=[range(2)]),
+        lambda step: torch.compile(step, fullgraph=True, dynamic=dynamic, backend=backend),
+    )
+
+
+@pytest.mark.parametrize("device", DEVICES)
+@pytest.mark.parametrize("backend", ["aot_eager", "inductor"])
+@pytest.mark.parametrize("one_tensor", [False, True])
+def test_a_compiled_graph_reads_the_hot_cache_in_the_programs_order(device, backend, one_tensor):
+    """With two slots, each fetch evicts the rows that attention has just read."""
+    host = torch.arange(32.0).view(2, 4, 4, 1)
+    host = host.pin_memory() if device == "cuda" else host
+    whole = torch.zeros(2, 1, 2, 1, device=device)
+    arrays = list(whole) if one_tensor else [layer.clone() for layer in whole]
+    hot = kv.HotCache(describe({"a": host}), describe({"a": arrays}), slots=2, k=2, shared=[[0, 1]])
+
+    def attend(layer, slots):
+        return (whole[layer] if one_tensor else arrays[layer]).view(-1)[slots]
+
+    def step(indices, row, **batch):
+        first = hot.fetch(0, indices, **batch)
+        before_write = attend(1, first)
+        hot.write(1, row, **batch)
+        after_write = attend(1, first)
+        second = attend(0, hot.fetch(0, indices - 5, **batch))
+        hot.invalidate(0, start=2)
+        return torch.cat([before_write, after_write, second])
+
+    torch.compiler.reset()
+    compiled = torch.compile(step, fullgraph=True, backend=backend)
+    indices, lengths, table = (torch.tensor(n, device=device) for n in ([[6, 7]], [8], [[3, 1]]))
+    for last, new in ((23, -1), (-1, -2)):
+        row = torch.full((1, 1), float(new), device=device)
+        got = compiled(indices, row, lengths=lengths, block_table=table)
+        assert got.tolist() == [[22, last], [22, new], [13, 14]]
+    assert (hot.stats().hits, hot.stats().misses) == (0, 8)
+
+
+@pytest.mark.parametrize("device", DEVICES)
+def test_a_compiled_decode_step_works_in_place(device):
+    decode = Decode(device)
+    arrays = [layer.clone() for layer in decode.slots["scale"]]
+    hot = kv.HotCache(decode.cache, describe({"scale": arrays}), slots=SLOTS, k=K, next_n=NEXT_N)
+    rows, seats = arrays[0][0, : SEATS * NEXT_N].clone(), torch.arange(SEATS, device=device)
+
+    def step(indices):
+        hot.invalidate(seats, decode.lengths)
+        for layer, array in enumerate(arrays):
+            hot.write(layer, rows, **decode.batch)
+            attended = array.flatten(0, 1)[hot.fetch(layer, indices, **decode.batch)]
+            indices = attended[..., 0].int() % 60
+        return indices
+
+    indices = decode.indices()
+    with warnings.catch_warnings():
+        warnings.filterwarnings("error", "the compiled graph copies")
+        assert torch.equal(torch.compile(step, fullgraph=True)(indices), step(indices))
+
+
+def test_a_call_that_names_a_stream_breaks_the_graph():
+    decode = Decode("cpu")
+    indices, fetch = decode.indices(), torch.compile(decode.hot.fetch, backend="aot_eager")
+    decode.check(0, indices, fetch(0, indices, stream=0, **decode.batch))
+
+
+def test_a_compiled_call_checks_its_arguments():
+    decode = Decode("cpu")
+    indices, rows = decode.indices(), {"latent": decode.slots["latent"][0, 0, :6].clone()}
+    for call, words in (
+        (lambda: decode.hot.fetch(5, indices, **decode.batch), "no layer 5"),
+        (lambda: decode.hot.fetch(0, indices[:5], **decode.batch), "5 rows"),
+        (lambda: decode.hot.fetch(0, indices, out=indices.long(), **decode.batch), "out"),
+        (lambda: decode.hot.write(0, rows, **decode.batch), "scale"),
+        (lambda: decode.hot.invalidate(SEATS), "seat"),
+    ):
+        with pytest.raises(kv.InvalidArgument, match=words):
+            torch.compile(call, backend="aot_eager")()
+
+
+@pytest.mark.parametrize("device", DEVICES)
+def test_the_narrowest_window_of_a_selection_holds_for_cached_rows_too(device):
+    options = {"axes": "block token dim", "replicated": True}
+    host = torch.arange(32.0).view(2, 1, 16, 1)
+    host = host.pin_memory() if device == "cuda" else host
+    planes = [
+        kv.Plane("a", [host[0]], window=6, **options),
+        kv.Plane("b", [host[1]], window=4, **options),
+    ]
+    slots = {name: torch.zeros(1, 1, 8, 1, device=device) for name in "ab"}
+    hot = kv.HotCache(kv.Cache(planes, model="test"), describe(slots), slots=8, k=4)
+    indices, table = torch.tensor([[5, 6, 7, 9]], device=device), torch.zeros(1, 1).int().to(device)
+    for length, inside in ((10, [6, 7, 9]), (11, [7, 9])):
+        lengths = torch.tensor([length], device=device)
+        got = hot.fetch(0, indices, lengths=lengths, block_table=table)
+        assert indices[got >= 0].tolist() == inside == slots["a"].view(-1)[got[got >= 0]].tolist()
+    assert hot.stats().out_of_range == 3
 
 
 @needs_gpu

@@ -137,6 +137,8 @@ class DecodingOracle {
         columns_((3 * test_case.slots + entry_rows_ - 1) / entry_rows_),
         shard_(random_.one_in(4) ? TokenShard{.rank = 1, .size = 3, .run = 2 * tokens_per_row_}
                                  : TokenShard{}),
+        window_(random_.one_in(3) ? std::optional(random_.between(1, 2 * test_case.slots))
+                                  : std::nullopt),
         shapes_(choose_shapes()),
         host_(shapes_, test_case.seats * columns_ * entry_rows_,
               {.kind = device.is_gpu() ? Memory::Kind::pinned : Memory::Kind::host}, random_),
@@ -145,6 +147,7 @@ class DecodingOracle {
                                    : std::vector<std::vector<int>>{{0}, {1}, {2}}),
         rows_(host_.describe({.replicated = true,
                               .tokens_per_row = tokens_per_row_,
+                              .window = window_,
                               .block_tokens = entry_rows_ * tokens_per_row_},
                              shard_),
               hot_.describe({.replicated = true}, {}),
@@ -221,6 +224,12 @@ class DecodingOracle {
   [[nodiscard]] bool exists(std::int64_t seat) const { return seat >= 0 && seat < case_.seats; }
   [[nodiscard]] std::int64_t rows_of(std::int64_t tokens) const {
     return std::ranges::lower_bound(last_tokens_, tokens) - last_tokens_.begin();
+  }
+
+  /// Whether the step's first token no longer attends to any token of `row`.
+  bool has_left_window(std::int64_t request, std::int64_t row) {
+    const std::int64_t first_token = nth(batch_lengths_, request) - next_n_;
+    return window_ && first_token - nth(last_tokens_, row) >= *window_;
   }
 
   /// The host cache's row for a seat's `row`, or -1 if the block table has no valid entry for it.
@@ -357,7 +366,7 @@ class DecodingOracle {
       std::map<std::int64_t, std::int64_t> slot_of;
       for (std::int64_t i = request * next_n_ * k; i < (request + 1) * next_n_ * k; ++i) {
         const std::int64_t row = indices[static_cast<std::size_t>(i)];
-        if (row < 0 || row >= rows || host_row(seat, row) < 0) {
+        if (row < 0 || row >= rows || has_left_window(request, row) || host_row(seat, row) < 0) {
           expect(nth(results, i) == -1, "index ", row, " has slot ", nth(results, i));
           counts_.out_of_range += row == -1 || padding ? 0 : 1;
           continue;
@@ -443,6 +452,7 @@ class DecodingOracle {
   std::int64_t entry_rows_;
   std::int64_t columns_;
   TokenShard shard_;
+  std::optional<std::int64_t> window_;
   std::vector<RowShape> shapes_;
   MirroredCache host_;
   MirroredCache hot_;

@@ -79,14 +79,13 @@ class CpuResolver {
 
   void list_wanted(std::uint32_t request, bool seated) {
     const FetchCall& fetch = *fetch_;
-    const std::uint32_t rows =
-        seated ? fetch.selection.rows_of(element(fetch.lengths, request)) : 0;
+    const RowRange rows = fetch.selectable(seated ? element(fetch.lengths, request) : 0);
     table_.assign(probes_.size(), {.row = kNone, .slot = kNone});
     distinct_.clear();
     for (std::uint32_t place = 0; place < fetch.wanted(); ++place) {
       const auto index = static_cast<std::uint64_t>(fetch.index(request, place));
       entries_[place] = kNone;
-      if (index >= rows) continue;
+      if (index > INT32_MAX || !rows.contains(static_cast<std::uint32_t>(index))) continue;
       const std::uint32_t entry = entries_[place] = probe(static_cast<std::uint32_t>(index));
       if (table_[entry].row == kNone) distinct_.push_back(entry);
       table_[entry].row = static_cast<std::uint32_t>(index);

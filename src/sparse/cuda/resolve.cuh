@@ -16,7 +16,7 @@ struct alignas(16) ResolveCounts {
   std::uint32_t zone_misses[kMaxZones];
   std::uint32_t zone_next[kMaxZones];
   std::uint32_t misses;
-  std::uint32_t rows;  ///< The number of rows that the request has.
+  RowRange rows;
 };
 
 inline std::size_t resolve_shared_bytes(ProbeSequence probes, std::uint32_t slots,
@@ -179,7 +179,7 @@ class RequestResolver {
     }
   }
 
-  /// A row past the request's end is inserted too, but never gets a slot.
+  /// A row that may not be selected is inserted too, but never gets a slot.
   __device__ __forceinline__ void insert(std::uint32_t place, std::int32_t index) {
     std::uint32_t entry = index == -1 ? kPadding : kOutOfRange;
     if (index >= 0) {
@@ -194,28 +194,28 @@ class RequestResolver {
     entries_[place] = static_cast<std::uint16_t>(entry);
   }
 
-  /// Stores the request's number of rows. Returns false, on thread 0 only, if the request is
+  /// Stores the rows that may be selected. Returns false, on thread 0 only, if the request is
   /// padding.
   __device__ __forceinline__ bool load_length() {
     if (threadIdx.x != 0) return true;
     const std::int64_t length = element(fetch_.lengths, request());
-    counts_.rows = fetch_.selection.rows_of(length);
+    counts_.rows = fetch_.selectable(length);
     return length > 0;
   }
 
   __device__ __forceinline__ std::uint32_t look_up(std::uint32_t slot, std::uint32_t row,
-                                                   std::uint32_t rows) {
+                                                   RowRange rows) {
     std::uint32_t entry = probes_.first(row);
     std::uint32_t found = 0;
 #pragma unroll 1
     while ((found = rows_[entry]) != kNone && found != row) entry = probes_.next(entry);
-    if (found >= rows) return row == kNone ? kEmpty : kCold;
+    if (!rows.contains(found)) return row == kNone ? kEmpty : kCold;
     slots_[entry] = static_cast<std::uint16_t>(slot);
     return kHit;
   }
 
   __device__ __forceinline__ void find_kinds() {
-    const std::uint32_t rows = counts_.rows;
+    const RowRange rows = counts_.rows;
     for_each_quad([&](std::uint32_t quad, std::uint32_t first) {
       const uint4 four = slot_rows_[quad];
       std::uint32_t kinds = look_up(first, four.x, rows) | look_up(first + 1, four.y, rows) << 8U |
@@ -271,7 +271,7 @@ class RequestResolver {
     for_each_place([&](std::uint32_t place) {
       const std::uint32_t entry = entries_[place] & ~kOwner;
       const std::uint32_t host_row =
-          is_missing(entries_[place]) && rows_[entry] < counts_.rows
+          is_missing(entries_[place]) && counts_.rows.contains(rows_[entry])
               ? fetch_.selection.host_row(fetch_.block_table, request(), rows_[entry])
               : kNone;
       if (host_row == kNone) {
