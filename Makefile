@@ -4,9 +4,10 @@ PYTHON ?= python3
 STRICT ?= OFF
 # Whether a folder is compiled as one file: faster from scratch, slower after an edit.
 UNITY ?= ON
-# The GPU back end is built for the GPUs that are here, and left out if there is none. To build it
-# anyway, name architectures as CMake does: CUDAARCHS="80-real;90-real".
-ARCHS := $(or $(CUDAARCHS),$(shell nvidia-smi -L >/dev/null 2>&1 && echo native))
+# The GPU back end is built for the supported GPUs that are here, and left out if there is none. To
+# build it anyway, name architectures as CMake does: CUDAARCHS="80-real;90-real".
+ARCHS := $(or $(CUDAARCHS),$(shell nvidia-smi --query-gpu=compute_cap --format=csv,noheader 2>/dev/null | \
+  awk '$$1 + 0 >= 8 { print $$1 * 10 "-real" }' | sort -u | paste -sd ';'))
 # With ON, a missing nvcc is an error.
 KVFERRY_CUDA ?= AUTO
 LOCAL_CUDA := $(if $(ARCHS)$(filter ON,$(KVFERRY_CUDA)),$(KVFERRY_CUDA),OFF)

@@ -65,6 +65,9 @@ add_executable(kvferry_tests
   topk/route_test.cpp
   topk/topk_test.cpp
   sparse/hot_cache_test.cpp)
+if(KVFERRY_HAS_CUDA)
+  target_sources(kvferry_tests PRIVATE runtime/cuda/check_test.cpp)
+endif()
 kvferry_warnings(kvferry_tests)
 kvferry_unity_by_folder(kvferry_tests)
 target_compile_definitions(kvferry_tests PRIVATE KVFERRY_TESTS_FOLDER="${CMAKE_CURRENT_SOURCE_DIR}")

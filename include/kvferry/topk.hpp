@@ -31,8 +31,10 @@ struct TopkOptions {
   std::int64_t compress_ratio = 1;
   Integers starts{};  ///< With `ends`, one for each row; replaces `lengths`.
   Integers ends{};
-  Integers block_table{};  ///< A row for each request.
+  Integers block_table{};  ///< A row for each request, unless there are `table_rows`.
   std::int64_t block_tokens = 0;
+  Integers table_rows{};  ///< One for each request.
+  Integers offsets{};     ///< One for each request; replaces `block_table`.
   bool deterministic = false;
   std::int64_t out_stride = 0;  ///< The row stride of the result; 0 means k.
   const Domains* domains = nullptr;

@@ -31,8 +31,9 @@ Scores to_scores(const Borrowed& array) {
 /// `allocate(scores, gpu, rows, k, stream)` makes the result if `out` is None.
 nb::object select(nb::handle scores_array, nb::handle k_value, nb::handle lengths,
                   nb::handle next_n, nb::handle compress_ratio, nb::handle starts, nb::handle ends,
-                  nb::handle block_table, nb::handle block_tokens, bool deterministic,
-                  nb::object out, const Domains* domains, nb::handle stream, nb::handle allocate) {
+                  nb::handle block_table, nb::handle block_tokens, nb::handle table_rows,
+                  nb::handle offsets, bool deterministic, nb::object out, const Domains* domains,
+                  nb::handle stream, nb::handle allocate) {
   const Borrowed input(scores_array, "scores", 2);
   const Scores scores = to_scores(input);
   const std::int64_t k = to_integer(k_value, "k");
@@ -46,6 +47,8 @@ nb::object select(nb::handle scores_array, nb::handle k_value, nb::handle length
       .ends = operands.integers(ends, "ends", 1),
       .block_table = operands.integers(block_table, "block_table", 2),
       .block_tokens = block_tokens.is_none() ? 0 : to_integer(block_tokens, "block_tokens"),
+      .table_rows = operands.integers(table_rows, "table_rows", 1),
+      .offsets = operands.integers(offsets, "offsets", 1),
       .deterministic = deterministic,
       .domains = domains,
       .stream =
@@ -80,7 +83,8 @@ void bind_topk(nb::module_& module) {
       .def("sm_counts", &Domains::sm_counts);
   module.attr("MIN_SHARDED_SCORES") = DomainOptions{}.min_scores;
   const auto any = nb::arg().none();
-  module.def("topk", select, any, any, any, any, any, any, any, any, any, any, any, any, any, any);
+  module.def("topk", select, any, any, any, any, any, any, any, any, any, any, any, any, any, any,
+             any, any);
 }
 
 }  // namespace kvferry::python

@@ -20,6 +20,8 @@ def topk(
     ends: Any = None,
     block_table: Any = None,
     block_tokens: int | None = None,
+    table_rows: Any = None,
+    offsets: Any = None,
     deterministic: bool = False,
     out: Array | None = None,
     domains: Domains | None = None,
@@ -39,16 +41,13 @@ def topk(
     result: Array
     allocate: _frameworks.Allocator = _frameworks.empty_indices
     if torch is not None and isinstance(scores, torch.Tensor):
-        # A compiler, a tracer and a lazily negated tensor all need PyTorch's dispatcher.
-        if (
-            torch.compiler.is_dynamo_compiling()
-            or torch._C._len_torch_dispatch_stack()
-            or scores.is_neg()
-        ):
-            from ._torch_operator import traced_topk
+        # A lazily negated tensor needs PyTorch's dispatcher too.
+        if _frameworks.is_tracing(torch) or scores.is_neg():
+            from ._topk_operator import traced_topk
 
-            rows = (lengths, next_n, compress_ratio, starts, ends, block_table, block_tokens)
-            result = traced_topk(scores, k, rows, deterministic, out, domains, stream)
+            rows = (lengths, next_n, compress_ratio, starts, ends)
+            mapping = (block_table, block_tokens, table_rows, offsets)
+            result = traced_topk(scores, k, rows + mapping, deterministic, out, domains, stream)
             return result
         allocate = _frameworks.tensor_allocator(torch)
     result = _core.topk(  # type: ignore[assignment]  # A call to `cast` would cost time.
@@ -61,6 +60,8 @@ def topk(
         ends,
         block_table,
         block_tokens,
+        table_rows,
+        offsets,
         deterministic,
         out,
         None if domains is None else domains._native,

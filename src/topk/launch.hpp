@@ -13,8 +13,8 @@ namespace kvferry::detail::topk {
 /// The first call for a device also loads its kernels, and is safe during a graph capture.
 GpuCaps gpu_caps(int device);
 
-/// The largest cluster size, up to `most`, that can be launched on a partition's stream.
-std::uint32_t largest_cluster(Stream stream, std::uint32_t most);
+/// The largest clusters, up to `most` blocks, that can be launched on a partition's stream.
+ClusterLimits cluster_limits(Stream stream, std::uint32_t most);
 
 /// Enqueues one kernel. Call `gpu_caps` first. The route must satisfy `can_run`.
 void launch(const KernelRoute& route, const Problem& problem, Stream stream);

@@ -30,10 +30,10 @@ Partitions::Partitions(const DomainOptions& options) : options_(options) {
   const topk::GpuCaps whole = topk::gpu_caps(options.gpu);
   partitions_ = gpu::partition(options.gpu, options.count, options.balanced);
   for (const gpu::Partition& partition : partitions_) {
-    const std::uint32_t most =
-        std::min(whole.largest_cluster, options.balanced ? kBalancedCluster : kStrictCluster);
+    const std::uint32_t most = std::min(whole.clusters.medium_blocks,
+                                        options.balanced ? kBalancedCluster : kStrictCluster);
     partition_caps_.push_back({.sm_count = partition.sm_count,
-                               .largest_cluster = topk::largest_cluster(partition.stream, most),
+                               .clusters = topk::cluster_limits(partition.stream, most),
                                .shared_bytes = whole.shared_bytes,
                                .overlaps = false});
     events_.push_back(make_event());

@@ -14,6 +14,27 @@ constexpr std::int64_t kMaxInt32 = std::numeric_limits<std::int32_t>::max();
 
 using detail::validate;
 
+/// The options that map indices to other numbers. `unit` is the caller's word for a request.
+void validate_mapping(const TopkOptions& options, std::int64_t requests, const char* unit,
+                      const MatrixView& out) {
+  const bool names_rows = options.table_rows.item_bytes != 0;
+  if (options.block_table.item_bytes != 0) {
+    require_within(options.block_tokens, 1, kMaxWidth, "block_tokens");
+    require_within(options.block_table.rows, 0, kMaxRows, "the length of block_table");
+    require(options.offsets.item_bytes == 0, "give block_table or offsets; not both");
+  } else {
+    require(options.block_tokens == 0, "block_tokens is ", options.block_tokens,
+            ", but there is no block_table");
+    require(!names_rows, "there are table_rows, but no block_table");
+  }
+  require(options.table_rows.columns == 1 && options.offsets.columns == 1,
+          "table_rows and offsets have one column");
+  validate(options.block_table, "block_table", names_rows ? options.block_table.rows : requests,
+           unit, out);
+  validate(options.table_rows, "table_rows", requests, unit, out);
+  validate(options.offsets, "offsets", requests, unit, out);
+}
+
 void validate(const TopkOptions& options, const Scores& scores, const MatrixView& out) {
   const bool decode = options.lengths.item_bytes != 0;
   const bool prefill = options.starts.item_bytes != 0;
@@ -28,19 +49,13 @@ void validate(const TopkOptions& options, const Scores& scores, const MatrixView
           ", but there are no lengths for it to divide");
   require_within(options.compress_ratio, 1, kMaxInt32 / std::max(1L, scores.width),
                  "compress_ratio");
-  if (options.block_table.item_bytes != 0) {
-    require_within(options.block_tokens, 1, kMaxWidth, "block_tokens");
-  } else {
-    require(options.block_tokens == 0, "block_tokens is ", options.block_tokens,
-            ", but there is no block_table");
-  }
   require(options.lengths.columns == 1 && options.starts.columns == 1 && options.ends.columns == 1,
           "lengths, starts and ends have one column");
   const std::int64_t requests = scores.rows / options.next_n;
   validate(options.lengths, "lengths", requests, "request", out);
   validate(options.starts, "starts", scores.rows, "row", out);
   validate(options.ends, "ends", scores.rows, "row", out);
-  validate(options.block_table, "block_table", requests, prefill ? "row" : "request", out);
+  validate_mapping(options, requests, prefill ? "row" : "request", out);
 }
 
 }  // namespace
@@ -81,7 +96,9 @@ Problem Problem::of(const Scores& scores, std::int64_t k, std::int32_t* out,
           .lengths = options.lengths,
           .starts = options.starts,
           .ends = options.ends,
-          .block_table = options.block_table};
+          .block_table = options.block_table,
+          .table_rows = options.table_rows,
+          .offsets = options.offsets};
 }
 
 }  // namespace kvferry::detail::topk

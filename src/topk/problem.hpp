@@ -12,6 +12,7 @@ namespace kvferry::detail::topk {
 
 constexpr std::int64_t kMaxWidth = std::int64_t{1} << 30;
 constexpr std::int64_t kMaxRows = std::int64_t{1} << 26;
+constexpr std::int64_t kPastInt32 = std::int64_t{1} << 31;
 
 constexpr std::uint32_t kSignBit = 0x80000000U;
 constexpr std::uint32_t kFloatInfinity = 0x7F800000U;
@@ -42,6 +43,8 @@ struct Problem {
   Integers starts;
   Integers ends;
   Integers block_table;
+  Integers table_rows;
+  Integers offsets;
 
   /// Validates the arguments of `kvferry::topk`.
   static Problem of(const Scores& scores, std::int64_t k, std::int32_t* out,
@@ -64,17 +67,30 @@ struct Problem {
     return range;
   }
 
-  /// The output value for the score at `index` of `row`: the index, mapped by the block table if
-  /// any.
+  /// Whether `result` differs from its index.
+  [[nodiscard]] KVFERRY_HOST_DEVICE bool maps_indices() const {
+    return block_table.item_bytes != 0 || offsets.item_bytes != 0;
+  }
+
+  /// The output value for the score at `index` of `row`.
   [[nodiscard]] KVFERRY_HOST_DEVICE std::int32_t result(std::uint32_t row,
                                                         std::uint32_t index) const {
-    if (block_table.item_bytes == 0) return static_cast<std::int32_t>(index);
-    const std::uint32_t entry = block_tokens.split(index);
-    if (std::int64_t{entry} >= block_table.columns) return -1;
-    const std::int64_t block =
-        clamp(element(block_table, next_n.quotient(row), entry), -1, std::int64_t{1} << 31);
-    const std::int64_t slot = block * block_tokens.value + index;
+    if (!maps_indices()) return static_cast<std::int32_t>(index);
+    const std::uint32_t request = next_n.quotient(row);
+    const std::int64_t slot =
+        offsets.item_bytes != 0 ? clamp(element(offsets, request), -kPastInt32, kPastInt32) + index
+                                : slot_in_table(request, index);
     return slot < 0 || slot > INT32_MAX ? -1 : static_cast<std::int32_t>(slot);
+  }
+
+  /// Negative if the table has no block for the index.
+  [[nodiscard]] KVFERRY_HOST_DEVICE std::int64_t slot_in_table(std::uint32_t request,
+                                                               std::uint32_t index) const {
+    const std::int64_t row = table_rows.item_bytes != 0 ? element(table_rows, request) : request;
+    const std::uint32_t entry = block_tokens.split(index);
+    if (row < 0 || row >= block_table.rows || std::int64_t{entry} >= block_table.columns) return -1;
+    const std::int64_t block = element(block_table, static_cast<std::uint32_t>(row), entry);
+    return clamp(block, -1, kPastInt32) * block_tokens.value + index;
   }
 };
 

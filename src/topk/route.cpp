@@ -12,12 +12,8 @@ namespace {
 
 using Kind = KernelRoute::Kind;
 
-constexpr std::uint32_t kSmallBlock = 256;
-constexpr std::uint32_t kMediumBlock = 512;
-constexpr std::uint32_t kLargeBlock = 1024;
-
-// An SM holds one large block, two medium ones or four small ones. With more rows than SMs, smaller
-// blocks are faster, because one block reads while another selects.
+// With more rows than SMs, smaller blocks are faster, because one block reads while another
+// selects.
 
 bool medium_block_has_room(const ProblemShape& shape) {
   return 4 * shape.k <= kScoresPerThread * kMediumBlock;
@@ -40,8 +36,9 @@ KernelRoute for_long_rows(const ProblemShape& shape, const GpuCaps& caps) {
   const std::uint32_t spare_sms =
       std::max(std::min(sms_per_row, 2U), caps.sm_count * 3 / 4 / std::max(1U, shape.rows));
   const std::uint32_t tiles = shape.width / (kScoresPerThread * kMediumBlock);
-  const std::uint32_t cluster =
-      std::bit_floor(std::max(1U, std::min({caps.largest_cluster, spare_sms, tiles})));
+  const std::uint32_t limit =
+      caps.clusters.of(medium_block_has_room(shape) ? kMediumBlock : kLargeBlock);
+  const std::uint32_t cluster = std::bit_floor(std::max(1U, std::min({limit, spare_sms, tiles})));
   const bool wants_large_block =
       cluster == 1 ? shape.rows <= caps.sm_count : cluster > 2 && tiles >= 8 * cluster;
   return {
@@ -75,7 +72,7 @@ bool can_run(const KernelRoute& route, const ProblemShape& shape, const GpuCaps&
   return built && shared_bytes(route, shape) <= caps.shared_bytes &&
          (!in_registers || shape.width <= kScoresPerThread * route.threads) &&
          (route.kind == Kind::cluster) == (route.cluster > 1) &&
-         route.cluster <= caps.largest_cluster;
+         route.cluster <= caps.clusters.of(route.threads);
 }
 
 KernelRoute choose_route(const ProblemShape& shape, const GpuCaps& caps) {

@@ -13,11 +13,27 @@ constexpr std::uint32_t kScoresPerThread = 16;
 /// A histogram bin with at most this many scores is ranked by comparing all pairs.
 constexpr std::uint32_t kMaxPairwise = 128;
 
+// An SM holds one large block, two medium ones or four small ones.
+constexpr std::uint32_t kSmallBlock = 256;
+constexpr std::uint32_t kMediumBlock = 512;
+constexpr std::uint32_t kLargeBlock = 1024;
+
+/// The most blocks that a cluster can have; 1 if the GPU has no clusters. Where a hardware group
+/// has few SMs, as on an H20 or a MIG slice, it holds fewer large blocks than medium ones.
+struct ClusterLimits {
+  std::uint32_t medium_blocks = 1;
+  std::uint32_t large_blocks = 1;
+
+  [[nodiscard]] std::uint32_t of(std::uint32_t threads) const {
+    return threads == kLargeBlock ? large_blocks : medium_blocks;
+  }
+};
+
 /// What the router knows about a GPU, or about one partition of a GPU.
 struct GpuCaps {
   std::uint32_t sm_count = 0;
-  std::uint32_t largest_cluster = 1;  ///< 1 if the GPU has no clusters.
-  std::uint32_t shared_bytes = 0;     ///< The most shared memory that a block can have.
+  ClusterLimits clusters{};
+  std::uint32_t shared_bytes = 0;  ///< The most shared memory that a block can have.
   bool overlaps = false;  ///< Whether a kernel can be set up while the previous kernel still runs.
 };
 

@@ -17,7 +17,7 @@ namespace {
 namespace inner = detail::topk;
 using Kind = inner::KernelRoute::Kind;
 
-constexpr inner::GpuCaps kCaps{.sm_count = 132, .largest_cluster = 16, .shared_bytes = 227U << 10U};
+constexpr inner::GpuCaps kCaps{.sm_count = 132, .clusters = {16, 16}, .shared_bytes = 227U << 10U};
 
 template <typename Format, std::uint32_t Threads, Kind Which>
 void select_row(const inner::KernelArgs& arguments) {

@@ -7,11 +7,13 @@ import pytest
 
 import kvferry as kv
 from kvferry._cli import findings
-from kvferry._cli.findings import Driver, Trial
+from kvferry._cli.findings import Driver, Gpu, Trial
 from kvferry._cli.placement import pool_pages_by_node
 from kvferry._core import memory_limit
 from kvferry._libraries import packaged_nixl
 from kvferry._main import main
+
+T4, A100, H100 = Gpu("Tesla T4", (7, 5)), Gpu("A100", (8, 0)), Gpu("H100", (9, 0))
 
 
 def test_doctor_reports_this_machine(cli):
@@ -39,10 +41,13 @@ def test_doctor_fails_for_a_missing_ucx_but_reports_the_other_checks(capsys, tmp
     ("finding", "remedy"),
     [
         (findings.gpus(None, 0)[-1], "--gpus all"),
-        (findings.gpus(Driver(12040, ("A100",)), 0)[-1], "12.8"),
+        (findings.gpus(Driver(12040, (A100,)), 0)[-1], "12.8"),
         (findings.gpus(Driver(13000, ()), 0)[-1], "CUDA_VISIBLE_DEVICES"),
-        (findings.gpus(Driver(13000, ("H100",)), 0)[-1], "nvcc"),
-        (findings.gpus(Driver(13000, ("H100",)), 1)[-1], None),
+        (findings.gpus(Driver(13000, (H100,)), 0)[-1], "nvcc"),
+        (findings.gpus(Driver(13000, (H100,)), 1)[-1], None),
+        (findings.gpus(Driver(13000, (A100,)), 1)[-1], None),
+        (findings.gpus(Driver(13000, (T4,)), 0)[-1], "capability 8.0 or later"),
+        (findings.gpus(Driver(13000, (H100, T4)), 2)[-1], "capability 8.0 or later"),
         (findings.numa(0, 1, Counter({1: 8})), None),
         (findings.numa(0, None, Counter({0: 8})), None),
         (findings.numa(0, 1, Counter({0: 2, 1: 6})), "memory of node 1"),

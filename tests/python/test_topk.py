@@ -61,6 +61,38 @@ def test_what_a_block_table_does_not_cover_is_minus_one(device):
     assert result.tolist() == [[11, -1, -1, -1, -1, -1, -1]]
 
 
+@pytest.mark.parametrize("deterministic", [False, True])
+@pytest.mark.parametrize("width", [6, 300, 40_000])
+def test_table_rows_and_offsets(device, deterministic, width):
+    scores, table = random_scores(6, width, device), torch.randperm(2 * width).view(2, -1)
+    indices = expected(scores, 8).cpu().long()
+
+    def check(wanted, **options):
+        options = {name: torch.as_tensor(each, device=device) for name, each in options.items()}
+        tokens = 1 if "block_table" in options else None
+        got = kv.topk(
+            scores, 8, next_n=2, block_tokens=tokens, deterministic=deterministic, **options
+        )
+        wanted = wanted.where((indices >= 0) & (wanted >= 0) & (wanted < 2**31), -1)
+        assert got.sort().values.tolist() == wanted.sort().values.tolist()
+
+    slots = table[[1, 1, 0, 0, 1, 1]].gather(1, indices.clamp(min=0))
+    check(slots, block_table=table, table_rows=[1, 0, 1])
+    slots[2:] = -1
+    check(slots, block_table=table, table_rows=[1, 2, -1])
+    for offsets in ([7, 0, -3], [2**31 - 3, 2**62, -(2**62)]):
+        check(indices + torch.tensor(offsets).repeat_interleave(2)[:, None], offsets=offsets)
+
+
+def test_table_rows_and_offsets_under_torch_compile():
+    def step(scores):
+        paged = kv.topk(scores, 1, block_table=[[0], [5]], block_tokens=4, table_rows=[1])
+        return paged, kv.topk(scores, 1, offsets=[100])
+
+    compiled = torch.compile(step, fullgraph=True, backend="aot_eager")
+    assert [each.item() for each in compiled(torch.arange(4.0)[None])] == [23, 103]
+
+
 def test_prefill_counts_from_the_start(device):
     scores = torch.arange(10.0, device=device).expand(3, 10)
     starts, ends = torch.tensor([[2, 7, 5], [8, 8, 4]], device=device)
@@ -177,6 +209,10 @@ TABLE = np.zeros((4, 2), np.int32)
         ({"block_table": TABLE}, "needs block_tokens"),
         ({"block_tokens": 4}, "no block_table"),
         ({"block_table": TABLE[:2], "block_tokens": 4}, "length of block_table is 2"),
+        ({"table_rows": FOUR}, "table_rows, but no block_table"),
+        ({"block_table": TABLE, "block_tokens": 4, "table_rows": [0]}, "length of table_rows is 1"),
+        ({"block_table": TABLE, "block_tokens": 4, "offsets": FOUR}, "or offsets; not both"),
+        ({"offsets": FOUR[:3]}, "length of offsets is 3; expected 4"),
         ({"deterministic": "yes"}, "deterministic is 'yes'"),
         ({"out": TABLE.astype(np.int64)}, "out is int64"),
         ({"out": TABLE[:3]}, r"out has shape \[3, 2\]; expected \[4, 2\]"),

@@ -16,16 +16,17 @@ using detail::topk::GpuCaps;
 using detail::topk::KernelRoute;
 using detail::topk::ProblemShape;
 
-constexpr GpuCaps kLarge{.sm_count = 132, .largest_cluster = 16, .shared_bytes = 227U << 10U};
+constexpr GpuCaps kLarge{.sm_count = 132, .clusters = {16, 16}, .shared_bytes = 227U << 10U};
 constexpr GpuCaps kNoClusters{.sm_count = 108, .shared_bytes = 163U << 10U};
-constexpr GpuCaps kSmall{.sm_count = 8, .largest_cluster = 2, .shared_bytes = 99U << 10U};
+constexpr GpuCaps kSmall{.sm_count = 8, .clusters = {2, 2}, .shared_bytes = 99U << 10U};
+constexpr GpuCaps kSmallGroups{.sm_count = 78, .clusters = {16, 10}, .shared_bytes = 227U << 10U};
 
 std::string route_of(std::uint32_t rows, std::uint32_t width, const GpuCaps& caps) {
   return detail::concat(choose_route({.rows = rows, .width = width, .k = 2048}, caps));
 }
 
 TEST(KernelRoute, EveryShapeHasARunnableRoute) {
-  for (const GpuCaps& caps : {kLarge, kNoClusters, kSmall}) {
+  for (const GpuCaps& caps : {kLarge, kNoClusters, kSmall, kSmallGroups}) {
     for (const std::uint32_t rows : {1U, 2U, 7U, 33U, 66U, 67U, 133U, 1024U, 1U << 26U}) {
       for (const std::uint32_t width : {0U, 1U, 4096U, 4097U, 16384U, 16385U, 100000U, 1U << 30U}) {
         for (const std::uint32_t k : {1U, 512U, 2048U, 2049U, 4096U}) {
@@ -48,6 +49,13 @@ TEST(KernelRoute, DependsOnTheShapeAndTheGpu) {
   EXPECT_EQ(route_of(8, 262144, kSmall), "stream 512");
 }
 
+TEST(KernelRoute, AClusterFitsTheLimitForItsOwnBlocks) {
+  EXPECT_EQ(route_of(1, 1U << 21U, kLarge), "cluster 16x1024");
+  EXPECT_EQ(route_of(1, 1U << 21U, kSmallGroups), "cluster 16x512");
+  const ProblemShape needs_large_blocks{.rows = 1, .width = 262144, .k = 4096};
+  EXPECT_EQ(detail::concat(choose_route(needs_large_blocks, kSmallGroups)), "cluster 8x1024");
+}
+
 TEST(KernelRoute, TooLittleSharedMemoryIsNamed) {
   const auto error = error_of([] { route_of(1, 100000, {.sm_count = 1, .shared_bytes = 49152}); });
   EXPECT_TRUE(is_error(error, ErrorCode::system, {"shared memory", "49152 B"}));
@@ -58,7 +66,7 @@ std::vector<GpuCaps> topology(const std::vector<std::uint32_t>& sm_counts) {
   partition_caps.reserve(sm_counts.size());
   for (const std::uint32_t sms : sm_counts) {
     partition_caps.push_back(
-        {.sm_count = sms, .largest_cluster = 8, .shared_bytes = kLarge.shared_bytes});
+        {.sm_count = sms, .clusters = {8, 8}, .shared_bytes = kLarge.shared_bytes});
   }
   return partition_caps;
 }

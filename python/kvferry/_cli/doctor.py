@@ -11,12 +11,13 @@ from .._errors import Error
 from .._models import Model, attention
 from . import console, findings, placement
 from .cluster import Cluster, Scenario, free_host_bytes
-from .findings import Driver, Finding, Trial
+from .findings import Driver, Finding, Gpu, Trial
 from .layouts import parse_layout
 
 _ONE_RANK = parse_layout("tp1")
 _PROBE = Scenario(Model("doctor", attention(range(2), 2, 128)), _ONE_RANK, _ONE_RANK, 64)
 _TIMEOUT_SECONDS = 15
+_CAPABILITY_MAJOR, _CAPABILITY_MINOR = 75, 76  # Values of CUdevice_attribute.
 
 
 def _try_lane(lane: str, device: str = "cpu", **options: object) -> Trial:
@@ -44,16 +45,21 @@ def _driver() -> Driver | None:
         cuda = ctypes.CDLL("libcuda.so.1")
     except OSError:
         return None
-    version, count, device = ctypes.c_int(), ctypes.c_int(), ctypes.c_int()
-    name, names = ctypes.create_string_buffer(256), []
+    version, count = ctypes.c_int(), ctypes.c_int()
     cuda.cuDriverGetVersion(ctypes.byref(version))
     if cuda.cuInit(0) == 0:
         cuda.cuDeviceGetCount(ctypes.byref(count))
-    for index in range(count.value):
-        cuda.cuDeviceGet(ctypes.byref(device), index)
-        cuda.cuDeviceGetName(name, len(name), device)
-        names.append(name.value.decode(errors="replace"))
-    return Driver(version.value, tuple(names))
+    return Driver(version.value, tuple(_gpu(cuda, index) for index in range(count.value)))
+
+
+def _gpu(cuda: ctypes.CDLL, index: int) -> Gpu:
+    device, major, minor = ctypes.c_int(), ctypes.c_int(), ctypes.c_int()
+    name = ctypes.create_string_buffer(256)
+    cuda.cuDeviceGet(ctypes.byref(device), index)
+    cuda.cuDeviceGetName(name, len(name), device)
+    cuda.cuDeviceGetAttribute(ctypes.byref(major), _CAPABILITY_MAJOR, device)
+    cuda.cuDeviceGetAttribute(ctypes.byref(minor), _CAPABILITY_MINOR, device)
+    return Gpu(name.value.decode(errors="replace"), (major.value, minor.value))
 
 
 def _cards() -> list[str]:

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from . import console
 
 _OLDEST_CUDA = 12080  # CUDA 12.8, in the driver's encoding.
+_OLDEST_GPU = (8, 0)
 _MOVED = "it has moved a cache"
 _NO_TRANSFER = "Agents cannot transfer."
 _MEND_THE_CAUSE = "Mend that cause, and run this check again."
@@ -23,10 +24,16 @@ class Finding:
 
 
 @dataclass(frozen=True)
+class Gpu:
+    name: str
+    capability: tuple[int, int]
+
+
+@dataclass(frozen=True)
 class Driver:
     cuda: int
     """The newest CUDA version that the driver supports, as 1000 * major + 10 * minor."""
-    gpus: tuple[str, ...]
+    gpus: tuple[Gpu, ...]
 
 
 @dataclass(frozen=True)
@@ -47,10 +54,18 @@ def gpus(driver: Driver | None, usable: int) -> list[Finding]:
     version = f"it runs CUDA up to {driver.cuda // 1000}.{driver.cuda % 1000 // 10}"
     if driver.cuda < _OLDEST_CUDA:
         return [Finding("driver", version, on_cpu, "Install one for CUDA 12.8 or later.")]
-    names = ", ".join(driver.gpus)
+    names = ", ".join(gpu.name for gpu in driver.gpus)
     if not driver.gpus:
         remedy = "Check nvidia-smi and CUDA_VISIBLE_DEVICES."
         found = Finding("GPUs", "the driver shows none", on_cpu, remedy)
+    elif old := next((gpu for gpu in driver.gpus if gpu.capability < _OLDEST_GPU), None):
+        major, minor = old.capability
+        found = Finding(
+            "GPUs",
+            f"{names}, but the {old.name} has compute capability {major}.{minor}",
+            "No kernel of kvferry's can run on it.",
+            "Use GPUs of compute capability 8.0 or later, such as the A100, L4, H100 and B200.",
+        )
     elif not usable:
         fact = f"{names}, but kvferry was built without CUDA, or for a newer driver"
         remedy = "Install kvferry again, with an nvcc no newer than the driver on the PATH."

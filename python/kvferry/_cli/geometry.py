@@ -11,14 +11,11 @@ from numpy.typing import NDArray
 
 from .._errors import InvalidArgument
 from .._models import ITEM_BYTES, Model, PlaneShape
+from .._sizes import round_up
 from .._spec import Heads
 from .layouts import ParallelLayout, RankPosition
 
 _ALIGNMENT = 256
-
-
-def _round_up(value: int, unit: int) -> int:
-    return -(-value // unit) * unit
 
 
 @dataclass(frozen=True)
@@ -117,10 +114,8 @@ class RankGeometry:
             plane = sections[0].plane
             for layer in filter(plane.layers.__contains__, layers):
                 blocks = 2 if plane.state else len(self.shuffled_blocks)
-                slabs.append(
-                    Slab(layer, sections, blocks, _round_up(sections[-1].stop, 16), offset)
-                )
-                offset += _round_up(slabs[-1].size, _ALIGNMENT)
+                slabs.append(Slab(layer, sections, blocks, round_up(sections[-1].stop, 16), offset))
+                offset += round_up(slabs[-1].size, _ALIGNMENT)
         if not slabs:
             raise InvalidArgument(
                 f"layout '{self.layout.text}' gives stage {self.position.stage} only layers "
@@ -148,7 +143,7 @@ class RankGeometry:
                 )
             sections = blocks.setdefault(plane.follows or plane.name, [])
             rows = 1 if plane.state else self.block_tokens // plane.tokens_per_row
-            offset = _round_up(sections[-1].stop, 4) if sections else 0
+            offset = round_up(sections[-1].stop, 4) if sections else 0
             sections.append(BlockSection(plane, heads, rows, offset, self.layout.head_major))
         return [tuple(sections) for sections in blocks.values()]
 

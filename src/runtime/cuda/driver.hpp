@@ -7,11 +7,15 @@
 
 namespace kvferry::detail::gpu {
 
+constexpr unsigned kOldestDriver = 12080;
+
 /// Driver functions are looked up at run time, so that the library loads where there is no driver.
-template <typename Function>
-Function* entry_point(const char* name, unsigned abi_version = 12000) {
+template <typename Function, unsigned AbiVersion = 12000>
+Function* entry_point(const char* name) {
+  static_assert(AbiVersion <= kOldestDriver,
+                "a driver refuses any version above its own, which the toolkit's may be");
   void* function = nullptr;
-  check(cudaGetDriverEntryPointByVersion(name, &function, abi_version, cudaEnableDefault),
+  check(cudaGetDriverEntryPointByVersion(name, &function, AbiVersion, cudaEnableDefault),
         "load the driver");
   if (function == nullptr) fail(ErrorCode::system, "the CUDA driver lacks ", name);
   return reinterpret_cast<Function*>(function);

@@ -8,7 +8,9 @@
 namespace kvferry::detail::gpu {
 namespace {
 
-#define KVFERRY_GREEN(name) entry_point<decltype(name)>(#name, CUDA_VERSION)
+constexpr unsigned kGreenContextAbi = 12050;  // The first with cuGreenCtxStreamCreate.
+
+#define KVFERRY_GREEN(name) entry_point<decltype(name), kGreenContextAbi>(#name)
 
 struct GreenContext {
   GreenContext() = default;

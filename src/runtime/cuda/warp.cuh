@@ -5,6 +5,10 @@
 
 #include <cstdint>
 
+#if defined(__CUDA_ARCH__) && __CUDA_ARCH__ < 800
+#error "kvferry supports GPUs of compute capability 8.0 or later; leave older ones out of CUDAARCHS"
+#endif
+
 namespace kvferry::detail {
 
 constexpr std::uint32_t kWarpSize = 32;

@@ -12,7 +12,7 @@ namespace {
 }  // namespace
 
 GpuCaps gpu_caps(int) { fail_without_gpu(); }
-std::uint32_t largest_cluster(Stream, std::uint32_t) { fail_without_gpu(); }
+ClusterLimits cluster_limits(Stream, std::uint32_t) { fail_without_gpu(); }
 void launch(const KernelRoute&, const Problem&, Stream) { fail_without_gpu(); }
 
 }  // namespace kvferry::detail::topk

@@ -143,7 +143,7 @@ class RowSelection {
     const Shortlist list{.scores = at<float>(layout_.scores),
                          .slots = at<std::uint32_t>(layout_.slots)};
     const Cut cut = build_shortlist<SlowPath>(block(), items, first, row_.count, k, list);
-    const bool direct = !problem_->deterministic && problem_->block_table.item_bytes == 0;
+    const bool direct = !problem_->deterministic && !problem_->maps_indices();
     auto* chosen = at<std::uint32_t>(layout_.chosen);
     std::int32_t* result = out();
     write_winners<Shared>(items, list, cut, k,

@@ -63,6 +63,19 @@ std::uint32_t attribute(cudaDeviceAttr name, int device) {
   return static_cast<std::uint32_t>(value);
 }
 
+/// Asks for each type's kernel, since they differ in registers.
+std::uint32_t largest_cluster(std::uint32_t threads, Stream stream, std::uint32_t most) {
+  const KernelRoute route{.kind = Kind::cluster, .threads = threads, .cluster = most};
+  const cudaLaunchConfig_t config = configure(route, {.rows = 1, .k = kMaxTopk}, stream);
+  for (const ScoreType type : {ScoreType::float32, ScoreType::bfloat16, ScoreType::float16}) {
+    int size = 0;
+    check(cudaOccupancyMaxPotentialClusterSize(&size, kernel_of(route, type), &config),
+          "tell the largest cluster");
+    most = std::clamp(static_cast<std::uint32_t>(size), 1U, most);
+  }
+  return most;
+}
+
 GpuCaps prepare(int device) {
   const gpu::RelaxedCaptureScope scope;
   GpuCaps caps{.sm_count = attribute(cudaDevAttrMultiProcessorCount, device),
@@ -82,7 +95,7 @@ GpuCaps prepare(int device) {
     }
   }
   caps.overlaps = built.ptxVersion >= 90;
-  if (clusters) caps.largest_cluster = largest_cluster({}, kLargestCluster);
+  if (clusters) caps.clusters = cluster_limits({}, kLargestCluster);
   return caps;
 }
 
@@ -96,14 +109,10 @@ GpuCaps gpu_caps(int device) {
   return found != known.end() ? found->second : known[device] = prepare(device);
 }
 
-std::uint32_t largest_cluster(Stream stream, std::uint32_t most) {
-  if (most == 1) return 1;
-  const KernelRoute route{.kind = Kind::cluster, .threads = 512, .cluster = most};
-  const cudaLaunchConfig_t config = configure(route, {.rows = 1, .k = kMaxTopk}, stream);
-  int size = 0;
-  check(cudaOccupancyMaxPotentialClusterSize(&size, kernel_of(route, ScoreType::float32), &config),
-        "tell the largest cluster");
-  return std::clamp(static_cast<std::uint32_t>(size), 1U, most);
+ClusterLimits cluster_limits(Stream stream, std::uint32_t most) {
+  if (most == 1) return {};
+  return {.medium_blocks = largest_cluster(kMediumBlock, stream, most),
+          .large_blocks = largest_cluster(kLargeBlock, stream, most)};
 }
 
 void launch(const KernelRoute& route, const Problem& problem, Stream stream) {

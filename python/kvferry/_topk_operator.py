@@ -7,23 +7,38 @@ import torch
 from . import _core
 from ._domains import DOMAINS_BY_NUMBER, Domains
 from ._errors import InvalidArgument
-from ._frameworks import tensor_allocator
+from ._frameworks import lists_as_tensors, tensor_allocator
 
 _SCHEMA = (
     "(Tensor scores, SymInt k, Tensor? lengths, SymInt next_n, SymInt compress_ratio, "
     "Tensor? starts, Tensor? ends, Tensor? block_table, SymInt? block_tokens, bool deterministic, "
-    "SymInt domains) -> Tensor"
+    "SymInt domains, Tensor? table_rows=None, Tensor? offsets=None) -> Tensor"
 )
 
 
-def _run(scores: Any, k: int, *rest: Any) -> Any:
-    *rows, deterministic, number = rest
+def _run(
+    scores: Any,
+    k: int,
+    lengths: Any,
+    next_n: int,
+    compress_ratio: int,
+    starts: Any,
+    ends: Any,
+    block_table: Any,
+    block_tokens: int | None,
+    deterministic: bool,
+    number: int,
+    table_rows: Any = None,
+    offsets: Any = None,
+) -> Any:
     domains = DOMAINS_BY_NUMBER.get(number)
     if number and domains is None:
         raise InvalidArgument("the domains that this graph was compiled with are gone")
     native = None if domains is None else domains._native
-    arguments: list[Any] = [*rows, deterministic, None, native, None, tensor_allocator(torch)]
-    return _core.topk(scores, k, *arguments)
+    rows = (lengths, next_n, compress_ratio, starts, ends)
+    mapping = (block_table, block_tokens, table_rows, offsets)
+    allocate = tensor_allocator(torch)
+    return _core.topk(scores, k, *rows, *mapping, deterministic, None, native, None, allocate)
 
 
 def _shape_only(scores: Any, k: int, *_: Any) -> Any:
@@ -49,7 +64,8 @@ def traced_topk(
     expected = (torch.int32, (scores.shape[0], k), scores.device)
     if out is not None and (out.dtype, tuple(out.shape), out.device) != expected:
         raise InvalidArgument("out must be int32 [rows, k], on the device of scores")
-    rows = tuple(torch.tensor(each) if isinstance(each, list | tuple) else each for each in rows)
+    *first, table_rows, offsets = lists_as_tensors(torch, *rows)
     number = 0 if domains is None else domains._number
-    result = torch.ops.kvferry.topk(scores.detach(), k, *rows, deterministic, number)
+    arguments = (*first, deterministic, number, table_rows, offsets)
+    result = torch.ops.kvferry.topk(scores.detach(), k, *arguments)
     return result if out is None else out.copy_(result)
