@@ -10,6 +10,7 @@ import uuid
 from concurrent.futures import Future
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, field
+from functools import partial
 
 import torch
 from known_bytes import KnownBytes, prefix_hashes
@@ -70,14 +71,14 @@ class SimulatedRank:
     def initialize_from_config(self, layouts):
         config = self.vllm_config
         self.layout = layout = copy.deepcopy(layouts[config.parallel_config.rank])
-        order = config.cache_config.get_resolved_kv_cache_layout()
-        self.tensors = allocate_kv_cache(layout, torch.device("cpu"), order)
+        self.tensors = self._allocate(config.cache_config.get_resolved_kv_cache_layout())
         bind_kv_cache_to_layers(self.tensors, config.compilation_config.static_forward_context)
         assert self.tensors.keys() == self.layouts.keys()
         self._caches = [
             (number, KnownBytes(p, self.layouts[p], self.tensors[p], self._size, self._rank))
             for number, group in enumerate(layout.kv_cache_groups)
             for p in group.layer_names
+            if p in self.tensors
         ]
         self.poison()
         self._connector = KVConnectorFactory.create_connector(
@@ -85,8 +86,13 @@ class SimulatedRank:
         )
         self._connector.register_kv_caches(self.tensors)
 
+    def _allocate(self, order):
+        return allocate_kv_cache(self.layout, torch.device("cpu"), order)
+
     def poison(self):
-        next(iter(self.tensors.values())).untyped_storage().fill_(POISON)
+        storages = (tensor.untyped_storage() for tensor in self.tensors.values())
+        for storage in {storage.data_ptr(): storage for storage in storages}.values():
+            storage.fill_(POISON)
 
     def notify_kv_cache_ready(self):
         self._connector.on_kv_cache_ready()
@@ -96,14 +102,18 @@ class SimulatedRank:
 
     def execute_model(self, step):
         connector, orders = self._connector, _sent(step.kv_connector_metadata)
-        assert not step.kv_cache_block_copies and not step.has_sync_kv_loads
+        assert not step.kv_cache_block_copies
         connector.handle_preemptions(orders)
-        for _, cache in self._caches:
-            cache.array[step.new_block_ids_to_zero or []] = 0
+        for group, cache in self._caches:
+            if not self.layout.kv_cache_groups[group].host_resident:
+                cache.array[step.new_block_ids_to_zero or []] = 0
         self._follow(step)
         connector.bind_connector_metadata(orders)
+        if step.has_sync_kv_loads:
+            connector.start_load_kv(None)
         sampled = [self._forward(*each) for each in step.num_scheduled_tokens.items()]
-        connector.start_load_kv(None)
+        if not step.has_sync_kv_loads:
+            connector.start_load_kv(None)
         connector.wait_for_save()
         results = connector.get_transfer_results(step.finished_req_ids)
         output = KVConnectorOutput(
@@ -135,12 +145,15 @@ class SimulatedRank:
         for group, cache in self._caches:
             cache.check(hashes, request.tables[group], start)
         for group, cache in self._caches:
-            cache.write(hashes, request.tables[group], range(start, start + count))
+            self._write(group, cache, hashes, request.tables[group], range(start, start + count))
         request.computed += count
         if request.computed < len(request.tokens):
             return []
         request.tokens.append(3 + int(hashes[-1]) % 253)
         return request.tokens[-1:]
+
+    def _write(self, group, cache, *rows):
+        cache.write(*rows)
 
     def shutdown(self):
         if self._connector is not None:
@@ -150,13 +163,13 @@ class SimulatedRank:
 class SimulatedExecutor(Executor):
     supports_pp = True
 
-    def __init__(self, config, model):
-        self._model = model
+    def __init__(self, config, model, make_rank):
+        self._model, self._make_rank = model, make_rank
         super().__init__(config)
 
     def _init_executor(self):
         ranks = range(self.parallel_config.world_size)
-        self.ranks = [SimulatedRank(self.vllm_config, self._model, rank) for rank in ranks]
+        self.ranks = [self._make_rank(self.vllm_config, self._model, rank) for rank in ranks]
 
     def collective_rpc(self, method, timeout=None, args=(), kwargs=None):
         return [getattr(rank, method)(*args, **kwargs or {}) for rank in self.ranks]
@@ -182,15 +195,17 @@ class Answer:
 
 
 class SimulatedEngine:
+    make_rank = SimulatedRank
+
     def __init__(self, model, folder, options=(), **arguments):
         model.save(folder)
-        transfer = KVTransferConfig(
-            kv_connector="KVFerryConnector",
-            kv_connector_module_path="kvferry.vllm",
-            kv_role="kv_both",
-            kv_load_failure_policy="recompute",
-            kv_connector_extra_config={"model": type(model).__name__, **dict(options)},
-        )
+        connector = {
+            "kv_connector": "KVFerryConnector",
+            "kv_connector_module_path": "kvferry.vllm",
+            "kv_role": "kv_both",
+            "kv_connector_extra_config": {"model": type(model).__name__, **dict(options)},
+        }
+        transfer = KVTransferConfig(**self._compose(connector), kv_load_failure_policy="recompute")
         defaults = {
             "dtype": "bfloat16",
             "max_model_len": 2048,
@@ -206,11 +221,19 @@ class SimulatedEngine:
         }
         arguments = defaults | model.arguments | arguments
         arguments = EngineArgs(model=str(folder), kv_transfer_config=transfer, **arguments)
-        self._core = EngineCore(
-            arguments.create_engine_config(), lambda config: SimulatedExecutor(config, model), False
-        )
+        executor = partial(SimulatedExecutor, model=model, make_rank=self.make_rank)
+        self._core = EngineCore(arguments.create_engine_config(), executor, False)
         self.ranks = self._core.model_executor.ranks
         self._answers = {}
+
+    def _compose(self, connector):
+        return connector
+
+    @property
+    def pools(self):
+        """By cache group."""
+        managers = self._core.scheduler.kv_cache_manager.coordinator.single_type_managers
+        return [manager.block_pool for manager in managers]
 
     def step(self):
         """The core does nothing unless its scheduler has requests."""
@@ -238,9 +261,8 @@ class SimulatedEngine:
     def run_until_idle(self):
         """Steps until no request or move is in progress, and checks that no block is held."""
         scheduler = self._core.scheduler
-        pool = scheduler.kv_cache_manager.block_pool
         _step_until(lambda: not scheduler.has_requests(), [self])
-        assert pool.get_num_free_blocks() == pool.num_gpu_blocks - 1
+        assert all(pool.get_num_free_blocks() == pool.num_gpu_blocks - 1 for pool in self.pools)
 
     def reset_prefix_cache(self):
         """Empties vLLM's own prefix cache, and overwrites the memory that it held."""
@@ -265,15 +287,21 @@ def _step_until(condition, engines):
         time.sleep(0.001)
 
 
+def transferred(prefill, decode, prompt):
+    """How many of the prompt's tokens decode did not compute."""
+    answer = decode.generate(prompt, 3, prefill.prefill(prompt), peers=[prefill])
+    prefill.run_until_idle()
+    decode.run_until_idle()
+    return answer.reused
+
+
 @contextmanager
 def simulated_engines(folder):
     """Yields a function that starts an engine with a given number of tensor-parallel ranks."""
     with without_kernels(), ExitStack() as engines:
 
-        def start_engine(model, ranks=1, options=(), **arguments):
-            engine = SimulatedEngine(
-                model, folder, options, tensor_parallel_size=ranks, **arguments
-            )
+        def start_engine(model, ranks=1, options=(), kind=SimulatedEngine, **arguments):
+            engine = kind(model, folder, options, tensor_parallel_size=ranks, **arguments)
             return engines.enter_context(engine)
 
         yield start_engine

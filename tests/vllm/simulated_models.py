@@ -175,7 +175,9 @@ class DeepSeekV32(SimulatedModel):
 
     def add_layer(self, config, layer, prefix):
         backend = flashmla_sparse.FlashMLASparseBackend
-        DeepseekV32Attention(config, config.model_config.hf_config, prefix, attn_backend=backend)
+        settings = config.model_config.hf_config
+        selection = torch.empty(1, settings.index_topk, dtype=torch.int32)
+        DeepseekV32Attention(config, settings, prefix, selection, attn_backend=backend)
         return {
             f"{prefix}.attn": KernelLayout((1152 if self.cache == "auto" else 656,)),
             f"{prefix}.indexer.k_cache": KernelLayout((128, 4)),

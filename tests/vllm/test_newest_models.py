@@ -9,7 +9,7 @@ from dataclasses import dataclass
 import pytest
 from engine_support import running
 from engines import ON_GPU
-from simulated_engine import simulated_engines
+from simulated_engine import simulated_engines, transferred
 from simulated_models import DeepSeekV4, DeepSeekV32, KernelLayout, MiniMaxM3
 from vllm.models.minimax_m3.common.sparse_attention import MiniMaxM3SparseBackend
 
@@ -44,14 +44,6 @@ def store(address):
     command = "-m", "kvferry", "serve", address, "--host-bytes", "128MiB", "--page-tokens", PAGE
     with running(*command, ready=lambda: connect().close()), connect() as client:
         yield client
-
-
-def transferred(prefill, decode, prompt):
-    """How many of the prompt's tokens decode did not compute."""
-    answer = decode.generate(prompt, 3, prefill.prefill(prompt), peers=[prefill])
-    prefill.run_until_idle()
-    decode.run_until_idle()
-    return answer.reused
 
 
 def test_the_stand_in_notices_one_wrong_byte(start, tokens):

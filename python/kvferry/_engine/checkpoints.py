@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import Any
 from unittest.mock import patch
 
+from . import logger
 from .file_digests import FileSet
 from .identity import digest_of
 
@@ -75,3 +76,13 @@ def identify_weights(
     if read.problem or not (digests or dummy):
         return (), read.problem or "no file was read"
     return (*dummy, *digests), ""
+
+
+def warn_if_unnamed(problem: str) -> None:
+    """`problem` is that of `identify_weights`."""
+    if problem:
+        logger.warning(
+            "kvferry cannot name the weights (%s), so this engine shares no cache with another "
+            'or with its next start; to share, give them a name in the option "model"',
+            problem,
+        )

@@ -14,7 +14,7 @@ from .store_connection import StoreStatus
 
 
 class CacheSection(NamedTuple):
-    """The layers of one of the engine's cache groups that move in the same unit of tokens.
+    """The layers of one of the engine's cache groups that move together.
 
     A rank describes each section as one `Cache`.
     """
@@ -22,11 +22,8 @@ class CacheSection(NamedTuple):
     group: int
     unit: int
     """The tokens that move together: 1 for rows, or a block's tokens for an opaque block."""
-
-    @property
-    def name(self) -> str:
-        """Omits the block size, so that unequal sizes give an error that names both."""
-        return f"{self.group}/{'rows' if self.unit == 1 else 'blocks'}"
+    name: str
+    """The same in the peer's engine."""
 
 
 @dataclass(frozen=True)

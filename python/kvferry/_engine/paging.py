@@ -1,15 +1,12 @@
 """How large an engine's pages are, and how few tokens are worth the store."""
 
+from .._sizes import round_up
 from .options import ConnectorOptions
 
 # Small pages leave little to recompute after a hit. On disk, each part of a page is a file.
 _PAGE_TOKENS_IN_MEMORY = 64
 _PAGE_TOKENS_ON_DISK = 256
 _MIN_TOKENS = 256
-
-
-def round_up(tokens: int, unit: int) -> int:
-    return -(-tokens // unit) * unit
 
 
 def default_page_tokens(options: ConnectorOptions, unit: int) -> int:

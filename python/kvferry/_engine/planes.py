@@ -8,6 +8,8 @@ from typing import Any
 
 import torch
 
+from .._cache import Plane
+from .._errors import InvalidArgument
 from .._spec import Heads
 
 ROW_AXES = "block head token dim"
@@ -41,6 +43,30 @@ class PlaneView:
         dtype = str(self.array.dtype).removeprefix("torch.")
         encoding = self.format if self.neutral else ""
         return join_words(f"{dtype}[{','.join(map(str, shape))}]", encoding)
+
+
+def make_plane(
+    name: str,
+    views: Mapping[int, PlaneView],
+    engine: str,
+    state: bool,
+    block_tokens: int | None = None,
+) -> Plane:
+    """`views` are by layer id. A format that only this `engine` knows gets its name."""
+    first = next(iter(views.values()))
+    if len(formats := {view.format for view in views.values()}) > 1:
+        raise InvalidArgument(f"the layers {name} have several formats: {sorted(formats)}")
+    return Plane(
+        name,
+        {layer: view.array for layer, view in views.items()},
+        axes=first.axes,
+        heads=first.heads,
+        replicated=first.heads is None,
+        format=first.format if first.neutral else f"{engine} {first.format}",
+        tokens_per_row=first.unit,
+        state=state,
+        block_tokens=block_tokens,
+    )
 
 
 def join_words(*words: str) -> str:

@@ -63,7 +63,7 @@ class ConnectorWorker:
         self._model = ""
         self._caches: Mapping[CacheSection, Cache] | None = describe(self._model)
         self.specs: dict[CacheSection, CacheSpec] = {s: c.spec for s, c in self._caches.items()}
-        gpu = next((cache._gpu for cache in self._caches.values()), None)
+        gpu = next((c._gpu for c in self._caches.values() if c._gpu is not None), None)
         self._agent = start_agent(options, options.agent)
         self._store = RankStore(options, rank, gpu)
         self._completions = Completions()
@@ -79,6 +79,8 @@ class ConnectorWorker:
         """An engine that sets this must have its steps wait for `admission`."""
         self.restore_stream: Any = None
         """An idle stream, if restores need not wait for the steps that are in flight."""
+        self.current_stream: Callable[[], Any] = lambda: None
+        """Set it if a GPU writes a cache in host memory, whose moves wait for no stream unasked."""
 
     @property
     def address(self) -> str:
@@ -90,15 +92,18 @@ class ConnectorWorker:
         if orders.model != self._model:
             self._model, self._caches = orders.model, None
         self._store.follow(orders, before_closing=self.admission.wait_until_ended)
-        for restore in orders.restores:
-            stream = None if orders.copies_blocks else self.restore_stream
-            self._start(restore, None, partial(self._restore, restore, stream))
         for send in orders.sends:
             if not send.ready:
                 self._start(send, send.adapter, partial(self._send, send))
         for number in orders.cancels:
             if (move := self._open.get(number)) is not None:
                 move.cancel()
+
+    def start_restores(self, orders: StepOrders) -> None:
+        for restore in orders.restores:
+            is_unordered = self.restore_stream is not None and not orders.copies_blocks
+            stream = self.restore_stream if is_unordered else self.current_stream()
+            self._start(restore, None, partial(self._restore, restore, stream))
 
     def mark_layer_ready(self, orders: StepOrders, layer: int) -> None:
         """Call it when the kernels that write the layer's cache in this step are queued."""
@@ -210,8 +215,10 @@ class ConnectorWorker:
 
     def _send(self, order: Send, section: CacheSection, span: Span) -> Handle:
         key = f"{order.key}/{section.name}"
-        ttl = order.keep_seconds or self._options.ttl
-        return self._agent.send(key, span, ttl=ttl, max_ttl=MAX_OFFER_SECONDS, ready=order.ready)
+        ttl, stream = order.keep_seconds or self._options.ttl, self.current_stream()
+        return self._agent.send(
+            key, span, ttl=ttl, max_ttl=MAX_OFFER_SECONDS, ready=order.ready, stream=stream
+        )
 
     def _mark_ready(self, number: int, tokens: int, layer: int | None) -> None:
         if (move := self._open.get(number)) is None:
@@ -230,8 +237,9 @@ class ConnectorWorker:
                 f"decode needs cache group {section.name}, but prefill has "
                 f"{', '.join(order.sources)}; do their attention back ends or drafts differ?"
             )
-        key = f"{order.key}/{section.name}"
-        handle = self._agent.receive(key, span, unread[section.name], receivers=self._ranks)
+        key, sources = f"{order.key}/{section.name}", unread[section.name]
+        stream = self.current_stream()
+        handle = self._agent.receive(key, span, sources, receivers=self._ranks, stream=stream)
         del unread[section.name]
         return handle
 
@@ -249,7 +257,7 @@ class ConnectorWorker:
         return self._store.restore(order.hits, span, stream)
 
     def _put(self, order: Put, _: CacheSection, span: Span) -> Handle:
-        return self._store.put(span, order.keys)
+        return self._store.put(span, order.keys, self.current_stream())
 
     def _reap(self, timeout: float | None) -> None:
         for move, handle in self._completions.collect(timeout):

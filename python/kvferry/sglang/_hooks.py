@@ -9,6 +9,8 @@ from importlib.metadata import version
 from types import ModuleType
 from typing import Any
 
+from .._engine.wrapping import has_function
+
 _SUPPORTED = re.compile(r"1\.0\.[1-9]")
 
 
@@ -28,13 +30,9 @@ def check_release() -> None:
 
 def require(owner: Any, signature: str) -> str:
     """Checks that `owner` has a function such as "name(first, parameters)". Returns its name."""
-    name, _, listed = signature.rstrip(")").partition("(")
-    expected = listed.replace(",", " ").split()
-    function = getattr(owner, name, None)
-    found = list(inspect.signature(function).parameters) if callable(function) else None
-    if found is None or found[: len(expected)] != expected:
+    if not has_function(owner, signature):
         raise UnsupportedRelease(f"there is no {owner.__name__}.{signature}")
-    return name
+    return signature.partition("(")[0]
 
 
 def wrap(owner: Any, signature: str, around: Callable[..., Any]) -> None:
@@ -48,7 +46,7 @@ def wrap(owner: Any, signature: str, around: Callable[..., Any]) -> None:
 
     if isinstance(owner, ModuleType):
         replace_everywhere(name, original, wrapper)
-    elif isinstance(inspect.getattr_static(owner, name), staticmethod):
+    elif isinstance(inspect.getattr_static(owner, name), staticmethod | classmethod):
         setattr(owner, name, staticmethod(wrapper))
     else:
         setattr(owner, name, wrapper)

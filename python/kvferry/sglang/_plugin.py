@@ -1,6 +1,7 @@
 """The entry point that SGLang calls in each of its processes.
 
-It only adds kvferry to the arguments. All else is hooked when an engine's arguments ask for it.
+It only adds kvferry to the arguments. All else is hooked when an engine's arguments or KVFERRY_TOPK
+ask for it.
 """
 
 import argparse
@@ -10,6 +11,8 @@ from collections.abc import Callable
 from itertools import pairwise
 from typing import Any
 
+from .._engine.topk_mode import topk_mode
+from .._errors import InvalidArgument
 from ._hooks import UnsupportedRelease, check_release, wrap
 
 NAME = "kvferry"
@@ -72,13 +75,22 @@ def _is_on_command_line() -> bool:
 
 
 def register() -> None:
+    """SGLang would only log any other exception than SystemExit."""
+    try:
+        mode = topk_mode()
+    except InvalidArgument as error:
+        raise SystemExit(str(error)) from error
     try:
         from sglang.srt.server_args import ServerArgs
 
         wrap(ServerArgs, "resolve_once(self)", _resolve)
         wrap(ServerArgs, "add_cli_args(parser)", _add_arguments)
         check_release()
+        if mode is not None:
+            from ._topk import install
+
+            install(mode)
     except (ImportError, UnsupportedRelease) as error:
-        if _is_on_command_line():  # SGLang would only log any other kind of exception.
+        if mode is not None or _is_on_command_line():
             is_named = isinstance(error, UnsupportedRelease)
             raise SystemExit(str(error if is_named else UnsupportedRelease(str(error)))) from error

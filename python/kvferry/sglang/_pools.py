@@ -10,7 +10,7 @@ from sglang.srt.mem_cache.memory_pool import HybridLinearKVPool
 from sglang.srt.mem_cache.swa_memory_pool import SWAKVPool
 
 from .._cache import Cache, Plane, Span
-from .._engine.planes import PlaneView, join_words
+from .._engine.planes import PlaneView, join_words, make_plane
 from .._errors import InvalidArgument
 from ._rows import HeadLayout, row_kind, row_views
 from ._states import state_views
@@ -64,8 +64,8 @@ class Pools:
 
     def caches(self, model: str) -> dict[Section, Cache]:
         return {
-            section: Cache([_plane(section, *plane) for plane in planes.items()], model=model)
-            for section, planes in self._views.items()
+            section: Cache(_planes(section, views), model=model)
+            for section, views in self._views.items()
         }
 
     def span(self, cache: Cache, pages: Any, first_token: int, tokens: range) -> Span:
@@ -73,17 +73,8 @@ class Pools:
         return cache.span(np.pad(pages, (first_token // self.page_size, 0)), tokens)
 
 
-def _plane(section: Section, name: str, views: dict[int, PlaneView]) -> Plane:
-    first = next(iter(views.values()))
-    return Plane(
-        name,
-        {layer: view.array for layer, view in views.items()},
-        axes=first.axes,
-        heads=first.heads,
-        replicated=first.heads is None,
-        format=first.format if first.neutral else f"sglang {first.format}",
-        state=section == "state",
-    )
+def _planes(section: Section, views: _Views) -> list[Plane]:
+    return [make_plane(name, each, "sglang", section == "state") for name, each in views.items()]
 
 
 def _row_pools(pool: Any) -> list[tuple[Section, Any, dict[int, int]]]:

@@ -6,15 +6,16 @@ from collections.abc import Mapping
 import torch
 from vllm.config import VllmConfig
 from vllm.model_executor.layers.attention import PrefillPrefixLMAttention
-from vllm.v1.kv_cache_interface import KVCacheConfig, MambaSpec
+from vllm.v1.kv_cache_interface import AttentionSpec, KVCacheConfig, MambaSpec
 
-from .._cache import Cache, Plane
+from .._cache import Cache
 from .._engine.orders import CacheSection
-from .._engine.planes import PlaneView
+from .._engine.planes import PlaneView, make_plane
 from .._errors import InvalidArgument
 from ._blocks import block_views
-from ._groups import is_state
-from ._layers import LayerCache
+from ._groups import is_state, moved_groups
+from ._hisparse import group_in_plain_engine, has_host_pool, own_layers
+from ._layers import LayerCache, is_index
 from ._plane_names import PlaneNames
 from ._rows import row_views
 from ._states import state_views
@@ -31,15 +32,13 @@ def describe(
         lambda: defaultdict(dict)
     )
     claimed: dict[tuple[str, int], str] = {}
-    for number, group in enumerate(layout.kv_cache_groups):
-        for path, spec in group.kv_cache_specs.items():
-            if path not in owners:
-                continue
+    for number, group in moved_groups(layout).items():
+        blocks = layout.pool_num_blocks(int(group.host_resident))
+        for path in filter(owners.__contains__, own_layers(config, layout, group)):
+            spec = group.kv_cache_specs[path]
             try:
                 counts = names.head_counts(path)
-                layer = LayerCache(
-                    config, modules[path], spec, tensors[path], layout.num_blocks, counts
-                )
+                layer = LayerCache(config, modules[path], spec, tensors[path], blocks, counts)
                 views = _views(layer, is_state(group))
             except (AttributeError, LookupError, RuntimeError, ValueError) as error:
                 raise InvalidArgument(
@@ -54,12 +53,25 @@ def describe(
                         f"kvferry cannot tell the caches of {other} and {path} apart: both are "
                         f"{meaning!r} of layer {layer_id}"
                     )
-                found[CacheSection(number, view.unit)][names.name(path, spec, view)][layer_id] = (
-                    view
-                )
+                section = _section(layout, number, layer, view.unit)
+                found[section][names.name(path, spec, view)][layer_id] = view
     return {
         section: _cache(config, layout, section, planes, model) for section, planes in found.items()
     }
+
+
+def _section(layout: KVCacheConfig, group: int, layer: LayerCache, unit: int) -> CacheSection:
+    """The name omits the block size, so that unequal sizes give an error that names both."""
+    kind = "rows" if unit == 1 else "blocks"
+    # With or without HiSparse, so that a peer that has it can take the keys and the rows apart.
+    may_use_hisparse = hasattr(layer.config.model_config.hf_text_config, "index_topk")
+    if (may_use_hisparse or has_host_pool(layout)) and _is_index(layer):
+        kind = f"index {kind}"
+    return CacheSection(group, unit, f"{group_in_plain_engine(layout, group)}/{kind}")
+
+
+def _is_index(layer: LayerCache) -> bool:
+    return isinstance(layer.spec, AttentionSpec) and is_index(layer.spec)
 
 
 def _views(layer: LayerCache, state: bool) -> list[PlaneView]:
@@ -79,24 +91,11 @@ def _cache(
 ) -> Cache:
     group, parallel = layout.kv_cache_groups[section.group], config.parallel_config
     rows = section.unit == 1 and not is_state(group)
-    described = []
-    for name, views in planes.items():
-        first = next(iter(views.values()))
-        if len(formats := {view.format for view in views.values()}) > 1:
-            raise InvalidArgument(f"the layers {name} have several formats: {sorted(formats)}")
-        described.append(
-            Plane(
-                name,
-                {index: view.array for index, view in views.items()},
-                axes=first.axes,
-                heads=first.heads,
-                replicated=first.heads is None,
-                format=first.format if first.neutral else f"vllm {first.format}",
-                tokens_per_row=section.unit,
-                state=is_state(group),
-                block_tokens=group.block_size if rows else None,
-            )
-        )
+    block_tokens = group.block_size if rows else None
+    described = [
+        make_plane(name, views, "vllm", is_state(group), block_tokens)
+        for name, views in planes.items()
+    ]
     shards = parallel.decode_context_parallel_size
     shard = (parallel.rank % shards, shards, parallel.cp_kv_cache_interleave_size)
     token_sharded = rows and group.dcp_sharded and shards > 1

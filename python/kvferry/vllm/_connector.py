@@ -42,6 +42,7 @@ from .._engine.worker import ConnectorWorker
 from ._caches import describe
 from ._engine_core_hooks import attach_to_cores
 from ._groups import CacheGroups, require_supported
+from ._hisparse import has_host_pool
 from ._layer_hooks import LayerHooks
 from ._metrics import Metrics, Samples
 from ._optional import not_none
@@ -64,6 +65,7 @@ class KVFerryConnector(KVConnectorBase_V1, SupportsHMA):
     _worker: ConnectorWorker
     _hooks: WorkerHooks
     _layer_hooks: LayerHooks
+    _has_host_pool: bool
     _rank_info: RankInfo | None = None
     _attached = False
 
@@ -131,7 +133,11 @@ class KVFerryConnector(KVConnectorBase_V1, SupportsHMA):
             ranks=parallel.world_size,
         )
         self._layer_hooks = LayerHooks(config, self._kv_cache_config, self._worker)
-        self._allow_overlap(next(iter(kv_caches.values())).device)
+        self._has_host_pool = has_host_pool(self._kv_cache_config)
+        if not self._has_host_pool:
+            self._allow_overlap(next(iter(kv_caches.values())).device)
+        elif any(tensor.is_cuda for tensor in kv_caches.values()):
+            self._worker.current_stream = torch.cuda.current_stream
 
     def _allow_overlap(self, device: torch.device) -> None:
         # Other connectors, and vLLM's checksums, use blocks without the waits of `LayerHooks`.
@@ -170,6 +176,8 @@ class KVFerryConnector(KVConnectorBase_V1, SupportsHMA):
     def bind_connector_metadata(self, connector_metadata: KVConnectorMetadata) -> None:
         super().bind_connector_metadata(connector_metadata)
         self._worker.begin_step(self._orders)
+        if not self._has_host_pool:
+            self._worker.start_restores(self._orders)
         self._layer_hooks.before_forward(self._orders)
 
     def wait_for_layer_load(self, layer_name: str) -> None:
@@ -184,9 +192,13 @@ class KVFerryConnector(KVConnectorBase_V1, SupportsHMA):
         self._layer_hooks.after_forward()
 
     def start_load_kv(self, forward_context: object, **kwargs: Any) -> None:
-        self._worker.start_receives(self._orders)
+        if not self._has_host_pool:
+            self._worker.start_receives(self._orders)
 
     def wait_for_save(self) -> None:
+        if self._has_host_pool:  # Only now has HiSparse surely started the step; see _hisparse.py.
+            self._worker.start_restores(self._orders)
+            self._worker.start_receives(self._orders)
         self._worker.start_saves(self._orders)
 
     def get_transfer_results(self, finished_req_ids: set[str]) -> KVConnectorTransferResults:

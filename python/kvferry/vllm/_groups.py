@@ -14,11 +14,17 @@ from vllm.v1.kv_cache_interface import KVCacheConfig, KVCacheGroup
 
 from .._engine.orders import CacheSection, RankInfo, SpanSpec
 from .._errors import InvalidArgument
+from ._block_pools import BlockPools
+from ._hisparse import has_host_pool, is_copy_of_host_pool, require_mirroring
 from ._optional import not_none
 
 # Match these classes exactly: a subclass may keep other tokens, or rows that depend on more than
 # their prefix.
-_FULL_ATTENTION = (managers.FullAttentionManager, managers.SinkFullAttentionManager)
+_FULL_ATTENTION = (
+    managers.FullAttentionManager,
+    managers.SinkFullAttentionManager,
+    managers.HiSparseHostManager,
+)
 _WINDOWS = (
     managers.SlidingWindowManager,
     managers.DFlashSlidingWindowManager,
@@ -36,15 +42,21 @@ def is_full_attention(group: KVCacheGroup) -> bool:
     return group.manager_cls in _FULL_ATTENTION
 
 
+def moved_groups(layout: KVCacheConfig) -> dict[int, KVCacheGroup]:
+    """By number."""
+    return {n: g for n, g in enumerate(layout.kv_cache_groups) if not is_copy_of_host_pool(g)}
+
+
 def require_supported(config: VllmConfig, layout: KVCacheConfig) -> None:
     model = config.model_config
     if config.parallel_config.prefill_context_parallel_size > 1:
         raise InvalidArgument("kvferry's connector cannot follow prefill context parallelism")
     if model.is_diffusion or (model.pooler_config and not model.is_prefix_caching_supported):
         raise InvalidArgument("kvferry's connector is of no use to a model that reuses no prefix")
-    for group in layout.kv_cache_groups:
-        movable = group.enable_kv_transfer and not group.host_resident
-        if not movable or group.manager_cls not in (*_FULL_ATTENTION, *_WINDOWS, *_STATES):
+    require_mirroring(config)
+    for group in moved_groups(layout).values():
+        is_known = group.manager_cls in (*_FULL_ATTENTION, *_WINDOWS, *_STATES)
+        if not (is_known and group.enable_kv_transfer):
             raise InvalidArgument(
                 f"kvferry's connector cannot tell which blocks a {group.manager_cls.__name__} "
                 "holds for a request"
@@ -57,11 +69,9 @@ class CacheGroups:
     def __init__(
         self, layout: KVCacheConfig, manager: KVCacheManager, ranks: Sequence[RankInfo]
     ) -> None:
-        self.layout, self.manager = layout, manager
+        self.layout, self.manager, self.pools = layout, manager, BlockPools(manager)
         self.sections = sorted({section for rank in ranks for section in rank.specs})
-        self.drops_old_tokens = any(
-            group.manager_cls not in _FULL_ATTENTION for group in layout.kv_cache_groups
-        )
+        self.drops_old_tokens = not all(map(is_full_attention, moved_groups(layout).values()))
         """Whether any group is a window or a state, and so discards earlier tokens' data."""
         self.block_tokens: int = math.lcm(*(group.block_size for group in layout.kv_cache_groups))
         """The tokens in a scheduler block."""
@@ -155,7 +165,9 @@ class CacheGroups:
         """
         span_specs = []
         for section, available in starts.items():
-            span_spec = self._span_spec(section, tables[section.group], tokens.start, tokens.stop)
+            table = tables[section.group]
+            start = self._first_uncached_token(section, table, tokens.start)
+            span_spec = self._span_spec(section, table, start, tokens.stop)
             if self.layout.kv_cache_groups[section.group].manager_cls in _WINDOWS:
                 unread = self._manager(section).get_num_skipped_tokens(tokens.stop)
                 start = round_down(min(available, unread), section.unit)
@@ -165,6 +177,17 @@ class CacheGroups:
             if span_spec.tokens:
                 span_specs.append(span_spec)
         return span_specs
+
+    def _first_uncached_token(self, section: CacheSection, table: Sequence[int], start: int) -> int:
+        """HiSparse's pool may have more of a prefix than the other groups. vLLM then gives the
+        request those blocks, which other requests may be reading, so a load must not write them."""
+        manager = self._manager(section)
+        if not manager.retains_longer_hit:
+            return start
+        blocks, size = manager.block_pool.blocks, manager.block_size
+        while start // size < len(table) and blocks[table[start // size]].block_hash is not None:
+            start = round_down(start, size) + size
+        return start
 
     def _exclude_from_prefix_cache(
         self, request_id: str, section: CacheSection, start: int
@@ -186,23 +209,26 @@ class CacheGroups:
         self._written_from.pop(request_id, None)
 
     def blocks_of(self, span_specs: Iterable[SpanSpec]) -> list[int]:
-        """The blocks that the spans lie in, each once."""
+        """The blocks that the spans lie in, each once, by their numbers in `pools`."""
         blocks: list[int] = []
         for span_spec in span_specs:
-            state = is_state(self.layout.kv_cache_groups[span_spec.section.group])
-            size = self._manager(span_spec.section).block_size
-            blocks += span_spec.blocks[0 if state else span_spec.tokens.start // size :]
+            group, size = span_spec.section.group, self._manager(span_spec.section).block_size
+            state = is_state(self.layout.kv_cache_groups[group])
+            first = 0 if state else span_spec.tokens.start // size
+            blocks += self.pools.numbers(group, span_spec.blocks[first:])
         return list(dict.fromkeys(blocks))
 
     def allocate_ahead(self, request_id: str, tokens: int) -> bool:
         """Gives a starting request the blocks for `tokens` now, and not step by step, if it can."""
+        if self.drops_old_tokens or has_host_pool(self.layout):
+            return False
         managers = self.manager.coordinator.single_type_managers
         tables = self.manager.get_block_ids(request_id)
         lacking = sum(
             max(0, cdiv(tokens, each.block_size) - len(table))
             for each, table in zip(managers, tables, strict=True)
         )
-        if self.drops_old_tokens or lacking > self.manager.block_pool.get_num_free_blocks():
+        if lacking > self.manager.block_pool.get_num_free_blocks():
             return False
         if lacking:
             self.manager.coordinator.allocate_new_blocks(request_id, tokens, tokens)
@@ -219,7 +245,7 @@ class CacheGroups:
         if is_state(self.layout.kv_cache_groups[section.group]):
             return SpanSpec(section, [table[min(last, len(table) - 1)]], range(stop))
         # vLLM puts its null block in the table where it has freed a block or never allocated one.
-        null, first = self.manager.block_pool.null_block.block_id, last + 1
+        null, first = self._manager(section).block_pool.null_block.block_id, last + 1
         while first > start // size and table[first - 1] != null:
             first -= 1
         stop = round_up(stop, unit)

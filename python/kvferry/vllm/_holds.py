@@ -7,12 +7,13 @@ or slide its window past them.
 import time
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
-from typing import Any
+
+from ._block_pools import BlockPools
 
 
 @dataclass
 class _BlockHold:
-    blocks: list[Any]
+    blocks: list[int]
     ranks: int
     """How many ranks have yet to report that the order has ended."""
     on_release: Callable[[int], None] | None
@@ -22,18 +23,17 @@ class _BlockHold:
 class BlockHolds:
     """References to blocks, each released once all ranks have finished its order."""
 
-    def __init__(self, pool: Any, ranks: int) -> None:
-        self._pool, self._ranks = pool, ranks
+    def __init__(self, pools: BlockPools, ranks: int) -> None:
+        self._pools, self._ranks = pools, ranks
         self._holds: dict[int, _BlockHold] = {}  # By the order's number, oldest first.
 
     def __bool__(self) -> bool:
         return bool(self._holds)
 
     def add(
-        self, number: int, block_ids: list[int], on_release: Callable[[int], None] | None = None
+        self, number: int, blocks: list[int], on_release: Callable[[int], None] | None = None
     ) -> None:
-        blocks = [self._pool.blocks[block] for block in block_ids]
-        self._pool.touch(blocks)
+        self._pools.hold(blocks)
         self._holds[number] = _BlockHold(blocks, self._ranks, on_release)
 
     def handle_report(self, ended: Mapping[int, int]) -> None:
@@ -51,11 +51,11 @@ class BlockHolds:
         return next((time.monotonic() - hold.since for hold in self._holds.values()), 0)
 
     def will_free_blocks(self) -> bool:
-        return any(block.ref_cnt == 1 for hold in self._holds.values() for block in hold.blocks)
+        blocks = self._pools.blocks
+        return any(blocks[n].ref_cnt == 1 for hold in self._holds.values() for n in hold.blocks)
 
     def _release(self, number: int) -> None:
         hold = self._holds.pop(number)
-        # In reverse, so that a prefix is evicted from its end.
-        self._pool.free_blocks(reversed(hold.blocks))
+        self._pools.release(hold.blocks)
         if hold.on_release is not None:
             hold.on_release(number)

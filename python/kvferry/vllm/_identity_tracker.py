@@ -6,7 +6,6 @@ The identity changes whenever the weights or an adapter's files change.
 from collections.abc import Callable, Iterable, Sequence
 from concurrent.futures import Future, wait
 from dataclasses import dataclass, replace
-from typing import Any
 
 from vllm.config import VllmConfig
 from vllm.lora.utils import get_adapter_absolute_path
@@ -18,6 +17,7 @@ from .._engine.adapters import UNKNOWN_DIGEST, Adapter, AdapterTable, adapter_na
 from .._engine.identity import ModelIdentity, WeightUpdates
 from .._engine.keys import KeyContext
 from .._engine.orders import RankInfo
+from ._block_pools import BlockPools
 from ._configuration import adapter_settings_digest
 from ._optional import not_none
 
@@ -55,11 +55,11 @@ class IdentityTracker:
     such stale entries is the operator's choice, but a request that does so is never put or offered.
     """
 
-    def __init__(self, config: VllmConfig, pool: Any, ranks: Sequence[RankInfo]) -> None:
+    def __init__(self, config: VllmConfig, pools: BlockPools, ranks: Sequence[RankInfo]) -> None:
         self.model_identity = ModelIdentity([rank.origin for rank in ranks])
         self.model = self.model_identity.at_start
         self.adapters = AdapterTable(get_adapter_absolute_path)
-        self._pool, self._adapter_settings = pool, adapter_settings_digest(config)
+        self._pools, self._adapter_settings = pools, adapter_settings_digest(config)
         self._contents = self.model
         self._requests: dict[str, RequestIdentity] = {}
         self._stale_hashes: dict[AdapterScope, set[bytes]] = {}
@@ -122,7 +122,7 @@ class IdentityTracker:
         for request_id in request_ids:
             if not (identity := self._requests[request_id]).shareable:
                 self._mark_blocks_stale(identity.request)
-        if len(self._stale_hashes.get(None, ())) > len(self._pool.blocks) + _SPARE_HASHES:
+        if len(self._stale_hashes.get(None, ())) > len(self._pools.blocks) + _SPARE_HASHES:
             self._mark_stale(None)  # Rebuild the set, since vLLM has evicted most of its blocks.
 
     def mark_unshareable(self, request_id: str) -> None:
@@ -156,7 +156,7 @@ class IdentityTracker:
 
     def _mark_stale(self, scope: AdapterScope) -> None:
         """Marks all cached blocks and all current requests as stale for requests in `scope`."""
-        hashes = (block.block_hash for block in self._pool.blocks)
+        hashes = (block.block_hash for block in self._pools.blocks)
         self._stale_hashes[scope] = {get_block_hash(each) for each in hashes if each is not None}
         for identity in self._requests.values():
             if scope in (None, _scope(identity.request)):

@@ -14,6 +14,7 @@ from vllm.v1.kv_cache_interface import KVCacheConfig
 from .._engine.orders import StepOrders
 from .._engine.worker import ConnectorWorker
 from .._errors import Error
+from ._hisparse import has_host_pool
 from ._plane_names import PlaneNames
 
 # Match these classes exactly. Each reads its cache only between its two hooks, and has written the
@@ -23,6 +24,8 @@ _HOOKED = (Attention, ChunkedLocalAttention, MLAAttention)
 
 def _hooked_layers(config: VllmConfig, layout: KVCacheConfig) -> dict[str, int]:
     """The id of each layer that has a cache, by name. Empty unless hooks can stand for them."""
+    if has_host_pool(layout):
+        return {}
     modules = config.compilation_config.static_forward_context
     paths = {path for tensor in layout.kv_cache_tensors for path in tensor.layers}
     # With smaller units of hashing, vLLM copies partly shared blocks before a step.

@@ -81,7 +81,7 @@ class OffloadScheduler:
         self._admits_early = any(rank.admits_early for rank in shared.ranks)
         self._lookahead: int = shared.config.num_hash_lookahead_tokens
         self._pool = self._groups.manager.block_pool
-        self.holds = BlockHolds(self._pool, len(shared.ranks))
+        self.holds = BlockHolds(self._groups.pools, len(shared.ranks))
         kinds = self._groups.layout.kv_cache_groups
         self._sections = [s for s in self._groups.sections if kinds[s.group].prefix_cacheable]
         self._states = [s for s in self._sections if is_state(kinds[s.group])]

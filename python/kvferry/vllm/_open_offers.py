@@ -55,9 +55,9 @@ class OpenOffers:
 
     def __init__(self, shared: SharedState) -> None:
         self._shared, self._groups = shared, shared.groups
-        pool = shared.groups.manager.block_pool
-        self.holds = BlockHolds(pool, len(shared.ranks))
-        self.budget = OfferBudget(int(shared.options.offer_share * (pool.num_gpu_blocks - 1)))
+        pools = shared.groups.pools
+        self.holds = BlockHolds(pools, len(shared.ranks))
+        self.budget = OfferBudget(int(shared.options.offer_share * pools.smallest_capacity))
         self.set_addresses(shared.ranks)
         self._open: dict[int, OpenOffer] = {}  # By number, oldest first.
         self._sends: list[Send] = []
@@ -128,10 +128,9 @@ class OpenOffers:
 
     def make_room_for(self, request: Request) -> None:
         """For a request that vLLM did not start: if it lacks blocks, recalls unclaimed offers."""
-        free = self._groups.manager.block_pool.get_num_free_blocks()
-        self._lacks_room |= bool(self._open) and free < self._groups.blocks_to_offer(
-            request.num_tokens
-        )
+        if self._open:
+            needed = self._groups.blocks_to_offer(request.num_tokens)
+            self._lacks_room |= self._groups.pools.fewest_free < needed
 
     def recall_oldest_turn(self) -> bool:
         """For a running request that lacks a block. Whether a turn will soon give up its own."""

@@ -13,6 +13,7 @@ from vllm.v1.request import Request
 
 from .._engine import logger
 from .._engine.announcements import Announcements
+from .._engine.checkpoints import warn_if_unnamed
 from .._engine.metrics import SampleData
 from .._engine.options import ConnectorOptions
 from .._engine.orders import RankInfo, StepOrders, WorkerReport
@@ -20,6 +21,7 @@ from .._errors import InvalidArgument
 from ._context import ContextReader
 from ._engine_core_hooks import EngineCoreHooks
 from ._groups import CacheGroups
+from ._hisparse import LateReads, has_host_pool
 from ._identity_tracker import IdentityTracker
 from ._offer_taker import OfferTaker
 from ._offload import OffloadScheduler
@@ -55,13 +57,14 @@ class ConnectorScheduler:
                 "kvferry's connector needs an executor with one scheduler for all"
             )
         self._groups, self._contexts = groups, ContextReader(config)
-        self._identities = IdentityTracker(config, groups.manager.block_pool, ranks)
+        self._identities = IdentityTracker(config, groups.pools, ranks)
         self._shared = SharedState(
             config, options, ranks, groups, self._identities, Announcements(options)
         )
         self._offers, self._taker = OpenOffers(self._shared), OfferTaker(self._shared)
         self._prefill = PrefillScheduler(self._shared, self._offers)
         self._offload = OffloadScheduler(self._shared) if options.has_store else None
+        self._late_reads = LateReads() if has_host_pool(groups.layout) else None
         self._core: EngineCoreHooks | None = None
         # By request: the source of its last match, and the tokens that it had already computed.
         self._matches: dict[str, tuple[CacheHitSource, int]] = {}
@@ -188,6 +191,8 @@ class ConnectorScheduler:
         if self._offload is not None:
             alone = len(self._loading) == 1 and not (orders.computes or self._loaded)
             self._offload.add_orders(step, orders, alone)
+        if self._late_reads is not None:
+            self._late_reads.delay(orders)
         return orders
 
     def handle_output(self, output: KVConnectorOutput) -> None:
@@ -300,9 +305,4 @@ class ConnectorScheduler:
         logger.info(
             "kvferry has model identity %s, address %s, and %s", identities.model, addresses, store
         )
-        if identities.model_identity.problem:
-            logger.warning(
-                "kvferry cannot name the weights (%s), so this engine shares no cache with another "
-                'or with its next start; to share, give them a name in the option "model"',
-                identities.model_identity.problem,
-            )
+        warn_if_unnamed(identities.model_identity.problem)

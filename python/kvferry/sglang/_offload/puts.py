@@ -7,9 +7,9 @@ from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 from ..._engine.moves import Move
-from ..._engine.paging import round_up
 from ..._engine.windows import reachable_rows
 from ..._errors import Error
+from ..._sizes import round_up
 from .._pools import Section
 from .._streams import HostTable, SideStream
 from .restores import SECTIONS

@@ -9,13 +9,15 @@ from sglang.srt.runtime_context import get_parallel
 
 from ..._cache import Cache
 from ..._engine import logger
+from ..._engine.checkpoints import warn_if_unnamed
 from ..._engine.host_stores import HostStores
 from ..._engine.moves import Move
 from ..._engine.options import ConnectorOptions
 from ..._engine.orders import StepOrders, WorkerReport
-from ..._engine.paging import default_page_tokens, min_tokens, round_up
+from ..._engine.paging import default_page_tokens, min_tokens
 from ..._engine.rank_store import RankStore
 from ..._errors import PeerLost
+from ..._sizes import round_up
 from ..._spec import CacheSpec
 from .._pools import Section
 from .._rank import Rank
@@ -113,9 +115,4 @@ class LinkedStore:
             logger.info("kvferry has a store at %s with pages of %d tokens", path, self.page_tokens)
         else:
             logger.info("kvferry will use a store at %s", self.options.store)
-        if problem:
-            logger.warning(
-                "kvferry cannot name the weights (%s), so this engine shares no cache with another "
-                'or with its next start; to share, give them a name in the option "model"',
-                problem,
-            )
+        warn_if_unnamed(problem)

@@ -8,7 +8,7 @@ from weakref import WeakValueDictionary
 import torch
 from sglang.srt.mem_cache.unified_cache.unified_cache_linker import UnifiedCacheLinkerWrapper
 
-from ..._engine.paging import round_up
+from ..._sizes import round_up
 from .linker import KVFerryLinker
 from .puts import NodePut
 

@@ -19,8 +19,8 @@ from ..._cache import Cache, Plane
 from ..._engine import logger
 from ..._engine.announcements import token_span
 from ..._engine.options import start_agent
-from ..._engine.paging import round_up
 from ..._errors import InvalidArgument
+from ..._sizes import round_up
 from .._rank import Rank
 from .._streams import SideStream
 from . import directory

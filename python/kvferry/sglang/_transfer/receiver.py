@@ -7,6 +7,7 @@ from typing import Any
 
 from sglang.srt.disaggregation.base.conn import BaseKVReceiver, KVPoll, StateType
 from sglang.srt.disaggregation.common.conn import KVTransferError
+from sglang.srt.disaggregation.utils import pre_alloc_fill_len
 
 from ..._cache import Span
 from ..._engine.moves import Move
@@ -59,8 +60,7 @@ class Receiver(BaseKVReceiver):
         request.kvferry_attempt = getattr(request, "kvferry_attempt", 0) + is_recompute
         self._request = request
         self._room = later_room(self.bootstrap_room, request.kvferry_attempt)
-        # The last output token is the next step's input, and has no row yet.
-        self._tokens = len(request.origin_input_ids) + max(len(request.output_ids) - 1, 0)
+        self._tokens: int = pre_alloc_fill_len(request)
         prompt = describe_prompt(request, tokens_of(request)[: self._tokens])
         self._expected = Gate(prompt, rank.adapters.key_of(request))
         self._first_model = rank.weights.name
