@@ -1,6 +1,7 @@
 """The entry point of the `kvferry` command: checks the arguments and runs a subcommand."""
 
 import argparse
+import io
 import os
 import sys
 from collections.abc import Sequence
@@ -176,16 +177,31 @@ _COMMANDS = {
 }
 
 
+def _drop_unwritten_output() -> None:
+    """Python flushes stdout at exit, and would print a traceback if that failed again."""
+    try:
+        sys.stdout.flush()
+    except OSError:
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+
+
 def main(argv: Sequence[str] | None = None) -> int:
+    if isinstance(sys.stdout, io.TextIOWrapper):  # An ASCII terminal has no "µs" or "→".
+        sys.stdout.reconfigure(errors="backslashreplace")
     arguments = make_parser().parse_args(argv)
     try:
         _COMMANDS[arguments.command](arguments)
+        sys.stdout.flush()
     except Error as error:
         print(f"kvferry: {error}", file=sys.stderr)
         return 2 if isinstance(error, InvalidArgument) else 1
     except KeyboardInterrupt:
         return 130
     except BrokenPipeError:
-        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        _drop_unwritten_output()
         return 141
+    except OSError as error:
+        _drop_unwritten_output()
+        print(f"kvferry: {error}", file=sys.stderr)
+        return 1
     return 0

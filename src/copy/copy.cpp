@@ -112,6 +112,7 @@ Stats copy(std::span<const Span> sources, const Span& destination, Stream stream
   Stats stats;
   stats.bytes = to.bytes;
   if (to.bytes > 0) stats.path = "local";
+  stats.reason = reason_if_empty(to);
   if (std::ranges::any_of(from,
                           [&](const SpanPtr& each) { return each->cache->device != target; })) {
     move_between_devices(

@@ -3,6 +3,8 @@
 #include <algorithm>
 #include <iterator>
 #include <numeric>
+#include <set>
+#include <string>
 
 #include "layout/limits.hpp"
 #include "runtime/require.hpp"
@@ -39,6 +41,19 @@ Range heads_of(const PlaneSpec& plane) {
   return {.start = plane.heads.start, .stop = plane.heads.stop};
 }
 
+/// The names of the planes that the sources include, for a message.
+std::string offered_planes(std::span<const SpanPtr> sources) {
+  std::set<std::string> names;
+  for (const SpanPtr& source : sources) {
+    for (std::size_t plane = 0; plane < source->planes.size(); ++plane) {
+      if (!source->planes[plane].layers.empty()) names.insert(source->spec(plane).name);
+    }
+  }
+  std::string listed;
+  for (const std::string& name : names) listed += concat(listed.empty() ? "'" : ", '", name, "'");
+  return listed.empty() ? "none" : listed;
+}
+
 /// Splits `whole` wherever a holder's `range` starts or stops.
 std::vector<Range> split_at_holders(Range whole, const std::vector<Holder>& holders,
                                     Range Holder::* range) {
@@ -70,6 +85,7 @@ class PlaneSplitter {
 
   void run(std::span<const SpanPtr> sources) {
     const std::vector<Holder> holders = find_holders(sources);
+    if (holders.empty()) sources_planes_ = "; the sources' planes are " + offered_planes(sources);
     std::span<const int> layers = destination_->planes[plane_].layers;
     while (!layers.empty()) {
       std::vector<Holder> layer_holders;
@@ -195,9 +211,9 @@ class PlaneSplitter {
   }
 
   [[noreturn]] void fail_uncovered(int layer, std::int64_t head, std::int64_t row) const {
-    throw UncoveredError(
-        concat("no source holds plane '", spec_->name, "', layer ", layer, ", head ", head,
-               spec_->state ? "" : concat(", token ", row * spec_->tokens_per_row)));
+    throw UncoveredError(concat(
+        "no source holds plane '", spec_->name, "', layer ", layer, ", head ", head,
+        spec_->state ? "" : concat(", token ", row * spec_->tokens_per_row), sources_planes_));
   }
 
   const SpanData* destination_;
@@ -205,6 +221,7 @@ class PlaneSplitter {
   const PlaneSpec* spec_;
   RowShard row_shard_;
   std::vector<UnassignedBox>* unassigned_;
+  std::string sources_planes_;  ///< Ends the error's message if no source has this plane at all.
 };
 
 /// Assigns the box's layers to the least loaded candidates. Each candidate gets consecutive layers.

@@ -217,6 +217,14 @@ SpanPtr make_span(CachePtr cache, SpanDescription description) {
   return span;
 }
 
+std::string reason_if_empty(const SpanData& span) {
+  if (span.bytes > 0) return "";
+  const auto has_layers = [](const PlaneSelection& plane) { return !plane.layers.empty(); };
+  return std::ranges::any_of(span.planes, has_layers)
+             ? concat("the cache holds no row of tokens ", span.tokens)
+             : "the span's layers and planes match none of the cache's";
+}
+
 void require_writable(const SpanData& span) {
   if (span.cache->aliased) require_distinct_arrays(span);
   std::vector<bool> checked(span.tables.size());

@@ -57,6 +57,9 @@ SpanPtr make_span(CachePtr cache, const std::map<std::string, BlockTable>& block
 /// Makes a span from a peer's description, which is validated as strictly as a user's arguments.
 SpanPtr make_span(CachePtr cache, SpanDescription description);
 
+/// For `Stats::reason`: why the span has no bytes. It is empty if the span has some.
+std::string reason_if_empty(const SpanData& span);
+
 /// Throws unless each of the span's cells is a distinct piece of memory that may be written.
 void require_writable(const SpanData& span);
 /// Throws if filling `destination` would overwrite blocks that `source` is read from.

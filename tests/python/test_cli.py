@@ -1,7 +1,10 @@
 """kvferry demo, plan and bench."""
 
 import json
+import subprocess
+import sys
 from dataclasses import replace
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -93,6 +96,20 @@ def test_plan_shows_each_share(cli):
     out = cli("plan")
     assert out.count("594.0 MiB") == 2  # 480 of K and V, and 114 of index keys.
     assert "prefill 0 sends 1,188.0 MiB" in out
+
+
+def test_plan_into_an_ascii_stdout(monkeypatch):
+    monkeypatch.setenv("PYTHONIOENCODING", "ascii")
+    ran = run_python("-m", "kvferry", "plan")
+    assert (ran.returncode, ran.stderr) == (0, "")
+    assert ran.stdout.isascii() and "minimax-m3" in ran.stdout
+
+
+def test_plan_into_a_full_stdout():
+    with Path("/dev/full").open("w") as full:
+        command = [sys.executable, "-m", "kvferry", "plan"]
+        ran = subprocess.run(command, stdout=full, stderr=subprocess.PIPE, text=True, check=False)
+    assert (ran.returncode, ran.stderr) == (1, "kvferry: [Errno 28] No space left on device\n")
 
 
 def test_plan_sends_a_replicated_plane_once(cli):

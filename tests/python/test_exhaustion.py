@@ -1,4 +1,4 @@
-"""An agent in a process that has run out of descriptors, address space or threads."""
+"""An agent or a store in a process that has run out of descriptors, address space or threads."""
 
 import ctypes
 import os
@@ -7,6 +7,7 @@ from contextlib import suppress
 from pathlib import Path
 
 import pytest
+from engine_support import served_store
 from oracle import Rank
 from peer import Peer
 from routes import DESTINATION, SOURCE, Route
@@ -54,6 +55,25 @@ def test_a_peer_that_comes_when_descriptors_have_run_out_hears_the_cause(victim,
                 route.move(*peers, address, "next", 1)
     assert (outcomes[0], outcomes[-1]) == ("refused", "shared_memory")
     assert capfd.readouterr() == ("", "")
+
+
+def connect_to_store(_, address):
+    try:
+        kv.Store.connect(address).close()
+    except kv.Error as error:
+        return str(error)
+    return "ok"
+
+
+def test_a_store_client_that_lacks_descriptors_hears_the_cause(tmp_path):
+    outcomes = []
+    with served_store(tmp_path / "socket"), Peer() as peer:
+        for spare in range(8):
+            peer.run(leave_descriptors, spare)
+            outcomes.append(peer.run(connect_to_store, tmp_path / "socket"))
+            peer.run(free_descriptors)
+    assert outcomes[0] != "ok" and outcomes[-1] == "ok"
+    assert all(each == "ok" or "Too many open files" in each for each in outcomes), outcomes
 
 
 def transfer_with_address_space(_, transport, spare_bytes):

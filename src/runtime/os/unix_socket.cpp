@@ -180,6 +180,11 @@ void UnixSocket::read(std::string& to, std::size_t bytes, Time deadline, UniqueF
     }
     have += static_cast<std::size_t>(count);
     const cmsghdr* rights = CMSG_FIRSTHDR(&header);
+    // The kernel drops a descriptor that this process has no room for, and sets only this flag.
+    if (file != nullptr && rights == nullptr && (header.msg_flags & MSG_CTRUNC) != 0) {
+      fail(ErrorCode::system,
+           "could not receive a file descriptor: ", std::generic_category().message(EMFILE));
+    }
     if (file != nullptr && rights != nullptr && rights->cmsg_type == SCM_RIGHTS) {
       int number = -1;
       std::memcpy(&number, CMSG_DATA(rights), sizeof number);

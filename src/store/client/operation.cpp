@@ -62,9 +62,11 @@ Operation::Operation(OperationKind kind, ClientContext& context, SpanPtr span, S
   if (device().is_gpu()) context.pinner->start(device().index);
 }
 
-Handle Operation::completed_handle() {
+Handle Operation::completed_handle(const SpanData& span) {
   const auto state = std::make_shared<HandleState>([](ErrorCode) {});
-  state->finish({}, std::nullopt);
+  Stats stats;
+  stats.reason = reason_if_empty(span);
+  state->finish(std::move(stats), std::nullopt);
   return Handle(state);
 }
 

@@ -20,7 +20,7 @@ namespace kvferry::detail::store {
 class Operation : public PolledJob {
  public:
   /// The handle for a call that has nothing to copy.
-  static Handle completed_handle();
+  static Handle completed_handle(const SpanData& span);
   [[nodiscard]] Handle handle() const { return Handle(handle_state_); }
 
   bool advance(bool closing) noexcept final;

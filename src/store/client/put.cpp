@@ -132,7 +132,7 @@ Handle start_put(ClientContext& context, JobThread& thread, const SpanPtr& span,
                  const PageKeys& keys, Stream stream) {
   const StoreService& service = *context.service;
   SpanSelection selection = selection_of(*span);
-  if (selection.spec.planes.empty()) return Operation::completed_handle();
+  if (selection.spec.planes.empty()) return Operation::completed_handle(*span);
   require_valid_put(selection, keys, service.page_tokens(), service.pool().bytes());
   auto put = std::make_unique<Put>(context, span, stream, std::move(selection), keys);
   Handle handle = put->handle();

@@ -59,7 +59,7 @@ class Restore final : public Operation {
 Handle start_restore(ClientContext& context, JobThread& thread, const SpanPtr& span, const Hit& hit,
                      Stream stream) {
   require_writable(*span);
-  if (span->tokens.stop == 0 || span->bytes == 0) return Operation::completed_handle();
+  if (span->tokens.stop == 0 || span->bytes == 0) return Operation::completed_handle(*span);
   auto restore = std::make_unique<Restore>(context, span, stream);
   Handle handle = restore->handle();
   const PoolGrant grant = context.service->begin_restore(selection_of(*span), hit);

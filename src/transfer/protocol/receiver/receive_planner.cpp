@@ -54,6 +54,7 @@ bool ReceivePlanner::try_to_plan(OpenReceive& receive) {
     return false;
   }
   receive.planned = true;
+  receive.stats.set_reason(reason_if_empty(*receive.request.span));
   auto share = shares.begin();
   for (ReceiveFlow& flow : receive.flows)
     assign_share(receive, flow, flow.source ? std::move(*share++) : Share{});

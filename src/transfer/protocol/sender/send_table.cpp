@@ -23,6 +23,7 @@ SendEntry* SendTable::add(event::Send send) {
   }
   SendEntry& entry = find_or_create(send.key);
   entry.stats = StatsBuilder(state_->now);
+  entry.stats.set_reason(reason_if_empty(*send.span));
   entry.expires = state_->now + send.ttl;
   entry.latest_expiry = state_->now + std::max(send.ttl, send.max_ttl);
   state_->tick_by(entry.expires);
