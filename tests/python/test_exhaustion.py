@@ -7,10 +7,10 @@ from contextlib import suppress
 from pathlib import Path
 
 import pytest
-from engine_support import served_store
 from oracle import Rank
 from peer import Peer
 from routes import DESTINATION, SOURCE, Route
+from store_support import server
 
 import kvferry as kv
 
@@ -65,12 +65,12 @@ def connect_to_store(_, address):
     return "ok"
 
 
-def test_a_store_client_that_lacks_descriptors_hears_the_cause(tmp_path):
+def test_a_store_client_that_lacks_descriptors_hears_the_cause(address):
     outcomes = []
-    with served_store(tmp_path / "socket"), Peer() as peer:
+    with server(address), Peer() as peer:
         for spare in range(8):
             peer.run(leave_descriptors, spare)
-            outcomes.append(peer.run(connect_to_store, tmp_path / "socket"))
+            outcomes.append(peer.run(connect_to_store, address))
             peer.run(free_descriptors)
     assert outcomes[0] != "ok" and outcomes[-1] == "ok"
     assert all(each == "ok" or "Too many open files" in each for each in outcomes), outcomes
