@@ -19,7 +19,8 @@ __device__ __forceinline__ void await_earlier_kernels() {
 #endif
 }
 
-/// Lets the next kernel start early. That kernel must still call `await_earlier_kernels`.
+/// Lets the next kernel start early, which must then call `await_earlier_kernels`. So a call's last
+/// kernel must not use this: an engine's kernel may read a fetch's result before it waits.
 __device__ __forceinline__ void let_next_kernel_start() {
 #if __CUDA_ARCH__ >= 900
   cudaTriggerProgrammaticLaunchCompletion();

@@ -107,7 +107,6 @@ __device__ __forceinline__ Miss find_miss(const FetchCall& fetch, const GatherSh
 /// The grid has `blocks` blocks for each target.
 __device__ __forceinline__ void gather_misses(const FetchCall& fetch, std::uint32_t blocks,
                                               GatherShared& shared) {
-  let_next_kernel_start();
   if (threadIdx.x < sizeof(CopyTarget) / 8) {
     reinterpret_cast<std::uint64_t*>(&shared.target)[threadIdx.x] =
         reinterpret_cast<const std::uint64_t*>(fetch.selection.targets +

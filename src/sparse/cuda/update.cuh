@@ -27,7 +27,6 @@ __device__ __forceinline__ void write_through(const WriteCall& write, std::uint3
   if (threadIdx.x == 0) hot_row = kNone;
   __syncthreads();
   await_earlier_kernels();
-  let_next_kernel_start();
   const std::uint32_t new_row = blockIdx.x / write.plane_count;
   const std::uint32_t plane = blockIdx.x % write.plane_count;
   std::uint32_t token = new_row;

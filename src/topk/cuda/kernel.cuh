@@ -174,8 +174,9 @@ __global__ void __launch_bounds__(Threads, 1024 / Threads)
     select_rows(const __grid_constant__ KernelArgs problem) {
   extern __shared__ uint4 shared[];  // NOLINT: CUDA's own way to name it.
 #if defined(__CUDA_ARCH__) && __CUDA_ARCH__ >= 900
+  // This kernel never lets the next one start early: some of the engines' kernels read a selection
+  // before they wait for the kernels ahead of them.
   cudaGridDependencySynchronize();
-  cudaTriggerProgrammaticLaunchCompletion();
 #endif
   RowSelection<Format, Threads, Kind>(problem, reinterpret_cast<std::byte*>(shared)).run();
 }
