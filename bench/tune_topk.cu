@@ -80,28 +80,18 @@ class Timer {
 };
 
 void sweep(const Timer& timer, ProblemShape shape, const GpuCaps& caps) {
-  const double floor = timer.microseconds(shape, [&](const Problem& problem, Stream stream) {
-    baselines::read_floor(problem.scores, sizeof(float) * shape.rows * shape.width, stream);
-  });
-  std::printf("%ux%u k%u floor %.1f, chosen %s:", shape.rows, shape.width, shape.k, floor,
+  std::printf("%ux%u k%u chosen %s:", shape.rows, shape.width, shape.k,
               concat(choose_route(shape, caps)).c_str());
-  for (const auto kind :
-       {KernelRoute::Kind::registers, KernelRoute::Kind::stream, KernelRoute::Kind::cluster}) {
-    for (const std::uint32_t threads : {256U, 512U, 1024U}) {
-      for (const std::uint32_t cluster : {1U, 2U, 4U, 8U, 16U}) {
-        KernelRoute route{.kind = kind, .threads = threads, .cluster = cluster};
-        const bool idle =
-            kind != KernelRoute::Kind::registers && shape.width <= kScoresPerThread * threads;
-        const bool crowded = cluster > 1 && shape.rows * cluster > 4 * caps.sm_count;
-        if (idle || crowded || !can_run(route, shape, caps)) continue;
-        const auto call = [&](const Problem& problem, Stream stream) {
-          launch(route, problem, stream);
-        };
-        std::printf(" | %s %.1f", concat(route).c_str(), timer.microseconds(shape, call));
-        route.overlap = caps.overlaps;
-        std::printf("/%.1f", timer.microseconds(shape, call));
-      }
-    }
+  for (KernelRoute route : possible_routes(shape, caps)) {
+    const std::uint32_t capacity = kScoresPerThread * route.threads;
+    const bool idle = route.kind != KernelRoute::Kind::registers && shape.width <= capacity;
+    const bool crowded = route.cluster > 1 && shape.rows * route.cluster > 4 * caps.sm_count;
+    if (idle || crowded || (route.splits && shape.width > route.cluster * capacity)) continue;
+    route.overlap = caps.overlaps;
+    const auto call = [&](const Problem& problem, Stream stream) {
+      launch(route, problem, stream);
+    };
+    std::printf(" | %s %.1f", concat(route).c_str(), timer.microseconds(shape, call));
   }
   std::printf("\n");
 }
@@ -112,9 +102,9 @@ int main() {
   try {
     const gpu::DeviceScope scope(0);
     const Timer timer;
-    std::printf("%s; each route without/with overlap\n", gpu::properties(0).name.c_str());
-    for (const std::uint32_t rows : {1U, 8U, 24U, 64U, 128U, 256U, 1024U}) {
-      for (const std::uint32_t width : {4096U, 16384U, 65536U, 262144U}) {
+    std::printf("%s\n", gpu::properties(0).name.c_str());
+    for (const std::uint32_t rows : {1U, 2U, 4U, 8U, 16U, 32U, 64U, 128U, 256U, 1024U}) {
+      for (const std::uint32_t width : {4096U, 16384U, 32768U, 65536U, 131072U, 262144U}) {
         for (const std::uint32_t k : {512U, 2048U}) {
           sweep(timer, {.rows = rows, .width = width, .k = k}, gpu_caps(0));
         }

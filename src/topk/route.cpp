@@ -72,7 +72,24 @@ bool can_run(const KernelRoute& route, const ProblemShape& shape, const GpuCaps&
   return built && shared_bytes(route, shape) <= caps.shared_bytes &&
          (!in_registers || shape.width <= kScoresPerThread * route.threads) &&
          (route.kind == Kind::cluster) == (route.cluster > 1) &&
+         (!route.splits || route.kind == Kind::cluster) &&
          route.cluster <= caps.clusters.of(route.threads);
+}
+
+std::vector<KernelRoute> possible_routes(const ProblemShape& shape, const GpuCaps& caps) {
+  std::vector<KernelRoute> routes;
+  for (const std::uint32_t threads : {kSmallBlock, kMediumBlock, kLargeBlock}) {
+    routes.push_back({.kind = Kind::registers, .threads = threads});
+    routes.push_back({.kind = Kind::stream, .threads = threads});
+    for (std::uint32_t blocks = 2; blocks <= caps.clusters.of(threads); blocks *= 2) {
+      for (const bool splits : {false, true}) {
+        routes.push_back(
+            {.kind = Kind::cluster, .threads = threads, .cluster = blocks, .splits = splits});
+      }
+    }
+  }
+  std::erase_if(routes, [&](const KernelRoute& route) { return !can_run(route, shape, caps); });
+  return routes;
 }
 
 KernelRoute choose_route(const ProblemShape& shape, const GpuCaps& caps) {
@@ -89,7 +106,7 @@ KernelRoute choose_route(const ProblemShape& shape, const GpuCaps& caps) {
 
 std::ostream& operator<<(std::ostream& out, const KernelRoute& route) {
   if (route.kind == Kind::cluster)
-    return out << "cluster " << route.cluster << 'x' << route.threads;
+    return out << (route.splits ? "split " : "cluster ") << route.cluster << 'x' << route.threads;
   return out << (route.kind == Kind::stream ? "stream " : "registers ") << route.threads;
 }
 

@@ -3,6 +3,7 @@
 
 #include <cstdint>
 #include <iosfwd>
+#include <vector>
 
 #include "runtime/divider.hpp"
 
@@ -51,6 +52,9 @@ struct KernelRoute {
   Kind kind = Kind::stream;
   std::uint32_t threads = 0;
   std::uint32_t cluster = 1;  ///< The number of blocks that share a row.
+  /// Whether a cluster first tries to hold a long row in its registers. `choose_route` never asks
+  /// for this, since it has not been timed.
+  bool splits = false;
   /// Use programmatic dependent launch.
   bool overlap = false;
 
@@ -88,6 +92,9 @@ std::uint32_t shared_bytes(const KernelRoute& route, const ProblemShape& shape);
 
 /// Whether the route gives correct results for the shape, and can be launched on the GPU.
 bool can_run(const KernelRoute& route, const ProblemShape& shape, const GpuCaps& caps);
+
+/// Every route that `can_run`, without overlap; for tests and tuning.
+std::vector<KernelRoute> possible_routes(const ProblemShape& shape, const GpuCaps& caps);
 
 KernelRoute choose_route(const ProblemShape& shape, const GpuCaps& caps);
 

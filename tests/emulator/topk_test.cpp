@@ -24,14 +24,16 @@ void select_row(const inner::KernelArgs& arguments) {
   inner::RowSelection<Format, Threads, Which>(arguments, emulator::shared(emulator::block())).run();
 }
 
-template <std::uint32_t Threads, Kind Which, std::uint32_t Blocks = 1>
+template <std::uint32_t Threads, Kind Which, std::uint32_t Blocks = 1, bool Splits = false>
 struct Emulated {
-  static constexpr inner::KernelRoute kRoute{.kind = Which, .threads = Threads, .cluster = Blocks};
+  static constexpr inner::KernelRoute kRoute{
+      .kind = Which, .threads = Threads, .cluster = Blocks, .splits = Splits};
 
   static void run(const Scores& scores, std::int64_t k, std::int32_t* out,
                   const TopkOptions& options) {
     const auto problem = inner::Problem::of(scores, k, out, options);
-    const inner::KernelArgs arguments{problem, inner::longest_for_small_sample(Threads, problem.k)};
+    const inner::KernelArgs arguments{problem, inner::longest_for_small_sample(Threads, problem.k),
+                                      Splits};
     constexpr std::array kByType{select_row<inner::Float32, Threads, Which>,
                                  select_row<inner::HalfFormat<ScoreType::bfloat16>, Threads, Which>,
                                  select_row<inner::HalfFormat<ScoreType::float16>, Threads, Which>};
@@ -82,6 +84,33 @@ TYPED_TEST(EmulatedKernel, EveryPattern) {
   std::uint64_t seed = 0;
   for (const Pattern& scores : patterns()) {
     this->check({.scores = scores, .width = this->kShort ? 4095 : 70001, .seed = ++seed});
+  }
+}
+
+using Split = Emulated<512, Kind::cluster, 4, true>;
+
+// Widths at which the last slice is short, all slices are full, and the row no longer fits.
+TEST(EmulatedSplit, EdgesOfTheSlices) {
+  std::uint64_t seed = 0;
+  for (const std::int64_t width : {8193, 32768, 32769}) {
+    for (const std::int64_t k : {1, 4096}) {
+      ++seed;
+      TopkTrial trial({.width = width, .k = k, .skew = width % 3, .block_tokens = 64, .seed = seed},
+                      Device::cpu());
+      for (const bool deterministic : {false, true})
+        EXPECT_EQ(trial.run_and_check(deterministic, Split::run), "") << width << ", k " << k;
+    }
+  }
+}
+
+TEST(EmulatedSplit, EveryPatternAndType) {
+  constexpr std::array kTypes{ScoreType::float32, ScoreType::bfloat16, ScoreType::float16};
+  std::uint64_t seed = 0;
+  for (const Pattern& scores : patterns()) {
+    ++seed;
+    TopkTrial trial({.scores = scores, .width = 20001, .type = kTypes.at(seed % 3), .seed = seed},
+                    Device::cpu());
+    EXPECT_EQ(trial.run_and_check(seed % 2 == 0, Split::run), "") << scores.name;
   }
 }
 

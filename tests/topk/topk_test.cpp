@@ -14,7 +14,6 @@ namespace kvferry::test {
 namespace {
 
 namespace inner = detail::topk;
-using Kind = inner::KernelRoute::Kind;
 using Variants = std::map<std::string, TopkTrial::Run>;
 
 Variants cpu_variants() {
@@ -32,17 +31,11 @@ Variants gpu_variants(const TopkCase& test_case) {
   const inner::ProblemShape size{.rows = static_cast<std::uint32_t>(test_case.rows),
                                  .width = static_cast<std::uint32_t>(test_case.width),
                                  .k = static_cast<std::uint32_t>(test_case.k)};
-  for (const Kind kind : {Kind::registers, Kind::stream, Kind::cluster}) {
-    for (const std::uint32_t threads : {256U, 512U, 1024U}) {
-      for (const std::uint32_t cluster : {1U, 2U, 8U}) {
-        const inner::KernelRoute route{.kind = kind, .threads = threads, .cluster = cluster};
-        if (!can_run(route, size, inner::gpu_caps(0))) continue;
-        variants[detail::concat(route)] = [route](const Scores& scores, std::int64_t k,
-                                                  std::int32_t* out, const TopkOptions& options) {
-          launch(route, inner::Problem::of(scores, k, out, options), {});
-        };
-      }
-    }
+  for (const inner::KernelRoute& route : possible_routes(size, inner::gpu_caps(0))) {
+    variants[detail::concat(route)] = [route](const Scores& scores, std::int64_t k,
+                                              std::int32_t* out, const TopkOptions& options) {
+      launch(route, inner::Problem::of(scores, k, out, options), {});
+    };
   }
   return variants;
 }

@@ -8,11 +8,13 @@
 
 #include "topk/cuda/refine.cuh"
 #include "topk/cuda/search.cuh"
+#include "topk/cuda/split.cuh"
 
 namespace kvferry::detail::topk {
 
 struct KernelArgs : Problem {
   std::uint32_t longest_for_small_sample;
+  bool splits;  ///< See `KernelRoute`.
 };
 
 /// Selects one row. Most rows take the fast path, which has no retry loop and spills no registers.
@@ -39,6 +41,9 @@ class RowSelection {
         out()[place] = place < row_.count ? problem_->result(row_index_, place) : -1;
       }
       return;
+    }
+    if constexpr (Kind == KernelRoute::Kind::cluster) {
+      if (problem_->splits && is_long() && select_from_slices()) return;
     }
     FirstCut<Shared> first{};
     const std::uint32_t count = is_long() ? search().fast_path(first) : row_.count;
@@ -75,6 +80,20 @@ class RowSelection {
   [[nodiscard]] __device__ __forceinline__ Shared& block() const { return *at<Shared>(0); }
   [[nodiscard]] __device__ __forceinline__ std::int32_t* out() const {
     return problem_->out + row_index_ * problem_->out_stride;
+  }
+
+  /// Returns false if the row is too long or too crowded for that.
+  [[nodiscard]] __device__ __forceinline__ bool select_from_slices() const {
+    const SplitSelection<Format, Threads, Team> split{.block = &block(),
+                                                      .state = at<SplitState>(layout_.indices),
+                                                      .winners = at<std::uint32_t>(layout_.chosen),
+                                                      .scratch = at<std::uint32_t>(layout_.slots),
+                                                      .row = row_,
+                                                      .k = problem_->k};
+    return split.fits() &&
+           split.run(problem_->deterministic, [&](std::uint32_t place, std::uint32_t index) {
+             out()[place] = problem_->result(row_index_, index);
+           });
   }
 
   /// Continues from `first`, the first cut of `count` items. If `count` is 0, `first` is the cut of

@@ -130,8 +130,8 @@ void launch(const KernelRoute& route, const Problem& problem, Stream stream) {
     overlap.val.programmaticStreamSerializationAllowed = 1;
   }
   const bool samples = route.kind != Kind::registers;
-  const KernelArgs arguments{problem,
-                             samples ? longest_for_small_sample(route.threads, problem.k) : 0};
+  const KernelArgs arguments{
+      problem, samples ? longest_for_small_sample(route.threads, problem.k) : 0, route.splits};
   check(cudaLaunchKernelEx(&config, kernel_of(route, problem.type), arguments),
         "launch the top-k kernel");
 }

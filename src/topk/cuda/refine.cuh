@@ -71,6 +71,17 @@ __device__ __forceinline__ Cut build_shortlist(BlockState& block, const Items& i
   return cut;
 }
 
+/// How many of `count` rank keys beat `key`. All lanes of a warp must call it with the same key.
+template <typename KeyAt>
+__device__ __forceinline__ std::uint32_t count_better(std::uint64_t key, std::uint32_t count,
+                                                      const KeyAt& key_at) {
+  std::uint32_t better = 0;
+#pragma unroll 1
+  for (std::uint32_t other = lane_id(); other < count; other += kWarpSize)
+    better += key_at(other) > key ? 1 : 0;
+  return __reduce_add_sync(kAllLanes, better);
+}
+
 /// Writes the indices of the k winners, unordered.
 template <typename BlockState, typename Items>
 __device__ __forceinline__ void write_winners(const Items& items, Shortlist list, Cut cut,
@@ -82,13 +93,8 @@ __device__ __forceinline__ void write_winners(const Items& items, Shortlist list
 #pragma unroll 1
   for (std::uint32_t i = warp_id(); i < cut.count; i += BlockState::kWarps) {
     const std::uint64_t key = rank_key_at(i);
-    std::uint32_t better = 0;
-#pragma unroll 1
-    for (std::uint32_t other = lane_id(); other < cut.count; other += kWarpSize) {
-      better += rank_key_at(other) > key ? 1 : 0;
-    }
-    const std::uint32_t place = cut.before + __reduce_add_sync(kAllLanes, better);
-    if (lane_id() == 0 && place < k) winners[place] = ~static_cast<std::uint32_t>(key);
+    const std::uint32_t place = cut.before + count_better(key, cut.count, rank_key_at);
+    if (lane_id() == 0 && place < k) winners[place] = index_of_rank_key(key);
   }
   // The last warps take the first items here, because the first warps were busy above.
 #pragma unroll 2

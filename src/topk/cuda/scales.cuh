@@ -29,6 +29,10 @@ __device__ __forceinline__ std::uint64_t rank_key(float score, std::uint32_t ind
   return std::uint64_t{key_of_score(score)} << 32U | ~index;
 }
 
+__device__ __forceinline__ std::uint32_t index_of_rank_key(std::uint64_t key) {
+  return ~static_cast<std::uint32_t>(key);
+}
+
 /// Bins of equal width in score. NaN, and therefore every padding slot, falls into the last bin.
 template <typename BlockState>
 struct LinearScale {
@@ -148,11 +152,9 @@ struct TieScale {
   }
 };
 
-/// Counts the items into a cleared histogram, and finds the bin that holds `rank`. `base` is the
-/// number of better items that earlier rounds have accounted for.
 template <typename BlockState, typename Items, typename Scale>
-__device__ __forceinline__ Cut find_cut(BlockState& block, const Items& items, const Scale& scale,
-                                        std::uint32_t base, std::uint32_t rank) {
+__device__ __forceinline__ void count_items(BlockState& block, const Items& items,
+                                            const Scale& scale) {
   items.for_each([&](const Quad& quad, std::uint32_t slot) {
 #pragma unroll
     for (std::uint32_t i = 0; i < 4; ++i) {
@@ -160,6 +162,14 @@ __device__ __forceinline__ Cut find_cut(BlockState& block, const Items& items, c
       if (bin < BlockState::kBins) atomicAdd(&block.bins[bin], 1U);
     }
   });
+}
+
+/// Counts the items into a cleared histogram, and finds the bin that holds `rank`. `base` is the
+/// number of better items that earlier rounds have accounted for.
+template <typename BlockState, typename Items, typename Scale>
+__device__ __forceinline__ Cut find_cut(BlockState& block, const Items& items, const Scale& scale,
+                                        std::uint32_t base, std::uint32_t rank) {
+  count_items(block, items, scale);
   return block.scan(base, rank);
 }
 

@@ -119,7 +119,7 @@ struct RegisterItems {
     return indices == nullptr ? slot : indices[slot];
   }
 
- private:
+  /// The first slot of one of this thread's quads.
   static __device__ __forceinline__ std::uint32_t slot_of(std::uint32_t quad) {
     return 4 * (quad * Threads + threadIdx.x);
   }

@@ -90,7 +90,7 @@ struct CandidateSearch {
   [[nodiscard]] __device__ __forceinline__ std::uint32_t passed_in(std::uint32_t attempt) const {
     std::uint32_t* count = block->passed + attempt;
     if (Team::rank() == 0) return *count;
-    return __shfl_sync(kAllLanes, lane_id() == 0 ? *Team::leader_address(count) : 0, 0);
+    return __shfl_sync(kAllLanes, lane_id() == 0 ? *Team::address_in(kLeader, count) : 0, 0);
   }
 };
 

@@ -8,14 +8,17 @@
 
 namespace kvferry::detail::topk {
 
+constexpr std::uint32_t kLeader = 0;
+
 struct SingleBlock {
   static __device__ __forceinline__ std::uint32_t size() { return 1; }
   static __device__ __forceinline__ std::uint32_t rank() { return 0; }
   static __device__ __forceinline__ std::uint32_t team_index() { return blockIdx.x; }
 
-  /// The address of the leader's copy of a word in shared memory.
-  static __device__ __forceinline__ std::uint32_t* leader_address(std::uint32_t* word) {
-    return word;
+  /// The address of another block's copy of something in shared memory.
+  template <typename T>
+  static __device__ __forceinline__ T* address_in(std::uint32_t /*rank*/, T* own) {
+    return own;
   }
 
   /// The two halves of a team-wide barrier. With `publishes`, `arrive` releases this warp's writes.
@@ -31,8 +34,9 @@ struct BlockCluster {
   static __device__ __forceinline__ std::uint32_t rank() { return __clusterRelativeBlockRank(); }
   static __device__ __forceinline__ std::uint32_t team_index() { return __clusterIdx().x; }
 
-  static __device__ __forceinline__ std::uint32_t* leader_address(std::uint32_t* word) {
-    return static_cast<std::uint32_t*>(__cluster_map_shared_rank(word, 0));
+  template <typename T>
+  static __device__ __forceinline__ T* address_in(std::uint32_t rank, T* own) {
+    return static_cast<T*>(__cluster_map_shared_rank(own, rank));
   }
 
   static __device__ __forceinline__ void arrive(bool publishes) {

@@ -4,6 +4,7 @@
 #include <cstdint>
 
 #include "topk/cuda/guess.cuh"
+#include "topk/cuda/team.cuh"
 
 namespace kvferry::detail::topk {
 
@@ -27,10 +28,10 @@ struct Candidates {
     if (first >= total) return;
     const std::uint32_t warp_count = min(share, total - first);
     const std::uint32_t taken =
-        lane_id() == 0 ? atomicAdd(Team::leader_address(count), warp_count) : 0;
+        lane_id() == 0 ? atomicAdd(Team::address_in(kLeader, count), warp_count) : 0;
     const std::uint32_t place = __shfl_sync(kAllLanes, taken, 0);
     if (total > kMaxCandidates || place + warp_count > kMaxCandidates) return;
-    std::uint32_t* to = Team::leader_address(indices) + place;
+    std::uint32_t* to = Team::address_in(kLeader, indices) + place;
 #pragma unroll 1
     for (std::uint32_t i = lane_id(); i < warp_count; i += kWarpSize) {
       const std::uint32_t score = indices[kMaxCandidates + first + i];
