@@ -7,7 +7,6 @@
 #include "layout/plan.hpp"
 #include "runtime/clock.hpp"
 #include "runtime/gpu.hpp"
-#include "topk/launch.hpp"
 
 namespace kvferry::baselines {
 
@@ -43,15 +42,6 @@ double planning_seconds(const std::vector<Span>& sources, const Span& destinatio
   const SpanData& to = *Access::data(destination);
   Plan::copy(from, elect_local(from, to), to);
   return seconds(Clock::now() - start);
-}
-
-void topk_without_overlap(const Scores& scores, std::int64_t k, std::int32_t* out, Stream stream) {
-  using namespace detail::topk;
-  const gpu::DeviceScope scope(0);
-  const Problem problem = Problem::of(scores, k, out, {});
-  KernelRoute route = choose_route(shape_of(problem), gpu_caps(0));
-  route.overlap = false;
-  launch(route, problem, stream);
 }
 
 }  // namespace kvferry::baselines

@@ -106,19 +106,15 @@ void bind_functions(nb::module_& module) {
   module.def("synchronize", [] { gpu::synchronize(Stream{}); });
   module.def("plain_copy", plain_copy);
   module.def("threaded_memcpy", threaded_memcpy);
-  module.def("read_floor", [](std::uintptr_t data, std::size_t bytes, std::uintptr_t stream) {
-    read_floor(reinterpret_cast<const void*>(data), bytes, to_stream(stream));
+  module.def("read_floor", [](std::uintptr_t data, std::size_t bytes, std::uintptr_t stream,
+                              bool resident, bool streaming, bool overlap) {
+    read_floor(reinterpret_cast<const void*>(data), bytes, to_stream(stream),
+               {.resident = resident, .streaming = streaming, .overlap = overlap});
   });
   module.def("gather_rows", [](std::uintptr_t from, std::uintptr_t to, std::size_t count,
                                std::size_t bytes, unsigned threads, std::uintptr_t stream) {
     launch_gather_kernel(reinterpret_cast<void* const*>(from), reinterpret_cast<void* const*>(to),
                          count, bytes, threads, to_stream(stream));
-  });
-  module.def("topk_without_overlap", [](std::uintptr_t data, std::int64_t rows, std::int64_t width,
-                                        std::int64_t k, std::uintptr_t out, std::uintptr_t stream) {
-    topk_without_overlap(
-        {.data = reinterpret_cast<const void*>(data), .rows = rows, .width = width}, k,
-        reinterpret_cast<std::int32_t*>(out), to_stream(stream));
   });
   module.def("planning_seconds", planning_seconds);
   module.def("gpu_seconds", [](const nb::callable& work, std::uintptr_t stream) {

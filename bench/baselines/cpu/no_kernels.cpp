@@ -16,6 +16,6 @@ void launch_gather_kernel(void* const*, void* const*, std::size_t, std::size_t, 
   fail_without_gpu();
 }
 void launch_list_kernel(const Fragment*, std::size_t) { fail_without_gpu(); }
-void read_floor(const void*, std::size_t, Stream) { fail_without_gpu(); }
+void read_floor(const void*, std::size_t, Stream, ReadStyle) { fail_without_gpu(); }
 
 }  // namespace kvferry::baselines

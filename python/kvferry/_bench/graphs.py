@@ -1,6 +1,8 @@
 """Times GPU calls as an engine makes them: in a CUDA graph, with a cold L2 cache."""
 
 from collections.abc import Callable, Sequence
+from functools import partial
+from itertools import product
 from statistics import median
 from typing import Any
 
@@ -14,8 +16,9 @@ _FLUSH_BYTES = 256 << 20
 REPLAYS = 7
 
 
-def read_floor(array: Any) -> None:
-    _baselines.read_floor(array.data_ptr(), array.nbytes, torch.cuda.current_stream().cuda_stream)
+def _read(array: Any, resident: bool, streaming: bool, overlap: bool) -> None:
+    stream = torch.cuda.current_stream().cuda_stream
+    _baselines.read_floor(array.data_ptr(), array.nbytes, stream, resident, streaming, overlap)
 
 
 class GraphTimer:
@@ -50,10 +53,19 @@ class GraphTimer:
             graph.capture_end()
             for replay in range(REPLAYS):
                 prepare(replay)
-                read_floor(self._flush)
+                _read(self._flush, resident=False, streaming=False, overlap=False)
                 start.record()
                 graph.replay()
                 stop.record()
                 stop.synchronize()
                 times.append(start.elapsed_time(stop) / 1e3)
         return float(median(times)) / len(inputs)
+
+    def floor_seconds(self, inputs: Sequence[Any]) -> float:
+        """The time per input of the fastest kernel that only reads it."""
+        return min(
+            self.seconds(
+                partial(_read, resident=resident, streaming=streaming, overlap=True), inputs
+            )
+            for resident, streaming in product((False, True), repeat=2)
+        )

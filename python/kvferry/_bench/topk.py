@@ -37,9 +37,12 @@ def topk_tables(setup: BenchSetup, progress: ShowProgress) -> Tables:
         else:
             from . import topk_gpu as gpu
             from .graphs import GraphTimer
+            from .indexer_gpu import indexer_table
 
             timer = GraphTimer()
             tables["topk"] = list(gpu.cells(timer, progress))
             for table in (gpu.inputs, gpu.uses, gpu.eager, gpu.domains):
                 tables[f"topk {table.__name__}"] = list(table(timer, progress))
+            if find_spec("vllm") is not None:
+                tables["topk indexer"] = list(indexer_table(timer, progress))
     return tables | {"topk cpu": list(_on_cpu(progress))}

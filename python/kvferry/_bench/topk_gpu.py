@@ -1,26 +1,27 @@
 """The GPU tables of the `topk` suite. Needs PyTorch. Function names become table titles."""
 
-import os
+import math
 import time
 from collections.abc import Callable, Iterator
+from dataclasses import replace
 from functools import partial
-from importlib import import_module
-from importlib.util import find_spec
 from itertools import product
 from statistics import geometric_mean, median
 from typing import Any
-from unittest.mock import patch
 
 import torch
 
-from .. import _baselines
 from .._domains import Domains
+from .._errors import Error
 from .._topk import topk
 from . import scores
-from .graphs import GraphTimer, read_floor
+from .graphs import GraphTimer
 from .results import Result, ShowProgress
+from .topk_peers import Batch, installed_peers, is_exact
 
-_SHAPES = list(product((1, 8, 64, 256, 1024), (4096, 16384, 65536, 262144)))
+_ROWS = (1, 2, 4, 8, 16, 32, 64, 256, 1024)
+_WIDTHS = (4096, 16384, 32768, 65536, 131072, 262144)
+_SHAPES = list(product(_ROWS, _WIDTHS))
 _KS = (512, 2048)
 
 
@@ -28,64 +29,62 @@ def _name(rows: int, width: int, k: int) -> str:
     return f"{rows} x {width:,}, k={k}"
 
 
-def _without_overlap(each: Any, k: int) -> None:
-    rows, width = each.shape
-    out, stream = each.new_empty((rows, k), dtype=torch.int32), torch.cuda.current_stream()
-    _baselines.topk_without_overlap(
-        each.data_ptr(), rows, width, k, out.data_ptr(), stream.cuda_stream
+def _exact_seconds(timer: GraphTimer, inputs: Any, k: int, **options: Any) -> float:
+    select = partial(topk, k=k, **options)
+    if not is_exact(inputs[0], select(inputs[0])):
+        raise Error(
+            f"kv.topk has selected wrongly from {_name(inputs.shape[1], inputs.shape[2], k)}"
+        )
+    return timer.seconds(select, inputs)
+
+
+def _cell(timer: GraphTimer, inputs: Any, k: int, floor: float) -> Result:
+    """A peer that is not exact is named, and still competes."""
+    _, rows, width = inputs.shape
+    peers: dict[str, float] = {}
+    inexact = set()
+    for name, select in installed_peers(Batch.of_full_rows(rows, width, k, inputs.device)):
+        if not is_exact(inputs[0], select(inputs[0])):
+            inexact.add(name)
+        peers[name] = min(peers.get(name, math.inf), timer.seconds(select, inputs))
+    times = {"floor": floor, "deterministic": _exact_seconds(timer, inputs, k, deterministic=True)}
+    details: dict[str, float | str] = {f"{n} seconds": t for n, t in (times | peers).items()}
+    details["not exact"] = ", ".join(sorted(inexact))
+    fastest = min(peers, key=peers.__getitem__)
+    seconds = _exact_seconds(timer, inputs, k)
+    return Result(
+        _name(rows, width, k), inputs[0].nbytes, seconds, fastest, peers[fastest], details
     )
 
 
-def _peer_seconds(timer: GraphTimer, inputs: Any, k: int) -> dict[str, float]:
-    times = {"torch.topk": timer.seconds(partial(torch.topk, k=k, sorted=False), inputs)}
-    if find_spec("flashinfer") is None:
-        return times
-    # FlashInfer's call for sparse attention, which returns only indices.
-    offsets = torch.zeros(inputs.shape[1], dtype=torch.int32, device="cuda")
-    lengths = torch.full_like(offsets, inputs.shape[2])
-    transform = import_module("flashinfer").top_k_ragged_transform
-
-    def seconds(algorithm: str, deterministic: bool = False) -> float:
-        with patch.dict(os.environ, {"FLASHINFER_TOPK_ALGO": algorithm} if algorithm else {}):
-            return timer.seconds(
-                lambda each: transform(each, offsets, lengths, k, deterministic=deterministic),
-                inputs,
-            )
-
-    # FlashInfer's choice of algorithm is tuned for another GPU, so report the best of them.
-    times["FlashInfer"] = min(map(seconds, ("", "cub", "filtered", "multi_cta")))
-    times["FlashInfer deterministic"] = seconds("", deterministic=True)
-    return times
-
-
-def _means(results: list[Result]) -> Result:
-    first = results[0]
-    return Result(
+def _summaries(results: list[Result]) -> Iterator[Result]:
+    worst = max(results, key=lambda result: result.time_ratio or 0)
+    yield replace(worst, case=f"worst: {worst.case}")
+    details: dict[str, float | str] = {
+        key: geometric_mean(float(result.details[key]) for result in results)
+        for key in worst.details
+        if key.endswith("seconds")
+    }
+    details["not exact"] = f"in {sum(bool(r.details['not exact']) for r in results)} cells"
+    yield Result(
         "geometric mean",
-        round(geometric_mean(r.bytes for r in results)),
-        geometric_mean(r.seconds for r in results),
-        first.baseline,
-        geometric_mean(r.baseline_seconds or 1 for r in results),
-        {key: geometric_mean(float(r.details[key]) for r in results) for key in first.details},
+        round(geometric_mean(result.bytes for result in results)),
+        geometric_mean(result.seconds for result in results),
+        "fastest peer",
+        geometric_mean(result.baseline_seconds or 1 for result in results),
+        details,
     )
 
 
 def cells(timer: GraphTimer, progress: ShowProgress) -> Iterator[Result]:
-    """Every shape and k on normal scores, against a read-only kernel and other libraries."""
+    """Every shape and k on normal scores, against the fastest other library."""
     results = []
     for rows, width in _SHAPES:
         progress(f"topk: {rows} x {width:,}")
         inputs = scores.normal(timer.inputs(rows, width))
-        floor = timer.seconds(read_floor, inputs)
-        for k in _KS:
-            own = partial(topk, k=k)
-            others = {"deterministic": timer.seconds(partial(own, deterministic=True), inputs)}
-            others["no overlap"] = timer.seconds(partial(_without_overlap, k=k), inputs)
-            others |= _peer_seconds(timer, inputs, k)
-            times = {f"{name} seconds": seconds for name, seconds in others.items()}
-            seconds, name = timer.seconds(own, inputs), _name(rows, width, k)
-            results.append(Result(name, inputs[0].nbytes, seconds, "floor", floor, dict(times)))
-    yield from (*results, _means(results))
+        floor = timer.floor_seconds(inputs)
+        results += [_cell(timer, inputs, k, floor) for k in _KS]
+    yield from (*results, *_summaries(results))
 
 
 def inputs(timer: GraphTimer, progress: ShowProgress) -> Iterator[Result]:
@@ -119,7 +118,7 @@ def uses(timer: GraphTimer, progress: ShowProgress) -> Iterator[Result]:
     random = torch.Generator().manual_seed(0)
 
     def result(name: str, filled: Any, counted: int, **options: Any) -> Result:
-        floor = timer.seconds(lambda each: read_floor(each.view(-1)[:counted]), filled)
+        floor = timer.floor_seconds([each.view(-1)[:counted] for each in filled])
         seconds = timer.seconds(partial(topk, k=2048, **options), filled)
         return Result(name, counted * filled.itemsize, seconds, "floor", floor)
 
