@@ -1,5 +1,5 @@
 # shellcheck shell=bash
-# What gpu.sh and gpu-vllm.sh share.
+# What gpu.sh and gpu-engine.sh share.
 
 # unpack NAME FOLDER: extracts offline/NAME.tar.xz.
 unpack() {

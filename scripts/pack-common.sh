@@ -1,5 +1,5 @@
 # shellcheck shell=bash
-# What pack-offline.sh and pack-vllm.sh share. They source it in the repository's root, with $python
+# What the pack-*.sh scripts share. They source it in the repository's root, with $python
 # set to the other machine's version, and fill $site, which is removed when they exit.
 
 work=$(mktemp -d)
@@ -45,6 +45,18 @@ pack_openssl_headers() {
   fetch_deb libssl-dev
   mkdir -p "$site/openssl-headers"
   cp -r "$work"/deb/usr/include/{,*-linux-gnu/}openssl "$site/openssl-headers/"
+}
+
+# What building kvferry takes, and NIXL as an engine uses it.
+pack_for_engine() {
+  pack_ucx
+  find "$site/libucx/lib" -name '*.so.0' -exec strip --strip-debug {} +
+  pack_nixl
+  pack "$site" "$(grep -om1 'nixl-cu13[^"]*' pyproject.toml | sed s/-cu13//)"
+  rm -r "$site/nixl_ep" # An engine would import it, and its kernels are left out.
+  pack_openssl_headers
+  pack "$site" "$(grep -om1 'scikit-build-core[^"]*' pyproject.toml)" \
+    "$(grep -om1 'nanobind[^"]*' pyproject.toml)"
 }
 
 # archive NAME: writes $site to offline/NAME.tar.xz.

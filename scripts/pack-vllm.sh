@@ -51,14 +51,7 @@ build_lmcache() (
 )
 
 echo "== UCX, NIXL, OpenSSL's headers and the build's back end"
-pack_ucx
-find "$site/libucx/lib" -name '*.so.0' -exec strip --strip-debug {} +
-pack_nixl
-pack "$site" "$(grep -om1 'nixl-cu13[^"]*' pyproject.toml | sed s/-cu13//)"
-rm -r "$site/nixl_ep" # vLLM would import it, and its kernels are left out.
-pack_openssl_headers
-pack "$site" "$(grep -om1 'scikit-build-core[^"]*' pyproject.toml)" \
-  "$(grep -om1 'nanobind[^"]*' pyproject.toml)"
+pack_for_engine
 
 echo "== LMCache and its dependencies"
 wheel=build/lmcache/lmcache-$lmcache-cp${python/./}-cp${python/./}-linux_$(uname -m).whl

@@ -133,6 +133,9 @@ class Client(HttpServer):
 class Server(Client):
     """It starts in the background. Keyword arguments are SGLang's flags."""
 
+    default_flags = CPU_FLAGS
+    launch = staticmethod(fork_server)
+
     def __init__(self, model, environment=(), **options):
         super().__init__(free_port())
         self._folder = TemporaryDirectory()
@@ -141,7 +144,7 @@ class Server(Client):
             # A busy machine may not answer a lookup in the default time.
             options["kvferry"] = {"lookup_timeout": 30} | options["kvferry"]
         own = {"model_path": model, "port": self.port, "nccl_port": free_port()}
-        self.options = CPU_FLAGS | _TINY_FLAGS | own | options
+        self.options = self.default_flags | _TINY_FLAGS | own | options
         self.port = self.options["port"]
         ranks = options.get("tp_size", 1) * options.get("pp_size", 1)
         environment = {
@@ -149,7 +152,7 @@ class Server(Client):
             "PROMETHEUS_MULTIPROC_DIR": self._folder.name,
             "SGLANG_CPU_OMP_THREADS_BIND": "|".join(["0-1"] * ranks),
         } | dict(environment)
-        self.process = fork_server(as_flags(self.options), environment, self._folder.name)
+        self.process = self.launch(as_flags(self.options), environment, self._folder.name)
 
     def started(self):
         deadline = time.monotonic() + 240
@@ -212,14 +215,14 @@ def together(*servers):
         yield [server.started() for server in servers]
 
 
-def prefill_server(model, **options):
+def prefill_server(model, kind=Server, **options):
     own = {"disaggregation_mode": "prefill", "disaggregation_bootstrap_port": free_port()}
-    return Server(model, disaggregation_transfer_backend="kvferry", **own | options)
+    return kind(model, disaggregation_transfer_backend="kvferry", **own | options)
 
 
-def decode_server(model, **options):
+def decode_server(model, kind=Server, **options):
     own = {"disaggregation_mode": "decode", "disaggregation_decode_retraction_backup": "cpu_tensor"}
-    return Server(model, disaggregation_transfer_backend="kvferry", **own | options)
+    return kind(model, disaggregation_transfer_backend="kvferry", **own | options)
 
 
 def in_background(call, *arguments, **options):

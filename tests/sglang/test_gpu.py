@@ -1,0 +1,71 @@
+"""Engines that share one GPU, with CUDA graphs and the overlapping scheduler."""
+
+import multiprocessing
+import os
+import sys
+from pathlib import Path
+
+import pytest
+from engine_support import served_store
+from sglang_servers import (
+    CPU_FLAGS,
+    Server,
+    decode_server,
+    hand_off,
+    in_background,
+    prefill_server,
+    together,
+)
+from support import needs_gpu
+
+pytestmark = [needs_gpu, pytest.mark.timeout(900)]
+
+TOLERANCE = 0.03
+
+
+def become_server(flags, environment, folder):
+    with Path(folder, "log").open("ab") as file:
+        for stream in (1, 2):
+            os.dup2(file.fileno(), stream)
+    command = [sys.executable, "-m", "sglang.launch_server", *flags]
+    os.execve(sys.executable, command, os.environ | environment | {"SGLANG_USE_CPU_ENGINE": "0"})
+
+
+class GpuServer(Server):
+    default_flags = CPU_FLAGS | {
+        "device": "cuda",
+        "attention_backend": "triton",
+        "dtype": "float16",
+    }
+
+    @staticmethod
+    def launch(*arguments):
+        """CUDA does not survive a fork, so each server makes its own imports."""
+        process = multiprocessing.get_context("fork").Process(target=become_server, args=arguments)
+        process.start()
+        return process
+
+
+@pytest.mark.parametrize("kind", ["dense", "gemma2-window"])
+def test_engines_restore_each_others_prefixes(models, tokens, address, kind):
+    model, options = models(kind).within(TOLERANCE), {"kvferry": {"store": str(address)}}
+    servers = GpuServer(model.path, **options), GpuServer(model.path, page_size=32, **options)
+    with served_store(address), together(*servers):
+        for seed, (writer, reader) in enumerate([servers, servers[::-1]]):
+            prompt = tokens(300, seed)
+            assert writer.restored_tokens(model, prompt) == 0
+            assert reader.restored_tokens(model, prompt) == 288
+            assert reader.count("failures") == 0
+
+
+@pytest.mark.parametrize(("path", "lane"), [("direct", "direct"), ("staged", "shared_memory")])
+def test_hand_offs_with_unequal_page_sizes(dense, tokens, path, lane):
+    options = {"kvferry": {"path": path}}
+    prefill = prefill_server(dense.path, GpuServer, **options)
+    decode = decode_server(dense.path, GpuServer, page_size=64, **options)
+    with together(prefill, decode):
+        prompts = [tokens(length, length) for length in (1, 17, 129, 300)]
+        answers = [in_background(hand_off, prefill, decode, prompt, 4) for prompt in prompts]
+        for prompt, answer in zip(prompts, answers, strict=True):
+            dense.within(TOLERANCE).check(prompt, answer.result())
+        assert decode.count("lane_bytes", lane=lane) > 0
