@@ -258,6 +258,16 @@ def test_a_transfer_that_mooncake_gives_up_on_is_stopped_before_its_memory_is_fr
     ]
 
 
+def test_a_cluster_to_which_no_host_lends_memory_is_named_in_the_log():
+    with fleet_of(1) as fleet:
+        fleet.start_master(MASTER_OPTIONS)
+        [host] = fleet.hosts
+        host.serve(*SIZES)
+        with kv.Store.connect(host.socket) as store:
+            put(store, next(requests))
+            eventually(lambda: "no host has --cluster-bytes" in host.log.read_text())
+
+
 def test_replay_shares_what_unshared_stores_miss(cli, tmp_path):
     with fleet_of(0):  # Skips if there are no namespaces.
         pass
@@ -300,6 +310,10 @@ def test_the_benchmark_reads_from_the_cluster(cli):
         (["--cluster", "mooncake://a:1", "--cluster-bytes", "much"], "'much'"),
         (["--cluster", "mooncake://a:1", "--cluster-bytes", "1M"], "16MiB or more"),
         (["--cluster", "mooncake://a:1", "--cluster-rdma", "no_card"], "'no_card'"),
+        (
+            ["--cluster", "mooncake://192.0.2.1:1", "--cluster-bytes", "16MiB"],
+            "writes to the memory",
+        ),
         (["--cluster-bytes", "1G"], "need --cluster"),
     ],
 )

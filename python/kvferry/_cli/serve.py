@@ -7,7 +7,7 @@ import socket
 import sys
 import threading
 from collections.abc import Callable
-from contextlib import ExitStack, closing, suppress
+from contextlib import ExitStack, closing
 from ipaddress import ip_address
 from pathlib import Path
 from typing import Any
@@ -50,23 +50,35 @@ def _check_cluster(cluster: ClusterOptions, host_bytes: int) -> None:
     memory = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
     if host_bytes < memory <= host_bytes + cluster.lent_bytes:
         _say(f"--host-bytes and --cluster-bytes together are over this machine's {memory} B")
-    with suppress(OSError, UnicodeError):  # The master's name may come to exist later.
-        master = ip_address(socket.gethostbyname(cluster.master.rpartition(":")[0]))
-        if cluster.lent_bytes and ip_address(cluster.host).is_loopback and not master.is_loopback:
-            _say("no other host can reach the memory that this one lends; give --cluster-host")
+    master_host = cluster.master.rpartition(":")[0]
+    if cluster.lent_bytes and _is_loopback(cluster.host) and not _is_loopback(master_host):
+        raise InvalidArgument(
+            f"--cluster-host is {cluster.host}, so other hosts' writes to the memory that this one "
+            "lends would fail; give the address at which they reach this host"
+        )
+
+
+def _is_loopback(host: str) -> bool:
+    try:
+        return ip_address(socket.gethostbyname(host)).is_loopback
+    except (OSError, UnicodeError):  # A master's name may come to exist later.
+        return False
 
 
 def _log_changes(
-    cluster: ClusterOptions, read_stats: Callable[[], StoreStats]
+    cluster: ClusterOptions, adapter: Mooncake, read_stats: Callable[[], StoreStats]
 ) -> Callable[[], None]:
-    was_up = True
+    was_up, was_full = True, False
 
     def check() -> None:
-        nonlocal was_up
+        nonlocal was_up, was_full
         if (is_up := bool(read_stats().cluster_up)) != was_up:
             state = "answers again" if is_up else "does not answer; going on without it"
             _say(f"the cluster at {cluster.master} {state}")
             was_up = is_up
+        if adapter.has_been_full and not was_full:
+            _say("the cluster has refused a page: it is full, or no host has --cluster-bytes")
+            was_full = True
 
     return check
 
@@ -98,8 +110,8 @@ def serve(
             lines.append(f"metrics at {stack.enter_context(serving_metrics(endpoint, read_stats))}")
         print("\n".join(lines).encode(errors="replace").decode(), flush=True)
         stack.callback(_restore_handlers, previous)  # So that a second signal ends a slow shutdown.
-        check_cluster = None if cluster is None else _log_changes(cluster, read_stats)
+        check_cluster = cluster and adapter and _log_changes(cluster, adapter, read_stats)
         # Poll: if another thread receives the signal, Python handles it only when this thread runs.
         while not stop.wait(0.2):
-            if check_cluster is not None:
+            if check_cluster:
                 check_cluster()

@@ -106,6 +106,7 @@ class Mooncake:
         self._lender: Any = None
         self._caller = SharedClient(self._connect_caller)
         self._pool = range(0)
+        self.has_been_full = False
 
     def join(self, pool: int, pool_bytes: int) -> bool:
         self._pool = range(pool, pool + pool_bytes)
@@ -129,7 +130,9 @@ class Mooncake:
         ]
 
     def put(self, names: list[str], addresses: list[int], sizes: list[int]) -> list[TierStatus]:
-        return list(map(_status, self._transfer("batch_put_from", names, addresses, sizes)))
+        statuses = list(map(_status, self._transfer("batch_put_from", names, addresses, sizes)))
+        self.has_been_full |= TierStatus.full in statuses
+        return statuses
 
     def replace(self, names: list[str], addresses: list[int], sizes: list[int]) -> list[TierStatus]:
         return list(map(_status, self._transfer("batch_upsert_from", names, addresses, sizes)))

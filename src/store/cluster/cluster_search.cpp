@@ -130,6 +130,10 @@ void ClusterSearch::extend(StateLock& lock, const InternedModel* model, const Pa
   const std::uint64_t purges = catalog.purges_done;
   if (catalog.purges_asked > purges) return;
 
+  // A master that hangs must leave time to read what is on this host's disk.
+  if (std::cmp_greater(local, longest_hit(chain, demands, Place::pool)))
+    deadline -= (deadline - Clock::now()) / 2;
+
   const std::size_t first_missing = unanchored_prefix(chain, demands);
   const auto search = std::make_shared<SearchTask>(SearchTask{.tier = tier_,
                                                               .catalog = &catalog,

@@ -20,7 +20,8 @@ class ClusterSearch {
 
   /// `chain` is this host's pages of `keys`, and must be held. Adds the parts that the cluster has
   /// to the index as `only_in_cluster`, and their pages to `chain`, held too. Gives up at the
-  /// deadline, or when the cluster is not prompt. May unlock.
+  /// deadline, halfway to it if the hit needs the disk, or when the cluster is not prompt. May
+  /// unlock.
   void extend(StateLock& lock, const InternedModel* model, const PageKeys& keys,
               std::span<const PlaneDemand> demands, PageChain& chain, Time deadline);
 

@@ -21,10 +21,12 @@ constexpr int kNiceness = 10;
 constexpr int kPublishAttempts = 4;
 constexpr auto kPublishPause = std::chrono::milliseconds(10);
 
-/// A part with only its last rows is the start of a window, and will get no more. Any other part
-/// that lacks rows stays on this host until it has them.
-bool is_complete(const Part& part) {
+/// The part at the start of a window has only its last rows, and will get no more. Any other part
+/// that lacks rows stays on this host until it has them: each set of rows would be a further form
+/// for all lookups to ask about.
+bool is_complete(const Part& part, const Interner& interner) {
   if (part.filled.full()) return true;
+  if (!interner.has_window(part.shape->plane)) return false;
   const std::vector<Range> rows = part.filled.ranges();
   return rows.size() == 1 && rows[0].stop == part.shape->rows;
 }
@@ -98,7 +100,7 @@ void PageSharer::share_batch(StateLock& lock) {
   PageIndex& index = lock.index();
   const Time now = Clock::now();
   PageBatch batch(index.share_queue, pool_->bytes(), [&](const Part& part) {
-    return part.shared_at < now - kShareAgainAfter && is_complete(part);
+    return part.shared_at < now - kShareAgainAfter && is_complete(part, index.interner);
   });
   sharing_since_ = batch.queued_at();
   // A put that ends meanwhile clears a part's time again.

@@ -4,6 +4,7 @@
 #include <cstdint>
 #include <map>
 #include <optional>
+#include <set>
 #include <string>
 
 #include "kvferry/store.hpp"
@@ -48,11 +49,16 @@ class Interner {
   [[nodiscard]] const InternedModel* find(const std::string& model) const;
   [[nodiscard]] const PlaneKind* find(const PlaneKind& plane) const;
 
+  /// A window is no part of a plane's kind. This records the kinds that a client has used with one.
+  void note_window(const PlaneKind* plane) { windowed_.insert(plane); }
+  [[nodiscard]] bool has_window(const PlaneKind* plane) const { return windowed_.contains(plane); }
+
  private:
   std::int64_t page_tokens_;
   std::map<std::string, InternedModel> models_;
   std::map<std::string, PlaneKind> planes_;
   std::map<std::string, PartShape> shapes_;
+  std::set<const PlaneKind*> windowed_;
 };
 
 }  // namespace kvferry::detail::store

@@ -34,7 +34,10 @@ bool reserve_page(PageIndex& index, WriteReservation& reservation, Page& page) {
 
 void intern_planes(Interner& interner, std::span<const CacheSpec> specs) {
   for (const CacheSpec& spec : specs) {
-    for (const PlaneSpec& plane : spec.planes) interner.intern(PlaneKind::of(plane));
+    for (const PlaneSpec& plane : spec.planes) {
+      const PlaneKind* kind = interner.intern(PlaneKind::of(plane));
+      if (plane.window > 0) interner.note_window(kind);
+    }
   }
 }
 

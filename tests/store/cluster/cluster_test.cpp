@@ -256,6 +256,35 @@ TEST_F(ClusterStore, AHangingMasterCostsOnlyTheClustersHits) {
   EXPECT_EQ(restore(writer, destination, 19, 4), 4);
 }
 
+// A busy machine may not read the disk in time, so one success is enough.
+TEST_F(ClusterStore, AHangingMasterLeavesTimeForTheDisk) {
+  std::int64_t tokens = 0;
+  for (int attempt = 0; attempt < 10 && tokens != 4 * kPageTokens; ++attempt) {
+    const TemporaryFolder folder;
+    Store store({.page_tokens = kPageTokens,
+                 .host_bytes = 8 * (kPageBytes + 256),
+                 .disk_path = folder.path(),
+                 .disk_bytes = 1U << 20U,
+                 .cluster = cluster});
+    for (std::uint64_t request = 0; request < 4; ++request) share(store, request, 4);
+    cluster->master.shut();
+    const Hit hit =
+        store.lookup(destination.cache().spec(), keys_of(0, 5), Seconds(60), Seconds(0.3));
+    tokens = hit.disk_tokens;
+    cluster->master.open();
+  }
+  EXPECT_EQ(tokens, 4 * kPageTokens);
+}
+
+TEST_F(ClusterStore, APageThatLacksItsFirstRowsIsNotShared) {
+  Store store = host();
+  store.put(source.hold({.tokens = range(3, kPageTokens), .content = 1}), keys_of(1, 1)).wait();
+  store.flush();
+  EXPECT_TRUE(parts().empty());
+  share(store, 1, 1);
+  EXPECT_FALSE(parts().empty());
+}
+
 TEST_F(ClusterStore, AHangingNodeGivesTheShorterHitAtTheDeadline) {
   Store writer = host();
   Store reader = host();
