@@ -20,6 +20,7 @@ from vllm.config import KVTransferConfig
 from vllm.distributed.kv_transfer.kv_connector.factory import KVConnectorFactory
 from vllm.distributed.kv_transfer.kv_connector.v1.base import KVConnectorRole
 from vllm.engine.arg_utils import EngineArgs
+from vllm.v1.core.sched.interface import PauseState
 from vllm.v1.engine.core import EngineCore
 from vllm.v1.executor.abstract import Executor
 from vllm.v1.outputs import KVConnectorOutput, ModelRunnerOutput
@@ -263,6 +264,11 @@ class SimulatedEngine:
         scheduler = self._core.scheduler
         _step_until(lambda: not scheduler.has_requests(), [self])
         assert all(pool.get_num_free_blocks() == pool.num_gpu_blocks - 1 for pool in self.pools)
+
+    def pause(self):
+        scheduler = self._core.scheduler
+        scheduler.set_pause_state(PauseState.PAUSED_ALL)
+        _step_until(lambda: not scheduler.has_requests(), [self])
 
     def reset_prefix_cache(self):
         """Empties vLLM's own prefix cache, and overwrites the memory that it held."""

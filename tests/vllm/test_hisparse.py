@@ -17,7 +17,7 @@ RANKS = [
     pytest.param({"ranks": 1}, id="one rank"),
     pytest.param({"ranks": 2}, id="a pool each"),
     pytest.param({"ranks": 2, "shared_pool": True}, id="one pool"),
-    pytest.param({"ranks": 4, "shared_pool": True}, id="more ranks than layers"),
+    pytest.param({"ranks": 4, "shared_pool": True}, id="one pool of four ranks"),
 ]
 OWN_STORE = {"host_bytes": "64MiB", "page_tokens": 64, "lookup_timeout": 30}
 
@@ -96,6 +96,14 @@ def test_an_offer_keeps_its_host_blocks_from_other_requests(plain, hisparse, tok
     for seed in range(1, 2 + pool_tokens // 2000):
         prefill.generate(tokens(2000, seed), 1)
     assert decode.generate(prompt, 3, params, peers=[prefill]).reused == 299
+
+
+def test_a_pause_does_not_strand_an_offer(plain, hisparse, tokens):
+    """vLLM steps a paused engine only while its scheduler says that it has work."""
+    prefill, decode, prompt = hisparse(), plain(), tokens(300)
+    params = prefill.prefill(prompt)
+    prefill.pause()
+    assert decode.generate(prompt, 3, params).reused == 299
 
 
 def test_a_pool_that_lacks_the_newest_rows_is_refused(hisparse):

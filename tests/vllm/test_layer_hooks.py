@@ -36,7 +36,9 @@ def test_a_layer_is_marked_ready_only_if_one_hook_ends_it(paths, calls, microbat
     config.compilation_config.static_forward_context = {
         path: Attention.__new__(Attention) for path in paths
     }
-    layout = SimpleNamespace(kv_cache_tensors=[SimpleNamespace(layers=paths)], kv_cache_groups=[])
+    layout = SimpleNamespace(
+        kv_cache_tensors=[SimpleNamespace(layers=paths)], kv_cache_groups=[], host_group_ids=[]
+    )
     hooks = _layer_hooks.LayerHooks(config, layout, worker)
     orders = StepOrders("model", computes=True, prefills=True)
     for _ in range(2):  # The first step only watches the hooks.

@@ -42,12 +42,11 @@ def group_in_plain_engine(layout: KVCacheConfig, number: int) -> int:
 
 
 def own_layers(config: VllmConfig, layout: KVCacheConfig, group: KVCacheGroup) -> Collection[str]:
-    """The ranks of a host may share one pool. Each then moves its share of the layers."""
-    paths = list(group.kv_cache_specs)
-    if not (group.host_resident and layout.hisparse_shared_host_pool):
-        return paths
+    """The ranks of a host may share one pool, which the first of them writes. Only that rank moves
+    the pool: another's stream may run ahead of the last writes, in a step with no forward pass."""
     parallel = config.parallel_config
-    return paths[parallel.rank % parallel.local_world_size :: parallel.local_world_size]
+    is_shared = group.host_resident and layout.hisparse_shared_host_pool
+    return [] if is_shared and parallel.rank % parallel.local_world_size else group.kv_cache_specs
 
 
 class LateReads:
@@ -57,6 +56,9 @@ class LateReads:
         self._sends: list[Send] = []
         self._recalls: list[str] = []
         self._puts: list[Put] = []
+
+    def __bool__(self) -> bool:
+        return bool(self._sends or self._recalls or self._puts)
 
     def delay(self, orders: StepOrders) -> None:
         orders.sends, self._sends = self._sends, orders.sends

@@ -236,7 +236,7 @@ class ConnectorScheduler:
         """
         paused = self._core is not None and self._core.is_paused()
         offload = self._offload is not None and self._offload.needs_steps()
-        return offload or (bool(self._offers.holds) and not paused)
+        return offload or bool(self._late_reads) or (bool(self._offers.holds) and not paused)
 
     def try_to_free_blocks(self) -> bool:
         """For a running request that lacks a block. Whether one will be free without preemption."""
