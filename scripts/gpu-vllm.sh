@@ -3,6 +3,7 @@
 #
 #   scripts/gpu-vllm.sh [PYTEST_ARGUMENT...]      default: tests/vllm
 #   scripts/gpu-vllm.sh serving [OPTION...]       kvferry bench serving
+#   scripts/gpu-vllm.sh sparse [OPTION...]        kvferry bench topk sparse, with scripts/pack-sparse.sh's peers
 #
 # vLLM comes from offline/vllm.tar.xz, which scripts/pack-vllm.sh makes. The machine needs nvcc,
 # CMake, Ninja, OpenSSL 3, and a python3 with PyTorch 2.11 or later, torchvision, Triton, pip, pytest,
@@ -33,6 +34,12 @@ if [[ ${1:-} == serving ]]; then
   # These warm-ups need packages that the pack lacks.
   warm_ups='{"enable_jit_warmup": false, "enable_cutedsl_warmup": false}'
   exec python3 -m kvferry bench "$@" --engine-flags "--kernel-config '$warm_ups'"
+fi
+if [[ ${1:-} == sparse ]]; then
+  stage bench
+  mkdir -p "$build/sparse"
+  unpack sparse "$build/sparse"
+  PYTHONPATH=$build/sparse VLLM_USE_DEEP_GEMM=1 exec python3 -m kvferry bench topk "$@"
 fi
 stage test
 [[ $# -gt 0 ]] || set -- tests/vllm

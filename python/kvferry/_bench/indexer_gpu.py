@@ -57,7 +57,7 @@ def _prefill_indexer(kernels: Any, batch: Batch) -> Indexer:
 
 
 def _prefill_in_vllm(batch: Batch, scores: Any) -> None:
-    vllm_selector("auto", scores.device).forward_prefill(scores, None, batch.lengths, batch.out, K)
+    vllm_selector("auto").forward_prefill(scores, None, batch.lengths, batch.out, K)
 
 
 def _compare(
@@ -88,16 +88,15 @@ def _compare(
 
 
 def indexer_table(timer: GraphTimer, progress: ShowProgress) -> Iterator[Result]:
-    """Empty if vLLM has no DeepGEMM for this GPU."""
     kernels = import_module("vllm.utils.deep_gemm")
-    if not kernels.is_deep_gemm_supported():
-        return
+    if torch.cuda.get_device_capability()[0] != 9 or not kernels.is_deep_gemm_supported():
+        raise Error("it needs DeepGEMM and a Hopper GPU")
     progress("topk: behind vLLM's indexer")
     for requests in (1, 8, 64):
-        batch = Batch.of_full_rows(requests, TOKENS, K, "cuda")
+        batch = Batch.of_full_rows(requests, TOKENS, K)
         indexer, peer = _decode_indexer(kernels, batch), partial(select_in_vllm, "auto")
         yield _compare(timer, f"decode, {requests} x {TOKENS:,}", batch, indexer, peer)
-    batch = Batch.of_full_rows(_PREFILL_ROWS, TOKENS, K, "cuda")
+    batch = Batch.of_full_rows(_PREFILL_ROWS, TOKENS, K)
     batch.lengths.copy_(torch.arange(TOKENS - _PREFILL_ROWS, TOKENS) + 1)
     name = f"prefill, the last {_PREFILL_ROWS:,} of {TOKENS:,} tokens"
     yield _compare(timer, name, batch, _prefill_indexer(kernels, batch), _prefill_in_vllm)

@@ -55,7 +55,8 @@ def print_suite(name: str, results: list[Result]) -> None:
             row[key.removesuffix(" seconds")] = _detail(key, value)
         rows.append(row)
     if rows:
-        console.print_table(name, list(rows[0]), [list(row.values()) for row in rows])
+        columns = list(dict.fromkeys(column for row in rows for column in row))
+        console.print_table(name, columns, [[row.get(c, "") for c in columns] for row in rows])
 
 
 def to_json(suites: Tables, machine: str, tokens: int) -> str:

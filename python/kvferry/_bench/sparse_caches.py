@@ -1,7 +1,8 @@
 """The caches that the `sparse` suite compares: kvferry's, and the engines' HiSparse kernels."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Iterator
+from collections.abc import Callable
+from functools import partial
 from importlib import import_module
 from importlib.util import find_spec
 from typing import Any
@@ -10,6 +11,7 @@ import torch
 
 from .._errors import Error
 from .._hot_cache import HotCache
+from .optional_peers import broken_peers
 from .sparse_shapes import BLOCK_TOKENS, ROW_BYTES, SLOTS, TOKENS, K, latents
 
 LAYERS = range(16)
@@ -39,8 +41,6 @@ class Decode:
 class RowCache(ABC):
     """It starts empty. A fetch brings `decode.indices` into `slots`, and says where in `out`."""
 
-    name: str
-
     def __init__(self, decode: Decode, slots_per_request: int = SLOTS) -> None:
         self.decode = decode
         blocks = decode.requests * slots_per_request // BLOCK_TOKENS
@@ -55,15 +55,13 @@ class RowCache(ABC):
         wanted = self.decode.host_rows(self.decode.indices)
         for slots, out, rows in zip(self.slots, self.out, wanted, strict=True):
             if not torch.equal(slots.view(-1, ROW_BYTES)[out], truth.view(-1, ROW_BYTES)[rows]):
-                raise Error(f"a fetch by {self.name} has given wrong bytes")
+                raise Error("a fetch has given wrong bytes")
 
     def _lru_order(self) -> Any:
         return self.decode.numbers(SLOTS, torch.int16).repeat(len(LAYERS), self.decode.requests, 1)
 
 
 class OwnCache(RowCache):
-    name = "kvferry"
-
     def __init__(self, decode: Decode) -> None:
         super().__init__(decode)
         host = latents([decode.host] * len(LAYERS))
@@ -76,8 +74,6 @@ class OwnCache(RowCache):
 
 class _SGLangCache(RowCache):
     """It has a further block for a request's newest token, which the suite never selects."""
-
-    name = "SGLang"
 
     def __init__(self, decode: Decode, threads: int) -> None:
         room, requests = SLOTS + BLOCK_TOKENS, decode.requests
@@ -112,8 +108,6 @@ class _SGLangCache(RowCache):
 
 class _VllmCache(RowCache):
     """Its two kernels, without the hop to another stream that the engine adds."""
-
-    name = "vLLM"
 
     def __init__(self, decode: Decode) -> None:
         super().__init__(decode)
@@ -153,9 +147,14 @@ class _VllmCache(RowCache):
         torch.ops._C_cache_ops.hisparse_gather_compact(self._host, self.slots[layer], *self._misses)
 
 
-def installed_peers(decode: Decode) -> Iterator[RowCache]:
-    """SGLang's kernel appears once for each block size; its default is 960."""
-    if find_spec("sglang") is not None:
-        yield from (_SGLangCache(decode, threads) for threads in (512, 960, 1024))
-    if find_spec("vllm") is not None:
-        yield _VllmCache(decode)
+def installed_peers() -> dict[str, list[Callable[[Decode], RowCache]]]:
+    """For each peer, a maker of each of its settings. SGLang's default is 960 threads."""
+    peers: dict[str, list[Callable[[Decode], RowCache]]] = {
+        "SGLang": [partial(_SGLangCache, threads=threads) for threads in (512, 960, 1024)],
+        "vLLM": [_VllmCache],
+    }
+    return {
+        name: makers
+        for name, makers in peers.items()
+        if name not in broken_peers and find_spec(name.lower()) is not None
+    }

@@ -1,6 +1,5 @@
 """The GPU tables of the `sparse` suite. Needs PyTorch."""
 
-import math
 from collections.abc import Callable, Iterator
 from functools import partial
 from typing import Any
@@ -11,6 +10,7 @@ from .. import _baselines
 from .._errors import Error
 from .._topk import topk
 from .graphs import REPLAYS, GraphTimer
+from .optional_peers import leaving_out_if_broken
 from .results import Result, ShowProgress
 from .sparse_caches import BLOCKS, LAYERS, Decode, OwnCache, RowCache, installed_peers
 from .sparse_shapes import BLOCK_TOKENS, PERSISTENT_SHARE, ROW_BYTES, TOKENS, K
@@ -42,9 +42,9 @@ class _Selections:
 def _peer_details(decode: Decode, measure: Callable[[RowCache], float]) -> dict[str, float]:
     """The best time of each peer."""
     times: dict[str, float] = {}
-    for cache in installed_peers(decode):
-        column = f"{cache.name} seconds"
-        times[column] = min(times.get(column, math.inf), measure(cache))
+    for name, makers in installed_peers().items():
+        with leaving_out_if_broken(name):
+            times[f"{name} seconds"] = min(measure(make(decode)) for make in makers)
     return times
 
 

@@ -8,6 +8,7 @@ from importlib.util import find_spec
 import numpy as np
 
 from .._topk import topk
+from .optional_peers import leaving_out_if_broken
 from .results import BenchSetup, Result, ShowProgress, Tables
 from .timing import medians, wall_seconds
 
@@ -44,5 +45,6 @@ def topk_tables(setup: BenchSetup, progress: ShowProgress) -> Tables:
             for table in (gpu.inputs, gpu.uses, gpu.eager, gpu.domains):
                 tables[f"topk {table.__name__}"] = list(table(timer, progress))
             if find_spec("vllm") is not None:
-                tables["topk indexer"] = list(indexer_table(timer, progress))
+                with leaving_out_if_broken("vLLM's indexer"):
+                    tables["topk indexer"] = list(indexer_table(timer, progress))
     return tables | {"topk cpu": list(_on_cpu(progress))}

@@ -1,6 +1,5 @@
 """The GPU tables of the `topk` suite. Needs PyTorch. Function names become table titles."""
 
-import math
 import time
 from collections.abc import Callable, Iterator
 from dataclasses import replace
@@ -16,6 +15,7 @@ from .._errors import Error
 from .._topk import topk
 from . import scores
 from .graphs import GraphTimer
+from .optional_peers import leaving_out_if_broken
 from .results import Result, ShowProgress
 from .topk_peers import Batch, installed_peers, is_exact
 
@@ -43,10 +43,12 @@ def _cell(timer: GraphTimer, inputs: Any, k: int, floor: float) -> Result:
     _, rows, width = inputs.shape
     peers: dict[str, float] = {}
     inexact = set()
-    for name, select in installed_peers(Batch.of_full_rows(rows, width, k, inputs.device)):
-        if not is_exact(inputs[0], select(inputs[0])):
-            inexact.add(name)
-        peers[name] = min(peers.get(name, math.inf), timer.seconds(select, inputs))
+    for name, kernels in installed_peers().items():
+        with leaving_out_if_broken(name):
+            selects = list(kernels(Batch.of_full_rows(rows, width, k)))
+            if not all(is_exact(inputs[0], select(inputs[0])) for select in selects):
+                inexact.add(name)
+            peers[name] = min(timer.seconds(select, inputs) for select in selects)
     times = {"floor": floor, "deterministic": _exact_seconds(timer, inputs, k, deterministic=True)}
     details: dict[str, float | str] = {f"{n} seconds": t for n, t in (times | peers).items()}
     details["not exact"] = ", ".join(sorted(inexact))
@@ -63,7 +65,7 @@ def _summaries(results: list[Result]) -> Iterator[Result]:
     details: dict[str, float | str] = {
         key: geometric_mean(float(result.details[key]) for result in results)
         for key in worst.details
-        if key.endswith("seconds")
+        if key.endswith("seconds") and all(key in result.details for result in results)
     }
     details["not exact"] = f"in {sum(bool(r.details['not exact']) for r in results)} cells"
     yield Result(

@@ -10,6 +10,8 @@ from unittest.mock import patch
 
 import torch
 
+from .optional_peers import broken_peers
+
 Select = Callable[[Any], Any]
 """Takes scores of shape [rows, width], and returns indices of shape [rows, k]."""
 
@@ -23,8 +25,8 @@ class Batch(NamedTuple):
     out: Any
 
     @classmethod
-    def of_full_rows(cls, rows: int, width: int, k: int, device: Any) -> "Batch":
-        lengths = torch.full((rows,), width, dtype=torch.int32, device=device)
+    def of_full_rows(cls, rows: int, width: int, k: int) -> "Batch":
+        lengths = torch.full((rows,), width, dtype=torch.int32, device="cuda")
         return cls(width, k, lengths, lengths.new_empty((rows, k)))
 
 
@@ -50,21 +52,19 @@ def _sglang(batch: Batch) -> Iterator[Select]:
 
 def _deep_select(batch: Batch) -> Iterator[Select]:
     kernels = import_module("sglang.kernels.ops.attention.deep_select")
-    if kernels.is_deep_select_supported():
-        yield lambda scores: kernels.topk(scores, batch.k, output_idx=batch.out)[1]
+    yield lambda scores: kernels.topk(scores, batch.k, output_idx=batch.out)[1]
 
 
 @cache
-def vllm_selector(backend: str, device: Any) -> Any:
+def vllm_selector(backend: str) -> Any:
     workspace = import_module("vllm.v1.worker.workspace")
     if not workspace.is_workspace_manager_initialized():
-        workspace.init_workspace_manager(device)
+        workspace.init_workspace_manager(torch.device("cuda"))
     return import_module("vllm.model_executor.layers.indexer_topk").SparseIndexerTopk(backend)
 
 
 def select_in_vllm(backend: str, batch: Batch, scores: Any) -> Any:
-    selector = vllm_selector(backend, scores.device)
-    selector(scores, batch.lengths[:, None], 1, batch.out, batch.k, batch.width)
+    vllm_selector(backend)(scores, batch.lengths[:, None], 1, batch.out, batch.k, batch.width)
     return batch.out
 
 
@@ -100,8 +100,10 @@ _PEERS = [
 ]
 
 
-def installed_peers(batch: Batch) -> Iterator[tuple[str, Select]]:
-    """A peer with several kernels appears once for each."""
-    for name, package, kernels in _PEERS:
-        if find_spec(package) is not None:
-            yield from ((name, select) for select in kernels(batch))
+def installed_peers() -> dict[str, Callable[[Batch], Iterator[Select]]]:
+    """For each peer, a function that gives all of its kernels."""
+    return {
+        name: kernels
+        for name, package, kernels in _PEERS
+        if name not in broken_peers and find_spec(package) is not None
+    }
