@@ -16,6 +16,11 @@ def make_cache(*names):
     return kv.Cache(planes, model="model")
 
 
+def stats_of(handle):
+    handle.wait(60)
+    return handle.stats
+
+
 @pytest.mark.parametrize(
     ("tokens", "layers", "reason"),
     [(16, [7], NO_LAYERS), (0, None, "the cache holds no row of tokens")],
@@ -25,7 +30,7 @@ def test_an_empty_copy_or_transfer_has_a_reason(tokens, layers, reason):
     with kv.Agent() as sender, kv.Agent() as receiver:
         sent = sender.send("key", source)
         received = receiver.receive("key", destination, sender.address)
-        for stats in (kv.copy(source, destination), received.wait(60), sent.wait(60)):
+        for stats in (kv.copy(source, destination), stats_of(received), stats_of(sent)):
             assert stats.bytes == 0 and reason in stats.reason
 
 
@@ -34,9 +39,9 @@ def test_an_empty_put_or_restore_has_a_reason():
     with kv.Store(host_bytes=1 << 20, page_tokens=8) as store:
         store.put(cache.span([0, 1], 16), keys).wait(60)
         empty = cache.span([0, 1], 16, layers=[7])
-        assert store.put(empty, keys).wait(60).reason == NO_LAYERS
+        assert stats_of(store.put(empty, keys)).reason == NO_LAYERS
         with store.lookup(cache.spec, keys) as hit:
-            assert store.restore(hit, empty).wait(60).reason == NO_LAYERS
+            assert stats_of(store.restore(hit, empty)).reason == NO_LAYERS
 
 
 def test_a_plane_that_no_source_has_lists_the_sources_planes():

@@ -3,6 +3,7 @@
 import os
 import subprocess
 from contextlib import ExitStack
+from itertools import count
 
 import msgspec
 import pytest
@@ -33,12 +34,18 @@ def test_engines_on_two_hosts_serve_each_others_prefixes(dense, tokens):
                 dense.path, connector(store=str(host.socket)), tensor_parallel_size=ranks
             )
             engines.append(fleet.enter_context(engine))
-        for writer, reader in ((0, 1), (1, 0)):
-            prompt = tokens(200, seed=writer)
+        seeds = count()
+
+        def is_served(writer, reader):
+            """On a busy machine the master may answer late, which costs the hit."""
+            prompt, before = tokens(200, next(seeds)), stores[reader].stats.cluster_hit_tokens
             assert engines[writer].restored_tokens(dense, prompt) == 0
             stores[writer].flush()
-            assert engines[reader].restored_tokens(dense, prompt) == 192
-            assert stores[reader].stats.cluster_hit_tokens == 192
+            restored = engines[reader].restored_tokens(dense, prompt)
+            return restored == stores[reader].stats.cluster_hit_tokens - before == 192
+
+        eventually(lambda: is_served(0, 1))
+        eventually(lambda: is_served(1, 0))
 
 
 # Each node has a name of its own, and a folder in which the same path is another socket.

@@ -29,8 +29,8 @@ def _name(rows: int, width: int, k: int) -> str:
     return f"{rows} x {width:,}, k={k}"
 
 
-def _exact_seconds(timer: GraphTimer, inputs: Any, k: int, **options: Any) -> float:
-    select = partial(topk, k=k, **options)
+def _exact_seconds(timer: GraphTimer, inputs: Any, k: int, deterministic: bool = False) -> float:
+    select = partial(topk, k=k, deterministic=deterministic)
     if not is_exact(inputs[0], select(inputs[0])):
         raise Error(
             f"kv.topk has selected wrongly from {_name(inputs.shape[1], inputs.shape[2], k)}"
