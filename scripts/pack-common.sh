@@ -2,6 +2,11 @@
 # What the pack-*.sh scripts share. They source it in the repository's root, with $python
 # set to the other machine's version, and fill $site, which is removed when they exit.
 
+if [[ ! $python =~ ^3\.[0-9]+$ ]]; then
+  echo "expected a Python such as 3.12, not '$python'" >&2
+  exit 2
+fi
+
 work=$(mktemp -d)
 trap 'rm -rf "$work"' EXIT
 site=$work/site

@@ -11,8 +11,8 @@ cd "$(dirname "$0")/.."
 
 python=${1:-3.12}
 arch=${2:-9.0a}
-if [[ $# -gt 2 || ! $python =~ ^3\.[0-9]+$ || ! $arch =~ ^[0-9]+\.[0-9][af]?$ ]]; then
-  echo "expected a Python such as 3.12 and a GPU architecture such as 9.0a, not '$*'" >&2
+if [[ ! $arch =~ ^[0-9]+\.[0-9][af]?$ ]]; then
+  echo "expected a GPU architecture such as 9.0a, not '$arch'" >&2
   exit 2
 fi
 tvm_ffi=apache-tvm-ffi==0.1.16

@@ -11,10 +11,6 @@ set -euo pipefail
 cd "$(dirname "$0")/.."
 
 python=${1:-3.12}
-if [[ $# -gt 1 || ! $python =~ ^3\.[0-9]+$ ]]; then
-  echo "expected a Python such as 3.12, not '$*'" >&2
-  exit 2
-fi
 source scripts/pack-common.sh
 
 kernels=0.4.4 # Linked against PyTorch 2.11, which the release's own is not.

@@ -15,10 +15,6 @@ set -euo pipefail
 cd "$(dirname "$0")/.."
 
 python=${1:-3.12}
-if [[ $# -gt 1 || ! $python =~ ^3\.[0-9]+$ ]]; then
-  echo "expected a Python such as 3.12, not '$*'" >&2
-  exit 2
-fi
 source scripts/pack-common.sh
 
 # What vLLM imports in the tests, less what gpu-vllm.sh expects of the machine. pip cannot choose
