@@ -17,7 +17,9 @@ namespace {
 namespace inner = detail::topk;
 using Kind = inner::KernelRoute::Kind;
 
-constexpr inner::GpuCaps kCaps{.sm_count = 132, .clusters = {16, 16}, .shared_bytes = 227U << 10U};
+constexpr inner::GpuCaps kCaps{.sm_count = 132,
+                               .clusters = {.medium_blocks = 16, .large_blocks = 16},
+                               .shared_bytes = 227U << 10U};
 
 template <typename Format, std::uint32_t Threads, Kind Which>
 void select_row(const inner::KernelArgs& arguments) {

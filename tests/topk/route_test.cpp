@@ -16,10 +16,15 @@ using detail::topk::GpuCaps;
 using detail::topk::KernelRoute;
 using detail::topk::ProblemShape;
 
-constexpr GpuCaps kLarge{.sm_count = 132, .clusters = {16, 16}, .shared_bytes = 227U << 10U};
+constexpr GpuCaps kLarge{.sm_count = 132,
+                         .clusters = {.medium_blocks = 16, .large_blocks = 16},
+                         .shared_bytes = 227U << 10U};
 constexpr GpuCaps kNoClusters{.sm_count = 108, .shared_bytes = 163U << 10U};
-constexpr GpuCaps kSmall{.sm_count = 8, .clusters = {2, 2}, .shared_bytes = 99U << 10U};
-constexpr GpuCaps kSmallGroups{.sm_count = 78, .clusters = {16, 10}, .shared_bytes = 227U << 10U};
+constexpr GpuCaps kSmall{
+    .sm_count = 8, .clusters = {.medium_blocks = 2, .large_blocks = 2}, .shared_bytes = 99U << 10U};
+constexpr GpuCaps kSmallGroups{.sm_count = 78,
+                               .clusters = {.medium_blocks = 16, .large_blocks = 10},
+                               .shared_bytes = 227U << 10U};
 
 std::string route_of(std::uint32_t rows, std::uint32_t width, const GpuCaps& caps) {
   return detail::concat(choose_route({.rows = rows, .width = width, .k = 2048}, caps));
@@ -65,8 +70,9 @@ std::vector<GpuCaps> topology(const std::vector<std::uint32_t>& sm_counts) {
   std::vector<GpuCaps> partition_caps;
   partition_caps.reserve(sm_counts.size());
   for (const std::uint32_t sms : sm_counts) {
-    partition_caps.push_back(
-        {.sm_count = sms, .clusters = {8, 8}, .shared_bytes = kLarge.shared_bytes});
+    partition_caps.push_back({.sm_count = sms,
+                              .clusters = {.medium_blocks = 8, .large_blocks = 8},
+                              .shared_bytes = kLarge.shared_bytes});
   }
   return partition_caps;
 }

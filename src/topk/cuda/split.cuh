@@ -103,7 +103,8 @@ struct SplitSelection {
         add(coarse, *Team::address_in(rank, block->totals + lane_id()), rank);
     }
     const bool is_better = warp_scan(coarse.all) < k;
-    const std::uint32_t quad = __popc(__ballot_sync(kAllLanes, is_better)) * kWarpSize + lane_id();
+    const std::uint32_t quad =
+        __popc(__ballot_sync(kAllLanes, is_better ? 1 : 0)) * kWarpSize + lane_id();
 
     SplitCount bins[4]{};
 #pragma unroll 4
