@@ -147,6 +147,7 @@ def test_a_killed_client_leaves_no_lease_and_no_half_page(address):
         assert (stats.leases, stats.moves, stats.abandoned_puts) == (0, 0, 1)
         assert stats.host_bytes_in_use == stats.put_bytes
         assert restored_pages(store, 1) == 4
+    address.unlink(missing_ok=True)  # The client's forked child ends once this is gone.
 
 
 def test_a_killed_server_leaves_nothing_and_comes_back_with_its_disk(address, tmp_path):
