@@ -1,7 +1,10 @@
 // The circuit breaker: judges from the latest questions to the cluster whether to ask another.
 #pragma once
 
+#include <algorithm>
+#include <array>
 #include <chrono>
+#include <cstdint>
 #include <mutex>
 #include <set>
 
@@ -9,18 +12,26 @@
 
 namespace kvferry::detail::store {
 
+/// A background thread has a low priority, so its times say little about what a lookup would wait.
+enum class Asker : std::uint8_t { foreground, background };
+
 /// Thread-safe. It starts out as failed, until a question has been answered.
 class ClusterHealth {
  public:
   /// Times `ask()`, which is a small call and returns whether it has succeeded.
   template <typename Ask>
-  void time(const Ask& ask) {
+  void time(Asker asker, const Ask& ask) {
     std::unique_lock lock(mutex_);
     const auto started = open_.insert(Clock::now());
     lock.unlock();
     const bool answered = ask();
     lock.lock();
-    was_slow_ = Clock::now() - *started > kPrompt;
+    const Duration taken = Clock::now() - *started;
+    was_slow_ = taken > kPrompt;
+    if (asker == Asker::foreground) {
+      std::shift_right(latest_times_.begin(), latest_times_.end(), 1);
+      latest_times_[0] = taken;
+    }
     has_failed_ = !answered;
     if (has_failed_) failed_at_ = Clock::now();
     open_.erase(started);
@@ -30,6 +41,13 @@ class ClusterHealth {
   [[nodiscard]] bool is_prompt() const {
     const std::scoped_lock lock(mutex_);
     return !was_slow_ && answers_within(kPrompt);
+  }
+  /// The median time of the latest answers in the foreground, which one stall does not change.
+  [[nodiscard]] Duration usual_time() const {
+    const std::scoped_lock lock(mutex_);
+    auto times = latest_times_;
+    std::ranges::sort(times);
+    return times[times.size() / 2];
   }
   /// Whether pages should be sent, and a flush wait for that.
   [[nodiscard]] bool is_reachable() const {
@@ -53,6 +71,7 @@ class ClusterHealth {
   std::multiset<Time> open_;  ///< When each unanswered question was asked.
   bool has_failed_ = true;
   bool was_slow_ = false;
+  std::array<Duration, 5> latest_times_{};  ///< Newest first.
   Time failed_at_{};
 };
 

@@ -15,6 +15,12 @@ namespace {
 constexpr std::size_t kMaxSearches = 16;
 constexpr auto kHealthCheckPeriod = std::chrono::milliseconds(50);
 
+/// How long an answer may take before computing `tokens` would be faster. A large model takes about
+/// this long for a token.
+Duration worthwhile_wait(std::int64_t tokens) {
+  return std::max<Duration>(std::chrono::milliseconds(25), tokens * std::chrono::microseconds(50));
+}
+
 struct WantedCells {
   const PlaneKind* kind = nullptr;
   CellRect cells;
@@ -126,6 +132,9 @@ void ClusterSearch::extend(StateLock& lock, const InternedModel* model, const Pa
                            std::span<const PlaneDemand> demands, PageChain& chain, Time deadline) {
   const auto local = static_cast<std::int64_t>(longest_hit(chain, demands, Place::disk));
   if (local == std::ssize(keys) || !tier_->health().is_prompt() || Clock::now() >= deadline) return;
+  // A conversation's next turn lacks only its new pages, and must not wait long to hear that.
+  const std::int64_t lacking = (std::ssize(keys) - local) * lock.index().interner.page_tokens();
+  if (local > 0 && tier_->health().usual_time() > worthwhile_wait(lacking)) return;
   FormCatalog& catalog = catalogs_->of(lock, model);
   const std::uint64_t purges = catalog.purges_done;
   if (catalog.purges_asked > purges) return;

@@ -62,12 +62,12 @@ void ClusterTier::watch(const std::stop_token& stop, std::span<std::byte> pool) 
   }
 }
 
-void ClusterTier::find(std::span<TierObject> objects, Time deadline) {
+void ClusterTier::find(std::span<TierObject> objects, Time deadline, Asker asker) {
   for (TierObject& object : objects) object.status = TierStatus::not_tried;
   while (!objects.empty() && Clock::now() < deadline) {
     const std::span<TierObject> asked =
         objects.first(std::min(objects.size(), kMaxNamesInAQuestion));
-    health_.time([&] {
+    health_.time(asker, [&] {
       objects_->find(asked);
       return all_answered(asked);
     });

@@ -24,7 +24,7 @@ class ClusterTier final : public Tier {
   [[nodiscard]] const ClusterHealth& health() const { return health_; }
 
   /// Sets each status to `ok`, `missing`, `unreachable` or `not_tried`.
-  void find(std::span<TierObject> objects, Time deadline);
+  void find(std::span<TierObject> objects, Time deadline, Asker asker = Asker::foreground);
   void read(std::span<TierObject> objects, Time deadline) override;
   /// Replaces the objects that a read has found damaged, and keeps any other that exists.
   void write(std::span<TierObject> objects, Time deadline) override;

@@ -141,7 +141,7 @@ void PageSharer::send_missing(StateLock& lock, std::span<OutgoingPart> parts) {
       asked.push_back({.name = page_prefix(catalogs[i]->prefix(), page.position, page.key) +
                                form_digest(parts[i].form)});
     }
-    tier_->find(asked, kNever);
+    tier_->find(asked, kNever, Asker::background);
     std::list<PartBytes> sources;
     std::vector<OutgoingPart*> missing;
     std::vector<TierObject> sent;

@@ -23,6 +23,7 @@ class MapCluster final : public ObjectStore {
 
   void find(std::span<TierObject> objects) override {
     master.pass();
+    std::this_thread::sleep_for(latency.load());
     if (objects[0].name != "kvferry-probe") ++questions;
     each(objects, [&](const TierObject& object) {
       return objects_.contains(object.name) ? TierStatus::ok : TierStatus::missing;
@@ -70,6 +71,7 @@ class MapCluster final : public ObjectStore {
   std::atomic<bool> catalog_lost{false};
   std::atomic<std::uint64_t> failure_odds{~0ULL};
   std::atomic<int> questions{0};
+  std::atomic<std::chrono::milliseconds> latency{};
   Gate master;
   Gate nodes;
 
@@ -254,6 +256,19 @@ TEST_F(ClusterStore, AHangingMasterCostsOnlyTheClustersHits) {
   store.flush();
   EXPECT_EQ(restore(store, destination, 100, 4), 4);
   EXPECT_EQ(restore(writer, destination, 19, 4), 4);
+}
+
+TEST_F(ClusterStore, ALocalHitDoesNotWaitForASlowMasterToAddAFewTokens) {
+  Store writer = host();
+  Store reader = host();
+  share(writer, 1, 4);
+  share(writer, 2, 4);
+  share(reader, 1, 2);
+  cluster->latency = std::chrono::milliseconds(40);
+  for (std::uint64_t missing = 100; missing < 105; ++missing)
+    EXPECT_EQ(restore(reader, destination, missing, 4), 0);
+  EXPECT_EQ(restore(reader, destination, 1, 4), 2);
+  EXPECT_EQ(restore(reader, destination, 2, 4), 4);
 }
 
 // A busy machine may not read the disk in time, so one success is enough.
