@@ -152,14 +152,14 @@ def test_a_killed_client_leaves_no_lease_and_no_half_page(address):
 
 def test_a_killed_server_leaves_nothing_and_comes_back_with_its_disk(address, tmp_path):
     disk = ("--disk-path", tmp_path, "--disk-bytes", "1MB")
-    shared_memory = set(Path("/dev/shm").iterdir())
     rank = Rank(LAYOUT)
-    with server(address, *disk):
+    with server(address, *disk) as child:
         store = kv.Store.connect(address)
         put(store, 1)
         store.flush()
         hit = store.lookup(rank.cache.spec, keys_of(1))
-    assert set(Path("/dev/shm").iterdir()) == shared_memory
+        mapped = Path(f"/proc/{child.pid}/maps").read_text()
+    assert "/memfd:" in mapped and "/dev/shm/" not in mapped  # A file there would outlive it.
     with pytest.raises(kv.PeerLost, match="connect again"):
         store.put(rank.span, keys_of(2)).wait()
     with pytest.raises(kv.PeerLost, match="could not connect"):

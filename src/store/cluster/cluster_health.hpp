@@ -4,6 +4,7 @@
 #include <algorithm>
 #include <array>
 #include <chrono>
+#include <cstddef>
 #include <cstdint>
 #include <mutex>
 #include <set>
@@ -29,8 +30,7 @@ class ClusterHealth {
     const Duration taken = Clock::now() - *started;
     was_slow_ = taken > kPrompt;
     if (asker == Asker::foreground) {
-      std::shift_right(latest_times_.begin(), latest_times_.end(), 1);
-      latest_times_[0] = taken;
+      latest_times_.at(answers_++ % latest_times_.size()) = taken;
     }
     has_failed_ = !answered;
     if (has_failed_) failed_at_ = Clock::now();
@@ -71,7 +71,8 @@ class ClusterHealth {
   std::multiset<Time> open_;  ///< When each unanswered question was asked.
   bool has_failed_ = true;
   bool was_slow_ = false;
-  std::array<Duration, 5> latest_times_{};  ///< Newest first.
+  std::array<Duration, 5> latest_times_{};
+  std::size_t answers_ = 0;
   Time failed_at_{};
 };
 
