@@ -87,6 +87,12 @@ def _flashinfer(batch: Batch) -> Iterator[Select]:
         yield partial(select, algorithm)
 
 
+def _flashinfer_deterministic(batch: Batch) -> Iterator[Select]:
+    transform = import_module("flashinfer").top_k_ragged_transform
+    offsets = torch.zeros_like(batch.lengths)
+    yield lambda scores: transform(scores, offsets, batch.lengths, batch.k, deterministic=True)
+
+
 def _torch(batch: Batch) -> Iterator[Select]:
     yield lambda scores: scores.topk(batch.k, sorted=False).indices
 
@@ -96,6 +102,7 @@ _PEERS = [
     ("DeepSelect", "sglang", _deep_select),
     ("vLLM", "vllm", _vllm),
     ("FlashInfer", "flashinfer", _flashinfer),
+    ("FlashInfer deterministic", "flashinfer", _flashinfer_deterministic),
     ("torch.topk", "torch", _torch),
 ]
 
