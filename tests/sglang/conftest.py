@@ -26,26 +26,11 @@ os.environ |= {
     "PYTHONPATH": os.pathsep.join([str(Path(__file__).parent), *sys.path]),
 }
 
-from tiny_models import TinyModel, random_tokens  # noqa: E402
+from engine_fixtures import address, dense, tokens  # noqa: E402, F401
+from tiny_models import TinyModel  # noqa: E402
 
 
 @pytest.fixture(scope="session")
 def models(tmp_path_factory):
     """A function from a kind of model to that model, built on first use."""
     return cache(lambda kind: TinyModel.make(kind, tmp_path_factory.mktemp(kind)))
-
-
-@pytest.fixture(scope="session")
-def dense(models):
-    return models("dense")
-
-
-@pytest.fixture
-def tokens(request):
-    """Makes prompts that no other test has, so that tests can share engines."""
-    return lambda length, seed=0: random_tokens(f"{request.node.nodeid} {seed}", length)
-
-
-@pytest.fixture
-def address(tmp_path):
-    return tmp_path / "store.sock"

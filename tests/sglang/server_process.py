@@ -43,9 +43,6 @@ def _logging_waits(wait_layer):
 
 
 def serve(flags, environment, folder):
-    with Path(folder, "log").open("ab") as file:
-        for stream in (1, 2):
-            os.dup2(file.fileno(), stream)
     os.environ.update(environment)
     tempfile.tempdir = None  # So that TMPDIR is read again.
     sys.argv = ["sglang", *flags]

@@ -2,6 +2,7 @@
 
 import json
 import multiprocessing
+import os
 import random
 import re
 import socket
@@ -82,10 +83,17 @@ def as_flags(options):
     return flags
 
 
-def _serve(*arguments):
+def write_log_in(folder):
+    with Path(folder, "log").open("ab") as file:
+        for stream in (1, 2):
+            os.dup2(file.fileno(), stream)
+
+
+def _serve(flags, environment, folder):
     from server_process import serve
 
-    serve(*arguments)
+    write_log_in(folder)
+    serve(flags, environment, folder)
 
 
 def fork_server(flags, environment, folder):

@@ -3,7 +3,6 @@
 import multiprocessing
 import os
 import sys
-from pathlib import Path
 
 import pytest
 from engine_support import served_store
@@ -15,6 +14,7 @@ from sglang_servers import (
     in_background,
     prefill_server,
     together,
+    write_log_in,
 )
 from support import needs_gpu
 
@@ -24,9 +24,7 @@ TOLERANCE = 0.03
 
 
 def become_server(flags, environment, folder):
-    with Path(folder, "log").open("ab") as file:
-        for stream in (1, 2):
-            os.dup2(file.fileno(), stream)
+    write_log_in(folder)
     command = [sys.executable, "-m", "sglang.launch_server", *flags]
     os.execve(sys.executable, command, os.environ | environment | {"SGLANG_USE_CPU_ENGINE": "0"})
 

@@ -3,6 +3,7 @@
 
 #include <cstdlib>
 #include <filesystem>
+#include <span>
 #include <string>
 
 #include "kvferry/store.hpp"
@@ -33,6 +34,17 @@ inline Stats put(Store& store, Rank& rank, std::uint64_t request, std::int64_t p
   const Handle handle = store.put(rank.hold(pages_of(request, pages)), keys_of(request, pages));
   handle.wait();
   return handle.stats();
+}
+
+/// Puts each span in turn, and returns the bytes that were written.
+inline std::uint64_t put_all(Store& store, std::span<const Span> spans, const PageKeys& keys) {
+  std::uint64_t written = 0;
+  for (const Span& span : spans) {
+    const Handle handle = store.put(span, keys);
+    handle.wait();
+    written += handle.stats().bytes;
+  }
+  return written;
 }
 
 /// Restores as many of the request's first `pages` pages as the store has. Returns their number, or

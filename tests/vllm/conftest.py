@@ -10,8 +10,8 @@ import pytest
 
 pytest.register_assert_rewrite("engines", "tiny_models", "round_trips")
 
+from engine_fixtures import address, dense, tokens  # noqa: E402, F401
 from models import Model  # noqa: E402
-from tiny_models import random_tokens  # noqa: E402
 
 _settings = TemporaryDirectory()
 
@@ -35,19 +35,3 @@ os.environ |= {
 def models(tmp_path_factory):
     """A function from a kind of model to that model, built on first use."""
     return cache(lambda kind: Model.make(kind, tmp_path_factory.mktemp(kind)))
-
-
-@pytest.fixture(scope="session")
-def dense(models):
-    return models("dense")
-
-
-@pytest.fixture
-def tokens(request):
-    """Makes prompts that no other test has, so that tests can share engines."""
-    return lambda length, seed=0: random_tokens(f"{request.node.nodeid} {seed}", length)
-
-
-@pytest.fixture
-def address(tmp_path):
-    return tmp_path / "store.sock"

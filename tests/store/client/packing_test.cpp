@@ -28,12 +28,8 @@ TEST_P(PackedStore, AnyLayoutRestoresWhatAnyOtherPut) {
                              seed % 3 == 1 ? Device::cpu() : device(), page_tokens);
     Store store({.page_tokens = page_tokens, .host_bytes = 32 << 20}, {.pack = true});
     const std::int64_t stop = scenario.target.tokens().stop;
-    std::uint64_t written = 0;
-    for (const Span& source : scenario.sources) {
-      const Handle handle = store.put(source, keys_of(seed, stop / page_tokens + 2));
-      handle.wait();
-      written += handle.stats().bytes;
-    }
+    const std::uint64_t written =
+        put_all(store, scenario.sources, keys_of(seed, stop / page_tokens + 2));
     const auto wanted = detail::store::selection_of(*detail::Access::data(scenario.target));
     if (wanted.spec.planes.empty()) continue;
     const Hit hit = store.lookup(wanted.spec, keys_of(seed, stop / page_tokens));
