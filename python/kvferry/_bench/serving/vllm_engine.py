@@ -14,6 +14,8 @@ from .server import Server, free_port
 from .workloads import Inputs, Measurements, Sizes
 
 _HANDOFF_ROLES = ("kv_consumer", "kv_producer")
+# Once a second, LMCache evicts a fifth of its pages if its pool is over 80% full.
+_LMCACHE_SHARE_KEPT = 0.8 * 0.8
 
 
 def _flags(
@@ -30,8 +32,9 @@ def _lmcache(host_bytes: int) -> Connector:
     """
     # On the default port, the engine would join any LMCache server that is running already.
     port = free_port()
+    gibibytes = host_bytes / _LMCACHE_SHARE_KEPT / (1 << 30)
     server = (
-        f"--l1-size-gb {host_bytes / (1 << 30)} --eviction-policy LRU --max-workers 4 "
+        f"--l1-size-gb {gibibytes} --eviction-policy LRU --max-workers 4 "
         "--disable-observability --http-port 0"
     )
     options = {

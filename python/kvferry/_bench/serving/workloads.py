@@ -17,6 +17,8 @@ TRACE_PAGE_TOKENS = 512
 _TRACE_REPLICAS = 32
 _TRACE_SPEED = 8
 _TRACE_MAX_NEW_TOKENS = 128
+# With fewer steps, their 99th percentile would be the single longest one.
+_RESTORE_PASSES = 3
 
 
 @dataclass(frozen=True)
@@ -124,14 +126,16 @@ async def decode_beside_restores(deployment: Deployment, inputs: Inputs) -> Meas
     stored = inputs.prompts(sizes.chats, sizes.chat_tokens, "stored")
     await asyncio.gather(*map(engine.complete, stored))
     await engine.empty_gpu_cache()
+    new_tokens = _RESTORE_PASSES * sizes.long_reply_tokens
     decoding = asyncio.gather(
         *(
-            engine.complete(prompt, sizes.long_reply_tokens, stream=True, logprobs=False)
+            engine.complete(prompt, new_tokens, stream=True, logprobs=False)
             for prompt in inputs.prompts(sizes.decoders, sizes.short_prompt_tokens, "decoder")
         )
     )
     await engine.complete([0])  # Queued behind the decoders, which have thus begun.
-    restored = [await engine.complete(prompt) for prompt in stored]
+    # The prompts overflow the GPU's cache, so each is gone from there when its turn comes again.
+    restored = [await engine.complete(prompt) for prompt in stored * _RESTORE_PASSES]
     start, end = restored[0].sent, restored[-1].arrivals[-1]
     gaps = [last - first for first, last in _gaps(await decoding) if last > start and first < end]
     for measurement in _percentiles("between tokens, beside restores", gaps, restored):
