@@ -45,14 +45,21 @@ void HandleState::require_own_process() const {
 bool HandleState::wait_until(Time deadline) {
   if (done()) return true;
   require_own_process();
+  ++waiters_;
+  spin_and_sleep_until(deadline);
+  --waiters_;
+  return done();
+}
+
+void HandleState::spin_and_sleep_until(Time deadline) {
   while (true) {
     const Time spin_end = std::min(deadline, Clock::now() + spin_);
     while (!done() && Clock::now() < spin_end) std::this_thread::yield();
-    if (done()) return true;
+    if (done()) return;
     std::unique_lock lock(mutex_);
     const std::uint64_t seen = wakeups_;
     finished_.wait_until(lock, deadline, [&] { return done() || wakeups_ != seen; });
-    if (Clock::now() >= deadline) return done();
+    if (Clock::now() >= deadline) return;
   }
 }
 

@@ -40,6 +40,8 @@ class HandleState {
   [[nodiscard]] bool done() const { return done_.load(std::memory_order_acquire); }
   /// Returns whether the operation is done.
   bool wait_until(Time deadline);
+  /// Whether a thread is in `wait_until`.
+  [[nodiscard]] bool has_waiter() const { return waiters_.load(std::memory_order_relaxed) > 0; }
   void cancel(ErrorCode cause) const;
   void ready(const ReadyOptions& options) const;
   /// Null for an operation that does not report its layers.
@@ -52,6 +54,7 @@ class HandleState {
 
  private:
   void require_own_process() const;
+  void spin_and_sleep_until(Time deadline);
 
   ForkGuard fork_guard_;
   std::function<void(ErrorCode)> cancel_;
@@ -61,6 +64,7 @@ class HandleState {
   std::mutex mutex_;
   std::condition_variable finished_;
   std::atomic<bool> done_{false};
+  std::atomic<int> waiters_{0};
   std::uint64_t wakeups_ = 0;
   Stats stats_;
   std::optional<Error> error_;

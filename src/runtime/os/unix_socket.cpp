@@ -160,8 +160,10 @@ void UnixSocket::send(std::string_view message, Time deadline, int file) {
 }
 
 void UnixSocket::read(std::string& to, std::size_t bytes, Time deadline, UniqueFd* file) {
-  // Spin first: a reply takes microseconds, and waking up from poll() would take longer.
-  const Time spin_end = Clock::now() + spin_time();
+  // Spin first: a reply takes microseconds, and waking up from poll() would take longer. But a
+  // server does so after every request, and may share its cores with an engine.
+  constexpr Duration kLongestSpin = std::chrono::microseconds(200);
+  const Time spin_end = Clock::now() + std::min(spin_time(), kLongestSpin);
   for (std::size_t have = 0; have < bytes;) {
     to.resize(std::max(to.size(), std::min(bytes, have + kReadBytes)));
     iovec rest{.iov_base = &to[have], .iov_len = to.size() - have};

@@ -1,11 +1,24 @@
 #include "store/client/job_thread.hpp"
 
+#include <algorithm>
 #include <utility>
 
 #include "runtime/cpu/thread_pool.hpp"
 #include "runtime/os/thread.hpp"
 
 namespace kvferry::detail::store {
+namespace {
+
+/// GPU completion does not wake this thread, so it polls.
+constexpr auto kPollInterval = std::chrono::microseconds(150);
+
+/// An engine never blocks on a job, and a spinning thread would slow the one that runs its model.
+bool should_spin(const std::list<std::unique_ptr<PolledJob>>& jobs, Time last_activity) {
+  return Clock::now() - last_activity < copy_spin_time() &&
+         std::ranges::any_of(jobs, &PolledJob::has_waiter);
+}
+
+}  // namespace
 
 JobThread::JobThread(const char* name) : thread_(start_thread(name, [this] { run(); })) {}
 
@@ -35,10 +48,8 @@ void JobThread::run() {
       if (jobs.empty()) {
         posted_.wait(lock, [&] { return closing_ || !incoming_.empty(); });
         if (incoming_.empty()) return;
-      } else if (incoming_.empty() && Clock::now() - last_activity > copy_spin_time()) {
-        // GPU completion does not wake this thread, so poll. Spin only for about as long as a copy
-        // takes, and after that pause between polls.
-        posted_.wait_for(lock, std::chrono::microseconds(100));
+      } else if (incoming_.empty() && !should_spin(jobs, last_activity)) {
+        posted_.wait_for(lock, kPollInterval);
       }
       if (!incoming_.empty()) last_activity = Clock::now();
       jobs.splice(jobs.end(), incoming_);

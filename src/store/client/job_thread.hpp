@@ -23,6 +23,8 @@ class PolledJob {
   /// Does what can be done without waiting for a stream, and returns whether the job has ended.
   /// `closing` asks the job to end as soon as that is safe.
   virtual bool advance(bool closing) noexcept = 0;
+  /// Whether a caller is blocked until the job ends.
+  [[nodiscard]] virtual bool has_waiter() const = 0;
 };
 
 /// Polls its jobs in the order of posting, so that a waiting job does not block later ones. The

@@ -24,6 +24,7 @@ class Operation : public PolledJob {
   [[nodiscard]] Handle handle() const { return Handle(handle_state_); }
 
   bool advance(bool closing) noexcept final;
+  [[nodiscard]] bool has_waiter() const final { return handle_state_->has_waiter(); }
   /// Returns the grant and completes the handle. Call once, when no copy is running.
   void end(std::optional<Error> error) noexcept;
 
