@@ -86,7 +86,7 @@ void sweep(const Timer& timer, ProblemShape shape, const GpuCaps& caps) {
     const std::uint32_t capacity = kScoresPerThread * route.threads;
     const bool idle = route.kind != KernelRoute::Kind::registers && shape.width <= capacity;
     const bool crowded = route.cluster > 1 && shape.rows * route.cluster > 4 * caps.sm_count;
-    if (idle || crowded || (route.splits && shape.width > route.cluster * capacity)) continue;
+    if (idle || crowded) continue;
     route.overlap = caps.overlaps;
     const auto call = [&](const Problem& problem, Stream stream) {
       launch(route, problem, stream);

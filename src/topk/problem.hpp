@@ -36,6 +36,10 @@ struct Problem {
   std::uint32_t k = 0;
   ScoreType type = ScoreType::float32;
   bool deterministic = false;
+  // These two repeat what the arrays below say. A kernel then reads fewer lines of its arguments,
+  // each of which costs a cache miss.
+  bool has_extents = false;   ///< Whether there are lengths or starts.
+  bool maps_indices = false;  ///< Whether `result` differs from its index.
   Divider next_n;
   Divider compress_ratio;
   Divider block_tokens;
@@ -52,6 +56,7 @@ struct Problem {
 
   [[nodiscard]] KVFERRY_HOST_DEVICE RowExtent extent(std::uint32_t row) const {
     RowExtent range{.offset = row * row_stride, .count = width};
+    if (!has_extents) return range;
     if (lengths.item_bytes != 0) {
       const std::uint32_t request = next_n.split(row);
       const std::int64_t later_rows = next_n.value - 1 - row;  // Within the same request.
@@ -59,7 +64,7 @@ struct Problem {
       const std::int64_t tokens =
           clamp(element(lengths, request), later_rows, most + later_rows) - later_rows;
       range.count = compress_ratio.quotient(static_cast<std::uint32_t>(tokens));
-    } else if (starts.item_bytes != 0) {
+    } else {
       const std::int64_t start = clamp(element(starts, row), 0, width);
       range.offset += start;
       range.count = static_cast<std::uint32_t>(clamp(element(ends, row), start, width) - start);
@@ -67,15 +72,10 @@ struct Problem {
     return range;
   }
 
-  /// Whether `result` differs from its index.
-  [[nodiscard]] KVFERRY_HOST_DEVICE bool maps_indices() const {
-    return block_table.item_bytes != 0 || offsets.item_bytes != 0;
-  }
-
   /// The output value for the score at `index` of `row`.
   [[nodiscard]] KVFERRY_HOST_DEVICE std::int32_t result(std::uint32_t row,
                                                         std::uint32_t index) const {
-    if (!maps_indices()) return static_cast<std::int32_t>(index);
+    if (!maps_indices) return static_cast<std::int32_t>(index);
     const std::uint32_t request = next_n.quotient(row);
     const std::int64_t slot =
         offsets.item_bytes != 0 ? clamp(element(offsets, request), -kPastInt32, kPastInt32) + index

@@ -35,12 +35,18 @@ KernelRoute for_long_rows(const ProblemShape& shape, const GpuCaps& caps) {
   const std::uint32_t sms_per_row = caps.sm_count / std::max(1U, shape.rows);
   const std::uint32_t spare_sms =
       std::max(std::min(sms_per_row, 2U), caps.sm_count * 3 / 4 / std::max(1U, shape.rows));
-  const std::uint32_t tiles = shape.width / (kScoresPerThread * kMediumBlock);
+  // A shorter slice would not repay a further block's part in the exchanges.
+  constexpr std::uint32_t kShortestSlice = 4096;
+  const std::uint32_t slices = (shape.width + kShortestSlice - 1) / kShortestSlice;
   const std::uint32_t limit =
       caps.clusters.of(medium_block_has_room(shape) ? kMediumBlock : kLargeBlock);
-  const std::uint32_t cluster = std::bit_floor(std::max(1U, std::min({limit, spare_sms, tiles})));
-  const bool wants_large_block =
-      cluster == 1 ? shape.rows <= caps.sm_count : cluster > 2 && tiles >= 8 * cluster;
+  const std::uint32_t cluster = std::bit_floor(std::max(1U, std::min({limit, spare_sms, slices})));
+  // Large blocks pay if only they let the row fit in registers, or if each reads for long.
+  const std::uint32_t per_thread = (shape.width - 1) / (cluster * kMediumBlock) + 1;
+  const bool only_large_fit = per_thread > kScoresPerThread && per_thread <= 2 * kScoresPerThread;
+  const bool wants_large_block = cluster == 1
+                                     ? shape.rows <= caps.sm_count
+                                     : only_large_fit || per_thread >= 8 * kScoresPerThread;
   return {
       .kind = cluster == 1 ? Kind::stream : Kind::cluster,
       .threads = wants_large_block || !medium_block_has_room(shape) ? kLargeBlock : kMediumBlock,
@@ -62,7 +68,8 @@ std::uint32_t longest_for_small_sample(std::uint32_t threads, std::uint32_t k) {
 }
 
 std::uint32_t shared_bytes(const KernelRoute& route, const ProblemShape& shape) {
-  return SharedLayout::of(route.threads, route.kind != Kind::registers, shape.k).bytes;
+  return std::max(SharedLayout::of(route.threads, route.kind != Kind::registers, shape.k).bytes,
+                  SharedLayout::kSplitBytes + 4 * shape.k);
 }
 
 bool can_run(const KernelRoute& route, const ProblemShape& shape, const GpuCaps& caps) {
@@ -72,7 +79,7 @@ bool can_run(const KernelRoute& route, const ProblemShape& shape, const GpuCaps&
   return built && shared_bytes(route, shape) <= caps.shared_bytes &&
          (!in_registers || shape.width <= kScoresPerThread * route.threads) &&
          (route.kind == Kind::cluster) == (route.cluster > 1) &&
-         (!route.splits || route.kind == Kind::cluster) &&
+         (route.cluster == 1 || route.cluster % 2 == 0) &&
          route.cluster <= caps.clusters.of(route.threads);
 }
 
@@ -81,20 +88,18 @@ std::vector<KernelRoute> possible_routes(const ProblemShape& shape, const GpuCap
   for (const std::uint32_t threads : {kSmallBlock, kMediumBlock, kLargeBlock}) {
     routes.push_back({.kind = Kind::registers, .threads = threads});
     routes.push_back({.kind = Kind::stream, .threads = threads});
-    for (std::uint32_t blocks = 2; blocks <= caps.clusters.of(threads); blocks *= 2) {
-      for (const bool splits : {false, true}) {
-        routes.push_back(
-            {.kind = Kind::cluster, .threads = threads, .cluster = blocks, .splits = splits});
-      }
-    }
+    for (std::uint32_t blocks = 2; blocks <= caps.clusters.of(threads); blocks += 2)
+      routes.push_back({.kind = Kind::cluster, .threads = threads, .cluster = blocks});
   }
   std::erase_if(routes, [&](const KernelRoute& route) { return !can_run(route, shape, caps); });
   return routes;
 }
 
 KernelRoute choose_route(const ProblemShape& shape, const GpuCaps& caps) {
-  KernelRoute route = shape.width <= kScoresPerThread * kLargeBlock ? for_short_rows(shape, caps)
-                                                                    : for_long_rows(shape, caps);
+  KernelRoute route;
+  if (shape.width > kScoresPerThread * kMediumBlock) route = for_long_rows(shape, caps);
+  if (route.cluster == 1 && shape.width <= kScoresPerThread * kLargeBlock)
+    route = for_short_rows(shape, caps);
   if (!can_run(route, shape, caps)) route.threads = kMediumBlock;
   if (!can_run(route, shape, caps)) {
     fail(ErrorCode::system, "k is ", shape.k, ", which needs ", shared_bytes(route, shape),
@@ -106,7 +111,7 @@ KernelRoute choose_route(const ProblemShape& shape, const GpuCaps& caps) {
 
 std::ostream& operator<<(std::ostream& out, const KernelRoute& route) {
   if (route.kind == Kind::cluster)
-    return out << (route.splits ? "split " : "cluster ") << route.cluster << 'x' << route.threads;
+    return out << "cluster " << route.cluster << 'x' << route.threads;
   return out << (route.kind == Kind::stream ? "stream " : "registers ") << route.threads;
 }
 

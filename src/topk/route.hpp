@@ -18,6 +18,7 @@ constexpr std::uint32_t kMaxPairwise = 128;
 constexpr std::uint32_t kSmallBlock = 256;
 constexpr std::uint32_t kMediumBlock = 512;
 constexpr std::uint32_t kLargeBlock = 1024;
+constexpr std::uint32_t kLargestCluster = 16;
 
 /// The most blocks that a cluster can have; 1 if the GPU has no clusters. Where a hardware group
 /// has few SMs, as on an H20 or a MIG slice, it holds fewer large blocks than medium ones.
@@ -44,17 +45,14 @@ struct ProblemShape {
   std::uint32_t k = 0;
 };
 
-/// A kernel variant and its launch shape. Whatever the route, a row that is short enough is
-/// selected from registers.
+/// A kernel variant and its launch shape. Whatever the route, a row that fits in the registers of a
+/// block, or of its cluster, is selected from there.
 struct KernelRoute {
   enum class Kind : std::uint8_t { registers, stream, cluster };
 
   Kind kind = Kind::stream;
   std::uint32_t threads = 0;
-  std::uint32_t cluster = 1;  ///< The number of blocks that share a row.
-  /// Whether a cluster first tries to hold a long row in its registers. `choose_route` never asks
-  /// for this, since it has not been timed.
-  bool splits = false;
+  std::uint32_t cluster = 1;  ///< The number of blocks that share a row: 1, or even.
   /// Use programmatic dependent launch.
   bool overlap = false;
 
@@ -64,6 +62,8 @@ struct KernelRoute {
 /// Byte offsets into a block's shared memory, which starts with the histogram.
 struct SharedLayout {
   static constexpr std::uint32_t kScalarBytes = 640;
+  /// `SplitSelection` uses the same memory in its own way: this much, and then k indices.
+  static constexpr std::uint32_t kSplitBytes = 21U << 10U;
 
   std::uint32_t indices;  ///< The indices of a long row's candidates.
   std::uint32_t scores;   ///< The candidates' scores; later the shortlist's.

@@ -51,6 +51,20 @@ struct Warp {
   std::array<std::array<std::uint32_t, 32>, 2> values{};  ///< Indexed by the round's parity.
 };
 
+struct Mailbox {
+  const void* address = nullptr;
+  Barrier rounds;
+  std::int64_t bytes_due = 0;
+  bool expects = false;
+  std::uint32_t rounds_awaited = 0;
+
+  void end_round_if_complete() {
+    if (!expects || bytes_due != 0) return;
+    expects = false;
+    rounds.arrive(1, false);
+  }
+};
+
 struct Machine {
   Cluster cluster;
   std::function<void()> body;
@@ -58,6 +72,10 @@ struct Machine {
   std::vector<Warp> warps;
   std::vector<Barrier> blocks;
   Barrier cluster_barrier;
+  /// Of a fixed size, since ThreadSanitizer would see a race in an allocation.
+  std::array<Mailbox, 64> mailboxes;
+  std::size_t open_mailboxes = 0;
+  bool stray_mail = false;
   std::vector<std::vector<std::byte>> shared;
   std::vector<std::byte> stacks;
   ucontext_t scheduler{};
@@ -87,6 +105,15 @@ void wait(const Barrier& barrier, std::uint32_t round) {
 void wait_and_acquire(Barrier& barrier, std::uint32_t round) {
   wait(barrier, round);
   races::acquire(&barrier.tokens.at(round % 2));
+}
+
+Mailbox& mailbox_at(const void* address) {
+  Machine& m = machine();
+  for (std::size_t i = 0; i < m.open_mailboxes; ++i) {
+    if (m.mailboxes.at(i).address == address) return m.mailboxes.at(i);
+  }
+  m.stray_mail = true;
+  return m.mailboxes.back();
 }
 
 void enter() {
@@ -133,6 +160,9 @@ void run(const Cluster& cluster, const std::function<void()>& thread) {
   m.warps.assign(count / 32, {});
   m.blocks.assign(cluster.blocks, {});
   m.cluster_barrier = {};
+  m.mailboxes = {};
+  m.open_mailboxes = 0;
+  m.stray_mail = false;
   m.shared.assign(cluster.blocks, std::vector(cluster.shared_bytes + kGuardBytes, kJunk));
   m.stacks.resize(std::max(m.stacks.size(), count * kStackBytes));
   m.stray_read = false;
@@ -152,6 +182,11 @@ void run(const Cluster& cluster, const std::function<void()>& thread) {
   if (!std::ranges::all_of(m.fibers, &Fiber::done) || m.cluster_barrier.arrived != 0) {
     throw std::logic_error("some threads never reach a barrier");
   }
+  const auto is_unread = [](const Mailbox& mailbox) {
+    return mailbox.bytes_due != 0 || mailbox.rounds_awaited != mailbox.rounds.round;
+  };
+  if (m.stray_mail || std::ranges::any_of(m.mailboxes, is_unread))
+    throw std::logic_error("mail was sent to a block that does not wait for it");
   if (m.stray_read) throw std::logic_error("a load is outside the row, or not aligned");
   for (const std::vector<std::byte>& memory : m.shared) {
     if (std::cmp_not_equal(std::ranges::count(std::span(memory).last(kGuardBytes), kJunk),
@@ -199,6 +234,30 @@ void arrive_at_cluster(bool publishes) {
 
 void wait_for_cluster() {
   wait_and_acquire(machine().cluster_barrier, machine().fibers[machine().current].cluster_round);
+}
+
+void open_mailbox(const void* mailbox) {
+  machine().mailboxes.at(machine().open_mailboxes++).address = mailbox;
+}
+
+void expect_mail(const void* mailbox, std::uint32_t bytes) {
+  Mailbox& own = mailbox_at(mailbox);
+  own.bytes_due += bytes;
+  own.expects = true;
+  own.end_round_if_complete();
+}
+
+void deliver_mail(const void* mailbox, std::uint32_t bytes) {
+  Mailbox& theirs = mailbox_at(mailbox);
+  races::release(&theirs.rounds.tokens.at(theirs.rounds.round % 2));
+  theirs.bytes_due -= bytes;
+  theirs.end_round_if_complete();
+}
+
+void wait_for_mail(const void* mailbox, std::uint32_t round) {
+  Mailbox& own = mailbox_at(mailbox);
+  own.rounds_awaited = round + 1;
+  wait_and_acquire(own.rounds, round);
 }
 
 }  // namespace kvferry::test::emulator

@@ -19,7 +19,8 @@ struct Cluster {
   std::span<const std::byte> readable{};  ///< The only memory that `__ldg` may read.
 };
 
-/// Throws if the threads deadlock, read outside `readable`, or write past their shared memory.
+/// Throws if the threads deadlock, read outside `readable`, write past their shared memory, or send
+/// mail that no block waits for.
 void run(const Cluster& cluster, const std::function<void()>& thread);
 
 // These functions apply to the emulated thread that is running.
@@ -37,5 +38,11 @@ void sync_warp();
 void sync_block();
 void arrive_at_cluster(bool publishes);
 void wait_for_cluster();
+
+// A mailbox is named by its address in some block's shared memory.
+void open_mailbox(const void* mailbox);
+void expect_mail(const void* mailbox, std::uint32_t bytes);
+void deliver_mail(const void* mailbox, std::uint32_t bytes);
+void wait_for_mail(const void* mailbox, std::uint32_t round);
 
 }  // namespace kvferry::test::emulator

@@ -26,16 +26,14 @@ void select_row(const inner::KernelArgs& arguments) {
   inner::RowSelection<Format, Threads, Which>(arguments, emulator::shared(emulator::block())).run();
 }
 
-template <std::uint32_t Threads, Kind Which, std::uint32_t Blocks = 1, bool Splits = false>
+template <std::uint32_t Threads, Kind Which, std::uint32_t Blocks = 1>
 struct Emulated {
-  static constexpr inner::KernelRoute kRoute{
-      .kind = Which, .threads = Threads, .cluster = Blocks, .splits = Splits};
+  static constexpr inner::KernelRoute kRoute{.kind = Which, .threads = Threads, .cluster = Blocks};
 
   static void run(const Scores& scores, std::int64_t k, std::int32_t* out,
                   const TopkOptions& options) {
     const auto problem = inner::Problem::of(scores, k, out, options);
-    const inner::KernelArgs arguments{problem, inner::longest_for_small_sample(Threads, problem.k),
-                                      Splits};
+    const inner::KernelArgs arguments{problem, inner::longest_for_small_sample(Threads, problem.k)};
     constexpr std::array kByType{select_row<inner::Float32, Threads, Which>,
                                  select_row<inner::HalfFormat<ScoreType::bfloat16>, Threads, Which>,
                                  select_row<inner::HalfFormat<ScoreType::float16>, Threads, Which>};
@@ -71,7 +69,7 @@ class EmulatedKernel : public testing::Test {
 };
 
 using Variants = testing::Types<Emulated<256, Kind::registers>, Emulated<1024, Kind::stream>,
-                                Emulated<512, Kind::cluster, 2>>;
+                                Emulated<512, Kind::cluster, 2>, Emulated<512, Kind::cluster, 10>>;
 TYPED_TEST_SUITE(EmulatedKernel, Variants);
 
 TYPED_TEST(EmulatedKernel, RandomCasesMatchTheOracle) {
@@ -86,10 +84,12 @@ TYPED_TEST(EmulatedKernel, EveryPattern) {
   std::uint64_t seed = 0;
   for (const Pattern& scores : patterns()) {
     this->check({.scores = scores, .width = this->kShort ? 4095 : 70001, .seed = ++seed});
+    // Such a seed asks for the deterministic mode, in which a short row goes another way.
+    if (this->kShort) this->check({.scores = scores, .width = 4095, .seed = 3 * seed});
   }
 }
 
-using Split = Emulated<512, Kind::cluster, 4, true>;
+using Split = Emulated<512, Kind::cluster, 4>;
 
 // Widths at which the last slice is short, all slices are full, and the row no longer fits.
 TEST(EmulatedSplit, EdgesOfTheSlices) {
@@ -112,7 +112,15 @@ TEST(EmulatedSplit, EveryPatternAndType) {
     ++seed;
     TopkTrial trial({.scores = scores, .width = 20001, .type = kTypes.at(seed % 3), .seed = seed},
                     Device::cpu());
-    EXPECT_EQ(trial.run_and_check(seed % 2 == 0, Split::run), "") << scores.name;
+    for (const bool deterministic : {false, true})
+      EXPECT_EQ(trial.run_and_check(deterministic, Split::run), "") << scores.name;
+  }
+}
+
+TEST(EmulatedSplit, TheLargestClusterWithFullSlices) {
+  for (const char* name : {"normal", "ascending"}) {
+    TopkTrial trial({.scores = pattern(name), .width = 131072}, Device::cpu());
+    EXPECT_EQ(trial.run_and_check(false, Emulated<512, Kind::cluster, 16>::run), "") << name;
   }
 }
 

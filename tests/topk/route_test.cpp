@@ -47,8 +47,13 @@ TEST(KernelRoute, EveryShapeHasARunnableRoute) {
 
 TEST(KernelRoute, DependsOnTheShapeAndTheGpu) {
   EXPECT_EQ(route_of(1024, 4096, kLarge), "registers 256");
-  EXPECT_EQ(route_of(1, 262144, kLarge), "cluster 16x512");
-  EXPECT_EQ(route_of(64, 262144, kLarge), "cluster 2x512");
+  EXPECT_EQ(route_of(1, 8192, kLarge), "registers 512");
+  EXPECT_EQ(route_of(1, 16384, kLarge), "cluster 4x512");
+  EXPECT_EQ(route_of(100, 16384, kLarge), "registers 1024");
+  EXPECT_EQ(route_of(1, 131072, kLarge), "cluster 16x512");
+  EXPECT_EQ(route_of(1, 131073, kLarge), "cluster 16x1024");
+  EXPECT_EQ(route_of(8, 262144, kLarge), "cluster 8x512");
+  EXPECT_EQ(route_of(64, 262144, kLarge), "cluster 2x1024");
   EXPECT_EQ(route_of(1024, 262144, kLarge), "stream 512");
   EXPECT_EQ(route_of(1, 262144, kNoClusters), "stream 1024");
   EXPECT_EQ(route_of(8, 262144, kSmall), "stream 512");

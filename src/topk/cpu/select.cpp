@@ -44,7 +44,7 @@ class RowSelector {
     if (count_ < k) verify(row, extent.count, 0);
     refine();
     std::copy_n(indices_.begin(), k, out);
-    if (!problem_->maps_indices()) return;
+    if (!problem_->maps_indices) return;
     for (std::uint32_t i = 0; i < k; ++i) out[i] = problem_->result(row_index, indices_[i]);
   }
 

@@ -116,13 +116,14 @@ __device__ __forceinline__ Threshold threshold_from(BlockState<Threads>& block,
                                                     FirstCut<BlockState<Threads>> first,
                                                     std::uint32_t rank) {
   if (is_enough(first, rank)) return threshold_at(first);
-  const LowerBound bound =
-      radix_refine(block, sample, sample.count, first.scale, first.cut, rank,
-                   [&](const auto& /*scale*/, Cut cut) { return is_close(cut, rank); });
+  const auto accept = [&](const auto& /*scale*/, Cut cut) { return is_close(cut, rank); };
+  const KeyBound bound = refine_by_key(block, sample, first.scale, first.cut, rank, accept);
+  const std::uint32_t last =
+      bound.tied ? refine_by_index(block, sample, bound.key, sample.count, first.cut, rank, accept)
+                 : sample.count;
   return {.early = score_of_key(bound.key),
           .late = score_of_key(bound.key + 1),
-          .early_quads =
-              bound.index < sample.count ? sample.quad_of(bound.index) + 1 : sample.body.quads,
+          .early_quads = last < sample.count ? sample.quad_of(last) + 1 : sample.body.quads,
           .nan_passes = bound.key == 0};
 }
 

@@ -14,7 +14,6 @@ namespace kvferry::detail::topk {
 
 struct KernelArgs : Problem {
   std::uint32_t longest_for_small_sample;
-  bool splits;  ///< See `KernelRoute`.
 };
 
 /// Selects one row. Most rows take the fast path, which has no retry loop and spills no registers.
@@ -38,12 +37,18 @@ class RowSelection {
     if (row_.count <= problem_->k) {
 #pragma unroll 1
       for (std::uint32_t place = threadIdx.x; place < problem_->k; place += Threads) {
-        out()[place] = place < row_.count ? problem_->result(row_index_, place) : -1;
+        result().data()[place] = place < row_.count ? problem_->result(row_index_, place) : -1;
       }
       return;
     }
-    if constexpr (Kind == KernelRoute::Kind::cluster) {
-      if (problem_->splits && is_long() && select_from_slices()) return;
+    if (kClusters && is_long() && row_.count <= Team::size() * kMaxCandidates) {
+      select_from_slices<Team>();
+      return;
+    }
+    // For one block that way is slower, but its winners need no sorting.
+    if (!is_long() && problem_->deterministic) {
+      select_from_slices<SingleBlock>();
+      return;
     }
     FirstCut<Shared> first{};
     const std::uint32_t count = is_long() ? search().fast_path(first) : row_.count;
@@ -64,7 +69,8 @@ class RowSelection {
   }
 
  private:
-  using Team = std::conditional_t<Kind == KernelRoute::Kind::cluster, BlockCluster, SingleBlock>;
+  static constexpr bool kClusters = Kind == KernelRoute::Kind::cluster;
+  using Team = std::conditional_t<kClusters, BlockCluster, SingleBlock>;
   using Shared = BlockState<Threads>;
   static constexpr bool kStreams = Kind != KernelRoute::Kind::registers;
   static constexpr std::uint32_t kMaxCandidates = RegisterItems<Threads>::kCapacity;
@@ -78,22 +84,13 @@ class RowSelection {
     return reinterpret_cast<T*>(shared_ + offset);
   }
   [[nodiscard]] __device__ __forceinline__ Shared& block() const { return *at<Shared>(0); }
-  [[nodiscard]] __device__ __forceinline__ std::int32_t* out() const {
-    return problem_->out + row_index_ * problem_->out_stride;
+  [[nodiscard]] __device__ __forceinline__ ResultRow result() const {
+    return {.problem = problem_, .number = row_index_};
   }
 
-  /// Returns false if the row is too long or too crowded for that.
-  [[nodiscard]] __device__ __forceinline__ bool select_from_slices() const {
-    const SplitSelection<Format, Threads, Team> split{.block = &block(),
-                                                      .state = at<SplitState>(layout_.indices),
-                                                      .winners = at<std::uint32_t>(layout_.chosen),
-                                                      .scratch = at<std::uint32_t>(layout_.slots),
-                                                      .row = row_,
-                                                      .k = problem_->k};
-    return split.fits() &&
-           split.run(problem_->deterministic, [&](std::uint32_t place, std::uint32_t index) {
-             out()[place] = problem_->result(row_index_, index);
-           });
+  template <typename Holders>
+  __device__ __forceinline__ void select_from_slices() const {
+    SplitSelection<Format, Threads, Holders>(shared_, row_, problem_->k).run(result());
   }
 
   /// Continues from `first`, the first cut of `count` items. If `count` is 0, `first` is the cut of
@@ -161,24 +158,23 @@ class RowSelection {
     const std::uint32_t k = problem_->k;
     const Shortlist list{.scores = at<float>(layout_.scores),
                          .slots = at<std::uint32_t>(layout_.slots)};
-    const Cut cut = build_shortlist<SlowPath>(block(), items, first, row_.count, k, list);
-    const bool direct = !problem_->deterministic && !problem_->maps_indices();
+    const Cut cut = build_shortlist<SlowPath>(block(), items, first, row_.count, k,
+                                              problem_->deterministic, list);
+    const bool direct = !problem_->deterministic && !problem_->maps_indices;
     auto* chosen = at<std::uint32_t>(layout_.chosen);
-    std::int32_t* result = out();
+    std::int32_t* out = result().data();
     write_winners<Shared>(items, list, cut, k,
-                          direct ? reinterpret_cast<std::uint32_t*>(result) : chosen);
+                          direct ? reinterpret_cast<std::uint32_t*>(out) : chosen);
     if (direct) return;
-    const auto write = [&](std::uint32_t place, std::uint32_t index) {
-      result[place] = problem_->result(row_index_, index);
-    };
     if (problem_->deterministic) {
-      emit_sorted(block(), chosen, k, row_.count, list.slots, write);
+      emit_sorted(block(), chosen, k, row_.count, list.slots,
+                  [&](std::uint32_t place, std::uint32_t index) {
+                    out[place] = problem_->result(row_index_, index);
+                  });
       return;
     }
     __syncthreads();
-#pragma unroll 1
-    for (std::uint32_t place = threadIdx.x; place < k; place += Threads)
-      write(place, chosen[place]);
+    result().template write<Threads>(0, k, [&](std::uint32_t place) { return chosen[place]; });
   }
 
   const KernelArgs* problem_;

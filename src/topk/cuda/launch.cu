@@ -16,8 +16,6 @@ using gpu::check;
 using Kind = KernelRoute::Kind;
 using Kernel = void (*)(KernelArgs);
 
-constexpr std::uint32_t kLargestCluster = 16;
-
 struct Variant {
   Kind kind;
   std::uint32_t threads;
@@ -130,8 +128,8 @@ void launch(const KernelRoute& route, const Problem& problem, Stream stream) {
     overlap.val.programmaticStreamSerializationAllowed = 1;
   }
   const bool samples = route.kind != Kind::registers;
-  const KernelArgs arguments{
-      problem, samples ? longest_for_small_sample(route.threads, problem.k) : 0, route.splits};
+  const KernelArgs arguments{problem,
+                             samples ? longest_for_small_sample(route.threads, problem.k) : 0};
   check(cudaLaunchKernelEx(&config, kernel_of(route, problem.type), arguments),
         "launch the top-k kernel");
 }

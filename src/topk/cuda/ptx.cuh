@@ -34,6 +34,31 @@ __device__ __forceinline__ std::uint32_t add_on_first_lane(std::uint32_t* counte
   return old;
 }
 
+/// Increments a counter in shared memory, without the compiler's aggregation over the warp, which
+/// only pays when many lanes call it.
+__device__ __forceinline__ std::uint32_t add_one(std::uint32_t* counter) {
+  std::uint32_t old = 0;
+  asm volatile("atom.shared.inc.u32 %0, [%1], 0x7FFFFFFF;"
+               : "=r"(old)
+               : "r"(shared_address(counter))
+               : "memory");
+  return old;
+}
+
+/// For each of the lowest four `bits` that is set, stores `slot` plus its number in shared memory.
+__device__ __forceinline__ void append_slots(std::uint32_t* to, std::uint32_t bits,
+                                             std::uint32_t slot) {
+  std::uint32_t address = shared_address(to);
+#pragma unroll
+  for (std::uint32_t i = 0; i < 4; ++i) {
+    asm volatile(
+        "{ .reg .pred p; setp.ne.u32 p, %1, 0; @p st.shared.u32 [%0], %2; @p add.u32 %0, %0, 4; }"
+        : "+r"(address)
+        : "r"(bits & 1U << i), "r"(slot + i)
+        : "memory");
+  }
+}
+
 /// Appends indices to a list in shared memory, and stores each score `Bytes` after its index.
 template <std::uint32_t Bytes>
 class Appender {

@@ -52,20 +52,47 @@ __device__ __forceinline__ bool crowded(const FirstCut<BlockState>& first) {
   return first.cut.count > kMaxPairwise || first.in_last_bin();
 }
 
+/// Fills the places from `first` to `k` with any of the items that tie at `key`. The histogram must
+/// be clear.
+template <typename BlockState, typename Items>
+__device__ __forceinline__ void append_any_ties(BlockState& block, const Items& items,
+                                                std::uint32_t key, std::uint32_t first,
+                                                std::uint32_t k, Shortlist list) {
+  items.for_each([&](const Quad& quad, std::uint32_t slot) {
+    std::uint32_t ties = 0;
+#pragma unroll
+    for (std::uint32_t i = 0; i < 4; ++i)
+      ties |= key_of_score(quad.at[i]) == key && slot + i < items.count ? 1U << i : 0;
+    std::uint32_t place = first + atomicAdd(&block.bins[0], __popc(ties));
+    if (place >= k) return;
+#pragma unroll
+    for (std::uint32_t i = 0; i < 4; ++i) {
+      if ((ties >> i & 1U) != 0 && place < k) list.slots[place++] = slot + i;
+    }
+  });
+}
+
 /// Fills the shortlist, and returns the final cut. `first` may be crowded only on the `SlowPath`.
 template <bool SlowPath, typename BlockState, typename Items>
 __device__ __forceinline__ Cut build_shortlist(BlockState& block, const Items& items,
                                                FirstCut<BlockState> first,
                                                std::uint32_t index_limit, std::uint32_t k,
-                                               Shortlist list) {
+                                               bool deterministic, Shortlist list) {
   Cut cut = first.cut;
   const bool many = SlowPath && crowded(first);
   append_to_shortlist<SlowPath>(block, items, first.scale, cut, !many, list);
   if (many) {
-    radix_refine(block, items, index_limit, first.scale, cut, k, [&](const auto& scale, Cut finer) {
+    const auto append = [&](const auto& scale, Cut finer) {
       append_to_shortlist<true>(block, items, scale, finer, finer.count <= kMaxPairwise, list);
       return finer.count <= kMaxPairwise;
-    });
+    };
+    const KeyBound bound = refine_by_key(block, items, first.scale, cut, k, append);
+    if (bound.tied && deterministic) {
+      refine_by_index(block, items, bound.key, index_limit, cut, k, append);
+    } else if (bound.tied) {
+      append_any_ties(block, items, bound.key, cut.before, k, list);
+      cut = {.bin = 0, .before = k, .count = 0};
+    }
   }
   __syncthreads();
   return cut;

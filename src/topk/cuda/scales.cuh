@@ -33,6 +33,9 @@ __device__ __forceinline__ std::uint32_t index_of_rank_key(std::uint64_t key) {
   return ~static_cast<std::uint32_t>(key);
 }
 
+/// Adding it to a float rounds that to a whole number, and leaves the number in the lowest bits.
+constexpr float kWholeNumbers = 0x1p23F;
+
 /// Bins of equal width in score. NaN, and therefore every padding slot, falls into the last bin.
 template <typename BlockState>
 struct LinearScale {
@@ -61,7 +64,12 @@ struct LinearScale {
     std::uint32_t high_key = key_of_score(high);
     block.reduce_bounds(low_key, high_key);
     low = score_of_key(low_key);
-    const float steep = __fdividef(1 - 2 * kMargin, score_of_key(high_key) - low);
+    return over(low, score_of_key(high_key) - low);
+  }
+
+  /// The scale for scores from `low` to `low + range`. It keeps the order for any `range`.
+  static __device__ __forceinline__ LinearScale over(float low, float range) {
+    const float steep = __fdividef(1 - 2 * kMargin, range);
     const float slope = fminf(fmaxf(steep, FLT_MIN), 0x1p125F);
     return {.least = low, .slope = slope, .offset = fmaf(-low, slope, kMargin)};
   }
@@ -69,9 +77,12 @@ struct LinearScale {
   template <typename Items>
   [[nodiscard]] __device__ __forceinline__ std::uint32_t bin(const Items& /*items*/, float score,
                                                              std::uint32_t /*slot*/) const {
-    // Adding 2^23 leaves the rounded step in the lowest bits.
-    const float height = __saturatef(fmaf(score, slope, offset));
-    return __float_as_uint(fmaf(height, -kLastStep, 0x1p23F + kLastStep)) / 4 % BlockState::kBins;
+    return __float_as_uint(step(score)) / 4 % BlockState::kBins;
+  }
+
+  /// The score's step, plus `kWholeNumbers`.
+  [[nodiscard]] __device__ __forceinline__ float step(float score) const {
+    return fmaf(__saturatef(fmaf(score, slope, offset)), -kLastStep, kWholeNumbers + kLastStep);
   }
 
   /// Approximately the lowest score in `bin`.
@@ -192,32 +203,42 @@ struct FirstCut {
   }
 };
 
-/// The worst item that a bin could hold.
-struct LowerBound {
-  std::uint32_t key;
-  std::uint32_t index;
+// Radix selection, for when ties, outliers or NaN crowd too many items into the bin of a linear
+// cut. Each round takes at least 10 bits off the range, until `accept(scale, cut)` returns true.
+
+/// What is known of the cut's items after refining by key.
+struct KeyBound {
+  std::uint32_t key;  ///< The lowest that they could have.
+  /// Whether no cut was accepted, since all of them have that key. The histogram is then clear.
+  bool tied;
 };
 
-/// Radix selection, for when ties, outliers or NaN crowd too many items into the bin of a linear
-/// cut. Refines by key while keys differ, and then by index, which is below `index_limit`. Each
-/// round takes at least 10 bits off the range, until `accept(scale, cut)` returns true.
 template <typename BlockState, typename Items, typename Accept>
-__device__ __forceinline__ LowerBound radix_refine(BlockState& block, const Items& items,
-                                                   std::uint32_t index_limit,
-                                                   const LinearScale<BlockState>& linear, Cut& cut,
-                                                   std::uint32_t rank, const Accept& accept) {
+__device__ __forceinline__ KeyBound refine_by_key(BlockState& block, const Items& items,
+                                                  const LinearScale<BlockState>& linear, Cut& cut,
+                                                  std::uint32_t rank, const Accept& accept) {
   auto keys = KeyScale<BlockState>::fit(block, items, linear, cut.bin);
   while (keys.range != 0) {
     cut = find_cut(block, items, keys, cut.before, rank);
-    if (accept(keys, cut)) return {.key = keys.floor_of(cut.bin), .index = ~0U};
+    if (accept(keys, cut)) return {.key = keys.floor_of(cut.bin), .tied = false};
     keys = KeyScale<BlockState>::fit(block, items, keys, cut.bin);
   }
-  TieScale<BlockState> ties{.key = keys.most, .first = 0, .range = index_limit - 1};
+  return {.key = keys.most, .tied = true};
+}
+
+/// Continues among the items that tie at `key`, whose indices are below `index_limit`. Returns the
+/// highest index that the accepted bin could hold.
+template <typename BlockState, typename Items, typename Accept>
+__device__ __forceinline__ std::uint32_t refine_by_index(BlockState& block, const Items& items,
+                                                         std::uint32_t key,
+                                                         std::uint32_t index_limit, Cut& cut,
+                                                         std::uint32_t rank, const Accept& accept) {
+  TieScale<BlockState> ties{.key = key, .first = 0, .range = index_limit - 1};
   while (true) {
     cut = find_cut(block, items, ties, cut.before, rank);
     const bool accepted = accept(ties, cut);
     ties = ties.within(cut.bin);
-    if (accepted) return {.key = ties.key, .index = ties.first + ties.range};
+    if (accepted) return ties.first + ties.range;
     __syncthreads();
     block.clear();
     __syncthreads();

@@ -73,12 +73,21 @@ struct Row {
     return index < count ? __ldg(data + index) : kNanPadding;
   }
 
-  /// The four scores from `first` on, which must be a multiple of 4.
-  [[nodiscard]] __device__ __forceinline__ Vector vector_at(std::uint32_t first) const {
-    if (reinterpret_cast<std::uintptr_t>(data) % sizeof(Vector) == 0 && first + 4 <= count)
-      return __ldg(reinterpret_cast<const Vector*>(data + first));
+  [[nodiscard]] __device__ __forceinline__ bool is_aligned() const {
+    return reinterpret_cast<std::uintptr_t>(data) % sizeof(Vector) == 0;
+  }
+
+  // These give the four scores from `first` on, which must be a multiple of 4.
+
+  [[nodiscard]] __device__ __forceinline__ Vector aligned_vector_at(std::uint32_t first) const {
+    return __ldg(reinterpret_cast<const Vector*>(data + first));
+  }
+  [[nodiscard]] __device__ __forceinline__ Vector elements_at(std::uint32_t first) const {
     return Format::pack(
         {element(first), element(first + 1), element(first + 2), element(first + 3)});
+  }
+  [[nodiscard]] __device__ __forceinline__ Vector vector_at(std::uint32_t first) const {
+    return is_aligned() && first + 4 <= count ? aligned_vector_at(first) : elements_at(first);
   }
 };
 
@@ -140,9 +149,17 @@ struct StreamedRow : Row<Format> {
 
 template <std::uint32_t Threads, typename Format>
 __device__ __forceinline__ RegisterItems<Threads> load_row(const Row<Format>& row) {
-  // Issue all loads before using any.
+  // Issue all loads before using any, and the usual ones with no branch between them.
   RegisterItems<Threads, Format> raw;
-  raw.fill(row.count, [&](std::uint32_t slot) { return row.vector_at(slot); });
+  const std::uint32_t in_vectors = row.is_aligned() ? row.count & ~3U : 0;
+  raw.fill(in_vectors, [&](std::uint32_t slot) { return row.aligned_vector_at(slot); });
+  if (in_vectors != row.count) {
+#pragma unroll
+    for (std::uint32_t i = 0; i < RegisterItems<Threads>::kQuads; ++i) {
+      const std::uint32_t slot = RegisterItems<Threads>::slot_of(i);
+      if (slot >= in_vectors && slot < row.count) raw.vectors[i] = row.elements_at(slot);
+    }
+  }
   RegisterItems<Threads> loaded;
   loaded.count = row.count;
   loaded.indices = nullptr;

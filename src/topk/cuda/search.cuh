@@ -51,19 +51,34 @@ struct CandidateSearch {
     std::uint32_t count = 0;
 #pragma unroll 1
     for (std::uint32_t attempt = 1; attempt < kAttempts && count == 0; ++attempt) {
-      const bool missed = attempt > 1 || first.cut.count == 0;
-      Sample<Format, Threads> sample = first_sample();
-      if (missed) sample = {.body = sample.body, .doublings = 2, .seed = attempt};
-      const std::uint32_t rank = sample.target_rank(k, missed);
-      if (missed) first = FirstCut<Shared>::of(*block, sample.load_items(), rank);
-      const Threshold threshold = threshold_from(*block, sample, first, rank);
-      VerifyPass<Format, Threads, Team>(sample.body).run(row, threshold, candidates(attempt));
+      const Threshold threshold = guess_again(*this, first, attempt);
+      verify_again(row, threshold, candidates(attempt));
       count = collect_candidates(attempt);
     }
     return count;
   }
 
  private:
+  // These are not inlined, so that neither makes the other spill registers.
+
+  static __device__ __noinline__ Threshold guess_again(CandidateSearch self, FirstCut<Shared> first,
+                                                       std::uint32_t attempt) {
+    __builtin_assume(__isShared(self.block) != 0);
+    const bool missed = attempt > 1 || first.cut.count == 0;
+    Sample<Format, Threads> sample = self.first_sample();
+    if (missed) sample = {.body = sample.body, .doublings = 2, .seed = attempt};
+    const std::uint32_t rank = sample.target_rank(self.k, missed);
+    if (missed) first = FirstCut<Shared>::of(*self.block, sample.load_items(), rank);
+    return threshold_from(*self.block, sample, first, rank);
+  }
+
+  static __device__ __noinline__ void verify_again(Row<Format> row, Threshold threshold,
+                                                   Candidates<Threads> candidates) {
+    __builtin_assume(__isShared(candidates.indices) != 0);
+    __builtin_assume(__isShared(candidates.count) != 0);
+    VerifyPass<Format, Threads, Team>(AlignedBody<Format>::of(row)).run(row, threshold, candidates);
+  }
+
   [[nodiscard]] __device__ __forceinline__ Sample<Format, Threads> first_sample() const {
     const std::uint32_t longest = longest_for_small_sample;
     return {.body = AlignedBody<Format>::of(row),

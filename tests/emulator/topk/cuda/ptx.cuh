@@ -13,6 +13,14 @@ inline std::uint32_t add_on_first_lane(std::uint32_t* counter, std::uint32_t amo
   return lane_id() == 0 ? atomicAdd(counter, amount) : 0;
 }
 
+inline std::uint32_t add_one(std::uint32_t* counter) { return atomicAdd(counter, 1); }
+
+inline void append_slots(std::uint32_t* to, std::uint32_t bits, std::uint32_t slot) {
+  for (std::uint32_t i = 0; i < 4; ++i) {
+    if ((bits >> i & 1U) != 0) *to++ = slot + i;
+  }
+}
+
 template <std::uint32_t Bytes>
 class Appender {
  public:
