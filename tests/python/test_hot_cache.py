@@ -143,6 +143,17 @@ def test_requests_come_and_go_under_a_graph_that_had_no_warm_up():
     run_steps(Decode("cuda", shared=[range(2)]), capture)
 
 
+@needs_gpu
+def test_a_hot_cache_may_be_collected_while_a_graph_is_captured():
+    decode, counter, graph = Decode("cuda"), torch.zeros(1, device="cuda"), torch.cuda.CUDAGraph()
+    with torch.cuda.graph(graph):
+        counter += 1
+        del decode.hot
+        counter += 1
+    graph.replay()
+    assert counter.item() == 2
+
+
 @pytest.mark.parametrize("device", DEVICES)
 @pytest.mark.parametrize("dynamic", [False, True])
 def test_requests_come_and_go_in_one_compiled_graph(device, dynamic):

@@ -1,6 +1,8 @@
 """Times GPU calls as an engine makes them: in a CUDA graph, with a cold L2 cache."""
 
-from collections.abc import Callable, Sequence
+import gc
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from functools import partial
 from itertools import product
 from statistics import median
@@ -19,6 +21,18 @@ REPLAYS = 7
 def _read(array: Any, resident: bool, streaming: bool, overlap: bool) -> None:
     stream = torch.cuda.current_stream().cuda_stream
     _baselines.read_floor(array.data_ptr(), array.nbytes, stream, resident, streaming, overlap)
+
+
+@contextmanager
+def _capturing(graph: Any) -> Iterator[None]:
+    """Unlike `torch.cuda.graph`, it holds the garbage back, since a collection takes too long."""
+    gc.disable()
+    graph.capture_begin()
+    try:
+        yield
+    finally:
+        gc.enable()
+        graph.capture_end()
 
 
 class GraphTimer:
@@ -47,10 +61,9 @@ class GraphTimer:
         torch.cuda.synchronize()
         with torch.cuda.stream(self._stream):
             call(inputs[0])  # Other libraries need a warm-up call before a capture.
-            graph.capture_begin()
-            for each in inputs:
-                call(each)
-            graph.capture_end()
+            with _capturing(graph):
+                for each in inputs:
+                    call(each)
             for replay in range(REPLAYS):
                 prepare(replay)
                 _read(self._flush, resident=False, streaming=False, overlap=False)

@@ -127,7 +127,11 @@ void* allocate(std::size_t bytes) {
   return memory;
 }
 
-void deallocate(void* memory) noexcept { cudaFree(memory); }
+// A garbage collector may free memory at any time, and must not break a graph's capture.
+void deallocate(void* memory) noexcept {
+  const RelaxedCaptureScope scope;
+  cudaFree(memory);
+}
 
 void* allocate_pinned(std::size_t bytes) {
   void* memory = nullptr;
@@ -136,7 +140,10 @@ void* allocate_pinned(std::size_t bytes) {
   return memory;
 }
 
-void deallocate_pinned(void* memory) noexcept { cudaFreeHost(memory); }
+void deallocate_pinned(void* memory) noexcept {
+  const RelaxedCaptureScope scope;
+  cudaFreeHost(memory);
+}
 
 void copy_async(void* to, const void* from, std::size_t bytes, Stream stream) {
   check(cudaMemcpyAsync(to, from, bytes, cudaMemcpyDefault, native(stream)), "copy ", bytes, " B");

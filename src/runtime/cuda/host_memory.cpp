@@ -28,6 +28,7 @@ void pin(void* memory, std::size_t bytes) {
 }
 
 void unpin(void* memory) noexcept {
+  const RelaxedCaptureScope scope;
   if (cudaHostUnregister(memory) != cudaSuccess) cudaGetLastError();
 }
 
