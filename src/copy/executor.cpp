@@ -29,6 +29,10 @@ const char* trace_name(Executor::JobKind kind) {
   return "";
 }
 
+std::uint64_t linear_bytes_of(const Executor::JobSpec& spec) {
+  return spec.packed ? spec.packed->bytes() : spec.chunk.size();
+}
+
 /// A small job is cut into one task for each thread that is likely to be awake.
 std::uint64_t task_bytes_for(std::uint64_t job_bytes) {
   constexpr std::uint64_t kMinTaskBytes = 64U << 10U;
@@ -151,25 +155,72 @@ void Executor::start_on_gpu(Job& job) {
     } catch (const std::exception&) {
       job.error = current_error();  // The job ends only after the work already enqueued has ended.
     }
-  } else if (spec.packed) {
-    pack_on_gpu(job, stream);
+  } else if (take_bounce_slot(job)) {
+    copy_through_slot(job, stream);
+    return;
   } else {
-    gpu::launch_plan(*spec.plan, spec.chunk, spec.linear, image_on_gpu(spec, stream), device,
-                     stream);
+    launch_kernel(job, spec.linear, stream);
   }
   gpu::record(job.context->event(), stream);
 }
 
+bool Executor::take_bounce_slot(Job& job) {
+  const JobSpec& spec = job.spec;
+  if (spec.linear_memory != Memory::Kind::pinned) return false;
+  auto& slots = bounce_slots_.try_emplace(spec.device.index, Memory::of(spec.device)).first->second;
+  job.bounce_slot = slots.take(linear_bytes_of(spec));
+  return job.bounce_slot != nullptr;
+}
+
+// The DMA runs on the job's own stream, so that it need not wait for other chunks' kernels.
+void Executor::copy_through_slot(Job& job, Stream kernel_stream) {
+  const JobSpec& spec = job.spec;
+  const Stream dma_stream = job.context->stream();
+  const gpu::Event event = job.context->event();
+  std::byte* slot = job.bounce_slot.get();
+  try {
+    if (spec.kind == JobKind::scatter) {
+      gpu::copy_async(slot, spec.linear, linear_bytes_of(spec), dma_stream);
+      gpu::record(event, dma_stream);
+      gpu::wait(kernel_stream, event);
+    }
+    launch_kernel(job, slot, kernel_stream);
+    gpu::record(event, kernel_stream);
+    if (spec.kind == JobKind::gather) {
+      gpu::wait(dma_stream, event);
+      gpu::copy_async(spec.linear, slot, linear_bytes_of(spec), dma_stream);
+      gpu::record(event, dma_stream);
+    }
+  } catch (const std::exception&) {
+    // The job ends now, and another may take its slot.
+    gpu::synchronize(kernel_stream);
+    gpu::synchronize(dma_stream);
+    throw;
+  }
+}
+
+void Executor::launch_kernel(Job& job, std::byte* linear, Stream stream) {
+  const JobSpec& spec = job.spec;
+  if (spec.packed) {
+    pack_on_gpu(job, linear, stream);
+  } else {
+    gpu::launch_plan(*spec.plan, spec.chunk, linear, image_on_gpu(spec, stream), spec.device.index,
+                     stream);
+  }
+}
+
 // Gathers run in order, so they share one counter on the GPU. Each has its own copy on the host.
-void Executor::pack_on_gpu(Job& job, Stream stream) {
+void Executor::pack_on_gpu(Job& job, std::byte* linear, Stream stream) {
   constexpr std::size_t kHostCounters = 1024;  // Far more than the jobs that run at once.
   const JobSpec& spec = job.spec;
   const int device = spec.device.index;
   PlanView view = spec.plan->view();
   view.image = image_on_gpu(spec, stream);
-  const auto sms = static_cast<unsigned>(spec.linear_on_gpu ? gpu::properties(device).sm_count
-                                                            : CopyPolicy{}.max_sms);
-  const packing::TileRef first{.buffer = spec.linear, .layout = *spec.packed};
+  // Few SMs are enough to fill the bus.
+  const bool crosses_bus = !job.bounce_slot && spec.linear_memory != Memory::Kind::device;
+  const auto sms =
+      static_cast<unsigned>(crosses_bus ? CopyPolicy{}.max_sms : gpu::properties(device).sm_count);
+  const packing::TileRef first{.buffer = linear, .layout = *spec.packed};
   if (spec.kind == JobKind::scatter) {
     gpu::launch_packed_chunk(view, spec.chunk, packing::Direction::unpack, first, nullptr, sms,
                              device, stream);
@@ -193,6 +244,7 @@ bool Executor::retry_unpacked(Job& job) {
     return false;
   job.spec.packed.reset();
   job.context.reset();
+  job.bounce_slot.reset();
   launch(job);
   return true;
 }
@@ -258,6 +310,7 @@ void Executor::collect(std::vector<Result>& results) {
     job->spec = {};
     job->trace = {};
     job->context.reset();
+    job->bounce_slot.reset();
     spare_.push_back(std::move(job));
   }
   std::erase(running_, nullptr);

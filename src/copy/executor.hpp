@@ -11,6 +11,7 @@
 #include <utility>
 #include <vector>
 
+#include "copy/bounce_slots.hpp"
 #include "copy/cpu/run_plan.hpp"
 #include "copy/packing.hpp"
 #include "copy/upload.hpp"
@@ -47,7 +48,7 @@ class Executor {
     /// For a gather or a scatter: `linear` holds the chunk packed like this. A gather whose cells
     /// do not fit gathers them again, unpacked.
     std::optional<packing::Layout> packed{};
-    bool linear_on_gpu = false;  ///< Otherwise a GPU packs on few SMs, since the bus is the limit.
+    std::optional<Memory::Kind> linear_memory{};  ///< Where `linear` lies, if that is known.
   };
 
   struct Result {
@@ -86,6 +87,7 @@ class Executor {
     JobSpec spec;
     Trace trace;
     ContextPool::PooledContext context;
+    BounceSlots::Slot bounce_slot;
     std::optional<Error> error;
     std::atomic<bool> done{false};
     std::atomic<std::uint64_t> checksum{0};
@@ -103,7 +105,10 @@ class Executor {
   void start_on_cpu(Job& job);
   void start_on_gpu(Job& job);
   void sum_on_gpu(Job& job);
-  void pack_on_gpu(Job& job, Stream stream);
+  bool take_bounce_slot(Job& job);
+  void copy_through_slot(Job& job, Stream kernel_stream);
+  void launch_kernel(Job& job, std::byte* linear, Stream stream);
+  void pack_on_gpu(Job& job, std::byte* linear, Stream stream);
   bool retry_unpacked(Job& job);
   ExecutionContext& ordered_context(const JobSpec& spec);
   const std::byte* image_on_gpu(const JobSpec& spec, Stream stream);
@@ -113,6 +118,7 @@ class Executor {
   Doorbell* doorbell_;
   std::size_t depth_;
   std::set<int> prepared_gpus_;
+  std::map<int, BounceSlots> bounce_slots_;  ///< By GPU, each made on its first use.
   std::vector<std::unique_ptr<Job>> running_;
   std::vector<std::unique_ptr<Job>> spare_;
   std::map<std::pair<int, JobKind>, ContextPool::PooledContext> ordered_streams_;

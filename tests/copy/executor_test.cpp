@@ -20,7 +20,7 @@ using JobKind = detail::Executor::JobKind;
 class Executor : public OnEachDevice {
  protected:
   /// Runs all of a plan, in chunks of random sizes up to `largest` and in random order.
-  void run_in_chunks(JobKind kind, Plan whole, std::byte* linear, std::int64_t largest,
+  void run_in_chunks(JobKind kind, Plan whole, const detail::Buffer& linear, std::int64_t largest,
                      Random& random) {
     const PlanPtr plan = std::make_shared<Plan>(std::move(whole));
     std::vector<Chunk> chunks;
@@ -40,13 +40,15 @@ class Executor : public OnEachDevice {
                        .plan = plan,
                        .chunk = chunk,
                        .device = device(),
-                       .linear = linear + chunk.start});
+                       .linear = linear.data() + chunk.start,
+                       .linear_memory = linear.memory().kind});
     }
     for (const auto& result : results) EXPECT_TRUE(no_error(result.error));
   }
 
   /// Gathers each source's share and scatters it, with different chunk boundaries for the two.
-  void stage(std::span<const Span> sources, const Span& target, Random& random) {
+  void stage(std::span<const Span> sources, const Span& target, Random& random,
+             std::optional<detail::Memory> memory = {}) {
     const std::vector<detail::SpanPtr> from = Access::data(sources);
     const detail::SpanData& to = *Access::data(target);
     const std::vector<detail::Share> shares = detail::elect(from, to);
@@ -56,11 +58,12 @@ class Executor : public OnEachDevice {
       Plan gather = Plan::gather(*from[i], shares[i].boxes);
       Plan scatter = Plan::scatter(*from[i], shares[i].boxes, to);
       ASSERT_EQ(gather.linear_bytes(), scatter.linear_bytes());
-      const detail::Buffer linear(detail::Memory::of(device()), gather.linear_bytes());
+      const detail::Buffer linear(memory.value_or(detail::Memory::of(device())),
+                                  gather.linear_bytes());
       const std::int64_t largest =
           16 + static_cast<std::int64_t>(linear.size()) / random.among({1, 3, 12});
-      run_in_chunks(JobKind::gather, std::move(gather), linear.data(), largest, random);
-      run_in_chunks(JobKind::scatter, std::move(scatter), linear.data(), largest, random);
+      run_in_chunks(JobKind::gather, std::move(gather), linear, largest, random);
+      run_in_chunks(JobKind::scatter, std::move(scatter), linear, largest, random);
     }
   }
 
@@ -94,6 +97,24 @@ TEST_P(Executor, ChunksShareAPlanTooLargeForALaunch) {
   EXPECT_EQ(destination.difference(), "");
 }
 
+// On a GPU, the chunks are then too small for a bounce slot, fit one, or are too large.
+TEST_P(Executor, ChunksOfManySizesPassThroughHostMemory) {
+  using Kind = detail::Memory::Kind;
+  const detail::Memory host{.kind = device().is_gpu() ? Kind::pinned : Kind::host};
+  const Request request{.tokens = range(0, 512)};
+  RankShape shape{.planes = {{.dtype = {.name = "void", .bytes = 512}}}, .tokens = 512};
+  Rank source(shape, device());
+  for (std::uint64_t seed = 1; seed <= 6; ++seed) {
+    shape.seed = seed;
+    Rank destination(shape, device());
+    Random random(seed);
+    const Span target = destination.expect(request);
+    ASSERT_GT(target.bytes(), 2 * detail::BounceSlots::kSlotBytes);
+    stage(std::array{source.hold(request)}, target, random, host);
+    EXPECT_EQ(destination.difference(), "") << "seed " << seed;
+  }
+}
+
 TEST_P(Executor, ShutdownDrainsTheWorkInFlight) {
   const Request request{.tokens = range(0, 512)};
   RankShape shape{.planes = {{.dtype = {.name = "void", .bytes = 128}}}, .tokens = 512};
@@ -114,6 +135,22 @@ TEST_P(Executor, ShutdownDrainsTheWorkInFlight) {
 }
 
 INSTANTIATE_TEST_SUITE_P(On, Executor, each_device(), device_name);
+
+TEST(BounceSlots, LendsEachSlotOnceAtATime) {
+  using Slots = detail::BounceSlots;
+  Slots slots{detail::Memory{}};
+  EXPECT_FALSE(slots.take(Slots::kMinChunkBytes - 1));
+  EXPECT_FALSE(slots.take(Slots::kSlotBytes + 1));
+  std::vector<Slots::Slot> taken;
+  while (Slots::Slot slot = slots.take(Slots::kSlotBytes)) taken.push_back(std::move(slot));
+  ASSERT_EQ(taken.size(), Slots::kSlots);
+  std::ranges::sort(taken);
+  for (std::size_t i = 1; i < taken.size(); ++i)
+    EXPECT_EQ(taken[i].get(), taken[i - 1].get() + Slots::kSlotBytes);
+  const std::byte* returned = taken.back().get();
+  taken.pop_back();
+  EXPECT_EQ(slots.take(Slots::kMinChunkBytes).get(), returned);
+}
 
 }  // namespace
 }  // namespace kvferry::test

@@ -48,7 +48,7 @@ class PackedLane {
          .device = to_,
          .linear = staged.data(),
          .packed = packing::layout_received(chunk, wire.size()),
-         .linear_on_gpu = true});
+         .linear_memory = detail::Memory::of(to_).kind});
   }
 
  private:

@@ -257,7 +257,7 @@ void Driver::perform(action::RunPlan& run) {
        .linear = linear,
        .to_host = run.to_host,
        .packed = run.packed,
-       .linear_on_gpu = run.region && run.region->memory.kind == Memory::Kind::device});
+       .linear_memory = run.region ? std::optional(run.region->memory.kind) : std::nullopt});
 }
 
 void Driver::perform(action::ComputeChecksum& sum) {

@@ -1,0 +1,23 @@
+#include "copy/bounce_slots.hpp"
+
+#include "kvferry/error.hpp"
+
+namespace kvferry::detail {
+
+BounceSlots::BounceSlots(Memory memory) {
+  try {
+    memory_ = Buffer(memory, kSlots * kSlotBytes);
+  } catch (const Error&) {
+    return;  // An engine may leave no room, and its transfers still work.
+  }
+  for (std::size_t i = 0; i < kSlots; ++i) free_.push_back(memory_.data() + i * kSlotBytes);
+}
+
+BounceSlots::Slot BounceSlots::take(std::uint64_t bytes) {
+  if (bytes < kMinChunkBytes || bytes > kSlotBytes || free_.empty()) return {nullptr, {this}};
+  Slot slot(free_.back(), {this});
+  free_.pop_back();
+  return slot;
+}
+
+}  // namespace kvferry::detail
