@@ -67,6 +67,11 @@ find vllm -name '*.so' -exec strip {} +
 # vLLM calls this as it shuts down, and PyTorch 2.11 has it only under a private name.
 sed -i 's/torch\.accelerator\.empty_host_cache()/torch._C._host_emptyCache()/' \
   vllm/distributed/parallel_state.py
+# DeepSeek V3.2 imports the CuTe DSL, which is too large, for a kernel that only Blackwell runs.
+cat >vllm/models/deepseek_v32/nvidia/ops/fused_q_cutedsl.py <<'PYTHON'
+fused_q_cutedsl = None
+is_fused_q_cutedsl_supported = lambda *arguments, **options: False
+PYTHON
 # vLLM's copy of LMCache's connector needs a later LMCache, and LMCache's own needs names that vLLM
 # has dropped. These stand in for them, for models with full attention only.
 cat >vllm/distributed/kv_transfer/kv_connector/v1/lmcache_mp_connector.py <<'PYTHON'

@@ -39,6 +39,18 @@ KINDS = {
         "deepseek_v3",
         {"num_key_value_heads": 4, "first_k_dense_replace": 2, "q_lora_rank": 64},
     ),
+    "sparse": (
+        "deepseek_v32",
+        {
+            "hidden_size": 512,
+            "num_attention_heads": 16,
+            "num_key_value_heads": 16,
+            "first_k_dense_replace": 2,
+            "q_lora_rank": 256,
+            "max_position_embeddings": 32768,
+            "initializer_range": 0.05,
+        },
+    ),
     # SGLang runs these two on the CPU.
     "gemma2-window": (
         "gemma2",
