@@ -78,7 +78,7 @@ def _add_serving(parser: argparse.ArgumentParser) -> None:
     add("--connectors", metavar="NAMES", help="; ".join(known))
     add("--rounds", type=int, default=5, metavar="N", help="after one to warm up (default: 5)")
     add("--cache-bytes", default="6GiB", metavar="SIZE", help="on the GPU (default: 6GiB)")
-    add("--host-bytes", default="24GiB", metavar="SIZE", help="for each connector (default: 24GiB)")
+    add("--host-bytes", default="22GiB", metavar="SIZE", help="for each connector (default: 22GiB)")
     add("--trace", type=Path, metavar="FILE", help="requests to replay, with arrival times")
     add("--trace-requests", type=int, default=64, metavar="N", help="how many (default: 64)")
     add("--engine-flags", default="", metavar="TEXT", help="further flags for every engine")
