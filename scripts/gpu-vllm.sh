@@ -3,7 +3,9 @@
 #
 #   scripts/gpu-vllm.sh [PYTEST_ARGUMENT...]      default: tests/vllm
 #   scripts/gpu-vllm.sh serving [OPTION...]       kvferry bench serving
-#   scripts/gpu-vllm.sh sparse [OPTION...]        kvferry bench topk sparse, with scripts/pack-sparse.sh's peers
+#   scripts/gpu-vllm.sh sparse [OPTION...]        kvferry bench topk steps sparse
+#
+# `sparse` and tests/vllm/test_sparse_model.py also need what scripts/pack-sparse.sh makes.
 #
 # vLLM comes from offline/vllm.tar.xz, which scripts/pack-vllm.sh makes. The machine needs nvcc,
 # CMake, Ninja, OpenSSL 3, and a python3 with PyTorch 2.11 or later, torchvision, Triton, pip, pytest,
@@ -35,11 +37,15 @@ if [[ ${1:-} == serving ]]; then
   warm_ups='{"enable_jit_warmup": false, "enable_cutedsl_warmup": false}'
   exec python3 -m kvferry bench "$@" --engine-flags "--kernel-config '$warm_ups'"
 fi
-if [[ ${1:-} == sparse ]]; then
-  stage bench
+if [[ -f offline/sparse.tar.xz ]]; then
   mkdir -p "$build/sparse"
   unpack sparse "$build/sparse"
-  PYTHONPATH=$build/sparse VLLM_USE_DEEP_GEMM=1 exec python3 -m kvferry bench topk "$@"
+  ln -sfn "$build/sparse/deep_gemm" "$site/deep_gemm"
+  export VLLM_USE_DEEP_GEMM=1
+fi
+if [[ ${1:-} == sparse ]]; then
+  stage bench
+  PYTHONPATH=$build/sparse exec python3 -m kvferry bench topk steps "$@"
 fi
 stage test
 [[ $# -gt 0 ]] || set -- tests/vllm

@@ -68,7 +68,7 @@ def _bench(arguments: argparse.Namespace) -> None:
     from ._bench.serving import command as serving
     from ._bench.suites import bench
 
-    known = (*SUITES, "cluster", "serving")
+    known = (*SUITES, "cluster", "steps", "serving")
     if unknown := [suite for suite in arguments.suites if suite not in known]:
         raise InvalidArgument(f"there is no suite '{unknown[0]}'; expected {', '.join(known)}")
     if arguments.json in known:

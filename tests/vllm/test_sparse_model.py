@@ -1,4 +1,4 @@
-"""A small random DeepSeek V3.2 on a GPU: KVFERRY_TOPK, and the connector with and without HiSparse."""
+"""A small random DeepSeek V3.2 on a GPU: KVFERRY_TOPK, and the connector beside HiSparse."""
 
 import pytest
 from engine_support import served_store

@@ -60,6 +60,12 @@ def _prefill_in_vllm(batch: Batch, scores: Any) -> None:
     vllm_selector("auto").forward_prefill(scores, None, batch.lengths, batch.out, K)
 
 
+def _cost_of_scores(timer: GraphTimer, rows: int) -> float:
+    """One launch, and the scores' way to memory and back, which a fused kernel would not need."""
+    launch = timer.floor_seconds(timer.inputs(1, 4))
+    return 2 * timer.floor_seconds(timer.inputs(rows, TOKENS)) - launch
+
+
 def _compare(
     timer: GraphTimer,
     name: str,
@@ -83,6 +89,7 @@ def _compare(
         "indexer alone seconds": alone,
         "% top-k": 100 * (1 - alone / ours),
         "% top-k in vLLM": 100 * (1 - alone / theirs),
+        "most that fusing saves seconds": min(ours - alone, _cost_of_scores(timer, len(scores))),
     }
     return Result(name, scores.nbytes, ours, "vLLM", theirs, details)
 

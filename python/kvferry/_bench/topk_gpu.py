@@ -38,7 +38,7 @@ def _exact_seconds(timer: GraphTimer, inputs: Any, k: int, deterministic: bool =
     return timer.seconds(select, inputs)
 
 
-def _cell(timer: GraphTimer, inputs: Any, k: int, floor: float) -> Result:
+def against_peers(timer: GraphTimer, inputs: Any, k: int, floor: float) -> Result:
     """A peer that is not exact is named, and still competes."""
     _, rows, width = inputs.shape
     peers: dict[str, float] = {}
@@ -85,7 +85,7 @@ def cells(timer: GraphTimer, progress: ShowProgress) -> Iterator[Result]:
         progress(f"topk: {rows} x {width:,}")
         inputs = scores.normal(timer.inputs(rows, width))
         floor = timer.floor_seconds(inputs)
-        results += [_cell(timer, inputs, k, floor) for k in _KS]
+        results += [against_peers(timer, inputs, k, floor) for k in _KS]
     yield from (*results, *_summaries(results))
 
 

@@ -180,7 +180,7 @@ def make_parser() -> argparse.ArgumentParser:
         "suites",
         nargs="*",
         metavar="SUITE",
-        help=f"any of {', '.join(SUITES)} (default: all of those); or cluster, or serving",
+        help=f"any of {', '.join(SUITES)} (default: all of those); or cluster, steps or serving",
     )
     bench.add_argument(
         "--cache-sample", type=Path, metavar="FILE", help="a real cache's raw bf16, for 'packing'"

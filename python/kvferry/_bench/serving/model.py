@@ -58,15 +58,19 @@ class _RandomWeights:
         model.save_pretrained(folder, max_shard_size="1GB")
 
 
+def write_random_model(fields: dict[str, Any], folder: Path, device: str) -> None:
+    writer = RemoteObject("the model's writer", _RandomWeights)
+    try:
+        writer.call("save", fields, folder, device)
+    finally:
+        stop_all([writer], timeout=10)
+
+
 def served_model(asked: str | None, scratch: Path, device: str) -> ServedModel:
     """The model in the folder `asked`, or else Qwen3-4B's shape, written under `scratch`."""
     folder = scratch / "model" if asked is None else Path(asked)
     if asked is None:
-        writer = RemoteObject("the model's writer", _RandomWeights)
-        try:
-            writer.call("save", _QWEN3_4B, folder, device)
-        finally:
-            stop_all([writer], timeout=10)
+        write_random_model(_QWEN3_4B, folder, device)
     try:
         config = json.loads((folder / "config.json").read_bytes())
         return ServedModel(folder.resolve(), int(config.get("text_config", config)["vocab_size"]))
