@@ -13,8 +13,8 @@ BounceSlots::BounceSlots(Memory memory) {
   for (std::size_t i = 0; i < kSlots; ++i) free_.push_back(memory_.data() + i * kSlotBytes);
 }
 
-BounceSlots::Slot BounceSlots::take(std::uint64_t bytes) {
-  if (bytes < kMinChunkBytes || bytes > kSlotBytes || free_.empty()) return {nullptr, {this}};
+BounceSlots::Slot BounceSlots::take() {
+  if (free_.empty()) return {nullptr, {this}};
   Slot slot(free_.back(), {this});
   free_.pop_back();
   return slot;

@@ -31,8 +31,11 @@ class BounceSlots {
   /// It has no slots if the memory is full.
   explicit BounceSlots(Memory memory);
 
-  /// Null if a chunk of this size should not or cannot have one now.
-  Slot take(std::uint64_t bytes);
+  static bool suit(std::uint64_t chunk_bytes) {
+    return chunk_bytes >= kMinChunkBytes && chunk_bytes <= kSlotBytes;
+  }
+  /// Null if none is free.
+  Slot take();
 
  private:
   Buffer memory_;

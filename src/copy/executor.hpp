@@ -110,6 +110,7 @@ class Executor {
   void launch_kernel(Job& job, std::byte* linear, Stream stream);
   void pack_on_gpu(Job& job, std::byte* linear, Stream stream);
   bool retry_unpacked(Job& job);
+  static void copy_further_spills(Job& job);
   ExecutionContext& ordered_context(const JobSpec& spec);
   const std::byte* image_on_gpu(const JobSpec& spec, Stream stream);
   static bool has_ended(Job& job);

@@ -98,7 +98,8 @@ std::vector<KernelRoute> possible_routes(const ProblemShape& shape, const GpuCap
 KernelRoute choose_route(const ProblemShape& shape, const GpuCaps& caps) {
   KernelRoute route;
   if (shape.width > kScoresPerThread * kMediumBlock) route = for_long_rows(shape, caps);
-  if (route.cluster == 1 && shape.width <= kScoresPerThread * kLargeBlock)
+  const bool one_block_would_do = route.cluster == 1 || route.threads == kLargeBlock;
+  if (one_block_would_do && shape.width <= kScoresPerThread * kLargeBlock)
     route = for_short_rows(shape, caps);
   if (!can_run(route, shape, caps)) route.threads = kMediumBlock;
   if (!can_run(route, shape, caps)) {

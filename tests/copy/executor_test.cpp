@@ -139,17 +139,15 @@ INSTANTIATE_TEST_SUITE_P(On, Executor, each_device(), device_name);
 TEST(BounceSlots, LendsEachSlotOnceAtATime) {
   using Slots = detail::BounceSlots;
   Slots slots{detail::Memory{}};
-  EXPECT_FALSE(slots.take(Slots::kMinChunkBytes - 1));
-  EXPECT_FALSE(slots.take(Slots::kSlotBytes + 1));
   std::vector<Slots::Slot> taken;
-  while (Slots::Slot slot = slots.take(Slots::kSlotBytes)) taken.push_back(std::move(slot));
+  while (Slots::Slot slot = slots.take()) taken.push_back(std::move(slot));
   ASSERT_EQ(taken.size(), Slots::kSlots);
   std::ranges::sort(taken);
   for (std::size_t i = 1; i < taken.size(); ++i)
     EXPECT_EQ(taken[i].get(), taken[i - 1].get() + Slots::kSlotBytes);
   const std::byte* returned = taken.back().get();
   taken.pop_back();
-  EXPECT_EQ(slots.take(Slots::kMinChunkBytes).get(), returned);
+  EXPECT_EQ(slots.take().get(), returned);
 }
 
 }  // namespace

@@ -21,18 +21,20 @@ using Bf16s = std::vector<std::uint16_t>;
 /// Moves chunks from one executor to another, which may be on different devices.
 class PackedLane {
  public:
-  PackedLane(Device from, Device to) : from_(from), to_(to) {}
+  /// With `pinned`, a GPU's chunks lie in pinned memory, as they do for TCP.
+  PackedLane(Device from, Device to, bool pinned = false) : from_(from), to_(to), pinned_(pinned) {}
 
   /// Returns the bytes that a lane would carry. They are as many as the chunk's if it is not
   /// packed.
   std::vector<std::byte> gather(const detail::PlanPtr& plan, detail::Chunk chunk) {
-    const detail::Buffer staged(detail::Memory::of(from_), chunk.size());
+    const detail::Buffer staged(memory_for(from_), chunk.size());
     const std::uint64_t packed_size = run({.kind = detail::Executor::JobKind::gather,
                                            .plan = plan,
                                            .chunk = chunk,
                                            .device = from_,
                                            .linear = staged.data(),
-                                           .packed = packing::layout_to_send(*plan, chunk)});
+                                           .packed = packing::layout_to_send(*plan, chunk),
+                                           .linear_memory = staged.memory().kind});
     std::vector<std::byte> wire(packed_size > 0 ? packed_size : chunk.size());
     detail::copy_and_wait(wire.data(), staged.data(), wire.size(), from_);
     return wire;
@@ -40,7 +42,7 @@ class PackedLane {
 
   /// The buffer has no byte to spare, so a sanitizer notices a read past its end.
   void scatter(const detail::PlanPtr& plan, detail::Chunk chunk, std::span<const std::byte> wire) {
-    const detail::Buffer staged(detail::Memory::of(to_), wire.size());
+    const detail::Buffer staged(memory_for(to_), wire.size());
     detail::copy_and_wait(staged.data(), wire.data(), wire.size(), to_);
     run({.kind = detail::Executor::JobKind::scatter,
          .plan = plan,
@@ -48,10 +50,15 @@ class PackedLane {
          .device = to_,
          .linear = staged.data(),
          .packed = packing::layout_received(chunk, wire.size()),
-         .linear_memory = detail::Memory::of(to_).kind});
+         .linear_memory = staged.memory().kind});
   }
 
  private:
+  [[nodiscard]] detail::Memory memory_for(Device device) const {
+    if (pinned_ && device.is_gpu()) return {.kind = detail::Memory::Kind::pinned};
+    return detail::Memory::of(device);
+  }
+
   std::uint64_t run(detail::Executor::JobSpec job) {
     executor_.start(std::move(job));
     std::vector<detail::Executor::Result> results;
@@ -61,6 +68,7 @@ class PackedLane {
   }
 
   Device from_, to_;
+  bool pinned_;
   detail::ContextPool contexts_;
   detail::Doorbell doorbell_;
   detail::Executor executor_{contexts_, doorbell_, 1};
@@ -101,7 +109,8 @@ class Packing : public OnEachDevice {
   /// Packs on the CPU and unpacks on the device, and the reverse. `damage` may change the bytes in
   /// between; without it, the values must arrive. Returns their packed size.
   static std::size_t round_trip(const Bf16s& values,
-                                const std::function<void(std::span<std::byte>)>& damage = {}) {
+                                const std::function<void(std::span<std::byte>)>& damage = {},
+                                bool pinned = false) {
     std::vector<std::size_t> sizes;
     for (const auto& [from, to] : {std::pair(device(), Device::cpu()), {Device::cpu(), device()}}) {
       const FlatCache source(values, from);
@@ -110,7 +119,7 @@ class Packing : public OnEachDevice {
           std::make_shared<detail::Plan>(detail::Plan::gather(*source.span, source.boxes));
       const auto scatter = std::make_shared<detail::Plan>(
           detail::Plan::scatter(*source.span, source.boxes, *target.span));
-      PackedLane lane(from, to);
+      PackedLane lane(from, to, pinned);
       std::vector<std::byte> wire = lane.gather(gather, gather->whole());
       if (damage) damage(wire);
       lane.scatter(scatter, gather->whole(), wire);
@@ -153,6 +162,19 @@ TEST_P(Packing, ATileSpillsFromItsSixteenthException) {
         values.at(4095 - i * stride) = i % 2 == 1 ? 0x8000 : 1;
       EXPECT_EQ(round_trip(values), 3 * kPackedTile + (exceptions == 16 ? kSpill : 0));
     }
+  }
+}
+
+// On a GPU such a chunk takes a bounce slot, from which only some spills are copied at first.
+TEST_P(Packing, ALargeChunkInPinnedMemoryKeepsAnyNumberOfSpills) {
+  constexpr std::size_t kTiles = 128;
+  for (const std::size_t spills : {0U, 9U, 10U, 100U, 128U}) {
+    Bf16s values = ordinary_tiles(kTiles);
+    Random random(spills);
+    std::generate_n(values.begin(), spills * packing::kTileValues,
+                    [&] { return static_cast<std::uint16_t>(random.bits()); });
+    EXPECT_EQ(round_trip(values, {}, true),
+              spills == kTiles ? 2 * values.size() : kTiles * kPackedTile + spills * kSpill);
   }
 }
 

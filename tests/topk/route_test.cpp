@@ -50,6 +50,8 @@ TEST(KernelRoute, DependsOnTheShapeAndTheGpu) {
   EXPECT_EQ(route_of(1, 8192, kLarge), "registers 512");
   EXPECT_EQ(route_of(1, 16384, kLarge), "cluster 4x512");
   EXPECT_EQ(route_of(100, 16384, kLarge), "registers 1024");
+  EXPECT_EQ(detail::concat(choose_route({.rows = 1, .width = 16384, .k = 4096}, kLarge)),
+            "registers 1024");
   EXPECT_EQ(route_of(1, 131072, kLarge), "cluster 16x512");
   EXPECT_EQ(route_of(1, 131073, kLarge), "cluster 16x1024");
   EXPECT_EQ(route_of(8, 262144, kLarge), "cluster 8x512");

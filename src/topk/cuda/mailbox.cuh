@@ -55,8 +55,8 @@ class Mailbox {
   /// Returns once the round's bytes are visible. Rounds count from 0.
   __device__ __forceinline__ void wait([[maybe_unused]] std::uint32_t round) {
     KVFERRY_CLUSTER_ASM(
-        "{ .reg .pred p; again: mbarrier.try_wait.parity.shared::cta.b64 p, [%0], %1; "
-        "@!p bra again; }" ::"r"(shared_address(&state_)),
+        "{ .reg .pred p; again: mbarrier.try_wait.parity.acquire.cluster.shared::cta.b64 p, "
+        "[%0], %1; @!p bra again; }" ::"r"(shared_address(&state_)),
         "r"(round % 2) : "memory");
   }
 

@@ -159,11 +159,13 @@ def bench_serving(setup: ServingSetup, files: ResultFiles) -> None:
         if files.leaves_stdout_free:
             name = setup.model or "Qwen3-4B's shape with random weights"
             console.plain().print(f"{name}, on {machine}\n")
-        for contest in contests:
-            tables[contest.title] = _run(engine, contest, model, setup, Path(scratch))
-            if files.leaves_stdout_free:
-                report.print_table(contest.title, tables[contest.title])
-    files.write(
-        report.to_json(tables, engine, machine), partial(report.plot, tables, engine, machine)
-    )
+        try:
+            for contest in contests:
+                tables[contest.title] = _run(engine, contest, model, setup, Path(scratch))
+                if files.leaves_stdout_free:
+                    report.print_table(contest.title, tables[contest.title])
+        finally:
+            if tables:  # Engines that cannot start must not cost the tables before theirs.
+                plot = partial(report.plot, tables, engine, machine)
+                files.write(report.to_json(tables, engine, machine), plot)
     _require_agreement(tables)
