@@ -22,7 +22,9 @@ source scripts/gpu-engine.sh
 warm_imports() {
   python3 -c 'import vllm.entrypoints.llm, vllm.v1.worker.gpu_worker' &
   # Until this is cached, each engine starts a process that imports vLLM again to find it out.
-  python3 -c 'from vllm import ModelRegistry as r; r.models["LlamaForCausalLM"].inspect_model_cls()'
+  for model in Llama Qwen3; do
+    python3 -c "from vllm import ModelRegistry as r; r.models['${model}ForCausalLM'].inspect_model_cls()" &
+  done
   wait
 }
 

@@ -15,6 +15,8 @@ class Move:
 
     kind: str
     """A value of the metrics' label `move`."""
+    store_generation: int = 0
+    """Of the store's client with which a put or a restore was started."""
     handles: dict[Handle, int] = field(default_factory=dict)
     """The handles that have not ended, with their spans' bytes."""
     error: Error | None = None
@@ -74,7 +76,7 @@ class OpenMove(Move):
     """A move that a scheduler has ordered."""
 
     def __init__(self, order: MoveOrder, store_generation: int) -> None:
-        super().__init__(type(order).__name__.lower())
-        self.order, self.store_generation = order, store_generation
+        super().__init__(type(order).__name__.lower(), store_generation)
+        self.order = order
         self.abandoned = False
         """The scheduler no longer wants the result, so a failure is not reported or logged."""

@@ -37,7 +37,6 @@ class NodePut:
     model: str = ""
     keys: list[bytes] = field(default_factory=list)
     move: Move | None = None
-    store_generation: int = 0
 
     def is_done(self) -> bool:
         handles = () if self.move is None else self.move.handles
@@ -98,7 +97,7 @@ class Puts:
         put = self._queue.popleft()
         self._start(put)
         if put.move is not None:
-            self._store.finish(put.move, put.store_generation)
+            self._store.finish(put.move)
             self._store.stores.record_stats(self._store.metrics)
 
     def wait(self) -> None:
@@ -138,7 +137,7 @@ class Puts:
         parts, put.parts, store = put.parts, [], self._store
         if not parts:
             return
-        put.move, put.store_generation = Move("put"), store.copies.generation
+        put.move = Move("put", store.copies.generation)
         caches, stream = store.caches(put.model), self._side.after(*put.ready)
         try:
             for section, table, first_token, tokens in parts:

@@ -2,7 +2,6 @@
 
 import time
 from contextlib import suppress
-from dataclasses import dataclass
 from typing import Any
 
 from sglang.srt.mem_cache.hicache_storage import PoolName
@@ -23,19 +22,13 @@ SECTIONS: dict[Any, Section] = {
 _POLL_SECONDS = 20e-6
 
 
-@dataclass
-class _Restore:
-    move: Move
-    store_generation: int
-
-
 class Restores:
     """It is the linker's `layer_done_counter` too. SGLang numbers layers from the pool's first."""
 
     def __init__(self, store: LinkedStore, device: Any) -> None:
         self._store, self._side = store, SideStream(device)
-        self._queued: dict[str, _Restore] = {}
-        self._batches: dict[int, list[_Restore]] = {}
+        self._queued: dict[str, Move] = {}
+        self._batches: dict[int, list[Move]] = {}
         self._last_batch = -1
         self.num_layers = store.pools.layer_count
         self.consumer_index = -1
@@ -45,9 +38,9 @@ class Restores:
 
         So a store that is lost costs a hit here, where SGLang can still compute the prompt.
         """
-        store, move = self._store, Move("restore")
+        store = self._store
         store.refresh()
-        self._queued[name] = _Restore(move, store.copies.generation)
+        move = self._queued[name] = Move("restore", store.copies.generation)
         hits = {} if tracked.lookup is None else tracked.lookup.hits
         try:
             for span in self._spans(tracked, transfers):
@@ -65,7 +58,7 @@ class Restores:
     def cancel(self, name: str) -> bool:
         """Returns once nothing writes the slots of a restore that is in no batch yet."""
         if (restore := self._queued.pop(name, None)) is not None:
-            self._store.finish(restore.move, restore.store_generation)
+            self._store.finish(restore)
         return restore is not None
 
     def start_batch(self) -> int:
@@ -82,17 +75,17 @@ class Restores:
     def wait_until(self, threshold: int) -> None:
         layer = self._store.pools.first_layer + threshold
         for restore in self._batches.get(self.consumer_index, ()):
-            for handle in restore.move.handles:
+            for handle in restore.handles:
                 with suppress(Error):  # `finish_batch` reports it.
                     handle.wait_layer(layer)
 
     def finish_batch(self, index: int) -> bool:
         restores = self._batches.pop(index, [])
         for restore in restores:
-            restore.move.admitted = True
-            self._store.finish(restore.move, restore.store_generation)
+            restore.admitted = True
+            self._store.finish(restore)
         # Losing the store fails a restore only after its copy, whose bytes are still right.
-        return all(isinstance(r.move.error, PeerLost | Timeout | None) for r in restores)
+        return all(isinstance(r.error, PeerLost | Timeout | None) for r in restores)
 
     def drain(self) -> None:
         self.start_batch()

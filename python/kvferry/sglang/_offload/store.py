@@ -69,13 +69,13 @@ class LinkedStore:
         self.metrics.set("store_up", int(is_up))
         return is_up
 
-    def finish(self, move: Move, generation: int) -> None:
-        """Waits for a put or a restore that was started with the client of that generation."""
+    def finish(self, move: Move) -> None:
+        """Waits for a put or a restore."""
         move.drain(self.metrics)
         move.record(self.metrics)
         if move.error is not None:
             logger.warning("kvferry's %s failed: %s", move.kind, move.error)
-            self.copies.note_failure(move.error, generation)
+            self.copies.note_failure(move.error, move.store_generation)
             self._report_losses()
 
     def close(self) -> None:
