@@ -69,7 +69,7 @@ class EmulatedKernel : public testing::Test {
 };
 
 using Variants = testing::Types<Emulated<256, Kind::registers>, Emulated<1024, Kind::stream>,
-                                Emulated<512, Kind::cluster, 2>, Emulated<512, Kind::cluster, 10>>;
+                                Emulated<512, Kind::cluster, 2>, Emulated<512, Kind::cluster, 6>>;
 TYPED_TEST_SUITE(EmulatedKernel, Variants);
 
 TYPED_TEST(EmulatedKernel, RandomCasesMatchTheOracle) {
@@ -117,12 +117,14 @@ TEST(EmulatedSplit, EveryPatternAndType) {
   }
 }
 
+#ifndef __SANITIZE_THREAD__  // It has more threads than ThreadSanitizer can follow.
 TEST(EmulatedSplit, TheLargestClusterWithFullSlices) {
   for (const char* name : {"normal", "ascending"}) {
     TopkTrial trial({.scores = pattern(name), .width = 131072}, Device::cpu());
     EXPECT_EQ(trial.run_and_check(false, Emulated<512, Kind::cluster, 16>::run), "") << name;
   }
 }
+#endif
 
 TEST(EmulatedCluster, ARowThatMisleadsEverySample) {
   for (const float bias : {2.0F, -2.0F}) {

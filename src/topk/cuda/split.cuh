@@ -243,7 +243,7 @@ class SplitSelection {
 
   /// Lists the block's finalists, and sends them to each other block by one warp. Returns how many
   /// they are. It has a barrier, after which `earlier_winners` counts all but finalists.
-  __device__ __forceinline__ std::uint32_t share_finalists() const {
+  [[nodiscard]] __device__ __forceinline__ std::uint32_t share_finalists() const {
     std::uint64_t* own = state_->finalist_keys + cut_.earlier;
     finalists_.for_each_of_few(items_, [&](float score, std::uint32_t slot) {
       own[add_one(&state_->own_finalists)] = rank_key(score, start_ + slot);

@@ -24,12 +24,13 @@ struct AllGather {
   alignas(16) std::uint32_t words[Team::kMaxSize][Words];
   Mailbox mailbox;
 
-  /// One warp calls it. Returns the words of all blocks, one after another. No block may begin a
-  /// round until all have read the last.
-  __device__ __forceinline__ const std::uint32_t* run(const std::uint32_t* own,
-                                                      std::uint32_t round) {
+  using Message = std::uint32_t[Words];
+
+  /// One warp calls it. Returns each block's words. No block may begin a round until all have read
+  /// the last.
+  __device__ __forceinline__ const Message* run(const std::uint32_t* own, std::uint32_t round) {
     if constexpr (Team::kMaxSize == 1) {
-      return own;
+      return reinterpret_cast<const Message*>(own);
     } else {
       // Each half of the warp sends to one block at a time, so no lane needs a branch of its own.
       constexpr std::uint32_t kHalf = kWarpSize / 2;
@@ -44,7 +45,7 @@ struct AllGather {
       }
       if (lane_id() == 0) mailbox.expect(Team::size() * sizeof words[0]);
       mailbox.wait(round);
-      return words[0];
+      return words;
     }
   }
 };
@@ -111,11 +112,11 @@ struct TeamHistogram {
   /// Adds the groups before the one that it returns to `better`.
   __device__ __forceinline__ std::uint32_t find_group(std::uint32_t& better, std::uint32_t rank,
                                                       std::uint32_t round) {
-    const std::uint32_t* sums = all_group_sums.run(group_sums, round) + lane_id();
+    const auto* sums = all_group_sums.run(group_sums, round);
     std::uint32_t sum = 0;
 #pragma unroll
     for (std::uint32_t block = 0; block < Team::kMaxSize; ++block)
-      sum += has_block<Team>(block) ? sums[block * kWarpSize] : 0;
+      sum += has_block<Team>(block) ? sums[block][lane_id()] : 0;
     const bool is_better = better + warp_scan(sum) < rank;
     better += __reduce_add_sync(kAllLanes, is_better ? sum : 0);
     return __popc(__ballot_sync(kAllLanes, is_better ? 1 : 0));
@@ -123,11 +124,12 @@ struct TeamHistogram {
 
   __device__ __forceinline__ void find_bin(std::uint32_t group, std::uint32_t better,
                                            std::uint32_t rank, std::uint32_t round) {
-    const std::uint32_t* counts = all_bins_of_group.run(bins + group * kGroupBins, round);
+    const std::uint32_t first_bin = group * kGroupBins;
+    const auto* counts = all_bins_of_group.run(bins + first_bin, round);
     uint2 sums = make_uint2(0, 0);
 #pragma unroll
     for (std::uint32_t block = 0; block < Team::kMaxSize; ++block) {
-      const auto* pairs = reinterpret_cast<const uint2*>(counts + block * kGroupBins);
+      const auto* pairs = reinterpret_cast<const uint2*>(counts[block]);
       const uint2 pair = has_block<Team>(block) ? pairs[lane_id()] : make_uint2(0, 0);
       sums = make_uint2(sums.x + pair.x, sums.y + pair.y);
     }
@@ -139,12 +141,11 @@ struct TeamHistogram {
     const std::uint32_t bin = 2 * lane_id() + (is_odd ? 1 : 0);
     std::uint32_t earlier = 0;
     if constexpr (Team::kMaxSize > 1) {
-      const std::uint32_t* of_bin = counts + __reduce_add_sync(kAllLanes, found ? bin : 0);
-      earlier = __reduce_add_sync(kAllLanes,
-                                  lane_id() < Team::rank() ? of_bin[lane_id() * kGroupBins] : 0);
+      const std::uint32_t found_bin = __reduce_add_sync(kAllLanes, found ? bin : 0);
+      earlier =
+          __reduce_add_sync(kAllLanes, lane_id() < Team::rank() ? counts[lane_id()][found_bin] : 0);
     }
-    if (found)
-      cut = {.bin = group * kGroupBins + bin, .better = before, .count = count, .earlier = earlier};
+    if (found) cut = {.bin = first_bin + bin, .better = before, .count = count, .earlier = earlier};
   }
 };
 
