@@ -71,15 +71,6 @@ struct BlockState {
     return cut;
   }
 
-  /// Sets `totals` to the sum of each warp's bins. Starts with a barrier.
-  __device__ __forceinline__ void sum_warps() {
-    __syncthreads();
-    const uint4 counts = own_bins();
-    const std::uint32_t sum =
-        __reduce_add_sync(kAllLanes, counts.x + counts.y + counts.z + counts.w);
-    if (lane_id() == 0) totals[warp_id()] = sum;
-  }
-
   /// Replaces each thread's bounds by the block-wide minimum and maximum. Contains one barrier, and
   /// needs another before the next call.
   __device__ __forceinline__ void reduce_bounds(std::uint32_t& least, std::uint32_t& most) {
