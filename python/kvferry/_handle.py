@@ -188,6 +188,8 @@ class Handle:
         Where the GPU cannot do the waiting, this call blocks instead. The blocks stay in use.
         """
         number = _checks.integer(layer, "layer", bits=32)
+        if stream is None and self._native.layer_done(number):
+            return  # Engines ask for every layer, and finding the current stream is the slow part.
         handle = _frameworks.stream_handle(stream, self._current_stream)
         while not self._native.wait_layer(number, handle, SIGNAL_CHECK_SECONDS):
             pass

@@ -29,9 +29,6 @@ class LateRestore:
     def done(self):
         return not self._left
 
-    def layer_done(self, layer):
-        return all(each > layer for each in self._left)
-
     def wait_layer(self, layer):
         for each in [each for each in self._left if each <= layer]:
             self._left.remove(each)

@@ -68,8 +68,6 @@ class EarlyAdmission:
         """Makes the current stream wait for all layers up to this one."""
         for move in self.admitted:
             for handle in move.handles:
-                if handle.layer_done(layer):
-                    continue
                 # Losing the store fails a restore only after its copy, whose bytes are still right.
                 with suppress(PeerLost, Timeout):
                     handle.wait_layer(layer)

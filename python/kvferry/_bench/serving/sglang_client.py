@@ -16,6 +16,8 @@ BOOTSTRAP_FLAG = "--disaggregation-bootstrap-port"
 # Prefill samples the first token, so only the second shows whether the cache has arrived. This
 # makes the first the same in every engine.
 _FORCE_FIRST_TOKEN = {"1": 50.0}
+# Attention makes longer prompts take longer for each token that they evict.
+_EVICTING_TOKENS = 4096
 
 
 @dataclass(frozen=True)
@@ -64,8 +66,9 @@ class SGLangClient(Client):
         """By evicting it with other prompts, since a flush would empty HiCache's pool too."""
         await self.settle()
         generator = np.random.default_rng()
-        for start in range(0, self.cache_tokens, self.longest_prompt):
-            count = min(self.longest_prompt, self.cache_tokens - start)
+        length = min(self.longest_prompt, _EVICTING_TOKENS)
+        for start in range(0, self.cache_tokens, length):
+            count = min(length, self.cache_tokens - start)
             await self.complete(generator.integers(1, self.vocabulary, count).tolist())
         await self.settle()
 
