@@ -1,7 +1,8 @@
-// GPU memory through which a chunk passes between a cache and pinned memory.
+// GPU memory through which a chunk passes from pinned memory into a cache.
 //
 // A kernel that reaches across the bus holds its SMs for as long as the bus takes. With a slot, DMA
-// crosses the bus, and the kernel runs at the speed of the GPU's own memory.
+// crosses the bus, and the kernel runs at the speed of the GPU's own memory. Gathers take no slot:
+// beside a running model, a transfer took longer if they did.
 #pragma once
 
 #include <cstddef>
@@ -18,7 +19,6 @@ class BounceSlots {
  public:
   /// A smaller chunk does not repay the further call.
   static constexpr std::uint64_t kMinChunkBytes = 256U << 10U;
-  /// As the chunks of a pinned arena of the default size, and as many.
   static constexpr std::uint64_t kSlotBytes = 4U << 20U;
   static constexpr std::size_t kSlots = 8;
 

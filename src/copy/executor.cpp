@@ -33,14 +33,6 @@ std::uint64_t linear_bytes_of(const Executor::JobSpec& spec) {
   return spec.packed ? spec.packed->bytes() : spec.chunk.size();
 }
 
-/// What a gather is likely to write. A packed chunk has room for far more spilled tiles.
-std::uint64_t expected_bytes_of(const Executor::JobSpec& spec) {
-  if (!spec.packed) return spec.chunk.size();
-  constexpr std::uint32_t kTilesPerSpill = 16;
-  const packing::Layout& layout = *spec.packed;
-  return layout.spill_at(std::min(layout.spill_slots, layout.tiles / kTilesPerSpill + 1));
-}
-
 /// A small job is cut into one task for each thread that is likely to be awake.
 std::uint64_t task_bytes_for(std::uint64_t job_bytes) {
   constexpr std::uint64_t kMinTaskBytes = 64U << 10U;
@@ -164,8 +156,7 @@ void Executor::start_on_gpu(Job& job) {
       job.error = current_error();  // The job ends only after the work already enqueued has ended.
     }
   } else if (take_bounce_slot(job)) {
-    copy_through_slot(job, stream);
-    return;
+    scatter_through_slot(job, stream);
   } else {
     launch_kernel(job, spec.linear, stream);
   }
@@ -174,32 +165,25 @@ void Executor::start_on_gpu(Job& job) {
 
 bool Executor::take_bounce_slot(Job& job) {
   const JobSpec& spec = job.spec;
-  if (spec.linear_memory != Memory::Kind::pinned || !BounceSlots::suit(linear_bytes_of(spec)))
-    return false;
+  const bool reads_pinned =
+      spec.kind == JobKind::scatter && spec.linear_memory == Memory::Kind::pinned;
+  if (!reads_pinned || !BounceSlots::suit(linear_bytes_of(spec))) return false;
   auto& slots = bounce_slots_.try_emplace(spec.device.index, Memory::of(spec.device)).first->second;
   job.bounce_slot = slots.take();
   return job.bounce_slot != nullptr;
 }
 
 // The DMA runs on the job's own stream, so that it need not wait for other chunks' kernels.
-void Executor::copy_through_slot(Job& job, Stream kernel_stream) {
+void Executor::scatter_through_slot(Job& job, Stream kernel_stream) {
   const JobSpec& spec = job.spec;
   const Stream dma_stream = job.context->stream();
   const gpu::Event event = job.context->event();
   std::byte* slot = job.bounce_slot.get();
   try {
-    if (spec.kind == JobKind::scatter) {
-      gpu::copy_async(slot, spec.linear, linear_bytes_of(spec), dma_stream);
-      gpu::record(event, dma_stream);
-      gpu::wait(kernel_stream, event);
-    }
+    gpu::copy_async(slot, spec.linear, linear_bytes_of(spec), dma_stream);
+    gpu::record(event, dma_stream);
+    gpu::wait(kernel_stream, event);
     launch_kernel(job, slot, kernel_stream);
-    gpu::record(event, kernel_stream);
-    if (spec.kind == JobKind::gather) {
-      gpu::wait(dma_stream, event);
-      gpu::copy_async(spec.linear, slot, expected_bytes_of(spec), dma_stream);
-      gpu::record(event, dma_stream);
-    }
   } catch (const std::exception&) {
     // The job ends now, and another may take its slot.
     gpu::synchronize(kernel_stream);
@@ -253,25 +237,8 @@ bool Executor::retry_unpacked(Job& job) {
     return false;
   job.spec.packed.reset();
   job.context.reset();
-  job.bounce_slot.reset();
   launch(job);
   return true;
-}
-
-/// For a job that has ended, and has not overflowed. It is rare, and waits for at most 1 MiB.
-void Executor::copy_further_spills(Job& job) {
-  if (job.error || job.spilled == nullptr || !job.bounce_slot) return;
-  const std::uint64_t copied = expected_bytes_of(job.spec);
-  const std::uint64_t written = job.spec.packed->spill_at(*job.spilled);
-  if (written <= copied) return;
-  try {
-    const gpu::DeviceScope scope(job.spec.device.index);
-    gpu::copy_async(job.spec.linear + copied, job.bounce_slot.get() + copied, written - copied,
-                    job.context->stream());
-    gpu::synchronize(job.context->stream());
-  } catch (const Error& error) {
-    job.error = error;
-  }
 }
 
 // The pinned buffer holds the partial sums, followed by the plan's image for upload.
@@ -325,7 +292,6 @@ bool Executor::has_ended(Job& job) {
 void Executor::collect(std::vector<Result>& results) {
   for (auto& job : running_) {
     if (!has_ended(*job) || (retry_unpacked(*job) && !has_ended(*job))) continue;
-    copy_further_spills(*job);
     const bool packed = job->spilled != nullptr && !job->error;
     const auto partial_sums = std::exchange(job->partial_sums, {});
     results.push_back(

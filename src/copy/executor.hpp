@@ -106,11 +106,10 @@ class Executor {
   void start_on_gpu(Job& job);
   void sum_on_gpu(Job& job);
   bool take_bounce_slot(Job& job);
-  void copy_through_slot(Job& job, Stream kernel_stream);
+  void scatter_through_slot(Job& job, Stream kernel_stream);
   void launch_kernel(Job& job, std::byte* linear, Stream stream);
   void pack_on_gpu(Job& job, std::byte* linear, Stream stream);
   bool retry_unpacked(Job& job);
-  static void copy_further_spills(Job& job);
   ExecutionContext& ordered_context(const JobSpec& spec);
   const std::byte* image_on_gpu(const JobSpec& spec, Stream stream);
   static bool has_ended(Job& job);

@@ -13,14 +13,19 @@ constexpr std::uint64_t kMinChunksPerArena = 8;
 constexpr std::uint64_t kMinGranule = 256;
 constexpr std::uint64_t kMaxGranules = 1U << 16U;
 
+std::uint64_t default_bytes(Memory::Kind kind) {
+  if (kind == Memory::Kind::device) return 1024 * kMiB;
+  // Beside a running model, a GPU serves chunks in bursts. The lane must have work in between.
+  return kind == Memory::Kind::pinned ? 256 * kMiB : 32 * kMiB;
+}
+
 }  // namespace
 
 // Device chunks are large because each chunk costs launches and, on a shared GPU, a context switch.
 // Host chunks are small so that a chunk is still in the CPU's cache when it is read.
 ArenaSizes ArenaSizes::choose(Memory::Kind kind, std::uint64_t wanted) {
   const bool on_device = kind == Memory::Kind::device;
-  const std::uint64_t default_bytes = on_device ? 1024 * kMiB : 32 * kMiB;
-  const std::uint64_t bytes = wanted == 0 ? default_bytes : wanted;
+  const std::uint64_t bytes = wanted == 0 ? default_bytes(kind) : wanted;
   const std::uint64_t chunk =
       std::min(on_device ? 128 * kMiB : 4 * kMiB, std::bit_floor(bytes / kMinChunksPerArena));
   const std::uint64_t granule =

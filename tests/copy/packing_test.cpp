@@ -165,7 +165,7 @@ TEST_P(Packing, ATileSpillsFromItsSixteenthException) {
   }
 }
 
-// On a GPU such a chunk takes a bounce slot, from which only some spills are copied at first.
+// On a GPU such a chunk is scattered through a bounce slot.
 TEST_P(Packing, ALargeChunkInPinnedMemoryKeepsAnyNumberOfSpills) {
   constexpr std::size_t kTiles = 128;
   for (const std::size_t spills : {0U, 9U, 10U, 100U, 128U}) {

@@ -79,7 +79,7 @@ def test_nixl_stages_in_pinned_memory_only_with_a_reason(transports):
         receiver.receive("key", address)
         stats = receiver.wait("key")
         receiver.check()
-        arena_bytes = 32 << 20 if "GPUDirect" in stats.reason else 1 << 30
+        arena_bytes = 256 << 20 if "GPUDirect" in stats.reason else 1 << 30
         assert stats.lane == "nixl"
         assert sender.stats().arena_bytes == receiver.stats().arena_bytes == arena_bytes
 

@@ -34,7 +34,7 @@ LaneSet::LaneSet(const AgentOptions& options, const Address& listen,
 
   const bool may_use_rdma = !listen.loopback() && host_has_rdma_card();
   const std::uint64_t arena_bytes =
-      ArenaSizes::choose(Memory::Kind::host, options.arena_bytes).bytes;
+      ArenaSizes::choose(Memory::Kind::pinned, options.arena_bytes).bytes;
   if (transport_ == "nixl") {
     NixlApi::load(options.nixl_library);
     try_to_start(LaneKind::nixl, [&] {
