@@ -22,7 +22,7 @@ install_all
 if [[ ${1:-} == serving ]]; then
   stage bench
   exec python3 -m kvferry bench "$@" --engine sglang \
-    --engine-flags '--attention-backend triton --sampling-backend pytorch --grammar-backend none'
+    --engine-flags '--attention-backend fa3 --sampling-backend pytorch --grammar-backend none'
 fi
 stage test
 [[ $# -gt 0 ]] || set -- tests/sglang/test_gpu.py

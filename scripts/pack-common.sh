@@ -66,7 +66,7 @@ pack_for_engine() {
 
 # archive NAME: writes $site to offline/NAME.tar.xz.
 archive() {
-  tar --create --owner 0 --group 0 --sort name --directory "$site" . |
+  tar --create --owner 0 --group 0 --sort name --sparse --directory "$site" . |
     xz --threads 0 --x86 --lzma2=preset=6,dict=32MiB >"$work/$1.tar.xz"
   mkdir -p offline
   mv "$work/$1.tar.xz" offline/

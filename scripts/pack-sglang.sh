@@ -4,9 +4,10 @@
 #
 #   scripts/pack-sglang.sh [PYTHON]      that machine's Python (default: 3.12)
 #
-# Run it on Debian or Ubuntu, with a package index, zstd and 3 GB in $TMPDIR; it needs no GPU.
+# Run it on Debian or Ubuntu, with a package index, zstd and 4 GB in $TMPDIR; it needs no GPU.
 #
-# The pack stays under 61.5 MB, so it has only what dense models need with Triton's attention.
+# The pack stays under 61.5 MB, so it has only what dense models need. Its FlashAttention 3 is for
+# bf16 heads of 128 without soft capping; other models need Triton's attention.
 set -euo pipefail
 cd "$(dirname "$0")/.."
 
@@ -36,8 +37,10 @@ echo "== SGLang and its dependencies"
 pack "$work/sglang" "sglang==$(sed -n 's/^sglang=//p' scripts/sglang-env.sh)" "sglang-kernel==$kernels" \
   "${dependencies[@]}"
 cd "$work/sglang"
-rm -r bin sglang/{multimodal_gen,test} sgl_kernel/{sm100,flash_ops.*,flashmla_ops.*}
+rm -r bin sglang/{multimodal_gen,test} sgl_kernel/{sm100,flashmla_ops.*}
 find sglang -name '*.so' -delete
+# Until this release, FlashAttention 3 was a part of the kernel package.
+echo 'from sgl_kernel.flash_attn import *' >sgl_fa3.py
 # This fusion for small batches needs the CuTe DSL, which is too large.
 sed -i 's/else self\._select_mode(gate_up_proj, hidden_size)/else None/' sglang/srt/layers/dual_gemm.py
 
@@ -45,6 +48,11 @@ echo "== GPU code"
 strip sgl_kernel/sm90/*.so
 quantised_weights=GemmUniversal
 python "$OLDPWD/scripts/trim_gpu_code.py" 90 "$quantised_weights" sgl_kernel/sm90/*.so
+# After the element type, the template has the flags causal, local, soft cap, ragged and paged.
+needed='ELi128ENS_10bfloat16_tEfNS_4arch4Sm90ELb.ELb.ELb0ELb.ELb1E'
+heads_of_192=ILi192EEEEEELi
+python "$OLDPWD/scripts/trim_gpu_code.py" 90 "FwdSm80|$heads_of_192|FwdSm90(?!.*$needed)" sgl_kernel/flash_ops.*
+fallocate --dig-holes sgl_kernel/flash_ops.*
 mv ./* "$site/"
 cd "$OLDPWD"
 
