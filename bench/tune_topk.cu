@@ -103,7 +103,7 @@ int main() {
     const gpu::DeviceScope scope(0);
     const Timer timer;
     std::printf("%s\n", gpu::properties(0).name.c_str());
-    for (const std::uint32_t rows : {1U, 2U, 4U, 8U, 16U, 32U, 64U, 128U, 256U, 1024U}) {
+    for (const std::uint32_t rows : {1U, 2U, 4U, 8U, 16U, 24U, 32U, 64U, 128U, 256U, 1024U}) {
       for (const std::uint32_t width : {4096U, 16384U, 32768U, 65536U, 131072U, 262144U}) {
         for (const std::uint32_t k : {512U, 2048U}) {
           sweep(timer, {.rows = rows, .width = width, .k = k}, gpu_caps(0));

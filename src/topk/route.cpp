@@ -29,24 +29,32 @@ KernelRoute for_short_rows(const ProblemShape& shape, const GpuCaps& caps) {
   return {.kind = Kind::registers, .threads = std::max(least, needed)};
 }
 
+/// A hardware group has about 16 SMs, so a size between 8 and 16 would leave many of them idle.
+std::uint32_t cluster_of_at_most(std::uint32_t blocks) {
+  return blocks >= 8 ? std::bit_floor(blocks) : std::max(1U, blocks / 2 * 2);
+}
+
 KernelRoute for_long_rows(const ProblemShape& shape, const GpuCaps& caps) {
   // A cluster needs SMs of one hardware group, so only clusters of 2 can fill the GPU and all be
   // resident at once.
-  const std::uint32_t sms_per_row = caps.sm_count / std::max(1U, shape.rows);
-  const std::uint32_t spare_sms =
-      std::max(std::min(sms_per_row, 2U), caps.sm_count * 3 / 4 / std::max(1U, shape.rows));
+  const std::uint32_t rows = std::max(1U, shape.rows);
+  const std::uint32_t usable_sms = caps.sm_count * 3 / 4;
+  const std::uint32_t spare_sms = std::max(std::min(caps.sm_count / rows, 2U), usable_sms / rows);
+  // This many medium blocks are faster than fewer, even if they must share SMs in pairs.
+  constexpr std::uint32_t kGoodCluster = 6;
+  const bool may_share = medium_block_has_room(shape) && kGoodCluster <= 2 * usable_sms / rows;
+  const std::uint32_t blocks = std::max(spare_sms, may_share ? kGoodCluster : 1);
   // A shorter slice would not repay a further block's part in the exchanges.
   constexpr std::uint32_t kShortestSlice = 4096;
   const std::uint32_t slices = (shape.width + kShortestSlice - 1) / kShortestSlice;
   const std::uint32_t limit =
       caps.clusters.of(medium_block_has_room(shape) ? kMediumBlock : kLargeBlock);
-  const std::uint32_t cluster = std::bit_floor(std::max(1U, std::min({limit, spare_sms, slices})));
+  const std::uint32_t cluster = cluster_of_at_most(std::min({limit, blocks, slices}));
   // Large blocks pay if only they let the row fit in registers, or if each reads for long.
   const std::uint32_t per_thread = (shape.width - 1) / (cluster * kMediumBlock) + 1;
   const bool only_large_fit = per_thread > kScoresPerThread && per_thread <= 2 * kScoresPerThread;
-  const bool wants_large_block = cluster == 1
-                                     ? shape.rows <= caps.sm_count
-                                     : only_large_fit || per_thread >= 8 * kScoresPerThread;
+  const bool large_pays = only_large_fit || per_thread >= 8 * kScoresPerThread;
+  const bool wants_large_block = cluster <= spare_sms && (cluster == 1 || large_pays);
   return {
       .kind = cluster == 1 ? Kind::stream : Kind::cluster,
       .threads = wants_large_block || !medium_block_has_room(shape) ? kLargeBlock : kMediumBlock,
@@ -96,11 +104,12 @@ std::vector<KernelRoute> possible_routes(const ProblemShape& shape, const GpuCap
 }
 
 KernelRoute choose_route(const ProblemShape& shape, const GpuCaps& caps) {
-  KernelRoute route;
-  if (shape.width > kScoresPerThread * kMediumBlock) route = for_long_rows(shape, caps);
-  const bool one_block_would_do = route.cluster == 1 || route.threads == kLargeBlock;
-  if (one_block_would_do && shape.width <= kScoresPerThread * kLargeBlock)
-    route = for_short_rows(shape, caps);
+  const KernelRoute if_long = for_long_rows(shape, caps);
+  // A row that one large block would hold is still faster in a cluster of medium ones.
+  const bool has_medium_cluster = if_long.cluster > 1 && if_long.threads == kMediumBlock;
+  const std::uint32_t longest_short =
+      kScoresPerThread * (has_medium_cluster ? kMediumBlock : kLargeBlock);
+  KernelRoute route = shape.width <= longest_short ? for_short_rows(shape, caps) : if_long;
   if (!can_run(route, shape, caps)) route.threads = kMediumBlock;
   if (!can_run(route, shape, caps)) {
     fail(ErrorCode::system, "k is ", shape.k, ", which needs ", shared_bytes(route, shape),

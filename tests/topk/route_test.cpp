@@ -38,7 +38,8 @@ TEST(KernelRoute, EveryShapeHasARunnableRoute) {
           const ProblemShape shape{.rows = rows, .width = width, .k = k};
           const KernelRoute route = choose_route(shape, caps);
           ASSERT_TRUE(can_run(route, shape, caps)) << rows << " x " << width << ", k " << k;
-          ASSERT_TRUE(route.cluster == 1 || rows * route.cluster <= caps.sm_count) << route;
+          const std::uint32_t resident = caps.sm_count * detail::topk::kLargeBlock / route.threads;
+          ASSERT_TRUE(route.cluster == 1 || rows * route.cluster <= resident) << route;
         }
       }
     }
@@ -55,6 +56,9 @@ TEST(KernelRoute, DependsOnTheShapeAndTheGpu) {
   EXPECT_EQ(route_of(1, 131072, kLarge), "cluster 16x512");
   EXPECT_EQ(route_of(1, 131073, kLarge), "cluster 16x1024");
   EXPECT_EQ(route_of(8, 262144, kLarge), "cluster 8x512");
+  EXPECT_EQ(route_of(9, 262144, kLarge), "cluster 8x512");
+  EXPECT_EQ(route_of(16, 65536, kLarge), "cluster 6x1024");
+  EXPECT_EQ(route_of(32, 65536, kLarge), "cluster 6x512");
   EXPECT_EQ(route_of(64, 262144, kLarge), "cluster 2x1024");
   EXPECT_EQ(route_of(1024, 262144, kLarge), "stream 512");
   EXPECT_EQ(route_of(1, 262144, kNoClusters), "stream 1024");

@@ -60,13 +60,13 @@ struct ItemSet {
     }
   }
 
-  /// Calls `visit(slot, bit)` for the members in one of this thread's quads, in order.
+  /// Calls `visit(bit)` for the members in one of this thread's quads, in order.
   template <typename Visit>
   __device__ __forceinline__ void for_each_in(std::uint32_t quad, const Visit& visit) const {
 #pragma unroll
     for (std::uint32_t i = 0; i < 4; ++i) {
       const std::uint32_t bit = 1U << (4 * quad + i);
-      if ((bits & bit) != 0) visit(Items::slot_of(quad) + i, bit);
+      if ((bits & bit) != 0) visit(bit);
     }
   }
 

@@ -234,7 +234,7 @@ class SplitSelection {
 #pragma unroll
     for (std::uint32_t quad = 0; quad < RegisterItems<Threads>::kQuads; ++quad) {
       std::uint32_t place = cut_.earlier + numbering.first_in_quad[quad];
-      finalists_.for_each_in(quad, [&](std::uint32_t, std::uint32_t bit) {
+      finalists_.for_each_in(quad, [&](std::uint32_t bit) {
         if (place++ < wanted) winners_.bits |= bit;
       });
     }
