@@ -6,7 +6,6 @@
 
 #include "layout/piece.hpp"
 #include "runtime/integers.hpp"
-#include "sparse/probe_sequence.hpp"
 
 namespace kvferry::detail::sparse {
 
@@ -21,6 +20,11 @@ constexpr std::uint32_t kMaxZones = 32;
 constexpr std::uint32_t kMaxMissRanges = kMaxBatch;
 
 constexpr std::uint32_t kNone = ~0U;
+
+/// For a hash table of a request's wanted rows.
+KVFERRY_HOST_DEVICE std::uint32_t hash_of_row(std::uint32_t row, std::uint32_t bits) {
+  return row * 0x9E3779B1U >> (32 - bits);
+}
 
 /// The slots of one seat, for one selection. Both lists are padded to a multiple of four with slots
 /// that are never assigned.
@@ -161,7 +165,6 @@ struct FetchCall : DecodeStep {
   std::int32_t* out = nullptr;
   std::int64_t out_stride = 0;
   bool dense = false;  ///< A request's indices are one run of int32, and so are its results.
-  ProbeSequence probes{};
   std::uint32_t zones = 1;
   Divider zone_rows;
 

@@ -75,7 +75,7 @@ HotRows::HotRows(CachePtr host, CachePtr hot, const HotCacheOptions& options, co
       pairing_(*host_, *hot_, options),
       next_n_(options.next_n),
       wanted_(static_cast<std::uint32_t>(options.k * options.next_n)),
-      backend_(tuning.backend.value_or(cpu_backend(wanted_))),
+      backend_(tuning.backend.value_or(cpu_backend())),
       zone_bytes_(tuning.zone_bytes) {
   call_base_.slots = static_cast<std::uint32_t>(options.slots);
   call_base_.seat_count = pairing_.seats;
@@ -204,7 +204,6 @@ void HotRows::fetch(int layer, const Integers& indices, const Batch& batch, std:
   call.out_stride = result.row_stride;
   call.dense = indices.item_bytes == 4 && (next_n == 1 || (indices.row_stride == indices.columns &&
                                                            result.row_stride == indices.columns));
-  call.probes = backend_.probes;
   choose_zones(call, pairing_.targets[paired.parts.front().target], zone_bytes_);
   run(backend_.fetch, call, batch.stream);
 }

@@ -93,9 +93,8 @@ template <typename Word>
 Word atomicAdd(Word* word, std::type_identity_t<Word> amount) {
   return std::atomic_ref(*word).fetch_add(amount, std::memory_order_relaxed);
 }
-inline unsigned atomicCAS(unsigned* word, unsigned expected, unsigned value) {
-  std::atomic_ref(*word).compare_exchange_strong(expected, value, std::memory_order_relaxed);
-  return expected;
+inline unsigned atomicExch(unsigned* word, unsigned value) {
+  return std::atomic_ref(*word).exchange(value, std::memory_order_relaxed);
 }
 
 template <typename T>

@@ -28,9 +28,14 @@ void run_grid(std::uint32_t blocks, std::uint32_t threads, std::size_t shared_by
 }
 
 void fetch(const FetchCall& call, Device /*device*/, Stream /*stream*/) {
-  run_grid(call.requests, kResolveThreads,
-           resolve_shared_bytes(call.probes, call.slots, call.wanted()),
-           [&](std::byte* shared) { RequestResolver<2>(call, shared).run(); });
+  run_grid(call.requests, kResolveThreads, resolve_shared_bytes(call.slots, call.wanted()),
+           [&](std::byte* shared) {
+             if (call.dense) {
+               RequestResolver<2, true>(call, shared).run();
+             } else {
+               RequestResolver<4, false>(call, shared).run();
+             }
+           });
   run_grid(kFewBlocks * call.selection.target_count, kGatherThreads, sizeof(GatherShared),
            [&](std::byte* shared) {
              gather_misses(call, kFewBlocks, *reinterpret_cast<GatherShared*>(shared));
@@ -48,13 +53,8 @@ void invalidate(const InvalidateCall& call, Device /*device*/, Stream /*stream*/
 }
 
 std::string check_emulated(const DecodingCase& test_case) {
-  return check_decoding(
-      test_case, Device::cpu(),
-      Backend{.fetch = fetch,
-              .write = write,
-              .invalidate = invalidate,
-              .probes = ProbeSequence::for_rows(
-                  static_cast<std::uint32_t>(test_case.k * test_case.next_n), 2)});
+  return check_decoding(test_case, Device::cpu(),
+                        Backend{.fetch = fetch, .write = write, .invalidate = invalidate});
 }
 
 TEST(EmulatedHotCache, RandomStepsMatchTheOracle) {

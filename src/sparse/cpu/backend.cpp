@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <atomic>
+#include <bit>
 #include <cstring>
 #include <span>
 #include <unordered_set>
@@ -45,7 +46,9 @@ void* at(std::uint64_t address) { return reinterpret_cast<void*>(address); }
 class CpuResolver {
  public:
   explicit CpuResolver(const FetchCall& fetch)
-      : fetch_(&fetch), probes_(fetch.probes), entries_(fetch.wanted()) {}
+      : fetch_(&fetch),
+        table_bits_(std::bit_width(4 * fetch.wanted() - 1)),
+        entries_(fetch.wanted()) {}
 
   /// Writes the request's results, and returns its misses.
   std::span<const Miss> run(std::uint32_t request, std::uint32_t seat) {
@@ -72,15 +75,16 @@ class CpuResolver {
 
   /// The hash-table entry that holds `row`, or else the free entry where `row` belongs.
   [[nodiscard]] std::uint32_t probe(std::uint32_t row) const {
-    std::uint32_t entry = probes_.first(row);
-    while (table_[entry].row != row && table_[entry].row != kNone) entry = probes_.next(entry);
+    std::uint32_t entry = hash_of_row(row, table_bits_);
+    while (table_[entry].row != row && table_[entry].row != kNone)
+      entry = (entry + 1) & ((1U << table_bits_) - 1);
     return entry;
   }
 
   void list_wanted(std::uint32_t request, bool seated) {
     const FetchCall& fetch = *fetch_;
     const RowRange rows = fetch.selectable(seated ? element(fetch.lengths, request) : 0);
-    table_.assign(probes_.size(), {.row = kNone, .slot = kNone});
+    table_.assign(std::size_t{1} << table_bits_, {.row = kNone, .slot = kNone});
     distinct_.clear();
     for (std::uint32_t place = 0; place < fetch.wanted(); ++place) {
       const auto index = static_cast<std::uint64_t>(fetch.index(request, place));
@@ -130,8 +134,8 @@ class CpuResolver {
   }
 
   const FetchCall* fetch_;
-  ProbeSequence probes_;
-  std::vector<Entry> table_;
+  std::uint32_t table_bits_;
+  std::vector<Entry> table_;            ///< With linear probing, and at most a quarter full.
   std::vector<std::uint32_t> entries_;  ///< The table entry of each of the request's indices.
   std::vector<std::uint32_t> distinct_;
   std::vector<std::uint16_t> free_;  ///< The empty slots, followed by the cold ones.
@@ -233,11 +237,8 @@ void invalidate_on_cpu(const InvalidateCall& call, Device /*device*/, Stream /*s
 
 }  // namespace
 
-Backend cpu_backend(std::uint32_t wanted) {
-  return {.fetch = fetch_on_cpu,
-          .write = write_on_cpu,
-          .invalidate = invalidate_on_cpu,
-          .probes = ProbeSequence::for_rows(wanted, 4)};
+Backend cpu_backend() {
+  return {.fetch = fetch_on_cpu, .write = write_on_cpu, .invalidate = invalidate_on_cpu};
 }
 
 }  // namespace kvferry::detail::sparse

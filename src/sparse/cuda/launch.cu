@@ -24,11 +24,11 @@ constexpr std::uint64_t kMaxInvalidateBlocks = 1U << 16U;
 
 // NOLINTBEGIN(*-avoid-c-arrays): shared memory is declared so.
 
-template <std::uint32_t Quads>
-__global__ void __launch_bounds__(kResolveThreads)
+template <std::uint32_t Quads, bool Dense>
+__global__ void __launch_bounds__(kResolveThreads, 1)
     resolve_rows(const __grid_constant__ FetchCall fetch) {
   extern __shared__ uint4 resolver_memory[];
-  RequestResolver<Quads>(fetch, reinterpret_cast<std::byte*>(resolver_memory)).run();
+  RequestResolver<Quads, Dense>(fetch, reinterpret_cast<std::byte*>(resolver_memory)).run();
 }
 
 __global__ void __launch_bounds__(kGatherThreads)
@@ -50,8 +50,9 @@ __global__ void __launch_bounds__(kUpdateThreads)
   invalidate_seats(call, gridDim.x);
 }
 
-/// Each kernel handles twice as many slots as the previous one.
-constexpr std::array kResolvers{resolve_rows<1>, resolve_rows<2>, resolve_rows<4>};
+/// Each kernel for dense indices handles twice as many slots as the previous one.
+constexpr std::array kResolvers{resolve_rows<1, true>, resolve_rows<2, true>, resolve_rows<4, true>,
+                                resolve_rows<4, false>};
 static_assert(16 * kResolveThreads == kMaxSlots);
 
 struct Grid {
@@ -79,10 +80,11 @@ void launch(void (*kernel)(Parameters...), Grid grid, Stream stream,
 template <bool Overlap>
 void fetch_on_gpu(const FetchCall& fetch, Device device, Stream stream) {
   const gpu::DeviceScope scope(device.index);
-  launch<Overlap>(kResolvers.at(std::bit_width((fetch.slots - 1) / (4 * kResolveThreads))),
+  const auto doublings = std::bit_width((fetch.slots - 1) / (4 * kResolveThreads));
+  launch<Overlap>(fetch.dense ? kResolvers.at(doublings) : kResolvers.back(),
                   {.blocks = fetch.requests,
                    .threads = kResolveThreads,
-                   .shared_bytes = resolve_shared_bytes(fetch.probes, fetch.slots, fetch.wanted())},
+                   .shared_bytes = resolve_shared_bytes(fetch.slots, fetch.wanted())},
                   stream, fetch);
   const std::uint32_t targets = fetch.selection.target_count;
   const std::uint32_t all = fetch.requests < kLargeBatch ? kGatherBlocks : kLargeBatchBlocks;
@@ -107,11 +109,10 @@ void invalidate_on_gpu(const InvalidateCall& call, Device device, Stream stream)
 }
 
 template <bool Overlap>
-Backend backend(ProbeSequence probes) {
+Backend backend() {
   return {.fetch = fetch_on_gpu<Overlap>,
           .write = write_on_gpu<Overlap>,
-          .invalidate = invalidate_on_gpu<Overlap>,
-          .probes = probes};
+          .invalidate = invalidate_on_gpu<Overlap>};
 }
 
 }  // namespace
@@ -121,12 +122,7 @@ Backend gpu_backend(int device, std::uint32_t slots, std::uint32_t wanted) {
   int most = 0;
   check(cudaDeviceGetAttribute(&most, cudaDevAttrMaxSharedMemoryPerBlockOptin, device),
         "query GPU ", device);
-  // A warp probes for as long as its slowest lane, so the hash table should be nearly empty.
-  ProbeSequence probes = ProbeSequence::for_rows(wanted, 8);
-  if (std::cmp_greater(resolve_shared_bytes(probes, slots, wanted), most) &&
-      probes.size() >= 4 * wanted)
-    --probes.bits;
-  const std::size_t needed = resolve_shared_bytes(probes, slots, wanted);
+  const std::size_t needed = resolve_shared_bytes(slots, wanted);
   require(std::cmp_less_equal(needed, most), slots, " slots and k * next_n = ", wanted, " take ",
           needed, " B of shared memory, and this GPU has ", most, " B; make either smaller");
   for (const auto kernel : kResolvers) {
@@ -136,7 +132,7 @@ Backend gpu_backend(int device, std::uint32_t slots, std::uint32_t wanted) {
   cudaFuncAttributes built{};
   check(cudaFuncGetAttributes(&built, gather_rows), "load the hot cache's kernels");
   check(cudaFuncGetAttributes(&built, write_rows), "load the hot cache's kernels");
-  return built.ptxVersion >= 90 ? backend<true>(probes) : backend<false>(probes);
+  return built.ptxVersion >= 90 ? backend<true>() : backend<false>();
 }
 
 }  // namespace kvferry::detail::sparse
