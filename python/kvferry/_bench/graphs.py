@@ -14,7 +14,7 @@ from .. import _baselines
 
 _MAX_CALLS = 32
 _POOL_BYTES = 2 << 30
-_FLUSH_BYTES = 256 << 20
+_FLUSH_BYTES = 1 << 30  # It takes long enough for the replay to be queued before it ends.
 REPLAYS = 7
 
 

@@ -11,7 +11,7 @@ from .._errors import Error
 from .._topk import topk
 from .graphs import GraphTimer
 from .results import Result, ShowProgress
-from .sparse_shapes import BLOCK_TOKENS, TOKENS, K
+from .sparse_shapes import BLOCK_TOKENS, REQUESTS, TOKENS, K
 from .topk_peers import Batch, is_exact, select_in_vllm, vllm_selector
 
 _HEADS, _DIM = 64, 128
@@ -99,7 +99,7 @@ def indexer_table(timer: GraphTimer, progress: ShowProgress) -> Iterator[Result]
     if torch.cuda.get_device_capability()[0] != 9 or not kernels.is_deep_gemm_supported():
         raise Error("it needs DeepGEMM and a Hopper GPU")
     progress("topk: behind vLLM's indexer")
-    for requests in (1, 8, 64):
+    for requests in REQUESTS:
         batch = Batch.of_full_rows(requests, TOKENS, K)
         indexer, peer = _decode_indexer(kernels, batch), partial(select_in_vllm, "auto")
         yield _compare(timer, f"decode, {requests} x {TOKENS:,}", batch, indexer, peer)

@@ -24,7 +24,8 @@ class Decode:
     def __init__(self, host: Any, requests: int, shuffled: bool) -> None:
         self.host, self.requests = host, requests
         order = torch.randperm if shuffled else torch.arange
-        ids = torch.stack([order(len(host), device="cuda") for _ in LAYERS])
+        # Block 0 stays unused, since vLLM takes it for no block.
+        ids = 1 + torch.stack([order(len(host) - 1, device="cuda") for _ in LAYERS])
         self.table = ids[:, : requests * BLOCKS].view(-1, requests, BLOCKS).int()
         self.lengths = self.table.new_full((requests,), TOKENS)
         self.indices = self.table.new_zeros((len(LAYERS), requests, K))

@@ -13,14 +13,12 @@ from .graphs import REPLAYS, GraphTimer
 from .optional_peers import leaving_out_if_broken
 from .results import Result, ShowProgress
 from .sparse_caches import BLOCKS, LAYERS, Decode, OwnCache, RowCache, installed_peers
-from .sparse_shapes import BLOCK_TOKENS, PERSISTENT_SHARE, ROW_BYTES, TOKENS, K
+from .sparse_shapes import REQUESTS, BLOCK_TOKENS, PERSISTENT_SHARE, ROW_BYTES, TOKENS, K
 
-_REQUESTS = (1, 8, 64)
 _CORRELATION = 0.88
 _WARM_STEPS = 8
-_SELECTABLE = (
-    TOKENS - 1
-)  # An engine writes the newest token's row on the GPU, and never fetches it.
+# An engine writes the newest token's row on the GPU, and never fetches it.
+_SELECTABLE = TOKENS - 1
 
 
 def to_device(array: Any) -> Any:
@@ -50,7 +48,7 @@ def _peer_details(decode: Decode, measure: Callable[[RowCache], float]) -> dict[
 
 class SparseBench:
     def __init__(self) -> None:
-        shape = (max(_REQUESTS) * BLOCKS, BLOCK_TOKENS, ROW_BYTES)
+        shape = (1 + max(REQUESTS) * BLOCKS, BLOCK_TOKENS, ROW_BYTES)
         self.truth = torch.randint(256, shape, dtype=torch.uint8, device="cuda")
         self.host = torch.empty(shape, dtype=torch.uint8, pin_memory=True).copy_(self.truth)
         self.timer = GraphTimer()
@@ -120,7 +118,7 @@ class SparseBench:
             )
 
     def fetches(self, progress: ShowProgress) -> Iterator[Result]:
-        for requests, shuffled in [*((each, True) for each in _REQUESTS), (_REQUESTS[-1], False)]:
+        for requests, shuffled in [*((each, True) for each in REQUESTS), (REQUESTS[-1], False)]:
             name = f"{requests} requests" + ("" if shuffled else ", blocks in order")
             progress(f"sparse: {name}")
             yield from self._fetches_of(name, Decode(self.host, requests, shuffled))
@@ -167,6 +165,6 @@ class SparseBench:
         return Result(f"{requests} requests", misses * ROW_BYTES, seconds, details=details)
 
     def steps(self, progress: ShowProgress) -> Iterator[Result]:
-        for requests in _REQUESTS:
+        for requests in REQUESTS:
             progress(f"sparse: top-k and fetch, {requests} requests")
             yield self._steps_of(requests)

@@ -12,10 +12,9 @@ import torch
 
 from .graphs import GraphTimer
 from .results import Result
-from .sparse_shapes import TOKENS, K
+from .sparse_shapes import REQUESTS, TOKENS, K
 from .topk_gpu import against_peers
 
-_REQUESTS = (1, 8, 64)
 _PREFILL_TOKENS = 2048
 _DECODE_STEPS = 16
 
@@ -53,7 +52,7 @@ class ProfiledEngine:
 
         arguments: dict[str, Any] = {
             "skip_tokenizer_init": True,
-            "max_num_seqs": max(_REQUESTS),
+            "max_num_seqs": max(REQUESTS),
             "max_num_batched_tokens": _PREFILL_TOKENS,
             "kv_cache_memory_bytes": 2 << 30,
             "gpu_memory_utilization": 0.05,
@@ -66,7 +65,7 @@ class ProfiledEngine:
 
     def profile_steps(self) -> dict[str, Profile]:
         profiles = {
-            f"decode, {requests} x {TOKENS:,}": self._decode(requests) for requests in _REQUESTS
+            f"decode, {requests} x {TOKENS:,}": self._decode(requests) for requests in REQUESTS
         }
         self._prefill()
         return profiles | {
@@ -80,14 +79,14 @@ class ProfiledEngine:
         select, kept = SparseIndexerTopk.forward_prefill, []
 
         def keep_and_select(selector: Any, scores: Any, *arguments: Any) -> None:
-            kept.append(scores[-max(_REQUESTS) :, :TOKENS].float().clone())
+            kept.append(scores[-max(REQUESTS) :, :TOKENS].float().clone())
             select(selector, scores, *arguments)
 
         with patch.object(SparseIndexerTopk, "forward_prefill", keep_and_select):
             self._prefill()
         timer, results = GraphTimer(), []
-        scores = next(each for each in reversed(kept) if len(each) == max(_REQUESTS))
-        for rows in _REQUESTS:
+        scores = next(each for each in reversed(kept) if len(each) == max(REQUESTS))
+        for rows in REQUESTS:
             inputs = timer.inputs(rows, TOKENS)
             for call, each in enumerate(inputs):
                 each.copy_(scores.roll(call, 0)[:rows])

@@ -74,35 +74,29 @@ def _vllm(batch: Batch) -> Iterator[Select]:
         yield partial(select_in_vllm, backend, batch)
 
 
-def _flashinfer(batch: Batch) -> Iterator[Select]:
+def _flashinfer(batch: Batch, deterministic: bool = False) -> Iterator[Select]:
     """Its own choice of algorithm is tuned for another GPU, so this tries each."""
     transform = import_module("flashinfer").top_k_ragged_transform
     offsets = torch.zeros_like(batch.lengths)
 
     def select(algorithm: str, scores: Any) -> Any:
         with patch.dict(os.environ, {"FLASHINFER_TOPK_ALGO": algorithm} if algorithm else {}):
-            return transform(scores, offsets, batch.lengths, batch.k)
+            return transform(scores, offsets, batch.lengths, batch.k, deterministic=deterministic)
 
-    for algorithm in ("", "cub", "filtered", "multi_cta"):
+    for algorithm in ("",) if deterministic else ("", "cub", "filtered", "multi_cta"):
         yield partial(select, algorithm)
-
-
-def _flashinfer_deterministic(batch: Batch) -> Iterator[Select]:
-    transform = import_module("flashinfer").top_k_ragged_transform
-    offsets = torch.zeros_like(batch.lengths)
-    yield lambda scores: transform(scores, offsets, batch.lengths, batch.k, deterministic=True)
 
 
 def _torch(batch: Batch) -> Iterator[Select]:
     yield lambda scores: scores.topk(batch.k, sorted=False).indices
 
 
-_PEERS = [
+_PEERS: list[tuple[str, str, Callable[[Batch], Iterator[Select]]]] = [
     ("SGLang", "sglang", _sglang),
     ("DeepSelect", "sglang", _deep_select),
     ("vLLM", "vllm", _vllm),
     ("FlashInfer", "flashinfer", _flashinfer),
-    ("FlashInfer deterministic", "flashinfer", _flashinfer_deterministic),
+    ("FlashInfer deterministic", "flashinfer", partial(_flashinfer, deterministic=True)),
     ("torch.topk", "torch", _torch),
 ]
 
