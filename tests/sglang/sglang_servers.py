@@ -229,7 +229,9 @@ def prefill_server(model, kind=Server, **options):
 
 
 def decode_server(model, kind=Server, **options):
-    own = {"disaggregation_mode": "decode", "disaggregation_decode_retraction_backup": "cpu_tensor"}
+    own = {"disaggregation_mode": "decode"}
+    if kind.default_flags["device"] == "cpu":  # SGLang's default needs pinned memory.
+        own["disaggregation_decode_retraction_backup"] = "cpu_tensor"
     return kind(model, disaggregation_transfer_backend="kvferry", **own | options)
 
 

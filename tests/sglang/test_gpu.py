@@ -56,6 +56,18 @@ def test_engines_restore_each_others_prefixes(models, tokens, address, kind):
             assert reader.count("failures") == 0
 
 
+def test_a_packed_restore_gives_the_answer_of_a_hit_on_the_gpu(dense, tokens):
+    prompt = tokens(300)
+    with GpuServer(
+        dense.path, dtype="bfloat16", kvferry={"host_bytes": "64MiB", "page_tokens": 32}
+    ) as server:
+        server.generate(prompt, 1)
+        on_gpu = server.generate(prompt, 4)
+        server.flush()
+        assert server.generate(prompt, 4) == on_gpu
+        assert server.count("packed_bytes", move="restore") > 0
+
+
 @pytest.mark.parametrize(("path", "lane"), [("direct", "direct"), ("staged", "shared_memory")])
 def test_hand_offs_with_unequal_page_sizes(dense, tokens, path, lane):
     options = {"kvferry": {"path": path}}

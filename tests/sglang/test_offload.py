@@ -213,6 +213,29 @@ def test_a_store_that_dies_after_the_lookup_costs_only_the_hit(dense, tokens, ad
         assert server.count("failures", move="restore") == 1
 
 
+def test_a_store_that_stalls_under_a_put_or_a_restore_holds_nothing_up(dense, tokens, address):
+    """Waiting for `timeout` would outlast the test."""
+    options = {"store": str(address), "timeout": 3600}
+    with (
+        served_store(address) as store,
+        kv.Store.connect(address) as client,
+        Server(dense.path, kvferry=options, max_running_requests=1) as server,
+    ):
+        server.restored_tokens(dense, tokens(100))
+        before = client.stats.lookups
+        running = in_background(server.generate, tokens(5, 1), 480)
+        time.sleep(0.2)
+        waiting = in_background(server.generate, tokens(100), 3)
+        eventually(lambda: client.stats.lookups > before)
+        with stopped(store.pid):
+            running.result()
+            dense.check(tokens(100), waiting.result())
+            assert waiting.result().cached == 0
+            server.flush()
+            assert server.count("failures", move="put") >= 1
+        eventually(lambda: server.restored_tokens(dense, tokens(100)) == 96)
+
+
 def test_events_name_the_stores_pages_as_sglang_names_its_own(dense, tokens):
     endpoint = f"tcp://127.0.0.1:{free_port()}"
     publisher = {"publisher": "zmq", "endpoint": endpoint.replace("127.0.0.1", "*")}

@@ -83,6 +83,8 @@ def test_nothing_is_hooked_unless_kvferry_is_asked_for(dense, change):
         ({"kvferry": {"host_bytes": 1 << 20, "offer_share": 0.5}}, "no option 'offer_share'"),
         ({"kvferry": {"host_bytes": 1 << 20, "page_tokens": 24}}, "multiple of --page-size, 16"),
         (STORE | DECODE_BY_NIXL, "only with kvferry's transfers"),
+        (STORE | TRANSFER | {"disaggregation_mode": "decode"}, "-decode-enable-radix-cache"),
+        (STORE | {"disable_radix_cache": True}, "does not work with --disable-radix-cache"),
         ({"kvferry": {}}, 'give it the option "host_bytes" or "store"'),
         (STORE | {"enable_hierarchical_cache": True}, "mutually exclusive"),
         (STORE | {"enable_int8_mamba_checkpoint": True}, "--enable-int8-mamba-checkpoint"),

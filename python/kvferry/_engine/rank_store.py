@@ -16,6 +16,8 @@ from .store_relay import StoreRelay
 
 # No request waits for a put, and the model runs faster beside a smaller kernel.
 _POLICY = CopyPolicy(max_sms_to_host=2)
+# A rank that gives up on the store must connect and pin its pool again, so it never does sooner.
+_LEAST_PATIENCE_SECONDS = 2
 
 
 class RankStore:
@@ -75,10 +77,12 @@ class RankStore:
 
     def _connect(self, address: StoreAddress) -> None:
         self.client, self.generation, options = None, address.generation, self._options
+        # While the store does not answer, a restore blocks the engine, and a put holds its blocks.
+        patience = max(options.lookup_timeout, _LEAST_PATIENCE_SECONDS)
         try:
             self.client = Store.connect(
                 address.socket,
-                timeout=options.timeout,
+                timeout=min(options.timeout, patience),
                 policy=_POLICY,
                 gpu=self._gpu,
                 pack=options.agent.get("pack"),

@@ -26,6 +26,18 @@ _REFUSED_FOR_TRANSFERS: dict[str, tuple[Any, str]] = {
 }
 
 
+def _check_flags_for_store(arguments: Any) -> None:
+    if arguments.disable_radix_cache:
+        raise InvalidArgument("kvferry's store does not work with --disable-radix-cache")
+    if arguments.disaggregation_mode != "decode":
+        return
+    if not (transfers(arguments) and arguments.disaggregation_decode_enable_radix_cache):
+        raise InvalidArgument(
+            "a decode engine can use kvferry's store only with kvferry's transfers, which tell it "
+            "what weights have computed a prompt, and --disaggregation-decode-enable-radix-cache"
+        )
+
+
 def prepare_arguments(arguments: Any) -> None:
     """Refuses a typo before minutes of loading weights, and turns the linker on for a store."""
     has_store = options_of(arguments).has_store
@@ -37,6 +49,8 @@ def prepare_arguments(arguments: Any) -> None:
             'kvferry has no store: give it the option "host_bytes" or "store", as in '
             """--kvferry '{"host_bytes": "8GiB"}'"""
         )
+    if has_store:
+        _check_flags_for_store(arguments)
     if has_store and not arguments.enable_unified_cache_external_linker:
         arguments.enable_unified_cache_external_linker = True
 
@@ -49,13 +63,7 @@ def activate(arguments: Any) -> None:
         if getattr(resolved, name) != default:
             flag = name.replace("_", "-")
             raise InvalidArgument(f"kvferry does not work with --{flag}: {reason}")
-    options = options_of(arguments)
-    if options.has_store and resolved.disaggregation_mode == "decode" and not transfers(arguments):
-        raise InvalidArgument(
-            "a decode engine can use kvferry's store only with kvferry's transfers, which tell it "
-            "what weights have computed a prompt"
-        )
-    page_tokens = options.own_store.get("page_tokens")
+    page_tokens = options_of(arguments).own_store.get("page_tokens")
     if isinstance(page_tokens, int) and page_tokens % (resolved.page_size or 1):
         raise InvalidArgument(
             f"page_tokens is {page_tokens}; expected a multiple of --page-size, "

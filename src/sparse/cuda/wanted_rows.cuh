@@ -14,8 +14,9 @@ struct alignas(8) Place {
   std::uint16_t state;
 };
 
-/// Each bucket is a linked list of places, so an insertion is one atomic exchange. The places follow
-/// this struct in memory. A barrier must separate clearing from inserting, and that from finding.
+/// Each bucket is a linked list of places, so an insertion is one atomic exchange. The places
+/// follow this struct in memory. A barrier must separate clearing from inserting, and that from
+/// finding.
 struct WantedRows {
   static constexpr std::uint32_t kNoPlace = 0xFFFF;
   static constexpr std::uint32_t kBucketBits = 13;

@@ -1,6 +1,5 @@
 """Puts the nodes that SGLang adds to its prefix tree. SGLang locks each until its put has ended."""
 
-import time
 from collections import deque
 from collections.abc import Iterator
 from dataclasses import dataclass, field
@@ -31,7 +30,6 @@ class NodePut:
     """The slots of the node's own tokens."""
     ready: Any
     """SGLang's events, after which the slots are filled."""
-    queued_at: float = field(default_factory=time.monotonic)
     parts: list[_Part] = field(default_factory=list)
     """Emptied when the put starts, which it does once their tables are on the host."""
     model: str = ""
@@ -84,14 +82,7 @@ class Puts:
 
     def count_ended(self) -> int:
         self._start_ready()
-        ended = next(
-            (n for n, put in enumerate(self._queue) if not put.is_done()), len(self._queue)
-        )
-        if ended < len(self._queue):
-            waited = time.monotonic() - self._queue[ended].queued_at
-            if waited > self._store.options.lookup_timeout:
-                self._store.stores.probe()  # If it has stalled, more puts would lock more nodes.
-        return ended
+        return next((n for n, put in enumerate(self._queue) if not put.is_done()), len(self._queue))
 
     def finish_oldest(self) -> None:
         put = self._queue.popleft()
