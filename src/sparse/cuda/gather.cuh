@@ -104,6 +104,15 @@ __device__ __forceinline__ Miss find_miss(const FetchCall& fetch, const GatherSh
       .misses[list + shared.ends[range_index] - (shared.stops[range_index] - number)];
 }
 
+/// A few misses are best all in flight at once. Many compete for address translation, and the more
+/// so the further apart they lie.
+__device__ __forceinline__ std::uint32_t busy_blocks(const FetchCall& fetch, std::uint32_t blocks,
+                                                     std::uint32_t misses) {
+  if (misses <= 2 * blocks * kGatherWarps) return blocks;
+  const bool most_rows_miss = 2 * misses > fetch.requests * fetch.wanted();
+  return max(1U, blocks / (most_rows_miss ? 2 : 4));
+}
+
 /// The grid has `blocks` blocks for each target.
 __device__ __forceinline__ void gather_misses(const FetchCall& fetch, std::uint32_t blocks,
                                               GatherShared& shared) {
@@ -112,11 +121,13 @@ __device__ __forceinline__ void gather_misses(const FetchCall& fetch, std::uint3
         reinterpret_cast<const std::uint64_t*>(fetch.selection.targets +
                                                blockIdx.x / blocks)[threadIdx.x];
   }
+  const std::uint32_t block = blockIdx.x % blocks;
   await_earlier_kernels();
   const std::uint32_t misses = scan_miss_ranges(fetch, shared);
-  const std::uint32_t warps = blocks * kGatherWarps;
-  std::uint32_t number = warp_id() * blocks + blockIdx.x % blocks;
-  if (number >= misses) return;
+  const std::uint32_t busy = busy_blocks(fetch, blocks, misses);
+  const std::uint32_t warps = busy * kGatherWarps;
+  std::uint32_t number = warp_id() * busy + block;
+  if (block >= busy || number >= misses) return;
   Miss next = find_miss(fetch, shared, number);
   gpu::with_word(shared.target.piece.word_bytes, [&]<typename Word>(Word) {
     while (number < misses) {

@@ -15,11 +15,8 @@ namespace {
 
 using gpu::check;
 
-// This many blocks keep enough rows in flight to saturate the bus. A large batch reads from so much
-// memory that more blocks would only compete for address translation.
+// This many blocks keep enough rows in flight to saturate the bus.
 constexpr std::uint32_t kGatherBlocks = 64;
-constexpr std::uint32_t kLargeBatch = 16;
-constexpr std::uint32_t kLargeBatchBlocks = 40;
 constexpr std::uint64_t kMaxInvalidateBlocks = 1U << 16U;
 
 // NOLINTBEGIN(*-avoid-c-arrays): shared memory is declared so.
@@ -87,8 +84,7 @@ void fetch_on_gpu(const FetchCall& fetch, Device device, Stream stream) {
                    .shared_bytes = resolve_shared_bytes(fetch.slots, fetch.wanted())},
                   stream, fetch);
   const std::uint32_t targets = fetch.selection.target_count;
-  const std::uint32_t all = fetch.requests < kLargeBatch ? kGatherBlocks : kLargeBatchBlocks;
-  const std::uint32_t blocks = all / std::min(targets, 4U);
+  const std::uint32_t blocks = kGatherBlocks / std::min(targets, 4U);
   launch<Overlap>(gather_rows, {.blocks = blocks * targets, .threads = kGatherThreads}, stream,
                   fetch, blocks);
 }
