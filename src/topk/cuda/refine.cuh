@@ -109,6 +109,17 @@ __device__ __forceinline__ std::uint32_t count_better(std::uint64_t key, std::ui
   return __reduce_add_sync(kAllLanes, better);
 }
 
+/// Copies `count` words between arrays that are aligned to 16 B. The last warps begin.
+template <std::uint32_t Threads>
+__device__ __forceinline__ void copy_words(const std::uint32_t* from, std::uint32_t count,
+                                           std::uint32_t* to) {
+#pragma unroll 1
+  for (std::uint32_t quad = threadIdx.x ^ (Threads - kWarpSize); quad < count / 4; quad += Threads)
+    reinterpret_cast<uint4*>(to)[quad] = reinterpret_cast<const uint4*>(from)[quad];
+  const std::uint32_t last = count / 4 * 4 + (threadIdx.x ^ (Threads / 2));
+  if (last < count) to[last] = from[last];
+}
+
 /// Writes the indices of the k winners, unordered.
 template <typename BlockState, typename Items>
 __device__ __forceinline__ void write_winners(const Items& items, Shortlist list, Cut cut,
@@ -124,6 +135,12 @@ __device__ __forceinline__ void write_winners(const Items& items, Shortlist list
     if (lane_id() == 0 && place < k) winners[place] = index_of_rank_key(key);
   }
   // The last warps take the first items here, because the first warps were busy above.
+  const auto addresses =
+      reinterpret_cast<std::uintptr_t>(winners) | reinterpret_cast<std::uintptr_t>(list.slots);
+  if (items.slots_are_indices() && addresses % sizeof(uint4) == 0) {
+    copy_words<BlockState::kThreads>(list.slots, cut.before, winners);
+    return;
+  }
 #pragma unroll 2
   for (std::uint32_t place = threadIdx.x ^ (BlockState::kThreads - kWarpSize); place < cut.before;
        place += BlockState::kThreads) {

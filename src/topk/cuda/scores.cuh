@@ -93,7 +93,7 @@ struct Row {
 
 // The items interface, on which selection runs: `count` scores in numbered slots. `for_each` calls
 // `visit(quad, slot)` for this thread's items. Slots from `count` on may be visited, and hold NaN.
-// `index(slot)` is an item's index in the row.
+// `index(slot)` is an item's index in the row, which is the slot if `slots_are_indices()`.
 
 /// Items that a block keeps in its registers.
 template <std::uint32_t Threads, typename Format = Float32>
@@ -125,7 +125,10 @@ struct RegisterItems {
   }
 
   [[nodiscard]] __device__ __forceinline__ std::uint32_t index(std::uint32_t slot) const {
-    return indices == nullptr ? slot : indices[slot];
+    return slots_are_indices() ? slot : indices[slot];
+  }
+  [[nodiscard]] __device__ __forceinline__ bool slots_are_indices() const {
+    return indices == nullptr;
   }
 
   /// The first slot of one of this thread's quads.
@@ -145,6 +148,7 @@ struct StreamedRow : Row<Format> {
   }
 
   static __device__ __forceinline__ std::uint32_t index(std::uint32_t slot) { return slot; }
+  static __device__ __forceinline__ bool slots_are_indices() { return true; }
 };
 
 template <std::uint32_t Threads, typename Format>
