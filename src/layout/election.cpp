@@ -75,17 +75,17 @@ std::vector<Range> split_at_holders(Range whole, const std::vector<Holder>& hold
 /// the same holders.
 class PlaneSplitter {
  public:
-  PlaneSplitter(const SpanData& destination, std::size_t plane,
+  PlaneSplitter(std::span<const SpanPtr> sources, const SpanData& destination, std::size_t plane,
                 std::vector<UnassignedBox>& unassigned)
-      : destination_(&destination),
+      : sources_(sources),
+        destination_(&destination),
         plane_(plane),
         spec_(&destination.spec(plane)),
         row_shard_(destination.row_shard(plane)),
         unassigned_(&unassigned) {}
 
-  void run(std::span<const SpanPtr> sources) {
-    const std::vector<Holder> holders = find_holders(sources);
-    if (holders.empty()) sources_planes_ = "; the sources' planes are " + offered_planes(sources);
+  void run() {
+    const std::vector<Holder> holders = find_holders();
     std::span<const int> layers = destination_->planes[plane_].layers;
     while (!layers.empty()) {
       std::vector<Holder> layer_holders;
@@ -107,10 +107,10 @@ class PlaneSplitter {
   }
 
  private:
-  [[nodiscard]] std::vector<Holder> find_holders(std::span<const SpanPtr> sources) const {
+  [[nodiscard]] std::vector<Holder> find_holders() const {
     std::vector<Holder> holders;
-    for (std::size_t i = 0; i < sources.size(); ++i) {
-      const SpanData& source = *sources[i];
+    for (std::size_t i = 0; i < sources_.size(); ++i) {
+      const SpanData& source = *sources_[i];
       const int found = find_plane(source.cache->spec, spec_->name);
       if (found < 0) continue;
       const auto plane = static_cast<std::uint32_t>(found);
@@ -213,15 +213,16 @@ class PlaneSplitter {
   [[noreturn]] void fail_uncovered(int layer, std::int64_t head, std::int64_t row) const {
     throw UncoveredError(concat(
         "no source holds plane '", spec_->name, "', layer ", layer, ", head ", head,
-        spec_->state ? "" : concat(", token ", row * spec_->tokens_per_row), sources_planes_));
+        spec_->state ? "" : concat(", token ", row * spec_->tokens_per_row),
+        find_holders().empty() ? "; the sources' planes are " + offered_planes(sources_) : ""));
   }
 
+  std::span<const SpanPtr> sources_;
   const SpanData* destination_;
   std::size_t plane_;
   const PlaneSpec* spec_;
   RowShard row_shard_;
   std::vector<UnassignedBox>* unassigned_;
-  std::string sources_planes_;  ///< Ends the error's message if no source has this plane at all.
 };
 
 /// Assigns the box's layers to the least loaded candidates. Each candidate gets consecutive layers.
@@ -275,7 +276,7 @@ std::vector<Share> elect(std::span<const SpanPtr> sources, const SpanData& desti
   std::vector<UnassignedBox> unassigned;
   for (std::size_t plane = 0; plane < destination.planes.size(); ++plane) {
     if (!destination.planes[plane].layers.empty())
-      PlaneSplitter(destination, plane, unassigned).run(sources);
+      PlaneSplitter(sources, destination, plane, unassigned).run();
   }
   // Assign cells with a single holder first, so that the other cells can even out the load.
   std::vector<Share> shares(sources.size());
