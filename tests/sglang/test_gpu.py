@@ -57,9 +57,9 @@ def test_engines_restore_each_others_prefixes(models, tokens, address, kind):
 
 
 def test_a_packed_restore_gives_the_answer_of_a_hit_on_the_gpu(dense, tokens):
-    prompt = tokens(300)
+    prompt = tokens(340)
     with GpuServer(
-        dense.path, dtype="bfloat16", kvferry={"host_bytes": "64MiB", "page_tokens": 32}
+        dense.path, dtype="bfloat16", page_size=64, kvferry={"host_bytes": "64MiB"}
     ) as server:
         server.generate(prompt, 1)
         on_gpu = server.generate(prompt, 4)

@@ -77,7 +77,7 @@ def _add_serving(parser: argparse.ArgumentParser) -> None:
     )
     add("--connectors", metavar="NAMES", help="; ".join(known))
     add("--rounds", type=int, default=5, metavar="N", help="after one to warm up (default: 5)")
-    add("--cache-bytes", default="6GiB", metavar="SIZE", help="on the GPU (default: 6GiB)")
+    add("--cache-bytes", metavar="SIZE", help="on the GPU (default: 6GiB, or 8GiB in sglang)")
     add("--host-bytes", default="22GiB", metavar="SIZE", help="for each connector (default: 22GiB)")
     add("--trace", type=Path, metavar="FILE", help="requests to replay, with arrival times")
     add("--trace-requests", type=int, default=64, metavar="N", help="how many (default: 64)")

@@ -11,6 +11,9 @@ from ..._cli.trace import read_timed_trace
 from ..._errors import InvalidArgument
 from ..._sizes import parse_size
 
+# SGLang reserves more for a request. With less, a few short prompts would wait for all the others.
+_CACHE_SIZES = {"vllm": "6GiB", "sglang": "8GiB"}
+
 
 def _names(text: str, option: str, known: Collection[str]) -> list[str]:
     names = [name.strip() for name in text.split(",")]
@@ -49,7 +52,10 @@ def run(arguments: argparse.Namespace, device: str, files: ResultFiles) -> None:
             arguments.connectors, "--connectors", SERVING_CONNECTORS[arguments.engine]
         )
     engine_flags = _engine_flags(arguments.engine_flags)
-    cache_bytes = parse_size(arguments.cache_bytes, "--cache-bytes")
+    cache_size = arguments.cache_bytes
+    cache_bytes = parse_size(
+        _CACHE_SIZES[arguments.engine] if cache_size is None else cache_size, "--cache-bytes"
+    )
     host_bytes = parse_size(arguments.host_bytes, "--host-bytes")
     if find_spec(arguments.engine) is None:
         raise InvalidArgument(f"the suite 'serving' needs {arguments.engine} in this environment")
