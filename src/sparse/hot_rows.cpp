@@ -63,7 +63,8 @@ std::int64_t require_row_shape(const Array& array, const PlaneSpec& spec) {
     fits = std::ranges::binary_search(inner, items);
   }
   require(fits && items == inner.back(), "the new rows have shape ", PrintedShape{&array.shape},
-          "; expected each to be ", PrintedShape{&whole}, ", or that flattened");
+          "; expected an axis that counts them, and each to be ", PrintedShape{&whole},
+          " or that flattened");
   return items;
 }
 
@@ -85,7 +86,7 @@ HotRows::HotRows(CachePtr host, CachePtr hot, const HotCacheOptions& options, co
     scope.emplace(device.index);
     require(!gpu::capturing(options.stream), "a graph cannot capture the making of a HotCache");
     require_pinned();
-    backend_ = gpu_backend(device.index, call_base_.slots, wanted_);
+    if (!tuning.backend) backend_ = gpu_backend(device.index, call_base_.slots, wanted_);
   }
   allocate();
   invalidate({.start = 0, .stop = seats()}, 0, options.stream);

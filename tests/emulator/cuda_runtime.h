@@ -68,6 +68,10 @@ inline void cudaTriggerProgrammaticLaunchCompletion() {}
 inline unsigned __shfl_sync(unsigned, unsigned value, unsigned lane) {
   return emulator::exchange(value).at(lane);
 }
+inline unsigned __shfl_up_sync(unsigned mask, unsigned value, unsigned distance) {
+  const unsigned lane = threadIdx.x % 32;
+  return __shfl_sync(mask, value, lane < distance ? lane : lane - distance);
+}
 inline std::uint64_t __shfl_sync(unsigned mask, std::uint64_t value, unsigned lane) {
   const std::uint64_t high = __shfl_sync(mask, static_cast<unsigned>(value >> 32U), lane);
   return high << 32U | __shfl_sync(mask, static_cast<unsigned>(value), lane);

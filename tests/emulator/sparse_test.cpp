@@ -14,7 +14,7 @@ namespace {
 
 using namespace detail::sparse;
 
-constexpr std::uint32_t kFewBlocks = 2;
+constexpr std::uint32_t kFewBlocks = 4;
 
 template <typename Thread>
 void run_grid(std::uint32_t blocks, std::uint32_t threads, std::size_t shared_bytes,
@@ -27,15 +27,13 @@ void run_grid(std::uint32_t blocks, std::uint32_t threads, std::size_t shared_by
   }
 }
 
+template <bool Compact>
 void fetch(const FetchCall& call, Device /*device*/, Stream /*stream*/) {
-  run_grid(call.requests, kResolveThreads, resolve_shared_bytes(call.slots, call.wanted()),
-           [&](std::byte* shared) {
-             if (call.dense) {
-               RequestResolver<2, true>(call, shared).run();
-             } else {
-               RequestResolver<4, false>(call, shared).run();
-             }
-           });
+  with_resolver(
+      call.slots, call.dense, Compact, [&]<typename Resolver>(std::type_identity<Resolver>) {
+        run_grid(call.requests, kResolveThreads, Resolver::shared_bytes(call.slots, call.wanted()),
+                 [&](std::byte* shared) { Resolver(call, shared).run(); });
+      });
   run_grid(kFewBlocks * call.selection.target_count, kGatherThreads, sizeof(GatherShared),
            [&](std::byte* shared) {
              gather_misses(call, kFewBlocks, *reinterpret_cast<GatherShared*>(shared));
@@ -52,9 +50,10 @@ void invalidate(const InvalidateCall& call, Device /*device*/, Stream /*stream*/
   run_grid(kFewBlocks, kUpdateThreads, 0, [&](std::byte*) { invalidate_seats(call, kFewBlocks); });
 }
 
+template <bool Compact = false>
 std::string check_emulated(const DecodingCase& test_case) {
   return check_decoding(test_case, Device::cpu(),
-                        Backend{.fetch = fetch, .write = write, .invalidate = invalidate});
+                        Backend{.fetch = fetch<Compact>, .write = write, .invalidate = invalidate});
 }
 
 TEST(EmulatedHotCache, RandomStepsMatchTheOracle) {
@@ -69,6 +68,15 @@ TEST(EmulatedHotCache, AThreadHasSeveralSlotsAndIndices) {
   EXPECT_EQ(
       check_emulated({.seed = 1, .slots = 5001, .k = 1300, .next_n = 2, .seats = 1, .steps = 6}),
       "");
+  EXPECT_EQ(
+      check_emulated({.seed = 2, .slots = 8193, .k = 2100, .next_n = 1, .seats = 1, .steps = 3}),
+      "");
+}
+
+TEST(EmulatedHotCache, TheCompactResolverMatchesTheOracle) {
+  EXPECT_EQ(check_emulated<true>(
+                {.seed = 3, .slots = 4095, .k = 2048, .next_n = 1, .seats = 1, .steps = 3}),
+            "");
 }
 
 }  // namespace

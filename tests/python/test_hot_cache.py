@@ -398,7 +398,7 @@ def test_an_empty_batch():
             lambda d: d.hot.write(
                 0, {"latent": d.slots["latent"][0, 0, :6].view(6, 8, 9)}, **d.batch
             ),
-            r"shape \[6, 8, 9\]; expected each to be \[1, 72\]",
+            r"shape \[6, 8, 9\]; .* each to be \[1, 72\]",
         ),
         (
             lambda d: d.hot.write(

@@ -31,6 +31,19 @@ TEST_P(HotCaches, AtRealSizesAndAtTheLimits) {
   }
 }
 
+using HotCacheGpu = NeedsGpu;
+
+TEST_F(HotCacheGpu, LargeSizesFitTheSharedMemoryOfAnL4OrAreRefused) {
+  const auto on_an_l4 = [](std::uint32_t slots, std::uint32_t wanted) {
+    return detail::sparse::gpu_backend(0, slots, wanted, 99U << 10U);
+  };
+  const DecodingCase test_case{
+      .seed = 5, .slots = 14336, .k = 2048, .next_n = 2, .seats = 1, .steps = 4};
+  EXPECT_EQ(check_decoding(test_case, Device::gpu(), on_an_l4(14336, 4096)), "");
+  const auto error = error_of([&] { on_an_l4(16384, 4096); });
+  EXPECT_TRUE(is_error(error, ErrorCode::invalid_argument, {"shared memory", "101376 B"}));
+}
+
 /// A request of 64 tokens, and two seats of 8 slots.
 class SmallHotCache : public testing::Test {
  protected:

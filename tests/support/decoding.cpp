@@ -27,6 +27,8 @@ void expect(bool holds, const Parts&... parts) {
   if (!holds) throw std::logic_error(detail::concat(parts...));
 }
 
+constexpr std::int32_t kUntouched = -77;
+
 /// Runs random decode steps on a hot cache, and checks every call against a simple model.
 class DecodingOracle {
  public:
@@ -118,7 +120,8 @@ class DecodingOracle {
 
   Integers place(const Numbers& numbers, std::int64_t columns = 1) {
     const std::int64_t rows = std::ssize(numbers) / columns;
-    if (random_.one_in(3))
+    const auto is_wide = [](std::int64_t number) { return !std::in_range<std::int32_t>(number); };
+    if (random_.one_in(3) || std::ranges::any_of(numbers, is_wide))
       return {static_cast<std::int64_t*>(place(std::as_bytes(std::span(numbers)))), rows, columns};
     const std::vector<std::int32_t> narrow(numbers.begin(), numbers.end());
     return {static_cast<std::int32_t*>(place(std::as_bytes(std::span(narrow)))), rows, columns};
@@ -169,7 +172,7 @@ class DecodingOracle {
     Numbers table;
     std::set<std::int64_t> taken;
     for (std::int64_t& seat : seats_) {
-      if (named && random_.one_in(8)) seat = random_.among({-1, -7, case_.seats, seats_[0]});
+      if (named && random_.one_in(8)) seat = random_.among({-1, -7, rows_.seats(), seats_[0]});
       const bool padding = random_.one_in(10);
       const bool served =
           served_.emplace_back(exists(seat) && !padding && taken.insert(seat).second) != 0;
@@ -247,19 +250,37 @@ class DecodingOracle {
         }
       }
     }
+    if (!indices.empty() && random_.one_in(6))
+      indices.back() = random_.among({1LL << 32U, (1LL << 32U) - 1, -(1LL << 32U)});
     return indices;
+  }
+
+  /// Follows each row of `k` numbers by `gap` further ones.
+  static Numbers spread(const Numbers& numbers, std::int64_t k, std::int64_t gap) {
+    Numbers spaced;
+    for (const std::int64_t number : numbers) {
+      spaced.push_back(number);
+      if (std::ssize(spaced) % (k + gap) == k)
+        spaced.insert(spaced.end(), static_cast<std::size_t>(gap), kUntouched);
+    }
+    return spaced;
   }
 
   void fetch(const std::vector<int>& layers) {
     const std::int64_t k = random_.one_in(4) ? random_.between(1, case_.k) : case_.k;
     const Numbers indices = choose_indices(k);
-    const Integers placed = place(indices, k);
-    std::vector<std::int32_t> results(indices.size(), 77);
+    const std::int64_t gap = random_.one_in(4) ? 3 : 0;
+    Integers placed = place(spread(indices, k, gap), k + gap);
+    placed.columns = k;
+    std::vector<std::int32_t> results(static_cast<std::size_t>(placed.rows * (k + gap)),
+                                      kUntouched);
     auto* out = static_cast<std::int32_t*>(placed.item_bytes == 4 && random_.one_in(2)
                                                ? const_cast<void*>(placed.data)
                                                : place(std::as_bytes(std::span(results))));
-    rows_.fetch(layers[0], placed, batch_, out, 0);
+    rows_.fetch(layers[0], placed, batch_, out, gap == 0 ? 0 : k + gap);
     detail::copy_and_wait(results.data(), out, results.size() * sizeof *out, device_);
+    const auto gaps = std::erase(results, kUntouched);
+    expect(std::cmp_equal(gaps, placed.rows * gap), "a fetch has not written just its rows");
     ++clock_;
     for (std::int64_t request = 0; request < std::ssize(seats_); ++request) {
       const std::int64_t seat = nth(seats_, request);
@@ -331,7 +352,7 @@ class DecodingOracle {
       rows_.invalidate({.start = seat, .stop = seat + 1}, start, {});
     } else {
       const Integers starts = start == 0 ? Integers{} : place({0, start, 0});
-      rows_.invalidate(place({-1, seat, case_.seats}), starts, {});
+      rows_.invalidate(place({-1, seat, rows_.seats()}), starts, {});
       ++counts_.out_of_range;
     }
     check("an invalidation");
@@ -383,8 +404,7 @@ DecodingCase random_decoding_case(std::uint64_t seed) {
   Random random(~seed);
   DecodingCase test_case{
       .seed = seed, .k = random.among({1, 5, 16, 33}), .next_n = random.between(1, 3)};
-  test_case.slots =
-      std::max<std::int64_t>(4, test_case.k * test_case.next_n + random.among({0, 0, 3, 40}));
+  test_case.slots = test_case.k * test_case.next_n + random.among({0, 0, 3, 40});
   test_case.seats = random.between(1, 4);
   return test_case;
 }

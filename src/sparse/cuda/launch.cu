@@ -1,7 +1,5 @@
 #include <algorithm>
-#include <array>
-#include <bit>
-#include <utility>
+#include <type_traits>
 
 #include "runtime/cuda/check.hpp"
 #include "runtime/gpu.hpp"
@@ -21,11 +19,11 @@ constexpr std::uint64_t kMaxInvalidateBlocks = 1U << 16U;
 
 // NOLINTBEGIN(*-avoid-c-arrays): shared memory is declared so.
 
-template <std::uint32_t Quads, bool Dense>
+template <typename Resolver>
 __global__ void __launch_bounds__(kResolveThreads, 1)
     resolve_rows(const __grid_constant__ FetchCall fetch) {
   extern __shared__ uint4 resolver_memory[];
-  RequestResolver<Quads, Dense>(fetch, reinterpret_cast<std::byte*>(resolver_memory)).run();
+  Resolver(fetch, reinterpret_cast<std::byte*>(resolver_memory)).run();
 }
 
 __global__ void __launch_bounds__(kGatherThreads)
@@ -46,11 +44,6 @@ __global__ void __launch_bounds__(kUpdateThreads)
     invalidate_rows(const __grid_constant__ InvalidateCall call) {
   invalidate_seats(call, gridDim.x);
 }
-
-/// Each kernel for dense indices handles twice as many slots as the previous one.
-constexpr std::array kResolvers{resolve_rows<1, true>, resolve_rows<2, true>, resolve_rows<4, true>,
-                                resolve_rows<4, false>};
-static_assert(16 * kResolveThreads == kMaxSlots);
 
 struct Grid {
   std::uint32_t blocks;
@@ -74,15 +67,17 @@ void launch(void (*kernel)(Parameters...), Grid grid, Stream stream,
   check(cudaLaunchKernelEx(&config, kernel, arguments...), "launch a hot cache's kernel");
 }
 
-template <bool Overlap>
+template <bool Overlap, bool Compact>
 void fetch_on_gpu(const FetchCall& fetch, Device device, Stream stream) {
   const gpu::DeviceScope scope(device.index);
-  const auto doublings = std::bit_width((fetch.slots - 1) / (4 * kResolveThreads));
-  launch<Overlap>(fetch.dense ? kResolvers.at(doublings) : kResolvers.back(),
-                  {.blocks = fetch.requests,
-                   .threads = kResolveThreads,
-                   .shared_bytes = resolve_shared_bytes(fetch.slots, fetch.wanted())},
-                  stream, fetch);
+  with_resolver(
+      fetch.slots, fetch.dense, Compact, [&]<typename Resolver>(std::type_identity<Resolver>) {
+        launch<Overlap>(resolve_rows<Resolver>,
+                        {.blocks = fetch.requests,
+                         .threads = kResolveThreads,
+                         .shared_bytes = Resolver::shared_bytes(fetch.slots, fetch.wanted())},
+                        stream, fetch);
+      });
   const std::uint32_t targets = fetch.selection.target_count;
   const std::uint32_t blocks = kGatherBlocks / std::min(targets, 4U);
   launch<Overlap>(gather_rows, {.blocks = blocks * targets, .threads = kGatherThreads}, stream,
@@ -105,30 +100,36 @@ void invalidate_on_gpu(const InvalidateCall& call, Device device, Stream stream)
 }
 
 template <bool Overlap>
-Backend backend() {
-  return {.fetch = fetch_on_gpu<Overlap>,
+Backend backend(bool compact) {
+  return {.fetch = compact ? fetch_on_gpu<Overlap, true> : fetch_on_gpu<Overlap, false>,
           .write = write_on_gpu<Overlap>,
           .invalidate = invalidate_on_gpu<Overlap>};
 }
 
 }  // namespace
 
-Backend gpu_backend(int device, std::uint32_t slots, std::uint32_t wanted) {
+Backend gpu_backend(int device, std::uint32_t slots, std::uint32_t wanted,
+                    std::size_t shared_limit) {
   const gpu::RelaxedCaptureScope scope;
   int most = 0;
   check(cudaDeviceGetAttribute(&most, cudaDevAttrMaxSharedMemoryPerBlockOptin, device),
         "query GPU ", device);
-  const std::size_t needed = resolve_shared_bytes(slots, wanted);
-  require(std::cmp_less_equal(needed, most), slots, " slots and k * next_n = ", wanted, " take ",
-          needed, " B of shared memory, and this GPU has ", most, " B; make either smaller");
-  for (const auto kernel : kResolvers) {
-    check(cudaFuncSetAttribute(kernel, cudaFuncAttributeMaxDynamicSharedMemorySize, most),
-          "load the hot cache's kernels");
+  const std::size_t room = std::min(static_cast<std::size_t>(most), shared_limit);
+  const std::size_t needed = CompactResolver::shared_bytes(slots, wanted);
+  require(needed <= room, slots, " slots and k * next_n = ", wanted, " take ", needed,
+          " B of shared memory, and this GPU has ", room, " B; make either smaller");
+  const bool compact = GeneralResolver::shared_bytes(slots, wanted) > room;
+  for (const bool dense : {false, true}) {
+    with_resolver(slots, dense, compact, [&]<typename Resolver>(std::type_identity<Resolver>) {
+      check(cudaFuncSetAttribute(resolve_rows<Resolver>,
+                                 cudaFuncAttributeMaxDynamicSharedMemorySize, most),
+            "load the hot cache's kernels");
+    });
   }
   cudaFuncAttributes built{};
   check(cudaFuncGetAttributes(&built, gather_rows), "load the hot cache's kernels");
   check(cudaFuncGetAttributes(&built, write_rows), "load the hot cache's kernels");
-  return built.ptxVersion >= 90 ? backend<true>() : backend<false>();
+  return built.ptxVersion >= 90 ? backend<true>(compact) : backend<false>(compact);
 }
 
 }  // namespace kvferry::detail::sparse

@@ -2,6 +2,8 @@
 // missing. One block handles a request, so latency is set by the instruction count.
 #pragma once
 
+#include <type_traits>
+
 #include "sparse/cuda/block.cuh"
 #include "sparse/cuda/wanted_rows.cuh"
 
@@ -11,31 +13,23 @@ namespace kvferry::detail::sparse {
 
 constexpr std::uint32_t kResolveThreads = 1024;
 
-/// The start of a block's shared memory. The places follow it, and then a word for each slot.
-struct ResolveShared {
-  /// For each warp: empty slots in the low 16 bits, and cold slots in the high 16 bits.
-  std::uint32_t warp_kinds[kWarpSize];
-  std::uint32_t zone_misses[kMaxZones];
-  /// Where each zone's misses start in the list. Each warp has a copy, which saves a barrier.
-  std::uint16_t zone_starts[kResolveThreads / kWarpSize][kMaxZones];
-  RowRange selectable;
-  WantedRows wanted;
-};
-
-inline std::size_t resolve_shared_bytes(std::uint32_t slots, std::uint32_t wanted) {
-  return sizeof(ResolveShared) + sizeof(Place) * (wanted + 1) + 4 * (std::size_t{slots} + 3);
-}
+// A warp scans the warps' counts, and the zones', with one lane for each.
+static_assert(kResolveThreads == kWarpSize * kWarpSize && kMaxZones == kWarpSize);
 
 /// Resolves one request. Each thread handles 4 * `Quads` positions of the seat's LRU order. A slot
 /// is empty, hit (its row is wanted) or cold (its row is not). `Dense` needs `FetchCall::dense`.
-template <std::uint32_t Quads, bool Dense>
+template <std::uint32_t Quads, bool Dense, std::uint32_t BucketBits = 13>
 class RequestResolver {
  public:
+  static std::size_t shared_bytes(std::uint32_t slots, std::uint32_t wanted) {
+    return slot_rows_offset(wanted) + sizeof(uint4) * ((slots + 3) / 4);
+  }
+
   __device__ __forceinline__ RequestResolver(const FetchCall& fetch, std::byte* shared)
       : fetch_(fetch),
-        shared_(*reinterpret_cast<ResolveShared*>(shared)),
+        shared_(*reinterpret_cast<Shared*>(shared)),
         places_(shared_.wanted.places()),
-        slot_rows_(reinterpret_cast<std::uint32_t*>(places_ + (fetch.wanted() + 1) / 2 * 2)) {}
+        slot_rows_(reinterpret_cast<std::uint32_t*>(shared + slot_rows_offset(fetch.wanted()))) {}
 
   __device__ __forceinline__ void run() {
     shared_.wanted.template clear<kResolveThreads>();
@@ -55,14 +49,25 @@ class RequestResolver {
     rank_slots();
     __syncthreads();
 
-    // Missing rows take the first slots of that order, which then become the most recently used.
+    // Missing rows take the first of the ranked slots, which then become the most recently used.
     const std::uint32_t misses = start_zones();
     if (has_others_) write_other_results();
     store_order(misses);
   }
 
  private:
-  // The state of a place is a kind, plus a number below kMaxSlots.
+  /// The start of a block's shared memory. The places follow it, and then a word for each slot.
+  struct Shared {
+    /// For each warp: empty slots in the low 16 bits, and cold slots in the high 16 bits.
+    std::uint32_t warp_kinds[kWarpSize];
+    std::uint32_t zone_misses[kMaxZones];
+    /// Where each zone's misses start in the list. Each warp has a copy, which saves a barrier.
+    std::uint16_t zone_starts[kResolveThreads / kWarpSize][kMaxZones];
+    RowRange selectable;
+    WantedRows<BucketBits> wanted;
+  };
+
+  // The state of a place is an outcome, plus a number below kMaxSlots.
   static constexpr std::uint32_t kHit = 0;               ///< With the row's slot.
   static constexpr std::uint32_t kRepeat = kMaxSlots;    ///< With the place that `find` gives.
   static constexpr std::uint32_t kMiss = 2 * kMaxSlots;  ///< With its number in its zone.
@@ -73,7 +78,12 @@ class RequestResolver {
   static constexpr std::uint32_t kEmpty = 1;
   static constexpr std::uint32_t kCold = 1U << 16U;
 
-  static __device__ __forceinline__ std::uint32_t kind_of(std::uint32_t state) {
+  /// Aligned to 16 B.
+  static KVFERRY_HOST_DEVICE std::uint32_t slot_rows_offset(std::uint32_t wanted) {
+    return static_cast<std::uint32_t>(sizeof(Shared) + 2 * sizeof(Place) * ((wanted + 1) / 2));
+  }
+
+  static __device__ __forceinline__ std::uint32_t outcome_of(std::uint32_t state) {
     return state & ~(kMaxSlots - 1);
   }
   static __device__ __forceinline__ std::uint32_t request() { return blockIdx.x; }
@@ -113,8 +123,9 @@ class RequestResolver {
       visit(place);
   }
 
-  /// All ones for an index of -1, and some other row past the limit for any other invalid index.
+  /// kNone for an index of -1, and another row that is never selectable for any other invalid one.
   [[nodiscard]] __device__ __forceinline__ std::uint32_t load_row(std::uint32_t place) const {
+    place = min(place, fetch_.wanted() - 1);
     if constexpr (Dense) {
       const auto* rows = static_cast<const std::uint32_t*>(fetch_.indices.data);
       return (rows + fetch_.first_row(request()) * fetch_.indices.row_stride)[place];
@@ -131,11 +142,10 @@ class RequestResolver {
   /// Starts the usual loads before it uses any. Ends with a barrier, and returns whether the
   /// request is served.
   __device__ __forceinline__ bool load_request() {
-    const std::uint32_t wanted = fetch_.wanted();
     std::uint32_t early_rows[2];
 #pragma unroll
     for (std::uint32_t i = 0; i < 2; ++i)
-      early_rows[i] = load_row(min(threadIdx.x + i * kResolveThreads, wanted - 1));
+      early_rows[i] = load_row(threadIdx.x + i * kResolveThreads);
     const std::int64_t seat = fetch_.seat(request());
     const bool exists = fetch_.exists(seat);
     first_row_ = static_cast<std::uint32_t>(seat) * fetch_.slots;
@@ -153,13 +163,12 @@ class RequestResolver {
 
     const RowRange selectable = is_served ? shared_.selectable : RowRange{};
 #pragma unroll
-    for (std::uint32_t i = 0; i < 2; ++i) {
-      const std::uint32_t place = threadIdx.x + i * kResolveThreads;
-      if (place < wanted) insert(place, early_rows[i], selectable);
-    }
+    for (std::uint32_t i = 0; i < 2; ++i)
+      insert(threadIdx.x + i * kResolveThreads, early_rows[i], selectable);
 #pragma unroll 1
-    for (std::uint32_t i = threadIdx.x + 2 * kResolveThreads; i < wanted; i += kResolveThreads)
-      insert(i, load_row(i), selectable);
+    for (std::uint32_t first = 2 * kResolveThreads; first < fetch_.wanted();
+         first += kResolveThreads)
+      insert(first + threadIdx.x, load_row(first + threadIdx.x), selectable);
     for_each_quad([&](std::uint32_t quad, std::uint32_t first) {
       *reinterpret_cast<uint4*>(slot_rows_ + first) = slot_rows[quad];
     });
@@ -183,11 +192,17 @@ class RequestResolver {
     return length > 0;
   }
 
+  /// All threads must call it. A place that repeats its neighbour's row is not linked, or else
+  /// indices that are padded with one row would make a list that takes long to search.
   __device__ __forceinline__ void insert(std::uint32_t place, std::uint32_t row,
                                          RowRange selectable) const {
+    const bool repeats = __shfl_up_sync(kAllLanes, row, 1) == row && lane_id() != 0;
+    if (place >= fetch_.wanted()) return;
     Place entry{.row = row, .next = 0, .state = kUnresolved};
-    if (selectable.contains(row))
-      entry = {.row = row, .next = shared_.wanted.link(place, row), .state = kNotFoundYet};
+    if (selectable.contains(row)) {
+      entry.state = kNotFoundYet;
+      if (!repeats) entry.next = shared_.wanted.link(place, row);
+    }
     places_[place] = entry;
   }
 
@@ -197,9 +212,9 @@ class RequestResolver {
     for_each_in_order([&](std::uint32_t slot, std::uint32_t number) {
       const std::uint32_t row = slot_rows_[slot];
       const std::uint32_t place = shared_.wanted.find(row);
-      if (place != WantedRows::kNoPlace) places_[place].state = static_cast<std::uint16_t>(slot);
+      if (place != kNoPlace) places_[place].state = static_cast<std::uint16_t>(kHit + slot);
       // The slots that only pad the lists count as hit, so that they are never assigned.
-      const bool is_free = place == WantedRows::kNoPlace && slot < fetch_.slots;
+      const bool is_free = place == kNoPlace && slot < fetch_.slots;
       const std::uint32_t if_free = row == kNone ? kEmpty : kCold;
       own += kinds_[number] = is_free ? if_free : 0;
     });
@@ -211,7 +226,7 @@ class RequestResolver {
   __device__ __forceinline__ void write_hits_and_count_misses() {
     for_each_place([&](std::uint32_t place) {
       const std::uint32_t state = places_[place].state;
-      if (kind_of(state) == kHit) {
+      if (outcome_of(state) == kHit) {
         result(place) = static_cast<std::int32_t>(first_row_ + state);
         return;
       }
@@ -275,16 +290,16 @@ class RequestResolver {
     std::uint32_t unresolved = 0;
     for_each_place([&](std::uint32_t place) {
       const std::uint32_t own = places_[place].state;
-      if (kind_of(own) == kHit) return;
+      if (outcome_of(own) == kHit) return;
       const std::uint32_t row = places_[place].row;
-      const std::uint32_t state = kind_of(own) == kRepeat ? places_[own - kRepeat].state : own;
+      const std::uint32_t state = outcome_of(own) == kRepeat ? places_[own - kRepeat].state : own;
       if (state == kUnresolved) {
         unresolved += row == kNone ? 0 : 1;
         result(place) = -1;
         return;
       }
       const std::uint32_t slot =
-          kind_of(state) == kHit ? state : slot_of_miss(row, state - kMiss, own == state);
+          outcome_of(state) == kHit ? state : slot_of_miss(row, state - kMiss, own == state);
       result(place) = static_cast<std::int32_t>(first_row_ + slot);
     });
     if (unresolved != 0 && !fetch_.is_padding(request()))
@@ -308,9 +323,9 @@ class RequestResolver {
   }
 
   __device__ __forceinline__ void store_order(std::uint32_t misses) const {
-    // Rotates the order by `misses`. The unsigned minimum computes (place + misses) % pitch.
-    const auto slot = [&](std::uint32_t place) -> std::uint32_t {
-      return ranked()[min(place + misses, place + misses - fetch_.pitch())];
+    // Rotates the order by `misses`. The unsigned minimum computes (position + misses) % pitch.
+    const auto slot = [&](std::uint32_t position) -> std::uint32_t {
+      return ranked()[min(position + misses, position + misses - fetch_.pitch())];
     };
     for_each_quad([&](std::uint32_t, std::uint32_t first) {
       *reinterpret_cast<uint2*>(lists_.order + first) = make_uint2(
@@ -319,7 +334,7 @@ class RequestResolver {
   }
 
   const FetchCall& fetch_;
-  ResolveShared& shared_;
+  Shared& shared_;
   Place* places_;
   std::uint32_t* slot_rows_;  ///< A copy of the seat's rows.
   SeatLists lists_{};
@@ -331,5 +346,25 @@ class RequestResolver {
 };
 
 // NOLINTEND(*-avoid-c-arrays)
+
+using GeneralResolver = RequestResolver<kMaxSlots / (4 * kResolveThreads), false>;
+/// For sizes that leave a GPU too little shared memory for the others. Its lists are longer.
+using CompactResolver = RequestResolver<kMaxSlots / (4 * kResolveThreads), false, 10>;
+
+/// Calls `visit` with the `std::type_identity` of the fastest resolver that can run a fetch.
+template <typename Visit>
+void with_resolver(std::uint32_t slots, bool dense, bool compact, const Visit& visit) {
+  if (compact) {
+    visit(std::type_identity<CompactResolver>());
+  } else if (!dense) {
+    visit(std::type_identity<GeneralResolver>());
+  } else if (slots <= 4 * kResolveThreads) {
+    visit(std::type_identity<RequestResolver<1, true>>());
+  } else if (slots <= 8 * kResolveThreads) {
+    visit(std::type_identity<RequestResolver<2, true>>());
+  } else {
+    visit(std::type_identity<RequestResolver<4, true>>());
+  }
+}
 
 }  // namespace kvferry::detail::sparse
