@@ -16,7 +16,7 @@ from .store_relay import StoreRelay
 
 # No request waits for a put, and the model runs faster beside a smaller kernel.
 _POLICY = CopyPolicy(max_sms_to_host=2)
-# A rank that gives up on the store must connect and pin its pool again, so it never does sooner.
+# Giving up on the store is costly: the rank must then connect, and pin the pool, again.
 _LEAST_PATIENCE_SECONDS = 2
 
 
