@@ -13,7 +13,7 @@ from .graphs import REPLAYS, GraphTimer
 from .optional_peers import leaving_out_if_broken
 from .results import Result, ShowProgress
 from .sparse_caches import BLOCKS, LAYERS, Decode, OwnCache, RowCache, installed_peers
-from .sparse_shapes import REQUESTS, BLOCK_TOKENS, PERSISTENT_SHARE, ROW_BYTES, TOKENS, K
+from .sparse_shapes import BLOCK_TOKENS, PERSISTENT_SHARE, REQUESTS, ROW_BYTES, TOKENS, K
 
 _CORRELATION = 0.88
 _WARM_STEPS = 8

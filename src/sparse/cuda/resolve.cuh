@@ -180,13 +180,14 @@ class RequestResolver {
     constexpr std::uint32_t kLineBytes = 128;
     const Integers& table = fetch_.block_table;
     const std::uint32_t offset = threadIdx.x * kLineBytes;
-    if (offset >= static_cast<std::uint32_t>(table.columns * table.item_bytes)) return;
+    const auto row_bytes = static_cast<std::uint32_t>(table.columns * table.item_bytes);
+    if (offset >= row_bytes) return;
     prefetch_to_l2(static_cast<const std::byte*>(table.data) +
                    request() * table.row_stride * table.item_bytes + offset);
   }
 
   /// Returns false if the request is padding.
-  __device__ __forceinline__ bool load_length() const {
+  [[nodiscard]] __device__ __forceinline__ bool load_length() const {
     const std::int64_t length = element(fetch_.lengths, request());
     shared_.selectable = fetch_.selectable(length);
     return length > 0;
@@ -271,7 +272,7 @@ class RequestResolver {
   }
 
   /// Gives each zone its part of the list of misses, and returns the length of the list.
-  __device__ __forceinline__ std::uint32_t start_zones() const {
+  __device__ __forceinline__ std::uint32_t start_zones() {
     const std::uint32_t zone = lane_id();
     const std::uint32_t misses = shared_.zone_misses[zone];
     const std::uint32_t all = __reduce_add_sync(kAllLanes, misses);
