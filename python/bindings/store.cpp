@@ -14,6 +14,7 @@
 #include "object_store.hpp"
 #include "runtime/os/memory_limit.hpp"
 #include "runtime/require.hpp"
+#include "store/schema/checks.hpp"
 
 namespace kvferry::python {
 namespace {
@@ -162,6 +163,8 @@ void bind_options(nb::module_& module) {
                                      .disk_bytes = disk_bytes,
                                      .put_timeout = Seconds(put_timeout)};
            })
+      .def("check",
+           [](const StoreOptions& options) { detail::store::require_valid_options(options); })
       .def_ro("host_bytes", &StoreOptions::host_bytes);
   nb::class_<ClientOptions>(module, "ClientOptions")
       .def(

@@ -12,6 +12,7 @@
 #include "kvferry/agent.hpp"
 #include "kvferry/completions.hpp"
 #include "log_queue.hpp"
+#include "transfer/agent/option_checks.hpp"
 
 namespace kvferry::python {
 namespace {
@@ -89,31 +90,37 @@ void bind_agent(nb::module_& module) {
       .value("auto", Path::automatic)
       .value("direct", Path::direct)
       .value("staged", Path::staged);
+  nb::class_<AgentOptions>(module, "AgentOptions")
+      .def(
+          "__init__",
+          [](AgentOptions* self, std::string listen, std::string secret, Path path,
+             std::string transport, std::uint64_t arena_bytes, double timeout,
+             std::string ucx_library, std::string nixl_library, bool checksum,
+             std::string advertise, std::optional<bool> pack) {
+            new (self) AgentOptions{.listen = std::move(listen),
+                                    .secret = std::move(secret),
+                                    .path = path,
+                                    .transport = std::move(transport),
+                                    .arena_bytes = arena_bytes,
+                                    .timeout = Seconds(timeout),
+                                    .ucx_library = std::move(ucx_library),
+                                    .nixl_library = std::move(nixl_library),
+                                    .checksum = checksum,
+                                    .advertise = std::move(advertise),
+                                    .pack = pack};
+          },
+          "listen"_a, "secret"_a, "path"_a, "transport"_a, "arena_bytes"_a, "timeout"_a,
+          "ucx_library"_a, "nixl_library"_a, "checksum"_a, "advertise"_a, "pack"_a.none())
+      .def("check", [](const AgentOptions& options) { detail::require_valid_options(options); });
   nb::class_<Agent>(module, "Agent")
       .def(
           "__init__",
-          [](Agent* self, std::string listen, std::string secret, Path path, std::string transport,
-             std::uint64_t arena_bytes, double timeout, std::string ucx_library,
-             std::string nixl_library, bool checksum, LogQueue& log, std::string advertise,
-             std::optional<bool> pack) {
+          [](Agent* self, AgentOptions options, LogQueue& log) {
             const GilRelease release;
-            new (self) Agent(
-                {.listen = std::move(listen),
-                 .secret = std::move(secret),
-                 .path = path,
-                 .transport = std::move(transport),
-                 .arena_bytes = arena_bytes,
-                 .timeout = Seconds(timeout),
-                 .ucx_library = std::move(ucx_library),
-                 .nixl_library = std::move(nixl_library),
-                 .checksum = checksum,
-                 .log = [&log](LogLevel level, std::string_view text) { log.push(level, text); },
-                 .advertise = std::move(advertise),
-                 .pack = pack});
+            options.log = [&log](LogLevel level, std::string_view text) { log.push(level, text); };
+            new (self) Agent(options);
           },
-          "listen"_a, "secret"_a, "path"_a, "transport"_a, "arena_bytes"_a, "timeout"_a,
-          "ucx_library"_a, "nixl_library"_a, "checksum"_a, "log"_a, "advertise"_a, "pack"_a.none(),
-          nb::keep_alive<1, 11>())
+          nb::keep_alive<1, 3>())
       .def_prop_ro("address", &Agent::address)
       .def("stats",
            [](const Agent& agent) {

@@ -32,6 +32,39 @@ def _library(path: str | os.PathLike[str], name: str) -> str:
     return _checks.text(os.fspath(path) if isinstance(path, os.PathLike) else path, name)
 
 
+def agent_options(
+    *,
+    listen: str = "127.0.0.1",
+    advertise: str | None = None,
+    secret: str | None = None,
+    path: str = "auto",
+    transport: str = "auto",
+    arena_bytes: int | None = None,
+    timeout: float = 30,
+    checksum: bool = False,
+    pack: bool | None = None,
+    ucx_library: str | os.PathLike[str] | None = None,
+    nixl_library: str | os.PathLike[str] | None = None,
+) -> _core.AgentOptions:
+    if _checks.text(path, "path") not in _core.Path.__members__:
+        raise _checks.invalid_value("path", path, '"auto", "direct" or "staged"')
+    if arena_bytes is not None and _checks.integer(arena_bytes, "arena_bytes") <= 0:
+        raise _checks.invalid_value("arena_bytes", arena_bytes, "a positive size")
+    return _core.AgentOptions(
+        _checks.text(listen, "listen"),
+        "" if secret is None else _checks.secret(secret),
+        _core.Path[path],
+        _checks.text(transport, "transport"),
+        int(arena_bytes or 0),
+        _checks.seconds(timeout, "timeout"),
+        _library("" if ucx_library is None else ucx_library, "ucx_library"),
+        _library(packaged_nixl() if nixl_library is None else nixl_library, "nixl_library"),
+        _checks.instance(checksum, bool, "checksum"),
+        "" if advertise is None else _checks.text(advertise, "advertise"),
+        None if pack is None else _checks.instance(pack, bool, "pack"),
+    )
+
+
 def _close(native: _core.Agent, log: LogRelay) -> None:
     native.close()
     log.close()
@@ -83,25 +116,21 @@ class Agent:
         ucx_library: str | os.PathLike[str] | None = None,
         nixl_library: str | os.PathLike[str] | None = None,
     ) -> None:
-        if _checks.text(path, "path") not in _core.Path.__members__:
-            raise _checks.invalid_value("path", path, '"auto", "direct" or "staged"')
-        if arena_bytes is not None and _checks.integer(arena_bytes, "arena_bytes") <= 0:
-            raise _checks.invalid_value("arena_bytes", arena_bytes, "a positive size")
-        lines = _core.LogQueue()
-        self._native = _core.Agent(
-            _checks.text(listen, "listen"),
-            "" if secret is None else _checks.secret(secret),
-            _core.Path[path],
-            _checks.text(transport, "transport"),
-            int(arena_bytes or 0),
-            _checks.seconds(timeout, "timeout"),
-            _library("" if ucx_library is None else ucx_library, "ucx_library"),
-            _library(packaged_nixl() if nixl_library is None else nixl_library, "nixl_library"),
-            _checks.instance(checksum, bool, "checksum"),
-            lines,
-            "" if advertise is None else _checks.text(advertise, "advertise"),
-            None if pack is None else _checks.instance(pack, bool, "pack"),
+        options = agent_options(
+            listen=listen,
+            advertise=advertise,
+            secret=secret,
+            path=path,
+            transport=transport,
+            arena_bytes=arena_bytes,
+            timeout=timeout,
+            checksum=checksum,
+            pack=pack,
+            ucx_library=ucx_library,
+            nixl_library=nixl_library,
         )
+        lines = _core.LogQueue()
+        self._native = _core.Agent(options, lines)
         try:
             self._log = LogRelay(lines, self.address)
         except BaseException:

@@ -80,6 +80,8 @@ def test_nothing_is_hooked_unless_kvferry_is_asked_for(dense, change):
     ("options", "message"),
     [
         ({"kvferry": {"host_byte": 1}}, "no option 'host_byte'"),
+        ({"kvferry": {"host_bytes": 8}}, "host_bytes is 8"),
+        (TRANSFER | {"kvferry": {"transport": "rdma"}}, "transport is 'rdma'"),
         ({"kvferry": {"host_bytes": 1 << 20, "offer_share": 0.5}}, "no option 'offer_share'"),
         ({"kvferry": {"host_bytes": 1 << 20, "page_tokens": 24}}, "multiple of --page-size, 16"),
         (STORE | DECODE_BY_NIXL, "only with kvferry's transfers"),

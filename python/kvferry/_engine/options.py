@@ -7,9 +7,10 @@ from numbers import Real
 from typing import Any
 
 from .. import _checks
-from .._agent import Agent
+from .._agent import Agent, agent_options
 from .._errors import InvalidArgument
 from .._sizes import parse_size
+from .._store import store_options
 from .secret import Secret, find_secret
 
 _AGENT_OPTIONS = (
@@ -93,6 +94,14 @@ def _own_store(given: Mapping[str, Any]) -> dict[str, Any]:
         )
     if arguments and "host_bytes" not in arguments:
         raise InvalidArgument(f"{next(iter(arguments))} is given; it needs host_bytes")
+    if arguments:  # The default page size follows from the engine's blocks, and is always valid.
+        store_options(**{"page_tokens": 1} | arguments).check()
+    return arguments
+
+
+def _agent(given: Mapping[str, Any]) -> dict[str, Any]:
+    arguments = {name: given[name] for name in _AGENT_OPTIONS if name in given}
+    agent_options(**arguments).check()
     return arguments
 
 
@@ -123,7 +132,7 @@ def read_options(
             "on_load_failure", given["on_load_failure"], '"recompute" or "fail"'
         )
     return ConnectorOptions(
-        agent={name: given[name] for name in _AGENT_OPTIONS if name in given},
+        agent=_agent(given),
         own_store=_own_store(given),
         store=_name(given, "store", "the socket of `kvferry serve`"),
         model=_name(given, "model", "a name for the weights"),

@@ -85,7 +85,6 @@ class OwnStore:
     """Starts the engine's store, or connects to the engine that already has its disk folder."""
 
     def __init__(self, arguments: dict[str, Any], timeout: float) -> None:
-        store_options(**arguments)  # Check the types before touching the folder.
         self._arguments, self._timeout = arguments, timeout
         self._server: _core.StoreServer | None = None
         self._address = ""

@@ -64,7 +64,7 @@ def activate(arguments: Any) -> None:
             flag = name.replace("_", "-")
             raise InvalidArgument(f"kvferry does not work with --{flag}: {reason}")
     page_tokens = options_of(arguments).own_store.get("page_tokens")
-    if isinstance(page_tokens, int) and page_tokens % (resolved.page_size or 1):
+    if page_tokens is not None and page_tokens % (resolved.page_size or 1):
         raise InvalidArgument(
             f"page_tokens is {page_tokens}; expected a multiple of --page-size, "
             f"{resolved.page_size}"

@@ -2,12 +2,36 @@
 
 #include <algorithm>
 #include <iterator>
+#include <optional>
+#include <utility>
 
 #include "layout/limits.hpp"
+#include "runtime/clock.hpp"
+#include "runtime/os/memory_limit.hpp"
+#include "store/schema/host_pool.hpp"
 #include "store/schema/keys.hpp"
 #include "store/schema/limits.hpp"
 
 namespace kvferry::detail::store {
+
+void require_valid_options(const StoreOptions& options) {
+  require_within(options.page_tokens, 1, kMaxPageTokens, "page_tokens");
+  require_within(options.host_bytes, static_cast<std::int64_t>(slot_bytes_for(0)), kMaxHostBytes,
+                 "host_bytes");
+  // The kernel would kill the process once the pool had filled.
+  if (const std::optional<std::uint64_t> limit = memory_limit()) {
+    require(std::cmp_less(options.host_bytes, *limit), "host_bytes is ", options.host_bytes,
+            ", but this process's cgroup has a memory limit of ", *limit, " B");
+  }
+  to_duration(options.put_timeout, "put_timeout");
+  if (options.disk_path.empty()) {
+    require(options.disk_bytes == 0, "disk_bytes is ", options.disk_bytes,
+            ", but there is no disk_path");
+    return;
+  }
+  require(options.disk_bytes >= 4096, "disk_bytes is ", options.disk_bytes,
+          "; expected the disk tier's size, 4096 or more, since there is a disk_path");
+}
 
 void require_storable(std::span<const CacheSpec> specs, std::int64_t page_tokens) {
   require_within(std::ssize(specs), 1, kMaxSpecs, "the number of specs");

@@ -8,6 +8,8 @@
 
 namespace kvferry::detail::store {
 
+/// Throws unless a store with these options could start in this process.
+void require_valid_options(const StoreOptions& options);
 /// Throws unless `specs` are valid, name the same model, and fit pages of `page_tokens` tokens.
 void require_storable(std::span<const CacheSpec> specs, std::int64_t page_tokens);
 /// Throws unless the selection is storable, each of its whole pages has a key, and one of its

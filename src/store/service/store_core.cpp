@@ -3,32 +3,17 @@
 #include <random>
 #include <utility>
 
-#include "runtime/os/memory_limit.hpp"
 #include "store/disk/disk_tier.hpp"
 #include "store/disk/recovery.hpp"
-#include "store/schema/limits.hpp"
+#include "store/schema/checks.hpp"
 
 namespace kvferry::detail::store {
 namespace {
 
 /// Checks all options first, so that a bad option leaves the folder untouched.
 std::unique_ptr<LocalTier> open_tier(const StoreOptions& options) {
-  require_within(options.page_tokens, 1, kMaxPageTokens, "page_tokens");
-  require_within(options.host_bytes, static_cast<std::int64_t>(slot_bytes_for(0)), kMaxHostBytes,
-                 "host_bytes");
-  // The kernel would kill the process once the pool had filled.
-  if (const std::optional<std::uint64_t> limit = memory_limit()) {
-    require(std::cmp_less(options.host_bytes, *limit), "host_bytes is ", options.host_bytes,
-            ", but this process's cgroup has a memory limit of ", *limit, " B");
-  }
-  to_duration(options.put_timeout, "put_timeout");
-  if (options.disk_path.empty()) {
-    require(options.disk_bytes == 0, "disk_bytes is ", options.disk_bytes,
-            ", but there is no disk_path");
-    return nullptr;
-  }
-  require(options.disk_bytes >= 4096, "disk_bytes is ", options.disk_bytes,
-          "; expected the disk tier's size, 4096 or more, since there is a disk_path");
+  require_valid_options(options);
+  if (options.disk_path.empty()) return nullptr;
   return open_disk_tier(options.disk_path, options.page_tokens);
 }
 

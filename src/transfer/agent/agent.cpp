@@ -9,26 +9,12 @@
 #include "runtime/os/fork_guard.hpp"
 #include "runtime/os/thread.hpp"
 #include "transfer/agent/driver.hpp"
+#include "transfer/agent/option_checks.hpp"
 
 namespace kvferry {
 namespace {
 
 using namespace detail;
-
-constexpr Seconds kMinTimeout{0.01};
-
-void validate(const AgentOptions& options) {
-  require(options.arena_bytes == 0 || (options.arena_bytes >= ArenaSizes::kMinArenaBytes &&
-                                       options.arena_bytes <= ArenaSizes::kMaxArenaBytes),
-          "arena_bytes is ", options.arena_bytes, "; expected ", ArenaSizes::kMinArenaBytes, " to ",
-          ArenaSizes::kMaxArenaBytes);
-  require(options.timeout.count() >= kMinTimeout.count(), "timeout is ", options.timeout.count(),
-          " s; expected ", kMinTimeout.count(), " or more");
-  require_within(std::ssize(options.secret), 0, kMaxKeyBytes, "the length of secret");
-  const std::string& name = options.transport;
-  require(name == "auto" || name == "tcp" || name == "ucx" || name == "nixl", "transport is '",
-          name, R"('; expected "auto", "tcp", "ucx" or "nixl")");
-}
 
 /// Parses the option `name`, whose value is `text`.
 Address parse_own_address(const std::string& text, const char* name, const AgentOptions& options) {
@@ -68,7 +54,7 @@ class Agent::Impl {
     const Address listen = parse_own_address(options.listen, "listen", options);
     const Address advertised = choose_advertised(options, listen);
     loopback_ = listen.loopback();
-    validate(options);
+    require_valid_options(options);
     require_unforked();
     const gpu::RelaxedCaptureScope while_starting;
     auto driver = std::make_unique<Driver>(
