@@ -1,7 +1,7 @@
 #!/usr/bin/env bash
 # Installs SGLang and kvferry on a Hopper machine with no network, and tests or measures there.
 #
-#   scripts/gpu-sglang.sh [PYTEST_ARGUMENT...]      default: tests/sglang/test_gpu.py
+#   scripts/gpu-sglang.sh [PYTEST_ARGUMENT...]      default: the tests that need a GPU
 #   scripts/gpu-sglang.sh serving [OPTION...]       kvferry bench serving --engine sglang
 #
 # SGLang comes from offline/sglang.tar.xz, which scripts/pack-sglang.sh makes. The machine needs what
@@ -25,5 +25,6 @@ if [[ ${1:-} == serving ]]; then
     --engine-flags '--attention-backend fa3 --sampling-backend pytorch --grammar-backend none'
 fi
 stage test
-[[ $# -gt 0 ]] || set -- tests/sglang/test_gpu.py
+[[ $# -gt 0 ]] || set -- tests/sglang/test_gpu.py \
+  tests/sglang/test_topk.py::test_a_graph_selects_from_each_replays_scores
 exec python3 -m pytest "$@"

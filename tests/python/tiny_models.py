@@ -57,7 +57,8 @@ KINDS = {
         {
             "head_dim": 32,
             "query_pre_attn_scalar": 32,
-            "attn_logit_softcapping": None,
+            # So high that it does not matter that some back ends ignore it. Triton's refuses None.
+            "attn_logit_softcapping": 1000.0,
             "hidden_act": "gelu_pytorch_tanh",
             "sliding_window": 48,
             "layer_types": ["sliding_attention", "full_attention"],

@@ -129,10 +129,10 @@ class Client(HttpServer):
         url = f"http://127.0.0.1:{self.port}/flush_cache"
         eventually(lambda: requests.post(url, headers=ADMIN, timeout=60).ok)
 
-    def restored_tokens(self, oracle, prompt, **request):
+    def restored_tokens(self, oracle, prompt, length=3, **request):
         """Flushes SGLang's own cache, checks an answer, and returns the tokens that were loaded."""
         self.flush()
-        answer = self.generate(prompt, 3, **request)
+        answer = self.generate(prompt, length, **request)
         oracle.check(prompt, answer)
         self.flush()
         return answer.cached

@@ -44,15 +44,16 @@ class GpuServer(Server):
         return process
 
 
-@pytest.mark.parametrize("kind", ["dense", "gemma2-window"])
-def test_engines_restore_each_others_prefixes(models, tokens, address, kind):
+# In decode, SGLang's Triton back end reads a window that is one token short, with no connector too.
+@pytest.mark.parametrize(("kind", "length"), [("dense", 3), ("gemma2-window", 1)])
+def test_engines_restore_each_others_prefixes(models, tokens, address, kind, length):
     model, options = models(kind).within(TOLERANCE), {"kvferry": {"store": str(address)}}
     servers = GpuServer(model.path, **options), GpuServer(model.path, page_size=32, **options)
     with served_store(address), together(*servers):
         for seed, (writer, reader) in enumerate([servers, servers[::-1]]):
             prompt = tokens(300, seed)
-            assert writer.restored_tokens(model, prompt) == 0
-            assert reader.restored_tokens(model, prompt) == 288
+            assert writer.restored_tokens(model, prompt, length) == 0
+            assert reader.restored_tokens(model, prompt, length) == 288
             assert reader.count("failures") == 0
 
 

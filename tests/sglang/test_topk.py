@@ -8,15 +8,16 @@ from unittest.mock import patch
 
 import pytest
 import torch
+from support import needs_gpu
 
 K, PAGE, WIDTH = 32, 16, 1024
 
 
 def _run(check, environment, change):
     """Returns the error that stops the engine, if any."""
+    os.environ.update(environment)
     from sglang.srt.plugins import load_plugins
 
-    os.environ.update(environment)
     try:
         change()
         load_plugins()
@@ -32,9 +33,9 @@ def _run(check, environment, change):
     return None
 
 
-def in_a_rank(check=repr, change=int, **environment):
+def in_a_rank(check=repr, change=int, start="forkserver", **environment):
     """Hooks cannot be undone, so each case has a process, which starts as a sparse model's rank."""
-    with ProcessPoolExecutor(1, multiprocessing.get_context("forkserver")) as process:
+    with ProcessPoolExecutor(1, multiprocessing.get_context(start)) as process:
         return process.submit(_run, check, {"KVFERRY_TOPK": "1"} | environment, change).result()
 
 
@@ -55,9 +56,12 @@ class Case:
         self.requests = integers([0, 0, 1, 1] if prefill else range(4))
         rows = 2 if prefill else 4
         self.table = torch.randperm(rows * WIDTH // PAGE).view(rows, -1).int()
-        self.indices = type(backend).TORCH.topk_func.__wrapped__(
-            type(backend).TORCH, self.logits, self.lengths, K, self.starts
-        )
+
+    @property
+    def indices(self):
+        """What SGLang's PyTorch back end selects from the scores as they are now."""
+        reference = type(self.backend).TORCH
+        return reference.topk_func.__wrapped__(reference, self.logits, self.lengths, K, self.starts)
 
     def transform(self, method, **more):
         metadata = SimpleNamespace(
@@ -105,6 +109,28 @@ def check_deepseek_v4(backend):
 @pytest.mark.parametrize("check", [check_deepseek_v32, check_deepseek_v4])
 def test_selections_are_the_references(check, mode):
     assert in_a_rank(check, KVFERRY_TOPK=mode) is None
+
+
+def check_on_the_gpu(backend):
+    torch.set_default_device("cuda")
+    check_deepseek_v32(backend)
+    check_deepseek_v4(backend)
+    for prefill in (False, True):
+        case = Case(backend, prefill)
+        with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
+            slots = case.transform(case.methods.PAGED)
+        for _ in range(2):
+            case.logits.normal_()
+            case.lengths -= case.lengths // 4
+            graph.replay()
+            assert same_sets(slots, case.slots(case.indices))
+
+
+@needs_gpu
+@pytest.mark.parametrize("mode", ["1", "deterministic"])
+def test_a_graph_selects_from_each_replays_scores(mode):
+    environment = {"KVFERRY_TOPK": mode, "SGLANG_USE_CPU_ENGINE": "0"}
+    assert in_a_rank(check_on_the_gpu, start="spawn", **environment) is None
 
 
 def check_untouched(backend):
