@@ -16,6 +16,10 @@ venv=$build/venv
 site=$venv/lib/$(python3 -c 'import sys; print("python%d.%d" % sys.version_info[:2])')/site-packages
 stage() { echo "== $1 (at $SECONDS s)"; }
 
+# is_unpacked NAME: whether offline/NAME.tar.xz is the same as at the last `mark_unpacked NAME`.
+is_unpacked() { cksum <"offline/$1.tar.xz" | cmp -s - "$build/$1.unpacked"; }
+mark_unpacked() { cksum <"offline/$1.tar.xz" >"$build/$1.unpacked"; }
+
 make_environment() {
   rm -rf "$build"
   python3 -m venv --without-pip "$venv"
@@ -68,12 +72,11 @@ warm_up() {
 }
 
 install_all() {
-  local pack fresh='' changed
-  pack=$(cksum <"offline/$engine.tar.xz")
-  if [[ $pack != "$(cat "$build/unpacked" 2>/dev/null)" ]]; then
+  local fresh='' changed
+  if ! is_unpacked "$engine"; then
     stage unpack
     make_environment
-    echo "$pack" >"$build/unpacked"
+    mark_unpacked "$engine"
     fresh=yes
   fi
   export PATH=$venv/bin:$PATH PYTHONUNBUFFERED=1 HF_HUB_OFFLINE=1

@@ -40,9 +40,13 @@ if [[ ${1:-} == serving ]]; then
   exec python3 -m kvferry bench "$@" --engine-flags "--kernel-config '$warm_ups'"
 fi
 if [[ -f offline/sparse.tar.xz ]]; then
-  mkdir -p "$build/sparse"
-  unpack sparse "$build/sparse"
-  ln -sfn "$build/sparse/deep_gemm" "$site/deep_gemm"
+  if ! is_unpacked sparse; then
+    rm -rf "$build/sparse"
+    mkdir "$build/sparse"
+    unpack sparse "$build/sparse"
+    ln -sfn "$build/sparse/deep_gemm" "$site/deep_gemm"
+    mark_unpacked sparse
+  fi
   export VLLM_USE_DEEP_GEMM=1
 fi
 if [[ ${1:-} == sparse ]]; then
