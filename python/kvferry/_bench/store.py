@@ -89,7 +89,7 @@ class StoreWorkload:
 
 def _warm_up(store: Store, request: StoreWorkload) -> None:
     """Puts requests until the whole pool has been written, and waits until it is pinned."""
-    for _ in range(6):
+    while not store.stats.evicted_pages:
         request.put(store)
     await_pinned(store, request.device)
 
