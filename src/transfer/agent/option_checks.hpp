@@ -5,7 +5,7 @@
 
 namespace kvferry::detail {
 
-/// Checks all options but the addresses, which depend on the host where the agent runs.
+/// Leaves out the addresses and the libraries, which depend on the host where the agent runs.
 void require_valid_options(const AgentOptions& options);
 
 }  // namespace kvferry::detail
