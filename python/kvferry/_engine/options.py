@@ -95,7 +95,8 @@ def _own_store(given: Mapping[str, Any]) -> dict[str, Any]:
     if arguments and "host_bytes" not in arguments:
         raise InvalidArgument(f"{next(iter(arguments))} is given; it needs host_bytes")
     if arguments:  # The default page size follows from the engine's blocks, and is always valid.
-        store_options(**{"page_tokens": 1} | arguments).check()
+        with_pages: dict[str, Any] = {"page_tokens": 1, **arguments}
+        store_options(**with_pages).check()
     return arguments
 
 
