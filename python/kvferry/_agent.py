@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import inspect
 import math
 import os
 import time
@@ -32,37 +33,35 @@ def _library(path: str | os.PathLike[str], name: str) -> str:
     return _checks.text(os.fspath(path) if isinstance(path, os.PathLike) else path, name)
 
 
-def agent_options(
-    *,
-    listen: str = "127.0.0.1",
-    advertise: str | None = None,
-    secret: str | None = None,
-    path: str = "auto",
-    transport: str = "auto",
-    arena_bytes: int | None = None,
-    timeout: float = 30,
-    checksum: bool = False,
-    pack: bool | None = None,
-    ucx_library: str | os.PathLike[str] | None = None,
-    nixl_library: str | os.PathLike[str] | None = None,
-) -> _core.AgentOptions:
+def _native_options(**given: Any) -> _core.AgentOptions:
+    """Takes all of `Agent`'s arguments, and checks their types."""
+    path, arena_bytes, secret = given["path"], given["arena_bytes"], given["secret"]
     if _checks.text(path, "path") not in _core.Path.__members__:
         raise _checks.invalid_value("path", path, '"auto", "direct" or "staged"')
     if arena_bytes is not None and _checks.integer(arena_bytes, "arena_bytes") <= 0:
         raise _checks.invalid_value("arena_bytes", arena_bytes, "a positive size")
+    ucx, nixl = given["ucx_library"], given["nixl_library"]
+    advertise, pack = given["advertise"], given["pack"]
     return _core.AgentOptions(
-        _checks.text(listen, "listen"),
+        _checks.text(given["listen"], "listen"),
         "" if secret is None else _checks.secret(secret),
         _core.Path[path],
-        _checks.text(transport, "transport"),
+        _checks.text(given["transport"], "transport"),
         int(arena_bytes or 0),
-        _checks.seconds(timeout, "timeout"),
-        _library("" if ucx_library is None else ucx_library, "ucx_library"),
-        _library(packaged_nixl() if nixl_library is None else nixl_library, "nixl_library"),
-        _checks.instance(checksum, bool, "checksum"),
+        _checks.seconds(given["timeout"], "timeout"),
+        _library("" if ucx is None else ucx, "ucx_library"),
+        _library(packaged_nixl() if nixl is None else nixl, "nixl_library"),
+        _checks.instance(given["checksum"], bool, "checksum"),
         "" if advertise is None else _checks.text(advertise, "advertise"),
         None if pack is None else _checks.instance(pack, bool, "pack"),
     )
+
+
+def check_agent_arguments(**given: Any) -> None:
+    """Checks `Agent`'s arguments without starting one, except for addresses and libraries."""
+    bound = inspect.signature(Agent).bind(**given)
+    bound.apply_defaults()
+    _native_options(**bound.arguments).check()
 
 
 def _close(native: _core.Agent, log: LogRelay) -> None:
@@ -116,7 +115,7 @@ class Agent:
         ucx_library: str | os.PathLike[str] | None = None,
         nixl_library: str | os.PathLike[str] | None = None,
     ) -> None:
-        options = agent_options(
+        options = _native_options(
             listen=listen,
             advertise=advertise,
             secret=secret,

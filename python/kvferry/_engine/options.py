@@ -7,7 +7,7 @@ from numbers import Real
 from typing import Any
 
 from .. import _checks
-from .._agent import Agent, agent_options
+from .._agent import Agent, check_agent_arguments
 from .._errors import InvalidArgument
 from .._sizes import parse_size
 from .._store import store_options
@@ -102,7 +102,7 @@ def _own_store(given: Mapping[str, Any]) -> dict[str, Any]:
 
 def _agent(given: Mapping[str, Any]) -> dict[str, Any]:
     arguments = {name: given[name] for name in _AGENT_OPTIONS if name in given}
-    agent_options(**arguments).check()
+    check_agent_arguments(**arguments)
     return arguments
 
 

@@ -8,7 +8,7 @@
 
 namespace kvferry::detail::store {
 
-/// Throws unless a store with these options could start in this process.
+/// Checks the sizes, also against this process's memory limit, and the timeout. Opens no folder.
 void require_valid_options(const StoreOptions& options);
 /// Throws unless `specs` are valid, name the same model, and fit pages of `page_tokens` tokens.
 void require_storable(std::span<const CacheSpec> specs, std::int64_t page_tokens);
