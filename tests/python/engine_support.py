@@ -17,16 +17,6 @@ from kvferry._bench.serving.server import Server
 from kvferry._bench.serving.workloads import Sizes
 
 
-@contextmanager
-def stopped(pid):
-    process = psutil.Process(pid)
-    process.suspend()
-    try:
-        yield
-    finally:
-        process.resume()
-
-
 def kill_tree(pid):
     with suppress(psutil.NoSuchProcess):
         root = psutil.Process(pid)

@@ -3,13 +3,12 @@
 import ipaddress
 import multiprocessing
 import os
-import signal
 import textwrap
 from contextlib import suppress
 from pathlib import Path
 
 from oracle import Rank
-from support import eventually
+from support import eventually, resume, suspend
 
 import kvferry as kv
 
@@ -135,13 +134,10 @@ class Peer:
         return result
 
     def stop(self):
-        """Sends SIGSTOP, and returns once every thread has stopped."""
-        os.kill(self.process.pid, signal.SIGSTOP)
-        threads = Path(f"/proc/{self.process.pid}/task")
-        eventually(lambda: all("(stopped)" in f.read_text() for f in threads.glob("*/status")))
+        suspend(self.process.pid)
 
     def resume(self):
-        os.kill(self.process.pid, signal.SIGCONT)
+        resume(self.process.pid)
 
     def kill(self):
         self.process.kill()

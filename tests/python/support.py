@@ -1,8 +1,11 @@
 """Markers and helpers that several test files need."""
 
+import os
+import signal
 import subprocess
 import sys
 import time
+from contextlib import contextmanager, suppress
 from pathlib import Path
 
 import pytest
@@ -21,6 +24,32 @@ def eventually(condition):
     while not condition():
         assert time.monotonic() < deadline, "the condition never came true"
         time.sleep(0.005)
+
+
+def _has_stopped(thread):
+    with suppress(FileNotFoundError, ProcessLookupError):  # The thread may just have ended.
+        return "(stopped)" in (thread / "status").read_text()
+    return False
+
+
+def suspend(pid):
+    """Returns once every thread has stopped. After SIGSTOP they run on until one of them has taken
+    the signal, which on a busy machine leaves time for a whole transfer."""
+    os.kill(pid, signal.SIGSTOP)
+    eventually(lambda: all(map(_has_stopped, Path(f"/proc/{pid}/task").iterdir())))
+
+
+def resume(pid):
+    os.kill(pid, signal.SIGCONT)
+
+
+@contextmanager
+def stopped(pid):
+    suspend(pid)
+    try:
+        yield
+    finally:
+        resume(pid)
 
 
 def run_python(*arguments):

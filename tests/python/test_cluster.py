@@ -4,7 +4,6 @@ import hashlib
 import json
 import random
 import re
-import signal
 import struct
 import sys
 import threading
@@ -17,7 +16,7 @@ from unittest.mock import Mock
 import pytest
 from oracle import Rank
 from store_support import LAYOUT, PAGE, fleet_of, keys_of, process, put, restored_pages
-from support import eventually
+from support import eventually, stopped
 
 import kvferry as kv
 from kvferry._cluster import mooncake
@@ -145,9 +144,8 @@ def lose_master(cluster):
 
 
 def stop(process):
-    process.send_signal(signal.SIGSTOP)
-    yield
-    process.send_signal(signal.SIGCONT)
+    with stopped(process.pid):
+        yield
 
 
 def cut_link(cluster):

@@ -1,9 +1,7 @@
 """kvferry serve, with real processes."""
 
 import http.client
-import os
 import pickle
-import signal
 import socket
 import stat
 import struct
@@ -26,7 +24,7 @@ from store_support import (
     server,
     stop,
 )
-from support import eventually
+from support import eventually, resume, suspend
 
 import kvferry as kv
 from kvferry._cli import metrics
@@ -133,11 +131,11 @@ def test_a_killed_client_leaves_no_lease_and_no_half_page(address):
             assert client.stdout.readline() == f"{4 * PAGE}\n"
 
             def stopped_in_a_put():
-                client.send_signal(signal.SIGSTOP)
-                time.sleep(0.1)
+                suspend(client.pid)
+                time.sleep(0.1)  # The server reads what the client had sent.
                 stats = store.stats
                 if stats.host_bytes_in_use == stats.put_bytes:
-                    client.send_signal(signal.SIGCONT)
+                    resume(client.pid)
                 return stats.host_bytes_in_use > stats.put_bytes
 
             eventually(stopped_in_a_put)
@@ -175,20 +173,18 @@ def test_a_killed_server_leaves_nothing_and_comes_back_with_its_disk(address, tm
 
 def test_a_stopped_server_is_a_timeout(address):
     with server(address) as child, kv.Store.connect(address, timeout=0.5) as store:
-        child.send_signal(signal.SIGSTOP)
-        os.waitid(os.P_PID, child.pid, os.WSTOPPED)
+        suspend(child.pid)
         with pytest.raises(kv.Timeout, match="did not answer"):
             store.flush()
 
 
 def test_a_put_that_has_not_begun_to_copy_waits_for_no_server(address):
     with server(address) as child, kv.Store.connect(address, timeout=1000) as store:
-        child.send_signal(signal.SIGSTOP)
-        os.waitid(os.P_PID, child.pid, os.WSTOPPED)
+        suspend(child.pid)
         for handle in [store.put(Rank(LAYOUT).span, keys_of(request)) for request in (1, 2)][::-1]:
             with pytest.raises(kv.Timeout, match="before the wait expired"):
                 handle.wait(0.1)
-        child.send_signal(signal.SIGCONT)
+        resume(child.pid)
         put(store, 3)
         assert [restored_pages(store, request) for request in (1, 2, 3)] == [0, 0, 4]
 

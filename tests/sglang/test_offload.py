@@ -4,7 +4,7 @@ import time
 
 import pytest
 import zmq
-from engine_support import served_store, stopped
+from engine_support import served_store
 from msgspec.msgpack import decode
 from sglang_servers import (
     ADMIN,
@@ -15,7 +15,7 @@ from sglang_servers import (
     in_background,
     together,
 )
-from support import eventually
+from support import eventually, stopped
 
 import kvferry as kv
 

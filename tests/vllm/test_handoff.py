@@ -1,9 +1,9 @@
 """Prefill in one engine and decode in another, with unequal blocks."""
 
 import pytest
-from engine_support import stopped
 from engines import FOR_DECODE, LOADED, Engine, connector
 from models import TOKEN_BYTES
+from support import stopped
 
 
 @pytest.fixture(scope="module")

@@ -1,10 +1,10 @@
 """Prefixes come back from a store, embedded or served."""
 
 import pytest
-from engine_support import served_store, stopped
+from engine_support import served_store
 from engines import LOADED, Engine, connector
 from models import TOKEN_BYTES
-from support import eventually
+from support import eventually, stopped
 
 import kvferry as kv
 

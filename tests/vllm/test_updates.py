@@ -4,10 +4,10 @@ import shutil
 
 import pytest
 import torch
-from engine_support import served_store, stopped
+from engine_support import served_store
 from engines import LOADED, ON_GPU, TRAINED, Engine, connector
 from round_trips import check_handoff
-from support import eventually
+from support import eventually, stopped
 
 EMBEDDING = "model.embed_tokens.weight"
 
