@@ -114,18 +114,23 @@ def store_options(
     disk_bytes: int | None = None,
     put_timeout: float = 60,
 ) -> _core.StoreOptions:
-    size = _checks.integer(host_bytes, "host_bytes")
-    memory = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
-    if size >= memory:
-        message = f"host_bytes is {size}, but the machine has {memory}; a full store will not fit"
-        warnings.warn(message, stacklevel=3)
     return _core.StoreOptions(
         _checks.integer(page_tokens, "page_tokens"),
-        size,
+        _checks.integer(host_bytes, "host_bytes"),
         b"" if disk_path is None else _checks.path(disk_path, "disk_path"),
         0 if disk_bytes is None else _checks.integer(disk_bytes, "disk_bytes"),
         _checks.seconds(put_timeout, "put_timeout"),
     )
+
+
+def warn_if_pool_exceeds_memory(host_bytes: int) -> None:
+    """For whoever starts a store. Its pool takes memory only as it fills, so the start succeeds."""
+    memory = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
+    if host_bytes >= memory:
+        warnings.warn(
+            f"host_bytes is {host_bytes}, but the machine has {memory}; a full store will not fit",
+            stacklevel=3,
+        )
 
 
 def _client_options(
@@ -168,6 +173,7 @@ class Store:
         pack: bool | None = None,
     ) -> None:
         options = store_options(page_tokens, host_bytes, disk_path, disk_bytes, put_timeout)
+        warn_if_pool_exceeds_memory(options.host_bytes)
         self._adopt(_core.Store(options, _client_options(policy, gpu, pack)))
 
     @classmethod

@@ -64,6 +64,13 @@ def connect_to(folder, **options):
     return StoreConnection(read_options(sizes | options), PAGE, with_events=False)
 
 
+def test_a_pool_beyond_the_machines_memory_is_warned_of_once(recwarn):
+    options = read_options({"host_bytes": 1 << 42})  # As each rank does.
+    assert not recwarn
+    StoreConnection(options, PAGE, with_events=False).close()
+    assert ["will not fit" in str(warning.message) for warning in recwarn] == [True]
+
+
 def test_a_folder_that_another_store_has_is_left_to_it(tmp_path, caplog):
     with kv.Store(page_tokens=PAGE, host_bytes=1 << 20, disk_path=tmp_path, disk_bytes=1 << 30):
         connection, metrics = connect_to(tmp_path), MetricsRecorder()

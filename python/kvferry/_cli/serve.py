@@ -15,6 +15,7 @@ from typing import Any
 from .. import _checks, _core
 from .._cluster.mooncake import ClusterOptions, Mooncake
 from .._errors import InvalidArgument
+from .._store import warn_if_pool_exceeds_memory
 from .._store_stats import StoreStats
 from .metrics import parse_endpoint, serving_metrics
 
@@ -100,6 +101,7 @@ def serve(
             _check_cluster(cluster, options.host_bytes)
             adapter = stack.enter_context(closing(Mooncake(cluster)))
         _make_folder(address)
+        warn_if_pool_exceeds_memory(options.host_bytes)
         server = stack.enter_context(closing(_core.StoreServer(path, options, adapter)))
 
         def read_stats() -> StoreStats:

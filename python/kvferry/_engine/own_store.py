@@ -21,7 +21,7 @@ from typing import Any
 
 from .. import _checks, _core
 from .._errors import Error, InvalidArgument, PeerLost
-from .._store import Store, store_options
+from .._store import Store, store_options, warn_if_pool_exceeds_memory
 from .._store_stats import StoreStats
 from . import logger
 
@@ -137,6 +137,8 @@ class OwnStore:
 
     def _serve(self, address: str, temporary_folder: str | None) -> None:
         path = _checks.path(address, "the store's socket")
-        server = _core.StoreServer(path, store_options(**self._arguments))
+        options = store_options(**self._arguments)
+        server = _core.StoreServer(path, options)
+        warn_if_pool_exceeds_memory(options.host_bytes)
         self.close = weakref.finalize(self, _close, server, temporary_folder)
         self._server, self._address = server, address
