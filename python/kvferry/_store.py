@@ -123,9 +123,14 @@ def store_options(
     )
 
 
+def machine_memory() -> int:
+    """The machine's physical memory, in bytes."""
+    return os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
+
+
 def warn_if_pool_exceeds_memory(host_bytes: int) -> None:
     """For whoever starts a store. Its pool takes memory only as it fills, so the start succeeds."""
-    memory = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
+    memory = machine_memory()
     if host_bytes >= memory:
         warnings.warn(
             f"host_bytes is {host_bytes}, but the machine has {memory}; a full store will not fit",

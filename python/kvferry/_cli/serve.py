@@ -1,6 +1,5 @@
 """`kvferry serve`: runs a store server until SIGINT or SIGTERM."""
 
-import os
 import resource
 import signal
 import socket
@@ -15,7 +14,7 @@ from typing import Any
 from .. import _checks, _core
 from .._cluster.mooncake import ClusterOptions, Mooncake
 from .._errors import InvalidArgument
-from .._store import warn_if_pool_exceeds_memory
+from .._store import machine_memory, warn_if_pool_exceeds_memory
 from .._store_stats import StoreStats
 from .metrics import parse_endpoint, serving_metrics
 
@@ -48,7 +47,7 @@ def _check_cluster(cluster: ClusterOptions, host_bytes: int) -> None:
             f"--host-bytes and --cluster-bytes are {host_bytes + cluster.lent_bytes} B together, "
             f"but this process's cgroup has a memory limit of {limit} B"
         )
-    memory = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
+    memory = machine_memory()
     if host_bytes < memory <= host_bytes + cluster.lent_bytes:
         _say(f"--host-bytes and --cluster-bytes together are over this machine's {memory} B")
     master_host = cluster.master.rpartition(":")[0]
