@@ -24,7 +24,7 @@ from store_support import (
     server,
     stop,
 )
-from support import eventually, resume, suspend
+from support import eventually, resume, stopped, suspend
 
 import kvferry as kv
 from kvferry._cli import metrics
@@ -180,11 +180,11 @@ def test_a_stopped_server_is_a_timeout(address):
 
 def test_a_put_that_has_not_begun_to_copy_waits_for_no_server(address):
     with server(address) as child, kv.Store.connect(address, timeout=1000) as store:
-        suspend(child.pid)
-        for handle in [store.put(Rank(LAYOUT).span, keys_of(request)) for request in (1, 2)][::-1]:
-            with pytest.raises(kv.Timeout, match="before the wait expired"):
-                handle.wait(0.1)
-        resume(child.pid)
+        with stopped(child.pid):
+            handles = [store.put(Rank(LAYOUT).span, keys_of(request)) for request in (1, 2)]
+            for handle in reversed(handles):
+                with pytest.raises(kv.Timeout, match="before the wait expired"):
+                    handle.wait(0.1)
         put(store, 3)
         assert [restored_pages(store, request) for request in (1, 2, 3)] == [0, 0, 4]
 
