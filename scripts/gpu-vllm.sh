@@ -3,9 +3,10 @@
 #
 #   scripts/gpu-vllm.sh [PYTEST_ARGUMENT...]      default: tests/vllm
 #   scripts/gpu-vllm.sh serving [OPTION...]       kvferry bench serving
-#   scripts/gpu-vllm.sh sparse [OPTION...]        kvferry bench topk steps sparse
+#   scripts/gpu-vllm.sh sparse [OPTION...]        kvferry bench topk sparse
+#   scripts/gpu-vllm.sh steps [OPTION...]         kvferry bench steps
 #
-# `sparse` and tests/vllm/test_sparse_model.py also need what scripts/pack-sparse.sh makes.
+# The last two, and tests/vllm/test_sparse_model.py, also need what scripts/pack-sparse.sh makes.
 #
 # vLLM comes from offline/vllm.tar.xz, which scripts/pack-vllm.sh makes. The machine needs nvcc,
 # CMake, Ninja, OpenSSL 3, and a python3 with PyTorch 2.11 or later, torchvision, Triton, pip, pytest,
@@ -30,7 +31,7 @@ warm_imports() {
 
 # vLLM's torch.compile passes need a later PyTorch than 2.11. These CUDA graphs do without them.
 export VLLM_USE_BREAKABLE_CUDAGRAPH=1
-export VLLM_USE_FLASHINFER_SAMPLER=0 VLLM_USE_DEEP_GEMM=0 # Neither is in the pack.
+export VLLM_USE_FLASHINFER_SAMPLER=0 VLLM_USE_DEEP_GEMM=0 # Neither is in this pack.
 install_all
 
 if [[ ${1:-} == serving ]]; then
@@ -51,7 +52,10 @@ if [[ -f offline/sparse.tar.xz ]]; then
 fi
 if [[ ${1:-} == sparse ]]; then
   stage bench
-  PYTHONPATH=$build/sparse exec python3 -m kvferry bench topk steps "$@"
+  PYTHONPATH=$build/sparse:$build/sparse/top-k-only exec python3 -m kvferry bench topk "$@"
+elif [[ ${1:-} == steps ]]; then
+  stage bench
+  PYTHONPATH=$build/sparse exec python3 -m kvferry bench "$@"
 fi
 stage test
 [[ $# -gt 0 ]] || set -- tests/vllm

@@ -4,9 +4,9 @@
 #   scripts/gpu.sh [STEP...]      steps: build test sanitize bench (default: all, in that order)
 #
 # The machine needs nvcc, CMake, Ninja, and a python3 with nanobind, NumPy, prometheus-client, rich, pytest,
-# pytest-timeout, Hypothesis, matplotlib, PyTorch and transformers. GoogleTest, libucx-cu13 and the optional NIXL and
-# FlashInfer come from offline/ if scripts/pack-offline.sh has filled it, and otherwise from the machine.
-# FlashInfer also needs nvidia-ml-py, requests and tqdm. One test skips without xxhash.
+# pytest-timeout, Hypothesis, matplotlib, PyTorch and transformers. GoogleTest, libucx-cu13 and the optional NIXL
+# come from offline/ if scripts/pack-offline.sh has filled it, and otherwise from the machine.
+# One test skips without xxhash.
 # Results go to $RESULTS (default: build/gpu/results).
 # $CUDAARCHS names the architectures to build for (default: the machine's GPU).
 set -euo pipefail
