@@ -169,7 +169,7 @@ class HotCache:
 
     def _is_traced(self, stream: Any) -> bool:
         """An operator runs on the graph's stream, so a call that names a stream is not one."""
-        can_be = self._traced is not None and stream is None
+        can_be = self._traced is not None and self._traced.can_be_traced and stream is None
         return can_be and _frameworks.is_tracing(sys.modules["torch"])
 
     def _stream(self, stream: Any) -> int:

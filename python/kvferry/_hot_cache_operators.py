@@ -2,6 +2,9 @@
 
 Each operator declares the hot cache's arrays as changed in place. That keeps a compiler from
 dropping a call, and from moving it past another call or past attention's reads.
+
+In place of a view it names the whole tensor. Inductor reads and writes the wrong memory when it
+copies a changed input that starts within its storage (seen in PyTorch 2.11 and 2.16).
 """
 
 import warnings
@@ -43,13 +46,13 @@ class TracedCalls:
         # After a graph break, the compiler must not trace the way into the library.
         for name in ("fetch", "write", "invalidate_seat", "invalidate_seats"):
             setattr(eager, name, torch.compiler.disable(getattr(eager, name)))
-        self.written = {layer: list(own) for layer, own in arrays.items()}
+        self.written = {layer: _wholes([own]) for layer, own in arrays.items()}
         self.fetched = self.written | {
-            min(layers): [array for layer in layers for array in arrays[layer]]
-            for layers in shared
-            if layers
+            min(layers): _wholes(arrays[layer] for layer in layers) for layers in shared if layers
         }
-        self.all = [array for own in arrays.values() for array in own]
+        self.all = _wholes(arrays.values())
+        # PyTorch forgets the whole of a view that is detached, or that has another type.
+        self.can_be_traced = all(whole.storage_offset() == 0 for whole in self.all)
         self._number = next(_numbers)
         _BY_NUMBER[self._number] = self
 
@@ -78,6 +81,15 @@ class TracedCalls:
         torch.ops.kvferry.hot_invalidate_seats(
             self.all, self._number, *lists_as_tensors(torch, seats, starts)
         )
+
+
+def _whole(array: torch.Tensor) -> torch.Tensor:
+    return array if array._base is None else array._base
+
+
+def _wholes(layers: Iterable[Sequence[torch.Tensor]]) -> list[torch.Tensor]:
+    wholes = (_whole(array) for own in layers for array in own)
+    return list({id(whole): whole for whole in wholes}.values())
 
 
 def _of_layer(arrays: Mapping[int, list[torch.Tensor]], layer: int) -> list[torch.Tensor]:

@@ -155,9 +155,9 @@ def test_a_hot_cache_may_be_collected_while_a_graph_is_captured():
 
 
 @pytest.mark.parametrize("device", DEVICES)
+@pytest.mark.parametrize("backend", ["aot_eager", "inductor"])
 @pytest.mark.parametrize("dynamic", [False, True])
-def test_requests_come_and_go_in_one_compiled_graph(device, dynamic):
-    backend = "inductor" if device == "cuda" else "aot_eager"
+def test_requests_come_and_go_in_one_compiled_graph(device, backend, dynamic):
     torch.compiler.reset()
     run_steps(
         Decode(device, shared=[range(2)]),
@@ -167,17 +167,18 @@ def test_requests_come_and_go_in_one_compiled_graph(device, dynamic):
 
 @pytest.mark.parametrize("device", DEVICES)
 @pytest.mark.parametrize("backend", ["aot_eager", "inductor"])
-@pytest.mark.parametrize("one_tensor", [False, True])
-def test_a_compiled_graph_reads_the_hot_cache_in_the_programs_order(device, backend, one_tensor):
+@pytest.mark.parametrize("layout", ["apart", "one tensor", "views", "detached"])
+def test_a_compiled_graph_reads_the_hot_cache_in_the_programs_order(device, backend, layout):
     """With two slots, each fetch evicts the rows that attention has just read."""
     host = torch.arange(32.0).view(2, 4, 4, 1)
     host = host.pin_memory() if device == "cuda" else host
     whole = torch.zeros(2, 1, 2, 1, device=device)
-    arrays = list(whole) if one_tensor else [layer.clone() for layer in whole]
+    make = {"apart": torch.clone, "detached": torch.detach}.get(layout, lambda layer: layer)
+    arrays = [make(layer) for layer in whole]
     hot = kv.HotCache(describe({"a": host}), describe({"a": arrays}), slots=2, k=2, shared=[[0, 1]])
 
     def attend(layer, slots):
-        return (whole[layer] if one_tensor else arrays[layer]).view(-1)[slots]
+        return (whole[layer] if layout == "one tensor" else arrays[layer]).view(-1)[slots]
 
     def step(indices, row, **batch):
         first = hot.fetch(0, indices, **batch)
@@ -189,7 +190,7 @@ def test_a_compiled_graph_reads_the_hot_cache_in_the_programs_order(device, back
         return torch.cat([before_write, after_write, second])
 
     torch.compiler.reset()
-    compiled = torch.compile(step, fullgraph=True, backend=backend)
+    compiled = torch.compile(step, fullgraph=layout != "detached", backend=backend)
     indices, lengths, table = (torch.tensor(n, device=device) for n in ([[6, 7]], [8], [[3, 1]]))
     for last, new in ((23, -1), (-1, -2)):
         row = torch.full((1, 1), float(new), device=device)
