@@ -72,6 +72,8 @@ struct ReceiveOptions {
   /// How long to wait for the sends, if longer than the agent's timeout. A source that is silent
   /// for that timeout still fails the receive.
   Seconds wait_for_send{0};
+  /// Whether this receive may be staged although the agent's path is `Path::direct`.
+  bool may_stage = false;
 };
 
 /// The resources that an agent holds at one moment.

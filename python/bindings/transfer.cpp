@@ -148,11 +148,12 @@ void bind_agent(nb::module_& module) {
           "receive",
           [](Agent& agent, const std::string& key, const Span& span,
              const std::vector<std::string>& sources, int receivers, std::uintptr_t stream,
-             double wait_for_send) {
+             double wait_for_send, bool may_stage) {
             return agent.receive(key, span, sources,
                                  {.receivers = receivers,
                                   .stream = to_stream(stream),
-                                  .wait_for_send = Seconds(wait_for_send)});
+                                  .wait_for_send = Seconds(wait_for_send),
+                                  .may_stage = may_stage});
           },
           WithoutGil())
       .def("decline", &Agent::decline, WithoutGil())

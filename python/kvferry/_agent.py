@@ -190,18 +190,26 @@ class Agent:
         receivers: int = 1,
         stream: Any = None,
         wait_for_send: float = 0,
+        may_stage: bool = False,
     ) -> Handle:
         """Fills `span` from what the agents at `sources` send under `key`, now or later.
 
         `receivers` is the number of ranks that name these sources for this key, this rank included.
         Nothing is written before the work already queued on `stream` has finished. The sends may
-        take `wait_for_send` seconds to come, or the agent's `timeout` if that is longer.
+        take `wait_for_send` seconds to come, or the agent's `timeout` if that is longer. With
+        `may_stage`, the receive may be staged although the agent's `path` is "direct".
         """
         handle = _stream(stream, span)
         count = _checks.integer(receivers, "receivers", bits=32)
         seconds = _checks.seconds(wait_for_send, "wait_for_send")
         native = self._native.receive(
-            _checks.text(key, "key"), span._native, _addresses(sources), count, handle, seconds
+            _checks.text(key, "key"),
+            span._native,
+            _addresses(sources),
+            count,
+            handle,
+            seconds,
+            _checks.instance(may_stage, bool, "may_stage"),
         )
         return Handle(native, self)
 

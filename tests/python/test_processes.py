@@ -65,3 +65,14 @@ def test_the_direct_path_is_not_silently_given_up(peers):
     peers[0].send("key")
     with kv.Agent(path="direct") as receiver, pytest.raises(kv.Error, match="cannot be mapped"):
         receiver.receive("key", Rank().span, address).wait(30)
+
+
+def test_a_receive_may_be_exempt_from_the_direct_path(peers):
+    address, destination = peers[0].open(path="direct"), Rank()
+    peers[0].new_cache(Layout(), request=0)
+    peers[0].send("key")
+    with kv.Agent(path="direct") as receiver:
+        received = receiver.receive("key", destination.span, address, may_stage=True)
+        received.wait(30)
+    destination.check()
+    assert received.stats.path == "staged"

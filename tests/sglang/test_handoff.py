@@ -137,6 +137,13 @@ def test_a_retracted_request_is_computed_again(pair, dense, tokens):
     assert decode.count("moves", move="receive") == before + 3
 
 
+def test_only_the_cache_must_take_the_direct_path(pair, dense, tokens):
+    """No cache in host memory can take it. On a GPU, the messages around a cache still cannot."""
+    with together(decode := decode_server(dense.path, kvferry={"path": "direct"})):
+        error = error_of(hand_off, pair[0], decode, tokens(40), 2)
+    assert "/rows/0'" in error and "cannot be mapped" in error
+
+
 def test_no_prefill_engine_at_the_address(pair, tokens):
     prefill, decode = pair
     elsewhere = new_room(prefill) | {"bootstrap_port": prefill.port}

@@ -170,7 +170,8 @@ Handle Agent::receive(const std::string& key, const Span& span,
                          .span = data,
                          .sources = impl_->resolve(sources, options.receivers),
                          .receivers = options.receivers,
-                         .wait_for_send = to_duration(options.wait_for_send, "wait_for_send")};
+                         .wait_for_send = to_duration(options.wait_for_send, "wait_for_send"),
+                         .may_stage = options.may_stage};
   return mailbox.start(std::move(receive), options.stream);
 }
 

@@ -50,6 +50,7 @@ struct Receive {
   /// directly from GPUs.
   std::optional<int> pinned_through{};
   Duration wait_for_send{};
+  bool may_stage = false;  ///< Although the agent's path is `Path::direct`.
 
   /// The device that runs a direct copy from a cache on `source`.
   [[nodiscard]] Device reader(Device source) const {

@@ -167,9 +167,13 @@ class Receiver(BaseKVReceiver):
 
     def _receive(self, name: str, span: Span, sources: list[str], seconds: float) -> Handle:
         manager = self.kv_mgr
-        count = manager.rank.group_size
         return manager.agent.receive(
-            key(self._room, name), span, sources, receivers=count, wait_for_send=seconds
+            key(self._room, name),
+            span,
+            sources,
+            receivers=manager.rank.group_size,
+            wait_for_send=seconds,
+            may_stage=name.partition("/")[0] not in manager.caches,  # Messages are in host memory.
         )
 
     def _decline(self, name: str, sources: list[str]) -> None:

@@ -44,7 +44,8 @@ bool ReceivePlanner::try_to_plan(OpenReceive& receive) {
   }
   std::vector<Share> shares;
   try {
-    shares = elect_offered(sources, *receive.request.span, state_->options.path);
+    const Path path = receive.request.may_stage ? Path::automatic : state_->options.path;
+    shares = elect_offered(sources, *receive.request.span, path);
   } catch (const UncoveredError& error) {
     receive.straggler_deadline = kNever;  // Only a further offer can change the outcome.
     if (all_offered) table_->fail(receive, nullptr, error);
