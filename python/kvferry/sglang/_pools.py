@@ -70,7 +70,8 @@ class Pools:
 
     def span(self, cache: Cache, pages: Any, first_token: int, tokens: range) -> Span:
         """`pages` are SGLang's ids, from the page of `first_token` on."""
-        return cache.span(np.pad(pages, (first_token // self.page_size, 0)), tokens)
+        earlier = first_token // self.page_size
+        return cache.span(np.pad(pages, (earlier, 0)) if earlier else pages, tokens)
 
 
 def _planes(section: Section, views: _Views) -> list[Plane]:

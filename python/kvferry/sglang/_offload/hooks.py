@@ -21,6 +21,7 @@ _OVERRIDDEN = (
     "prefetch(self, req)",
     "match(self, key, req, result)",
     "_tail_hashes(self, key, result, device_hit_len)",
+    "_sync_restorable_prefix(self, restorable, num_pages, device_hit_pages)",
     "load_back(self, req)",
     "release_request(self, request)",
     "_offload_node(self, node_id, transfers)",

@@ -52,6 +52,12 @@ class TrackedRequest:
             self._context = None
             return []
 
+    def has_stored_all(self, tokens: int) -> bool:
+        """Whether a prefix of this length has nothing more for the store, as after a full hit."""
+        is_current = self._keys is not None and self._keys.context.model == self.model
+        only_rows = self.store.pools.sections == ["rows"]
+        return is_current and only_rows and tokens < self.stored_tokens + self.store.page_tokens
+
     def poll_lookup(self, request: Any) -> bool:
         """Starts or polls the lookup of the `wanted` tokens. Returns whether it has ended."""
         if self._is_connecting():

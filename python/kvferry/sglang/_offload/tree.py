@@ -61,6 +61,17 @@ class LinkedTree(UnifiedCacheLinkerWrapper):
         tracked.tree_key = key
         return [""] * pages
 
+    def _sync_restorable_prefix(
+        self, restorable: list[int], *, num_pages: int, device_hit_pages: int
+    ) -> Any:
+        """The longest hit of all ranks, and of any. SGLang's tensors would delay a single rank."""
+        if self._rank.group_size > 1:
+            return super()._sync_restorable_prefix(
+                restorable, num_pages=num_pages, device_hit_pages=device_hit_pages
+            )
+        longest = max((n for n in restorable if device_hit_pages < n <= num_pages), default=0)
+        return longest, longest
+
     def load_back(self, req: Any) -> Any:
         self.linker.request = req
         try:
@@ -102,12 +113,12 @@ class LinkedTree(UnifiedCacheLinkerWrapper):
         is_fresh = self._rank.staleness.note_insert(branch, known_tokens == 0, is_stale)
         if not (nodes and is_fresh) or len(key) < store.min_tokens or store.options.read_only:
             return
-        if not store.refresh():
+        tracked = self.linker.track(request)
+        if tracked.has_stored_all(len(key)) or not store.refresh():
             return
         paths = self.cache.tree_core.collect_path_info(list(nodes))
         ends = {node: path[-1].path_end for node, path in zip(nodes, paths, strict=True)}
         slots = self.cache.path_device_indices(max(ends, key=ends.__getitem__))
-        tracked = self.linker.track(request)
         puts = {ends[node]: put for node, put in nodes.items()}
         pages = self.linker.puts.plan(request, tracked, puts, slots)
         if pages and self.linker.events is not None:
@@ -134,6 +145,8 @@ class LinkedTree(UnifiedCacheLinkerWrapper):
             tracked.release()
 
     def _all_ranks_agree(self, is_true: bool) -> bool:
+        if self._rank.group_size == 1:
+            return is_true
         vote = torch.tensor(int(is_true))
         self.cache._all_reduce_attn_groups(vote, torch.distributed.ReduceOp.MIN)
         return bool(vote)
