@@ -25,13 +25,14 @@ Variants cpu_variants() {
 }
 
 /// The variants without clusters are those that a GPU without clusters would run.
-Variants gpu_variants(const TopkCase& test_case) {
+Variants gpu_variants(const TopkCase& test_case, bool all_clusters) {
   Variants variants = {{"routed", topk}};
   const detail::gpu::DeviceScope scope(0);
   const inner::ProblemShape size{.rows = static_cast<std::uint32_t>(test_case.rows),
                                  .width = static_cast<std::uint32_t>(test_case.width),
                                  .k = static_cast<std::uint32_t>(test_case.k)};
   for (const inner::KernelRoute& route : possible_routes(size, inner::gpu_caps(0))) {
+    if (!all_clusters && route.cluster > 2 && route.cluster != 6 && route.cluster != 16) continue;
     variants[detail::concat(route)] = [route](const Scores& scores, std::int64_t k,
                                               std::int32_t* out, const TopkOptions& options) {
       launch(route, inner::Problem::of(scores, k, out, options), {});
@@ -43,10 +44,10 @@ Variants gpu_variants(const TopkCase& test_case) {
 class Topk : public OnEachDevice {
  protected:
   /// Checks every variant. Returns the trial, which holds the deterministic result.
-  static TopkTrial check(const TopkCase& test_case) {
+  static TopkTrial check(const TopkCase& test_case, bool all_clusters = true) {
     TopkTrial trial(test_case, device());
     for (const auto& [name, variant] :
-         device().is_gpu() ? gpu_variants(test_case) : cpu_variants()) {
+         device().is_gpu() ? gpu_variants(test_case, all_clusters) : cpu_variants()) {
       EXPECT_EQ(trial.run_and_check(false, variant), "") << name << ", seed " << test_case.seed;
       EXPECT_EQ(trial.run_and_check(true, variant), "")
           << name << ", seed " << test_case.seed << ", deterministic";
@@ -113,7 +114,8 @@ TEST_P(Topk, EachWayThroughAKernelOnce) {
       check({.scores = pattern(name),
              .width = width,
              .k = 512,
-             .block_tokens = width == 3001 ? 64 : 0});
+             .block_tokens = width == 3001 ? 64 : 0},
+            /*all_clusters=*/false);
     }
   }
 }

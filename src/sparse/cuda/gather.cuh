@@ -10,6 +10,8 @@ namespace kvferry::detail::sparse {
 
 constexpr std::uint32_t kGatherThreads = 256;
 constexpr std::uint32_t kGatherWarps = kGatherThreads / kWarpSize;
+/// Beyond this many misses, several share each translated page of a typical layer.
+constexpr std::uint32_t kDenseMisses = 16384;
 
 struct GatherShared {
   CopyTarget target;
@@ -110,7 +112,8 @@ __device__ __forceinline__ std::uint32_t busy_blocks(const FetchCall& fetch, std
                                                      std::uint32_t misses) {
   if (misses <= 2 * blocks * kGatherWarps) return blocks;
   const bool most_rows_miss = 2 * misses > fetch.requests * fetch.wanted();
-  return max(1U, blocks / (most_rows_miss ? 2 : 4));
+  if (most_rows_miss) return max(1U, blocks / 2);
+  return max(1U, misses > kDenseMisses ? blocks * 5 / 16 : blocks / 4);
 }
 
 /// The grid has `blocks` blocks for each target.

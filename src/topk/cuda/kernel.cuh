@@ -184,11 +184,23 @@ class RowSelection {
   Row<Format> row_;
 };
 
+/// Brings the start of the block's row to the L2 cache. That is safe while an earlier kernel may
+/// still write the row, and hides some of the latency that dominates a short row's time.
+template <typename Format>
+__device__ __forceinline__ void prefetch_row(const Problem& problem) {
+  constexpr std::uint32_t kScoresEach = 8;
+  const std::uint32_t index = kScoresEach * threadIdx.x;
+  if (index >= problem.width) return;
+  const auto* scores = static_cast<const Format::Element*>(problem.scores);
+  prefetch_to_l2(scores + (problem.first_row + blockIdx.x) * problem.row_stride + index);
+}
+
 template <typename Format, std::uint32_t Threads, KernelRoute::Kind Kind>
 __global__ void __launch_bounds__(Threads, 1024 / Threads)
     select_rows(const __grid_constant__ KernelArgs problem) {
   extern __shared__ uint4 shared[];  // NOLINT: CUDA's own way to name it.
 #if defined(__CUDA_ARCH__) && __CUDA_ARCH__ >= 900
+  if constexpr (Kind == KernelRoute::Kind::registers) prefetch_row<Format>(problem);
   // This kernel never lets the next one start early: some of the engines' kernels read a selection
   // before they wait for the kernels ahead of them.
   cudaGridDependencySynchronize();
