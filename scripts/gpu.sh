@@ -6,7 +6,7 @@
 # The machine needs nvcc, CMake, Ninja, and a python3 with nanobind, NumPy, prometheus-client, rich, pytest,
 # pytest-timeout, Hypothesis, matplotlib, PyTorch and transformers. GoogleTest, libucx-cu13 and the optional NIXL
 # come from offline/ if scripts/pack-offline.sh has filled it, and otherwise from the machine.
-# One test skips without xxhash.
+# One test skips without xxhash. The benchmarks use offline/cache.bf16, if sample_cache.py made it.
 # Results go to $RESULTS (default: build/gpu/results).
 # $CUDAARCHS names the architectures to build for (default: the machine's GPU).
 set -euo pipefail
@@ -52,7 +52,9 @@ step_sanitize() {
 
 step_bench() {
   python3 -m kvferry demo
-  python3 -m kvferry bench --json "$results/bench.json" --plot "$results/bench.png"
+  local options=(--json "$results/bench.json" --plot "$results/bench.png")
+  [ ! -f offline/cache.bf16 ] || options+=(--cache-sample offline/cache.bf16)
+  python3 -m kvferry bench "${options[@]}"
 }
 
 [ $# -gt 0 ] || set -- build test sanitize bench
