@@ -169,6 +169,27 @@ def test_bench_writes_tables_json_and_a_plot(cli, small_model):
     assert files[3].read_bytes().startswith(b"\x89PNG")
 
 
+@pytest.mark.parametrize(("stop", "status"), [(KeyboardInterrupt(), 130), (kv.Error("broken"), 1)])
+def test_a_bench_that_stops_keeps_its_finished_tables(
+    cli, small_model, monkeypatch, capsys, stop, status
+):
+    def second_table(*_):
+        printed.append(capsys.readouterr().out)
+        raise stop
+
+    printed, file = [], small_model / "results.json"
+    options = ["--model", small_model, "--decode", "tp1", "--tokens", 64, "--json", file]
+    monkeypatch.setattr("kvferry._bench.load._ranks", second_table)
+    cli("bench", "load", "--device", "cpu", *options, status=status)
+    saved = file.read_text()
+    suites = json.loads(saved)["suites"]
+    assert list(suites) == ["load"] and suites["load"][0]["case"] in printed[0]
+
+    monkeypatch.setattr("kvferry._bench.load._requests", second_table)
+    cli("bench", "load", "--device", "cpu", *options, status=status)
+    assert file.read_text() == saved  # A run with no table leaves the file alone.
+
+
 def test_bench_load_latency_and_nixl(cli, small_model):
     options = ["--model", small_model, "--decode", "tp1", "--tokens", 64, "--device", "cpu"]
     suites = json.loads(cli("bench", "load", "latency", "nixl", *options, "--json"))["suites"]

@@ -18,7 +18,7 @@ from .._errors import Error
 from .._keys import page_keys
 from .._store import Store
 from .packing import TiledRank, Values, sample_contents
-from .results import BenchSetup, Result, ShowProgress, Tables
+from .results import BenchSetup, Result, ShowProgress, Table, Tables
 from .store import PAGE_TOKENS
 from .timing import wall_seconds
 
@@ -152,10 +152,10 @@ def _faults(master: Process, member: Host) -> Iterator[str]:
     yield "the master is gone"
 
 
-def cluster_tables(setup: BenchSetup, progress: ShowProgress) -> Tables:
+def cluster_tables(setup: BenchSetup, progress: ShowProgress) -> Iterator[Table]:
     if setup.scenario.tokens % PAGE_TOKENS:
         progress(f"cluster: left out; it needs --tokens to be a multiple of {PAGE_TOKENS}")
-        return {}
+        return
     geometry = setup.scenarios(_CASE)[0].sources[0]
     contents = sample_contents(setup.cache_sample)
     lent_requests = 2 * (_TURNS * len(contents) + 1)
@@ -188,4 +188,4 @@ def cluster_tables(setup: BenchSetup, progress: ShowProgress) -> Tables:
         for state in _faults(master, near):
             progress(f"cluster: {state}")
             tables["a failing cluster"] += _local_moves(state, work, server, member, alone)
-    return tables
+    yield from tables.items()

@@ -9,7 +9,7 @@ from .. import _baselines
 from .._cli import console
 from .._policy import CopyPolicy
 from .fragments import Fragments, HostAndGpuMemory
-from .results import BenchSetup, Result, ShowProgress, Tables
+from .results import BenchSetup, Result, ShowProgress, Table, Tables
 from .timing import wall_seconds
 
 _SIZES = (256, 656, *(kib << 10 for kib in (1, 4, 16, 32, 64, 128, 256, 1024, 4096, 16384, 65536)))
@@ -67,23 +67,22 @@ def _policy(tables: Tables) -> Iterator[Result]:
         yield Result(f"{name}={size}", size, size / batch / 1e9, details=details)
 
 
-def host_tables(setup: BenchSetup, progress: ShowProgress) -> Tables:
+def host_tables(setup: BenchSetup, progress: ShowProgress) -> Iterator[Table]:
     if setup.device != "cuda":
         progress("host: left out; it needs a GPU")
-        return {}
+        return
     memory = HostAndGpuMemory()
     tables: Tables = {}
     for name, to_gpu in (("host to GPU", True), ("host from GPU", False)):
         progress(name)
         tables[name] = [_measure(Fragments(memory, size, to_gpu)) for size in _SIZES]
-    tables["host policy for this machine"] = list(_policy(tables))
+    yield from tables.items()
+    yield "host policy for this machine", list(_policy(tables))
     if find_spec("torch") is None:
         progress("host: matrix products are left out; they need torch")
-        return tables
+        return
     from .interference import interference_results
 
     progress("host: beside matrix products")
-    tables["host beside matrix products"] = list(
-        interference_results(Fragments(memory, 1 << 20, True))
-    )
-    return tables
+    fragments = Fragments(memory, 1 << 20, True)
+    yield "host beside matrix products", list(interference_results(fragments))

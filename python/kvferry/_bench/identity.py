@@ -15,7 +15,7 @@ import numpy as np
 
 from .._engine.file_digests import FileSet, FileStamp, hashing_threads
 from .._engine.keys import KeyContext, MediaItem, RequestKeys
-from .results import BenchSetup, Result, ShowProgress, Tables
+from .results import BenchSetup, Result, ShowProgress, Table
 from .timing import medians, wall_seconds
 
 _FILE_BYTES = 512 << 20
@@ -112,10 +112,10 @@ def _fingerprint(device: str) -> Result:
     return Result("check for new weights", size, seconds)
 
 
-def identity_tables(setup: BenchSetup, progress: ShowProgress) -> Tables:
+def identity_tables(setup: BenchSetup, progress: ShowProgress) -> Iterator[Table]:
     progress("hashing weights")
     with TemporaryDirectory(prefix="kvferry-bench-", dir=Path.cwd()) as folder:
         hashing = list(_hashing(Path(folder)))
+    yield "hashing weights", hashing
     progress("keys and fingerprints")
-    naming = [*_keys(), *([_fingerprint(setup.device)] if find_spec("torch") else [])]
-    return {"hashing weights": hashing, "naming": naming}
+    yield "naming", [*_keys(), *([_fingerprint(setup.device)] if find_spec("torch") else [])]

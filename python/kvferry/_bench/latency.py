@@ -16,7 +16,7 @@ from .._copy import copy
 from .._errors import Error, PeerLost
 from .._libraries import packaged_nixl
 from .local import elected_sources
-from .results import BenchSetup, Result, ShowProgress, Tables
+from .results import BenchSetup, Result, ShowProgress, Table, Tables
 from .transfers import timed
 
 _BLOCK_CASES = (("minimax-m3", "dep2", "tep2"), ("llama-3-70b", "tp4", "tp8"))
@@ -103,7 +103,7 @@ def _killed(cluster: Cluster, scenario: Scenario, name: str) -> Result:
     return Result(name, scenario.bytes, cluster.decode[0].finish() - start)
 
 
-def latency_tables(setup: BenchSetup, progress: ShowProgress) -> Tables:
+def latency_tables(setup: BenchSetup, progress: ShowProgress) -> Iterator[Table]:
     tables: Tables = {"last layer": [], "one block": [], "idle": [], "killed peer": []}
     scenario = setup.scenario
     routes = [*((path, "auto") for path in setup.paths), ("staged", "tcp")]
@@ -126,7 +126,7 @@ def latency_tables(setup: BenchSetup, progress: ShowProgress) -> Tables:
             if scenario.model.layers > 1:
                 tables["killed peer"].append(_killed(cluster, scenario, name))
     tables["one block"] = list(_blocks(setup, progress))
-    return tables
+    yield from tables.items()
 
 
 def _blocks(setup: BenchSetup, progress: ShowProgress) -> Iterator[Result]:

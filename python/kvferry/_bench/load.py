@@ -14,7 +14,7 @@ from .._cli.layouts import parse_layout
 from .._cli.processes import call_all
 from .._completions import Completions
 from .._models import PRESETS
-from .results import BenchSetup, Result, ShowProgress, Tables
+from .results import BenchSetup, Result, ShowProgress, Table
 
 _REQUESTS = 64
 _SMALL_SAMPLES = 200
@@ -142,5 +142,6 @@ def _ranks(setup: BenchSetup, progress: ShowProgress) -> Iterator[Result]:
     yield Result(name, sum(stats.bytes for _, stats in received), times[1], details=details)
 
 
-def load_tables(setup: BenchSetup, progress: ShowProgress) -> Tables:
-    return {"load": list(_requests(setup, progress)), "ranks": list(_ranks(setup, progress))}
+def load_tables(setup: BenchSetup, progress: ShowProgress) -> Iterator[Table]:
+    yield "load", list(_requests(setup, progress))
+    yield "ranks", list(_ranks(setup, progress))

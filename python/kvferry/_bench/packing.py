@@ -16,7 +16,7 @@ from .._cli.processes import call_all
 from .._errors import Error, InvalidArgument
 from .._keys import page_keys
 from .._store import Store
-from .results import BenchSetup, Result, ShowProgress, Tables
+from .results import BenchSetup, Result, ShowProgress, Table
 from .store import PAGE_TOKENS, await_pinned, timed_move
 from .timing import noise_buffer
 
@@ -152,22 +152,24 @@ def _over_tcp(geometry: RankGeometry, device: str, contents: dict[str, Values]) 
             )
 
 
-def packing_tables(setup: BenchSetup, progress: ShowProgress) -> Tables:
+def packing_tables(setup: BenchSetup, progress: ShowProgress) -> Iterator[Table]:
     if setup.scenario.tokens % PAGE_TOKENS:
         progress(f"packing: left out; it needs --tokens to be a multiple of {PAGE_TOKENS}")
-        return {}
+        return
     geometry = setup.scenarios(_CASE)[0].sources[0]
     require_host_memory([geometry] * (_REQUESTS_IN_POOL + 4), setup.device)
     contents = sample_contents(setup.cache_sample)
-    tables: Tables = {"packing in the store": [], "packing over TCP": []}
     moves = StoreMoves(geometry, setup.device)
+    in_store: list[Result] = []
     for name, values in contents.items():
         moves.fill(values)
         for pack, way in ((True, "packed"), (False, "not packed")):
             progress(f"packing: {name}, {way}")
-            tables["packing in the store"] += moves.results(f"{name}, {way}", pack=pack)
+            in_store += moves.results(f"{name}, {way}", pack=pack)
     del moves
+    yield "packing in the store", in_store
+    over_tcp: list[Result] = []
     for device in dict.fromkeys((setup.device, "cpu")):
         progress("packing: over TCP")
-        tables["packing over TCP"] += _over_tcp(geometry, device, contents)
-    return tables
+        over_tcp += _over_tcp(geometry, device, contents)
+    yield "packing over TCP", over_tcp

@@ -56,4 +56,7 @@ class Result:
         return None if self.baseline_seconds is None else self.seconds / self.baseline_seconds
 
 
+Table = tuple[str, list[Result]]
+"""A title and its rows. A suite yields each table as soon as it is complete."""
+
 Tables = dict[str, list[Result]]

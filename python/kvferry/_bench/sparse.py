@@ -11,7 +11,7 @@ import numpy as np
 
 from .._hot_cache import HotCache
 from .._topk import topk
-from .results import BenchSetup, Result, ShowProgress, Tables
+from .results import BenchSetup, Result, ShowProgress, Table
 from .sparse_shapes import BLOCK_TOKENS, PERSISTENT_SHARE, ROW_BYTES, SLOTS, TOKENS, K, latents
 
 _STEPS = 100
@@ -77,16 +77,15 @@ def _hit_rates(
         yield Result(f"{overlap:.0%} of rows selected again", size, seconds, details=details)
 
 
-def sparse_tables(setup: BenchSetup, progress: ShowProgress) -> Tables:
+def sparse_tables(setup: BenchSetup, progress: ShowProgress) -> Iterator[Table]:
     if setup.device == "cuda" and find_spec("torch") is not None:
         from . import sparse_gpu as gpu
 
         bench = gpu.SparseBench()
-        return {
-            "sparse": list(bench.fetches(progress)),
-            "sparse step": list(bench.steps(progress)),
-            "sparse hits": list(_hit_rates(bench.host, gpu.to_device, progress)),
-        }
+        yield "sparse", list(bench.fetches(progress))
+        yield "sparse step", list(bench.steps(progress))
+        yield "sparse hits", list(_hit_rates(bench.host, gpu.to_device, progress))
+        return
     progress("sparse: only hit rates; the other tables need a GPU and torch")
     host = np.ones((TOKENS // BLOCK_TOKENS, BLOCK_TOKENS, ROW_BYTES), np.uint8)
-    return {"sparse hits": list(_hit_rates(host, np.asarray, progress))}
+    yield "sparse hits", list(_hit_rates(host, np.asarray, progress))

@@ -1,7 +1,7 @@
 """The `steps` suite: the top-k's share of whole steps in vLLM, at 128K tokens of context."""
 
 import re
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from importlib.util import find_spec
 from pathlib import Path
 from tempfile import TemporaryDirectory
@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 from .._cli.processes import RemoteObject, stop_all
 from .._errors import InvalidArgument
-from .results import BenchSetup, Result, ShowProgress, Tables
+from .results import BenchSetup, Result, ShowProgress, Table
 from .serving.model import write_random_model
 
 # DeepSeek V3.2's first three layers, which have no experts, and a small vocabulary.
@@ -49,12 +49,12 @@ def _result(case: str, own: StepTime, ordered: StepTime, theirs: StepTime) -> Re
     return Result(case, 0, own.all, "vLLM", theirs.all, details)
 
 
-def step_tables(setup: BenchSetup, progress: ShowProgress) -> Tables:
+def step_tables(setup: BenchSetup, progress: ShowProgress) -> Iterator[Table]:
     if setup.device != "cuda" or find_spec("vllm") is None:
         raise InvalidArgument("the suite 'steps' needs a GPU, and vllm in this environment")
     from .steps_gpu import ProfiledEngine
 
-    times, on_scores = [], []
+    times = []
     with TemporaryDirectory(prefix="kvferry-bench-") as folder:
         write_random_model(_MODEL, Path(folder), setup.device)
         for mode in ("1", "deterministic", "0"):
@@ -64,8 +64,8 @@ def step_tables(setup: BenchSetup, progress: ShowProgress) -> Tables:
                 profiles = engine.call("profile_steps")
                 times.append({case: step_time(*profile) for case, profile in profiles.items()})
                 if mode == "0":
-                    on_scores = engine.call("select_from_own_scores")
+                    yield "steps", [_result(c, *(each[c] for each in times)) for c in profiles]
+                    progress("steps: top-k on the model's scores")
+                    yield "topk on the model's scores", engine.call("select_from_own_scores")
             finally:
                 stop_all([engine], timeout=10)
-    steps = [_result(case, *(each[case] for each in times)) for case in times[0]]
-    return {"steps": steps, "topk on the model's scores": on_scores}

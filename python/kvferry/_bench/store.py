@@ -22,7 +22,7 @@ from .._handle import Handle
 from .._keys import page_keys
 from .._store import Store, store_options
 from .local import elected_sources
-from .results import BenchSetup, Result, ShowProgress, Tables
+from .results import BenchSetup, Result, ShowProgress, Table, Tables
 from .store_index import index_results
 from .timing import TimedCall, medians, noise_buffer, wall_seconds
 
@@ -247,10 +247,10 @@ def _from_disk(request: StoreWorkload) -> Result:
     return Result(case, span.bytes, seconds, "plain read", baseline, {"read bytes": promoted})
 
 
-def store_tables(setup: BenchSetup, progress: ShowProgress) -> Tables:
+def store_tables(setup: BenchSetup, progress: ShowProgress) -> Iterator[Table]:
     if setup.scenario.tokens % PAGE_TOKENS:
         progress(f"store: left out; it needs --tokens to be a multiple of {PAGE_TOKENS}")
-        return {}
+        return
     tables: Tables = {"store": [], "store first layer": [], "store from disk": []}
     for scenario in setup.scenarios(*_CASES):
         progress(f"store: {scenario.name}")
@@ -271,6 +271,7 @@ def store_tables(setup: BenchSetup, progress: ShowProgress) -> Tables:
             progress("store: from disk")
             tables["store from disk"].append(_from_disk(request))
         del request
+    yield from tables.items()
     progress("store: lookups")
-    tables["store lookup"] = list(_lookups())
-    return tables | {"store index": list(index_results(progress)) if setup.standard else []}
+    yield "store lookup", list(_lookups())
+    yield "store index", list(index_results(progress)) if setup.standard else []

@@ -23,7 +23,9 @@ from . import (
     topk,
     transfers,
 )
-from .results import BenchSetup, Result, ShowProgress, Tables
+from .results import BenchSetup, Result, ShowProgress, Table, Tables
+
+Suite = Callable[[BenchSetup, ShowProgress], Iterator[Table]]
 
 
 def _one_table(
@@ -31,8 +33,19 @@ def _one_table(
     suite: Callable[[BenchSetup, ShowProgress], Iterator[Result]],
     setup: BenchSetup,
     progress: ShowProgress,
-) -> Tables:
-    return {name: list(suite(setup, progress))}
+) -> Iterator[Table]:
+    yield name, list(suite(setup, progress))
+
+
+def _tables_of(suite: Suite, setup: BenchSetup) -> Iterator[Table]:
+    """Shows the suite's progress only while it measures, so that a table can be printed."""
+    tables = suite(setup, lambda step: show(step))
+    while True:
+        with console.progress() as show:
+            table = next(tables, None)
+        if table is None:
+            return
+        yield table
 
 
 def bench(names: Iterable[str], setup: BenchSetup, files: ResultFiles) -> None:
@@ -44,7 +57,7 @@ def bench(names: Iterable[str], setup: BenchSetup, files: ResultFiles) -> None:
         "designs": designs.designs_suite,
         "nixl": nixl.nixl_suite,
     }
-    suites: dict[str, Callable[[BenchSetup, ShowProgress], Tables]] = {
+    suites: dict[str, Suite] = {
         **{name: partial(_one_table, name, suite) for name, suite in simple.items()},
         "load": load.load_tables,
         "latency": latency.latency_tables,
@@ -65,12 +78,19 @@ def bench(names: Iterable[str], setup: BenchSetup, files: ResultFiles) -> None:
     if files.leaves_stdout_free:
         console.plain().print(f"{setup.scenario.tokens:,} tokens, on {machine}\n")
     results: Tables = {}
-    for name in dict.fromkeys(names):
-        with console.progress() as progress:
-            tables = suites[name](setup, progress)
-        results |= tables
-        if files.leaves_stdout_free:
-            for title, table in tables.items():
-                report.print_suite(title, table)
-    document = report.to_json(results, machine, setup.scenario.tokens)
-    files.write(document, partial(report.plot, results, machine))
+
+    def write_files() -> None:
+        document = report.to_json(results, machine, setup.scenario.tokens)
+        files.write(document, partial(report.plot, results, machine))
+
+    try:
+        for name in dict.fromkeys(names):
+            for title, rows in _tables_of(suites[name], setup):
+                results[title] = rows
+                if files.leaves_stdout_free:
+                    report.print_suite(title, rows)
+    except BaseException:
+        if results:  # A failure or an interrupt must not cost the tables before it.
+            write_files()
+        raise
+    write_files()

@@ -9,7 +9,7 @@ import numpy as np
 
 from .._topk import topk
 from .optional_peers import leaving_out_if_broken
-from .results import BenchSetup, Result, ShowProgress, Tables
+from .results import BenchSetup, Result, ShowProgress, Table
 from .timing import medians, wall_seconds
 
 _CPU_WIDTH = 65536
@@ -30,21 +30,24 @@ def _on_cpu(progress: ShowProgress) -> Iterator[Result]:
             yield Result(name, batches[0].nbytes, own, "numpy.argpartition", numpy)
 
 
-def topk_tables(setup: BenchSetup, progress: ShowProgress) -> Tables:
-    tables = {}
+def _gpu_tables(progress: ShowProgress) -> Iterator[Table]:
+    from . import topk_gpu as gpu
+    from .graphs import GraphTimer
+    from .indexer_gpu import indexer_table
+
+    timer = GraphTimer()
+    yield "topk", list(gpu.cells(timer, progress))
+    for table in (gpu.inputs, gpu.uses, gpu.eager, gpu.domains):
+        yield f"topk {table.__name__}", list(table(timer, progress))
+    if find_spec("vllm") is not None:
+        with leaving_out_if_broken("vLLM's indexer"):
+            yield "topk indexer", list(indexer_table(timer, progress))
+
+
+def topk_tables(setup: BenchSetup, progress: ShowProgress) -> Iterator[Table]:
     if setup.device == "cuda":
         if find_spec("torch") is None:
             progress("topk: the GPU is left out; its benchmarks need torch")
         else:
-            from . import topk_gpu as gpu
-            from .graphs import GraphTimer
-            from .indexer_gpu import indexer_table
-
-            timer = GraphTimer()
-            tables["topk"] = list(gpu.cells(timer, progress))
-            for table in (gpu.inputs, gpu.uses, gpu.eager, gpu.domains):
-                tables[f"topk {table.__name__}"] = list(table(timer, progress))
-            if find_spec("vllm") is not None:
-                with leaving_out_if_broken("vLLM's indexer"):
-                    tables["topk indexer"] = list(indexer_table(timer, progress))
-    return tables | {"topk cpu": list(_on_cpu(progress))}
+            yield from _gpu_tables(progress)
+    yield "topk cpu", list(_on_cpu(progress))
