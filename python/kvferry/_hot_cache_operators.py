@@ -4,7 +4,7 @@ Each operator declares the hot cache's arrays as changed in place. That keeps a 
 dropping a call, and from moving it past another call or past attention's reads.
 
 In place of a view it names the whole tensor. Inductor reads and writes the wrong memory when it
-copies a changed input that starts within its storage (seen in PyTorch 2.11 and 2.16).
+copies a changed input that has a storage offset (seen in PyTorch 2.11 and 2.16).
 """
 
 import warnings
@@ -52,7 +52,9 @@ class TracedCalls:
         }
         self.all = _wholes(arrays.values())
         # PyTorch forgets the whole of a view that is detached, or that has another type.
-        self.can_be_traced = all(whole.storage_offset() == 0 for whole in self.all)
+        storages = {whole.untyped_storage().data_ptr() for whole in self.all}
+        are_apart = len(storages) == len(self.all)
+        self.can_be_traced = are_apart and all(whole.storage_offset() == 0 for whole in self.all)
         self._number = next(_numbers)
         _BY_NUMBER[self._number] = self
 

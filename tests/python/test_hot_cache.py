@@ -167,7 +167,7 @@ def test_requests_come_and_go_in_one_compiled_graph(device, backend, dynamic):
 
 @pytest.mark.parametrize("device", DEVICES)
 @pytest.mark.parametrize("backend", ["aot_eager", "inductor"])
-@pytest.mark.parametrize("layout", ["apart", "one tensor", "views", "detached"])
+@pytest.mark.parametrize("layout", ["apart", "one tensor", "views", "detached", "one detached"])
 def test_a_compiled_graph_reads_the_hot_cache_in_the_programs_order(device, backend, layout):
     """With two slots, each fetch evicts the rows that attention has just read."""
     host = torch.arange(32.0).view(2, 4, 4, 1)
@@ -175,6 +175,8 @@ def test_a_compiled_graph_reads_the_hot_cache_in_the_programs_order(device, back
     whole = torch.zeros(2, 1, 2, 1, device=device)
     make = {"apart": torch.clone, "detached": torch.detach}.get(layout, lambda layer: layer)
     arrays = [make(layer) for layer in whole]
+    if layout == "one detached":
+        arrays[0] = arrays[0].detach()
     hot = kv.HotCache(describe({"a": host}), describe({"a": arrays}), slots=2, k=2, shared=[[0, 1]])
 
     def attend(layer, slots):
@@ -190,7 +192,7 @@ def test_a_compiled_graph_reads_the_hot_cache_in_the_programs_order(device, back
         return torch.cat([before_write, after_write, second])
 
     torch.compiler.reset()
-    compiled = torch.compile(step, fullgraph=layout != "detached", backend=backend)
+    compiled = torch.compile(step, fullgraph="detached" not in layout, backend=backend)
     indices, lengths, table = (torch.tensor(n, device=device) for n in ([[6, 7]], [8], [[3, 1]]))
     for last, new in ((23, -1), (-1, -2)):
         row = torch.full((1, 1), float(new), device=device)
@@ -200,24 +202,26 @@ def test_a_compiled_graph_reads_the_hot_cache_in_the_programs_order(device, back
 
 
 @pytest.mark.parametrize("device", DEVICES)
-def test_a_compiled_decode_step_works_in_place(device):
+@pytest.mark.parametrize("views", [False, True])
+def test_a_compiled_decode_step_works_in_place(device, views):
     decode = Decode(device)
-    arrays = [layer.clone() for layer in decode.slots["scale"]]
+    arrays = [layer if views else layer.clone() for layer in decode.slots["scale"]]
     hot = kv.HotCache(decode.cache, describe({"scale": arrays}), slots=SLOTS, k=K, next_n=NEXT_N)
     rows, seats = arrays[0][0, : SEATS * NEXT_N].clone(), torch.arange(SEATS, device=device)
 
-    def step(indices):
+    def step(indices, rows):
         hot.invalidate(seats, decode.lengths)
         for layer, array in enumerate(arrays):
             hot.write(layer, rows, **decode.batch)
             attended = array.flatten(0, 1)[hot.fetch(layer, indices, **decode.batch)]
-            indices = attended[..., 0].int() % 60
+            indices, rows = attended[..., 0].int() % 60, attended[:, 0].contiguous()
         return indices
 
     indices = decode.indices()
     with warnings.catch_warnings():
         warnings.filterwarnings("error", "the compiled graph copies")
-        assert torch.equal(torch.compile(step, fullgraph=True)(indices), step(indices))
+        compiled = torch.compile(step, fullgraph=True)
+        assert torch.equal(compiled(indices, rows), step(indices, rows))
 
 
 def test_a_call_that_names_a_stream_breaks_the_graph():
