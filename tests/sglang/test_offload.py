@@ -46,6 +46,14 @@ def test_only_what_the_engine_lacks_is_restored(engine, dense, tokens):
     assert engine.count("bytes", move="restore") - before == (192 - 16) * TOKEN_BYTES
 
 
+@pytest.mark.parametrize(("length", "stored"), [(95, 64), (96, 96)])
+def test_a_page_that_follows_a_full_hit_is_stored(engine, dense, tokens, length, stored):
+    prompt = tokens(130)
+    engine.restored_tokens(dense, prompt[:65], 1)
+    assert engine.restored_tokens(dense, prompt[:length], 1) == 64
+    assert engine.restored_tokens(dense, prompt) == stored
+
+
 def test_a_later_turn_hits_the_reply_too(engine, dense, tokens):
     first = tokens(50)
     second = first + engine.generate(first, 60).tokens + tokens(10, seed=1)

@@ -64,7 +64,7 @@ class LinkedTree(UnifiedCacheLinkerWrapper):
     def _sync_restorable_prefix(
         self, restorable: list[int], *, num_pages: int, device_hit_pages: int
     ) -> Any:
-        """The longest hit of all ranks, and of any. SGLang's tensors would delay a single rank."""
+        """The longest hit that all ranks have, and that any has. One rank needs no reduction."""
         if self._rank.group_size > 1:
             return super()._sync_restorable_prefix(
                 restorable, num_pages=num_pages, device_hit_pages=device_hit_pages
