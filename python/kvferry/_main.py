@@ -3,8 +3,10 @@
 import argparse
 import io
 import os
+import signal
 import sys
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 
 from . import _core
 from ._cli.cluster import Scenario
@@ -43,6 +45,16 @@ def _size(text: str | None, option: str) -> int | None:
     return None if text is None else parse_size(text, option)
 
 
+@contextmanager
+def _cleaning_up_on_sigterm() -> Iterator[None]:
+    """Makes SIGTERM an exception, so that engines are stopped and finished tables are written."""
+    previous = signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))
+    try:
+        yield
+    finally:
+        signal.signal(signal.SIGTERM, previous)
+
+
 # The commands are imported late because each rank's process imports this package too.
 def _plan(arguments: argparse.Namespace) -> None:
     from ._cli.plan import show_plan
@@ -62,6 +74,7 @@ def _demo(arguments: argparse.Namespace) -> None:
     )
 
 
+@_cleaning_up_on_sigterm()
 def _bench(arguments: argparse.Namespace) -> None:
     from ._bench.packing import read_sample
     from ._bench.results import BenchSetup
@@ -150,6 +163,7 @@ def _purge(arguments: argparse.Namespace) -> None:
     purge(arguments.address, arguments.model)
 
 
+@_cleaning_up_on_sigterm()
 def _replay(arguments: argparse.Namespace) -> None:
     from ._cli.replay import replay
     from ._cli.trace import read_trace

@@ -1,6 +1,7 @@
 """kvferry demo, plan and bench."""
 
 import json
+import signal
 import subprocess
 import sys
 from dataclasses import replace
@@ -15,6 +16,7 @@ from kvferry._cli import cluster
 from kvferry._cli.layouts import parse_layout
 from kvferry._cli.rank import SyntheticRank
 from kvferry._libraries import packaged_nixl
+from kvferry._main import main
 from kvferry._models import PRESETS
 
 SMALL = {"num_hidden_layers": 3, "num_attention_heads": 4, "hidden_size": 64}
@@ -190,11 +192,24 @@ def test_a_bench_that_stops_keeps_its_finished_tables(
     assert file.read_text() == saved  # A run with no table leaves the file alone.
 
 
+def test_a_bench_that_is_terminated_keeps_its_finished_tables(small_model, monkeypatch):
+    def second_table(*_):
+        signal.raise_signal(signal.SIGTERM)
+
+    file, handler = small_model / "results.json", signal.getsignal(signal.SIGTERM)
+    options = ["--model", str(small_model), "--decode", "tp1", "--tokens", "64", "--device", "cpu"]
+    monkeypatch.setattr("kvferry._bench.load._ranks", second_table)
+    with pytest.raises(SystemExit, match="143"):
+        main(["bench", "load", *options, "--json", str(file)])
+    assert list(json.loads(file.read_text())["suites"]) == ["load"]
+    assert signal.getsignal(signal.SIGTERM) == handler
+
+
 def test_bench_load_latency_and_nixl(cli, small_model):
     options = ["--model", small_model, "--decode", "tp1", "--tokens", 64, "--device", "cpu"]
     suites = json.loads(cli("bench", "load", "latency", "nixl", *options, "--json"))["suites"]
     nixl = suites.pop("nixl")
-    assert list(suites) == ["load", "ranks", "last layer", "one block", "idle", "killed peer"]
+    assert list(suites) == ["load", "ranks", "last layer", "idle", "killed peer", "one block"]
     assert all(suites.values()) and len(nixl) == (4 if packaged_nixl() else 0)
 
 

@@ -11,6 +11,7 @@ from statistics import median
 
 import numpy as np
 
+from .._cli import console
 from .._cli.cluster import require_host_memory
 from .._cli.geometry import RankGeometry
 from .._cli.local_fleet import Host, LocalFleet, Process
@@ -18,7 +19,7 @@ from .._errors import Error
 from .._keys import page_keys
 from .._store import Store
 from .packing import TiledRank, Values, sample_contents
-from .results import BenchSetup, Result, ShowProgress, Table, Tables
+from .results import BenchSetup, Result, ShowProgress, Table
 from .store import PAGE_TOKENS
 from .timing import wall_seconds
 
@@ -154,14 +155,13 @@ def _faults(master: Process, member: Host) -> Iterator[str]:
 
 def cluster_tables(setup: BenchSetup, progress: ShowProgress) -> Iterator[Table]:
     if setup.scenario.tokens % PAGE_TOKENS:
-        progress(f"cluster: left out; it needs --tokens to be a multiple of {PAGE_TOKENS}")
+        console.note(f"cluster: left out; it needs --tokens to be a multiple of {PAGE_TOKENS}")
         return
     geometry = setup.scenarios(_CASE)[0].sources[0]
     contents = sample_contents(setup.cache_sample)
     lent_requests = 2 * (_TURNS * len(contents) + 1)
     require_host_memory([geometry] * (lent_requests + 12), "cpu")
     work = _Workload(geometry, setup.device)
-    tables: Tables = {"restore from another host": [], "cluster miss": [], "a failing cluster": []}
     with LocalFleet(2) as fleet:
         master = fleet.start_master()
         near, far = fleet.hosts
@@ -171,12 +171,13 @@ def cluster_tables(setup: BenchSetup, progress: ShowProgress) -> Iterator[Table]
         writer = fleet.enter_context(Store.connect(far.socket, pack=True))
         reader = fleet.enter_context(Store.connect(near.socket))
         baseline = _baseline_reader(fleet, near, work.bytes)
+        restores = []
         for name, values in contents.items():
             progress(f"cluster: {name}")
             work.fill(values)
-            result = _remote_restore(name, work, writer, reader, baseline)
-            tables["restore from another host"].append(result)
-        tables["cluster miss"].append(_miss(work, reader))
+            restores.append(_remote_restore(name, work, writer, reader, baseline))
+        yield "restore from another host", restores
+        yield "cluster miss", [_miss(work, reader)]
 
         server.kill()
         server.wait()
@@ -185,7 +186,8 @@ def cluster_tables(setup: BenchSetup, progress: ShowProgress) -> Iterator[Table]
         address = near.socket.with_name("alone.sock")
         near.await_serving(near.start(sys.executable, "-m", "kvferry", "serve", address, *sizes))
         member, alone = (fleet.enter_context(Store.connect(at)) for at in (near.socket, address))
+        local_moves: list[Result] = []
         for state in _faults(master, near):
             progress(f"cluster: {state}")
-            tables["a failing cluster"] += _local_moves(state, work, server, member, alone)
-    yield from tables.items()
+            local_moves += _local_moves(state, work, server, member, alone)
+    yield "a failing cluster", local_moves

@@ -4,6 +4,7 @@ from collections.abc import Iterator
 from importlib.util import find_spec
 from typing import Any
 
+from .._cli import console
 from .._cli.cluster import Cluster
 from .._cli.geometry import BlockSection, RankGeometry, Slab
 from .._libraries import packaged_ucx
@@ -59,7 +60,7 @@ def _torch_seconds(source: RankGeometry, destination: RankGeometry, device: str)
 def designs_suite(setup: BenchSetup, progress: ShowProgress) -> Iterator[Result]:
     sources, destination = elected_sources(setup.scenario), setup.scenario.destinations[0]
     if len(sources) != 1:
-        progress("designs: left out, since they need a decode rank that has just one source")
+        console.note("designs: left out, since they need a decode rank that has just one source")
         return
     size = setup.scenario.bytes
     plain = PlainCopy(size, setup.device).seconds()
@@ -84,7 +85,7 @@ def designs_suite(setup: BenchSetup, progress: ShowProgress) -> Iterator[Result]
             cluster.check()
             yield result("staging from a pointer list", listed, 1)
         else:
-            progress("designs: those on UCX are left out; they need kvferry[bench]")
+            console.note("designs: those on UCX are left out; they need kvferry[bench]")
         progress("designs: staging from a plan")
         seconds, stats = timed(cluster, setup, "staged")
         yield result("staging from a plan (kvferry)", seconds, stats.chunks)

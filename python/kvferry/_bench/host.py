@@ -69,17 +69,17 @@ def _policy(tables: Tables) -> Iterator[Result]:
 
 def host_tables(setup: BenchSetup, progress: ShowProgress) -> Iterator[Table]:
     if setup.device != "cuda":
-        progress("host: left out; it needs a GPU")
+        console.note("host: left out; it needs a GPU")
         return
     memory = HostAndGpuMemory()
     tables: Tables = {}
     for name, to_gpu in (("host to GPU", True), ("host from GPU", False)):
         progress(name)
         tables[name] = [_measure(Fragments(memory, size, to_gpu)) for size in _SIZES]
-    yield from tables.items()
+        yield name, tables[name]
     yield "host policy for this machine", list(_policy(tables))
     if find_spec("torch") is None:
-        progress("host: matrix products are left out; they need torch")
+        console.note("host: matrix products are left out; they need torch")
         return
     from .interference import interference_results
 

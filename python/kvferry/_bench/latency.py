@@ -104,7 +104,7 @@ def _killed(cluster: Cluster, scenario: Scenario, name: str) -> Result:
 
 
 def latency_tables(setup: BenchSetup, progress: ShowProgress) -> Iterator[Table]:
-    tables: Tables = {"last layer": [], "one block": [], "idle": [], "killed peer": []}
+    tables: Tables = {"last layer": [], "idle": [], "killed peer": []}
     scenario = setup.scenario
     routes = [*((path, "auto") for path in setup.paths), ("staged", "tcp")]
     routes += [("staged", "nixl")] * bool(packaged_nixl())
@@ -125,8 +125,8 @@ def latency_tables(setup: BenchSetup, progress: ShowProgress) -> Iterator[Table]
             tables["idle"].append(Result(name, 0, busiest, details=dict(share)))
             if scenario.model.layers > 1:
                 tables["killed peer"].append(_killed(cluster, scenario, name))
-    tables["one block"] = list(_blocks(setup, progress))
     yield from tables.items()
+    yield "one block", list(_blocks(setup, progress))
 
 
 def _blocks(setup: BenchSetup, progress: ShowProgress) -> Iterator[Result]:

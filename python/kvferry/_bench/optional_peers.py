@@ -1,8 +1,9 @@
 """Keeps a peer that is installed but cannot run from costing a benchmark all of its tables."""
 
-import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
+
+from .._cli import console
 
 broken_peers: set[str] = set()
 """These are not tried again, since a failed compilation may take a minute."""
@@ -14,4 +15,4 @@ def leaving_out_if_broken(name: str) -> Iterator[None]:
         yield
     except Exception as error:
         broken_peers.add(name)
-        print(f"kvferry: {name} is left out from here on: {error!r}", file=sys.stderr)
+        console.note(f"kvferry: {name} is left out from here on: {error!r}")

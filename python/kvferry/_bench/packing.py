@@ -10,6 +10,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from .. import _baselines
+from .._cli import console
 from .._cli.cluster import Cluster, RankWorker, require_host_memory
 from .._cli.geometry import RankGeometry, Slab
 from .._cli.processes import call_all
@@ -154,7 +155,7 @@ def _over_tcp(geometry: RankGeometry, device: str, contents: dict[str, Values]) 
 
 def packing_tables(setup: BenchSetup, progress: ShowProgress) -> Iterator[Table]:
     if setup.scenario.tokens % PAGE_TOKENS:
-        progress(f"packing: left out; it needs --tokens to be a multiple of {PAGE_TOKENS}")
+        console.note(f"packing: left out; it needs --tokens to be a multiple of {PAGE_TOKENS}")
         return
     geometry = setup.scenarios(_CASE)[0].sources[0]
     require_host_memory([geometry] * (_REQUESTS_IN_POOL + 4), setup.device)

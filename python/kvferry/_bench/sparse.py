@@ -9,6 +9,7 @@ from typing import Any
 
 import numpy as np
 
+from .._cli import console
 from .._hot_cache import HotCache
 from .._topk import topk
 from .results import BenchSetup, Result, ShowProgress, Table
@@ -86,6 +87,6 @@ def sparse_tables(setup: BenchSetup, progress: ShowProgress) -> Iterator[Table]:
         yield "sparse step", list(bench.steps(progress))
         yield "sparse hits", list(_hit_rates(bench.host, gpu.to_device, progress))
         return
-    progress("sparse: only hit rates; the other tables need a GPU and torch")
+    console.note("sparse: only hit rates; the other tables need a GPU and torch")
     host = np.ones((TOKENS // BLOCK_TOKENS, BLOCK_TOKENS, ROW_BYTES), np.uint8)
     yield "sparse hits", list(_hit_rates(host, np.asarray, progress))

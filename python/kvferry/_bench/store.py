@@ -14,6 +14,7 @@ import numpy as np
 
 from .. import _baselines, _core
 from .._cache import Cache, Plane
+from .._cli import console
 from .._cli.cluster import Scenario, require_host_memory
 from .._cli.processes import RemoteObject, stop_all
 from .._cli.rank import SyntheticRank
@@ -249,7 +250,7 @@ def _from_disk(request: StoreWorkload) -> Result:
 
 def store_tables(setup: BenchSetup, progress: ShowProgress) -> Iterator[Table]:
     if setup.scenario.tokens % PAGE_TOKENS:
-        progress(f"store: left out; it needs --tokens to be a multiple of {PAGE_TOKENS}")
+        console.note(f"store: left out; it needs --tokens to be a multiple of {PAGE_TOKENS}")
         return
     tables: Tables = {"store": [], "store first layer": [], "store from disk": []}
     for scenario in setup.scenarios(*_CASES):

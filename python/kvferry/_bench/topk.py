@@ -7,6 +7,7 @@ from importlib.util import find_spec
 
 import numpy as np
 
+from .._cli import console
 from .._topk import topk
 from .optional_peers import leaving_out_if_broken
 from .results import BenchSetup, Result, ShowProgress, Table
@@ -47,7 +48,7 @@ def _gpu_tables(progress: ShowProgress) -> Iterator[Table]:
 def topk_tables(setup: BenchSetup, progress: ShowProgress) -> Iterator[Table]:
     if setup.device == "cuda":
         if find_spec("torch") is None:
-            progress("topk: the GPU is left out; its benchmarks need torch")
+            console.note("topk: the GPU is left out; its benchmarks need torch")
         else:
             yield from _gpu_tables(progress)
     yield "topk cpu", list(_on_cpu(progress))

@@ -2,6 +2,7 @@
 
 import os
 import platform
+import sys
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
@@ -32,6 +33,11 @@ def print_table(title: str, header: Sequence[str], rows: Iterable[Sequence[str]]
     out.print(title, style="bold")
     out.print(table)
     out.print()
+
+
+def note(text: str) -> None:
+    """A line on stderr that stays, also while `progress` shows a spinner."""
+    print(text, file=sys.stderr)
 
 
 @contextmanager

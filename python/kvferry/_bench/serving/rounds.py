@@ -65,7 +65,7 @@ def _chosen(connectors: list[Connector], setup: ServingSetup) -> list[Connector]
         missing = f"the connector '{connector.name}' needs the package {connector.package}"
         if setup.connectors is not None:
             raise InvalidArgument(missing)
-        console.plain(stderr=True).print(f"{missing}, and is left out")
+        console.note(f"{missing}, and is left out")
     return chosen
 
 
