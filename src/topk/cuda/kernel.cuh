@@ -188,7 +188,7 @@ class RowSelection {
 /// still write the row, and hides some of the latency that dominates a short row's time.
 template <typename Format>
 __device__ __forceinline__ void prefetch_row(const Problem& problem) {
-  constexpr std::uint32_t kScoresEach = 8;
+  constexpr std::uint32_t kScoresEach = 8;  // A 32 B sector of floats for each thread.
   const std::uint32_t index = kScoresEach * threadIdx.x;
   if (index >= problem.width) return;
   const auto* scores = static_cast<const Format::Element*>(problem.scores);
