@@ -214,7 +214,9 @@ def test_a_compiled_decode_step_works_in_place(device, views):
         for layer, array in enumerate(arrays):
             hot.write(layer, rows, **decode.batch)
             attended = array.flatten(0, 1)[hot.fetch(layer, indices, **decode.batch)]
-            indices, rows = attended[..., 0].int() % 60, attended[:, 0].contiguous()
+            indices = attended[..., 0].int() % 60
+            if views:  # Only they need the next layer's write to depend on this read too.
+                rows = attended[:, 0].contiguous()
         return indices
 
     indices = decode.indices()
