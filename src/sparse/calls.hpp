@@ -18,6 +18,8 @@ constexpr std::uint32_t kMaxLayerPlanes = 8;
 /// Misses are read zone by zone of host memory. There is a `MissRange` for each zone and request.
 constexpr std::uint32_t kMaxZones = 32;
 constexpr std::uint32_t kMaxMissRanges = kMaxBatch;
+/// The GPU sorts misses further, by this many equal parts of the host cache.
+constexpr std::uint32_t kSortBins = 1024;
 
 constexpr std::uint32_t kNone = ~0U;
 
@@ -167,6 +169,7 @@ struct FetchCall : DecodeStep {
   bool dense = false;  ///< A request's indices are one run of int32, and so are its results.
   std::uint32_t zones = 1;
   Divider zone_rows;
+  Divider bin_rows;
 
   [[nodiscard]] KVFERRY_HOST_DEVICE std::uint32_t wanted() const { return next_n.value * k.value; }
 

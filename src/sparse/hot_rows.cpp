@@ -42,8 +42,12 @@ void choose_zones(FetchCall& fetch, const CopyTarget& target, std::uint64_t zone
       rows / host.rows_per_block.value * static_cast<std::uint64_t>(std::abs(host.block_stride));
   fetch.zones = static_cast<std::uint32_t>(std::clamp<std::uint64_t>(
       bytes / zone_bytes, 1, std::min(kMaxZones, kMaxMissRanges / fetch.requests)));
-  fetch.zone_rows = Divider::by(static_cast<std::int64_t>(
-      std::max<std::uint64_t>(1, (rows + fetch.zones - 1) / fetch.zones)));
+  const auto rows_of_each = [&](std::uint64_t parts) {
+    return Divider::by(
+        static_cast<std::int64_t>(std::max<std::uint64_t>(1, (rows + parts - 1) / parts)));
+  };
+  fetch.zone_rows = rows_of_each(fetch.zones);
+  fetch.bin_rows = rows_of_each(kSortBins);
 }
 
 /// Throws unless `array` holds contiguous rows of the plane's shape, in which neighbouring axes may

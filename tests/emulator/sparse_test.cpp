@@ -14,7 +14,7 @@ namespace {
 
 using namespace detail::sparse;
 
-constexpr std::uint32_t kFewBlocks = 4;
+constexpr std::uint32_t kFewBlocks = 2;
 
 template <typename Thread>
 void run_grid(std::uint32_t blocks, std::uint32_t threads, std::size_t shared_bytes,
@@ -70,6 +70,12 @@ TEST(EmulatedHotCache, AThreadHasSeveralSlotsAndIndices) {
       "");
   EXPECT_EQ(
       check_emulated({.seed = 2, .slots = 8193, .k = 2100, .next_n = 1, .seats = 1, .steps = 3}),
+      "");
+}
+
+TEST(EmulatedHotCache, ABlockGathersMoreMissesThanItSortsAtOnce) {
+  EXPECT_EQ(
+      check_emulated({.seed = 8, .slots = 4096, .k = 4096, .next_n = 1, .seats = 8, .steps = 1}),
       "");
 }
 

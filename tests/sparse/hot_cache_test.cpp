@@ -26,6 +26,7 @@ TEST_P(HotCaches, AtRealSizesAndAtTheLimits) {
            {.seed = 1, .slots = 4096, .k = 2048, .next_n = 1, .seats = 2, .steps = 8},
            {.seed = 2, .slots = 4097, .k = 1000, .next_n = 4, .seats = 2, .steps = 4},
            {.seed = 3, .slots = 16384, .k = 2048, .next_n = 6, .seats = 1, .steps = 4},
+           {.seed = 6, .slots = 2048, .k = 2048, .next_n = 1, .seats = 48, .steps = 2},
            {.seed = 4, .slots = 8, .k = 4, .next_n = 1, .seats = 1500, .steps = 2}}) {
     EXPECT_EQ(check_decoding(test_case, device()), "");
   }

@@ -13,8 +13,7 @@ namespace {
 
 using gpu::check;
 
-// This many blocks keep enough rows in flight to saturate the bus.
-constexpr std::uint32_t kGatherBlocks = 64;
+constexpr std::uint32_t kGatherBlocks = 16;
 constexpr std::uint64_t kMaxInvalidateBlocks = 1U << 16U;
 
 // NOLINTBEGIN(*-avoid-c-arrays): shared memory is declared so.
@@ -26,10 +25,10 @@ __global__ void __launch_bounds__(kResolveThreads, 1)
   Resolver(fetch, reinterpret_cast<std::byte*>(resolver_memory)).run();
 }
 
-__global__ void __launch_bounds__(kGatherThreads)
+__global__ void __launch_bounds__(kGatherThreads, 1)
     gather_rows(const __grid_constant__ FetchCall fetch, std::uint32_t blocks) {
-  __shared__ uint4 memory[(sizeof(GatherShared) + 15) / 16];
-  gather_misses(fetch, blocks, *reinterpret_cast<GatherShared*>(memory));
+  extern __shared__ uint4 gather_memory[];
+  gather_misses(fetch, blocks, *reinterpret_cast<GatherShared*>(gather_memory));
 }
 
 // NOLINTEND(*-avoid-c-arrays)
@@ -80,8 +79,10 @@ void fetch_on_gpu(const FetchCall& fetch, Device device, Stream stream) {
       });
   const std::uint32_t targets = fetch.selection.target_count;
   const std::uint32_t blocks = kGatherBlocks / std::min(targets, 4U);
-  launch<Overlap>(gather_rows, {.blocks = blocks * targets, .threads = kGatherThreads}, stream,
-                  fetch, blocks);
+  launch<Overlap>(
+      gather_rows,
+      {.blocks = blocks * targets, .threads = kGatherThreads, .shared_bytes = sizeof(GatherShared)},
+      stream, fetch, blocks);
 }
 
 template <bool Overlap>
@@ -126,8 +127,10 @@ Backend gpu_backend(int device, std::uint32_t slots, std::uint32_t wanted,
             "load the hot cache's kernels");
     });
   }
+  check(cudaFuncSetAttribute(gather_rows, cudaFuncAttributeMaxDynamicSharedMemorySize,
+                             sizeof(GatherShared)),
+        "load the hot cache's kernels");
   cudaFuncAttributes built{};
-  check(cudaFuncGetAttributes(&built, gather_rows), "load the hot cache's kernels");
   check(cudaFuncGetAttributes(&built, write_rows), "load the hot cache's kernels");
   return built.ptxVersion >= 90 ? backend<true>(compact) : backend<false>(compact);
 }
