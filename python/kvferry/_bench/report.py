@@ -42,8 +42,6 @@ def print_suite(name: str, results: list[Result]) -> None:
             "size": console.size(result.bytes),
             "time": console.duration(result.seconds),
         }
-        if not any(each.bytes for each in results):
-            del row["size"]
         if result.baseline_seconds is not None:
             ratio = result.seconds / result.baseline_seconds
             row["speed"] = console.speed(result.bytes, result.seconds)
@@ -53,6 +51,8 @@ def print_suite(name: str, results: list[Result]) -> None:
                 row["speed ratio"] = f"{1 / ratio:.2f}"
         for key, value in result.details.items():
             row[key.removesuffix(" seconds")] = _detail(key, value)
+        if not any(each.bytes for each in results):
+            row = {column: cell for column, cell in row.items() if column not in ("size", "speed")}
         rows.append(row)
     if rows:
         columns = list(dict.fromkeys(column for row in rows for column in row))

@@ -85,7 +85,7 @@ def sparse_tables(setup: BenchSetup, progress: ShowProgress) -> Iterator[Table]:
         bench = gpu.SparseBench()
         yield "sparse", list(bench.fetches(progress))
         yield "sparse step", list(bench.steps(progress))
-        yield "sparse hits", list(_hit_rates(bench.host, gpu.to_device, progress))
+        yield "sparse hits", list(_hit_rates(bench.arrays[0], gpu.to_device, progress))
         return
     console.note("sparse: only hit rates; the other tables need a GPU and torch")
     host = np.ones((TOKENS // BLOCK_TOKENS, BLOCK_TOKENS, ROW_BYTES), np.uint8)

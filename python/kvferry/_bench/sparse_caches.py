@@ -19,13 +19,14 @@ BLOCKS = TOKENS // BLOCK_TOKENS
 
 
 class Decode:
-    """A batch of requests. Each layer has its own table into one host array."""
+    """A batch of requests. The layers take turns in `arrays`, and each has its own block table."""
 
-    def __init__(self, host: Any, requests: int, shuffled: bool) -> None:
-        self.host, self.requests = host, requests
+    def __init__(self, arrays: list[Any], requests: int, shuffled: bool) -> None:
+        self.host = [arrays[layer % len(arrays)] for layer in LAYERS]
+        self.requests = requests
         order = torch.randperm if shuffled else torch.arange
         # Block 0 stays unused, since vLLM takes it for no block.
-        ids = 1 + torch.stack([order(len(host) - 1, device="cuda") for _ in LAYERS])
+        ids = 1 + torch.stack([order(len(arrays[0]) - 1, device="cuda") for _ in LAYERS])
         self.table = ids[:, : requests * BLOCKS].view(-1, requests, BLOCKS).int()
         self.lengths = self.table.new_full((requests,), TOKENS)
         self.indices = self.table.new_zeros((len(LAYERS), requests, K))
@@ -65,8 +66,7 @@ class RowCache(ABC):
 class OwnCache(RowCache):
     def __init__(self, decode: Decode) -> None:
         super().__init__(decode)
-        host = latents([decode.host] * len(LAYERS))
-        self.hot = HotCache(host, latents(list(self.slots)), slots=SLOTS, k=K)
+        self.hot = HotCache(latents(decode.host), latents(list(self.slots)), slots=SLOTS, k=K)
 
     def fetch(self, layer: int) -> None:
         batch = {"lengths": self.decode.lengths, "block_table": self.decode.table[layer]}
@@ -85,7 +85,6 @@ class _SGLangCache(RowCache):
         self._order = self._lru_order()
         self._for_all_layers = {
             "device_buffer_locs": decode.numbers(requests * room).view(requests, room),
-            "host_cache": decode.host.view(-1, ROW_BYTES),
             "req_pool_indices": decode.numbers(requests),
             "seq_lens": decode.lengths,
             "num_real_reqs": decode.table.new_tensor([requests]),
@@ -99,6 +98,7 @@ class _SGLangCache(RowCache):
         self._kernels.load_cache_to_device_buffer_mla(
             top_k_tokens=self.decode.indices[layer],
             device_buffer_tokens=self._tokens[layer],
+            host_cache=self.decode.host[layer].view(-1, ROW_BYTES),
             host_cache_locs=self._host_rows[layer],
             device_buffer=self.slots[layer].view(-1, ROW_BYTES),
             top_k_device_locs=self.out[layer],
@@ -114,13 +114,11 @@ class _VllmCache(RowCache):
         super().__init__(decode)
         import_module("vllm._custom_ops")  # This registers the operators.
         requests, seats = decode.requests, decode.numbers(decode.requests)
-        self._host = decode.host.view(-1, ROW_BYTES)
         self._rows = decode.table.new_full((len(LAYERS), requests, SLOTS), -1)
         self._order = self._lru_order()
         hot_rows, sources, destinations = decode.table.new_zeros((3, requests, K))
         self._misses = sources, destinations, torch.zeros_like(seats)
         self._for_all_layers = {
-            "host_cache": self._host,
             "hot_block_table": decode.numbers(self.slots.shape[1]).view(requests, -1),
             "hot_indices": hot_rows,
             "request_state_indices": seats,
@@ -136,7 +134,9 @@ class _VllmCache(RowCache):
         }
 
     def fetch(self, layer: int) -> None:
+        host = self.decode.host[layer].view(-1, ROW_BYTES)
         torch.ops._C_cache_ops.hisparse_resolve_residency(
+            host_cache=host,
             hot_cache=self.slots[layer],
             global_indices=self.decode.indices[layer],
             device_global_indices=self._rows[layer],
@@ -145,7 +145,7 @@ class _VllmCache(RowCache):
             host_block_table=self.decode.table[layer],
             **self._for_all_layers,
         )
-        torch.ops._C_cache_ops.hisparse_gather_compact(self._host, self.slots[layer], *self._misses)
+        torch.ops._C_cache_ops.hisparse_gather_compact(host, self.slots[layer], *self._misses)
 
 
 def installed_peers() -> dict[str, list[Callable[[Decode], RowCache]]]:

@@ -19,6 +19,9 @@ _CORRELATION = 0.88
 _WARM_STEPS = 8
 # An engine writes the newest token's row on the GPU, and never fetches it.
 _SELECTABLE = TOKENS - 1
+# A model has an array for each layer. With one for all, the GPU would keep a layer's address
+# translations for the next.
+_HOST_ARRAYS = 2
 
 
 def to_device(array: Any) -> Any:
@@ -50,12 +53,16 @@ class SparseBench:
     def __init__(self) -> None:
         shape = (1 + max(REQUESTS) * BLOCKS, BLOCK_TOKENS, ROW_BYTES)
         self.truth = torch.randint(256, shape, dtype=torch.uint8, device="cuda")
-        self.host = torch.empty(shape, dtype=torch.uint8, pin_memory=True).copy_(self.truth)
+        self.arrays = [
+            torch.empty(shape, dtype=torch.uint8, pin_memory=True).copy_(self.truth)
+            for _ in range(_HOST_ARRAYS)
+        ]
         self.timer = GraphTimer()
 
     def _plain_gather(self, decode: Decode, missing: list[Any]) -> float:
         """The best time, over three block sizes, of a kernel that is given the rows' addresses."""
-        lists = [self.host.data_ptr() + decode.host_rows(each) * ROW_BYTES for each in missing]
+        bases = torch.tensor([array.data_ptr() for array in decode.host], device="cuda")
+        lists = [bases[:, None, None] + decode.host_rows(each) * ROW_BYTES for each in missing]
         sources, count = torch.clone(lists[0]), lists[0][0].numel()
         room = self.truth.new_empty((len(LAYERS), count, ROW_BYTES))
         offsets = torch.arange(sources.numel(), device="cuda").view_as(sources) * ROW_BYTES
@@ -118,10 +125,14 @@ class SparseBench:
             )
 
     def fetches(self, progress: ShowProgress) -> Iterator[Result]:
-        for requests, shuffled in [*((each, True) for each in REQUESTS), (REQUESTS[-1], False)]:
-            name = f"{requests} requests" + ("" if shuffled else ", blocks in order")
+        most = max(REQUESTS)
+        for name, arrays, requests, shuffled in [
+            *((f"batch of {each}", self.arrays, each, True) for each in REQUESTS),
+            (f"batch of {most}, blocks in order", self.arrays, most, False),
+            (f"batch of {most}, blocks in order, one array", self.arrays[:1], most, False),
+        ]:
             progress(f"sparse: {name}")
-            yield from self._fetches_of(name, Decode(self.host, requests, shuffled))
+            yield from self._fetches_of(name, Decode(arrays, requests, shuffled))
 
     def _step(self, cache: RowCache, warmed: Callable[[], object] = int) -> float:
         """Times `kv.topk` and a fetch. Every cache gets the same scores."""
@@ -154,7 +165,7 @@ class SparseBench:
         return seconds
 
     def _steps_of(self, requests: int) -> Result:
-        decode = Decode(self.host, requests, shuffled=True)
+        decode = Decode(self.arrays, requests, shuffled=True)
         cache, before = OwnCache(decode), list[int]()
         seconds = self._step(cache, lambda: before.append(cache.hot.stats().misses))
         misses = (cache.hot.stats().misses - before[0]) // (REPLAYS * len(LAYERS))
@@ -162,9 +173,9 @@ class SparseBench:
             "% misses": 100 * misses / (requests * K),
             **_peer_details(decode, self._step),
         }
-        return Result(f"{requests} requests", misses * ROW_BYTES, seconds, details=details)
+        return Result(f"batch of {requests}", misses * ROW_BYTES, seconds, details=details)
 
     def steps(self, progress: ShowProgress) -> Iterator[Result]:
         for requests in REQUESTS:
-            progress(f"sparse: top-k and fetch, {requests} requests")
+            progress(f"sparse: top-k and fetch, batch of {requests}")
             yield self._steps_of(requests)
