@@ -169,7 +169,7 @@ struct FetchCall : DecodeStep {
   bool dense = false;  ///< A request's indices are one run of int32, and so are its results.
   std::uint32_t zones = 1;
   Divider zone_rows;
-  Divider bin_rows;
+  Divider bin_rows;  ///< The host rows in each of `kSortBins`.
 
   [[nodiscard]] KVFERRY_HOST_DEVICE std::uint32_t wanted() const { return next_n.value * k.value; }
 

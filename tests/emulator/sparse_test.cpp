@@ -27,16 +27,16 @@ void run_grid(std::uint32_t blocks, std::uint32_t threads, std::size_t shared_by
   }
 }
 
-template <bool Compact>
+template <bool Compact, std::uint32_t GatherBlocks>
 void fetch(const FetchCall& call, Device /*device*/, Stream /*stream*/) {
   with_resolver(
       call.slots, call.dense, Compact, [&]<typename Resolver>(std::type_identity<Resolver>) {
         run_grid(call.requests, kResolveThreads, Resolver::shared_bytes(call.slots, call.wanted()),
                  [&](std::byte* shared) { Resolver(call, shared).run(); });
       });
-  run_grid(kFewBlocks * call.selection.target_count, kGatherThreads, sizeof(GatherShared),
+  run_grid(GatherBlocks * call.selection.target_count, kGatherThreads, sizeof(GatherShared),
            [&](std::byte* shared) {
-             gather_misses(call, kFewBlocks, *reinterpret_cast<GatherShared*>(shared));
+             gather_misses(call, GatherBlocks, *reinterpret_cast<GatherShared*>(shared));
            });
 }
 
@@ -50,10 +50,11 @@ void invalidate(const InvalidateCall& call, Device /*device*/, Stream /*stream*/
   run_grid(kFewBlocks, kUpdateThreads, 0, [&](std::byte*) { invalidate_seats(call, kFewBlocks); });
 }
 
-template <bool Compact = false>
+template <bool Compact = false, std::uint32_t GatherBlocks = kFewBlocks>
 std::string check_emulated(const DecodingCase& test_case) {
-  return check_decoding(test_case, Device::cpu(),
-                        Backend{.fetch = fetch<Compact>, .write = write, .invalidate = invalidate});
+  return check_decoding(
+      test_case, Device::cpu(),
+      Backend{.fetch = fetch<Compact, GatherBlocks>, .write = write, .invalidate = invalidate});
 }
 
 TEST(EmulatedHotCache, RandomStepsMatchTheOracle) {
@@ -77,6 +78,11 @@ TEST(EmulatedHotCache, ABlockGathersMoreMissesThanItSortsAtOnce) {
   EXPECT_EQ(
       check_emulated({.seed = 8, .slots = 4096, .k = 4096, .next_n = 1, .seats = 8, .steps = 1}),
       "");
+}
+
+TEST(EmulatedHotCache, ManyMissesLeaveSomeBlocksIdle) {
+  const DecodingCase many{.seed = 6, .slots = 4096, .k = 4096, .next_n = 1, .seats = 8, .steps = 1};
+  EXPECT_EQ((check_emulated<false, 9>(many)), "");
 }
 
 TEST(EmulatedHotCache, TheCompactResolverMatchesTheOracle) {

@@ -11,10 +11,6 @@ namespace kvferry::detail::sparse {
 // NOLINTBEGIN(*-avoid-c-arrays): std::array's members are not device functions.
 
 constexpr std::uint32_t kGatherWarps = kGatherThreads / kWarpSize;
-/// A few misses are best all in flight at once. With more, this many blocks keep the bus busy, and
-/// further ones would compete for address translation.
-constexpr std::uint32_t kFewMisses = 1024;
-constexpr std::uint32_t kBlocksForMany = 8;
 
 struct GatherShared {
   CopyTarget target;
@@ -59,6 +55,16 @@ __device__ __forceinline__ void fetch_rows(const CopyTarget& target, const Miss*
   });
 }
 
+/// How many of a target's `blocks` take a share. A few misses are best all in flight at once. For
+/// many, eight blocks in all keep the bus busy, and more would compete for address translation.
+__device__ __forceinline__ std::uint32_t busy_blocks(const FetchCall& fetch, std::uint32_t blocks,
+                                                     std::uint32_t misses) {
+  constexpr std::uint32_t kFewMisses = 1024;
+  if (misses <= kFewMisses) return blocks;
+  // One target may have most of the bytes, so each keeps two blocks.
+  return min(blocks, max(2U, 8 / fetch.selection.target_count));
+}
+
 /// The grid has `blocks` blocks for each target.
 __device__ __forceinline__ void gather_misses(const FetchCall& fetch, std::uint32_t blocks,
                                               GatherShared& shared) {
@@ -69,9 +75,9 @@ __device__ __forceinline__ void gather_misses(const FetchCall& fetch, std::uint3
   }
   const std::uint32_t block = blockIdx.x % blocks;
   await_earlier_kernels();
-  const std::uint32_t misses = shared.misses.open(fetch);
+  const std::uint32_t misses = shared.misses.sum_ranges(fetch);
   if (misses == 0) return;
-  const std::uint32_t busy = misses <= kFewMisses ? blocks : min(blocks, kBlocksForMany);
+  const std::uint32_t busy = busy_blocks(fetch, blocks, misses);
   if (block >= busy) return;
   const std::uint32_t stop = misses * (block + 1) / busy;
   for (std::uint32_t first = misses * block / busy; first < stop; first += MissList::kMaxLoaded) {

@@ -13,6 +13,7 @@ namespace {
 
 using gpu::check;
 
+// The targets share this many blocks, but each gets a quarter of them at least.
 constexpr std::uint32_t kGatherBlocks = 16;
 constexpr std::uint64_t kMaxInvalidateBlocks = 1U << 16U;
 

@@ -16,7 +16,7 @@ class MissList {
   static constexpr std::uint32_t kMaxLoaded = 4 * kGatherThreads;
 
   /// Reads how many misses each request has in each zone, and returns the length of the list.
-  __device__ __forceinline__ std::uint32_t open(const FetchCall& fetch) {
+  __device__ __forceinline__ std::uint32_t sum_ranges(const FetchCall& fetch) {
     constexpr std::uint32_t kRanges = kMaxMissRanges / kGatherThreads;
     const std::uint32_t first = threadIdx.x * kRanges;
     MissRange ranges[kRanges] = {};
@@ -42,12 +42,11 @@ class MissList {
     return sums.all;
   }
 
-  /// Returns the `count` misses from position `first` on. Unless they are few, they are in the
-  /// order of their host rows, but for rows that share a bin. A thread may read them until its next
-  /// call.
+  /// Returns the `count` misses from position `first` on. Unless they are few, they are sorted by
+  /// their bins of the host cache. A thread may read them until its next call.
   __device__ __forceinline__ const Miss* load(const FetchCall& fetch, std::uint32_t first,
                                               std::uint32_t count) {
-    __syncthreads();  // For `open`, and for the threads that still read the last call's misses.
+    __syncthreads();  // For `sum_ranges`, and for readers of the last call's misses.
     if (count > kMostUnsorted) {
       load_sorted(fetch, first, count);
     } else if (threadIdx.x < count) {
@@ -58,7 +57,7 @@ class MissList {
   }
 
  private:
-  static_assert(kSortBins == kGatherThreads);
+  static_assert(kSortBins == kGatherThreads && kMaxMissRanges % kGatherThreads == 0);
   static constexpr std::uint32_t kMostUnsorted = 128;
 
   struct Sums {
