@@ -51,11 +51,11 @@ def print_suite(name: str, results: list[Result]) -> None:
                 row["speed ratio"] = f"{1 / ratio:.2f}"
         for key, value in result.details.items():
             row[key.removesuffix(" seconds")] = _detail(key, value)
-        if not any(each.bytes for each in results):
-            row = {column: cell for column, cell in row.items() if column not in ("size", "speed")}
         rows.append(row)
     if rows:
         columns = list(dict.fromkeys(column for row in rows for column in row))
+        if not any(result.bytes for result in results):
+            columns = [column for column in columns if column not in ("size", "speed")]
         console.print_table(name, columns, [[row.get(c, "") for c in columns] for row in rows])
 
 
