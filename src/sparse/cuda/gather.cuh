@@ -56,13 +56,13 @@ __device__ __forceinline__ void fetch_rows(const CopyTarget& target, const Miss*
 }
 
 /// How many of a target's `blocks` take a share. A few misses are best all in flight at once. For
-/// many, eight blocks in all keep the bus busy, and more would compete for address translation.
+/// many, six blocks keep the bus busy, and more would compete for address translation. Several
+/// targets need four each, or their narrow rows would wait for the bus's latency.
 __device__ __forceinline__ std::uint32_t busy_blocks(const FetchCall& fetch, std::uint32_t blocks,
                                                      std::uint32_t misses) {
   constexpr std::uint32_t kFewMisses = 1024;
   if (misses <= kFewMisses) return blocks;
-  // One target may have most of the bytes, so each keeps two blocks.
-  return min(blocks, max(2U, 8 / fetch.selection.target_count));
+  return min(blocks, fetch.selection.target_count == 1 ? 6U : 4U);
 }
 
 /// The grid has `blocks` blocks for each target.

@@ -58,7 +58,8 @@ class MissList {
 
  private:
   static_assert(kSortBins == kGatherThreads && kMaxMissRanges % kGatherThreads == 0);
-  static constexpr std::uint32_t kMostUnsorted = 128;
+  /// With a warp for each miss, all are read at once, in any order.
+  static constexpr std::uint32_t kMostUnsorted = kGatherThreads / kWarpSize;
 
   struct Sums {
     std::uint32_t before;  ///< Over the threads before this one.
