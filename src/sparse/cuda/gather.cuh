@@ -10,8 +10,6 @@ namespace kvferry::detail::sparse {
 
 // NOLINTBEGIN(*-avoid-c-arrays): std::array's members are not device functions.
 
-constexpr std::uint32_t kGatherWarps = kGatherThreads / kWarpSize;
-
 struct GatherShared {
   CopyTarget target;
   MissList misses;

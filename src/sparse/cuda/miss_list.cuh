@@ -8,6 +8,7 @@ namespace kvferry::detail::sparse {
 // NOLINTBEGIN(*-avoid-c-arrays): std::array's members are not device functions.
 
 constexpr std::uint32_t kGatherThreads = kWarpSize * kWarpSize;
+constexpr std::uint32_t kGatherWarps = kGatherThreads / kWarpSize;
 
 /// Lives in a block's shared memory. All of the block's threads must make each call.
 class MissList {
@@ -59,7 +60,7 @@ class MissList {
  private:
   static_assert(kSortBins == kGatherThreads && kMaxMissRanges % kGatherThreads == 0);
   /// With a warp for each miss, all are read at once, in any order.
-  static constexpr std::uint32_t kMostUnsorted = kGatherThreads / kWarpSize;
+  static constexpr std::uint32_t kMostUnsorted = kGatherWarps;
 
   struct Sums {
     std::uint32_t before;  ///< Over the threads before this one.
