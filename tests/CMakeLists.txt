@@ -76,6 +76,15 @@ target_link_libraries(kvferry_tests PRIVATE kvferry_ranks GTest::gtest_main)
 # Tests that need a GPU have "Gpu" in their names, and skip themselves without one.
 gtest_discover_tests(kvferry_tests DISCOVERY_MODE PRE_TEST NO_PRETTY_VALUES PROPERTIES TIMEOUT 300)
 
+# It stands in for the driver, so it is a program of its own.
+if(KVFERRY_HAS_CUDA)
+  add_executable(kvferry_driver_tests runtime/cuda/driver_test.cpp)
+  kvferry_warnings(kvferry_driver_tests)
+  target_link_libraries(kvferry_driver_tests PRIVATE kvferry_core GTest::gtest_main)
+  target_link_options(kvferry_driver_tests PRIVATE LINKER:--wrap=cudaGetDriverEntryPointByVersion)
+  gtest_discover_tests(kvferry_driver_tests DISCOVERY_MODE PRE_TEST)
+endif()
+
 # Its headers stand in for CUDA's, so it is a program of its own. ASan cannot follow its fibers.
 if(NOT KVFERRY_SANITIZE OR KVFERRY_SANITIZE STREQUAL "thread")
   add_executable(kvferry_emulated_tests
