@@ -32,7 +32,7 @@ demo: .venv/kvferry.stamp
 bench: .venv/kvferry.stamp
 	$(BIN)/kvferry bench
 
-# For any machine: auditwheel puts OpenSSL's libcrypto in it, and tags it as manylinux. CMake reads
+# For other machines: auditwheel puts OpenSSL's libcrypto in it, and tags it as manylinux. CMake reads
 # CUDAARCHS only while it has no cache.
 wheel: .venv/build.stamp .venv/wheel.stamp
 	rm -f dist/*.whl build/wheel/*.whl build/wheel/CMakeCache.txt
