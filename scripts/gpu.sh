@@ -37,6 +37,7 @@ step_build() {
 
 step_test() {
   "$build/tests/kvferry_tests" --gtest_brief=1
+  "$build/tests/kvferry_driver_tests" --gtest_brief=1
   "$build/examples/transfer"
   HF_HUB_OFFLINE=1 python3 -m pytest -q
 }
