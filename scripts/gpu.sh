@@ -6,7 +6,8 @@
 # The machine needs nvcc, CMake, Ninja, and a python3 with nanobind, NumPy, prometheus-client, rich, pytest,
 # pytest-timeout, Hypothesis, matplotlib, PyTorch and transformers. GoogleTest, libucx-cu13 and the optional NIXL
 # come from offline/ if scripts/pack-offline.sh has filled it, and otherwise from the machine.
-# One test skips without xxhash. The benchmarks use offline/cache.bf16, if sample_cache.py made it.
+# Some tests skip without xxhash, Mooncake or transformers 5.27.
+# The benchmarks use offline/cache.bf16, if sample_cache.py made it.
 # Results go to $RESULTS (default: build/gpu/results).
 # $CUDAARCHS names the architectures to build for (default: the machine's GPU).
 set -euo pipefail

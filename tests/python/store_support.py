@@ -64,6 +64,7 @@ def stop(child):
 
 
 def fleet_of(hosts):
+    pytest.importorskip("mooncake")
     try:
         return LocalFleet(hosts)
     except NoNamespaces:

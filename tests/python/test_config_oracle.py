@@ -11,6 +11,9 @@ import kvferry as kv
 from kvferry._models.model_types import MODEL_TYPES
 from kvferry._models.read import read_model
 
+# Older releases cache some models' keys once for each query head, and name some layers otherwise.
+pytest.importorskip("transformers", minversion="5.27")
+
 TOKENS = 11
 # No two sizes that could be mistaken for each other are equal.
 SIZES = {

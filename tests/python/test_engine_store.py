@@ -64,8 +64,9 @@ def connect_to(folder, **options):
     return StoreConnection(read_options(sizes | options), PAGE, with_events=False)
 
 
-def test_a_pool_beyond_the_machines_memory_is_warned_of_once(recwarn):
-    options = read_options({"host_bytes": 1 << 42})  # As each rank does.
+def test_a_pool_beyond_the_machines_memory_is_warned_of_once(recwarn, monkeypatch):
+    monkeypatch.setattr("kvferry._store.machine_memory", lambda: 1 << 20)
+    options = read_options({"host_bytes": 1 << 21})  # As each rank does.
     assert not recwarn
     StoreConnection(options, PAGE, with_events=False).close()
     assert ["will not fit" in str(warning.message) for warning in recwarn] == [True]

@@ -102,13 +102,16 @@ def test_ranks_of_a_request_larger_than_the_pool_keep_its_first_pages():
         assert restored_pages(store, 1, layout) == 2
 
 
-def test_a_large_pool_takes_memory_only_as_it_fills():
-    with (
-        pytest.warns(match="will not fit"),
-        kv.Store(page_tokens=PAGE, host_bytes=1 << 42) as store,
-    ):
-        put(store, 1)
-        assert restored_pages(store, 1) == 4
+def test_a_large_pool_takes_memory_only_as_it_fills_unless_a_cgroup_rules_it_out():
+    size, limit = 1 << 42, kv._core.memory_limit(b"/")
+    with pytest.warns(match="will not fit"):
+        if limit is None or limit > size:
+            with kv.Store(page_tokens=PAGE, host_bytes=size) as store:
+                put(store, 1)
+                assert restored_pages(store, 1) == 4
+        else:
+            with pytest.raises(kv.InvalidArgument, match=f"a memory limit of {limit} B"):
+                kv.Store(page_tokens=PAGE, host_bytes=size)
 
 
 def test_bad_input_is_named_in_the_error(store):
