@@ -8,7 +8,8 @@ import pytest
 from engine_support import SMALL_WORKLOADS, as_benchmark_server
 from engines import DTYPE, NO_WARM_UP, fork_command
 
-from kvferry._bench.serving import rounds
+from kvferry import Error, _core
+from kvferry._bench.serving import command, rounds
 from kvferry._bench.serving.client import Answer
 from kvferry._bench.serving.scoreboard import logprob_difference
 from kvferry._bench.serving.workloads import one_replicas_share
@@ -58,6 +59,40 @@ def test_the_workloads_run_and_the_cache_comes_from_where_they_say(
         assert tables["handoff-tcp"][case]["kvferry"]["cached_share"] == 299 / 300
     assert "4 short prompts" in capsys.readouterr().out
     assert plot.read_bytes().startswith(b"\x89PNG")
+
+
+@pytest.mark.parametrize(
+    ("options", "machine", "cgroup", "said"),
+    [
+        # Three pools of 22 GiB, and LMCache's of 22 / 0.64.
+        ("", 128, None, "accepted"),
+        ("", 64, None, "offloading, simple, lmcache need 100.4 GiB, which is over 90% of the 64.0"),
+        ("", 128, 64, "over 90% of the 64.0 GiB"),
+        ("", 64, 128, "over 90% of the 64.0 GiB"),
+        ("--connectors kvferry,simple", 64, None, "accepted"),
+        ("--workloads handoff", 16, None, "accepted"),
+        ("--engine sglang --host-bytes 40GiB", 128, None, "hicache-direct need 120.0 GiB"),
+        (
+            "--engine sglang --host-bytes 40GiB --connectors kvferry,hicache-kernel",
+            128,
+            128,
+            "accepted",
+        ),
+    ],
+)
+def test_pools_that_do_not_fit_together_are_refused_before_a_model_is_made(
+    options, machine, cgroup, said, monkeypatch, capsys
+):
+    def stop(*arguments):
+        raise Error("accepted")
+
+    monkeypatch.setattr(rounds, "served_model", stop)
+    monkeypatch.setattr(rounds, "machine_memory", lambda: machine << 30)
+    monkeypatch.setattr(_core, "memory_limit", lambda root: cgroup and cgroup << 30)
+    for module in (command, rounds):  # Every engine and peer counts as installed.
+        monkeypatch.setattr(module, "find_spec", lambda name: True)
+    assert main(["bench", "serving", *options.split()]) == (1 if said == "accepted" else 2)
+    assert said in " ".join(capsys.readouterr().err.split())
 
 
 @pytest.mark.parametrize(

@@ -23,6 +23,8 @@ class Connector:
     environment: Mapping[str, str] = field(default_factory=dict)
     package: str | None = None
     """A package that the connector needs beside the engine."""
+    pool_bytes: int = 0
+    """The host memory that its cache takes when it is full."""
 
 
 class Engine(ABC):

@@ -11,10 +11,12 @@ from tempfile import TemporaryDirectory
 
 import aiohttp
 
+from ... import _core
 from ..._cli import console
 from ..._cli.result_files import ResultFiles
 from ..._cli.trace import TimedRequest
 from ..._errors import Error, InvalidArgument
+from ..._store import machine_memory
 from . import report
 from .client import Deployment
 from .engine import NO_CONNECTOR, Connector, Engine
@@ -28,6 +30,7 @@ from .workloads import OFFLOAD, Inputs, Sizes, Workload
 SIZES = Sizes()
 _REQUEST_SECONDS = 600
 _MAX_LINE_BYTES = 4 << 20
+_MAX_MEMORY_SHARE_OF_POOLS = 0.9  # The engines need the rest.
 
 
 @dataclass(frozen=True)
@@ -69,10 +72,26 @@ def _chosen(connectors: list[Connector], setup: ServingSetup) -> list[Connector]
     return chosen
 
 
+def _require_memory_for_pools(connectors: list[Connector]) -> None:
+    """Each pool may fit alone. Linux would then kill an engine, minutes into the run."""
+    memory = machine_memory()
+    if (limit := _core.memory_limit(b"/")) is not None:
+        memory = min(memory, limit)
+    needed = sum(connector.pool_bytes for connector in connectors)
+    if needed > _MAX_MEMORY_SHARE_OF_POOLS * memory:
+        names = ", ".join(connector.name for connector in connectors if connector.pool_bytes)
+        raise InvalidArgument(
+            f"the pools of {names} need {console.size(needed)}, which is over "
+            f"{_MAX_MEMORY_SHARE_OF_POOLS:.0%} of the {console.size(memory)} of memory here; "
+            "give fewer --connectors or a smaller --host-bytes"
+        )
+
+
 def _contests(engine: Engine, setup: ServingSetup) -> list[_Contest]:
     contests = []
     if offload := {name: OFFLOAD[name] for name in setup.workloads if name in OFFLOAD}:
         connectors = _chosen(engine.offload_connectors(setup.host_bytes), setup)
+        _require_memory_for_pools(connectors)
         contests.append(_Contest("offload", connectors, offload))
     for name in ("handoff", "handoff-tcp"):
         if name in setup.workloads:

@@ -60,12 +60,14 @@ class SGLang(Engine):
             *("--hicache-write-policy", "write_through"),
         ]
         layouts = {"kernel": "page_first", "direct": "page_first_direct"}
+        store = ["--kvferry", json.dumps({"host_bytes": host_bytes})]
         return [
-            Connector(KVFERRY, [["--kvferry", json.dumps({"host_bytes": host_bytes})]]),
+            Connector(KVFERRY, [store], pool_bytes=host_bytes),
             *(
                 Connector(
                     f"hicache-{copies}",
                     [[*hicache, "--hicache-io-backend", copies, "--hicache-mem-layout", layout]],
+                    pool_bytes=host_bytes,
                 )
                 for copies, layout in layouts.items()
             ),

@@ -32,9 +32,9 @@ def _lmcache(host_bytes: int) -> Connector:
     """
     # On the default port, the engine would join any LMCache server that is running already.
     port = free_port()
-    gibibytes = host_bytes / _LMCACHE_SHARE_KEPT / (1 << 30)
+    pool_bytes = round(host_bytes / _LMCACHE_SHARE_KEPT)
     server = (
-        f"--l1-size-gb {gibibytes} --eviction-policy LRU --max-workers 4 "
+        f"--l1-size-gb {pool_bytes / (1 << 30)} --eviction-policy LRU --max-workers 4 "
         "--disable-observability --http-port 0"
     )
     options = {
@@ -46,7 +46,8 @@ def _lmcache(host_bytes: int) -> Connector:
         "lmcache.mp.autostart.wait_timeout": 300,
     }
     environment = {"LMCACHE_TRACK_USAGE": "false", "LMCACHE_LOG_LEVEL": "WARNING"}
-    return Connector("lmcache", _flags("LMCacheMPConnector", options), environment, "lmcache")
+    flags = _flags("LMCacheMPConnector", options)
+    return Connector("lmcache", flags, environment, "lmcache", pool_bytes)
 
 
 @dataclass(frozen=True)
@@ -81,10 +82,13 @@ class VLLM(Engine):
 
     def offload_connectors(self, host_bytes: int) -> list[Connector]:
         pool = {"cpu_bytes_to_use": host_bytes}
+        flags = {
+            KVFERRY: _flags("kvferry", {"host_bytes": host_bytes}),
+            "offloading": _flags("OffloadingConnector", pool | {"block_size": 64}),
+            "simple": _flags("SimpleCPUOffloadConnector", pool),
+        }
         return [
-            Connector(KVFERRY, _flags("kvferry", {"host_bytes": host_bytes})),
-            Connector("offloading", _flags("OffloadingConnector", pool | {"block_size": 64})),
-            Connector("simple", _flags("SimpleCPUOffloadConnector", pool)),
+            *(Connector(name, each, pool_bytes=host_bytes) for name, each in flags.items()),
             _lmcache(host_bytes),
         ]
 
