@@ -64,14 +64,18 @@ def test_the_workloads_run_and_the_cache_comes_from_where_they_say(
 @pytest.mark.parametrize(
     ("options", "machine", "cgroup", "said"),
     [
-        # Three pools of 22 GiB, and LMCache's of 22 / 0.64.
+        # Three pools of 22 GiB, and LMCache's of 22 / 0.64. With the baseline, five engines.
         ("", 128, None, "accepted"),
-        ("", 64, None, "offloading, simple, lmcache need 100.4 GiB, which is over 90% of the 64.0"),
-        ("", 128, 64, "over 90% of the 64.0 GiB"),
-        ("", 64, 128, "over 90% of the 64.0 GiB"),
+        ("", 64, None, "simple, lmcache needs 100.4 GiB of pools and 10.0 GiB for the engines"),
+        ("", 128, 64, "there is 64.0 GiB"),
+        ("", 64, 128, "give fewer --connectors or a --host-bytes of at most 12119MiB"),
+        ("--host-bytes 12119MiB", 64, None, "accepted"),
+        ("--host-bytes 12120MiB", 64, None, "at most 12119MiB"),
         ("--connectors kvferry,simple", 64, None, "accepted"),
+        ("--connectors kvferry", 16, None, "give a --host-bytes of at most 12288MiB"),
+        ("--connectors kvferry", 3, None, "there is 3,072.0 MiB of memory"),
         ("--workloads handoff", 16, None, "accepted"),
-        ("--engine sglang --host-bytes 40GiB", 128, None, "hicache-direct need 120.0 GiB"),
+        ("--engine sglang --host-bytes 40GiB", 128, None, "120.0 GiB of pools and 12.8 GiB"),
         (
             "--engine sglang --host-bytes 40GiB --connectors kvferry,hicache-kernel",
             128,

@@ -30,7 +30,9 @@ from .workloads import OFFLOAD, Inputs, Sizes, Workload
 SIZES = Sizes()
 _REQUEST_SECONDS = 600
 _MAX_LINE_BYTES = 4 << 20
-_MAX_MEMORY_SHARE_OF_POOLS = 0.9  # The engines need the rest.
+# The host memory that pools must leave to the engines: a share of all, and an amount for each.
+_MIN_RESERVED_SHARE = 0.1
+_MIN_ENGINE_BYTES = 2 << 30
 
 
 @dataclass(frozen=True)
@@ -72,26 +74,32 @@ def _chosen(connectors: list[Connector], setup: ServingSetup) -> list[Connector]
     return chosen
 
 
-def _require_memory_for_pools(connectors: list[Connector]) -> None:
-    """Each pool may fit alone. Linux would then kill an engine, minutes into the run."""
+def _require_memory_for_pools(connectors: list[Connector], host_bytes: int) -> None:
+    """Pools fill slowly. If they do not fit together, Linux kills an engine late in the run."""
     memory = machine_memory()
     if (limit := _core.memory_limit(b"/")) is not None:
         memory = min(memory, limit)
+    reserve = max(round(_MIN_RESERVED_SHARE * memory), _MIN_ENGINE_BYTES * len(connectors))
+    room = max(memory - reserve, 0)
     needed = sum(connector.pool_bytes for connector in connectors)
-    if needed > _MAX_MEMORY_SHARE_OF_POOLS * memory:
-        names = ", ".join(connector.name for connector in connectors if connector.pool_bytes)
-        raise InvalidArgument(
-            f"the pools of {names} need {console.size(needed)}, which is over "
-            f"{_MAX_MEMORY_SHARE_OF_POOLS:.0%} of the {console.size(memory)} of memory here; "
-            "give fewer --connectors or a smaller --host-bytes"
-        )
+    if needed <= room:
+        return
+    names = [connector.name for connector in connectors if connector.pool_bytes]
+    remedies = ["fewer --connectors"] if len(names) > 1 else []
+    if largest := host_bytes * room // needed >> 20:
+        remedies.append(f"a --host-bytes of at most {largest}MiB")
+    raise InvalidArgument(
+        f"offload with {', '.join(names)} needs {console.size(needed)} of pools and "
+        f"{console.size(reserve)} for the engines, but there is {console.size(memory)} of memory"
+        + (f"; give {' or '.join(remedies)}" if remedies else "")
+    )
 
 
 def _contests(engine: Engine, setup: ServingSetup) -> list[_Contest]:
     contests = []
     if offload := {name: OFFLOAD[name] for name in setup.workloads if name in OFFLOAD}:
         connectors = _chosen(engine.offload_connectors(setup.host_bytes), setup)
-        _require_memory_for_pools(connectors)
+        _require_memory_for_pools(connectors, setup.host_bytes)
         contests.append(_Contest("offload", connectors, offload))
     for name in ("handoff", "handoff-tcp"):
         if name in setup.workloads:
