@@ -148,6 +148,21 @@ def test_peers_reach_an_agent_at_what_it_advertises(hosts):
     Route("tcp").move(*hosts, address, "key", 1)
 
 
+def let_the_system_pick_from(_, ports):
+    Path("/proc/sys/net/ipv4/ip_local_port_range").write_text(f"{ports[0]} {ports[-1]}")
+    # A closed connection frees its port at once.
+    Path("/proc/sys/net/ipv4/tcp_max_tw_buckets").write_text("0")
+
+
+@needs_nixl
+def test_nixl_does_not_take_the_port_that_its_agent_is_to_listen_on(hosts):
+    ports = range(40000, 40016)
+    hosts[0].run(let_the_system_pick_from, ports)
+    for port in [*ports] * 4:
+        address = f"127.0.0.1:{port}"
+        assert hosts[0].open(transport="nixl", listen=address) == address
+
+
 def set_variables(_, variables):
     os.environ.update(variables)
 

@@ -12,7 +12,7 @@ TransportPeer::TransportPeer(const AgentOptions& options)
                 *this) {}
 
 RawPeer::RawPeer()
-    : acceptor_(context_, loopback(),
+    : acceptor_(context_, detail::Socket::listen(loopback()),
                 {.on_join =
                      [this](const auto& connection, const auto& /*join*/, const auto& /*peer*/) {
                        connection_ = connection;

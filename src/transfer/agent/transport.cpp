@@ -19,6 +19,10 @@ void require_known(Memory memory) {
 
 Transport::Transport(const AgentOptions& options, const OwnAddresses& own, Arenas& arenas,
                      Doorbell& doorbell, Listener& listener)
+    : Transport(options, own, Socket::listen(own.listen), arenas, doorbell, listener) {}
+
+Transport::Transport(const AgentOptions& options, const OwnAddresses& own, Socket port,
+                     Arenas& arenas, Doorbell& doorbell, Listener& listener)
     : listener_(&listener),
       loop_(doorbell),
       tls_(options.secret),
@@ -38,7 +42,7 @@ Transport::Transport(const AgentOptions& options, const OwnAddresses& own, Arena
                 .probes = &probes_},
                {.on_choice = std::bind_front(&Listener::on_lane, listener_),
                 .on_failure = std::bind_front(&Transport::fail_link, this)}),
-      acceptor_(context_, own.listen,
+      acceptor_(context_, std::move(port),
                 {.on_join = std::bind_front(&Transport::on_join, this),
                  .on_refusal = std::bind_front(&Listener::on_refusal, listener_)}),
       address_(own.advertised.port() == 0 ? own.advertised.with_port(acceptor_.address().port())

@@ -90,6 +90,11 @@ class Transport {
   Time prepare_to_sleep();
 
  private:
+  /// `port` is bound before the lanes start: NIXL listens on ports that the system picks, and could
+  /// be given this one.
+  Transport(const AgentOptions& options, const OwnAddresses& own, Socket port, Arenas& arenas,
+            Doorbell& doorbell, Listener& listener);
+
   std::string on_join(const std::shared_ptr<Connection>& connection, const frame::Join& join,
                       const std::string& peer);
   void on_frame(LinkId link, Frame& frame);

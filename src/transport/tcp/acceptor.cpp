@@ -25,10 +25,10 @@ UniqueFd open_spare_descriptor() { return UniqueFd(open("/dev/null", O_RDONLY | 
 
 }  // namespace
 
-Acceptor::Acceptor(const ConnectionContext& context, const Address& listen, Callbacks callbacks)
+Acceptor::Acceptor(const ConnectionContext& context, Socket listener, Callbacks callbacks)
     : context_(context),
       callbacks_(std::move(callbacks)),
-      listener_(Socket::listen(listen)),
+      listener_(std::move(listener)),
       spare_descriptor_(open_spare_descriptor()) {
   resume();
 }

@@ -25,9 +25,9 @@ class Acceptor final : Connection::Owner {
 
   static constexpr std::size_t kMaxPending = 128;
 
-  Acceptor(const ConnectionContext& context, const Address& listen, Callbacks callbacks);
+  Acceptor(const ConnectionContext& context, Socket listener, Callbacks callbacks);
 
-  /// Has the port that the system chose, if `listen` had none.
+  /// Has the port that the system chose, if none was asked for.
   [[nodiscard]] Address address() const { return listener_.local_address(); }
   /// Closes the pending connections, and each later one. The port stays bound.
   void stop();
