@@ -1,6 +1,5 @@
 """Processes and servers, for the tests of all engines."""
 
-import socket
 import subprocess
 import sys
 import time
@@ -11,10 +10,14 @@ from types import SimpleNamespace
 import psutil
 import requests
 from prometheus_client.parser import text_string_to_metric_families
+from support import free_ports
 
 import kvferry as kv
 from kvferry._bench.serving.server import Server
 from kvferry._bench.serving.workloads import Sizes
+
+# The gaps are for the ports that SGLang derives from a server's.
+_ports = free_ports(range(12000, 32000, 32))
 
 
 def kill_tree(pid):
@@ -51,8 +54,7 @@ def served_store(address, *more):
 
 
 def free_port():
-    with socket.create_server(("127.0.0.1", 0)) as listener:
-        return listener.getsockname()[1]
+    return next(_ports)
 
 
 @dataclass

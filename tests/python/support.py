@@ -2,10 +2,12 @@
 
 import os
 import signal
+import socket
 import subprocess
 import sys
 import time
 from contextlib import contextmanager, suppress
+from itertools import cycle
 from pathlib import Path
 
 import pytest
@@ -24,6 +26,15 @@ def eventually(condition):
     while not condition():
         assert time.monotonic() < deadline, "the condition never came true"
         time.sleep(0.005)
+
+
+def free_ports(candidates):
+    """Yields the candidates that are free, again and again. They should be below 32768: from there
+    on, the system may give a port to any socket before the test's server listens on it."""
+    for port in cycle(candidates):
+        with suppress(OSError):
+            socket.create_server(("127.0.0.1", port)).close()
+            yield port
 
 
 def _has_stopped(thread):

@@ -10,7 +10,7 @@ import pytest
 from oracle import Rank
 from peer import Peer
 from routes import DESTINATION, HOST_ROUTES, ROUTES, SOURCE, await_idle, start_transfer
-from support import eventually, needs_nixl
+from support import eventually, free_ports, needs_nixl
 
 import kvferry as kv
 
@@ -18,6 +18,8 @@ every_route = pytest.mark.parametrize("route", ROUTES)
 # A process on a GPU must not be signalled while it may have a kernel running.
 host_routes = pytest.mark.parametrize("route", HOST_ROUTES)
 either_side = pytest.mark.parametrize("victim", [0, 1], ids=["sender", "receiver"])
+# Below those of the engines' tests, which may run at the same time.
+_ports = free_ports(range(11000, 12000))
 
 _DELIVERY_SECONDS = 0.1
 
@@ -182,6 +184,12 @@ def test_a_burst_through_a_small_arena_starves_no_large_request(peers, route):
     peers[1].check()
 
 
+def connect_at_a_fixed_port(peers, route, **options):
+    """Nothing else is given the sender's port while the sender restarts."""
+    route.connect(*peers, **options)
+    return route.open(peers[0], listen=f"127.0.0.1:{next(_ports)}", **options)
+
+
 def restart(peers, route, victim, address):
     peers[victim] = Peer()
     peers[victim].new_cache((SOURCE, DESTINATION)[victim], route.memory)
@@ -191,7 +199,7 @@ def restart(peers, route, victim, address):
 @every_route
 @either_side
 def test_a_killed_peer_is_an_error_and_can_reconnect(peers, route, victim):
-    address = route.connect(*peers, timeout=300)
+    address = connect_at_a_fixed_port(peers, route, timeout=300)
     addresses = address, route.open(peers[1], timeout=300)
     start_transfer(*peers, address, "key")
     stall_transfer(*peers, "key", victim)
@@ -228,7 +236,7 @@ def fork_a_sleeper(_):
 @host_routes
 @either_side
 def test_a_forked_child_keeps_no_connection_or_port_of_a_killed_parent(peers, route, victim):
-    address = route.connect(*peers, timeout=300)
+    address = connect_at_a_fixed_port(peers, route, timeout=300)
     start_transfer(*peers, address, "key")
     child = peers[victim].run(fork_a_sleeper)
     try:
@@ -256,7 +264,7 @@ def send_again_and_again(worker, name):
 @either_side
 @pytest.mark.parametrize("killed", [True, False], ids=["killed", "stopped"])
 def test_a_signal_while_chunks_are_in_flight(peers, route, victim, killed):
-    address = route.connect(*peers, timeout=1.5, arena_bytes=8 << 20)
+    address = connect_at_a_fixed_port(peers, route, timeout=1.5, arena_bytes=8 << 20)
     peers[0].run(send_again_and_again, "key")
     peers[1].run(receive_again_and_again, address, "key")
     eventually(lambda: (stats := peers[1].stats()).arena_bytes_in_use or stats.open_transfers == 1)

@@ -5,17 +5,15 @@ import multiprocessing
 import os
 import random
 import re
-import socket
 import time
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import ExitStack, contextmanager, suppress
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
-from itertools import cycle
 from pathlib import Path
 from tempfile import TemporaryDirectory
 
 import requests
-from engine_support import HttpServer, kill_tree
+from engine_support import HttpServer, free_port, kill_tree
 from support import eventually
 
 # Of the dense model: layers, K and V, heads, dims, and float32.
@@ -47,17 +45,6 @@ _TINY_FLAGS = {"skip_tokenizer_init": True, "chunked_prefill_size": 128, "skip_s
 _processes = multiprocessing.get_context("forkserver")
 _processes.set_forkserver_preload(["server_process"])
 _threads = ThreadPoolExecutor(32)
-
-
-# The system may give any socket a port of its own range before a server listens there. These are
-# below that range, and apart from those that SGLang derives from a server's.
-_ports = cycle(range(12000, 32000, 32))
-
-
-def free_port():
-    for port in _ports:
-        with suppress(OSError), socket.create_server(("127.0.0.1", port)):
-            return port
 
 
 class StartError(Exception):

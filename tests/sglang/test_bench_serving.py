@@ -3,8 +3,8 @@
 import json
 import shlex
 
-from engine_support import SMALL_WORKLOADS, as_benchmark_server
-from sglang_servers import TOKEN_BYTES, as_flags, fork_server, free_port
+from engine_support import SMALL_WORKLOADS, as_benchmark_server, free_port
+from sglang_servers import TOKEN_BYTES, as_flags, fork_server
 
 from kvferry._bench.serving import rounds, sglang_engine
 from kvferry._main import main

@@ -4,14 +4,13 @@ import time
 
 import pytest
 import zmq
-from engine_support import served_store
+from engine_support import free_port, served_store
 from msgspec.msgpack import decode
 from sglang_servers import (
     ADMIN,
     STATE_FLAGS,
     TOKEN_BYTES,
     Server,
-    free_port,
     in_background,
     together,
 )

@@ -10,9 +10,9 @@ from pathlib import Path
 import pytest
 import torch
 import transformers
-from engine_support import running
+from engine_support import free_port, running
 from huggingface_hub import snapshot_download
-from sglang_servers import CPU_FLAGS, Client, as_flags, free_port
+from sglang_servers import CPU_FLAGS, Client, as_flags
 from tiny_models import TinyModel
 
 from kvferry._engine.metrics import METRICS
