@@ -28,13 +28,17 @@ def eventually(condition):
         time.sleep(0.005)
 
 
+def _is_free(port):
+    with suppress(OSError), socket.create_server(("127.0.0.1", port)):
+        return True
+    return False
+
+
 def free_ports(candidates):
-    """Yields the candidates that are free, again and again. They should be below 32768: from there
-    on, the system may give a port to any socket before the test's server listens on it."""
-    for port in cycle(candidates):
-        with suppress(OSError):
-            socket.create_server(("127.0.0.1", port)).close()
-            yield port
+    """Iterates over the candidates that are free, again and again. They should be below 32768: from
+    there on, the system may give a port to any socket before the test's server listens on it."""
+    # Threads share the iterator, which a generator would not allow.
+    return filter(_is_free, cycle(candidates))
 
 
 def _has_stopped(thread):
