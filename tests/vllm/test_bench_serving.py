@@ -5,7 +5,7 @@ import math
 import shlex
 
 import pytest
-from engine_support import SMALL_WORKLOADS, as_benchmark_server
+from engine_support import SMALL_WORKLOADS, as_benchmark_server, free_port
 from engines import DTYPE, NO_WARM_UP, fork_command
 
 from kvferry import Error, _core
@@ -29,6 +29,7 @@ def test_the_workloads_run_and_the_cache_comes_from_where_they_say(
 ):
     monkeypatch.setattr(rounds, "SIZES", SMALL_WORKLOADS)
     monkeypatch.setattr(rounds, "started", forked)
+    monkeypatch.setattr(rounds, "free_port", free_port)
     trace, results, plot = (tmp_path / name for name in ("trace.jsonl", "out.json", "out.png"))
     request = {"input_length": 300, "output_length": 3, "hash_ids": [7]}
     trace.write_text("".join(json.dumps({"timestamp": ms, **request}) + "\n" for ms in (0, 9000)))
