@@ -1,13 +1,14 @@
 """Markers and helpers that several test files need."""
 
 import os
+import secrets
 import signal
 import socket
 import subprocess
 import sys
 import time
 from contextlib import contextmanager, suppress
-from itertools import cycle
+from itertools import cycle, islice
 from pathlib import Path
 
 import pytest
@@ -37,8 +38,9 @@ def _is_free(port):
 def free_ports(candidates):
     """Iterates over the candidates that are free, again and again. They should be below 32768: from
     there on, the system may give a port to any socket before the test's server listens on it."""
-    # Threads share the iterator, which a generator would not allow.
-    return filter(_is_free, cycle(candidates))
+    # Nothing reserves a port, so test runs that share a machine start at different places.
+    ports = islice(cycle(candidates), secrets.randbelow(len(candidates)), None)
+    return filter(_is_free, ports)  # Threads share this, which a generator would not allow.
 
 
 def _has_stopped(thread):
