@@ -156,6 +156,8 @@ def let_the_system_pick_from(_, ports):
 
 @needs_nixl
 def test_nixl_does_not_take_the_port_that_its_agent_is_to_listen_on(hosts):
+    if not os.access("/proc/sys/net/ipv4/ip_local_port_range", os.W_OK):
+        pytest.skip("/proc/sys cannot be written here")
     ports = range(40000, 40016)
     hosts[0].run(let_the_system_pick_from, ports)
     for port in [*ports] * 4:
